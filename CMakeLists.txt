@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.25)
+project(Starling VERSION 0.1.0 LANGUAGES CXX)
+
+option(STARLING_TESTS "Build the tests" ON)
+option(STARLING_CUDA "Build the CUDA kernels if nvcc is found" ON)
+option(STARLING_WERROR "Treat warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+include(cmake/Toolchain.cmake)
+include(cmake/Dependencies.cmake)
+include(cmake/LibTorch.cmake)
+include(cmake/Layer.cmake)
+
+add_subdirectory(kernels)
+add_subdirectory(config)
+add_subdirectory(actors)
+add_subdirectory(runtime)
+add_subdirectory(tools)
+
+if(STARLING_TESTS)
+  enable_testing()
+  add_subdirectory(test)
+endif()

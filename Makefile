@@ -1,0 +1,38 @@
+# `make demo` and `make test` install what is missing, build and run. To build against a PyTorch of
+# your own, in place of the one that goes into .venv: make demo PYTHON=/path/to/python
+
+PYTHON ?= $(shell cat build/python 2>/dev/null)
+CMAKE_FLAGS ?=
+
+.PHONY: demo build test lint format bench clean FORCE
+.NOTPARALLEL:
+
+demo: build/bin/starling
+	build/bin/starling run examples/demo.toml --overwrite
+
+build:
+	@tools/setup --python "$(PYTHON)" build test
+	@tools/build -DSTARLING_TESTS=ON $(CMAKE_FLAGS)
+
+test: build
+	ctest --test-dir build --output-on-failure
+
+lint:
+	@tools/setup --python "$(PYTHON)" build test lint
+	@tools/build --configure-only -DSTARLING_TESTS=ON $(CMAKE_FLAGS)
+	@tools/lint
+
+format:
+	@tools/setup lint
+	@tools/lint --fix
+
+bench: build/bin/starling
+	build/bin/starling bench updates
+	"$$(cat build/python)" tools/bench/wire_against_gloo.py build/bin/starling
+
+clean:
+	rm -rf build
+
+build/bin/starling: FORCE
+	@tools/setup --python "$(PYTHON)" build
+	@tools/build --target starling $(if $(wildcard build/CMakeCache.txt),,-DSTARLING_TESTS=OFF) $(CMAKE_FLAGS)

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include <starling/actors/optimizer/optimizer.hpp>
+
+namespace starling {
+
+/// Decides which gradients count, for how much, and how many make an update. It is all that `async`
+/// and `sync` differ in. The staleness τ of a gradient is how many updates old its weights are.
+class admission_rule {
+public:
+  virtual ~admission_rule() = default;
+
+  /// The weight of a valid gradient, or nothing to reject it as stale.
+  virtual std::optional<double> weigh(int64_t staleness, int live_workers) = 0;
+
+  virtual int gradients_per_update(int /*live_workers*/) const { return 1; }
+
+  /// Whether workers wait for the next update after pushing, and have one place each in it.
+  virtual bool runs_in_rounds() const { return false; }
+
+  /// The τ that the statistics' `pct_over_bound` refers to, if the rule has one.
+  virtual std::optional<int64_t> bound() const { return std::nullopt; }
+
+  virtual std::unique_ptr<optimizer> make_optimizer(const config::optimizer_table& settings) const {
+    return starling::make_optimizer(settings);
+  }
+};
+
+/// A rule's settings, as a maker of fresh rules.
+using rule_factory = std::function<std::unique_ptr<admission_rule>()>;
+
+} // namespace starling

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <caf/allowed_unsafe_message_type.hpp>
+#include <caf/typed_actor.hpp>
+
+#include <starling/actors/observer.hpp>
+#include <starling/actors/serialization.hpp>
+#include <starling/actors/trainer.hpp>
+
+// What servers and workers accept: the protocol, and the messages below, which never leave a node.
+
+namespace starling {
+
+/// The first is sent by the host, once the link can reach the actor. The actor sends itself the
+/// rest.
+struct tick {};
+
+/// Ends the actor's part in the run. A server stops its workers; a worker leaves.
+struct halt {
+  ending end;
+};
+
+/// Tells a server that a worker will never return, so that it need not wait to find out.
+struct worker_gone {
+  int rank = 0;
+  std::string reason;
+};
+
+} // namespace starling
+
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::tick)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::halt)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::worker_gone)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::contribution)
+
+namespace starling {
+
+template <class... Messages>
+using actor_for = caf::typed_actor<caf::reacts_to<Messages>...>;
+
+using server_actor = actor_for<pull, push, heartbeat, leave, tick, halt, worker_gone>;
+using worker_actor = actor_for<model, verdict, heartbeat, stop, tick, halt, contribution>;
+
+/// Sends `message` on, unless it is of a type that the receiver's role does not take.
+void deliver(const server_actor& receiver, packet message);
+void deliver(const worker_actor& receiver, packet message);
+
+} // namespace starling

@@ -1,0 +1,15 @@
+#include <starling/actors/link.hpp>
+#include <starling/actors/serialization.hpp>
+
+namespace starling {
+
+void outlet::send(member to, packet message) {
+  if (!std::holds_alternative<heartbeat>(message))
+    bytes_sent_ += encoded_size(message);
+  const envelope head{
+      .from = self_, .to = to, .incarnation = incarnation_, .bytes_sent = bytes_sent_};
+  std::visit([&](auto& typed) { typed.head = head; }, message);
+  out_->carry(std::move(message));
+}
+
+} // namespace starling

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+
+#include <starling/actors/messages.hpp>
+
+namespace starling {
+
+/// Carries messages to other actors, near or far. It never blocks, and may lose what it is given.
+class link {
+public:
+  virtual ~link() = default;
+  virtual void carry(packet message) = 0;
+};
+
+/// One incarnation of an actor as a sender: it addresses messages and counts their bytes.
+class outlet {
+public:
+  outlet(member self, uint64_t incarnation, std::shared_ptr<link> out)
+      : self_(self), incarnation_(incarnation), out_(std::move(out)) {}
+
+  void send(member to, packet message);
+
+  member self() const { return self_; }
+  uint64_t incarnation() const { return incarnation_; }
+  /// Heartbeats are not counted.
+  uint64_t bytes_sent() const { return bytes_sent_; }
+
+private:
+  member self_;
+  uint64_t incarnation_;
+  std::shared_ptr<link> out_;
+  uint64_t bytes_sent_ = 0;
+};
+
+} // namespace starling

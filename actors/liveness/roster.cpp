@@ -1,0 +1,78 @@
+#include <array>
+#include <utility>
+
+#include <starling/actors/liveness/roster.hpp>
+#include <starling/config/text.hpp>
+
+namespace starling {
+
+std::string_view name_of(presence state) {
+  constexpr std::array names{"absent", "live", "lost", "left", "finished"};
+  return names.at(static_cast<size_t>(state));
+}
+
+roster::roster(int workers, std::optional<int64_t> min_workers, pace beat)
+    : seats_(static_cast<size_t>(workers)), min_workers_(min_workers), beat_(beat) {}
+
+roster::news roster::hear(const envelope& head) {
+  auto& place = seats_.at(head.from.rank);
+  const bool restarted = head.incarnation != place.incarnation;
+  if (restarted) {
+    bytes_of_past_incarnations_ += std::exchange(place.bytes_sent, 0);
+    place.incarnation = head.incarnation;
+  }
+  place.bytes_sent = std::max(place.bytes_sent, head.bytes_sent);
+  place.silent_ticks = 0;
+  const bool has_left = place.state == presence::left || place.state == presence::finished;
+  if (place.ruled_out || (has_left && !restarted))
+    return news::ignored;
+  if (place.state == presence::live && !restarted)
+    return news::none;
+  set(head.from.rank, presence::live);
+  return news::joined;
+}
+
+std::vector<int> roster::tick() {
+  std::vector<int> lost;
+  for (int rank = 0; rank < size(); ++rank) {
+    if (is_live(rank) && beat_.outlasts(++seats_.at(rank).silent_ticks, beat_.timeout)) {
+      set(rank, presence::lost);
+      lost.push_back(rank);
+    }
+  }
+  return lost;
+}
+
+void roster::set(int rank, presence state) {
+  const auto before = std::exchange(seats_.at(rank).state, state);
+  const auto change_in = [&](presence counted) {
+    return (state == counted ? 1 : 0) - (before == counted ? 1 : 0);
+  };
+  live_ += change_in(presence::live);
+  left_ += change_in(presence::left);
+}
+
+int roster::possible() const {
+  return static_cast<int>(std::ranges::count(seats_, false, &seat::ruled_out));
+}
+
+std::string roster::missing() const {
+  std::vector<std::string> names;
+  for (int rank = 0; rank < size(); ++rank)
+    if (!is_live(rank))
+      names.push_back(to_string(member::worker(rank)));
+  return config::listed(names, "and");
+}
+
+int roster::needed(bool started) const {
+  return started ? std::max(1, min_workers_.value_or(1) - left_) : min_workers_.value_or(size());
+}
+
+uint64_t roster::bytes_sent() const {
+  uint64_t total = bytes_of_past_incarnations_;
+  for (const auto& place : seats_)
+    total += place.bytes_sent;
+  return total;
+}
+
+} // namespace starling

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include <starling/actors/liveness/pace.hpp>
+#include <starling/actors/messages.hpp>
+
+namespace starling {
+
+enum class presence : uint8_t { absent, live, lost, left, finished };
+
+std::string_view name_of(presence state);
+
+/// Which workers are there, and whether they are enough.
+class roster {
+public:
+  enum class news : uint8_t {
+    none,
+    joined,  ///< It was not live, or has restarted.
+    ignored, ///< The sender has left, and this message was delayed.
+  };
+
+  roster(int workers, std::optional<int64_t> min_workers, pace beat);
+
+  /// Takes note of any message from a worker of the run.
+  news hear(const envelope& head);
+
+  /// Counts a tick of silence for every live worker. Returns those whom that makes lost.
+  std::vector<int> tick();
+
+  void set(int rank, presence state);
+
+  /// Notes that a worker can never come back, so that nobody waits for it.
+  void rule_out(int rank) { seats_.at(rank).ruled_out = true; }
+
+  int size() const { return static_cast<int>(seats_.size()); }
+  presence state(int rank) const { return seats_.at(rank).state; }
+  bool is_live(int rank) const { return state(rank) == presence::live; }
+  int live() const { return live_; }
+  /// How many are live or may yet be.
+  int possible() const;
+  /// The names of those who are not live, as a phrase.
+  std::string missing() const;
+
+  /// How many must be live for the run to start or, once it has `started`, to go on. Whoever has
+  /// left on purpose lowers the second.
+  int needed(bool started) const;
+
+  /// What all workers have sent, by their own count.
+  uint64_t bytes_sent() const;
+
+private:
+  struct seat {
+    presence state = presence::absent;
+    bool ruled_out = false;
+    uint64_t incarnation = 0;
+    int64_t silent_ticks = 0;
+    uint64_t bytes_sent = 0;
+  };
+
+  std::vector<seat> seats_;
+  std::optional<int> min_workers_;
+  pace beat_;
+  int live_ = 0;
+  int left_ = 0;
+  uint64_t bytes_of_past_incarnations_ = 0;
+};
+
+} // namespace starling

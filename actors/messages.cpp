@@ -1,0 +1,27 @@
+#include <starling/actors/messages.hpp>
+
+namespace starling {
+
+std::string_view name_of(outcome result) {
+  constexpr std::array names{"accepted",   "stale",     "future", "duplicate",
+                             "non_finite", "malformed", "missing"};
+  const auto index = static_cast<size_t>(result);
+  return index < names.size() ? names[index] : "unknown";
+}
+
+std::string_view name_of(run_status status) {
+  if (status == run_status::finished)
+    return "finished";
+  return status == run_status::interrupted ? "interrupted" : "failed";
+}
+
+const envelope& head_of(const packet& message) {
+  return std::visit([](const auto& typed) -> const envelope& { return typed.head; }, message);
+}
+
+bool overtakes(const packet& message) {
+  return std::holds_alternative<heartbeat>(message) || std::holds_alternative<stop>(message) ||
+         std::holds_alternative<leave>(message);
+}
+
+} // namespace starling

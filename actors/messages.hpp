@@ -1,0 +1,131 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <limits>
+#include <string>
+#include <string_view>
+#include <variant>
+
+#include <starling/actors/member.hpp>
+#include <starling/actors/weights.hpp>
+
+// The protocol. Every message is one-way, and safe to lose, repeat or reorder.
+//
+// A step is `model`, `push`, `verdict`. Nothing large is ever resent on a timer, since a slow link
+// looks just like a lossy one. A worker that has waited a while sends a small `pull`, which travels
+// behind its push, and the `verdict` that answers it travels behind the model. So each side learns
+// what really went missing.
+
+namespace starling {
+
+/// A double that is serialised by its bits. CAF's own encoding changes NaN and denormals, and never
+/// returns from an infinity.
+struct exact_double {
+  double value = std::numeric_limits<double>::quiet_NaN();
+};
+
+struct envelope {
+  member from;
+  member to;
+  uint64_t incarnation = 0; ///< Differs each time that `from` starts. Never 0.
+  uint64_t bytes_sent = 0;  ///< By this incarnation so far, this message included.
+};
+
+/// Server to worker: compute a gradient at these weights.
+struct model {
+  envelope head;
+  /// What the push must carry; it also picks the batch. The server counts it up from 1 for each
+  /// worker, so a worker that restarts goes on where it was, and repeats no number.
+  int64_t seq = 0;
+  int64_t version = 0;
+  weights values;
+};
+
+/// Worker to server: the gradient.
+struct push {
+  envelope head;
+  uint64_t server_incarnation = 0; ///< These three repeat what came with the model.
+  int64_t seq = 0;
+  int64_t version = 0;
+  tensor gradient;
+  buffer_set buffers;
+  int64_t examples = 0;
+  exact_double loss;
+};
+
+enum class outcome : uint8_t {
+  accepted,
+  stale,
+  future,
+  duplicate,
+  non_finite,
+  malformed,
+  missing, ///< No rejection: the push that a pull asks after has not arrived.
+};
+
+inline constexpr std::array rejections{outcome::stale, outcome::future, outcome::duplicate,
+                                       outcome::non_finite, outcome::malformed};
+
+std::string_view name_of(outcome result);
+
+/// Server to worker: what became of push `seq`.
+struct verdict {
+  envelope head;
+  int64_t seq = 0;
+  outcome result = outcome::accepted;
+  int64_t model_seq = 0; ///< Of the last model sent before this message.
+};
+
+/// Worker to server: I am here and waiting. What became of push `seq`?
+struct pull {
+  envelope head;
+  int64_t seq = 0;
+  bool lacks_model = false; ///< Asks for the model again.
+};
+
+/// Either way: I am alive.
+struct heartbeat {
+  envelope head;
+};
+
+enum class run_status : uint8_t { finished, failed, interrupted };
+
+std::string_view name_of(run_status status);
+
+/// Server to worker: the run is over.
+struct stop {
+  envelope head;
+  run_status status = run_status::finished;
+  std::string reason;
+};
+
+/// Worker to server: I am going. It also acknowledges a stop.
+struct leave {
+  envelope head;
+  std::string reason;
+};
+
+/// Any message. The position in this list is its type on the wire.
+using packet = std::variant<model, push, verdict, pull, heartbeat, stop, leave>;
+
+const envelope& head_of(const packet& message);
+
+/// Whether a link may deliver `message` before earlier ones. All others keep their order.
+bool overtakes(const packet& message);
+
+/// Calls `visit` with each tensor in `message`, which may be const.
+template <class Packet, class Visitor>
+void for_each_tensor(Packet& message, Visitor visit) {
+  const auto visit_all = [&](auto& values, auto& buffers) {
+    visit(values);
+    visit(buffers.reals);
+    visit(buffers.integers);
+  };
+  if (auto* down = std::get_if<model>(&message))
+    visit_all(down->values.parameters, down->values.buffers);
+  if (auto* up = std::get_if<push>(&message))
+    visit_all(up->gradient, up->buffers);
+}
+
+} // namespace starling

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <starling/actors/liveness/roster.hpp>
+#include <starling/actors/pipeline.hpp>
+
+namespace starling {
+
+/// Something that an operator would want to know, for the log and the metrics.
+struct event {
+  std::string kind; ///< Such as "lost".
+  member subject;
+  std::string text;
+  bool is_trouble = false;
+};
+
+struct ending {
+  run_status status = run_status::finished;
+  std::string reason; ///< For a failure: the cause, the place and the fix.
+};
+
+/// All that a server knows at the end of a run.
+struct server_result {
+  ending end;
+  weights final_model;
+  int64_t steps = 0;
+  int64_t examples = 0;
+  duration time{}; ///< From the first model handed out to the last update.
+  uint64_t bytes_up = 0;
+  uint64_t bytes_down = 0;
+  std::optional<int64_t> staleness_bound;
+  std::vector<worker_record> records; ///< By rank, as is `states`.
+  std::vector<presence> states;
+};
+
+/// How actors report to whatever hosts them. It is called from their handlers, so it must not wait.
+class observer {
+public:
+  virtual ~observer() = default;
+
+  virtual void happened(event news) = 0;
+  /// `time` counts from the first model handed out. The snapshot may be kept.
+  virtual void stepped(const update_record& update, duration time, const weights& snapshot) = 0;
+  virtual void server_ended(server_result result) = 0;
+  virtual void worker_ended(member worker, ending end) = 0;
+};
+
+} // namespace starling

@@ -1,0 +1,103 @@
+#include <bit>
+#include <utility>
+
+#include <caf/actor_system_config.hpp>
+#include <caf/binary_deserializer.hpp>
+#include <caf/binary_serializer.hpp>
+#include <caf/sec.hpp>
+
+#include <starling/actors/serialization.hpp>
+
+namespace starling {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "tensors travel as their bytes");
+
+constexpr caf::execution_unit* no_context = nullptr;
+
+template <size_t Index = 0>
+std::optional<packet> blank_packet(size_t type) {
+  if constexpr (Index == std::variant_size_v<packet>)
+    return std::nullopt;
+  else
+    return type == Index ? packet(std::in_place_index<Index>) : blank_packet<Index + 1>(type);
+}
+
+} // namespace
+
+caf::error inspect(caf::serializer& sink, tensor& values) {
+  auto host = values.to({});
+  auto type = host.type();
+  uint64_t size = host.size();
+  if (auto failure = sink(type, size); failure || size == 0)
+    return failure;
+  return sink.apply_raw(host.size_bytes(), host.mutable_data<char>());
+}
+
+caf::error inspect(caf::deserializer& source, tensor& values) {
+  auto type = dtype::float32;
+  uint64_t size = 0;
+  if (auto failure = source(type, size))
+    return failure;
+  const auto* bytes = dynamic_cast<caf::binary_deserializer*>(&source);
+  if (type > dtype::int64 || bytes == nullptr || size > bytes->remaining() / size_of(type))
+    return caf::sec::end_of_stream;
+  values = tensor::uninitialized(size, {}, type);
+  return size == 0 ? caf::none : source.apply_raw(values.size_bytes(), values.mutable_data<char>());
+}
+
+caf::error inspect(caf::serializer& sink, exact_double& number) {
+  auto bits = std::bit_cast<uint64_t>(number.value);
+  return sink(bits);
+}
+
+caf::error inspect(caf::deserializer& source, exact_double& number) {
+  uint64_t bits = 0;
+  auto failure = source(bits);
+  number.value = std::bit_cast<double>(bits);
+  return failure;
+}
+
+std::string to_string(exact_double number) {
+  return std::to_string(number.value);
+}
+
+void register_message_types(caf::actor_system_config& config) {
+  config.add_message_type<model>("starling::model")
+      .add_message_type<push>("starling::push")
+      .add_message_type<verdict>("starling::verdict")
+      .add_message_type<pull>("starling::pull")
+      .add_message_type<heartbeat>("starling::heartbeat")
+      .add_message_type<stop>("starling::stop")
+      .add_message_type<leave>("starling::leave");
+}
+
+void encode(packet message, std::vector<char>& bytes) {
+  bytes.push_back(static_cast<char>(message.index()));
+  caf::binary_serializer sink(no_context, bytes);
+  std::visit([&](auto& typed) { (void)inspect(static_cast<caf::serializer&>(sink), typed); },
+             message);
+}
+
+std::optional<packet> decode(std::span<const char> bytes) {
+  auto message = bytes.empty() ? std::nullopt : blank_packet(static_cast<uint8_t>(bytes[0]));
+  if (!message)
+    return std::nullopt;
+  caf::binary_deserializer source(no_context, bytes.data() + 1, bytes.size() - 1);
+  const auto failure = std::visit(
+      [&](auto& typed) { return inspect(static_cast<caf::deserializer&>(source), typed); },
+      *message);
+  return failure || source.remaining() > 0 ? std::nullopt : message;
+}
+
+size_t encoded_size(packet message) {
+  size_t tensor_bytes = 0;
+  for_each_tensor(message,
+                  [&](tensor& values) { tensor_bytes += std::exchange(values, {}).size_bytes(); });
+  std::vector<char> rest;
+  rest.reserve(128);
+  encode(std::move(message), rest);
+  return rest.size() + tensor_bytes;
+}
+
+} // namespace starling

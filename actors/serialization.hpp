@@ -1,0 +1,85 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include <caf/deserializer.hpp>
+#include <caf/error.hpp>
+#include <caf/fwd.hpp>
+#include <caf/meta/type_name.hpp>
+#include <caf/serializer.hpp>
+
+#include <starling/actors/messages.hpp>
+
+// The messages as CAF types.
+
+namespace starling {
+
+caf::error inspect(caf::serializer& sink, tensor& values);
+caf::error inspect(caf::deserializer& source, tensor& values);
+caf::error inspect(caf::serializer& sink, exact_double& number);
+caf::error inspect(caf::deserializer& source, exact_double& number);
+std::string to_string(exact_double number);
+
+template <class Inspector>
+Inspector::result_type inspect(Inspector& f, envelope& x) {
+  return f(x.from.kind, x.from.rank, x.to.kind, x.to.rank, x.incarnation, x.bytes_sent);
+}
+
+template <class Inspector>
+Inspector::result_type inspect(Inspector& f, buffer_set& x) {
+  return f(x.reals, x.integers);
+}
+
+template <class Inspector>
+Inspector::result_type inspect(Inspector& f, model& x) {
+  return f(caf::meta::type_name("model"), x.head, x.seq, x.version, x.values.parameters,
+           x.values.buffers);
+}
+
+template <class Inspector>
+Inspector::result_type inspect(Inspector& f, push& x) {
+  return f(caf::meta::type_name("push"), x.head, x.server_incarnation, x.seq, x.version, x.gradient,
+           x.buffers, x.examples, x.loss);
+}
+
+template <class Inspector>
+Inspector::result_type inspect(Inspector& f, verdict& x) {
+  return f(caf::meta::type_name("verdict"), x.head, x.seq, x.result, x.model_seq);
+}
+
+template <class Inspector>
+Inspector::result_type inspect(Inspector& f, pull& x) {
+  return f(caf::meta::type_name("pull"), x.head, x.seq, x.lacks_model);
+}
+
+template <class Inspector>
+Inspector::result_type inspect(Inspector& f, heartbeat& x) {
+  return f(caf::meta::type_name("heartbeat"), x.head);
+}
+
+template <class Inspector>
+Inspector::result_type inspect(Inspector& f, stop& x) {
+  return f(caf::meta::type_name("stop"), x.head, x.status, x.reason);
+}
+
+template <class Inspector>
+Inspector::result_type inspect(Inspector& f, leave& x) {
+  return f(caf::meta::type_name("leave"), x.head, x.reason);
+}
+
+/// Lets CAF serialise the messages inside a `caf::message`. Starling's own wire does not need it.
+void register_message_types(caf::actor_system_config& config);
+
+/// Appends the message's type and its CAF serialisation to `bytes`.
+void encode(packet message, std::vector<char>& bytes);
+
+/// The inverse, or nothing unless `bytes` are exactly one message. It allocates no more than their
+/// size, whatever lengths they claim.
+std::optional<packet> decode(std::span<const char> bytes);
+
+/// How many bytes `encode` would append, without copying any tensor.
+size_t encoded_size(packet message);
+
+} // namespace starling

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <starling/actors/interfaces.hpp>
+#include <starling/actors/link.hpp>
+
+namespace starling {
+
+struct server_setup {
+  outlet out;
+  std::shared_ptr<observer> host;
+  pipeline::settings training;
+  weights start;
+  std::optional<int64_t> min_workers;
+  pace beat;
+};
+
+/// Spawns a server, which does nothing until its first `tick`. It waits for its workers, trains,
+/// stops them, and then reports a `server_result`. It lives on until its host kills it.
+server_actor spawn_server(caf::actor_system& system, server_setup setup);
+
+} // namespace starling

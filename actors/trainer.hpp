@@ -1,0 +1,32 @@
+#pragma once
+
+#include <limits>
+
+#include <starling/actors/weights.hpp>
+
+namespace starling {
+
+/// Weights out…
+struct assignment {
+  int64_t batch = 0; ///< The position in this worker's data, from 0.
+  weights values;
+};
+
+/// …and a contribution in.
+struct contribution {
+  tensor gradient;
+  buffer_set buffers;
+  int64_t examples = 0;
+  double loss = std::numeric_limits<double>::quiet_NaN();
+};
+
+/// Whatever computes a worker's gradients: a thread, an application's loop, or a test.
+class trainer {
+public:
+  virtual ~trainer() = default;
+
+  /// Returns at once. The worker gets a `contribution` later, and assigns nothing until then.
+  virtual void assign(assignment work) = 0;
+};
+
+} // namespace starling

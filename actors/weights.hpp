@@ -1,0 +1,47 @@
+#pragma once
+
+#include <starling/kernels/tensor.hpp>
+
+// All that the protocol knows of a model: flat tensors, and how long they are.
+
+namespace starling {
+
+/// The state that a forward pass changes and the optimizer does not, such as BatchNorm's
+/// statistics. It is small, and stays in host memory.
+struct buffer_set {
+  tensor reals;
+  tensor integers;
+};
+
+struct weights {
+  tensor parameters;
+  buffer_set buffers;
+};
+
+struct flat_sizes {
+  size_t parameters = 0;
+  size_t real_buffers = 0;
+  size_t integer_buffers = 0;
+
+  static flat_sizes of(const weights& model) {
+    return {.parameters = model.parameters.size(),
+            .real_buffers = model.buffers.reals.size(),
+            .integer_buffers = model.buffers.integers.size()};
+  }
+
+  size_t bytes() const {
+    return (parameters + real_buffers) * sizeof(float) + integer_buffers * sizeof(int64_t);
+  }
+
+  /// Whether `values` (parameters, or a gradient) and `buffers` have these sizes and their types.
+  bool fit(const tensor& values, const buffer_set& buffers) const {
+    const auto is = [](const tensor& given, size_t size, dtype type) {
+      return given.size() == size && (size == 0 || given.type() == type);
+    };
+    return is(values, parameters, dtype::float32) &&
+           is(buffers.reals, real_buffers, dtype::float32) &&
+           is(buffers.integers, integer_buffers, dtype::int64);
+  }
+};
+
+} // namespace starling

@@ -1,0 +1,30 @@
+# LibTorch, from the PyTorch that STARLING_PYTHON imports. Its own CMake package is not used,
+# because that of a CUDA build demands a CUDA toolkit.
+
+find_program(STARLING_PYTHON python3 HINTS ${PROJECT_SOURCE_DIR}/.venv/bin REQUIRED
+  DOC "A Python that has PyTorch 2.11 or later")
+execute_process(
+  COMMAND ${STARLING_PYTHON} -c
+    "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+  OUTPUT_VARIABLE torch_root OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+if(NOT EXISTS "${torch_root}/version.py")
+  message(FATAL_ERROR "${STARLING_PYTHON} has no PyTorch. Run tools/setup to install it in .venv, "
+    "or name a Python that has it with -DSTARLING_PYTHON=...")
+endif()
+
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${torch_root}/version.py)
+file(STRINGS ${torch_root}/version.py torch_version REGEX "^__version__")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" torch_version "${torch_version}")
+if(torch_version VERSION_LESS 2.11)
+  message(FATAL_ERROR "${STARLING_PYTHON} has PyTorch ${torch_version}; Starling needs 2.11 or later.")
+endif()
+message(STATUS "PyTorch ${torch_version}: ${torch_root}")
+
+set(STARLING_TORCH_LIBRARY_DIR ${torch_root}/lib)
+add_library(LibTorch INTERFACE IMPORTED)
+# The wheel has its own copy of fmt, which must not hide the one that spdlog was built with.
+target_compile_options(LibTorch INTERFACE
+  "SHELL:-idirafter \"${torch_root}/include\""
+  "SHELL:-idirafter \"${torch_root}/include/torch/csrc/api/include\"")
+target_link_libraries(LibTorch INTERFACE
+  ${STARLING_TORCH_LIBRARY_DIR}/libtorch_cpu.so ${STARLING_TORCH_LIBRARY_DIR}/libc10.so)

@@ -1,0 +1,36 @@
+# Compilers, their flags, and the tools that make them faster.
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+# The numerics ask for -O3 themselves. Elsewhere it only lengthens the build.
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+# Without contraction, every SIMD target and the GPU round alike and give the same bits.
+add_compile_options(
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-Wall;-Wextra;-Wshadow;-Wno-missing-field-initializers>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false>")
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${STARLING_WERROR})
+
+find_program(STARLING_CCACHE ccache)
+if(STARLING_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${STARLING_CCACHE})
+endif()
+
+include(CheckLinkerFlag)
+check_linker_flag(CXX -fuse-ld=mold STARLING_HAS_MOLD)
+if(STARLING_HAS_MOLD)
+  add_link_options(-fuse-ld=mold)
+endif()
+
+set(STARLING_HAS_CUDA OFF)
+if(STARLING_CUDA)
+  find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
+  if(CMAKE_CUDA_COMPILER)
+    set(CMAKE_CUDA_ARCHITECTURES all-major CACHE STRING "The GPUs to compile for")
+    set(CMAKE_CUDA_STANDARD 17) # The newest that CMake 3.25 can ask nvcc for.
+    enable_language(CUDA)
+    set(STARLING_HAS_CUDA ON)
+  endif()
+endif()
+message(STATUS "CUDA kernels: ${STARLING_HAS_CUDA}")

@@ -1,0 +1,177 @@
+#include <fmt/format.h>
+
+#include <starling/config/cluster.hpp>
+
+namespace starling::config {
+namespace {
+
+using namespace std::chrono_literals;
+
+run_table read_run(const section& keys, const std::filesystem::path& file) {
+  run_table run;
+  run.seed = keys.get("seed", whole{.max = std::numeric_limits<int64_t>::max()}, run.seed);
+  run.epochs = keys.find("epochs", real{.max = 1e6, .excludes_min = true});
+  run.steps = keys.find("steps", whole{.min = 1});
+  if (keys.has("epochs") && keys.has("steps"))
+    keys.refuse("steps", "`epochs` also gives the length of the run; keep one of them");
+  if (!keys.has("epochs") && !keys.has("steps"))
+    keys.refuse("epochs", "the run has no length; add `epochs = 5` or `steps = 1000` under [run]");
+  run.out = keys.find_path("out").value_or("runs" / file.stem());
+  run.threads = keys.per_node().find("threads", whole{.min = 1, .max = 1024});
+  run.eval_every = keys.per_node().find("eval_every", whole{.min = 1});
+  return run;
+}
+
+model_table read_model(const section& keys) {
+  using enum model_kind;
+  model_table model;
+  model.kind = keys.choose<model_kind>("kind", {{"mlp", mlp, {"hidden"}},
+                                                {"linear", linear},
+                                                {"cnn", cnn},
+                                                {"synthetic", synthetic, {"parameters"}}});
+  if (model.kind == mlp) {
+    const list_of<whole> widths{.item = {.min = 1, .max = 1'000'000}};
+    model.hidden = keys.get("hidden", widths, {256, 128});
+  }
+  if (model.kind == synthetic) {
+    model.parameters = keys.get("parameters", whole{.min = 1}, 1);
+    if (!keys.has("parameters"))
+      keys.refuse("parameters", "is missing; give the model's size, such as parameters = 1000000");
+  }
+  return model;
+}
+
+data_table read_data(const section& keys) {
+  using enum data_kind;
+  data_table data;
+  data.kind = keys.choose<data_kind>("kind", {{"fashion_mnist", fashion_mnist},
+                                              {"idx", idx, {"path"}},
+                                              {"regression", regression, {"rows", "features"}}});
+  data.batch = keys.get("batch", whole{.min = 1}, data.batch);
+  keys.get("split", one_of{{"iid"}}, "iid");
+  if (data.kind == idx) {
+    data.path = keys.find_path("path").value_or("");
+    if (!keys.has("path"))
+      keys.refuse("path", "is missing; give the folder that holds the four IDX files");
+  }
+  if (data.kind == regression) {
+    constexpr int64_t values_max = 1'000'000'000;
+    data.rows = keys.get("rows", whole{.min = 1, .max = values_max}, data.rows);
+    data.features = keys.get("features", whole{.min = 1, .max = values_max}, data.features);
+    if (data.rows * data.features > values_max)
+      keys.refuse("rows", fmt::format("rows x features is over {}; lower one", values_max));
+  }
+  return data;
+}
+
+void read_sgd(const section& keys, optimizer_table& sgd) {
+  sgd.momentum = keys.get("momentum", non_negative, sgd.momentum);
+  sgd.dampening = keys.get("dampening", zero_to_one, sgd.dampening);
+  sgd.nesterov = keys.get("nesterov", boolean{}, sgd.nesterov);
+  if (sgd.nesterov && (sgd.momentum == 0 || sgd.dampening != 0))
+    keys.refuse("nesterov",
+                "needs momentum above 0 and no dampening; add `momentum = 0.9`, or "
+                "remove `dampening`");
+  if (sgd.dampening != 0 && sgd.momentum == 0)
+    keys.refuse("dampening", "has no effect without momentum; remove it, or add `momentum`");
+}
+
+void read_adamw(const section& keys, optimizer_table& adamw) {
+  adamw.lr = 0.001;
+  adamw.weight_decay = 0.01;
+  // With no eps, a weight whose gradient has always been zero would become 0/0.
+  adamw.eps = keys.get("eps", real{.min = 1e-30}, adamw.eps);
+  const auto betas = keys.find("betas", list_of<real>{.item = below_one, .size_max = 2});
+  if (!betas) {
+    adamw.beta1 = keys.get("beta1", below_one, adamw.beta1);
+    adamw.beta2 = keys.get("beta2", below_one, adamw.beta2);
+  } else if (betas->size() != 2 || keys.has("beta1") || keys.has("beta2")) {
+    keys.refuse("betas", "give either both numbers here, or `beta1` and `beta2`");
+  } else {
+    adamw.beta1 = betas->front();
+    adamw.beta2 = betas->back();
+  }
+}
+
+void read_schedule(const section& keys, optimizer_table& optimizer) {
+  using enum schedule_kind;
+  optimizer.schedule =
+      keys.choose<schedule_kind>("schedule", {{"constant", constant},
+                                              {"cosine", cosine},
+                                              {"linear", linear},
+                                              {"step", step, {"milestones", "gamma"}}});
+  optimizer.warmup = keys.get("warmup", whole{}, optimizer.warmup);
+  if (optimizer.schedule != step)
+    return;
+  optimizer.milestones = keys.get("milestones", list_of<whole>{.item = {.min = 1}}, {});
+  optimizer.gamma = keys.get("gamma", non_negative, optimizer.gamma);
+  if (optimizer.milestones.empty())
+    keys.refuse("milestones", "list the steps at which the rate drops, such as [1000, 2000]");
+}
+
+optimizer_table read_optimizer(const section& keys) {
+  using enum optimizer_kind;
+  optimizer_table optimizer;
+  optimizer.kind =
+      keys.choose<optimizer_kind>("kind", {{"sgd", sgd, {"momentum", "dampening", "nesterov"}},
+                                           {"adamw", adamw, {"betas", "beta1", "beta2", "eps"}}});
+  if (optimizer.kind == sgd)
+    read_sgd(keys, optimizer);
+  else
+    read_adamw(keys, optimizer);
+  optimizer.lr = keys.get("lr", non_negative, optimizer.lr);
+  optimizer.weight_decay = keys.get("weight_decay", non_negative, optimizer.weight_decay);
+  optimizer.clip = keys.find("clip", positive);
+  read_schedule(keys, optimizer);
+  return optimizer;
+}
+
+worker_table read_worker(const section& keys) {
+  return {.clip = keys.find("clip", positive),
+          .momentum = keys.get("momentum", below_one, 0),
+          .dampening = keys.get("dampening", below_one, 0)};
+}
+
+protocol_table read_protocol(const section& keys, int workers) {
+  using enum protocol_kind;
+  return {.kind = keys.choose<protocol_kind>("kind", {{"async", async}, {"sync", sync}}),
+          .min_workers = keys.find("min_workers", whole{.min = 1, .max = workers})};
+}
+
+network_table read_network(const section& keys) {
+  const network_table defaults;
+  const time_span wait{.min = 10ms};
+  // Heartbeats are paced by the timeout, so a node with a shorter one would give up on the others.
+  return {.timeout = keys.get("timeout", wait, defaults.timeout),
+          .join_timeout = keys.per_node().get("join_timeout", wait, defaults.join_timeout),
+          .insecure = keys.per_node().get("insecure", boolean{}, defaults.insecure)};
+}
+
+/// `--set run.steps=10` shortens a run whose file gives epochs, and the other way round.
+void let_command_line_choose_length(document& file) {
+  const auto run = file.table("run");
+  if (run.has("epochs") && run.has("steps") &&
+      run.is_from_command_line("epochs") != run.is_from_command_line("steps"))
+    file.set(run.is_from_command_line("steps") ? "run.epochs=" : "run.steps=");
+}
+
+} // namespace
+
+cluster read_cluster(document& file) {
+  let_command_line_choose_length(file);
+  cluster result;
+  result.run = read_run(file.table("run"), file.file());
+  result.model = read_model(file.table("model"));
+  const bool has_data = result.model.kind != model_kind::synthetic;
+  if (!has_data && result.run.epochs)
+    file.refuse("run.epochs", "a synthetic model has no data to pass over; use `steps`");
+  result.data = read_data(file.table("data").only_with(has_data, "a model that is not synthetic"));
+  result.optimizer = read_optimizer(file.table("optimizer"));
+  result.worker = read_worker(file.table("worker"));
+  result.network = read_network(file.table("network"));
+  result.nodes = read_nodes(file);
+  result.protocol = read_protocol(file.table("protocol"), result.workers());
+  return result;
+}
+
+} // namespace starling::config

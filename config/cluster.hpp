@@ -1,0 +1,100 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include <starling/config/document.hpp>
+#include <starling/config/nodes.hpp>
+
+// The cluster file as plain structs, one for each table. The initial values are the defaults.
+// Rules read their own keys: see actors/admission/registry.hpp.
+
+namespace starling::config {
+
+struct run_table {
+  int64_t seed = 1;
+  std::optional<double> epochs; ///< Exactly one of `epochs` and `steps` is set.
+  std::optional<int64_t> steps;
+  std::filesystem::path out;
+  std::optional<int64_t> threads;
+  std::optional<int64_t> eval_every;
+};
+
+enum class model_kind : uint8_t { mlp, linear, cnn, synthetic };
+
+struct model_table {
+  model_kind kind = model_kind::mlp;
+  std::vector<int64_t> hidden; ///< Only `mlp` has any.
+  int64_t parameters = 0;
+};
+
+enum class data_kind : uint8_t { fashion_mnist, idx, regression };
+
+struct data_table {
+  data_kind kind = data_kind::fashion_mnist;
+  int64_t batch = 64;
+  std::filesystem::path path;
+  int64_t rows = 80;
+  int64_t features = 200;
+};
+
+enum class optimizer_kind : uint8_t { sgd, adamw };
+enum class schedule_kind : uint8_t { constant, cosine, linear, step };
+
+struct optimizer_table {
+  optimizer_kind kind = optimizer_kind::sgd;
+  double lr = 0.01;
+  double weight_decay = 0;
+  std::optional<double> clip;
+
+  double momentum = 0;
+  double dampening = 0;
+  bool nesterov = false;
+
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+
+  schedule_kind schedule = schedule_kind::constant;
+  int64_t warmup = 0;
+  std::vector<int64_t> milestones;
+  double gamma = 0.1;
+};
+
+struct worker_table {
+  std::optional<double> clip;
+  double momentum = 0;
+  double dampening = 0;
+};
+
+enum class protocol_kind : uint8_t { async, sync };
+
+struct protocol_table {
+  protocol_kind kind = protocol_kind::async;
+  std::optional<int64_t> min_workers;
+};
+
+struct network_table {
+  duration timeout = std::chrono::seconds(10);
+  duration join_timeout = std::chrono::minutes(5);
+  bool insecure = false;
+};
+
+struct cluster {
+  run_table run;
+  model_table model;
+  data_table data;
+  optimizer_table optimizer;
+  worker_table worker;
+  protocol_table protocol;
+  network_table network;
+  std::vector<node> nodes;
+
+  int workers() const { return nodes.empty() ? 0 : nodes.back().workers.end(); }
+};
+
+/// Reads those tables. The result counts only once `file.check()` has passed.
+cluster read_cluster(document& file);
+
+} // namespace starling::config

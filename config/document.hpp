@@ -1,0 +1,141 @@
+#pragma once
+
+#include <algorithm>
+#include <filesystem>
+#include <set>
+
+#include <starling/config/error.hpp>
+#include <starling/config/forms.hpp>
+#include <starling/config/settings.hpp>
+
+namespace starling::config {
+
+class section;
+
+/// A cluster file that is being read. It knows where each key was given and which were asked for.
+///
+/// A reader that meets a bad value gets the default and goes on; `check` throws afterwards. By then
+/// every key has been asked for, so a typo is reported as one, and not as the missing key or the
+/// impossible combination that it causes.
+class document {
+public:
+  document(std::string_view text, std::filesystem::path file);
+  static document read(const std::filesystem::path& file);
+
+  /// Applies `--set path=value`. An empty value removes the key or table.
+  void set(std::string_view assignment);
+
+  section table(const std::string& name);
+  /// The tables of a `[[name]]` list.
+  std::vector<section> tables(const std::string& name);
+
+  /// Throws for an unknown key, else for the first refused value, else for a key with no effect.
+  void check() const;
+
+  /// An error about `path`, placed at its line, or at its table's if it was not given.
+  error error_at(std::string_view path, std::string_view message) const;
+  void refuse(std::string_view path, std::string_view message);
+
+  const std::filesystem::path& file() const { return file_; }
+  const std::vector<setting>& in_force() const { return in_force_; }
+
+private:
+  friend class section;
+
+  const entry* find(std::string_view path) const;
+  void erase(const std::string& path);
+  void make_tables_above(const std::string& path, const std::string& source);
+  void use(const std::string& path);
+  std::string advice_for_unknown(const std::string& path) const;
+
+  std::filesystem::path file_;
+  entry_map entries_;
+  std::set<std::string> known_; ///< With "*" for the index in a list of tables.
+  std::set<std::string> used_;
+  std::map<std::string, std::string> conditions_;
+  std::optional<std::string> first_refusal_;
+  std::vector<setting> in_force_;
+};
+
+/// One possible value of a key such as `kind`, and the keys that only it uses.
+template <class T>
+struct choice {
+  std::string name;
+  T meaning;
+  std::vector<std::string> keys;
+};
+
+/// One table of a document.
+class section {
+public:
+  section(document& owner, std::string path) : owner_(&owner), path_(std::move(path)) {}
+
+  /// The same table, for keys that may differ between the nodes of a run.
+  section per_node() const;
+
+  /// The same table, which has an effect only under `condition`. Unless that `holds`, readers get
+  /// the defaults, and any key that is given is reported as having no effect.
+  section only_with(bool holds, std::string condition) const;
+
+  bool has(std::string_view key) const;
+  bool is_from_command_line(std::string_view key) const;
+
+  /// The key's value, if it is given and of that form.
+  template <class Form>
+  std::optional<typename Form::type> find(std::string_view key, const Form& form) const {
+    const value* given = ask(key);
+    if (given == nullptr)
+      return std::nullopt;
+    auto result = form.parse(*given);
+    if (result)
+      record(key, Form::show(*result));
+    else
+      refuse(key, "expected " + form.expected());
+    return result;
+  }
+
+  template <class Form>
+  Form::type get(std::string_view key, const Form& form, Form::type fallback) const {
+    if (auto given = find(key, form))
+      return std::move(*given);
+    record(key, Form::show(fallback));
+    return fallback;
+  }
+
+  /// The meaning of the name that `key` gives; by default, of the first.
+  template <class T>
+  T choose(std::string_view key, const std::vector<choice<T>>& choices) const {
+    one_of form;
+    std::map<std::string, one_of> users;
+    for (const auto& option : choices) {
+      form.names.push_back(option.name);
+      for (const auto& own_key : option.keys)
+        users[own_key].names.push_back(option.name);
+    }
+    for (const auto& [own_key, names] : users)
+      only_with(false, path_of(key) + " = " + names.expected()).ask(own_key);
+    const auto name = get(key, form, form.names.front());
+    return std::ranges::find(choices, name, &choice<T>::name)->meaning;
+  }
+
+  /// A path: relative to the file or, if it comes from `--set`, to the working directory.
+  std::optional<std::filesystem::path> find_path(std::string_view key) const;
+
+  void refuse(std::string_view key, std::string_view message) const;
+
+  /// Notes the value in force for `key`, such as a default that was worked out later.
+  void record(std::string_view key, const value& content) const;
+
+  const std::string& path() const { return path_; }
+  std::string path_of(std::string_view key) const { return path_ + "." + std::string(key); }
+
+private:
+  const value* ask(std::string_view key) const;
+
+  document* owner_;
+  std::string path_;
+  std::string unmet_condition_;
+  bool shared_ = true;
+};
+
+} // namespace starling::config

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <starling/config/document.hpp>
+
+namespace starling::config {
+
+constexpr int workers_max = 65'536;
+
+struct address {
+  std::string host; ///< A name, or an IPv4 or IPv6 address, without brackets.
+  uint16_t port = 0;
+};
+
+std::string to_string(const address& where);
+
+struct device_request {
+  enum class kind : uint8_t { automatic, cpu, cuda };
+
+  kind wanted = kind::automatic;
+  int gpu = 0;
+};
+
+/// The ranks first..first+count-1.
+struct rank_range {
+  int first = 0;
+  int count = 0;
+
+  int end() const { return first + count; }
+  bool contains(int rank) const { return rank >= first && rank < end(); }
+};
+
+/// One process of the cluster. A table with `count` gives several.
+struct node {
+  std::string name;
+  std::string table; ///< Its path in the document, such as "node.1".
+  rank_range servers;
+  rank_range workers;
+  std::optional<address> reach_at;
+  std::optional<address> listen_at;
+  device_request device;
+};
+
+std::vector<node> read_nodes(document& file);
+
+} // namespace starling::config

@@ -1,0 +1,82 @@
+#include <algorithm>
+#include <cctype>
+#include <vector>
+
+#include <fmt/format.h>
+
+#include <starling/config/text.hpp>
+
+namespace starling::config {
+namespace {
+
+/// How many insertions, deletions, replacements and swaps of neighbours turn `a` into `b`.
+size_t edit_distance(std::string_view a, std::string_view b) {
+  std::vector cost(a.size() + 1, std::vector<size_t>(b.size() + 1));
+  for (size_t i = 0; i <= a.size(); ++i) {
+    for (size_t j = 0; j <= b.size(); ++j) {
+      if (i == 0 || j == 0) {
+        cost[i][j] = i + j;
+        continue;
+      }
+      cost[i][j] = std::min({cost[i - 1][j] + 1, cost[i][j - 1] + 1,
+                             cost[i - 1][j - 1] + (a[i - 1] == b[j - 1] ? 0 : 1)});
+      if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1])
+        cost[i][j] = std::min(cost[i][j], cost[i - 2][j - 2] + 1);
+    }
+  }
+  return cost[a.size()][b.size()];
+}
+
+/// batch_size for batch, or learning_rate for lr.
+bool is_longer_name_for(std::string_view typed, std::string_view candidate) {
+  std::string initials;
+  for (size_t i = 0; i < typed.size(); ++i)
+    if (i == 0 || typed[i - 1] == '_')
+      initials += typed[i];
+  return initials == candidate || (candidate.size() > 2 && typed.find(candidate) != typed.npos);
+}
+
+} // namespace
+
+std::string lower_case(std::string_view text) {
+  std::string result(text);
+  for (char& letter : result)
+    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return result;
+}
+
+std::string printable(std::string_view text, size_t length_max) {
+  std::string result(text.substr(0, length_max));
+  std::ranges::replace_if(result, [](unsigned char c) { return std::iscntrl(c) != 0; }, '?');
+  return text.size() > length_max ? result + "..." : result;
+}
+
+std::string listed(std::span<const std::string> items, std::string_view last) {
+  constexpr size_t shown_max = 20;
+  if (items.size() < 2)
+    return items.empty() ? "" : items[0];
+  if (items.size() > shown_max)
+    return fmt::format("{} and {} more", fmt::join(items.first(shown_max), ", "),
+                       items.size() - shown_max);
+  return fmt::format("{} {} {}", fmt::join(items.first(items.size() - 1), ", "), last,
+                     items.back());
+}
+
+std::optional<std::string> nearest(std::string_view typed,
+                                   std::span<const std::string> candidates) {
+  typed = typed.substr(0, 64);
+  std::optional<std::string> best;
+  size_t best_distance = std::max<size_t>(1, typed.size() / 3) + 1;
+  for (const auto& candidate : candidates) {
+    if (const size_t distance = edit_distance(typed, candidate); distance < best_distance) {
+      best = candidate;
+      best_distance = distance;
+    }
+  }
+  for (const auto& candidate : candidates)
+    if (!best && is_longer_name_for(typed, candidate))
+      best = candidate;
+  return best;
+}
+
+} // namespace starling::config

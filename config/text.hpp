@@ -1,0 +1,23 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+// Wording for messages.
+
+namespace starling::config {
+
+std::string lower_case(std::string_view text);
+
+/// Text from outside, made safe to print: cut to `length_max` bytes, with no control characters.
+std::string printable(std::string_view text, size_t length_max = 400);
+
+/// "a, b or c", with `last` as the final word. A long list ends in "and N more".
+std::string listed(std::span<const std::string> items, std::string_view last = "or");
+
+/// The candidate that `typed` is most likely a misspelling of, if any is close.
+std::optional<std::string> nearest(std::string_view typed, std::span<const std::string> candidates);
+
+} // namespace starling::config

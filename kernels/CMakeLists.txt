@@ -1,0 +1,8 @@
+starling_layer(kernels cpu/backend.cpp memory_pool.cpp tensor.cpp update.cpp vector_math.cpp)
+if(STARLING_HAS_CUDA)
+  target_sources(starling_kernels PRIVATE cuda/backend.cu)
+else()
+  target_sources(starling_kernels PRIVATE cuda/absent.cpp)
+endif()
+set_source_files_properties(cpu/backend.cpp PROPERTIES COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3>)
+target_link_libraries(starling_kernels PRIVATE hwy::hwy OpenMP::OpenMP_CXX)

@@ -1,0 +1,101 @@
+#include <algorithm>
+#include <cstdlib>
+#include <map>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include <sys/mman.h>
+
+#include <starling/kernels/cuda/backend.hpp>
+#include <starling/kernels/memory_pool.hpp>
+
+namespace starling::kernels {
+namespace {
+
+constexpr size_t cache_line_bytes = 64;
+constexpr size_t huge_page_bytes = size_t{2} << 20U;
+
+struct block_kind {
+  size_t bytes;
+  device where;
+
+  bool operator<(const block_kind& other) const {
+    return std::pair(bytes, where.gpu) < std::pair(other.bytes, other.where.gpu);
+  }
+};
+
+void* allocate(block_kind kind) {
+  if (kind.where.is_cuda())
+    return cuda::allocate(kind.bytes, kind.where);
+  const bool huge = kind.bytes >= 4 * huge_page_bytes;
+  void* block = nullptr;
+  if (posix_memalign(&block, huge ? huge_page_bytes : cache_line_bytes, kind.bytes) != 0)
+    throw std::runtime_error("out of memory for a tensor of " + std::to_string(kind.bytes) +
+                             " bytes; use a smaller model, or fewer actors on this node");
+  if (huge)
+    madvise(block, kind.bytes, MADV_HUGEPAGE); // Only advice: small pages work too.
+  return block;
+}
+
+void release(void* block, device where) {
+  if (where.is_cuda())
+    cuda::release(block);
+  else
+    std::free(block);
+}
+
+class pool {
+public:
+  void* take(block_kind kind) {
+    const std::scoped_lock lock(mutex_);
+    void* block = nullptr;
+    if (auto idle = idle_.find(kind); idle != idle_.end() && !idle->second.empty()) {
+      block = idle->second.back();
+      idle->second.pop_back();
+      idle_bytes_ -= kind.bytes;
+    } else {
+      // More idle memory than was ever in use at once is in sizes that nobody asks for again.
+      if (idle_bytes_ > peak_lent_bytes_)
+        release_idle();
+      block = allocate(kind);
+    }
+    lent_bytes_ += kind.bytes;
+    peak_lent_bytes_ = std::max(peak_lent_bytes_, lent_bytes_);
+    return block;
+  }
+
+  void give_back(void* block, block_kind kind) {
+    const std::scoped_lock lock(mutex_);
+    idle_[kind].push_back(block);
+    idle_bytes_ += kind.bytes;
+    lent_bytes_ -= kind.bytes;
+  }
+
+private:
+  void release_idle() {
+    for (const auto& [kind, blocks] : idle_)
+      for (void* block : blocks)
+        release(block, kind.where);
+    idle_.clear();
+    idle_bytes_ = 0;
+  }
+
+  std::mutex mutex_;
+  std::map<block_kind, std::vector<void*>> idle_;
+  size_t idle_bytes_ = 0;
+  size_t lent_bytes_ = 0;
+  size_t peak_lent_bytes_ = 0;
+};
+
+} // namespace
+
+std::shared_ptr<void> borrow_memory(size_t bytes, device where) {
+  // Never destroyed: a tensor may outlive any static object, and the CUDA runtime too.
+  static auto* const shared_pool = new pool;
+  const block_kind kind{.bytes = bytes, .where = where};
+  return {shared_pool->take(kind), [kind](void* block) { shared_pool->give_back(block, kind); }};
+}
+
+} // namespace starling::kernels

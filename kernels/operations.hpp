@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstddef>
+#include <variant>
+
+#include <starling/kernels/device.hpp>
+
+// The element-wise operations that each back end runs. Here are their arguments; their maths is in
+// element_math.hpp.
+
+namespace starling::kernels {
+
+struct finite_operation {
+  const float* values;
+};
+
+/// out = (accumulate ? out : 0) + Σ factors[r]·rows[r], added in order.
+struct sum_operation {
+  static constexpr int rows_max = 8;
+
+  // Plain arrays, since device code cannot call std::array's members.
+  const float* rows[rows_max]; // NOLINT(modernize-avoid-c-arrays)
+  float factors[rows_max];     // NOLINT(modernize-avoid-c-arrays)
+  int row_count;
+  bool accumulate;
+  float* out;
+};
+
+/// What every update rule takes.
+struct update_operands {
+  const float* theta;
+  const float* gradient;
+  float* next;
+  float gradient_factor;
+  float scale;
+  float lr;
+  float weight_decay;
+};
+
+struct sgd_operation : update_operands {
+  float* velocity; ///< Null without momentum.
+  float momentum;
+  float gradient_share; ///< 1 − dampening.
+  bool nesterov;
+};
+
+struct adamw_operation : update_operands {
+  float* mean;
+  float* square_mean;
+  float beta1;
+  float beta2;
+  // 1 − beta loses digits in float32, so these four are computed in double first.
+  float one_minus_beta1;
+  float one_minus_beta2;
+  float mean_correction;
+  float root_correction;
+  float eps;
+};
+
+struct blend_operation : update_operands {
+  float* previous_change;
+};
+
+using operation =
+    std::variant<finite_operation, sum_operation, sgd_operation, adamw_operation, blend_operation>;
+
+/// Applies `work` to the elements begin..end-1 on `where`. Returns whether all results are finite.
+bool run(const operation& work, size_t begin, size_t end, device where);
+
+} // namespace starling::kernels

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace starling {
+
+/// SplitMix64's finaliser: a bijection in which each input bit affects every output bit.
+constexpr uint64_t scramble(uint64_t bits) {
+  bits = (bits ^ (bits >> 30U)) * 0xBF58476D1CE4E5B9U;
+  bits = (bits ^ (bits >> 27U)) * 0x94D049BB133111EBU;
+  return bits ^ (bits >> 31U);
+}
+
+/// Random numbers that depend only on the run's seed, a purpose and an index, such as a rank or an
+/// epoch. No draw then depends on which thread ran first, or on the standard library's version.
+class random_stream {
+public:
+  random_stream(uint64_t seed, std::string_view purpose, uint64_t index = 0) : state_(seed) {
+    for (const char letter : purpose)
+      state_ = bits() ^ static_cast<unsigned char>(letter);
+    state_ = scramble(bits() ^ index);
+  }
+
+  uint64_t bits() { return scramble(state_ += 0x9E3779B97F4A7C15U); }
+
+  /// Uniform in [low, high).
+  double uniform(double low = 0, double high = 1) {
+    return low + (high - low) * static_cast<double>(bits() >> 11U) * 0x1p-53;
+  }
+
+  /// Uniform in 0..count-1.
+  template <class Integer>
+  Integer below(Integer count) {
+    return static_cast<Integer>(uniform() * static_cast<double>(count));
+  }
+
+private:
+  uint64_t state_;
+};
+
+} // namespace starling

@@ -1,0 +1,55 @@
+#include <algorithm>
+
+#include <starling/kernels/cuda/backend.hpp>
+#include <starling/kernels/invariant.hpp>
+#include <starling/kernels/memory_pool.hpp>
+#include <starling/kernels/tensor.hpp>
+
+namespace starling {
+
+tensor tensor::uninitialized(size_t size, device where, dtype type) {
+  tensor result;
+  result.size_ = size;
+  result.where_ = where;
+  result.type_ = type;
+  if (size > 0)
+    result.storage_ = kernels::borrow_memory(result.size_bytes(), where);
+  return result;
+}
+
+tensor tensor::zeros(size_t size, device where) {
+  auto result = uninitialized(size);
+  std::fill_n(result.mutable_data(), size, 0.0F);
+  return result.to(where);
+}
+
+tensor tensor::of(std::span<const float> values) {
+  auto result = uninitialized(values.size());
+  std::ranges::copy(values, result.mutable_data());
+  return result;
+}
+
+std::span<const float> tensor::values() const {
+  invariant(!where_.is_cuda() && type_ == dtype::float32, "the tensor is float32, on the host");
+  return {data(), size_};
+}
+
+tensor tensor::to(device target) const {
+  if (target == where_)
+    return *this;
+  auto result = uninitialized(size_, target, type_);
+  if (!empty())
+    kernels::cuda::copy(result.storage_.get(), target, storage_.get(), where_, size_bytes());
+  return result;
+}
+
+std::string to_string(device where) {
+  return where.is_cuda() ? "cuda:" + std::to_string(where.gpu) : "cpu";
+}
+
+std::string to_string(const tensor& values) {
+  return (values.type() == dtype::float32 ? "float32[" : "int64[") + std::to_string(values.size()) +
+         "]";
+}
+
+} // namespace starling

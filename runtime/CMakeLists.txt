@@ -1,0 +1,13 @@
+starling_layer(runtime
+  data/dataset.cpp data/idx.cpp data/shards.cpp
+  models/devices.cpp models/learner.cpp models/module_binding.cpp models/module_learner.cpp
+  models/networks.cpp
+  wire/dialer.cpp wire/endpoint.cpp wire/frame_reader.cpp wire/hello.cpp wire/outbox.cpp
+  wire/sockets.cpp
+  output/atomic_file.cpp output/recorder.cpp output/run_folder.cpp output/safetensors.cpp
+  output/summary.cpp
+  actor_system.cpp monitor.cpp node.cpp plan.cpp trainer_thread.cpp)
+target_compile_definitions(starling_runtime PUBLIC STARLING_VERSION="${PROJECT_VERSION}")
+target_link_libraries(starling_runtime
+  PUBLIC Starling::actors CAF::io nlohmann_json::nlohmann_json spdlog::spdlog
+  PRIVATE LibTorch OpenSSL::Crypto ZLIB::ZLIB ${CMAKE_DL_LIBS})

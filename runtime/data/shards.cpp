@@ -1,0 +1,52 @@
+#include <algorithm>
+#include <bit>
+
+#include <starling/kernels/invariant.hpp>
+#include <starling/kernels/random.hpp>
+#include <starling/runtime/data/shards.hpp>
+
+namespace starling {
+
+shards::shards(int64_t examples, int workers, int64_t batch_size, uint64_t seed)
+    : examples_(examples), workers_(workers), batch_size_(batch_size), seed_(seed) {
+  invariant(workers > 0 && examples >= workers && batch_size > 0, "no shard or batch is empty");
+}
+
+int64_t shards::batches_per_epoch() const {
+  return std::max<int64_t>(1, examples_ / workers_ / batch_size_);
+}
+
+int64_t shards::shard_size(int rank) const {
+  return (examples_ - rank + workers_ - 1) / workers_;
+}
+
+std::vector<int64_t> shards::batch(int rank, int64_t position) const {
+  const auto epoch = static_cast<uint64_t>(position / batches_per_epoch());
+  const uint64_t key = random_stream(seed_, "shuffle", epoch).bits();
+  int64_t index = position % batches_per_epoch() * batch_size_;
+  std::vector<int64_t> rows(static_cast<size_t>(std::min(batch_size_, shard_size(rank))));
+  for (auto& next : rows)
+    next = shuffled(index++ * workers_ + rank, key);
+  return rows;
+}
+
+// A Feistel network permutes the numbers below a power of four. Applying it until the result is a
+// row again (Black and Rogaway's cycle walking) permutes the rows, with no table for each worker.
+int64_t shards::shuffled(int64_t place, uint64_t key) const {
+  constexpr uint64_t rounds = 6;
+  const auto size = static_cast<uint64_t>(examples_);
+  const auto half_bits = static_cast<unsigned>(std::bit_width(size) + 1) / 2;
+  const uint64_t half_mask = (uint64_t{1} << half_bits) - 1;
+  auto number = static_cast<uint64_t>(place);
+  do {
+    for (uint64_t round = 0; round < rounds; ++round) {
+      const uint64_t low = number & half_mask;
+      const uint64_t mixed =
+          (number >> half_bits) ^ (scramble(key + low * rounds + round) & half_mask);
+      number = low << half_bits | mixed;
+    }
+  } while (number >= size);
+  return static_cast<int64_t>(number);
+}
+
+} // namespace starling

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <map>
+
+#include <caf/actor_addr.hpp>
+
+#include <starling/actors/interfaces.hpp>
+#include <starling/actors/link.hpp>
+
+namespace starling {
+
+/// The link to the actors of this process. It is filled before any of them starts, and does not
+/// keep them alive.
+class directory : public link {
+public:
+  void add(member who, caf::actor_addr address) { addresses_[who] = std::move(address); }
+  bool holds(member who) const { return addresses_.contains(who); }
+
+  void carry(packet message) override {
+    const auto to = head_of(message).to;
+    const auto& address = addresses_.at(to);
+    if (to.kind == role::server)
+      deliver(caf::actor_cast<server_actor>(address), std::move(message));
+    else
+      deliver(caf::actor_cast<worker_actor>(address), std::move(message));
+  }
+
+private:
+  std::map<member, caf::actor_addr> addresses_;
+};
+
+} // namespace starling

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <starling/config/nodes.hpp>
+#include <starling/kernels/device.hpp>
+
+namespace starling {
+
+/// Where a node computes. The two differ only if `auto` finds a GPU that just one of them can use:
+/// in a build without nvcc, or with a PyTorch built for the CPU.
+struct placement {
+  device modules; ///< LibTorch's forward and backward passes.
+  device kernels; ///< Starling's own: parameters, gradients and optimizer state.
+};
+
+/// Throws `std::runtime_error` if a GPU that is asked for cannot be used.
+placement place(const config::device_request& request);
+
+/// Loads LibTorch's CUDA half, if this machine has a driver for it. LibTorch looks for that half
+/// only once, so this comes before its first operator.
+void load_cuda_support();
+
+/// Sets how many threads LibTorch gives each trainer, for the whole process.
+void set_trainer_threads(int threads);
+
+/// A new thread ignores that setting, and so computes other bits, until it has called this.
+void adopt_trainer_threads();
+
+} // namespace starling

@@ -1,0 +1,81 @@
+#include <array>
+#include <cerrno>
+
+#include <fcntl.h>
+
+#include <fmt/format.h>
+#include <openssl/evp.h>
+
+#include <starling/runtime/output/atomic_file.hpp>
+
+namespace starling {
+namespace {
+
+[[noreturn]] void fail_to_write(const std::filesystem::path& path) {
+  throw std::runtime_error(fmt::format("cannot write {}: {}; make room, or choose another --out",
+                                       path.string(), std::generic_category().message(errno)));
+}
+
+} // namespace
+
+void write_all(const file_descriptor& out, std::span<const char> bytes,
+               const std::filesystem::path& path) {
+  while (!bytes.empty()) {
+    const ssize_t written = ::write(out.get(), bytes.data(), bytes.size());
+    if (written < 0 && errno != EINTR)
+      fail_to_write(path);
+    bytes = bytes.subspan(static_cast<size_t>(std::max<ssize_t>(written, 0)));
+  }
+}
+
+file_descriptor create_file(const std::filesystem::path& path) {
+  file_descriptor out(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+  if (!out.is_open())
+    fail_to_write(path);
+  return out;
+}
+
+sha256::sha256() : context_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
+  if (!context_ || EVP_DigestInit_ex(context_.get(), EVP_sha256(), nullptr) != 1)
+    throw std::runtime_error("OpenSSL has no SHA-256; check its configuration");
+}
+
+void sha256::add(std::span<const char> bytes) {
+  EVP_DigestUpdate(context_.get(), bytes.data(), bytes.size());
+}
+
+std::string sha256::finish() {
+  std::array<unsigned char, 32> digest{};
+  EVP_DigestFinal_ex(context_.get(), digest.data(), nullptr);
+  return fmt::format("{:02x}", fmt::join(digest, ""));
+}
+
+atomic_file::atomic_file(std::filesystem::path path)
+    : path_(std::move(path)),
+      partial_path_(path_.string() + ".partial"),
+      out_(create_file(partial_path_)) {}
+
+atomic_file::~atomic_file() {
+  if (out_.is_open())
+    unlink(partial_path_.c_str());
+}
+
+void atomic_file::write(std::span<const char> bytes) {
+  digest_.add(bytes);
+  write_all(out_, bytes, path_);
+}
+
+std::string atomic_file::commit() {
+  if (fsync(out_.get()) != 0 || ::rename(partial_path_.c_str(), path_.c_str()) != 0)
+    fail_to_write(path_);
+  out_ = file_descriptor();
+  return digest_.finish();
+}
+
+void write_text_file(const std::filesystem::path& path, const std::string& text) {
+  atomic_file out(path);
+  out.write(text);
+  out.commit();
+}
+
+} // namespace starling

@@ -1,0 +1,115 @@
+#include <nlohmann/json.hpp>
+
+#include <starling/runtime/output/summary.hpp>
+
+namespace starling {
+namespace {
+
+using json = nlohmann::ordered_json;
+
+constexpr int64_t histogram_bins_max = 10'000;
+
+template <class T>
+json or_null(const std::optional<T>& value) {
+  return value ? json(*value) : json();
+}
+
+/// A peer's text may not be UTF-8.
+std::string text_of(const json& value, int indent = -1) {
+  return value.dump(indent, ' ', false, json::error_handler_t::replace) + "\n";
+}
+
+json staleness_of(const staleness_statistics& samples, std::optional<int64_t> bound) {
+  const auto summary = samples.summarise(bound);
+  const auto field = [&](auto member) { return summary ? json((*summary).*member) : json(); };
+  return {{"count", summary ? summary->count : 0},
+          {"mean", field(&staleness_summary::mean)},
+          {"std", field(&staleness_summary::deviation)},
+          {"median", field(&staleness_summary::median)},
+          {"p90", field(&staleness_summary::p90)},
+          {"p99", field(&staleness_summary::p99)},
+          {"max", field(&staleness_summary::max)},
+          {"pct_over_bound", summary ? or_null(summary->pct_over_bound) : json()}};
+}
+
+json counts_of(const std::map<outcome, int64_t>& rejected) {
+  json counts;
+  for (const auto reason : rejections)
+    counts[std::string(name_of(reason))] = rejected.contains(reason) ? rejected.at(reason) : 0;
+  return counts;
+}
+
+json losses_of(const measurement& point) {
+  return {{"train_loss", point.train_loss},
+          {"test_loss", point.score ? json(point.score->loss) : json()},
+          {"test_accuracy", point.score ? or_null(point.score->accuracy) : json()}};
+}
+
+void add_actors(json& out, const server_result& result) {
+  staleness_statistics staleness;
+  std::map<outcome, int64_t> rejected;
+  size_t rank = 0;
+  json::object_t actors; // Appended to directly: a lookup by name takes linear time.
+  actors.reserve(result.records.size() + 1);
+  actors.push_back({to_string(member::server(0)), json()});
+  for (const auto& record : result.records) {
+    staleness.merge(record.staleness);
+    for (const auto& [reason, count] : record.rejected)
+      rejected[reason] += count;
+    actors.push_back({to_string(member::worker(static_cast<int>(rank))),
+                      {{"state", name_of(result.states.at(rank))},
+                       {"steps", record.applied},
+                       {"rejected", counts_of(record.rejected)},
+                       {"staleness", staleness_of(record.staleness, result.staleness_bound)}}});
+    ++rank;
+  }
+  actors.front().second = {{"state", result.records.empty() ? "lost" : "finished"},
+                           {"steps", result.steps},
+                           {"rejected", counts_of(rejected)}};
+  const auto largest = staleness.summarise({}).value_or(staleness_summary{}).max;
+  const auto last_bin = std::max(largest, result.staleness_bound.value_or(0));
+  out["staleness"] = staleness_of(staleness, result.staleness_bound);
+  out["staleness"]["histogram"] = staleness.histogram(std::min(last_bin, histogram_bins_max - 1));
+  out["rejected"] = counts_of(rejected);
+  out["actors"] = std::move(actors);
+}
+
+} // namespace
+
+std::string to_json(const run_summary& summary) {
+  const auto& result = summary.result;
+  json out{{"status", name_of(result.end.status)}};
+  if (result.end.status == run_status::failed)
+    out["error"] = result.end.reason;
+  out["steps"] = result.steps;
+  out["examples"] = result.examples;
+  out["seconds"] = result.steps > 0 ? json(seconds_in(result.time)) : json();
+  out.update(losses_of(summary.last));
+  out["model_sha256"] = or_null(summary.model_sha256);
+  out["bytes_up"] = result.bytes_up;
+  out["bytes_down"] = result.bytes_down;
+  add_actors(out, result);
+  return text_of(out, 2);
+}
+
+std::string to_json(const measurement& point) {
+  json out{{"step", point.step},
+           {"seconds", seconds_in(point.time)},
+           {"examples", point.examples},
+           {"lr", point.lr}};
+  const auto losses = losses_of(point);
+  for (const auto& [name, value] : losses.items())
+    if (!value.is_null())
+      out[name] = value;
+  return text_of(out);
+}
+
+std::string to_json(const timed_event& item) {
+  return text_of({{"step", item.step},
+                  {"seconds", seconds_in(item.time)},
+                  {"event", item.news.kind},
+                  {"actor", to_string(item.news.subject)},
+                  {"text", item.news.text}});
+}
+
+} // namespace starling

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+
+#include <starling/runtime/monitor.hpp>
+
+// The run's results as JSON text. A number that is unknown or not finite is null.
+
+namespace starling {
+
+struct run_summary {
+  server_result result;
+  measurement last;
+  std::optional<std::string> model_sha256;
+};
+
+/// summary.json.
+std::string to_json(const run_summary& summary);
+
+/// A line of metrics.jsonl.
+std::string to_json(const measurement& point);
+std::string to_json(const timed_event& item);
+
+} // namespace starling

@@ -1,0 +1,141 @@
+#include <cmath>
+#include <utility>
+
+#include <unistd.h>
+
+#include <fmt/format.h>
+
+#include <starling/actors/admission/registry.hpp>
+#include <starling/config/text.hpp>
+#include <starling/runtime/plan.hpp>
+
+namespace starling {
+namespace {
+
+using config::model_kind;
+
+workload load_workload(const config::document& file, const config::cluster& cluster) {
+  workload task{.model = cluster.model, .seed = static_cast<uint64_t>(cluster.run.seed)};
+  if (task.model.kind == model_kind::synthetic)
+    return task;
+  try {
+    task.data = std::make_shared<dataset>(load_dataset(cluster.data, task.seed));
+  } catch (const std::runtime_error& failure) {
+    throw file.error_at(cluster.data.path.empty() ? "data.kind" : "data.path", failure.what());
+  }
+  const int64_t examples = task.data->train.size();
+  if (examples < cluster.workers())
+    throw file.error_at(cluster.nodes.back().table + ".workers",
+                        fmt::format("{} workers cannot share {} training examples; use fewer "
+                                    "workers or more data",
+                                    cluster.workers(), examples));
+  const auto& shape = task.data->shape;
+  if (task.model.kind == model_kind::cnn &&
+      (shape.size() < 2 || shape.back() < 4 || shape.end()[-2] < 4))
+    throw file.error_at(
+        "model.kind",
+        fmt::format(R"(needs images of at least 4 x 4, but the inputs are {}; use "mlp")",
+                    fmt::join(shape, " x ")));
+  task.dealer.emplace(examples, cluster.workers(), cluster.data.batch, task.seed);
+  return task;
+}
+
+/// Refuses a size that is surely a slip, before the kernel kills the process for it.
+void check_model_fits(const config::document& file, const workload& task) {
+  auto parameters = static_cast<double>(task.model.parameters);
+  double width = task.data ? static_cast<double>(task.data->features()) : 0;
+  for (const int64_t next : task.model.hidden)
+    parameters += std::exchange(width, static_cast<double>(next)) * static_cast<double>(next);
+  const double needed = 3 * parameters * sizeof(float); // Two snapshots and a gradient.
+  const auto memory = static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  if (needed > memory)
+    throw file.error_at(task.data ? "model.hidden" : "model.parameters",
+                        fmt::format("needs at least {:.0f} GB to train, and this machine has "
+                                    "{:.0f} GB; use a smaller model",
+                                    needed / 1e9, memory / 1e9));
+}
+
+int64_t count_steps(const config::cluster& cluster, const workload& task,
+                    const admission_rule& rule) {
+  if (!cluster.run.epochs || !task.dealer)
+    return cluster.run.steps.value_or(1);
+  const int workers = cluster.workers();
+  const auto gradients = std::llround(
+      *cluster.run.epochs * static_cast<double>(workers * task.dealer->batches_per_epoch()));
+  return std::max<int64_t>(1, gradients / rule.gradients_per_update(workers));
+}
+
+void check_milestones(const config::document& file, const pipeline::settings& training) {
+  for (const int64_t milestone : training.optimizer.milestones)
+    if (milestone > training.steps)
+      throw file.error_at("optimizer.milestones",
+                          fmt::format("{} has no effect, since the run ends at step {}; lower it "
+                                      "or remove it",
+                                      milestone, training.steps));
+}
+
+} // namespace
+
+const config::node& plan::server_node() const {
+  return *std::ranges::find_if(cluster.nodes, [](auto& node) { return node.servers.count > 0; });
+}
+
+const config::node& plan::node_named(std::string_view name) const {
+  std::vector<std::string> names;
+  for (const auto& node : cluster.nodes) {
+    if (config::lower_case(node.name) == config::lower_case(name))
+      return node;
+    names.push_back(node.name);
+  }
+  throw config::error(fmt::format("--name {}: {} has no such node; use {}", config::printable(name),
+                                  file.file().string(), config::listed(names)));
+}
+
+placement plan::place(const config::node& node) const {
+  try {
+    return starling::place(node.device);
+  } catch (const std::runtime_error& failure) {
+    throw file.error_at(node.table + ".device", failure.what());
+  }
+}
+
+std::vector<wire::fact> plan::facts() const {
+  std::vector<wire::fact> all;
+  for (const auto& setting : file.in_force())
+    if (setting.shared)
+      all.push_back({.name = setting.path, .value = setting.text});
+  if (task.data)
+    all.push_back({.name = "the training data",
+                   .value = fmt::format("{} examples with checksum {:08x}", task.data->train.size(),
+                                        task.data->fingerprint())});
+  for (const auto& item : tensors)
+    all.push_back(
+        {.name = "the tensor " + item.name,
+         .value = fmt::format("{}[{}]", item.home == storage::integer_buffers ? "int64" : "float32",
+                              fmt::join(item.shape, ", "))});
+  return all;
+}
+
+plan make_plan(config::document file) {
+  auto cluster = config::read_cluster(file);
+  pipeline::settings training{.make_rule = read_admission_rule(file, cluster),
+                              .optimizer = cluster.optimizer,
+                              .workers = cluster.workers()};
+  file.check();
+  auto task = load_workload(file, cluster);
+  check_model_fits(file, task);
+  training.steps = count_steps(cluster, task, *training.make_rule());
+  check_milestones(file, training);
+  const int64_t eval_every = cluster.run.eval_every.value_or((training.steps + 9) / 10);
+  if (!cluster.run.eval_every)
+    file.table("run").per_node().record("eval_every", eval_every);
+  auto tensors = make_learner(task)->tensors();
+  return {.file = std::move(file),
+          .cluster = std::move(cluster),
+          .task = std::move(task),
+          .tensors = std::move(tensors),
+          .training = std::move(training),
+          .eval_every = eval_every};
+}
+
+} // namespace starling

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <starling/actors/pipeline.hpp>
+#include <starling/config/cluster.hpp>
+#include <starling/runtime/models/learner.hpp>
+#include <starling/runtime/wire/hello.hpp>
+
+namespace starling {
+
+/// A cluster file that has been checked against its data and its model, with all that follows from
+/// it worked out.
+struct plan {
+  config::document file;
+  config::cluster cluster;
+  workload task;
+  layout tensors;
+  pipeline::settings training;
+  int64_t eval_every = 1;
+
+  const config::node& server_node() const;
+
+  /// Throws `config::error` if there is none of that name.
+  const config::node& node_named(std::string_view name) const;
+
+  /// Throws `config::error` if the node asks for a device that this machine lacks.
+  placement place(const config::node& node) const;
+
+  std::vector<wire::fact> facts() const;
+};
+
+/// Loads the data too. Throws `config::error`.
+plan make_plan(config::document file);
+
+} // namespace starling

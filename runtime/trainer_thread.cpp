@@ -1,0 +1,43 @@
+#include <utility>
+
+#include <caf/send.hpp>
+#include <fmt/format.h>
+
+#include <starling/runtime/trainer_thread.hpp>
+
+namespace starling {
+
+void trainer_thread::start(worker_actor worker) {
+  thread_ = std::jthread([this, worker = std::move(worker)](const std::stop_token& stopped) {
+    try {
+      adopt_trainer_threads();
+      while (auto work = next_assignment(stopped)) {
+        auto result = learner_->compute(rank_, *work);
+        work.reset(); // The server can then reuse this snapshot's memory for its next one.
+        caf::anon_send(worker, std::move(result));
+      }
+    } catch (const std::exception& failure) {
+      const std::string_view text = failure.what(); // LibTorch appends a stack trace.
+      caf::anon_send(worker, halt{{.status = run_status::failed,
+                                   .reason = fmt::format("{} could not compute a gradient: {}",
+                                                         to_string(member::worker(rank_)),
+                                                         text.substr(0, text.find('\n')))}});
+    }
+  });
+}
+
+void trainer_thread::assign(assignment work) {
+  {
+    const std::scoped_lock lock(mutex_);
+    pending_ = std::move(work);
+  }
+  assigned_.notify_one();
+}
+
+std::optional<assignment> trainer_thread::next_assignment(const std::stop_token& stopped) {
+  std::unique_lock lock(mutex_);
+  assigned_.wait(lock, stopped, [&] { return pending_.has_value(); });
+  return stopped.stop_requested() ? std::nullopt : std::exchange(pending_, std::nullopt);
+}
+
+} // namespace starling

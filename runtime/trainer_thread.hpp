@@ -1,0 +1,38 @@
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include <starling/actors/interfaces.hpp>
+#include <starling/runtime/models/learner.hpp>
+
+namespace starling {
+
+/// The built-in training loop: take weights, compute, hand back a contribution. It has a thread of
+/// its own, so that its worker goes on answering however long a step takes.
+class trainer_thread : public trainer {
+public:
+  trainer_thread(int rank, std::unique_ptr<learner> model)
+      : rank_(rank), learner_(std::move(model)) {}
+
+  /// If a step throws, the worker is halted with the reason.
+  void start(worker_actor worker);
+
+  /// Waits for the step in progress.
+  void stop() { thread_ = {}; }
+
+  void assign(assignment work) override;
+
+private:
+  std::optional<assignment> next_assignment(const std::stop_token& stopped);
+
+  int rank_;
+  std::unique_ptr<learner> learner_;
+  std::mutex mutex_;
+  std::condition_variable_any assigned_;
+  std::optional<assignment> pending_;
+  std::jthread thread_;
+};
+
+} // namespace starling

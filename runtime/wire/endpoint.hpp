@@ -1,0 +1,61 @@
+#pragma once
+
+#include <functional>
+#include <future>
+
+#include <caf/actor.hpp>
+#include <caf/fwd.hpp>
+
+#include <starling/actors/link.hpp>
+#include <starling/actors/liveness/pace.hpp>
+#include <starling/runtime/file_descriptor.hpp>
+#include <starling/runtime/wire/hello.hpp>
+
+namespace starling::wire {
+
+/// Another node that this one exchanges messages with.
+struct peer {
+  std::string name;
+  std::vector<member> members;            ///< The actors that it may speak for.
+  std::optional<config::address> dial_at; ///< Without one, it dials us.
+};
+
+struct endpoint_settings {
+  hello self;
+  std::vector<peer> peers;
+  std::vector<file_descriptor> listeners;
+  size_t tensor_bytes_max = 0; ///< In one message.
+  pace beat;
+
+  // These are called on the I/O thread, and must not wait.
+  std::function<bool(member)> is_local;
+  std::function<void(packet)> deliver;
+  /// A node that we dialled will never take us, for this reason.
+  std::function<void(std::string)> refused;
+  /// Why a dial has failed, or nothing once one has succeeded.
+  std::function<void(std::string)> dial_outcome;
+};
+
+/// A node's end of the wire: the link to the actors of other nodes. It dials until it gets through,
+/// and again whenever a connection breaks. The actor system needs CAF's I/O module.
+class endpoint : public link {
+public:
+  endpoint(caf::actor_system& system, endpoint_settings settings);
+  endpoint(const endpoint&) = delete;
+  endpoint& operator=(const endpoint&) = delete;
+  ~endpoint() override { close(); }
+
+  /// Begins to accept and to dial.
+  void open();
+
+  /// Gives farewells a second to leave, and waits until the connections are closed.
+  void close();
+
+  void carry(packet message) override;
+
+private:
+  caf::actor broker_;
+  std::future<void> closed_;
+};
+
+} // namespace starling::wire

@@ -1,0 +1,78 @@
+#include <map>
+
+#include <caf/binary_deserializer.hpp>
+#include <caf/binary_serializer.hpp>
+#include <fmt/format.h>
+
+#include <starling/config/text.hpp>
+#include <starling/runtime/wire/frames.hpp>
+#include <starling/runtime/wire/hello.hpp>
+
+namespace starling::wire {
+
+template <class Inspector>
+Inspector::result_type inspect(Inspector& f, fact& x) { // NOLINT(misc-use-internal-linkage)
+  return f(x.name, x.value);
+}
+
+namespace {
+
+constexpr caf::execution_unit* no_context = nullptr;
+constexpr uint32_t magic = 0x5354524CU; // "STRL"
+
+using fact_index = std::map<std::string_view, std::string_view>;
+
+fact_index index_of(const hello& greeting) {
+  fact_index index;
+  for (const auto& [name, value] : greeting.facts)
+    index.emplace(name, value);
+  return index;
+}
+
+std::string_view value_in(const fact_index& index, std::string_view name) {
+  const auto found = index.find(name);
+  return found == index.end() ? "not set" : found->second;
+}
+
+} // namespace
+
+std::vector<char> encode_hello(hello greeting) {
+  std::vector<char> bytes;
+  auto mark = magic;
+  (void)caf::binary_serializer(no_context, bytes)(mark, greeting.version, greeting.node,
+                                                  greeting.instance, greeting.facts);
+  return bytes;
+}
+
+hello decode_hello(std::span<const char> bytes) {
+  caf::binary_deserializer source(no_context, bytes.data(), bytes.size());
+  uint32_t mark = 0;
+  hello greeting;
+  if (source(mark, greeting.version) || mark != magic ||
+      (greeting.version == protocol_version &&
+       source(greeting.node, greeting.instance, greeting.facts)))
+    throw protocol_error("it does not speak Starling's protocol");
+  greeting.node = config::printable(greeting.node, 80);
+  return greeting;
+}
+
+std::optional<std::string> first_difference(const hello& ours, const hello& theirs) {
+  if (ours.version != theirs.version)
+    return fmt::format(
+        "{} speaks version {} of the protocol and the other node version {}; run "
+        "the same release of Starling on all nodes",
+        ours.node, ours.version, theirs.version);
+  const auto here = index_of(ours);
+  const auto there = index_of(theirs);
+  for (const auto* side : {&ours, &theirs})
+    for (const auto& [name, value] : side->facts)
+      if (value_in(here, name) != value_in(there, name))
+        return fmt::format(
+            "{} is {} on {} but {} on {}; give all nodes the same cluster file, "
+            "--set options and data",
+            config::printable(name), value_in(here, name), ours.node,
+            config::printable(value_in(there, name)), theirs.node);
+  return std::nullopt;
+}
+
+} // namespace starling::wire

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace starling::wire {
+
+/// Raised with any change to the frames or the messages.
+constexpr uint32_t protocol_version = 1;
+
+/// Something that the nodes of a run must agree on: a setting, the data, or a tensor of the model.
+struct fact {
+  std::string name;
+  std::string value;
+};
+
+/// What each end of a connection says first.
+struct hello {
+  uint32_t version = protocol_version;
+  std::string node;
+  uint64_t instance = 0; ///< Tells a process that dials again from another one with its name.
+  std::vector<fact> facts;
+};
+
+std::vector<char> encode_hello(hello greeting);
+
+/// Of a hello in another version of the protocol, only that is read. Throws `protocol_error`.
+hello decode_hello(std::span<const char> bytes);
+
+/// Why the two cannot train together, if so: the first thing that they differ in.
+std::optional<std::string> first_difference(const hello& ours, const hello& theirs);
+
+} // namespace starling::wire

@@ -1,0 +1,126 @@
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <memory>
+#include <system_error>
+
+#include <netdb.h>
+#include <netinet/in.h>
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <fmt/format.h>
+
+#include <starling/runtime/wire/sockets.hpp>
+
+namespace starling::wire {
+namespace {
+
+struct endpoint {
+  sockaddr_storage storage{};
+  socklen_t size = sizeof(storage);
+
+  sockaddr* generic() { return reinterpret_cast<sockaddr*>(&storage); }
+  const sockaddr_in& v4() const { return *reinterpret_cast<const sockaddr_in*>(&storage); }
+  const sockaddr_in6& v6() const { return *reinterpret_cast<const sockaddr_in6*>(&storage); }
+  bool is_v6() const { return storage.ss_family == AF_INET6; }
+
+  bool is_loopback() const {
+    return is_v6() ? IN6_IS_ADDR_LOOPBACK(&v6().sin6_addr)
+                   : ntohl(v4().sin_addr.s_addr) >> 24U == IN_LOOPBACKNET;
+  }
+
+  bool operator==(const endpoint& other) const {
+    return size == other.size && std::memcmp(&storage, &other.storage, size) == 0;
+  }
+};
+
+std::vector<endpoint> resolve(const config::address& where) {
+  const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+  addrinfo* first = nullptr;
+  const auto port = std::to_string(where.port);
+  if (const int status = getaddrinfo(where.host.c_str(), port.c_str(), &hints, &first); status != 0)
+    throw std::runtime_error(
+        fmt::format("cannot resolve {}: {}", where.host, gai_strerror(status)));
+  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(first, freeaddrinfo);
+  std::vector<endpoint> found;
+  for (const addrinfo* item = first; item != nullptr; item = item->ai_next) {
+    endpoint next{.size = item->ai_addrlen};
+    std::memcpy(&next.storage, item->ai_addr, item->ai_addrlen);
+    if (std::ranges::find(found, next) == found.end())
+      found.push_back(next);
+  }
+  return found;
+}
+
+file_descriptor open_socket(const endpoint& place) {
+  file_descriptor result(
+      socket(place.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  const int on = 1; // A restarted node gets its port back at once.
+  setsockopt(result.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+  return result;
+}
+
+/// 0, or why not.
+int connect_within(const file_descriptor& socket, endpoint place, duration limit) {
+  if (!socket.is_open())
+    return EAFNOSUPPORT;
+  if (connect(socket.get(), place.generic(), place.size) != 0 && errno != EINPROGRESS)
+    return errno;
+  pollfd wait{.fd = socket.get(), .events = POLLOUT};
+  if (poll(&wait, 1, static_cast<int>(limit / std::chrono::milliseconds(1))) <= 0)
+    return ETIMEDOUT;
+  int failure = 0;
+  socklen_t size = sizeof(failure);
+  getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &failure, &size);
+  // With nobody listening on a local port, TCP can pick that port as its own and meet itself.
+  endpoint own;
+  getsockname(socket.get(), own.generic(), &own.size);
+  return failure == 0 && own == place ? ECONNREFUSED : failure;
+}
+
+} // namespace
+
+bool is_loopback(const config::address& where) {
+  return std::ranges::all_of(resolve(where), &endpoint::is_loopback);
+}
+
+std::vector<file_descriptor> listen_on(const config::address& where) {
+  std::vector<file_descriptor> listeners;
+  for (auto place : resolve(where)) {
+    auto listener = open_socket(place);
+    if (listener.is_open() && bind(listener.get(), place.generic(), place.size) == 0 &&
+        listen(listener.get(), SOMAXCONN) == 0)
+      listeners.push_back(std::move(listener));
+    else if (listener.is_open() && errno != EADDRNOTAVAIL)
+      throw std::runtime_error(
+          fmt::format("cannot listen on {}: {}; {}choose another port", to_string(where),
+                      std::generic_category().message(errno),
+                      errno == EADDRINUSE ? "stop the program that has it, or " : ""));
+  }
+  if (listeners.empty())
+    throw std::runtime_error(fmt::format(
+        "cannot listen on {}: it is not an address of this machine; start this node on that host, "
+        "or, behind NAT, add listen = \"0.0.0.0:{}\"",
+        to_string(where), where.port));
+  return listeners;
+}
+
+uint16_t port_of(const file_descriptor& listener) {
+  endpoint own;
+  getsockname(listener.get(), own.generic(), &own.size);
+  return ntohs(own.is_v6() ? own.v6().sin6_port : own.v4().sin_port);
+}
+
+file_descriptor dial(const config::address& where, duration limit) {
+  int failure = 0;
+  for (const auto& place : resolve(where)) {
+    auto socket = open_socket(place);
+    failure = connect_within(socket, place, limit);
+    if (failure == 0)
+      return socket;
+  }
+  throw std::runtime_error(std::generic_category().message(failure));
+}
+
+} // namespace starling::wire

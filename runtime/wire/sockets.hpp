@@ -1,0 +1,26 @@
+#pragma once
+
+#include <vector>
+
+#include <starling/config/nodes.hpp>
+#include <starling/runtime/file_descriptor.hpp>
+
+// Opening TCP sockets, which CAF's brokers then take over. CAF's own calls try one address for each
+// family, and block every other connection while they wait.
+
+namespace starling::wire {
+
+/// Whether only this machine could reach `where`. Throws `std::runtime_error` for an unknown name.
+bool is_loopback(const config::address& where);
+
+/// Listens on each address of this machine that `where` resolves to. Port 0 picks a free one.
+/// Throws `std::runtime_error`.
+std::vector<file_descriptor> listen_on(const config::address& where);
+
+uint16_t port_of(const file_descriptor& listener);
+
+/// Resolves `where` afresh and tries its addresses in turn, each for at most `limit`. It blocks,
+/// and throws `std::runtime_error`.
+file_descriptor dial(const config::address& where, duration limit);
+
+} // namespace starling::wire

@@ -1,0 +1,45 @@
+find_package(Catch2 REQUIRED)
+
+add_library(starling_test_support STATIC support/fixture.cpp support/vectors.cpp)
+starling_expose_headers(starling_test_support)
+target_link_libraries(starling_test_support
+  PUBLIC Starling::actors Catch2::Catch2WithMain nlohmann_json::nlohmann_json)
+set_source_files_properties(support/vectors.cpp PROPERTIES
+  COMPILE_DEFINITIONS STARLING_DEFAULT_VECTORS="${PROJECT_SOURCE_DIR}/../shared/vectors")
+
+# Builds FOLDER_test from the named files in FOLDER.
+function(starling_test folder)
+  list(TRANSFORM ARGN PREPEND ${folder}/)
+  list(TRANSFORM ARGN APPEND _test.cpp)
+  add_executable(${folder}_test ${ARGN})
+  target_link_libraries(${folder}_test PRIVATE starling_test_support)
+  add_test(NAME ${folder} COMMAND ${folder}_test "~[cuda]~[vectors]")
+  set_tests_properties(${folder} PROPERTIES TIMEOUT 600)
+endfunction()
+
+# The cases with this tag need something that a machine may lack, and are then reported as skipped.
+function(starling_optional_test folder tag)
+  add_test(NAME ${folder}.${tag} COMMAND ${folder}_test "[${tag}]")
+  set_tests_properties(${folder}.${tag} PROPERTIES
+    LABELS ${tag} TIMEOUT 600 SKIP_REGULAR_EXPRESSION "SKIPPED: ")
+endfunction()
+
+starling_test(kernels kernels)
+starling_test(config cluster_file)
+starling_test(actors pipeline rules serialization server training vectors worker)
+starling_test(runtime data endpoint frames learner)
+target_link_libraries(kernels_test PRIVATE hwy::hwy OpenMP::OpenMP_CXX)
+target_link_libraries(runtime_test PRIVATE Starling::runtime LibTorch ZLIB::ZLIB)
+starling_optional_test(kernels cuda)
+starling_optional_test(runtime cuda)
+starling_optional_test(actors vectors)
+
+file(GLOB cluster_tests CONFIGURE_DEPENDS cluster/test_*.py)
+foreach(script ${cluster_tests})
+  string(REGEX REPLACE ".*/test_(.*)\\.py" "cluster.\\1" name ${script})
+  add_test(NAME ${name} COMMAND ${STARLING_PYTHON} -m pytest ${script}
+    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(${name} PROPERTIES LABELS cluster TIMEOUT 900
+    SKIP_REGULAR_EXPRESSION "=+ [0-9]+ skipped"
+    ENVIRONMENT "STARLING=$<TARGET_FILE:starling>;PYTHONPATH=${PROJECT_SOURCE_DIR}/.tools/test")
+endforeach()

@@ -1,0 +1,179 @@
+#include <starling/kernels/random.hpp>
+#include <starling/test/support/catch.hpp>
+#include <starling/test/support/fixture.hpp>
+
+namespace starling::test {
+namespace {
+
+using strings = std::vector<std::string>;
+
+/// A pipeline with all its workers live.
+struct driven {
+  driven(int workers, const strings& assignments, weights start = {tensor_of({1, 2, 3})})
+      : server(settings(workers, assignments).training, std::move(start)), live(workers) {}
+
+  outcome feed(int rank, int64_t staleness, const floats& gradient, buffer_set buffers = {}) {
+    return feed({.head = {.from = member::worker(rank)},
+                 .seq = server.records()[rank].last_seq + 1,
+                 .version = std::max<int64_t>(0, server.version() - staleness),
+                 .gradient = tensor_of(gradient),
+                 .buffers = std::move(buffers)});
+  }
+
+  outcome feed(push message) {
+    const auto result = server.judge(message, live);
+    server.advance(live);
+    last = std::move(message);
+    return result;
+  }
+
+  floats theta() const { return values_of(server.model().parameters); }
+
+  pipeline server;
+  int live;
+  push last;
+};
+
+floats random_gradient(random_stream& draws) {
+  floats values(3);
+  std::ranges::generate(values, [&] { return static_cast<float>(draws.uniform(-1, 1)); });
+  return values;
+}
+
+buffer_set buffers_of(float real, int64_t integer) {
+  auto integers = tensor::uninitialized(1, {}, dtype::int64);
+  *integers.mutable_data<int64_t>() = integer;
+  return {.reals = tensor_of({real}), .integers = integers};
+}
+
+} // namespace
+
+TEST_CASE("with no staleness, every rule is the bare optimizer") {
+  const std::string rule = GENERATE("bounded", "dasgd", "asap", "sa_asgd");
+  driven ruled(1, {"staleness.rule=" + rule, "optimizer.weight_decay=0.1"});
+  driven bare(1, {"staleness.rule=none", "optimizer.weight_decay=0.1"});
+  random_stream draws(1, rule);
+  for (int step = 0; step < 50; ++step) {
+    const auto gradient = random_gradient(draws);
+    ruled.feed(0, 0, gradient);
+    bare.feed(0, 0, gradient);
+  }
+  CHECK(ruled.server.version() == 50);
+  require_near(ruled.theta(), bare.theta());
+}
+
+TEST_CASE("asap with no amplitude is bounded, one lower") {
+  driven asap(4, {"staleness={rule='asap', limit=4, amplitude=0}"});
+  driven bounded(4, {"staleness={rule='bounded', limit=3}"});
+  random_stream draws(1, "asap");
+  for (int step = 0; step < 200; ++step) {
+    const auto gradient = random_gradient(draws);
+    const int staleness = draws.below(7);
+    REQUIRE(asap.feed(step % 4, staleness, gradient) ==
+            bounded.feed(step % 4, staleness, gradient));
+  }
+  CHECK(asap.server.version() < 200);
+  CHECK(asap.theta() == bounded.theta());
+}
+
+TEST_CASE("softsync makes an update from every c gradients") {
+  driven run(7, {"staleness.softsync=2"});
+  for (int accepted = 1; accepted < 20; ++accepted) {
+    run.feed(accepted % 2, 1, {1, 1, 1});
+    REQUIRE(run.server.version() == accepted / 3);
+  }
+}
+
+TEST_CASE("repeated, future, malformed and non-finite pushes change nothing") {
+  const strings assignments = GENERATE(strings{"staleness.rule=asap", "optimizer.momentum=0.9"},
+                                       strings{"staleness.rule=dasgd"},
+                                       strings{"staleness.softsync=2", "optimizer.kind=adamw"});
+  driven clean(4, assignments);
+  driven noisy(4, assignments);
+  random_stream draws(1, "noise");
+  for (int step = 0; step < 100; ++step) {
+    const auto gradient = random_gradient(draws);
+    const int staleness = draws.below(4);
+    clean.feed(step % 4, staleness, gradient);
+    noisy.feed(step % 4, staleness, gradient);
+    REQUIRE(noisy.feed(noisy.last) == outcome::duplicate);
+    REQUIRE(noisy.feed(draws.below(4), -1, gradient) == outcome::future);
+    REQUIRE(noisy.feed(draws.below(4), 0, {1, 2}) == outcome::malformed);
+    REQUIRE(noisy.feed(draws.below(4), 0, {1, NAN, 2}) == outcome::non_finite);
+    REQUIRE(noisy.theta() == clean.theta());
+  }
+}
+
+TEST_CASE("a round is one step on the mean, with the same bits in any order of arrival") {
+  const std::vector<floats> gradients{{1e8F, 1, 3}, {1, 2, 3}, {-1e8F, 6, 3}};
+  std::vector<int> order{0, 1, 2};
+  std::set<floats> results;
+  do {
+    driven run(3, {"protocol.kind=sync", "optimizer.lr=1"});
+    for (const int rank : order)
+      run.feed(rank, 0, gradients[rank]);
+    results.insert(run.theta());
+  } while (std::ranges::next_permutation(order).found);
+  REQUIRE(results.size() == 1);
+  require_near(std::span(*results.begin()).subspan(1), floats{-1, 0});
+}
+
+TEST_CASE("a non-finite gradient takes its place in a round, but not in the mean") {
+  driven run(2, {"protocol.kind=sync", "optimizer.lr=1"});
+  CHECK(run.feed(0, 0, {INFINITY, 0, 0}) == outcome::non_finite);
+  CHECK(run.feed(0, 0, {5, 5, 5}) == outcome::duplicate);
+  run.feed(1, 0, {1, 1, 1});
+  CHECK(run.theta() == floats{0, 1, 2});
+}
+
+TEST_CASE("clipping bounds the norm of the aggregate") {
+  driven run(2, {"protocol.kind=sync", "optimizer.lr=1", "optimizer.clip=1"});
+  run.feed(0, 0, {6, 0, 0});
+  run.feed(1, 0, {0, 8, 0});
+  require_near(run.theta(), floats{0.4F, 1.2F, 3});
+}
+
+TEST_CASE("buffers bypass the optimizer, and integers keep every digit") {
+  constexpr int64_t large = (int64_t{1} << 60U) + 1;
+  driven run(2, {"protocol.kind=sync", "optimizer.weight_decay=0.5"},
+             {tensor_of({1}), buffers_of(0, 0)});
+  CHECK(run.feed(0, 0, {1}) == outcome::malformed);
+  run.feed(1, 0, {1}, buffers_of(4, 7));
+  run.feed(0, 0, {1}, buffers_of(2, large));
+  CHECK(values_of(run.server.model().buffers.reals) == floats{3});
+  CHECK(*run.server.model().buffers.integers.data<int64_t>() == large);
+  CHECK(run.feed(0, 0, {1}, buffers_of(NAN, 1)) == outcome::non_finite);
+}
+
+TEST_CASE("ten rounds in a row of only non-finite gradients are divergence") {
+  driven run(2, {GENERATE("protocol.kind=sync", "protocol.kind=async")});
+  const auto lose_rounds = [&](int count) {
+    for (int push = 0; push < 2 * count; ++push)
+      run.feed(push % 2, 0, {NAN, 0, 0});
+  };
+  lose_rounds(9);
+  run.feed(0, 0, {1, 1, 1});
+  run.feed(1, 0, {1, 1, 1});
+  lose_rounds(9);
+  CHECK(!run.server.divergence());
+  lose_rounds(1);
+  require_mention(run.server.divergence().value_or(""), "10 rounds in a row");
+}
+
+TEST_CASE("one broken worker is no divergence, however fast it is") {
+  driven run(2, {});
+  for (int push = 0; push < 100; ++push)
+    run.feed(0, 0, {NAN, 0, 0});
+  CHECK(!run.server.divergence());
+  CHECK(run.server.records()[0].rejected.at(outcome::non_finite) == 100);
+}
+
+TEST_CASE("an update that overflows is divergence, and leaves the last finite model") {
+  driven run(1, {"optimizer.lr=1e30"});
+  run.feed(0, 0, {1e30F, 0, 0});
+  require_mention(run.server.divergence().value_or(""), "lower optimizer.lr");
+  CHECK(run.theta() == floats{1, 2, 3});
+  CHECK(run.server.version() == 0);
+}
+
+} // namespace starling::test

@@ -1,0 +1,335 @@
+#include <starling/actors/server.hpp>
+#include <starling/test/support/catch.hpp>
+#include <starling/test/support/fixture.hpp>
+
+namespace starling::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr uint64_t server_incarnation = 99;
+
+/// A real server. The test plays its workers.
+struct scene {
+  scene(int workers, std::vector<std::string> assignments) : incarnations(workers, 1) {
+    assignments.insert(assignments.begin(), "optimizer.lr=1");
+    const settings given(workers, assignments);
+    server = system.start(
+        spawn_server(system.get(), {.out = outlet(member::server(0), server_incarnation, seen),
+                                    .host = seen,
+                                    .training = given.training,
+                                    .start = {tensor_of({10, 20})},
+                                    .min_workers = given.cluster.protocol.min_workers,
+                                    .beat = pace::of(given.cluster.network)}));
+    system.settle();
+  }
+
+  template <class Message>
+  void from(int rank, Message message) {
+    message.head = {member::worker(rank), member::server(0), incarnations.at(rank)};
+    local(std::move(message));
+  }
+
+  template <class Message>
+  void local(Message message) {
+    caf::anon_send(server, std::move(message));
+    system.settle();
+  }
+
+  scene& start() {
+    for (int rank = 0; rank < std::ssize(incarnations); ++rank)
+      from(rank, pull{});
+    seen->sent.clear();
+    seen->events.clear();
+    return *this;
+  }
+
+  void push_from(int rank, int64_t seq, int64_t version, const floats& gradient = {1, 2}) {
+    from(rank, push{.server_incarnation = server_incarnation,
+                    .seq = seq,
+                    .version = version,
+                    .gradient = tensor_of(gradient),
+                    .examples = 5});
+  }
+
+  void pass(std::chrono::seconds time, const std::vector<int>& alive) {
+    for (; time > 0s; --time) {
+      for (const int rank : alive)
+        from(rank, heartbeat{});
+      system.pass(1s);
+    }
+  }
+
+  /// What was sent since the last call, heartbeats aside.
+  std::string said() const {
+    std::string text;
+    for (const auto& message : std::exchange(seen->sent, {})) {
+      std::string what;
+      if (const auto* down = std::get_if<model>(&message))
+        what = "model " + std::to_string(down->seq) + " v" + std::to_string(down->version);
+      if (const auto* answer = std::get_if<verdict>(&message))
+        what = std::string(name_of(answer->result)) + " " + std::to_string(answer->seq);
+      if (const auto* end = std::get_if<stop>(&message))
+        what = "stop " + std::string(name_of(end->status));
+      if (!what.empty())
+        text +=
+            (text.empty() ? "w" : ", w") + std::to_string(head_of(message).to.rank) + " " + what;
+    }
+    return text;
+  }
+
+  server_result result() const {
+    REQUIRE(seen->result);
+    return seen->result.value_or(server_result{});
+  }
+
+  server_result interrupt() {
+    local(halt{{.status = run_status::interrupted}});
+    system.pass(1s);
+    return result();
+  }
+
+  virtual_system system;
+  std::shared_ptr<recorder> seen = std::make_shared<recorder>();
+  std::vector<uint64_t> incarnations;
+  server_actor server;
+};
+
+} // namespace
+
+TEST_CASE("the server hands out the first model when enough workers have joined") {
+  scene s(3, {"protocol.min_workers=2"});
+  s.from(0, pull{});
+  CHECK(s.said().empty());
+  s.from(2, heartbeat{});
+  CHECK(s.said() == "w0 model 1 v0, w2 model 1 v0");
+  CHECK(s.seen->take_events() == "joined worker-0, joined worker-2, started server-0");
+  s.push_from(0, 1, 0);
+  s.said();
+  s.from(1, heartbeat{});
+  CHECK(s.said() == "w1 model 1 v1");
+}
+
+TEST_CASE("an asynchronous push is applied, and answered with the new model") {
+  scene s(2, {});
+  s.start().push_from(1, 1, 0);
+  CHECK(values_of(std::get<model>(s.seen->sent.at(0)).values.parameters) == floats{9, 18});
+  CHECK(s.said() == "w1 model 2 v1, w1 accepted 1");
+  CHECK(s.seen->updates.at(0).examples == 5);
+}
+
+TEST_CASE("a snapshot that was sent never changes") {
+  scene s(1, {});
+  s.start().push_from(0, 1, 0);
+  const auto sent = s.seen->take<model>().at(0);
+  for (int seq = 2; seq < 6; ++seq)
+    s.push_from(0, seq, seq - 1);
+  CHECK(values_of(sent.values.parameters) == floats{9, 18});
+}
+
+TEST_CASE("each rejection is answered, counted by sender, and changes nothing") {
+  scene s(2, {"staleness={rule='bounded', limit=0}"});
+  s.start().push_from(0, 1, 0);
+  s.said();
+  auto reason = outcome::stale;
+  SECTION("too stale") {
+    s.push_from(1, 1, 0);
+    CHECK(s.said() == "w1 model 2 v1, w1 stale 1");
+  }
+  SECTION("for another incarnation of the server") {
+    s.from(1,
+           push{.server_incarnation = 98, .seq = 1, .version = 1, .gradient = tensor_of({1, 2})});
+    CHECK(s.said().empty());
+  }
+  SECTION("a version yet to come") {
+    reason = outcome::future;
+    s.push_from(1, 1, 2);
+    CHECK(s.said() == "w1 model 2 v1, w1 future 1");
+  }
+  SECTION("a number that was never handed out") {
+    reason = outcome::future;
+    s.push_from(1, std::numeric_limits<int64_t>::max(), 1);
+    require_mention(s.said(), "w1 future");
+  }
+  SECTION("not finite") {
+    reason = outcome::non_finite;
+    s.push_from(1, 1, 1, {1, GENERATE(NAN, INFINITY)});
+    CHECK(s.said() == "w1 model 2 v1, w1 non_finite 1");
+    CHECK(s.seen->take_events() == "non_finite worker-1");
+  }
+  SECTION("the wrong length") {
+    reason = outcome::malformed;
+    s.push_from(1, 1, 1, {1, 2, 3});
+    CHECK(s.said() == "w1 malformed 1");
+  }
+  SECTION("a negative version") {
+    reason = outcome::malformed;
+    s.push_from(1, 1, std::numeric_limits<int64_t>::min());
+    CHECK(s.said() == "w1 malformed 1");
+  }
+  const auto result = s.interrupt();
+  CHECK(values_of(result.final_model.parameters) == floats{9, 18});
+  CHECK(result.records[0].rejected.empty());
+  CHECK((result.records[1].rejected == std::map<outcome, int64_t>{{reason, 1}}));
+}
+
+TEST_CASE("a repeated push gets its first verdict again, and is applied once") {
+  scene s(1, {});
+  s.start().push_from(0, 1, 0);
+  s.said();
+  s.push_from(0, 1, 0);
+  CHECK(s.said() == "w0 accepted 1");
+  const auto result = s.interrupt();
+  CHECK(result.steps == 1);
+  CHECK(result.records[0].rejected.at(outcome::duplicate) == 1);
+}
+
+TEST_CASE("a message from outside the run is ignored") {
+  scene s(1, {});
+  s.start();
+  for (const auto stranger : {member::worker(1), member::worker(-1), member::server(0)})
+    s.local(push{{stranger, member::server(0), 1}, server_incarnation, 1, 0, tensor_of({1, 2})});
+  CHECK(s.said().empty());
+  CHECK(s.interrupt().steps == 0);
+}
+
+TEST_CASE("a pull learns what was lost") {
+  scene s(1, {});
+  s.start().from(0, pull{.seq = 1});
+  CHECK(s.said() == "w0 missing 1");
+  s.push_from(0, 1, 0);
+  s.said();
+  s.from(0, pull{.seq = 1});
+  CHECK(std::get<verdict>(s.seen->sent.at(0)).model_seq == 2);
+  CHECK(s.said() == "w0 accepted 1");
+  s.from(0, pull{.lacks_model = true});
+  CHECK(s.said() == "w0 model 2 v1, w0 accepted 1");
+}
+
+TEST_CASE("a round closes at its quorum, and a late gradient is stale") {
+  scene s(3, {"protocol.kind=sync", "aggregation.quorum=2"});
+  s.start().push_from(2, 1, 0, {2, 2});
+  CHECK(s.said() == "w2 accepted 1");
+  s.push_from(0, 1, 0, {4, 6});
+  CHECK(s.said() == "w0 model 2 v1, w1 model 2 v1, w2 model 2 v1, w0 accepted 1");
+  s.push_from(1, 1, 0);
+  CHECK(s.said() == "w1 stale 1");
+  CHECK(values_of(s.seen->snapshot.parameters) == floats{7, 16});
+}
+
+TEST_CASE("a round of only non-finite gradients is done again with the next batch") {
+  scene s(1, {"protocol.kind=sync"});
+  s.start().push_from(0, 1, 0, {NAN, 0});
+  CHECK(s.said() == "w0 model 2 v0, w0 non_finite 1");
+  for (int seq = 2; seq <= 10; ++seq)
+    s.push_from(0, seq, 0, {NAN, 0});
+  require_mention(s.said(), "w0 stop failed");
+  s.from(0, leave{});
+  require_mention(s.result().end.reason, "diverged");
+}
+
+TEST_CASE("the last step stops the workers, until each has acknowledged") {
+  scene s(2, {"run.steps=1"});
+  s.start().pass(3s, {0, 1});
+  s.push_from(0, 1, 0);
+  CHECK(s.said() == "w0 stop finished, w1 stop finished, w0 accepted 1");
+  s.push_from(1, 1, 0);
+  s.from(0, leave{});
+  s.pass(1s, {});
+  CHECK(s.said() == "w1 stop finished");
+  CHECK(!s.seen->result);
+  const bool answers = GENERATE(true, false);
+  if (answers)
+    s.from(1, leave{});
+  s.pass(11s, {});
+  const auto result = s.result();
+  CHECK(result.end.status == run_status::finished);
+  CHECK(result.steps == 1);
+  CHECK(result.time == 3s);
+  CHECK(result.states ==
+        std::vector{presence::finished, answers ? presence::finished : presence::lost});
+}
+
+TEST_CASE("a worker that is silent for the timeout is dropped, and its round closes") {
+  scene s(2, {"protocol.kind=sync"});
+  s.start().push_from(0, 1, 0);
+  s.pass(10s, {0});
+  CHECK(s.seen->events.empty());
+  s.said();
+  s.pass(1s, {0});
+  CHECK(s.seen->take_events() == "lost worker-1");
+  CHECK(s.said() == "w0 model 2 v1");
+}
+
+TEST_CASE("a worker that is only busy stays") {
+  scene s(1, {});
+  s.start().pass(1000s, {0});
+  CHECK(s.seen->events.empty());
+  CHECK(s.seen->take<heartbeat>().size() == 1000);
+}
+
+TEST_CASE("a lost worker that returns gets the current model, and its old work is not used") {
+  scene s(2, {"staleness.rule=none"});
+  s.start().pass(11s, {0});
+  s.push_from(0, 1, 0);
+  s.said();
+  s.push_from(1, 1, 0);
+  CHECK(s.said() == "w1 model 2 v1, w1 stale 1");
+  CHECK(s.seen->updates.size() == 1);
+}
+
+TEST_CASE("a restarted worker goes on at its next batch") {
+  scene s(1, {});
+  s.start().push_from(0, 1, 0);
+  s.said();
+  ++s.incarnations[0];
+  s.from(0, heartbeat{});
+  CHECK(s.said() == "w0 model 2 v1");
+}
+
+TEST_CASE("below min_workers the run pauses, and resumes or fails") {
+  scene s(2, {"protocol.min_workers=2", "network.join_timeout=30s"});
+  s.start().pass(11s, {0});
+  CHECK(s.seen->take_events() == "lost worker-1, paused server-0");
+  s.push_from(0, 1, 0);
+  CHECK(s.seen->updates.empty());
+  SECTION("the worker returns") {
+    s.from(1, heartbeat{});
+    CHECK(s.seen->take_events() == "joined worker-1, resumed server-0");
+    CHECK(s.said() == "w0 model 2 v1, w0 accepted 1, w1 model 2 v1");
+  }
+  SECTION("it does not") {
+    s.pass(31s, {0});
+    s.from(0, leave{});
+    require_mention(s.result().end.reason, "waited 30s for worker-1");
+  }
+}
+
+TEST_CASE("a worker that leaves lowers the quorum and min_workers") {
+  scene s(2, {"protocol.kind=sync", "protocol.min_workers=2"});
+  s.start().push_from(0, 1, 0);
+  s.from(1, leave{.reason = "interrupted"});
+  s.from(1, heartbeat{}); // Delayed on its way.
+  CHECK(s.seen->take_events() == "left worker-1");
+  CHECK(s.seen->updates.size() == 1);
+  CHECK(s.interrupt().states[1] == presence::left);
+}
+
+TEST_CASE("a worker that never joins fails the run, by name") {
+  scene s(3, {"network.join_timeout=20s"});
+  s.pass(21s, {1});
+  s.from(1, leave{});
+  require_mention(s.result().end.reason, "worker-0 and worker-2");
+  CHECK(s.result().states[0] == presence::absent);
+}
+
+TEST_CASE("nobody waits for a worker that is known to be gone") {
+  scene s(2, {});
+  s.start().local(worker_gone{0, "it was killed"});
+  CHECK(s.seen->take_events() == "lost worker-0");
+  CHECK(!s.seen->result);
+  s.local(worker_gone{1, "so was this one"});
+  require_mention(s.result().end.reason, "so was this one");
+}
+
+} // namespace starling::test

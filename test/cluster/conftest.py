@@ -1,0 +1,157 @@
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+STARLING = Path(os.environ.get("STARLING", ROOT / "build/bin/starling"))
+# Long enough for a loaded machine: it only turns a hang into a failure.
+PATIENCE = 240
+
+
+def wait_until(condition, what):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def sets(**tables):
+    """sets(run={"seed": 3}) gives --set run.seed=3."""
+    return [
+        word
+        for table, keys in tables.items()
+        for key, value in keys.items()
+        for word in ("--set", f"{table}.{key}={'' if value is None else json.dumps(value)}")
+    ]
+
+
+class Process:
+    """A starling command, in a process group of its own."""
+
+    def __init__(self, folder, number, arguments, prefix=(), env=None):
+        self.logs = [folder / f"{number}.{stream}" for stream in ("stdout", "stderr")]
+        with self.logs[0].open("w") as out, self.logs[1].open("w") as err:
+            self.popen = subprocess.Popen(
+                [*prefix, STARLING, *map(str, arguments)],
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                env=os.environ | (env or {}),
+                start_new_session=True,
+            )
+        self.pid = self.popen.pid
+
+    @property
+    def stdout(self):
+        return self.logs[0].read_text()
+
+    @property
+    def stderr(self):
+        return self.logs[1].read_text()
+
+    def group(self):
+        """The command line of each living process in the group, by its id."""
+        found = {}
+        for entry in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                state, _, group = (entry / "stat").read_text().rpartition(")")[2].split()[:3]
+                if int(group) == self.pid and state != "Z":
+                    found[int(entry.name)] = (entry / "cmdline").read_text().split("\0")
+        return found
+
+    def child(self, name):
+        return next(pid for pid, words in self.group().items() if name in words)
+
+    def ends(self, code=0):
+        """Waits for this exit status, and checks that no process is left behind."""
+        assert self.popen.wait(PATIENCE) == code, self.stderr
+        assert not self.group()
+        return self
+
+    def fails(self, code, *mentions):
+        """The same, with exactly one error, which mentions these."""
+        errors = [line for line in self.ends(code).stderr.splitlines() if line.startswith("error:")]
+        assert len(errors) == 1, self.stderr
+        for mention in mentions:
+            assert mention in errors[0]
+        return self
+
+    def says(self, text):
+        wait_until(lambda: text in self.stderr or self.popen.poll() is not None, text)
+        assert text in self.stderr
+
+    def kill(self):
+        if self.group():
+            os.killpg(self.pid, signal.SIGKILL)
+        self.popen.wait()
+
+
+class Lab:
+    """A folder to run commands in. Results go to its out/."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.out = folder / "out"
+        self.processes = []
+
+    def file(self, text):
+        path = self.folder / "cluster.toml"
+        path.write_text(text)
+        return path
+
+    def start(self, *arguments, **options):
+        self.processes.append(Process(self.folder, len(self.processes), arguments, **options))
+        return self.processes[-1]
+
+    def launch(self, command, file, *arguments, **options):
+        return self.start(command, file, "--out", self.out, *arguments, **options)
+
+    def node(self, file, name, *arguments, **options):
+        return self.launch("node", file, "--name", name, *arguments, **options)
+
+    def train(self, file, *arguments, command="run"):
+        self.launch(command, file, "--overwrite", *arguments).ends()
+        return self.summary()
+
+    def summary(self):
+        return json.loads((self.out / "summary.json").read_text())
+
+    def metrics(self):
+        path = self.out / "metrics.jsonl"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [json.loads(line) for line in lines]
+
+    def events(self):
+        return [(line["event"], line["actor"]) for line in self.metrics() if "event" in line]
+
+    def step(self):
+        return max((line["step"] for line in self.metrics()), default=0)
+
+    def wait_for_progress(self):
+        before = self.step()
+        wait_until(lambda: self.step() > before, "a step")
+
+    def wait_for_event(self, kind, actor, times=1):
+        wait_until(lambda: self.events().count((kind, actor)) >= times, f"{kind} {actor}")
+
+
+@pytest.fixture
+def lab(tmp_path):
+    lab = Lab(tmp_path)
+    yield lab
+    for process in lab.processes:
+        process.kill()

@@ -1,0 +1,172 @@
+"""`starling node`: processes that are started by hand."""
+
+import os
+import signal
+import socket
+import subprocess
+
+import pytest
+from conftest import ROOT, free_port, sets
+
+ENDLESS = sets(run={"steps": 10**9, "eval_every": 200})
+IMPATIENT = sets(network={"timeout": "1s", "join_timeout": "2s"})
+
+
+def cluster(lab, address=None):
+    return lab.file(f"""
+        run.steps = 300
+        model.kind = "linear"
+        data = {{ kind = "regression", batch = 8 }}
+        optimizer.lr = 0.001
+        [[node]]
+        name = "hub"
+        servers = 1
+        address = "{address or f"127.0.0.1:{free_port()}"}"
+        [[node]]
+        name = "edge"
+        count = 2
+        workers = 1
+    """)
+
+
+def start_all(lab, file, *arguments):
+    return [lab.node(file, name, *arguments) for name in ("hub", "edge-0", "edge-1")]
+
+
+@pytest.fixture
+def hosts():
+    """Three network namespaces, each joined to the first. Returns a command prefix for each."""
+    names = [f"starling-{os.getpid()}-{index}" for index in range(3)]
+
+    def ip(words):
+        subprocess.run(["ip", *words.split()], check=True, capture_output=True)
+
+    try:
+        ip(f"netns add {names[0]}")
+    except (subprocess.CalledProcessError, FileNotFoundError):
+        pytest.skip("making network namespaces takes root")
+    try:
+        ip(f"-n {names[0]} link add eth0 type bridge")
+        for index, name in enumerate(names):
+            if index > 0:
+                ip(f"netns add {name}")
+                ip(f"-n {names[0]} link add port{index} type veth peer eth0 netns {name}")
+                ip(f"-n {names[0]} link set port{index} master eth0 up")
+            ip(f"-n {name} address add 10.77.0.{index + 1}/24 dev eth0")
+            ip(f"-n {name} address add fd77::{index + 1}/64 dev eth0 nodad")
+            ip(f"-n {name} link set eth0 up")
+        yield [["ip", "netns", "exec", name] for name in names]
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+
+
+@pytest.mark.parametrize("address", ["10.77.0.1:7400", "[fd77::1]:7400"])
+def test_three_hosts_train_together_workers_first(lab, hosts, address):
+    file = cluster(lab, address)
+    arguments = sets(protocol={"kind": "sync"}, run={"threads": 1}, network={"insecure": True})
+    edges = [lab.node(file, f"edge-{i}", *arguments, prefix=hosts[i + 1]) for i in range(2)]
+    for edge in edges:
+        edge.says("dials")
+    for node in [lab.node(file, "hub", *arguments, prefix=hosts[0]), *edges]:
+        node.ends()
+    across_hosts = lab.summary()
+    assert across_hosts["actors"]["worker-1"]["steps"] == 300
+    assert across_hosts["model_sha256"] == lab.train(file, *arguments)["model_sha256"]
+
+
+def test_a_link_too_slow_for_heartbeats_loses_nobody(lab, hosts):
+    """A gradient takes three timeouts to arrive, with the heartbeats queued behind it."""
+    shape = "tc qdisc add dev eth0 root tbf rate 1mbit burst 5kb latency 100ms"
+    subprocess.run([*hosts[1], *shape.split()], check=True)
+    file = lab.file("""
+        run.steps = 1
+        model = { kind = "synthetic", parameters = 190_000 }
+        network = { timeout = "2s", insecure = true }
+        node = [
+          { name = "hub", servers = 1, address = "10.77.0.1:7400" },
+          { name = "edge", workers = 1 },
+        ]
+    """)
+    for node in [lab.node(file, "hub", prefix=hosts[0]), lab.node(file, "edge", prefix=hosts[1])]:
+        assert "lost" not in node.ends().stderr
+    assert lab.summary()["bytes_up"] < 1.01 * 4 * 190_000
+
+
+def test_the_example_runs_by_launcher_rank(lab):
+    arguments = sets(run={"steps": 50}, node={"0.address": f"localhost:{free_port()}"})
+    example = ROOT / "examples/by_hand.toml"
+    for node in [lab.launch("node", example, *arguments, env={"RANK": rank}) for rank in "210"]:
+        node.ends()
+    assert lab.summary()["status"] == "finished"
+    assert (lab.out / "nodes/trainer-1/node.log").read_text().endswith("finished\n")
+
+
+def test_a_port_in_use(lab):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        lab.node(cluster(lab, address), "hub").fails(1, address, "already in use")
+    assert lab.summary()["status"] == "failed"
+
+
+def test_an_absent_server(lab):
+    lab.node(cluster(lab), "edge-0", *IMPATIENT).fails(1, "server-0", "hub at", "refused")
+
+
+def test_an_absent_worker(lab):
+    lab.node(cluster(lab), "hub", *IMPATIENT).fails(1, "worker-0 and worker-1")
+    assert lab.summary()["actors"]["worker-1"]["state"] == "absent"
+
+
+def test_a_node_with_another_model_is_refused_and_the_run_goes_on(lab):
+    file = cluster(lab)
+    hub = lab.node(file, "hub")
+    other = lab.node(file, "edge-0", *sets(model={"kind": "mlp"}))
+    other.fails(1, 'model.kind is "linear" on hub but "mlp" on edge-0')
+    for node in [lab.node(file, "edge-0"), lab.node(file, "edge-1"), hub]:
+        node.ends()
+    assert "model.kind" in hub.stderr
+
+
+def test_listening_beyond_loopback_must_be_asked_for(lab):
+    file = cluster(lab, "0.0.0.0:7400")
+    lab.node(file, "hub").fails(2, "cluster.toml:9: node.0.address", "insecure = true")
+    assert "insecure = true" in lab.start("check", file).ends().stderr
+
+
+def test_a_node_needs_a_name_and_the_servers_address(lab):
+    lab.node(cluster(lab), "egde-0").fails(2, "hub, edge-0 or edge-1")
+    lab.launch("node", cluster(lab), env={"RANK": "3"}).fails(2, "RANK=3")
+    lab.node(cluster(lab), "edge-0", *sets(node={"0.address": None})).fails(2, "address")
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=lambda blow: blow.name)
+def test_a_lost_server_ends_its_workers(lab, blow):
+    hub, *edges = start_all(
+        lab, cluster(lab), *ENDLESS, *sets(network={"timeout": "1s", "join_timeout": "6s"})
+    )
+    lab.wait_for_progress()
+    os.kill(hub.pid, blow)
+    for edge in edges:
+        edge.fails(1, "server-0")
+
+
+@pytest.mark.parametrize("protocol", ["sync", "async"])
+def test_workers_freeze_thaw_die_and_are_replaced(lab, protocol):
+    file = cluster(lab)
+    arguments = ENDLESS + sets(protocol={"kind": protocol}, network={"timeout": "2s"})
+    hub, frozen, killed = start_all(lab, file, *arguments)
+    lab.wait_for_progress()
+    os.kill(frozen.pid, signal.SIGSTOP)
+    lab.wait_for_event("lost", "worker-0")
+    lab.wait_for_progress()
+    killed.kill()
+    lab.wait_for_event("paused", "server-0")
+    os.kill(frozen.pid, signal.SIGCONT)
+    replacement = lab.node(file, "edge-1", *arguments)
+    for worker in ("worker-0", "worker-1"):
+        lab.wait_for_event("joined", worker, times=2)
+    lab.wait_for_progress()
+    os.kill(hub.pid, signal.SIGINT)
+    for node in (hub, frozen, replacement):
+        node.ends(130)

@@ -1,0 +1,210 @@
+#include <starling/actors/admission/registry.hpp>
+#include <starling/config/cluster.hpp>
+#include <starling/kernels/random.hpp>
+#include <starling/test/support/catch.hpp>
+
+namespace starling::test {
+namespace {
+
+using namespace std::chrono_literals;
+using strings = std::vector<std::string>;
+
+/// Six lines, so that what a test adds begins at line 7.
+constexpr std::string_view minimal =
+    "[[node]]\nname = \"hub\"\nservers = 1\nworkers = 4\n[run]\nsteps = 10\n";
+
+struct reading {
+  config::cluster cluster;
+  std::string in_force;
+
+  explicit reading(std::string_view text, const strings& assignments = {}) {
+    config::document file(text, "dir/c.toml");
+    for (const auto& assignment : assignments)
+      file.set(assignment);
+    cluster = config::read_cluster(file);
+    read_admission_rule(file, cluster);
+    file.check();
+    in_force = to_cluster_file(file.in_force());
+  }
+};
+
+std::string minimal_and(std::string_view more) {
+  return std::string(minimal) + std::string(more);
+}
+
+std::string error_in(std::string_view text, const strings& assignments = {}) {
+  return message_of<config::error>([&] { const reading unused(text, assignments); });
+}
+
+} // namespace
+
+TEST_CASE("a minimal file gets the documented defaults") {
+  const auto cluster = reading(minimal).cluster;
+  CHECK(cluster.run.seed == 1);
+  CHECK(cluster.run.out == "runs/c");
+  CHECK(cluster.model.hidden == std::vector<int64_t>{256, 128});
+  CHECK(cluster.data.batch == 64);
+  CHECK(cluster.optimizer.lr == 0.01);
+  CHECK(cluster.protocol.kind == config::protocol_kind::async);
+  CHECK(cluster.network.timeout == 10s);
+  CHECK(cluster.network.join_timeout == 5min);
+  const auto adamw = reading(minimal, {"optimizer.kind=adamw"}).cluster.optimizer;
+  CHECK(adamw.lr == 0.001);
+  CHECK(adamw.weight_decay == 0.01);
+}
+
+TEST_CASE("actors are ranked in file order, through counted nodes") {
+  const auto nodes =
+      reading(minimal_and("[[node]]\nname='gpu'\ncount=2\nworkers=3\ndevice='CUDA:1'"))
+          .cluster.nodes;
+  REQUIRE(nodes.size() == 3);
+  CHECK(nodes[2].name == "gpu-1");
+  CHECK(nodes[2].workers.first == 7);
+  CHECK(nodes[2].workers.end() == 10);
+  CHECK(nodes[2].device.gpu == 1);
+}
+
+TEST_CASE("a file as people save it reads as the clean one does") {
+  const auto clean =
+      reading(minimal_and("[optimizer]\nkind = \"adamw\"\nlr = 1.0\n"
+                          "[network]\ntimeout = \"1500ms\""));
+  const reading messy(
+      "\xEF\xBB\xBF[[Node]]\r\nName = 'hub'\r\nSERVERS = 1.0\r\nworkers = 4\r\n"
+      "[RUN]\r\n\tsteps = 1e1 # ten\r\n[Optimizer]\r\nkind = \"AdamW\"\r\nlr = 1\r\n"
+      "[network]\r\ntimeout = \"1.5 S\"");
+  CHECK(messy.in_force == clean.in_force);
+}
+
+TEST_CASE("the settings in force read back as themselves") {
+  const strings assignments =
+      GENERATE(strings{}, strings{"protocol.kind=sync", "aggregation.quorum=3", "model.kind=cnn"},
+               strings{"staleness.rule=asap", "optimizer.kind=adamw", "optimizer.betas=[0.5, 0.6]"},
+               strings{"model={kind='synthetic', parameters=5}", "node.0.address=[::1]:80"},
+               strings{"data.kind=idx", R"(data.path=a "b"\c é)", "optimizer.schedule=step",
+                       "optimizer.milestones=[1,2]", "optimizer.lr=1e-20"});
+  const auto first = reading(minimal, assignments).in_force;
+  CHECK(reading(first).in_force == first);
+}
+
+TEST_CASE("--set changes, adds and removes keys") {
+  const auto cluster = reading(minimal_and("[staleness]\nrule = 'asap'"),
+                               {"run.seed=3", "Run.Seed = 4", "model.hidden=[8]",
+                                "node.0.workers=2", "node.1.name=more", "node.1.workers=1",
+                                "protocol.kind=sync", "staleness=", "run.epochs=2"})
+                           .cluster;
+  CHECK(cluster.run.seed == 4);
+  CHECK(cluster.model.hidden == std::vector<int64_t>{8});
+  CHECK(cluster.workers() == 3);
+  CHECK(cluster.run.epochs == 2);
+  CHECK(!cluster.run.steps);
+}
+
+TEST_CASE("a path is relative to where it was written") {
+  CHECK(reading(minimal_and("out = 'here'")).cluster.run.out == "dir/here");
+  CHECK(reading(minimal, {"run.out=here"}).cluster.run.out == "here");
+}
+
+TEST_CASE("an error in a file gives its line, its key and the fix") {
+  const auto [more, place, fix] = GENERATE(table<std::string, std::string, std::string>({
+      {"sed = 3", "c.toml:7: run.sed", "did you mean `seed`?"},
+      {"[optimiser]\nlr = 1", "c.toml:7: optimiser", "did you mean `optimizer`?"},
+      {"[optimizer]\nlearning_rate = 1", ":8: optimizer.learning_rate", "did you mean `lr`?"},
+      {"[data]\nbatch_size = 1", ":8: data.batch_size", "did you mean `batch`?"},
+      {"lr = 0.1", ":7: run.lr", "belongs under [optimizer]"},
+      {"seed = \"3\"", ":7: run.seed", "expected a whole number"},
+      {"seed = 1.5", ":7: run.seed", "expected a whole number"},
+      {"seed = 1979-05-27", ":7: run.seed", "expected a whole number"},
+      {"seed = 1\nSeed = 2", "run.seed", "another letter case"},
+      {"[run.seed]\nx = 1", ":8: run.seed.x", "plain value"},
+      {"epochs = 1", ":6: run.steps", "keep one of them"},
+      {"out = here", "c.toml:7: `out = here`", "double quotes"},
+      {"[model]\nkind = 'mpl'", ":8: model.kind", R"("mlp", "linear", "cnn" or "synthetic")"},
+      {"[model]\nhidden = [4, 0]", ":8: model.hidden", "from 1"},
+      {"[model]\nkind = 'cnn'\nhidden = [4]", ":9: model.hidden", R"(only for model.kind = "mlp")"},
+      {"[model]\nkind = 'synthetic'", ":7: model.parameters", "is missing"},
+      {"[model]\nkind='synthetic'\nparameters=1\n[data]\nrows=2", ":11: data.rows", "no effect"},
+      {"[data]\nkind = 'idx'", ":7: data.path", "is missing"},
+      {"[optimizer]\nlr = -1", ":8: optimizer.lr", "at least 0"},
+      {"[optimizer]\nlr = nan", ":8: optimizer.lr", "finite"},
+      {"[optimizer]\nlr = inf", ":8: optimizer.lr", "finite"},
+      {"[optimizer]\nnesterov = true", ":8: optimizer.nesterov", "momentum"},
+      {"[optimizer]\ndampening = 0.1", ":8: optimizer.dampening", "no effect"},
+      {"[optimizer]\ngamma = 0.5", ":8: optimizer.gamma", R"(schedule = "step")"},
+      {"[optimizer]\nkind = 'adamw'\nmomentum = 0.9", ":9: optimizer.momentum", "no effect"},
+      {"[optimizer]\nkind = 'adamw'\nbeta2 = 1", ":9: optimizer.beta2", "below 1"},
+      {"[optimizer]\nmomentum = 0.9\n[staleness]\nrule = 'dasgd'", ":10: staleness.rule",
+       "momentum"},
+      {"[staleness]\nlimit = 3", ":8: staleness.limit", R"("bounded" or "asap")"},
+      {"[staleness]\nrule = 'asap'\namplitude = 2", ":9: staleness.amplitude", "at most 1"},
+      {"[staleness]\nsoftsync = 0", ":8: staleness.softsync", "from 1"},
+      {"[aggregation]\nquorum = 2", ":8: aggregation.quorum", R"(protocol.kind = "sync")"},
+      {"[protocol]\nkind='sync'\n[aggregation]\nquorum=5", ":10: aggregation.quorum", "1 to 4"},
+      {"[protocol]\nkind='sync'\n[staleness]\nlimit=5", ":10: staleness.limit", R"(= "async")"},
+      {"[network]\ntimeout = 10", ":8: network.timeout", "with its unit"},
+      {"[[network]]", ":7: network", "write [network]"},
+      {"[[node]]\nname = 'HUB'\nworkers = 1", ":8: node.1.name", "another node"},
+      {"[[node]]\nname = '../x'\nworkers = 1", ":8: node.1.name", "letters, digits"},
+      {"[[node]]\nname = 'b'", ":7: node.1.workers", "runs nothing"},
+      {"[[node]]\nname = 'b'\nworker = 1", ":9: node.1.worker", "did you mean `workers`?"},
+      {"[[node]]\nname = 'b'\nservers = 1", ":9: node.1.servers", "second server"},
+      {"[[node]]\nname = 'b'\nworkers = 1\naddress = '::1:80'", ":10: node.1.address", "[::1]"},
+      {"[[node]]\nname = 'b'\nworkers = 1\naddress = 'b:99999'", ":10: node.1.address", "65535"},
+      {"[[node]]\nname = 'b'\nworkers = 65536\ncount = 65536", ":9: node.1.workers", "fewer"},
+  }));
+  const auto message = error_in(minimal_and(more));
+  require_mention(message, place);
+  require_mention(message, fix);
+}
+
+TEST_CASE("a typo is reported before the gap that it leaves") {
+  require_mention(error_in("[run]\nepocs = 1\n[[node]]\nname='a'\nservers=1\nworkers=1"),
+                  "did you mean `epochs`?");
+  require_mention(error_in("run.steps = 1\n[[nodes]]\nname = 'a'"), "did you mean `node`?");
+  require_mention(error_in(""), "the run has no length");
+}
+
+TEST_CASE("an error in --set names the option") {
+  const auto [assignment, fix] = GENERATE(table<std::string, std::string>({
+      {"run.sead=1", "did you mean `seed`?"},
+      {"run.seed", "KEY=VALUE"},
+      {"run.seed=", "there is none"},
+      {"run.seed=x", "whole number"},
+      {"run.steps.x=1", "not a table"},
+      {"node.workers=1", "node.0.workers"},
+      {"node.5.workers=1", "numbered from 0"},
+      {"run.0.seed=1", "not a list"},
+  }));
+  const auto message = error_in(minimal, {assignment});
+  require_mention(message, "--set " + assignment);
+  require_mention(message, fix);
+}
+
+TEST_CASE("a file past the limits is refused") {
+  const auto dotted = [](int parts) {
+    std::string key = "a";
+    while (--parts > 0)
+      key += ".a";
+    return key + " = 1";
+  };
+  require_mention(error_in(dotted(50'000)), "dots");
+  require_mention(error_in(dotted(10'000)), "nested");
+  require_mention(error_in("a = " + std::string(100'000, '[')), "depth");
+  require_mention(error_in(std::string(2'000'000, '#')), "too large");
+}
+
+TEST_CASE("a damaged file is read or refused, and nothing else") {
+  const auto whole = reading(minimal).in_force;
+  constexpr std::string_view letters = "[]=.\"'\n#{},-0e\xff\\ ";
+  random_stream draws(1, "damage");
+  int refused = 0;
+  for (int trial = 0; trial < 2000; ++trial) {
+    auto text = whole;
+    for (int edit = draws.below(3); edit >= 0; --edit)
+      text[draws.below(std::ssize(text))] = letters[draws.below(std::ssize(letters))];
+    INFO(text);
+    refused += error_in(text).starts_with("dir/c.toml:") ? 1 : 0;
+  }
+  CHECK(refused > 1500);
+}
+
+} // namespace starling::test

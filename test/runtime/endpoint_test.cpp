@@ -1,0 +1,182 @@
+#include <condition_variable>
+#include <deque>
+#include <thread>
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <starling/runtime/actor_system.hpp>
+#include <starling/runtime/wire/endpoint.hpp>
+#include <starling/runtime/wire/sockets.hpp>
+#include <starling/test/support/catch.hpp>
+#include <starling/test/support/messages.hpp>
+
+namespace starling::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+const envelope up{member::worker(0), member::server(0)};
+const envelope down{member::server(0), member::worker(0)};
+
+/// What the I/O thread hands over, for the test to wait on.
+template <class T>
+class inbox {
+public:
+  void put(T item) {
+    const std::scoped_lock lock(mutex_);
+    items_.push_back(std::move(item));
+    arrived_.notify_all();
+  }
+
+  T take() {
+    std::unique_lock lock(mutex_);
+    REQUIRE(arrived_.wait_for(lock, 30s, [&] { return !items_.empty(); }));
+    auto item = std::move(items_.front());
+    items_.pop_front();
+    return item;
+  }
+
+private:
+  std::mutex mutex_;
+  std::condition_variable arrived_;
+  std::deque<T> items_;
+};
+
+/// A node with no actors: the hub, which listens, or the edge, which dials it.
+struct test_node {
+  test_node(role kind, config::address at, const std::string& seed = "1", uint64_t instance = 1)
+      : address(std::move(at)) {
+    const bool is_hub = kind == role::server;
+    wire::endpoint_settings settings{
+        .self = {.node = is_hub ? "hub" : "edge",
+                 .instance = instance,
+                 .facts = {{"run.seed", seed}}},
+        .peers = {is_hub ? wire::peer{"edge", {up.from}} : wire::peer{"hub", {down.from}, address}},
+        .tensor_bytes_max = 100'000'000,
+        .beat = pace::of({.timeout = 2s}),
+        .is_local = [kind](member who) { return who == member{kind, 0}; },
+        .deliver = [this](packet message) { messages.put(std::move(message)); },
+        .refused = [this](std::string reason) { refusals.put(std::move(reason)); },
+        .dial_outcome = [this](std::string failure) { dials.put(std::move(failure)); }};
+    if (is_hub) {
+      settings.listeners = wire::listen_on(address);
+      address.port = wire::port_of(settings.listeners[0]);
+    }
+    line = std::make_unique<wire::endpoint>(system.get(), std::move(settings));
+    line->open();
+  }
+
+  void wait_until_connected() {
+    while (!dials.take().empty()) {
+    }
+  }
+
+  /// The next message that is not a heartbeat.
+  packet take() {
+    auto message = messages.take();
+    return std::holds_alternative<heartbeat>(message) ? take() : message;
+  }
+
+  config::address address;
+  inbox<packet> messages;
+  inbox<std::string> refusals;
+  inbox<std::string> dials;
+  own_actor_system system;
+  std::unique_ptr<wire::endpoint> line;
+};
+
+config::address free_address(const std::string& host = "127.0.0.1") {
+  return {host, wire::port_of(wire::listen_on({host})[0])};
+}
+
+bool is_closed_by_other_end(const file_descriptor& socket) {
+  pollfd wait{.fd = socket.get(), .events = POLLIN};
+  char byte = 0;
+  return poll(&wait, 1, 30'000) == 1 && recv(socket.get(), &byte, 1, 0) <= 0;
+}
+
+} // namespace
+
+TEST_CASE("nodes exchange tensors over IPv4, IPv6 and host names, the dialler starting first") {
+  const std::string host = GENERATE("127.0.0.1", "::1", "localhost");
+  if (host == "::1" && !std::filesystem::exists("/proc/net/if_inet6")) {
+    WARN("this machine has no IPv6");
+    return;
+  }
+  test_node edge(role::worker, free_address(host));
+  const push sent{.head = up, .gradient = tensor::of(std::vector(3'000'001, 0.5F))};
+  edge.line->carry(sent);
+  require_mention(edge.dials.take(), "Connection refused");
+  test_node hub(role::server, edge.address);
+  CHECK((encoded(hub.take()) == encoded(sent)));
+  hub.line->carry(verdict{.head = down, .seq = 4});
+  CHECK(std::get<verdict>(edge.take()).seq == 4);
+}
+
+TEST_CASE("a node dials again when the other comes back") {
+  auto hub = std::make_unique<test_node>(role::server, free_address());
+  test_node edge(role::worker, hub->address);
+  edge.wait_until_connected();
+  hub.reset();
+  require_mention(edge.dials.take(), "hung up");
+  edge.line->carry(pull{.head = up, .seq = 2});
+  hub = std::make_unique<test_node>(role::server, edge.address);
+  CHECK(std::get<pull>(hub->take()).seq == 2);
+}
+
+TEST_CASE("a farewell leaves before the connection closes, ahead of a tensor") {
+  test_node hub(role::server, free_address());
+  test_node edge(role::worker, hub.address);
+  edge.wait_until_connected();
+  edge.line->carry(push{.head = up, .gradient = tensor::zeros(20'000'000)});
+  edge.line->carry(leave{.head = up, .reason = "bye"});
+  edge.line->close();
+  auto last = hub.take();
+  if (std::holds_alternative<push>(last)) // The sender was quick enough to finish it.
+    last = hub.take();
+  CHECK(std::get<leave>(last).reason == "bye");
+}
+
+TEST_CASE("a node with other settings, or a second one of a name, is refused with the reason") {
+  const test_node hub(role::server, free_address());
+  require_mention(test_node(role::worker, hub.address, "2").refusals.take(),
+                  "run.seed is 1 on hub but 2 on edge");
+  test_node edge(role::worker, hub.address);
+  edge.wait_until_connected();
+  require_mention(test_node(role::worker, hub.address, "1", 2).refusals.take(), "running already");
+}
+
+TEST_CASE("a node that speaks for another's actor loses its connection") {
+  test_node hub(role::server, free_address());
+  test_node edge(role::worker, hub.address);
+  edge.wait_until_connected();
+  edge.line->carry(pull{.head = {member::worker(1), member::server(0)}, .seq = 1});
+  require_mention(edge.dials.take(), "hung up");
+  edge.line->carry(pull{.head = up, .seq = 2});
+  CHECK(std::get<pull>(hub.take()).seq == 2);
+}
+
+TEST_CASE("a stranger is hung up on, whether it talks or not") {
+  const test_node hub(role::server, free_address());
+  const auto stranger = wire::dial(hub.address, 10s);
+  const std::string words = GENERATE("", "GET / HTTP/1.1\r\n\r\n", "\xff\xff\xff\xff\x01");
+  send(stranger.get(), words.data(), words.size(), MSG_NOSIGNAL);
+  CHECK(is_closed_by_other_end(stranger));
+}
+
+TEST_CASE("a listener that never answers is given up and dialled again") {
+  const auto mute = wire::listen_on({"127.0.0.1"});
+  test_node edge(role::worker, {"127.0.0.1", wire::port_of(mute[0])});
+  require_mention(edge.dials.take(), "does not answer");
+  require_mention(edge.dials.take(), "does not answer");
+}
+
+TEST_CASE("only loopback addresses count as loopback") {
+  for (const char* host : {"127.0.0.1", "127.8.8.8", "::1", "localhost"})
+    CHECK(wire::is_loopback({host, 1}));
+  for (const char* host : {"0.0.0.0", "::", "0"})
+    CHECK(!wire::is_loopback({host, 1}));
+}
+
+} // namespace starling::test

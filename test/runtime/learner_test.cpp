@@ -1,0 +1,170 @@
+#include <torch/nn/modules/activation.h>
+#include <torch/nn/modules/batchnorm.h>
+#include <torch/nn/modules/container/sequential.h>
+#include <torch/nn/modules/conv.h>
+#include <torch/nn/modules/linear.h>
+#include <torch/nn/modules/pooling.h>
+#include <torch/nn/utils/clip_grad.h>
+#include <torch/optim/adamw.h>
+#include <torch/optim/sgd.h>
+
+#include <starling/runtime/actor_system.hpp>
+#include <starling/runtime/monitor.hpp>
+#include <starling/runtime/node.hpp>
+#include <starling/test/support/catch.hpp>
+#include <starling/test/support/fixture.hpp>
+
+namespace starling::test {
+namespace {
+
+namespace nn = torch::nn;
+using strings = std::vector<std::string>;
+
+constexpr int steps = 20;
+
+plan plan_with(const strings& assignments) {
+  config::document file("[[node]]\nname = 'all'\nservers = 1\nworkers = 1\ndevice = 'cpu'",
+                        "test.toml");
+  file.set("run.steps=" + std::to_string(steps));
+  for (const auto& assignment : assignments)
+    file.set(assignment);
+  return make_plan(std::move(file));
+}
+
+/// Through real actors and trainer threads.
+weights train(const plan& run) {
+  const auto reports =
+      std::make_shared<monitor>(monitor::settings{.clock = [] { return duration{}; }});
+  own_actor_system system;
+  const node all(system.get(), run, {.hosted = run.cluster.nodes}, reports);
+  while (const auto item = reports->next(std::chrono::minutes(2))) {
+    if (const auto* result = std::get_if<server_result>(&*item)) {
+      REQUIRE(result->end.reason.empty());
+      return result->final_model;
+    }
+  }
+  throw std::runtime_error("the run hung");
+}
+
+floats flattened(const std::vector<at::Tensor>& parts) {
+  floats values;
+  for (const auto& part : parts)
+    std::copy_n(part.const_data_ptr<float>(), part.numel(), std::back_inserter(values));
+  return values;
+}
+
+/// The loop that anyone would write, from the plan's first weights and on its batches.
+/// `parameters` are the model's, in the plan's order.
+void train_plainly(const plan& run, nn::Sequential& model,
+                   const std::vector<at::Tensor>& parameters, torch::optim::Optimizer& optimizer) {
+  const auto start = make_learner(run.task)->initial_weights().parameters;
+  for (const float* next = start.data(); const auto& parameter : parameters) {
+    std::copy_n(next, parameter.numel(), parameter.mutable_data_ptr<float>());
+    next += parameter.numel();
+  }
+  const auto inputs = torch::empty({64, 1, 28, 28});
+  const auto labels = torch::empty({64});
+  for (int step = 0; step < steps; ++step) {
+    run.task.data->gather(run.task.data->train, shards(60'000, 1, 64, 1).batch(0, step),
+                          inputs.mutable_data_ptr<float>(), labels.mutable_data_ptr<float>());
+    optimizer.zero_grad();
+    torch::cross_entropy_loss(model->forward(inputs), labels.to(at::kLong)).backward();
+    if (const auto clip = run.cluster.optimizer.clip)
+      nn::utils::clip_grad_norm_(parameters, *clip);
+    optimizer.step();
+  }
+}
+
+} // namespace
+
+TEST_CASE("one worker trains an MLP as a plain LibTorch loop does") {
+  const auto run =
+      plan_with({GENERATE("protocol.kind=sync", "protocol.kind=async"),
+                 "optimizer={lr=0.05, momentum=0.9, nesterov=true, weight_decay=0.01, clip=1}"});
+  nn::Sequential model(nn::Flatten(), nn::Linear(784, 256), nn::ReLU(), nn::Linear(256, 128),
+                       nn::ReLU(), nn::Linear(128, 10));
+  torch::optim::SGD sgd(
+      model->parameters(),
+      torch::optim::SGDOptions(0.05).momentum(0.9).nesterov(true).weight_decay(0.01));
+  train_plainly(run, model, model->parameters(), sgd);
+  require_near(values_of(train(run).parameters), flattened(model->parameters()), 1e-5);
+}
+
+TEST_CASE("one worker trains the CNN as a plain LibTorch loop does, statistics included") {
+  // A large eps keeps AdamW from magnifying the rounding of gradients that are nearly zero.
+  const auto run = plan_with({"model.kind=cnn", "optimizer={kind='adamw', eps=1e-3}"});
+  nn::Conv2d first(nn::Conv2dOptions(1, 16, 3).padding(1).bias(false));
+  nn::Conv2d second(nn::Conv2dOptions(16, 32, 3).padding(1).bias(false));
+  nn::BatchNorm2d first_norm(16);
+  nn::BatchNorm2d second_norm(32);
+  nn::Linear head(32 * 7 * 7, 10);
+  nn::Sequential model(first, first_norm, nn::ReLU(), nn::MaxPool2d(2), second, second_norm,
+                       nn::ReLU(), nn::MaxPool2d(2), nn::Flatten(), head);
+  const std::vector parameters{first->weight,    second->weight,      first_norm->weight,
+                               first_norm->bias, second_norm->weight, second_norm->bias,
+                               head->weight,     head->bias};
+  torch::optim::AdamW adamw(parameters, torch::optim::AdamWOptions(0.001).eps(1e-3));
+  train_plainly(run, model, parameters, adamw);
+  const auto trained = train(run);
+  require_near(values_of(trained.parameters), flattened(parameters), 1e-4);
+  require_near(values_of(trained.buffers.reals),
+               flattened({first_norm->running_mean, first_norm->running_var,
+                          second_norm->running_mean, second_norm->running_var}),
+               1e-4);
+  CHECK(trained.buffers.integers.data<int64_t>()[1] == steps);
+}
+
+TEST_CASE("first weights come from the seed alone, within PyTorch's bounds") {
+  const auto draw = [](const char* seed) {
+    const auto run =
+        plan_with({"model.kind=linear", "data={kind='regression', features=400}", seed});
+    return values_of(make_learner(run.task)->initial_weights().parameters);
+  };
+  const auto values = draw("run.seed=1");
+  torch::manual_seed(5);
+  CHECK(draw("run.seed=1") == values);
+  CHECK(draw("run.seed=2") != values);
+  const auto [low, high] = std::ranges::minmax(values);
+  CHECK((low >= -0.05F && low < -0.048F && high > 0.048F && high <= 0.05F));
+}
+
+TEST_CASE("epochs become steps") {
+  const auto steps_of = [](strings assignments) {
+    assignments.insert(assignments.begin(), {"run.steps=", "run.epochs=5", "node.0.workers=4",
+                                             "data={kind='regression', rows=6000, features=1}"});
+    return plan_with(assignments).training.steps;
+  };
+  CHECK(steps_of({}) == 5 * 4 * 23);
+  CHECK(steps_of({"staleness.softsync=2"}) == 5 * 2 * 23);
+  CHECK(steps_of({"protocol.kind=sync"}) == 5 * 23);
+  CHECK(steps_of({"protocol.kind=sync", "aggregation.quorum=3"}) == 153);
+  CHECK(steps_of({"data.rows=5"}) == 5 * 4);
+}
+
+TEST_CASE("a plan that does not fit its data or this machine is refused") {
+  const auto error_of = [](const strings& assignments) {
+    return message_of<config::error>([&] { plan_with(assignments); });
+  };
+  require_mention(error_of({"data={kind='regression', rows=3}", "node.0.workers=4"}),
+                  "cannot share");
+  require_mention(error_of({"data.kind=regression", "model.kind=cnn"}), "needs images");
+  require_mention(error_of({"data={kind='idx', path='/nowhere'}"}), "no such folder");
+  require_mention(error_of({"model={kind='synthetic', parameters=1e12}"}), "smaller model");
+  require_mention(
+      error_of({"data.kind=regression", "optimizer={schedule='step', milestones=[21]}"}),
+      "ends at step 20");
+}
+
+TEST_CASE("on a GPU the model stays there, and training agrees with the CPU", "[cuda]") {
+  if (!has_gpu())
+    return;
+  strings assignments{"data.kind=regression", "protocol.kind=sync", "node.0.workers=2",
+                      "optimizer={lr=1e-4, momentum=0.9, clip=100}"};
+  const auto on_cpu = train(plan_with(assignments));
+  assignments.emplace_back("node.0.device=cuda");
+  const auto on_gpu = train(plan_with(assignments));
+  CHECK(on_gpu.parameters.where().is_cuda());
+  require_near(values_of(on_gpu.parameters), values_of(on_cpu.parameters), 1e-4);
+}
+
+} // namespace starling::test

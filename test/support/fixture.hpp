@@ -1,0 +1,104 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include <caf/actor_system.hpp>
+#include <caf/actor_system_config.hpp>
+#include <caf/send.hpp>
+
+#include <starling/actors/interfaces.hpp>
+#include <starling/actors/link.hpp>
+
+namespace starling::test {
+
+using floats = std::vector<float>;
+
+inline tensor tensor_of(const floats& values) {
+  return tensor::of(values);
+}
+
+inline floats values_of(const tensor& values) {
+  const auto host = values.to({});
+  return {host.values().begin(), host.values().end()};
+}
+
+/// The settings that a cluster file gives, with `--set` assignments.
+struct settings {
+  config::cluster cluster;
+  pipeline::settings training;
+
+  explicit settings(int workers, const std::vector<std::string>& assignments = {});
+};
+
+/// An actor system in which nothing runs, and no time passes, until the test says so.
+class virtual_system {
+public:
+  virtual_system();
+  virtual_system(const virtual_system&) = delete;
+  virtual_system& operator=(const virtual_system&) = delete;
+  ~virtual_system();
+
+  caf::actor_system& get() { return system_; }
+
+  /// Lets the actors run until all are idle.
+  void settle();
+  /// Fires the timers of the next `time` in order, settling after each.
+  void pass(duration time);
+
+  /// Gives an actor its first tick. It is killed with this object.
+  template <class Handle>
+  Handle start(Handle actor) {
+    actors_.push_back(caf::actor_cast<caf::actor>(actor));
+    caf::anon_send(actor, tick{});
+    return actor;
+  }
+
+private:
+  struct testing_config : caf::actor_system_config {
+    testing_config();
+  };
+
+  testing_config config_;
+  caf::actor_system system_;
+  std::vector<caf::actor> actors_;
+};
+
+/// Stands in for everything around an actor, and remembers what it was told.
+struct recorder : link, observer, trainer {
+  std::vector<packet> sent;
+  std::vector<event> events;
+  std::vector<update_record> updates;
+  std::vector<assignment> assignments;
+  std::optional<server_result> result;
+  std::map<int, ending> worker_endings;
+  weights snapshot;
+
+  void carry(packet message) override { sent.push_back(std::move(message)); }
+  void assign(assignment work) override { assignments.push_back(std::move(work)); }
+  void happened(event news) override { events.push_back(std::move(news)); }
+  void server_ended(server_result last) override { result = std::move(last); }
+  void worker_ended(member worker, ending end) override { worker_endings[worker.rank] = end; }
+
+  void stepped(const update_record& update, duration /*time*/, const weights& model) override {
+    updates.push_back(update);
+    snapshot = model;
+  }
+
+  /// Removes and returns the messages of a type that were sent so far.
+  template <class Message>
+  std::vector<Message> take() {
+    std::vector<Message> found;
+    std::erase_if(sent, [&](const packet& message) {
+      if (const auto* typed = std::get_if<Message>(&message))
+        found.push_back(*typed);
+      return std::holds_alternative<Message>(message);
+    });
+    return found;
+  }
+
+  /// Such as "joined worker-0, started server-0".
+  std::string take_events();
+};
+
+} // namespace starling::test

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <bit>
+#include <limits>
+#include <vector>
+
+#include <starling/actors/serialization.hpp>
+
+namespace starling::test {
+
+/// One message of each type, with no field at its default and `loss` as the push's loss. The
+/// tensors hold every kind of awkward value.
+inline std::vector<packet> one_of_each_message(double loss = 0.5) {
+  using limits = std::numeric_limits<float>;
+  const auto awkward = tensor::of(
+      std::vector{limits::quiet_NaN(), std::bit_cast<float>(0xFFA00001U), limits::infinity(),
+                  -limits::infinity(), limits::denorm_min(), 1e-40F, -0.0F, limits::max(), 1.5F});
+  auto integers = tensor::uninitialized(1, {}, dtype::int64);
+  *integers.mutable_data<int64_t>() = std::numeric_limits<int64_t>::min() + 1;
+  const buffer_set buffers{.reals = awkward, .integers = integers};
+  const envelope head{member::worker(7), member::server(1), 0xFEDCBA9876543210U, 12345};
+  return {model{head, 3, 4, {awkward, buffers}},
+          push{head, 9, 3, 4, awkward, buffers, 64, {loss}},
+          verdict{head, 3, outcome::non_finite, 5},
+          pull{head, 3, true},
+          heartbeat{head},
+          stop{head, run_status::failed, std::string("a\0\xff", 3)},
+          leave{head, "why"}};
+}
+
+inline std::vector<char> encoded(const packet& message) {
+  std::vector<char> bytes;
+  encode(message, bytes);
+  return bytes;
+}
+
+} // namespace starling::test

@@ -1,0 +1,100 @@
+#include <spdlog/spdlog.h>
+
+#include <starling/actors/liveness/roster.hpp>
+#include <starling/actors/serialization.hpp>
+#include <starling/kernels/cpu/backend.hpp>
+#include <starling/tools/cli/commands.hpp>
+#include <starling/tools/cli/console.hpp>
+
+namespace starling::cli {
+namespace {
+
+void print_row(std::string_view title, std::string_view text) {
+  fmt::print("{:<11}{}\n", title, text);
+}
+
+/// "kind = "sgd", lr = 0.1, …".
+std::string keys_under(const plan& run, const std::string& table) {
+  std::vector<std::string> keys;
+  for (const auto& setting : run.file.in_force())
+    if (setting.path.starts_with(table + "."))
+      keys.push_back(setting.path.substr(table.size() + 1) + " = " + setting.text);
+  return fmt::to_string(fmt::join(keys, ", "));
+}
+
+std::string describe_data(const dataset& data) {
+  auto text = fmt::format("{} training and {} test examples of {}", grouped(data.train.size()),
+                          grouped(data.test.size()), fmt::join(data.shape, " x "));
+  if (data.scale)
+    text += fmt::format(" in {} classes, scaled as (x/255 - {:.4f})/{:.4f}", data.classes,
+                        data.scale->mean, data.scale->deviation);
+  return text;
+}
+
+std::string describe_node(const config::node& spec) {
+  std::vector<std::string> parts;
+  if (spec.servers.count > 0)
+    parts.push_back(to_string(member::server(spec.servers.first)));
+  if (spec.workers.count > 0)
+    parts.push_back(to_string(member::worker(spec.workers.first)));
+  if (spec.workers.count > 1)
+    parts.back() += " to " + to_string(member::worker(spec.workers.end() - 1));
+  if (spec.reach_at)
+    parts.push_back("at " + to_string(*spec.reach_at));
+  return fmt::format("{}: {}", spec.name, fmt::join(parts, ", "));
+}
+
+void print_nodes(const std::vector<config::node>& nodes) {
+  constexpr size_t shown_max = 32;
+  for (size_t index = 0; index < std::min(nodes.size(), shown_max); ++index)
+    print_row(index == 0 ? "nodes" : "", describe_node(nodes[index]));
+  if (nodes.size() > shown_max)
+    print_row("", fmt::format("and {} more", nodes.size() - shown_max));
+}
+
+void print_protocol(const plan& run) {
+  const int workers = run.cluster.workers();
+  const auto rule = run.training.make_rule();
+  const int gradients = rule->gradients_per_update(workers);
+  print_row("protocol", rule->runs_in_rounds()
+                            ? fmt::format("sync, with a quorum of {} of {}", gradients, workers)
+                            : "async, " + keys_under(run, "staleness"));
+  print_row("steps", fmt::format("{}, each from {} gradient{}; measured every {}",
+                                 grouped(run.training.steps), gradients, gradients == 1 ? "" : "s",
+                                 grouped(run.eval_every)));
+  const auto tensor_bytes = sizes_of(run.tensors).bytes();
+  const auto per_step = [&](size_t bytes) {
+    return in_bytes(static_cast<double>(bytes) * (rule->runs_in_rounds() ? workers : gradients));
+  };
+  print_row("per step",
+            fmt::format("{} up, {} down", per_step(encoded_size(push{}) + tensor_bytes),
+                        per_step(encoded_size(model{}) + encoded_size(verdict{}) + tensor_bytes)));
+  const roster seats(workers, run.cluster.protocol.min_workers, pace::of(run.cluster.network));
+  print_row("tolerates",
+            fmt::format("the loss of {} of {} workers, once {} have joined; not of the "
+                        "server, and no lies",
+                        workers - seats.needed(true), workers, seats.needed(false)));
+}
+
+} // namespace
+
+int check_command(const options& given) {
+  const auto run = load_plan(given);
+  const auto sizes = sizes_of(run.tensors);
+  print_row("model", fmt::format("{}: {} parameters, {}", keys_under(run, "model"),
+                                 grouped(static_cast<int64_t>(sizes.parameters)),
+                                 in_bytes(static_cast<double>(sizes.bytes()))));
+  if (run.task.data)
+    print_row("data", describe_data(*run.task.data));
+  print_row("optimizer", keys_under(run, "optimizer"));
+  print_protocol(run);
+  print_nodes(run.cluster.nodes);
+  print_row("kernels", fmt::format("{} on this CPU", kernels::cpu::instruction_set()));
+  print_row("results", run.cluster.run.out.string());
+  // `run` uses no address, so this is no reason to refuse the file.
+  if (const auto objection = objection_to_listening(run, run.server_node()))
+    spdlog::warn("`starling node` would refuse {}", objection->what());
+  return exit_finished;
+}
+
+} // namespace starling::cli

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <starling/runtime/plan.hpp>
+
+namespace starling::cli {
+
+enum exit_code : uint8_t {
+  exit_finished = 0,
+  exit_failed = 1,
+  exit_usage = 2,
+  exit_interrupted = 130
+};
+
+struct options {
+  std::string file;
+  std::vector<std::string> assignments; ///< Of --set.
+  std::optional<std::string> out;
+  bool quiet = false;
+  bool overwrite = false;
+  bool processes = false;
+  std::optional<std::string> name;
+  /// Set for a child of `run --processes`: the loopback port of the server. See supervisor.hpp.
+  std::optional<uint16_t> supervised_port;
+};
+
+plan load_plan(const options& given);
+
+int check_command(const options& given);
+int run_command(const options& given);
+int node_command(const options& given);
+
+/// Why the node may not listen where its table says, if so.
+std::optional<config::error> objection_to_listening(const plan& run, const config::node& spec);
+
+} // namespace starling::cli

@@ -1,0 +1,147 @@
+#include <cmath>
+#include <cstdio>
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <spdlog/sinks/basic_file_sink.h>
+#include <spdlog/sinks/stdout_sinks.h>
+#include <spdlog/spdlog.h>
+
+#include <starling/tools/cli/console.hpp>
+
+namespace starling::cli {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::string_view clear_line = "\r\033[K";
+
+bool is_terminal() {
+  return isatty(STDERR_FILENO) == 1;
+}
+
+/// Unlike fmt::print, it does not throw if the reader has gone.
+void put(std::FILE* stream, std::string_view text) {
+  (void)std::fwrite(text.data(), 1, text.size(), stream);
+  (void)std::fflush(stream);
+}
+
+size_t terminal_columns() {
+  winsize size{};
+  return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
+std::string in_clock_time(double seconds) {
+  const auto whole = std::llround(seconds);
+  return whole < 3600 ? fmt::format("{}:{:02}", whole / 60, whole % 60)
+                      : fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
+}
+
+std::string rate_of(int64_t examples, duration time) {
+  const double seconds = std::max(seconds_in(time), 1e-6);
+  return grouped(std::llround(static_cast<double>(examples) / seconds)) + " examples/s";
+}
+
+std::string pushes_of(const server_result& result) {
+  staleness_statistics staleness;
+  std::map<outcome, int64_t> rejected;
+  for (const auto& record : result.records) {
+    staleness.merge(record.staleness);
+    for (const auto& [reason, count] : record.rejected)
+      rejected[reason] += count;
+  }
+  std::string text;
+  if (const auto summary = staleness.summarise({}))
+    text += fmt::format("  staleness      mean {:.2f}, max {}\n", summary->mean, summary->max);
+  for (const auto& [reason, count] : rejected)
+    text += fmt::format("  rejected       {} {}\n", grouped(count), name_of(reason));
+  return text;
+}
+
+} // namespace
+
+void start_logging(bool quiet) {
+  const auto screen = std::make_shared<spdlog::sinks::stderr_sink_mt>();
+  screen->set_pattern(fmt::format("{}%l: %v", is_terminal() ? clear_line : ""));
+  screen->set_level(quiet ? spdlog::level::warn : spdlog::level::info);
+  spdlog::set_default_logger(std::make_shared<spdlog::logger>("", screen));
+  spdlog::set_level(spdlog::level::debug);
+  spdlog::flush_on(spdlog::level::debug);
+}
+
+void copy_log_to(const std::filesystem::path& file) {
+  const auto sink = std::make_shared<spdlog::sinks::basic_file_sink_mt>(file.string());
+  sink->set_pattern("%Y-%m-%d %T.%e %l: %v");
+  spdlog::default_logger()->sinks().push_back(sink);
+}
+
+std::string grouped(int64_t number) {
+  return fmt::to_string(fmt::group_digits(number));
+}
+
+std::string in_bytes(double count) {
+  for (const auto& [unit, size] : {std::pair{"TB", 1e12}, {"GB", 1e9}, {"MB", 1e6}, {"kB", 1e3}})
+    if (count >= size)
+      return fmt::format("{:.1f} {}", count / size, unit);
+  return fmt::format("{:.0f} B", count);
+}
+
+progress_display::progress_display(int64_t steps, bool quiet)
+    : steps_(steps), quiet_(quiet), on_terminal_(is_terminal()) {}
+
+void progress_display::measured(const measurement& point) {
+  if (point.score)
+    score_ = point.score;
+  if (!on_terminal_)
+    show(point);
+}
+
+void progress_display::refresh(const measurement& latest) {
+  if (std::chrono::steady_clock::now() - shown_at_ > (on_terminal_ ? 100ms : 30s))
+    show(latest);
+}
+
+void progress_display::show(const measurement& point) {
+  if (quiet_ || point.step == 0)
+    return;
+  shown_at_ = std::chrono::steady_clock::now();
+  auto line = fmt::format("step {}/{}", point.step, steps_);
+  if (!std::isnan(point.train_loss))
+    line += fmt::format("  loss {:#.4g}", point.train_loss);
+  if (score_ && score_->accuracy)
+    line += fmt::format("  accuracy {:.1f}%", 100 * *score_->accuracy);
+  const double share_left =
+      static_cast<double>(steps_ - point.step) / static_cast<double>(point.step);
+  line += fmt::format("  {}  {} left", rate_of(point.examples, point.time),
+                      in_clock_time(seconds_in(point.time) * share_left));
+  // A line that wraps cannot be redrawn.
+  put(stderr, on_terminal_ ? fmt::format("{}{:.{}}", clear_line, line, terminal_columns() - 1)
+                           : line + "\n");
+}
+
+void progress_display::finish(const run_summary& summary, const std::filesystem::path& folder) {
+  if (quiet_)
+    return;
+  if (on_terminal_)
+    put(stderr, clear_line);
+  const auto& [result, last, model_sha256] = summary;
+  if (result.steps == 0)
+    return;
+  auto text = fmt::format("{} after {} of {} steps in {:.1f} s, at {}\n",
+                          name_of(result.end.status), grouped(result.steps), grouped(steps_),
+                          seconds_in(result.time), rate_of(result.examples, result.time));
+  if (last.score && last.score->accuracy)
+    text += fmt::format("  test accuracy  {:.2f}%\n", 100 * *last.score->accuracy);
+  if (last.score)
+    text += fmt::format("  loss           {:#.4g} train, {:#.4g} test\n", last.train_loss,
+                        last.score->loss);
+  text += pushes_of(result);
+  text += fmt::format("  sent           {} up, {} down\n",
+                      in_bytes(static_cast<double>(result.bytes_up)),
+                      in_bytes(static_cast<double>(result.bytes_down)));
+  text += fmt::format("  results        {}\n", folder.string());
+  put(stdout, text);
+}
+
+} // namespace starling::cli

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <filesystem>
+
+#include <starling/runtime/output/summary.hpp>
+
+// What a person sees: logs and progress on stderr, results on stdout.
+
+namespace starling::cli {
+
+void start_logging(bool quiet);
+/// From now on, the log also goes to `file`, however quiet the screen is.
+void copy_log_to(const std::filesystem::path& file);
+
+/// "1,234,567".
+std::string grouped(int64_t number);
+/// "940.6 kB".
+std::string in_bytes(double count);
+
+/// One line that is redrawn on a terminal. Elsewhere, a plain line for each measurement, and one
+/// every half minute between them.
+class progress_display {
+public:
+  progress_display(int64_t steps, bool quiet);
+
+  void measured(const measurement& point);
+  void refresh(const measurement& latest);
+  void finish(const run_summary& summary, const std::filesystem::path& folder);
+
+private:
+  void show(const measurement& point);
+
+  int64_t steps_;
+  bool quiet_;
+  bool on_terminal_;
+  std::optional<test_score> score_;
+  std::chrono::steady_clock::time_point shown_at_ = std::chrono::steady_clock::now();
+};
+
+} // namespace starling::cli

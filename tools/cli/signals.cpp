@@ -1,0 +1,55 @@
+#include <atomic>
+#include <csignal>
+#include <thread>
+
+#include <starling/tools/cli/commands.hpp>
+#include <starling/tools/cli/signals.hpp>
+
+namespace starling::cli {
+namespace {
+
+std::atomic<bool> interrupted = false;
+
+bool is_ignored(int number) {
+  struct sigaction action{};
+  sigaction(number, nullptr, &action);
+  return action.sa_handler == SIG_IGN;
+}
+
+} // namespace
+
+void catch_signals(bool supervised) {
+  (void)std::signal(SIGPIPE, SIG_IGN); // `starling run … | head` must still save its model.
+  sigset_t caught;
+  sigemptyset(&caught);
+  sigaddset(&caught, SIGTERM);
+  if (!supervised) { // A child inherits these two as blocked, and so never sees them.
+    sigaddset(&caught, SIGINT);
+    if (!is_ignored(SIGHUP)) // As under nohup.
+      sigaddset(&caught, SIGHUP);
+  }
+  pthread_sigmask(SIG_BLOCK, &caught, nullptr);
+  std::thread([caught] {
+    int number = 0;
+    sigwait(&caught, &number);
+    interrupted = true;
+    // Launchers often send one signal twice, to the process and to its group.
+    const auto patience_ends = std::chrono::steady_clock::now() + std::chrono::seconds(2);
+    while (sigwait(&caught, &number) == 0)
+      if (std::chrono::steady_clock::now() > patience_ends)
+        std::_Exit(exit_interrupted);
+  }).detach();
+}
+
+bool is_interrupted() {
+  return interrupted;
+}
+
+void exit_within(duration limit, int code) {
+  std::thread([=] {
+    std::this_thread::sleep_for(limit);
+    std::_Exit(code);
+  }).detach();
+}
+
+} // namespace starling::cli
