@@ -29,6 +29,7 @@ format:
 bench: build/bin/starling
 	build/bin/starling bench updates
 	"$$(cat build/python)" tools/bench/wire_against_gloo.py build/bin/starling
+	"$$(cat build/python)" tools/bench/memory.py build/bin/starling
 
 clean:
 	rm -rf build

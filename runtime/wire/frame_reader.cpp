@@ -28,8 +28,8 @@ std::optional<frame_reader::item> frame_reader::read(std::span<const char>& byte
     }
     const auto piece = take(bytes, frame_bytes_left_);
     frame_bytes_left_ -= piece.size();
-    if (kind_ == frame_kind::chunk)
-      std::ranges::copy(piece, take(unfilled_.front(), piece.size()).begin());
+    if (kind_ == frame_kind::chunk) // Not ranges::copy, which GCC 12 does byte by byte.
+      std::memcpy(take(unfilled_.front(), piece.size()).data(), piece.data(), piece.size());
     else
       payload_.insert(payload_.end(), piece.begin(), piece.end());
     if (frame_bytes_left_ == 0)

@@ -20,12 +20,10 @@ namespace {
 namespace nn = torch::nn;
 using strings = std::vector<std::string>;
 
-constexpr int steps = 20;
-
 plan plan_with(const strings& assignments) {
   config::document file("[[node]]\nname = 'all'\nservers = 1\nworkers = 1\ndevice = 'cpu'",
                         "test.toml");
-  file.set("run.steps=" + std::to_string(steps));
+  file.set("run.steps=20");
   for (const auto& assignment : assignments)
     file.set(assignment);
   return make_plan(std::move(file));
@@ -64,7 +62,7 @@ void train_plainly(const plan& run, nn::Sequential& model,
   }
   const auto inputs = torch::empty({64, 1, 28, 28});
   const auto labels = torch::empty({64});
-  for (int step = 0; step < steps; ++step) {
+  for (int step = 0; step < run.training.steps; ++step) {
     run.task.data->gather(run.task.data->train, shards(60'000, 1, 64, 1).batch(0, step),
                           inputs.mutable_data_ptr<float>(), labels.mutable_data_ptr<float>());
     optimizer.zero_grad();
@@ -91,8 +89,8 @@ TEST_CASE("one worker trains an MLP as a plain LibTorch loop does") {
 }
 
 TEST_CASE("one worker trains the CNN as a plain LibTorch loop does, statistics included") {
-  // A large eps keeps AdamW from magnifying the rounding of gradients that are nearly zero.
-  const auto run = plan_with({"model.kind=cnn", "optimizer={kind='adamw', eps=1e-3}"});
+  // A few steps only: one rounding that flips a ReLU or a pooling choice soon spreads.
+  const auto run = plan_with({"model.kind=cnn", "run.steps=4"});
   nn::Conv2d first(nn::Conv2dOptions(1, 16, 3).padding(1).bias(false));
   nn::Conv2d second(nn::Conv2dOptions(16, 32, 3).padding(1).bias(false));
   nn::BatchNorm2d first_norm(16);
@@ -103,15 +101,23 @@ TEST_CASE("one worker trains the CNN as a plain LibTorch loop does, statistics i
   const std::vector parameters{first->weight,    second->weight,      first_norm->weight,
                                first_norm->bias, second_norm->weight, second_norm->bias,
                                head->weight,     head->bias};
-  torch::optim::AdamW adamw(parameters, torch::optim::AdamWOptions(0.001).eps(1e-3));
-  train_plainly(run, model, parameters, adamw);
+  torch::optim::SGD sgd(parameters, 0.01);
+  train_plainly(run, model, parameters, sgd);
   const auto trained = train(run);
-  require_near(values_of(trained.parameters), flattened(parameters), 1e-4);
+  require_near(values_of(trained.parameters), flattened(parameters), 1e-5);
   require_near(values_of(trained.buffers.reals),
                flattened({first_norm->running_mean, first_norm->running_var,
                           second_norm->running_mean, second_norm->running_var}),
-               1e-4);
-  CHECK(trained.buffers.integers.data<int64_t>()[1] == steps);
+               1e-5);
+  CHECK(trained.buffers.integers.data<int64_t>()[1] == 4);
+}
+
+TEST_CASE("one worker with AdamW trains as a plain LibTorch loop does") {
+  const auto run = plan_with({"model.kind=linear", "optimizer.kind=adamw"});
+  nn::Sequential model(nn::Flatten(), nn::Linear(784, 10));
+  torch::optim::AdamW adamw(model->parameters());
+  train_plainly(run, model, model->parameters(), adamw);
+  require_near(values_of(train(run).parameters), flattened(model->parameters()), 1e-5);
 }
 
 TEST_CASE("first weights come from the seed alone, within PyTorch's bounds") {
