@@ -5,11 +5,11 @@
 namespace starling {
 namespace {
 
-template <class... Accepted>
-void send_if_accepted(const actor_for<Accepted...>& receiver, packet& message) {
+template <class... Signatures>
+void send_if_accepted(const caf::typed_actor<Signatures...>& receiver, packet& message) {
   std::visit(
       [&]<class Message>(Message& typed) {
-        if constexpr ((std::is_same_v<Message, Accepted> || ...))
+        if constexpr ((std::is_same_v<caf::reacts_to<Message>, Signatures> || ...))
           caf::anon_send(receiver, std::move(typed));
       },
       message);

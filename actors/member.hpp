@@ -13,8 +13,8 @@ struct member {
   role kind = role::server;
   int32_t rank = 0;
 
-  static member server(int rank) { return {.kind = role::server, .rank = rank}; }
-  static member worker(int rank) { return {.kind = role::worker, .rank = rank}; }
+  static constexpr member server(int rank) { return {.kind = role::server, .rank = rank}; }
+  static constexpr member worker(int rank) { return {.kind = role::worker, .rank = rank}; }
 
   auto operator<=>(const member&) const = default;
 };

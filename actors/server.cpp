@@ -24,6 +24,7 @@ public:
         sent_seq_(static_cast<size_t>(setup.training.workers)),
         pipeline_(std::move(setup.training), std::move(setup.start)) {}
 
+protected:
   behavior_type make_behavior() override {
     return {
         [this](const pull& message) { handle(message); },

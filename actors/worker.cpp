@@ -29,6 +29,7 @@ public:
         filter_(setup.filter),
         beat_(setup.beat) {}
 
+protected:
   behavior_type make_behavior() override {
     return {
         [this](model& message) { handle(message); },

@@ -78,13 +78,14 @@ idx_array read_idx(const fs::path& file, int dimensions_min, int dimensions_max)
   if (magic[2] != unsigned_byte_type)
     refuse(file,
            fmt::format("its values are of type {:#04x}; save them as unsigned bytes", magic[2]));
-  if (magic[3] < dimensions_min || magic[3] > dimensions_max)
+  const int dimensions = magic[3];
+  if (dimensions < dimensions_min || dimensions > dimensions_max)
     refuse(file, fmt::format("it has {} dimensions, where labels have 1 and images 2 to 4; check "
                              "that the files are not mixed up",
-                             magic[3]));
+                             dimensions));
   idx_array array;
   double count = 1;
-  while (array.shape.size() < magic[3]) {
+  while (std::ssize(array.shape) < dimensions) {
     int64_t extent = 0;
     for (const uint8_t digit : in.read(4))
       extent = extent * 256 + digit;

@@ -28,7 +28,7 @@ Layer drawn(Layer layer, random_stream& draws) {
 /// Linear layers with ReLU between them. With no hidden layer, it is the model `linear`.
 class perceptron : public network {
 public:
-  perceptron(int64_t width, std::vector<int64_t> next_widths, random_stream& draws) {
+  perceptron(int64_t width, const std::vector<int64_t>& next_widths, random_stream& draws) {
     nn::ModuleList list;
     for (const int64_t next : next_widths)
       list->push_back(

@@ -36,7 +36,7 @@ std::string_view value_in(const fact_index& index, std::string_view name) {
 
 } // namespace
 
-std::vector<char> encode_hello(hello greeting) {
+std::vector<char> encode_hello(const hello& greeting) {
   std::vector<char> bytes;
   auto mark = magic;
   (void)caf::binary_serializer(no_context, bytes)(mark, greeting.version, greeting.node,

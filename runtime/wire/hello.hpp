@@ -25,7 +25,7 @@ struct hello {
   std::vector<fact> facts;
 };
 
-std::vector<char> encode_hello(hello greeting);
+std::vector<char> encode_hello(const hello& greeting);
 
 /// Of a hello in another version of the protocol, only that is read. Throws `protocol_error`.
 hello decode_hello(std::span<const char> bytes);

@@ -16,8 +16,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-const envelope up{member::worker(0), member::server(0)};
-const envelope down{member::server(0), member::worker(0)};
+constexpr envelope up{member::worker(0), member::server(0)};
+constexpr envelope down{member::server(0), member::worker(0)};
 
 /// What the I/O thread hands over, for the test to wait on.
 template <class T>

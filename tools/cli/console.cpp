@@ -120,7 +120,7 @@ void progress_display::show(const measurement& point) {
                            : line + "\n");
 }
 
-void progress_display::finish(const run_summary& summary, const std::filesystem::path& folder) {
+void progress_display::finish(const run_summary& summary, const std::filesystem::path& folder) const {
   if (quiet_)
     return;
   if (on_terminal_)

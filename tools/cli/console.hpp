@@ -25,7 +25,7 @@ public:
 
   void measured(const measurement& point);
   void refresh(const measurement& latest);
-  void finish(const run_summary& summary, const std::filesystem::path& folder);
+  void finish(const run_summary& summary, const std::filesystem::path& folder) const;
 
 private:
   void show(const measurement& point);
