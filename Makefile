@@ -3,8 +3,9 @@
 
 PYTHON ?= $(shell cat build/python 2>/dev/null)
 CMAKE_FLAGS ?=
+SEEDS ?= 2000
 
-.PHONY: demo build test lint format bench clean FORCE
+.PHONY: demo build test scenarios lint format bench clean FORCE
 .NOTPARALLEL:
 
 demo: build/bin/starling
@@ -16,6 +17,9 @@ build:
 
 test: build
 	ctest --test-dir build --output-on-failure
+
+scenarios: build
+	STARLING_SEEDS=$(SEEDS) build/bin/runtime_test '[scenarios]'
 
 lint:
 	@tools/setup --python "$(PYTHON)" build test lint
@@ -30,10 +34,11 @@ bench: build/bin/starling
 	build/bin/starling bench updates
 	"$$(cat build/python)" tools/bench/wire_against_gloo.py build/bin/starling
 	"$$(cat build/python)" tools/bench/memory.py build/bin/starling
+	"$$(cat build/python)" tools/bench/simulator.py build/bin/starling
 
 clean:
 	rm -rf build
 
 build/bin/starling: FORCE
 	@tools/setup --python "$(PYTHON)" build
-	@tools/build --target starling $(if $(wildcard build/CMakeCache.txt),,-DSTARLING_TESTS=OFF) $(CMAKE_FLAGS)
+	@tools/build --target starling $(CMAKE_FLAGS)

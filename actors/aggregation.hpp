@@ -22,6 +22,9 @@ struct aggregate {
   buffer_set buffers;
 };
 
+/// The running buffers after an update whose batches had those of `batch`.
+buffer_set updated(const buffer_set& running, const buffer_set& batch);
+
 /// Sums in the order given. Real buffers are averaged; integer ones are those of the first row.
 aggregate mean_of(std::span<const admitted_row> rows);
 

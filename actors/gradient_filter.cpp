@@ -12,7 +12,8 @@ tensor gradient_filter::apply(const tensor& gradient) {
     return gradient;
   std::vector<kernels::term> terms{{.factor = share, .values = gradient}};
   if (!momentum_.empty())
-    terms.push_back({.factor = static_cast<float>(settings_.momentum), .values = momentum_});
+    terms.push_back({.factor = static_cast<float>(settings_.momentum),
+                     .values = momentum_.to(gradient.where())});
   auto result = kernels::weighted_sum(terms);
   if (settings_.momentum != 0 && kernels::all_finite(result))
     momentum_ = result;

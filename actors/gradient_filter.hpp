@@ -14,6 +14,8 @@ public:
   /// state.
   tensor apply(const tensor& gradient);
 
+  void restore(tensor momentum) { momentum_ = std::move(momentum); }
+
 private:
   config::worker_table settings_;
   tensor momentum_;

@@ -11,13 +11,15 @@
 
 namespace starling {
 
-/// The first is sent by the host, once the link can reach the actor. The actor sends itself the
-/// rest.
-struct tick {};
+/// The host sends the first, once the link can reach the actor.
+struct tick {
+  bool repeats = true; ///< Whether the actor is to send itself the next.
+};
 
 /// Ends the actor's part in the run. A server stops its workers; a worker leaves.
 struct halt {
   ending end;
+  bool spares_workers = false; ///< They then wait for the server to be resumed.
 };
 
 /// Tells a server that a worker will never return, so that it need not wait to find out.

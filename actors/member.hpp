@@ -3,6 +3,9 @@
 #include <compare>
 #include <cstdint>
 #include <string>
+#include <vector>
+
+#include <starling/config/nodes.hpp>
 
 namespace starling {
 
@@ -22,6 +25,15 @@ struct member {
 /// Such as "worker-3".
 inline std::string to_string(member who) {
   return (who.kind == role::server ? "server-" : "worker-") + std::to_string(who.rank);
+}
+
+inline std::vector<member> members_of(const config::node& spec) {
+  std::vector<member> members;
+  for (int rank = spec.servers.first; rank < spec.servers.end(); ++rank)
+    members.push_back(member::server(rank));
+  for (int rank = spec.workers.first; rank < spec.workers.end(); ++rank)
+    members.push_back(member::worker(rank));
+  return members;
 }
 
 } // namespace starling

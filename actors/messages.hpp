@@ -40,6 +40,8 @@ struct model {
   int64_t seq = 0;
   int64_t version = 0;
   weights values;
+  /// The momentum that this worker last sent, if it may have lost its own. Otherwise empty.
+  tensor worker_momentum;
 };
 
 /// Worker to server: the gradient.
@@ -103,6 +105,7 @@ struct stop {
 /// Worker to server: I am going. It also acknowledges a stop.
 struct leave {
   envelope head;
+  run_status status = run_status::finished; ///< A worker that has failed counts as lost.
   std::string reason;
 };
 
@@ -122,8 +125,10 @@ void for_each_tensor(Packet& message, Visitor visit) {
     visit(buffers.reals);
     visit(buffers.integers);
   };
-  if (auto* down = std::get_if<model>(&message))
+  if (auto* down = std::get_if<model>(&message)) {
     visit_all(down->values.parameters, down->values.buffers);
+    visit(down->worker_momentum);
+  }
   if (auto* up = std::get_if<push>(&message))
     visit_all(up->gradient, up->buffers);
 }

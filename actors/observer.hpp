@@ -5,12 +5,25 @@
 
 namespace starling {
 
+struct moment {
+  int64_t step = 0;
+  duration time{}; ///< From the first model.
+};
+
 /// Something that an operator would want to know, for the log and the metrics.
 struct event {
   std::string kind; ///< Such as "lost".
   member subject;
   std::string text;
   bool is_trouble = false;
+  std::optional<moment> planned; ///< For a planned fault: when, as its target saw it.
+};
+
+struct push_record {
+  int worker = 0;
+  int64_t seq = 0;
+  int64_t staleness = 0;
+  outcome result = outcome::accepted;
 };
 
 struct ending {
@@ -24,7 +37,6 @@ struct server_result {
   weights final_model;
   int64_t steps = 0;
   int64_t examples = 0;
-  duration time{}; ///< From the first model handed out to the last update.
   uint64_t bytes_up = 0;
   uint64_t bytes_down = 0;
   std::optional<int64_t> staleness_bound;
@@ -38,8 +50,11 @@ public:
   virtual ~observer() = default;
 
   virtual void happened(event news) = 0;
-  /// `time` counts from the first model handed out. The snapshot may be kept.
-  virtual void stepped(const update_record& update, duration time, const weights& snapshot) = 0;
+  virtual void judged(const push_record& record) = 0;
+  /// The snapshot may be kept. Returns whether a checkpoint is due.
+  virtual bool stepped(const update_record& update, const weights& snapshot) = 0;
+  /// Also comes before the result of any run that could be resumed.
+  virtual void checkpointed(saved_state state) = 0;
   virtual void server_ended(server_result result) = 0;
   virtual void worker_ended(member worker, ending end) = 0;
 };

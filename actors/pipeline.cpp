@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include <fmt/format.h>
@@ -37,6 +38,9 @@ outcome pipeline::judge(const push& message, int live_workers) {
     result = examine(message, live_workers);
     record.last_seq = message.seq;
     record.last_outcome = result;
+    record.is_written_off = false;
+  } else if (message.seq == record.last_seq && std::exchange(record.is_written_off, false)) {
+    result = outcome::stale;
   }
   if (result != outcome::accepted)
     count_rejection(worker, result);
@@ -52,7 +56,9 @@ outcome pipeline::examine(const push& message, int live_workers) {
   if (in_rounds && staleness == 0 && has_place_in_round(worker))
     return outcome::duplicate;
   auto gradient = message.gradient.to(model_.parameters.where());
-  if (!kernels::all_finite(gradient) || !kernels::all_finite(message.buffers.reals)) {
+  // The loss overflows long before the gradient does. NaN is a loss that was not reported.
+  if (std::isinf(message.loss.value) || !kernels::all_finite(gradient) ||
+      !kernels::all_finite(message.buffers.reals)) {
     if (!in_rounds || staleness == 0)
       non_finite_.insert(worker);
     return outcome::non_finite;
@@ -104,7 +110,7 @@ void pipeline::lose_round() {
   if (++lost_rounds_ >= lost_rounds_max)
     divergence_ = fmt::format(
         "training diverged at step {}: {} rounds in a row had only "
-        "non-finite gradients; {}",
+        "non-finite gradients or losses; {}",
         version_, lost_rounds_max, divergence_advice);
 }
 
@@ -122,16 +128,20 @@ std::optional<update_record> pipeline::apply_rows() {
                         .lr = done.lr,
                         .gradient_factor = clip ? kernels::clip_factor(mean.gradient, *clip) : 1.0F,
                         .scale = static_cast<float>(mean.scale)});
-  if (!next || !kernels::all_finite(mean.buffers.reals)) {
+  auto buffers = updated(model_.buffers, mean.buffers);
+  if (!next || !kernels::all_finite(buffers.reals)) {
     divergence_ = fmt::format(
         "training diverged at step {}: the update made the model "
         "non-finite; {}",
         version_ + 1, divergence_advice);
     return std::nullopt;
   }
-  model_ = {.parameters = std::move(*next), .buffers = std::move(mean.buffers)};
+  model_ = {.parameters = std::move(*next), .buffers = std::move(buffers)};
   for (const auto& row : rows) {
-    ++records_.at(row.worker).applied;
+    auto& record = records_.at(row.worker);
+    ++record.applied;
+    if (settings_.workers_have_momentum)
+      record.momentum = row.gradient;
     examples_ += row.examples;
     done.loss += row.loss / static_cast<double>(rows.size());
   }
@@ -154,6 +164,7 @@ void pipeline::write_off(int worker) {
   auto& record = records_.at(worker);
   ++record.last_seq;
   record.last_outcome = outcome::stale;
+  record.is_written_off = true;
   non_finite_.erase(worker);
 }
 

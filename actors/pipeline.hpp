@@ -17,6 +17,10 @@ struct worker_record {
   int64_t applied = 0; ///< Gradients that went into an update.
   std::map<outcome, int64_t> rejected;
   staleness_statistics staleness;
+  /// The last push that was applied, if pushes are the worker's momentum. That is all the state
+  /// that a worker has, so a checkpoint needs no part from it, and a replacement can carry on.
+  tensor momentum;
+  bool is_written_off = false; ///< Push `last_seq` has been refused before its arrival.
 };
 
 /// One update of the model.
@@ -40,6 +44,7 @@ public:
     config::optimizer_table optimizer;
     int workers = 1;
     int64_t steps = 1;
+    bool workers_have_momentum = false;
   };
 
   /// The parameters, and with them all state and arithmetic, stay on the device where they start.
@@ -60,6 +65,10 @@ public:
 
   /// Makes whatever a lost worker was computing count as stale, should it come back.
   void write_off(int worker);
+
+  saved_state save() const;
+  /// For a new pipeline. Throws `std::runtime_error` if the state is not of this model.
+  void restore(const saved_state& in);
 
   /// Why training cannot go on, if so. The model is then the last finite one.
   const std::optional<std::string>& divergence() const { return divergence_; }

@@ -35,7 +35,7 @@ Inspector::result_type inspect(Inspector& f, buffer_set& x) {
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, model& x) {
   return f(caf::meta::type_name("model"), x.head, x.seq, x.version, x.values.parameters,
-           x.values.buffers);
+           x.values.buffers, x.worker_momentum);
 }
 
 template <class Inspector>
@@ -66,7 +66,7 @@ Inspector::result_type inspect(Inspector& f, stop& x) {
 
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, leave& x) {
-  return f(caf::meta::type_name("leave"), x.head, x.reason);
+  return f(caf::meta::type_name("leave"), x.head, x.status, x.reason);
 }
 
 /// Lets CAF serialise the messages inside a `caf::message`. Starling's own wire does not need it.

@@ -15,14 +15,15 @@ constexpr duration hurried_farewell = std::chrono::seconds(1);
 
 class server : public server_actor::base {
 public:
-  server(caf::actor_config& config, server_setup setup)
+  server(caf::actor_config& config, const server_setup& setup, pipeline training, roster workers)
       : server_actor::base(config),
-        out_(std::move(setup.out)),
-        host_(std::move(setup.host)),
+        out_(setup.out),
+        host_(setup.host),
         beat_(setup.beat),
-        workers_(setup.training.workers, setup.min_workers, setup.beat),
-        sent_seq_(static_cast<size_t>(setup.training.workers)),
-        pipeline_(std::move(setup.training), std::move(setup.start)) {}
+        workers_(std::move(workers)),
+        offers_(static_cast<size_t>(workers_.size())),
+        pipeline_(std::move(training)),
+        bytes_down_before_(setup.resume_from ? setup.resume_from->number("bytes_down") : 0) {}
 
 protected:
   behavior_type make_behavior() override {
@@ -31,7 +32,7 @@ protected:
         [this](const push& message) { handle(message); },
         [this](const heartbeat& message) { handle(message); },
         [this](const leave& message) { handle(message); },
-        [this](tick) { guarded([&] { on_tick(); }); },
+        [this](tick beat) { guarded([&] { on_tick(beat); }); },
         [this](const halt& order) { guarded([&] { on_halt(order); }); },
         [this](const worker_gone& notice) { guarded([&] { on_gone(notice); }); },
     };
@@ -39,6 +40,13 @@ protected:
 
 private:
   enum class phase : uint8_t { gathering, training, paused, stopping, ended };
+
+  /// What a worker has been sent.
+  struct offer {
+    int64_t first_seq = std::numeric_limits<int64_t>::max(); ///< Since it last joined or asked.
+    int64_t seq = 0;
+    bool lacks_momentum = true; ///< Until a push shows that a model has reached it.
+  };
 
   /// A kernel that fails, say for lack of memory, fails the run. Left to CAF, it would silently
   /// kill this actor.
@@ -50,6 +58,7 @@ private:
       handler();
       review();
     } catch (const std::exception& failure) {
+      is_sound_ = false;
       fail(fmt::format("{}: {}", to_string(out_.self()), failure.what()));
     }
   }
@@ -72,7 +81,7 @@ private:
     const auto news = workers_.hear(head);
     if (news == roster::news::joined) {
       host_->happened({.kind = "joined", .subject = who, .text = "joined"});
-      sent_seq_.at(who.rank) = 0;
+      offers_.at(who.rank) = {};
       if (phase_ == phase::training)
         hand_out(who.rank);
     }
@@ -82,17 +91,18 @@ private:
   void on(const heartbeat& /*message*/, int /*rank*/) {}
 
   void on(const leave& message, int rank) {
-    if (phase_ == phase::stopping)
-      workers_.set(rank, presence::finished);
-    else
-      drop(rank, presence::left, "left: " + config::printable(message.reason));
+    const bool has_failed = message.status == run_status::failed;
+    if (phase_ != phase::stopping)
+      drop(rank, has_failed ? presence::lost : presence::left,
+           (has_failed ? "is lost: " : "left: ") + config::printable(message.reason));
+    workers_.dismiss(rank, phase_ == phase::stopping ? presence::finished : workers_.state(rank));
   }
 
   void on_gone(const worker_gone& notice) {
     workers_.rule_out(notice.rank);
     if (workers_.is_live(notice.rank))
       drop(notice.rank, presence::lost, "is lost: " + notice.reason);
-    if (workers_.possible() < workers_.needed(started_at_.has_value()))
+    if (workers_.possible() < workers_.needed(has_started_))
       fail(fmt::format("too few workers are left to go on without {}: {}",
                        to_string(member::worker(notice.rank)), notice.reason));
   }
@@ -108,8 +118,9 @@ private:
                      .is_trouble = true});
   }
 
-  void on_tick() {
-    delayed_anon_send(server_actor(this), beat_.tick, tick{});
+  void on_tick(tick beat) {
+    if (beat.repeats)
+      delayed_anon_send(server_actor(this), beat_.tick, beat);
     for (const int rank : workers_.tick())
       drop(rank, presence::lost, "is lost: silent for " + config::to_string(beat_.timeout));
     ++ticks_in_phase_;
@@ -118,10 +129,12 @@ private:
       return;
     }
     tell_live(heartbeat{});
+    if (phase_ == phase::gathering && ticks_in_phase_ == std::chrono::seconds(5) / beat_.tick + 1)
+      announce("waiting", false, "is waiting for " + workers_.missing());
     if (phase_ != phase::training && beat_.outlasts(ticks_in_phase_, beat_.join_timeout))
       fail(
-          fmt::format("waited {} for {}; start the missing nodes, or change "
-                      "network.join_timeout or protocol.min_workers",
+          fmt::format("waited {} for {}; start the missing nodes sooner, or raise "
+                      "network.join_timeout",
                       config::to_string(beat_.join_timeout), workers_.missing()));
   }
 
@@ -140,7 +153,7 @@ private:
 
   /// Moves on to whichever phase the last message has made due.
   void review() {
-    const int needed = workers_.needed(started_at_.has_value());
+    const int needed = workers_.needed(has_started_);
     const bool enough = workers_.live() >= needed;
     if (phase_ == phase::training && !enough) {
       enter(phase::paused);
@@ -149,7 +162,7 @@ private:
                            pipeline_.version(), workers_.live(), needed,
                            config::to_string(beat_.join_timeout), workers_.missing()));
     } else if ((phase_ == phase::gathering || phase_ == phase::paused) && enough) {
-      const auto* kind = started_at_ ? "resumed" : "started";
+      const auto* kind = has_started_ ? "resumed" : "started";
       announce(kind, false, fmt::format("{} with {} workers", kind, workers_.live()));
       begin_training();
     } else if (phase_ == phase::training) {
@@ -167,7 +180,7 @@ private:
 
   void begin_training() {
     enter(phase::training);
-    started_at_ = started_at_.value_or(clock().now());
+    has_started_ = true;
     advance();
     for (const auto& [rank, message] : std::exchange(held_, {}))
       on(message, rank);
@@ -183,6 +196,11 @@ private:
       report_result();
       return;
     }
+    if (order.spares_workers) {
+      end_ = order.end;
+      report_result();
+      return;
+    }
     stop_workers(order.end);
     delayed_anon_send(server_actor(this), hurried_farewell, order);
   }
@@ -192,18 +210,29 @@ private:
       return;
     end_ = std::move(end);
     enter(phase::stopping);
-    tell_live(stop{.status = end_.status, .reason = end_.reason});
+    // A worker that was given up as lost may yet read this, and then need not wait for us.
+    for (int rank = 0; rank < workers_.size(); ++rank)
+      if (workers_.is_live(rank) || workers_.state(rank) == presence::lost)
+        out_.send(member::worker(rank), stop{.status = end_.status, .reason = end_.reason});
+  }
+
+  void checkpoint() {
+    auto state = pipeline_.save();
+    workers_.save(state);
+    state.put("bytes_down", {static_cast<int64_t>(bytes_down_before_ + out_.bytes_sent())});
+    host_->checkpointed(std::move(state));
   }
 
   void report_result() {
+    if (has_started_ && is_sound_ && !pipeline_.divergence() && pipeline_.version() > 0)
+      checkpoint();
     enter(phase::ended);
     server_result result{.end = end_,
                          .final_model = pipeline_.model(),
                          .steps = pipeline_.version(),
                          .examples = pipeline_.examples(),
-                         .time = last_update_after_,
                          .bytes_up = workers_.bytes_sent(),
-                         .bytes_down = out_.bytes_sent(),
+                         .bytes_down = bytes_down_before_ + out_.bytes_sent(),
                          .staleness_bound = pipeline_.rule().bound(),
                          .records = pipeline_.records()};
     for (int rank = 0; rank < workers_.size(); ++rank)
@@ -220,7 +249,7 @@ private:
       out_.send(message.head.from, heartbeat{});
     } else {
       if (message.lacks_model) {
-        sent_seq_.at(rank) = 0;
+        offers_.at(rank) = {};
         hand_out(rank);
       }
       if (message.seq > pipeline_.records().at(rank).last_seq)
@@ -235,17 +264,22 @@ private:
       held_.insert_or_assign(rank, message);
     if (phase_ != phase::training)
       return;
+    const bool is_ours = message.server_incarnation == out_.incarnation();
+    const bool was_asked_for = is_ours && message.seq <= pipeline_.seq_due(rank);
     // Once a restarted server's version has caught up, work from before it would look fresh.
-    if (message.server_incarnation != out_.incarnation()) {
-      pipeline_.count_rejection(rank, outcome::stale);
+    auto result = is_ours ? outcome::future : outcome::stale;
+    if (was_asked_for)
+      result = pipeline_.judge(message, workers_.live());
+    else
+      pipeline_.count_rejection(rank, result);
+    host_->judged({.worker = rank,
+                   .seq = message.seq,
+                   .staleness = pipeline_.version() - std::max<int64_t>(0, message.version),
+                   .result = result});
+    if (!is_ours)
       return;
-    }
-    if (message.seq > pipeline_.seq_due(rank)) {
-      pipeline_.count_rejection(rank, outcome::future);
-      answer(rank, message.seq, outcome::future);
-      return;
-    }
-    const auto result = pipeline_.judge(message, workers_.live());
+    if (result != outcome::duplicate && message.seq >= offers_.at(rank).first_seq)
+      offers_.at(rank).lacks_momentum = false;
     if (result == outcome::non_finite && pipeline_.records().at(rank).rejected.at(result) == 1)
       host_->happened({.kind = "non_finite",
                        .subject = message.head.from,
@@ -253,7 +287,7 @@ private:
                        .is_trouble = true});
     advance();
     hand_out(rank);
-    if (result == outcome::malformed)
+    if (result == outcome::malformed || !was_asked_for)
       answer(rank, message.seq, result);
     else
       repeat_last_verdict(rank);
@@ -261,10 +295,9 @@ private:
 
   void advance() {
     const int64_t round = pipeline_.seq_due(0);
-    if (const auto update = pipeline_.advance(workers_.live())) {
-      last_update_after_ = clock().now() - started_at_.value_or(clock().now());
-      host_->stepped(*update, last_update_after_, pipeline_.model());
-    }
+    const auto update = pipeline_.advance(workers_.live());
+    if (update && host_->stepped(*update, pipeline_.model()) && !pipeline_.is_complete())
+      checkpoint();
     if (const auto& reason = pipeline_.divergence())
       fail(*reason);
     else if (pipeline_.is_complete())
@@ -276,12 +309,18 @@ private:
   /// Sends a worker the model, if it has a gradient to compute and has not been asked for it yet.
   void hand_out(int rank) {
     const int64_t seq = pipeline_.seq_due(rank);
-    if (phase_ != phase::training || !workers_.is_live(rank) || seq <= sent_seq_.at(rank) ||
-        seq <= pipeline_.records().at(rank).last_seq)
+    const auto& record = pipeline_.records().at(rank);
+    auto& sent = offers_.at(rank);
+    if (phase_ != phase::training || !workers_.is_live(rank) || seq <= sent.seq ||
+        seq <= record.last_seq)
       return;
-    sent_seq_.at(rank) = seq;
+    sent.first_seq = std::min(sent.first_seq, seq);
+    sent.seq = seq;
     out_.send(member::worker(rank),
-              model{.seq = seq, .version = pipeline_.version(), .values = pipeline_.model()});
+              model{.seq = seq,
+                    .version = pipeline_.version(),
+                    .values = pipeline_.model(),
+                    .worker_momentum = sent.lacks_momentum ? record.momentum : tensor()});
   }
 
   void hand_out_to_all() {
@@ -296,27 +335,34 @@ private:
 
   void answer(int rank, int64_t seq, outcome result) {
     out_.send(member::worker(rank),
-              verdict{.seq = seq, .result = result, .model_seq = sent_seq_.at(rank)});
+              verdict{.seq = seq, .result = result, .model_seq = offers_.at(rank).seq});
   }
 
   outlet out_;
   std::shared_ptr<observer> host_;
   pace beat_;
   roster workers_;
-  std::vector<int64_t> sent_seq_; ///< Of the last model sent to each worker.
+  std::vector<offer> offers_;
   pipeline pipeline_;
+  uint64_t bytes_down_before_;
   std::map<int, push> held_; ///< Pushes that arrived during a pause, one for each worker.
   phase phase_ = phase::gathering;
   int64_t ticks_in_phase_ = 0;
-  std::optional<caf::actor_clock::time_point> started_at_;
-  duration last_update_after_{};
+  bool has_started_ = false;
+  bool is_sound_ = true; ///< False after an exception, which may have left an update half done.
   ending end_;
 };
 
 } // namespace
 
 server_actor spawn_server(caf::actor_system& system, server_setup setup) {
-  return system.spawn<server>(std::move(setup));
+  pipeline training(setup.training, std::move(setup.start));
+  roster workers(setup.training.workers, setup.min_workers, setup.beat);
+  if (setup.resume_from) {
+    training.restore(*setup.resume_from);
+    workers.restore(*setup.resume_from);
+  }
+  return system.spawn<server>(setup, std::move(training), std::move(workers));
 }
 
 } // namespace starling

@@ -12,10 +12,12 @@ struct server_setup {
   weights start;
   std::optional<int64_t> min_workers;
   pace beat;
+  std::optional<saved_state> resume_from;
 };
 
 /// Spawns a server, which does nothing until its first `tick`. It waits for its workers, trains,
 /// stops them, and then reports a `server_result`. It lives on until its host kills it.
+/// Throws `std::runtime_error` if it cannot resume from the state that it is given.
 server_actor spawn_server(caf::actor_system& system, server_setup setup);
 
 } // namespace starling

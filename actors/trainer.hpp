@@ -3,6 +3,7 @@
 #include <limits>
 
 #include <starling/actors/weights.hpp>
+#include <starling/config/forms.hpp>
 
 namespace starling {
 
@@ -10,6 +11,7 @@ namespace starling {
 struct assignment {
   int64_t batch = 0; ///< The position in this worker's data, from 0.
   weights values;
+  uint64_t id = 0;
 };
 
 /// …and a contribution in.
@@ -18,6 +20,8 @@ struct contribution {
   buffer_set buffers;
   int64_t examples = 0;
   double loss = std::numeric_limits<double>::quiet_NaN();
+  uint64_t id = 0; ///< That of the assignment.
+  duration took{}; ///< How long it took to compute.
 };
 
 /// Whatever computes a worker's gradients: a thread, an application's loop, or a test.
@@ -25,7 +29,8 @@ class trainer {
 public:
   virtual ~trainer() = default;
 
-  /// Returns at once. The worker gets a `contribution` later, and assigns nothing until then.
+  /// Returns at once. The worker gets a `contribution` later, unless it assigns something else
+  /// first.
   virtual void assign(assignment work) = 0;
 };
 

@@ -6,8 +6,12 @@
 
 namespace starling {
 
-/// The state that a forward pass changes and the optimizer does not, such as BatchNorm's
-/// statistics. It is small, and stays in host memory.
+/// The state that a forward pass changes and the optimizer does not, such as BatchNorm's. It is
+/// small, and stays in host memory.
+///
+/// Beside a gradient, `reals` are the statistics of that batch alone and `integers` are increments.
+/// The server keeps the running values: workers that each kept their own would, between them,
+/// forget as many times more slowly as they are many.
 struct buffer_set {
   tensor reals;
   tensor integers;

@@ -11,8 +11,9 @@ namespace {
 
 /// A worker's dealings with one incarnation of a server.
 struct server_session {
-  uint64_t incarnation = 0;      ///< 0 until the server is first heard.
-  int64_t newest_seq = 0;        ///< Of the models received.
+  uint64_t incarnation = 0; ///< 0 until the server is first heard.
+  int64_t newest_seq = 0;   ///< Of the models received.
+  bool has_computed = false;
   std::optional<model> unused;   ///< The newest model, until the trainer is free for it.
   std::optional<push> preparing; ///< The push that the trainer is computing.
   std::optional<push> in_flight; ///< Kept until its verdict, in case it must be sent again.
@@ -36,7 +37,7 @@ protected:
         [this](const verdict& message) { handle(message); },
         [this](const heartbeat& message) { handle(message); },
         [this](const stop& message) { handle(message); },
-        [this](tick) { guarded([&] { on_tick(); }); },
+        [this](tick beat) { guarded([&] { on_tick(beat); }); },
         [this](const halt& order) { guarded([&] { depart(order.end); }); },
         [this](contribution& result) { guarded([&] { on_contribution(result); }); },
     };
@@ -68,8 +69,9 @@ private:
   }
 
   void hear(const envelope& head) {
-    if (is_server_lost_)
-      host_->happened({.kind = "found", .subject = server_, .text = "is back"});
+    if (is_server_lost_ || session_.incarnation == 0)
+      host_->happened(
+          {.kind = "found", .subject = server_, .text = "has answered " + to_string(out_.self())});
     is_server_lost_ = false;
     silent_ticks_ = 0;
     if (head.incarnation != session_.incarnation)
@@ -81,7 +83,9 @@ private:
   void on(model& message) {
     if (message.seq <= session_.newest_seq)
       return;
-    if (!sizes_.fit(message.values.parameters, message.values.buffers)) {
+    if (!sizes_.fit(message.values.parameters, message.values.buffers) ||
+        !(message.worker_momentum.empty() ||
+          sizes_.fit(message.worker_momentum, message.values.buffers))) {
       fail(to_string(server_) + " sent a model of another shape; give all nodes the same file");
       return;
     }
@@ -108,21 +112,23 @@ private:
   }
 
   void assign_if_free() {
-    if (has_ended_ || is_computing_ || session_.in_flight || !session_.unused)
+    if (has_ended_ || session_.preparing || session_.in_flight || !session_.unused)
       return;
     auto next = std::move(*session_.unused);
     session_.unused.reset();
     session_.preparing =
         push{.server_incarnation = session_.incarnation, .seq = next.seq, .version = next.version};
-    is_computing_ = true;
-    trainer_->assign({.batch = next.seq - 1, .values = std::move(next.values)});
+    // The server's copy is the one that belongs to its model, whichever of us has restarted.
+    if (!std::exchange(session_.has_computed, true))
+      filter_.restore(std::move(next.worker_momentum));
+    trainer_->assign(
+        {.batch = next.seq - 1, .values = std::move(next.values), .id = ++assignment_id_});
   }
 
   void on_contribution(contribution& result) {
-    is_computing_ = false;
+    if (!session_.preparing || result.id != assignment_id_)
+      return; // The server has restarted since, or this worker has.
     idle_ticks_ = 0;
-    if (!session_.preparing)
-      return; // The server has restarted since.
     auto message = std::move(*session_.preparing);
     session_.preparing.reset();
     message.gradient = filter_.apply(result.gradient);
@@ -133,11 +139,12 @@ private:
     out_.send(server_, std::move(message));
   }
 
-  void on_tick() {
-    delayed_anon_send(worker_actor(this), beat_.tick, tick{});
+  void on_tick(tick beat) {
+    if (beat.repeats)
+      delayed_anon_send(worker_actor(this), beat_.tick, beat);
     out_.send(server_, heartbeat{});
     // A wait counts as long once it spans a whole tick.
-    if (!is_computing_ && (++idle_ticks_ > 1 || session_.incarnation == 0))
+    if (!session_.preparing && (++idle_ticks_ > 1 || session_.incarnation == 0))
       ask_server(false);
     watch_server();
   }
@@ -174,6 +181,7 @@ private:
   void depart(ending end) {
     has_ended_ = true;
     session_ = {};
+    farewell_.status = end.status;
     farewell_.reason = end.reason.empty() ? name_of(end.status) : end.reason;
     out_.send(server_, farewell_);
     host_->worker_ended(out_.self(), std::move(end));
@@ -187,7 +195,7 @@ private:
   pace beat_;
   member server_ = member::server(0);
   server_session session_;
-  bool is_computing_ = false;
+  uint64_t assignment_id_ = out_.incarnation();
   bool is_server_lost_ = false;
   bool has_ended_ = false;
   int64_t idle_ticks_ = 0;

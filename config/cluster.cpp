@@ -7,6 +7,23 @@ namespace {
 
 using namespace std::chrono_literals;
 
+struct interval_form {
+  using type = interval;
+
+  static std::optional<type> parse(const value& given) {
+    if (const auto steps = whole{.min = 1}.parse(given))
+      return type{.steps = *steps};
+    if (const auto time = time_span{}.parse(given))
+      return type{.time = *time};
+    return std::nullopt;
+  }
+
+  static std::string expected() { return R"(a number of steps, or a time such as "10min")"; }
+  static value show(const type& every) {
+    return every.steps > 0 ? whole::show(every.steps) : time_span::show(every.time);
+  }
+};
+
 run_table read_run(const section& keys, const std::filesystem::path& file) {
   run_table run;
   run.seed = keys.get("seed", whole{.max = std::numeric_limits<int64_t>::max()}, run.seed);
@@ -19,6 +36,7 @@ run_table read_run(const section& keys, const std::filesystem::path& file) {
   run.out = keys.find_path("out").value_or("runs" / file.stem());
   run.threads = keys.per_node().find("threads", whole{.min = 1, .max = 1024});
   run.eval_every = keys.per_node().find("eval_every", whole{.min = 1});
+  run.checkpoint_every = keys.per_node().get("checkpoint_every", interval_form{}, {});
   return run;
 }
 
@@ -51,6 +69,8 @@ data_table read_data(const section& keys) {
   keys.get("split", one_of{{"iid"}}, "iid");
   if (data.kind == idx) {
     data.path = keys.find_path("path").value_or("");
+    if (!data.path.empty())
+      keys.per_node().record("path", absolute(data.path).string());
     if (!keys.has("path"))
       keys.refuse("path", "is missing; give the folder that holds the four IDX files");
   }
@@ -169,7 +189,10 @@ cluster read_cluster(document& file) {
   result.optimizer = read_optimizer(file.table("optimizer"));
   result.worker = read_worker(file.table("worker"));
   result.network = read_network(file.table("network"));
-  result.nodes = read_nodes(file);
+  const auto simulation = file.table("simulation").per_node();
+  result.simulation = {.serialize = simulation.get("serialize", boolean{}, false),
+                       .log_pushes = simulation.get("log_pushes", boolean{}, false)};
+  result.nodes = read_nodes(file, read_machine(simulation, {}));
   result.protocol = read_protocol(file.table("protocol"), result.workers());
   return result;
 }

@@ -12,6 +12,12 @@
 
 namespace starling::config {
 
+/// Every so many steps, or else every so much time.
+struct interval {
+  int64_t steps = 0;
+  duration time = std::chrono::minutes(10);
+};
+
 struct run_table {
   int64_t seed = 1;
   std::optional<double> epochs; ///< Exactly one of `epochs` and `steps` is set.
@@ -19,6 +25,7 @@ struct run_table {
   std::filesystem::path out;
   std::optional<int64_t> threads;
   std::optional<int64_t> eval_every;
+  interval checkpoint_every;
 };
 
 enum class model_kind : uint8_t { mlp, linear, cnn, synthetic };
@@ -81,6 +88,11 @@ struct network_table {
   bool insecure = false;
 };
 
+struct simulation_table {
+  bool serialize = false;
+  bool log_pushes = false;
+};
+
 struct cluster {
   run_table run;
   model_table model;
@@ -89,6 +101,7 @@ struct cluster {
   worker_table worker;
   protocol_table protocol;
   network_table network;
+  simulation_table simulation;
   std::vector<node> nodes;
 
   int workers() const { return nodes.empty() ? 0 : nodes.back().workers.end(); }

@@ -67,6 +67,7 @@ void document::set(std::string_view assignment) {
   if (text.empty() && (find(path) == nullptr || is_index(last_part(path))))
     throw error(source + ": an empty value removes a key or a named table, but there is none here");
   erase(path);
+  is_changed_ = true;
   if (text.empty())
     return;
   make_tables_above(path, source);
@@ -91,9 +92,10 @@ void document::make_tables_above(const std::string& path, const std::string& sou
   if (!is_table(above))
     throw error(fmt::format("{}: {} is not a table; set it as a whole", source, parent));
   if (above.content.index() != mark.index())
-    throw error(in_list ? fmt::format("{}: {} is not a list; leave the number out", source, parent)
-                        : fmt::format("{}: {} is a list; say which, as in {}.0.{}", source, parent,
-                                      parent, last_part(path)));
+    throw error(
+        in_list ? fmt::format("{}: {} is not a list; leave the number out", source, parent)
+                : fmt::format("{}: {} is a list; say which by its position from 0, as in {}.0.KEY",
+                              source, parent, parent));
 }
 
 section document::table(const std::string& name) {
@@ -129,8 +131,11 @@ void document::check() const {
   if (first_refusal_)
     throw error(*first_refusal_);
   if (!unused.empty())
-    throw error_at(unused[0], fmt::format("has no effect, since it is only for {}; remove it",
-                                          conditions_.at(unused[0])));
+    throw error_at(
+        unused[0],
+        fmt::format(
+            "has no effect, since it is only for {}; remove it{}", conditions_.at(unused[0]),
+            find(unused[0])->line > 0 && is_changed_ ? ", or add --set " + unused[0] + "=" : ""));
 }
 
 std::string document::advice_for_unknown(const std::string& path) const {
@@ -138,6 +143,7 @@ std::string document::advice_for_unknown(const std::string& path) const {
   const auto name = last_part(path);
   std::vector<std::string> siblings;
   std::vector<std::string> other_tables;
+  std::vector<std::string> other_keys;
   for (const auto& known : known_) {
     const auto home = parent_of(known);
     if (home == table)
@@ -145,6 +151,8 @@ std::string document::advice_for_unknown(const std::string& path) const {
     else if (last_part(known) == name && !home.empty())
       other_tables.push_back(home.ends_with('*') ? "[[" + parent_of(home) + "]]"
                                                  : "[" + home + "]");
+    else if (!home.empty() && name.starts_with(last_part(known) + "_"))
+      other_keys.push_back("`" + known + "`");
   }
   const auto* what = is_table(*find(path)) ? "table" : "key";
   if (!other_tables.empty() && table.empty())
@@ -153,6 +161,8 @@ std::string document::advice_for_unknown(const std::string& path) const {
     return fmt::format("unknown {}; did you mean `{}`?", what, *guess);
   if (!other_tables.empty())
     return fmt::format("unknown {} here; it belongs under {}", what, listed(other_tables));
+  if (!other_keys.empty())
+    return fmt::format("unknown {}; did you mean {}?", what, listed(other_keys));
   if (siblings.empty())
     return fmt::format("unknown {}; {} takes a plain value", what, parent_of(path));
   return fmt::format("unknown {}; remove it, or use {}", what, listed(siblings));
@@ -212,10 +222,8 @@ std::optional<std::filesystem::path> section::find_path(std::string_view key) co
     refuse(key, "expected a path in double quotes, with / between its parts");
   if (!text)
     return std::nullopt;
-  auto path = is_from_command_line(key) ? std::filesystem::path(*text)
-                                        : owner_->file_.parent_path() / *text;
-  per_node().record(key, std::filesystem::absolute(path).string());
-  return path;
+  return is_from_command_line(key) ? std::filesystem::path(*text)
+                                   : owner_->file_.parent_path() / *text;
 }
 
 void section::refuse(std::string_view key, std::string_view message) const {

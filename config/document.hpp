@@ -53,6 +53,7 @@ private:
   std::set<std::string> known_; ///< With "*" for the index in a list of tables.
   std::set<std::string> used_;
   std::map<std::string, std::string> conditions_;
+  bool is_changed_ = false; ///< By the command line.
   std::optional<std::string> first_refusal_;
   std::vector<setting> in_force_;
 };
@@ -87,10 +88,12 @@ public:
     if (given == nullptr)
       return std::nullopt;
     auto result = form.parse(*given);
+    const bool is_quoted = std::is_arithmetic_v<typename Form::type> && given->as<std::string>();
     if (result)
       record(key, Form::show(*result));
     else
-      refuse(key, "expected " + form.expected());
+      refuse(key, "expected " + form.expected() +
+                      (is_quoted && !is_from_command_line(key) ? ", without quotes" : ""));
     return result;
   }
 
@@ -118,7 +121,8 @@ public:
     return std::ranges::find(choices, name, &choice<T>::name)->meaning;
   }
 
-  /// A path: relative to the file or, if it comes from `--set`, to the working directory.
+  /// A path: relative to the file or, if it comes from `--set`, to the working directory. It is
+  /// not recorded as in force.
   std::optional<std::filesystem::path> find_path(std::string_view key) const;
 
   void refuse(std::string_view key, std::string_view message) const;

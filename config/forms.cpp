@@ -19,6 +19,8 @@ struct unit {
 
 constexpr std::array<unit, 6> time_units{
     {{"h", 3600e9}, {"min", 60e9}, {"s", 1e9}, {"ms", 1e6}, {"us", 1e3}, {"ns", 1}}};
+constexpr std::array<unit, 5> rate_units{
+    {{"Tbit", 1e12}, {"Gbit", 1e9}, {"Mbit", 1e6}, {"kbit", 1e3}, {"bit", 1}}};
 constexpr double nanoseconds_max = 10'000 * 3600e9;
 
 /// Reads a number and its unit, such as "1.5 s".
@@ -31,6 +33,8 @@ std::optional<double> quantity(const value& given, std::span<const unit> units) 
   const auto [rest, status] = std::from_chars(text->data(), end, number);
   auto name = lower_case({rest, end});
   std::erase(name, ' ');
+  if (name.ends_with("bit/s"))
+    name.resize(name.size() - 2);
   for (const auto& known : units)
     if (status == std::errc{} && lower_case(known.name) == name && std::isfinite(number))
       return number * known.size;
@@ -122,6 +126,15 @@ std::string time_span::expected() const {
 
 value time_span::show(duration time) {
   return to_string(time);
+}
+
+std::optional<double> data_rate::parse(const value& given) {
+  const auto bits = quantity(given, rate_units);
+  return bits && *bits >= 1e3 && *bits <= 1e15 ? std::optional(*bits / 8) : std::nullopt;
+}
+
+value data_rate::show(double bytes_per_second) {
+  return in_best_unit(8 * bytes_per_second, rate_units);
 }
 
 std::string to_string(duration time) {

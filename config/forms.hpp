@@ -53,7 +53,7 @@ struct boolean {
   using type = bool;
 
   static std::optional<type> parse(const value& given);
-  static std::string expected() { return "true or false, without quotes"; }
+  static std::string expected() { return "true or false"; }
   static value show(type flag) { return flag; }
 };
 
@@ -82,6 +82,16 @@ struct time_span {
   std::optional<type> parse(const value& given) const;
   std::string expected() const;
   static value show(type time);
+};
+
+struct data_rate {
+  using type = double; ///< Bytes per second.
+
+  static std::optional<type> parse(const value& given);
+  static std::string expected() {
+    return R"(bits per second from "1kbit" up, such as "100Mbit" or "1Gbit")";
+  }
+  static value show(type bytes_per_second);
 };
 
 /// As in a file, without the quotes: 10s, 250ms.

@@ -112,13 +112,23 @@ std::string to_string(const address& where) {
                                                  : fmt::format("[{}]:{}", where.host, where.port);
 }
 
-std::vector<node> read_nodes(document& file) {
+simulated_machine read_machine(const section& keys, const simulated_machine& defaults) {
+  return {.step_time = keys.get("step_time", time_span{}, defaults.step_time),
+          .jitter = keys.get("jitter", below_one, defaults.jitter),
+          .latency = keys.get("latency", time_span{.min = {}}, defaults.latency),
+          .bytes_per_second = keys.get("bandwidth", data_rate{}, defaults.bytes_per_second)};
+}
+
+std::vector<node> read_nodes(document& file, const simulated_machine& machine) {
   std::vector<node> nodes;
   std::set<std::string> names;
   int servers = 0;
   int workers = 0;
   for (const auto& keys : file.tables("node")) {
-    const auto pattern = read_node(keys);
+    auto pattern = read_node(keys);
+    const auto own_machine = file.table(keys.path_of("simulation")).per_node();
+    pattern.machine =
+        read_machine(own_machine.only_with(keys.has("simulation"), "its table"), machine);
     const auto count = keys.find("count", whole{.min = 1, .max = workers_max});
     if (count > 1 && pattern.reach_at)
       keys.refuse("address", "cannot be shared by `count` nodes; remove it, as workers need none");
@@ -128,8 +138,10 @@ std::vector<node> read_nodes(document& file) {
         break;
       }
       auto next = pattern;
-      if (count)
+      if (count) {
+        next.group = pattern.name;
         next.name = fmt::format("{}-{}", pattern.name, index);
+      }
       if (!names.insert(lower_case(next.name)).second)
         keys.refuse("name", fmt::format("there is another node {}; rename one", next.name));
       next.servers.first = servers;

@@ -34,17 +34,30 @@ struct rank_range {
   bool contains(int rank) const { return rank >= first && rank < end(); }
 };
 
+/// How a node behaves in a simulation.
+struct simulated_machine {
+  duration step_time = std::chrono::milliseconds(10);
+  double jitter = 0.1;
+  duration latency = std::chrono::milliseconds(1);
+  double bytes_per_second = 1e9 / 8;
+};
+
+/// Reads [simulation], or a node's own table of that name, over `defaults`.
+simulated_machine read_machine(const section& keys, const simulated_machine& defaults);
+
 /// One process of the cluster. A table with `count` gives several.
 struct node {
   std::string name;
+  std::string group; ///< The name in its table, if that has a `count`.
   std::string table; ///< Its path in the document, such as "node.1".
   rank_range servers;
   rank_range workers;
   std::optional<address> reach_at;
   std::optional<address> listen_at;
   device_request device;
+  simulated_machine machine;
 };
 
-std::vector<node> read_nodes(document& file);
+std::vector<node> read_nodes(document& file, const simulated_machine& machine);
 
 } // namespace starling::config

@@ -1,4 +1,3 @@
-#include <cctype>
 #include <map>
 #include <vector>
 
@@ -9,12 +8,14 @@
 namespace starling::config {
 namespace {
 
-/// "[run]" for "run", and "[[node]]" for "node.3".
-std::string header_of(const std::string& table) {
-  const size_t dot = table.rfind('.');
-  if (dot != table.npos && std::isdigit(static_cast<unsigned char>(table[dot + 1])) != 0)
-    return fmt::format("[[{}]]", table.substr(0, dot));
-  return fmt::format("[{}]", table);
+/// "[run]" for "run", "[[node]]" for "node.3", and "[node.simulation]" for "node.3.simulation".
+std::string header_of(std::string table) {
+  const size_t index = table.find_first_of("0123456789");
+  if (index == table.npos)
+    return fmt::format("[{}]", table);
+  const size_t rest = table.find('.', index);
+  table.erase(index - 1, rest == table.npos ? rest : rest - index + 1);
+  return rest == table.npos ? fmt::format("[[{}]]", table) : fmt::format("[{}]", table);
 }
 
 } // namespace

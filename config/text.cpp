@@ -27,13 +27,15 @@ size_t edit_distance(std::string_view a, std::string_view b) {
   return cost[a.size()][b.size()];
 }
 
-/// batch_size for batch, or learning_rate for lr.
-bool is_longer_name_for(std::string_view typed, std::string_view candidate) {
+/// batch_size for batch, learning_rate for lr, or type for kind.
+bool is_other_name_for(std::string_view typed, std::string_view candidate) {
   std::string initials;
   for (size_t i = 0; i < typed.size(); ++i)
     if (i == 0 || typed[i - 1] == '_')
       initials += typed[i];
-  return initials == candidate || (candidate.size() > 2 && typed.find(candidate) != typed.npos);
+  const auto words = fmt::format("_{}_", typed);
+  return initials == candidate || words.find(fmt::format("_{}_", candidate)) != words.npos ||
+         (candidate == "kind" && (typed == "name" || typed == "type"));
 }
 
 } // namespace
@@ -74,7 +76,7 @@ std::optional<std::string> nearest(std::string_view typed,
     }
   }
   for (const auto& candidate : candidates)
-    if (!best && is_longer_name_for(typed, candidate))
+    if (!best && is_other_name_for(typed, candidate))
       best = candidate;
   return best;
 }

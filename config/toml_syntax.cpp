@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <charconv>
 #include <sstream>
 
 #include <fmt/format.h>
@@ -128,7 +129,15 @@ entry_map parse_assignment(const std::string& path, std::string_view text,
   } catch (const toml::parse_error&) {
     parsed.clear(); // The shell has taken the quotes off a string.
   }
-  if (parsed.size() != 1)
+  // People type .1 and True as they would in Python.
+  double number = 0;
+  const auto word = lower_case(text);
+  if (parsed.size() != 1 && (word == "true" || word == "false"))
+    parsed.insert_or_assign("value", word == "true");
+  else if (parsed.size() != 1 && text.starts_with('.') &&
+           std::from_chars(text.begin(), text.end(), number).ptr == text.end())
+    parsed.insert_or_assign("value", number);
+  else if (parsed.size() != 1)
     parsed.insert_or_assign("value", text);
   flattener flat(source, false);
   flat.add(path, parsed.at("value"));

@@ -5,4 +5,7 @@ else()
   target_sources(starling_kernels PRIVATE cuda/absent.cpp)
 endif()
 set_source_files_properties(cpu/backend.cpp PROPERTIES COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3>)
-target_link_libraries(starling_kernels PRIVATE hwy::hwy OpenMP::OpenMP_CXX)
+target_link_libraries(starling_kernels PRIVATE hwy::hwy)
+# By flag, not as OpenMP::OpenMP_CXX: the process is to have one libgomp, and that is PyTorch's.
+target_compile_options(starling_kernels PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fopenmp>)
+target_link_options(starling_kernels INTERFACE -fopenmp)

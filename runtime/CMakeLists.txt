@@ -1,4 +1,5 @@
 starling_layer(runtime
+  checkpoints/checkpoint_file.cpp checkpoints/checkpoint_store.cpp
   data/dataset.cpp data/idx.cpp data/shards.cpp
   models/devices.cpp models/learner.cpp models/module_binding.cpp models/module_learner.cpp
   models/networks.cpp
@@ -6,7 +7,8 @@ starling_layer(runtime
   wire/sockets.cpp
   output/atomic_file.cpp output/recorder.cpp output/run_folder.cpp output/safetensors.cpp
   output/summary.cpp
-  actor_system.cpp monitor.cpp node.cpp plan.cpp trainer_thread.cpp)
+  simulation/network.cpp simulation/simulation.cpp
+  actor_system.cpp local_actors.cpp monitor.cpp node.cpp plan.cpp trainer_thread.cpp)
 target_compile_definitions(starling_runtime PUBLIC STARLING_VERSION="${PROJECT_VERSION}")
 target_link_libraries(starling_runtime
   PUBLIC Starling::actors CAF::io nlohmann_json::nlohmann_json spdlog::spdlog

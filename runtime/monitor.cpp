@@ -1,48 +1,86 @@
+#include <bit>
+
 #include <starling/runtime/monitor.hpp>
 
 namespace starling {
 namespace {
 
-/// Snapshots that wait for evaluation may hold this much, or else be just one.
+/// Snapshots that wait for evaluation are at most so many and, beyond the first, so large in all.
+constexpr size_t snapshots_max = 10;
 constexpr size_t snapshot_bytes_max = size_t{256} << 20U;
-
-size_t bytes_held_by(const measurement& point) {
-  return point.snapshot ? flat_sizes::of(*point.snapshot).bytes() : 0;
-}
 
 } // namespace
 
-void monitor::happened(event news) {
+void monitor::resume_from(const saved_state& state) {
   const std::scoped_lock lock(mutex_);
-  const auto now = settings_.clock();
-  if (news.kind == "started")
-    started_at_ = now;
-  add(timed_event{
-      .news = std::move(news), .step = latest_.step, .time = now - started_at_.value_or(now)});
+  latest_ = {.step = state.number("step"),
+             .time = duration(state.number("nanoseconds")),
+             .examples = state.number("examples"),
+             .train_loss = std::bit_cast<double>(state.number("train_loss"))};
+  checkpointed_at_ = latest_.time;
 }
 
-void monitor::stepped(const update_record& update, duration time, const weights& snapshot) {
+void monitor::happened(event news) {
+  const std::scoped_lock lock(mutex_);
+  if (news.kind == "started" && !origin_)
+    origin_ = settings_.clock() - latest_.time;
+  // Only where the server is does the monitor know the step and the time.
+  const auto when = origin_ ? now() : news.planned.value_or(now());
+  add(timed_event{.news = std::move(news), .when = when});
+}
+
+void monitor::judged(const push_record& record) {
+  if (!settings_.logs_pushes)
+    return;
+  const std::scoped_lock lock(mutex_);
+  add(timed_push{.record = record, .when = now()});
+}
+
+bool monitor::stepped(const update_record& update, const weights& snapshot) {
   const std::scoped_lock lock(mutex_);
   loss_sum_ += update.loss;
   ++losses_;
   latest_ = {.step = update.step,
-             .time = time,
+             .time = now().time,
              .examples = update.examples,
              .lr = update.lr,
              .train_loss = loss_sum_ / static_cast<double>(losses_)};
-  if (update.step % settings_.eval_every != 0 || update.step == settings_.steps)
-    return;
-  const bool has_room = snapshot_bytes_ == 0 ||
-                        snapshot_bytes_ + flat_sizes::of(snapshot).bytes() <= snapshot_bytes_max;
-  measure(has_room ? std::optional(snapshot) : std::nullopt);
+  if (update.step % settings_.eval_every == 0 && update.step != settings_.steps) {
+    const size_t room =
+        std::clamp<size_t>(snapshot_bytes_max / flat_sizes::of(snapshot).bytes(), 1, snapshots_max);
+    measure(snapshots_ < room ? std::optional(snapshot) : std::nullopt);
+  }
+  const auto& every = settings_.checkpoint_every;
+  return every.steps > 0 ? update.step % every.steps == 0
+                         : latest_.time - checkpointed_at_ >= every.time;
+}
+
+void monitor::checkpointed(saved_state state) {
+  const std::scoped_lock lock(mutex_);
+  checkpointed_at_ = latest_.time;
+  state.put("nanoseconds", {latest_.time.count()});
+  state.put("train_loss", {std::bit_cast<int64_t>(latest_.train_loss)});
+  const auto waiting = std::ranges::find_if(
+      reports_, [](const report& item) { return std::holds_alternative<saved_state>(item); });
+  if (waiting != reports_.end())
+    *waiting = std::move(state);
+  else
+    add(std::move(state));
 }
 
 void monitor::server_ended(server_result result) {
-  if (result.end.status != run_status::finished)
-    hurry();
   const std::scoped_lock lock(mutex_);
-  if (result.steps > 0)
+  if (result.steps > 0) {
+    for (auto& item : reports_)
+      if (auto* point = std::get_if<measurement>(&item);
+          point && result.end.status != run_status::finished)
+        point->snapshot.reset(); // Somebody is waiting for this process to exit.
+    std::ranges::stable_partition(
+        reports_, [](const report& item) { return std::holds_alternative<saved_state>(item); });
+    reports_.emplace_front(final_model{result.final_model});
+    latest_.step = result.steps;
     measure(result.final_model);
+  }
   add(std::move(result));
 }
 
@@ -57,9 +95,14 @@ std::optional<report> monitor::next(duration limit) {
     return std::nullopt;
   auto item = std::move(reports_.front());
   reports_.pop_front();
-  if (const auto* point = std::get_if<measurement>(&item))
-    snapshot_bytes_ -= bytes_held_by(*point);
+  if (const auto* point = std::get_if<measurement>(&item); point && point->snapshot)
+    --snapshots_;
   return item;
+}
+
+bool monitor::has_reports() const {
+  const std::scoped_lock lock(mutex_);
+  return !reports_.empty();
 }
 
 measurement monitor::latest() const {
@@ -67,14 +110,8 @@ measurement monitor::latest() const {
   return latest_;
 }
 
-void monitor::hurry() {
-  const std::scoped_lock lock(mutex_);
-  for (auto& item : reports_) {
-    if (auto* point = std::get_if<measurement>(&item); point && point->step < latest_.step) {
-      snapshot_bytes_ -= bytes_held_by(*point);
-      point->snapshot.reset();
-    }
-  }
+moment monitor::now() const {
+  return {.step = latest_.step, .time = origin_ ? settings_.clock() - *origin_ : latest_.time};
 }
 
 void monitor::add(report item) {
@@ -84,9 +121,10 @@ void monitor::add(report item) {
 
 void monitor::measure(std::optional<weights> snapshot) {
   auto point = latest_;
-  if (settings_.evaluates)
+  if (settings_.evaluates && snapshot) {
     point.snapshot = std::move(snapshot);
-  snapshot_bytes_ += bytes_held_by(point);
+    ++snapshots_;
+  }
   add(std::move(point));
   loss_sum_ = 0;
   losses_ = 0;

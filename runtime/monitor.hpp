@@ -14,7 +14,7 @@ struct measurement {
   int64_t step = 0;
   duration time{};
   int64_t examples = 0;
-  double lr = 0;
+  std::optional<double> lr;
   /// The mean over the updates since the last measurement.
   double train_loss = std::numeric_limits<double>::quiet_NaN();
   std::optional<weights> snapshot; ///< To evaluate, unless evaluation has fallen too far behind.
@@ -23,8 +23,16 @@ struct measurement {
 
 struct timed_event {
   event news;
-  int64_t step = 0;
-  duration time{};
+  moment when;
+};
+
+struct timed_push {
+  push_record record;
+  moment when;
+};
+
+struct final_model {
+  weights values;
 };
 
 struct worker_result {
@@ -32,7 +40,8 @@ struct worker_result {
   ending end;
 };
 
-using report = std::variant<timed_event, measurement, server_result, worker_result>;
+using report = std::variant<timed_event, timed_push, measurement, saved_state, final_model,
+                            server_result, worker_result>;
 
 /// Takes the actors' reports without making them wait, and queues them for a thread that may:
 /// evaluating, printing and saving all happen there.
@@ -41,28 +50,35 @@ public:
   struct settings {
     int64_t steps = 1;
     int64_t eval_every = 1;
+    config::interval checkpoint_every;
     bool evaluates = false;
+    bool logs_pushes = false;
     std::function<duration()> clock; ///< The actors' clock.
   };
 
   explicit monitor(settings given) : settings_(std::move(given)) {}
 
+  /// Counts on from a checkpoint that this class has stamped.
+  void resume_from(const saved_state& state);
+
   void happened(event news) override;
-  void stepped(const update_record& update, duration time, const weights& snapshot) override;
+  void judged(const push_record& record) override;
+  bool stepped(const update_record& update, const weights& snapshot) override;
+  void checkpointed(saved_state state) override;
   void server_ended(server_result result) override;
   void worker_ended(member worker, ending end) override;
 
-  /// The oldest report, if there is one within `limit`. A `server_result` comes right after the
+  /// The next report, if there is one within `limit`. Only the newest checkpoint waits. At
+  /// the end, what is to be saved jumps the queue. A `server_result` comes right after the
   /// measurement of its model.
   std::optional<report> next(duration limit);
+  bool has_reports() const;
 
   /// The newest update, without a snapshot.
   measurement latest() const;
 
-  /// Gives up the evaluations that wait, but for that of the final model.
-  void hurry();
-
 private:
+  moment now() const;
   void add(report item);
   void measure(std::optional<weights> snapshot);
 
@@ -73,8 +89,9 @@ private:
   measurement latest_;
   double loss_sum_ = 0;
   int64_t losses_ = 0;
-  size_t snapshot_bytes_ = 0;
-  std::optional<duration> started_at_;
+  size_t snapshots_ = 0;
+  std::optional<duration> origin_; ///< The clock's reading at which the run's time is zero.
+  duration checkpointed_at_{};
 };
 
 } // namespace starling

@@ -1,10 +1,5 @@
 #include <random>
 
-#include <caf/actor_system.hpp>
-#include <caf/send.hpp>
-
-#include <starling/actors/server.hpp>
-#include <starling/actors/worker.hpp>
 #include <starling/runtime/node.hpp>
 
 namespace starling {
@@ -32,46 +27,56 @@ private:
   std::shared_ptr<link> remote_;
 };
 
-std::vector<member> members_of(const config::node& spec) {
-  std::vector<member> members;
-  for (int rank = spec.servers.first; rank < spec.servers.end(); ++rank)
-    members.push_back(member::server(rank));
-  for (int rank = spec.workers.first; rank < spec.workers.end(); ++rank)
-    members.push_back(member::worker(rank));
-  return members;
-}
-
 } // namespace
 
 struct node::dial_log {
   std::mutex mutex;
-  std::string failure;
-  std::vector<worker_actor> to_halt_if_refused;
+  dial_status status;
 };
 
 node::node(caf::actor_system& system, const plan& run, node_role part,
-           std::shared_ptr<observer> host)
+           std::shared_ptr<observer> host,
+           std::function<std::optional<saved_state>()> last_checkpoint)
     : dials_(std::make_shared<dial_log>()) {
+  if (part.hosted.size() < run.cluster.nodes.size())
+    connect(system, run, part);
+  actors_ =
+      std::make_unique<local_actors>(system, run,
+                                     surroundings{.out = std::make_shared<router>(local_, wire_),
+                                                  .host = std::move(host),
+                                                  .next_incarnation = fresh_identity,
+                                                  .last_checkpoint = std::move(last_checkpoint)},
+                                     local_);
   try {
-    if (part.hosted.size() < run.cluster.nodes.size())
-      connect(system, run, part);
-    const auto out = std::make_shared<router>(local_, wire_);
-    for (const auto& spec : part.hosted)
-      spawn_actors(system, run, spec, out, host);
+    for (const auto& spec : part.hosted) {
+      const auto where = run.place(spec);
+      if (spec.servers.count > 0)
+        actors_->add_server(where.kernels);
+      for (int rank = spec.workers.first; rank < spec.workers.end(); ++rank) {
+        const auto& loop = trainers_.emplace_back(
+            std::make_shared<trainer_thread>(rank, make_learner(run.task, where)));
+        loop->start(actors_->add_worker(rank, loop));
+      }
+    }
   } catch (...) {
-    shut_down(); // An actor system waits for its actors when it is destroyed.
+    stop();
     throw;
   }
-  dials_->to_halt_if_refused = workers_;
-  caf::anon_send(server_, tick{});
-  for (const auto& worker : workers_)
-    caf::anon_send(worker, tick{});
+  actors_->start();
   if (wire_)
     wire_->open();
 }
 
 node::~node() {
-  shut_down();
+  stop();
+}
+
+// The actors share the wire and the trainers, so dropping our hold on them would stop neither.
+void node::stop() {
+  if (wire_)
+    wire_->close();
+  for (const auto& loop : trainers_)
+    loop->stop();
 }
 
 void node::connect(caf::actor_system& system, const plan& run, node_role& part) {
@@ -79,7 +84,8 @@ void node::connect(caf::actor_system& system, const plan& run, node_role& part) 
   wire::endpoint_settings settings{
       .self = {.node = self.name, .instance = fresh_identity(), .facts = run.facts()},
       .listeners = std::move(part.listeners),
-      .tensor_bytes_max = sizes_of(run.tensors).bytes(),
+      .tensor_bytes_max =
+          sizes_of(run.tensors).bytes() * (run.training.workers_have_momentum ? 2 : 1),
       .beat = pace::of(run.cluster.network)};
   for (const auto& other : run.cluster.nodes) {
     if (other.servers.count > 0 && self.servers.count == 0)
@@ -91,76 +97,19 @@ void node::connect(caf::actor_system& system, const plan& run, node_role& part) 
   settings.deliver = [local = local_](packet message) { local->carry(std::move(message)); };
   settings.dial_outcome = [log = dials_](std::string failure) {
     const std::scoped_lock lock(log->mutex);
-    log->failure = std::move(failure);
+    log->status = {.failure = std::move(failure)};
   };
-  settings.refused = [log = dials_](const std::string& reason) {
+  settings.refused = [log = dials_](std::string reason, bool is_name_taken) {
     const std::scoped_lock lock(log->mutex);
-    log->failure.clear();
-    for (const auto& worker : log->to_halt_if_refused)
-      caf::anon_send(worker, starling::halt{{.status = run_status::failed, .reason = reason}});
+    log->status = {
+        .failure = std::move(reason), .is_refused = true, .is_name_taken = is_name_taken};
   };
   wire_ = std::make_shared<wire::endpoint>(system, std::move(settings));
 }
 
-void node::spawn_actors(caf::actor_system& system, const plan& run, const config::node& spec,
-                        const std::shared_ptr<link>& out, const std::shared_ptr<observer>& host) {
-  const auto where = run.place(spec);
-  const auto beat = pace::of(run.cluster.network);
-  for (const auto who : members_of(spec)) {
-    outlet voice(who, fresh_identity(), out);
-    if (who.kind == role::server) {
-      auto start = make_learner(run.task)->initial_weights();
-      start.parameters = start.parameters.to(where.kernels);
-      server_ = spawn_server(system, {.out = std::move(voice),
-                                      .host = host,
-                                      .training = run.training,
-                                      .start = std::move(start),
-                                      .min_workers = run.cluster.protocol.min_workers,
-                                      .beat = beat});
-      local_->add(who, server_.address());
-      continue;
-    }
-    const auto loop = std::make_shared<trainer_thread>(who.rank, make_learner(run.task, where));
-    const auto worker = spawn_worker(system, {.out = std::move(voice),
-                                              .host = host,
-                                              .computer = loop,
-                                              .sizes = sizes_of(run.tensors),
-                                              .filter = run.cluster.worker,
-                                              .beat = beat});
-    workers_.push_back(worker);
-    trainers_.push_back(loop);
-    local_->add(who, worker.address());
-    loop->start(worker);
-  }
-}
-
-void node::shut_down() {
-  if (wire_)
-    wire_->close();
-  caf::anon_send_exit(server_, caf::exit_reason::user_shutdown);
-  for (const auto& worker : workers_)
-    caf::anon_send_exit(worker, caf::exit_reason::user_shutdown);
-  for (const auto& loop : trainers_)
-    loop->stop();
+dial_status node::dialling() const {
   const std::scoped_lock lock(dials_->mutex);
-  dials_->to_halt_if_refused.clear();
-}
-
-void node::halt(const ending& end) const {
-  if (server_)
-    caf::anon_send(server_, starling::halt{end});
-  else
-    for (const auto& worker : workers_)
-      caf::anon_send(worker, starling::halt{end});
-}
-
-void node::report_gone(const worker_gone& notice) const {
-  caf::anon_send(server_, notice);
-}
-
-std::string node::dial_failure() const {
-  const std::scoped_lock lock(dials_->mutex);
-  return dials_->failure;
+  return dials_->status;
 }
 
 } // namespace starling

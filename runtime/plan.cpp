@@ -65,13 +65,23 @@ int64_t count_steps(const config::cluster& cluster, const workload& task,
   return std::max<int64_t>(1, gradients / rule.gradients_per_update(workers));
 }
 
-void check_milestones(const config::document& file, const pipeline::settings& training) {
+void check_steps_are_reached(const config::document& file, const pipeline::settings& training,
+                             const fault_plan& faults) {
+  const auto check = [&](const std::string& path, int64_t step, std::string_view what) {
+    if (step >= training.steps)
+      throw file.error_at(
+          path,
+          fmt::format("{} has no effect, since the run ends at step {}; lower it or remove it",
+                      what, training.steps));
+  };
+  const auto& optimizer = training.optimizer;
+  if (optimizer.schedule == config::schedule_kind::cosine ||
+      optimizer.schedule == config::schedule_kind::linear)
+    check("optimizer.warmup", optimizer.warmup, "the schedule after it");
+  for (const auto& next : faults)
+    check(next.table + ".at_step", next.at_step.value_or(0), "the fault");
   for (const int64_t milestone : training.optimizer.milestones)
-    if (milestone > training.steps)
-      throw file.error_at("optimizer.milestones",
-                          fmt::format("{} has no effect, since the run ends at step {}; lower it "
-                                      "or remove it",
-                                      milestone, training.steps));
+    check("optimizer.milestones", milestone, std::to_string(milestone));
 }
 
 } // namespace
@@ -80,13 +90,21 @@ const config::node& plan::server_node() const {
   return *std::ranges::find_if(cluster.nodes, [](auto& node) { return node.servers.count > 0; });
 }
 
-const config::node& plan::node_named(std::string_view name) const {
+std::vector<config::node> plan::nodes_named(std::string_view name) const {
+  const auto is_it = [&](const std::string& known) {
+    return !known.empty() && config::lower_case(known) == config::lower_case(name);
+  };
+  std::vector<config::node> group;
   std::vector<std::string> names;
   for (const auto& node : cluster.nodes) {
-    if (config::lower_case(node.name) == config::lower_case(name))
-      return node;
+    if (is_it(node.name))
+      return {node};
+    if (is_it(node.group))
+      group.push_back(node);
     names.push_back(node.name);
   }
+  if (!group.empty())
+    return group;
   throw config::error(fmt::format("--name {}: {} has no such node; use {}", config::printable(name),
                                   file.file().string(), config::listed(names)));
 }
@@ -120,12 +138,14 @@ plan make_plan(config::document file) {
   auto cluster = config::read_cluster(file);
   pipeline::settings training{.make_rule = read_admission_rule(file, cluster),
                               .optimizer = cluster.optimizer,
-                              .workers = cluster.workers()};
+                              .workers = cluster.workers(),
+                              .workers_have_momentum = cluster.worker.momentum != 0};
+  auto faults = read_faults(file, cluster);
   file.check();
   auto task = load_workload(file, cluster);
   check_model_fits(file, task);
   training.steps = count_steps(cluster, task, *training.make_rule());
-  check_milestones(file, training);
+  check_steps_are_reached(file, training, faults);
   const int64_t eval_every = cluster.run.eval_every.value_or((training.steps + 9) / 10);
   if (!cluster.run.eval_every)
     file.table("run").per_node().record("eval_every", eval_every);
@@ -135,6 +155,7 @@ plan make_plan(config::document file) {
           .task = std::move(task),
           .tensors = std::move(tensors),
           .training = std::move(training),
+          .faults = std::move(faults),
           .eval_every = eval_every};
 }
 

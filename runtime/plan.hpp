@@ -1,5 +1,6 @@
 #pragma once
 
+#include <starling/actors/faults/fault.hpp>
 #include <starling/actors/pipeline.hpp>
 #include <starling/config/cluster.hpp>
 #include <starling/runtime/models/learner.hpp>
@@ -15,12 +16,14 @@ struct plan {
   workload task;
   layout tensors;
   pipeline::settings training;
+  fault_plan faults;
   int64_t eval_every = 1;
 
   const config::node& server_node() const;
 
-  /// Throws `config::error` if there is none of that name.
-  const config::node& node_named(std::string_view name) const;
+  /// The node of that name, or else those of that `count` group. Throws `config::error` for
+  /// neither.
+  std::vector<config::node> nodes_named(std::string_view name) const;
 
   /// Throws `config::error` if the node asks for a device that this machine lacks.
   placement place(const config::node& node) const;

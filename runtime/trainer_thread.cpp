@@ -12,7 +12,10 @@ void trainer_thread::start(worker_actor worker) {
     try {
       adopt_trainer_threads();
       while (auto work = next_assignment(stopped)) {
+        const auto began = std::chrono::steady_clock::now();
         auto result = learner_->compute(rank_, *work);
+        result.id = work->id;
+        result.took = std::chrono::steady_clock::now() - began;
         work.reset(); // The server can then reuse this snapshot's memory for its next one.
         caf::anon_send(worker, std::move(result));
       }

@@ -26,6 +26,10 @@ public:
   /// The τ that the statistics' `pct_over_bound` refers to, if the rule has one.
   virtual std::optional<int64_t> bound() const { return std::nullopt; }
 
+  /// For a rule that remembers anything between gradients.
+  virtual void save(saved_state& /*out*/) const {}
+  virtual void restore(const saved_state& /*in*/) {}
+
   virtual std::unique_ptr<optimizer> make_optimizer(const config::optimizer_table& settings) const {
     return starling::make_optimizer(settings);
   }

@@ -44,9 +44,21 @@ std::optional<staleness_summary> staleness_statistics::summarise(
 std::vector<int64_t> staleness_statistics::histogram(int64_t last_bin) const {
   std::vector<int64_t> bins(static_cast<size_t>(last_bin) + 1);
   for (const auto& [staleness, bin] : tallies_)
-    if (staleness <= last_bin)
+    if (staleness >= 0 && staleness <= last_bin)
       bins[static_cast<size_t>(staleness)] = bin.accepted;
   return bins;
+}
+
+std::vector<int64_t> staleness_statistics::save() const {
+  std::vector<int64_t> triples;
+  for (const auto& [staleness, bin] : tallies_)
+    triples.insert(triples.end(), {staleness, bin.seen, bin.accepted});
+  return triples;
+}
+
+void staleness_statistics::restore(const std::vector<int64_t>& triples) {
+  for (size_t first = 0; first < triples.size(); first += 3)
+    tallies_[triples[first]] = {.seen = triples[first + 1], .accepted = triples[first + 2]};
 }
 
 double staleness_statistics::sample_at(int64_t position) const {

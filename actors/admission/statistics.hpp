@@ -30,6 +30,10 @@ public:
   /// How many accepted pushes had τ = 0, 1, …, last_bin.
   std::vector<int64_t> histogram(int64_t last_bin) const;
 
+  /// Triples of τ, seen and accepted.
+  std::vector<int64_t> save() const;
+  void restore(const std::vector<int64_t>& triples);
+
 private:
   struct tally {
     int64_t seen = 0;

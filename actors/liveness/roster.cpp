@@ -20,11 +20,11 @@ roster::news roster::hear(const envelope& head) {
   if (restarted) {
     bytes_of_past_incarnations_ += std::exchange(place.bytes_sent, 0);
     place.incarnation = head.incarnation;
+    place.is_dismissed = false;
   }
   place.bytes_sent = std::max(place.bytes_sent, head.bytes_sent);
   place.silent_ticks = 0;
-  const bool has_left = place.state == presence::left || place.state == presence::finished;
-  if (place.ruled_out || (has_left && !restarted))
+  if (place.ruled_out || place.is_dismissed)
     return news::ignored;
   if (place.state == presence::live && !restarted)
     return news::none;
@@ -52,6 +52,11 @@ void roster::set(int rank, presence state) {
   left_ += change_in(presence::left);
 }
 
+void roster::dismiss(int rank, presence state) {
+  set(rank, state);
+  seats_.at(rank).is_dismissed = true;
+}
+
 int roster::possible() const {
   return static_cast<int>(std::ranges::count(seats_, false, &seat::ruled_out));
 }
@@ -73,6 +78,25 @@ uint64_t roster::bytes_sent() const {
   for (const auto& place : seats_)
     total += place.bytes_sent;
   return total;
+}
+
+void roster::save(saved_state& out) const {
+  std::vector<int64_t> pairs;
+  for (const auto& place : seats_)
+    pairs.insert(pairs.end(),
+                 {static_cast<int64_t>(place.incarnation), static_cast<int64_t>(place.bytes_sent)});
+  out.put("bytes_up", {static_cast<int64_t>(bytes_sent())});
+  out.put("bytes_up.by_incarnation", pairs);
+}
+
+void roster::restore(const saved_state& in) {
+  bytes_of_past_incarnations_ = static_cast<uint64_t>(in.number("bytes_up"));
+  const auto pairs = in.numbers("bytes_up.by_incarnation", 2);
+  for (size_t rank = 0; rank < std::min(seats_.size(), pairs.size() / 2); ++rank) {
+    seats_[rank].incarnation = static_cast<uint64_t>(pairs[2 * rank]);
+    seats_[rank].bytes_sent = static_cast<uint64_t>(pairs[2 * rank + 1]);
+    bytes_of_past_incarnations_ -= seats_[rank].bytes_sent;
+  }
 }
 
 } // namespace starling

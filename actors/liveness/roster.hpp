@@ -5,6 +5,7 @@
 
 #include <starling/actors/liveness/pace.hpp>
 #include <starling/actors/messages.hpp>
+#include <starling/actors/saved_state.hpp>
 
 namespace starling {
 
@@ -31,6 +32,9 @@ public:
 
   void set(int rank, presence state);
 
+  /// The same, for a worker that has said goodbye: what else comes from it was delayed.
+  void dismiss(int rank, presence state);
+
   /// Notes that a worker can never come back, so that nobody waits for it.
   void rule_out(int rank) { seats_.at(rank).ruled_out = true; }
 
@@ -50,10 +54,15 @@ public:
   /// What all workers have sent, by their own count.
   uint64_t bytes_sent() const;
 
+  /// Only that count: who is there has to be heard afresh.
+  void save(saved_state& out) const;
+  void restore(const saved_state& in);
+
 private:
   struct seat {
     presence state = presence::absent;
     bool ruled_out = false;
+    bool is_dismissed = false;
     uint64_t incarnation = 0;
     int64_t silent_ticks = 0;
     uint64_t bytes_sent = 0;

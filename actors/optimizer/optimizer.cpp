@@ -22,6 +22,12 @@ public:
     return kernels::sgd_step(update, parameters, velocity_);
   }
 
+  void save(saved_state& out) const override { out.copy("sgd.velocity", velocity_); }
+
+  void restore(const saved_state& in, const tensor& parameters) override {
+    velocity_ = in.like("sgd.velocity", parameters);
+  }
+
 private:
   kernels::sgd_parameters parameters_;
   tensor velocity_;
@@ -38,6 +44,18 @@ public:
     return next;
   }
 
+  void save(saved_state& out) const override {
+    out.copy("adamw.mean", mean_);
+    out.copy("adamw.square_mean", square_mean_);
+    out.put("adamw.steps", {parameters_.count - 1});
+  }
+
+  void restore(const saved_state& in, const tensor& parameters) override {
+    mean_ = in.like("adamw.mean", parameters);
+    square_mean_ = in.like("adamw.square_mean", parameters);
+    parameters_.count = in.number("adamw.steps") + 1;
+  }
+
 private:
   kernels::adamw_parameters parameters_;
   tensor mean_;
@@ -48,6 +66,12 @@ class blending : public optimizer {
 public:
   std::optional<tensor> step(const kernels::update& update) override {
     return kernels::blend_step(update, zeroed_at_first(previous_change_, update));
+  }
+
+  void save(saved_state& out) const override { out.copy("blend.change", previous_change_); }
+
+  void restore(const saved_state& in, const tensor& parameters) override {
+    previous_change_ = in.like("blend.change", parameters);
   }
 
 private:

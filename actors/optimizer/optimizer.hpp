@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 
+#include <starling/actors/saved_state.hpp>
 #include <starling/config/cluster.hpp>
 #include <starling/kernels/update.hpp>
 
@@ -15,6 +16,9 @@ public:
 
   /// The new parameters, or nothing if they overflowed.
   virtual std::optional<tensor> step(const kernels::update& update) = 0;
+
+  virtual void save(saved_state& out) const = 0;
+  virtual void restore(const saved_state& in, const tensor& parameters) = 0;
 };
 
 std::unique_ptr<optimizer> make_optimizer(const config::optimizer_table& settings);

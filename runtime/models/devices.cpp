@@ -1,5 +1,6 @@
 #include <dlfcn.h>
 
+#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <fmt/format.h>
@@ -53,7 +54,8 @@ void load_cuda_support() {
   cuda_obstacle();
 }
 
-void set_trainer_threads(int threads) {
+void configure_libtorch(int threads) {
+  at::globalContext().setDeterministicCuDNN(true);
   at::set_num_threads(threads);
 }
 

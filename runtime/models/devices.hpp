@@ -19,10 +19,11 @@ placement place(const config::device_request& request);
 /// only once, so this comes before its first operator.
 void load_cuda_support();
 
-/// Sets how many threads LibTorch gives each trainer, for the whole process.
-void set_trainer_threads(int threads);
+/// For the whole process: how many threads LibTorch gives each trainer, and that cuDNN is to use
+/// only algorithms that repeat their results.
+void configure_libtorch(int threads);
 
-/// A new thread ignores that setting, and so computes other bits, until it has called this.
+/// A new thread ignores that number, and so computes other bits, until it has called this.
 void adopt_trainer_threads();
 
 } // namespace starling

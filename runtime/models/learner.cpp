@@ -29,7 +29,10 @@ public:
     return {.gradient = kernels::scaled(1, work.values.parameters.to(where_)), .examples = 1};
   }
 
-  std::optional<test_score> evaluate(const weights& /*model*/) override { return std::nullopt; }
+  std::optional<test_score> evaluate(const weights& /*model*/,
+                                     const std::function<bool()>& /*gives_up*/) override {
+    return std::nullopt;
+  }
 
 private:
   int64_t size_;

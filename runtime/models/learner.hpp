@@ -35,8 +35,9 @@ public:
   /// In host memory, and the same for a seed on every machine.
   virtual weights initial_weights() = 0;
   virtual contribution compute(int rank, const assignment& work) = 0;
-  /// Nothing if there is no test set.
-  virtual std::optional<test_score> evaluate(const weights& model) = 0;
+  /// Nothing if there is no test set, or if `gives_up` says so along the way.
+  virtual std::optional<test_score> evaluate(const weights& model,
+                                             const std::function<bool()>& gives_up) = 0;
 };
 
 std::unique_ptr<learner> make_learner(const workload& task, placement where = {});

@@ -33,6 +33,11 @@ void module_binding::load(const weights& model) {
             [](const at::Tensor& part, const at::Tensor& slice) { part.copy_(slice); });
 }
 
+void module_binding::clear_counters() {
+  for (const auto& counter : of(storage::integer_buffers))
+    counter.zero_();
+}
+
 buffer_set module_binding::buffers() const {
   return {.reals = flatten(of(storage::real_buffers), {}),
           .integers = flatten(of(storage::integer_buffers), {}, dtype::int64)};

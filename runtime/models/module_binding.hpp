@@ -17,6 +17,8 @@ public:
   const std::vector<at::Tensor>& parameters() const { return of(storage::parameters); }
 
   void load(const weights& model);
+  /// Zeroes the integer buffers, so that after a forward pass they hold its increments.
+  void clear_counters();
   buffer_set buffers() const;
 
   /// One flat tensor on `where`, from the parameters or their gradients.

@@ -33,6 +33,7 @@ public:
 
   contribution compute(int rank, const assignment& work) override {
     binding_.load(work.values);
+    binding_.clear_counters();
     network_->train();
     const auto rows = task_.dealer.value().batch(rank, work.batch);
     const auto loss = predict(task_.data->train, rows).loss;
@@ -43,7 +44,8 @@ public:
             .loss = loss.item<double>()};
   }
 
-  std::optional<test_score> evaluate(const weights& model) override {
+  std::optional<test_score> evaluate(const weights& model,
+                                     const std::function<bool()>& gives_up) override {
     const torch::NoGradGuard no_gradients;
     binding_.load(model);
     network_->eval();
@@ -52,6 +54,8 @@ public:
     double loss_sum = 0;
     double correct = 0;
     for (int64_t first = 0; first < test.size(); first += test_batch_size) {
+      if (gives_up())
+        return std::nullopt;
       std::vector<int64_t> rows(
           static_cast<size_t>(std::min(test_batch_size, test.size() - first)));
       std::iota(rows.begin(), rows.end(), first);

@@ -16,8 +16,6 @@ namespace {
                                        path.string(), std::generic_category().message(errno)));
 }
 
-} // namespace
-
 void write_all(const file_descriptor& out, std::span<const char> bytes,
                const std::filesystem::path& path) {
   while (!bytes.empty()) {
@@ -28,11 +26,19 @@ void write_all(const file_descriptor& out, std::span<const char> bytes,
   }
 }
 
-file_descriptor create_file(const std::filesystem::path& path) {
-  file_descriptor out(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+file_descriptor open_to_write(const std::filesystem::path& path, int flags) {
+  file_descriptor out(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | flags, 0666));
   if (!out.is_open())
     fail_to_write(path);
   return out;
+}
+
+} // namespace
+
+void line_log::append(std::string_view line) {
+  if (!out_.is_open())
+    out_ = open_to_write(path_, O_APPEND);
+  write_all(out_, line, path_);
 }
 
 sha256::sha256() : context_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
@@ -44,16 +50,18 @@ void sha256::add(std::span<const char> bytes) {
   EVP_DigestUpdate(context_.get(), bytes.data(), bytes.size());
 }
 
-std::string sha256::finish() {
-  std::array<unsigned char, 32> digest{};
-  EVP_DigestFinal_ex(context_.get(), digest.data(), nullptr);
-  return fmt::format("{:02x}", fmt::join(digest, ""));
+std::string sha256::digest() const {
+  const sha256 copy;
+  std::array<unsigned char, 32> bytes{};
+  EVP_MD_CTX_copy_ex(copy.context_.get(), context_.get());
+  EVP_DigestFinal_ex(copy.context_.get(), bytes.data(), nullptr);
+  return fmt::format("{:02x}", fmt::join(bytes, ""));
 }
 
 atomic_file::atomic_file(std::filesystem::path path)
     : path_(std::move(path)),
       partial_path_(path_.string() + ".partial"),
-      out_(create_file(partial_path_)) {}
+      out_(open_to_write(partial_path_, O_TRUNC)) {}
 
 atomic_file::~atomic_file() {
   if (out_.is_open())
@@ -65,11 +73,19 @@ void atomic_file::write(std::span<const char> bytes) {
   write_all(out_, bytes, path_);
 }
 
+void atomic_file::write(const tensor& values) {
+  const auto host = values.to({});
+  write({host.data<char>(), host.size_bytes()});
+}
+
 std::string atomic_file::commit() {
   if (fsync(out_.get()) != 0 || ::rename(partial_path_.c_str(), path_.c_str()) != 0)
     fail_to_write(path_);
   out_ = file_descriptor();
-  return digest_.finish();
+  // The new name must be on the disk before an older checkpoint is removed in its favour.
+  const file_descriptor folder(open(absolute(path_).parent_path().c_str(), O_RDONLY | O_CLOEXEC));
+  fsync(folder.get());
+  return digest_.digest();
 }
 
 void write_text_file(const std::filesystem::path& path, const std::string& text) {

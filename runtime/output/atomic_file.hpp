@@ -5,26 +5,34 @@
 #include <span>
 #include <string>
 
+#include <starling/kernels/tensor.hpp>
 #include <starling/runtime/file_descriptor.hpp>
 
 struct evp_md_ctx_st;
 
 namespace starling {
 
-/// Writes all of `bytes`, or throws `std::runtime_error` that names `path`.
-void write_all(const file_descriptor& out, std::span<const char> bytes,
-               const std::filesystem::path& path);
+/// A file that grows by whole lines, also when several processes add to it. It is made at the
+/// first.
+class line_log {
+public:
+  explicit line_log(std::filesystem::path path) : path_(std::move(path)) {}
 
-/// Creates or empties a file, or throws `std::runtime_error`.
-file_descriptor create_file(const std::filesystem::path& path);
+  /// `line` ends in a newline. Throws `std::runtime_error`.
+  void append(std::string_view line);
+
+private:
+  std::filesystem::path path_;
+  file_descriptor out_;
+};
 
 class sha256 {
 public:
   sha256();
 
   void add(std::span<const char> bytes);
-  /// In hexadecimal. Nothing more may be added.
-  std::string finish();
+  /// Of all that was added so far, in hexadecimal.
+  std::string digest() const;
 
 private:
   std::shared_ptr<evp_md_ctx_st> context_;
@@ -39,6 +47,8 @@ public:
   ~atomic_file();
 
   void write(std::span<const char> bytes);
+  void write(const tensor& values);
+  std::string digest_so_far() const { return digest_.digest(); }
 
   /// Waits for the disk, gives the file its name, and returns its SHA-256.
   std::string commit();

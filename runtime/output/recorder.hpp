@@ -1,5 +1,6 @@
 #pragma once
 
+#include <starling/runtime/output/atomic_file.hpp>
 #include <starling/runtime/output/run_folder.hpp>
 #include <starling/runtime/output/summary.hpp>
 #include <starling/runtime/plan.hpp>
@@ -9,24 +10,31 @@ namespace starling {
 /// Evaluates a server's snapshots and writes the run's files. Failures throw `std::runtime_error`.
 class recorder {
 public:
-  /// Writes cluster.toml, and begins metrics.jsonl.
-  recorder(const plan& run, const run_folder& folder);
+  /// Writes cluster.toml. An evaluation ends early, with no score, once `gives_up`.
+  recorder(const plan& run, const run_folder& folder, std::function<bool()> gives_up);
 
-  void record(const timed_event& item);
+  void record(const timed_event& item) { metrics_.append(to_json(item)); }
+  void record(const timed_push& item) { pushes_.append(to_json(item)); }
   /// Returns the measurement with its score in place of its snapshot.
   const measurement& record(measurement point);
+  void record(const final_model& trained);
 
-  /// Saves the model, if any step was taken, and the summary. A model that cannot be saved makes
-  /// the run a failed one.
-  run_summary finish(server_result result) const;
+  /// Writes the summary.
+  run_summary finish(server_result result, std::optional<std::string> trace_sha256) const;
 
 private:
   const plan& plan_;
   const run_folder& folder_;
-  file_descriptor metrics_;
+  std::function<bool()> gives_up_;
+  line_log metrics_;
+  line_log pushes_;
   std::unique_ptr<learner> evaluator_;
   measurement last_;
+  std::optional<std::string> model_sha256_;
 };
+
+/// The settings in force, as a cluster file.
+std::string settings_text(const plan& run);
 
 /// Leaves a summary for a run that failed with no server to report on it.
 void record_failure(const run_folder& folder, const std::string& reason);

@@ -6,55 +6,72 @@
 #include <nlohmann/json.hpp>
 #include <spdlog/spdlog.h>
 
+#include <starling/runtime/checkpoints/checkpoint_store.hpp>
 #include <starling/runtime/output/run_folder.hpp>
 
 namespace starling {
 
 namespace fs = std::filesystem;
 
-run_folder::run_folder(fs::path root, const config::node& owner, bool overwrite)
-    : root_(std::move(root)), own_(root_ / "nodes" / owner.name) {
-  try {
-    create_directories(own_);
-    lock(owner.name);
-    if (owner.servers.count > 0)
-      make_way(overwrite);
-  } catch (const std::system_error& failure) {
-    throw config::error(fmt::format("cannot write to {}: {}; choose another folder with --out",
-                                    root_.string(), failure.code().message()));
-  }
-}
-
-void run_folder::lock(const std::string& name) {
+run_folder::run_folder(fs::path root, const std::string& node)
+    : root_(std::move(root)), own_(root_ / "nodes" / node) {
+  std::error_code failure;
+  create_directories(own_, failure);
   lock_ = file_descriptor(open((own_ / "lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
   if (lock_.is_open() && flock(lock_.get(), LOCK_EX | LOCK_NB) == 0)
     return;
-  if (errno != EWOULDBLOCK)
-    throw std::system_error(errno, std::generic_category());
-  throw config::error(fmt::format(
-      "another process is running node {} in {}; stop it, or choose another folder with --out",
-      name, root_.string()));
+  if (errno == EWOULDBLOCK)
+    throw name_taken(fmt::format(
+        "another process is running node {} in {}; stop it, or choose another folder with --out",
+        node, root_.string()));
+  throw config::error(
+      fmt::format("cannot write to {}: {}; choose another folder with --out", root_.string(),
+                  failure ? failure.message() : std::generic_category().message(errno)));
 }
 
-void run_folder::make_way(bool overwrite) const {
+bool run_folder::can_resume(earlier_results policy) const {
+  return policy == earlier_results::resume && !checkpoints_in(checkpoints()).empty();
+}
+
+bool run_folder::has_foreign_settings() const {
+  std::ifstream in(settings());
+  std::string first_line;
+  return std::getline(in, first_line) && !first_line.starts_with(settings_header);
+}
+
+void run_folder::check_free(earlier_results policy, const fs::path& cluster_file) const {
+  if (has_foreign_settings() && !equivalent(settings(), cluster_file))
+    throw config::error(
+        fmt::format("{} is yours, and the run would replace it; choose another folder with --out",
+                    settings().string()));
   const auto earlier = nlohmann::json::parse(std::ifstream(summary()), nullptr, false);
-  if (earlier.contains("status") && earlier["status"] == "finished" && !overwrite)
+  if (earlier.contains("status") && earlier["status"] == "finished" &&
+      policy != earlier_results::overwrite && !can_resume(policy))
     throw config::error(
         fmt::format("{} holds a finished run; choose another folder with --out, or add --overwrite",
                     root_.string()));
-  const bool keep = exists(model()) && !overwrite;
-  const auto shelf = root_ / "previous";
-  if (keep) {
-    create_directories(shelf);
-    spdlog::warn("moved the unfinished run in {} to {}", root_.string(), shelf.string());
+}
+
+void run_folder::make_way(earlier_results policy) const {
+  if (can_resume(policy)) {
+    fs::remove(summary()); // The rest goes on growing, or is replaced at the end.
+    return;
   }
-  for (const auto& file : {summary(), metrics(), model()}) {
-    if (keep && exists(file))
+  const bool is_worth_keeping =
+      exists(model()) || exists(checkpoints()) || (exists(metrics()) && file_size(metrics()) > 0);
+  const bool keeps = is_worth_keeping && policy != earlier_results::overwrite;
+  auto shelf = root_ / "previous" / "1";
+  for (int number = 2; keeps && !create_directories(shelf); ++number)
+    shelf.replace_filename(std::to_string(number));
+  for (const auto& file : {summary(), metrics(), pushes(), model(), checkpoints()}) {
+    if (keeps && exists(file))
       fs::rename(file, shelf / file.filename());
-    fs::remove(file);
+    remove_all(file);
   }
-  if (keep && exists(settings()))
-    copy_file(settings(), shelf / settings().filename(), fs::copy_options::overwrite_existing);
+  if (keeps && exists(settings()))
+    copy_file(settings(), shelf / settings().filename());
+  if (keeps)
+    spdlog::warn("moved the unfinished run in {} to {}", root_.string(), shelf.string());
 }
 
 } // namespace starling

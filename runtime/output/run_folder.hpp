@@ -7,25 +7,47 @@
 
 namespace starling {
 
+/// How Starling's cluster.toml begins, which tells it from a file of the user's.
+constexpr std::string_view settings_header = "# The settings in force";
+
+/// Another process is running as this node.
+class name_taken : public config::error {
+public:
+  using config::error::error;
+};
+
+/// What to do about results that are in the folder already.
+enum class earlier_results : uint8_t { keep, overwrite, resume };
+
 /// A node's hold on the folder that a run writes to. It lasts until this object or its process
 /// ends.
 class run_folder {
 public:
-  /// Locks `root`/nodes/NAME. The node with the server also makes way for new results: it refuses
-  /// those of a finished run unless it may `overwrite` them, and moves any others to previous/.
-  /// Throws `config::error`.
-  run_folder(std::filesystem::path root, const config::node& owner, bool overwrite);
+  /// Locks `root`/nodes/NAME. Throws `config::error`.
+  run_folder(std::filesystem::path root, const std::string& node);
+
+  /// For the server's node: throws `config::error` if a new run would destroy a finished one
+  /// unasked, or a cluster.toml of the user's other than `cluster_file`.
+  void check_free(earlier_results policy, const std::filesystem::path& cluster_file) const;
+
+  /// Clears the way for new results. Those that are to be kept move to previous/N.
+  void make_way(earlier_results policy) const;
+
+  /// Whether cluster.toml is there, and was not written by Starling.
+  bool has_foreign_settings() const;
 
   const std::filesystem::path& root() const { return root_; }
+  const std::filesystem::path& own() const { return own_; }
   std::filesystem::path model() const { return root_ / "model.safetensors"; }
   std::filesystem::path summary() const { return root_ / "summary.json"; }
   std::filesystem::path metrics() const { return root_ / "metrics.jsonl"; }
+  std::filesystem::path pushes() const { return root_ / "pushes.jsonl"; }
   std::filesystem::path settings() const { return root_ / "cluster.toml"; }
+  std::filesystem::path checkpoints() const { return own_ / "checkpoints"; }
   std::filesystem::path log() const { return own_ / "node.log"; }
 
 private:
-  void lock(const std::string& name);
-  void make_way(bool overwrite) const;
+  bool can_resume(earlier_results policy) const;
 
   std::filesystem::path root_;
   std::filesystem::path own_;

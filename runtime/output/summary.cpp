@@ -81,13 +81,15 @@ std::string to_json(const run_summary& summary) {
   json out{{"status", name_of(result.end.status)}};
   if (result.end.status == run_status::failed)
     out["error"] = result.end.reason;
-  out["steps"] = result.steps;
-  out["examples"] = result.examples;
-  out["seconds"] = result.steps > 0 ? json(seconds_in(result.time)) : json();
+  const bool is_known = !result.records.empty(); // Else no server was there to report.
+  out["steps"] = is_known ? json(result.steps) : json();
+  out["examples"] = is_known ? json(result.examples) : json();
+  out["seconds"] = result.steps > 0 ? json(seconds_in(summary.last.time)) : json();
   out.update(losses_of(summary.last));
   out["model_sha256"] = or_null(summary.model_sha256);
-  out["bytes_up"] = result.bytes_up;
-  out["bytes_down"] = result.bytes_down;
+  out["trace_sha256"] = or_null(summary.trace_sha256);
+  out["bytes_up"] = is_known ? json(result.bytes_up) : json();
+  out["bytes_down"] = is_known ? json(result.bytes_down) : json();
   add_actors(out, result);
   return text_of(out, 2);
 }
@@ -96,7 +98,7 @@ std::string to_json(const measurement& point) {
   json out{{"step", point.step},
            {"seconds", seconds_in(point.time)},
            {"examples", point.examples},
-           {"lr", point.lr}};
+           {"lr", or_null(point.lr)}};
   const auto losses = losses_of(point);
   for (const auto& [name, value] : losses.items())
     if (!value.is_null())
@@ -105,11 +107,20 @@ std::string to_json(const measurement& point) {
 }
 
 std::string to_json(const timed_event& item) {
-  return text_of({{"step", item.step},
-                  {"seconds", seconds_in(item.time)},
+  return text_of({{"step", item.when.step},
+                  {"seconds", seconds_in(item.when.time)},
                   {"event", item.news.kind},
                   {"actor", to_string(item.news.subject)},
                   {"text", item.news.text}});
+}
+
+std::string to_json(const timed_push& item) {
+  return text_of({{"step", item.when.step},
+                  {"seconds", seconds_in(item.when.time)},
+                  {"actor", to_string(member::worker(item.record.worker))},
+                  {"seq", item.record.seq},
+                  {"staleness", item.record.staleness},
+                  {"verdict", name_of(item.record.result)}});
 }
 
 } // namespace starling

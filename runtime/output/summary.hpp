@@ -12,6 +12,7 @@ struct run_summary {
   server_result result;
   measurement last;
   std::optional<std::string> model_sha256;
+  std::optional<std::string> trace_sha256; ///< Of a simulation.
 };
 
 /// summary.json.
@@ -20,5 +21,8 @@ std::string to_json(const run_summary& summary);
 /// A line of metrics.jsonl.
 std::string to_json(const measurement& point);
 std::string to_json(const timed_event& item);
+
+/// A line of pushes.jsonl.
+std::string to_json(const timed_push& item);
 
 } // namespace starling

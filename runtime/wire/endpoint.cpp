@@ -278,10 +278,11 @@ private:
   }
 
   void receive(handle id, connection& line, const greeting& frame) {
-    if (line.is_established || (frame.kind == frame_kind::refusal && !line.peer))
+    if (line.is_established || (frame.kind != frame_kind::hello && !line.peer))
       throw protocol_error("it spoke out of turn");
-    if (frame.kind == frame_kind::refusal)
-      give_up(id, config::printable({frame.payload.data(), frame.payload.size()}, 1000));
+    if (frame.kind != frame_kind::hello)
+      give_up(id, config::printable({frame.payload.data(), frame.payload.size()}, 1000),
+              frame.kind == frame_kind::taken);
     else if (line.peer)
       check_answer(id, *line.peer, decode_hello(frame.payload));
     else
@@ -299,10 +300,10 @@ private:
       establish(id, index, theirs);
   }
 
-  void give_up(handle id, const std::string& reason) {
+  void give_up(handle id, const std::string& reason, bool is_name_taken = false) {
     auto& line = connections_.at(id);
     line.is_refused = true;
-    settings_.refused(fmt::format("cannot join {}: {}", describe(id), reason));
+    settings_.refused(fmt::format("cannot join {}: {}", describe(id), reason), is_name_taken);
     cut(id, "");
   }
 
@@ -313,13 +314,14 @@ private:
     auto objection = first_difference(settings_.self, theirs);
     if (!objection && caller == peers_.end())
       objection = fmt::format("no node {} is expected to dial here; check its --name", theirs.node);
-    if (!objection && is_held_by_another(*caller, theirs))
+    const bool is_taken = !objection && is_held_by_another(*caller, theirs);
+    if (is_taken)
       objection =
           fmt::format("node {} is running already; stop it, or use another --name", theirs.node);
     if (objection) {
       warn(fmt::format("refused {}: {}", describe(id), *objection));
       connections_.at(id).is_refused = true; // It hangs up when it has read why.
-      write(id, frame_kind::refusal, *objection);
+      write(id, is_taken ? frame_kind::taken : frame_kind::refusal, *objection);
       return;
     }
     if (const auto old = caller->line)

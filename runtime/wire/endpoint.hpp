@@ -30,8 +30,8 @@ struct endpoint_settings {
   // These are called on the I/O thread, and must not wait.
   std::function<bool(member)> is_local;
   std::function<void(packet)> deliver;
-  /// A node that we dialled will never take us, for this reason.
-  std::function<void(std::string)> refused;
+  /// A node that we dialled will not take us, for this reason. Another name may help.
+  std::function<void(std::string reason, bool is_name_taken)> refused;
   /// Why a dial has failed, or nothing once one has succeeded.
   std::function<void(std::string)> dial_outcome;
 };

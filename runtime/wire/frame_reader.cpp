@@ -44,7 +44,7 @@ void frame_reader::begin_frame() {
   std::memcpy(&length, header_.data(), sizeof(length));
   frame_bytes_left_ = length;
   kind_ = static_cast<frame_kind>(header_.back());
-  const auto last_kind = tensor_bytes_max_ ? frame_kind::chunk : frame_kind::refusal;
+  const auto last_kind = tensor_bytes_max_ ? frame_kind::chunk : frame_kind::taken;
   if (kind_ < frame_kind::hello || kind_ > last_kind)
     throw protocol_error("it does not speak Starling's protocol");
   if (length > frame_bytes_max)

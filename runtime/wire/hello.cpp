@@ -22,9 +22,9 @@ constexpr uint32_t magic = 0x5354524CU; // "STRL"
 
 using fact_index = std::map<std::string_view, std::string_view>;
 
-fact_index index_of(const hello& greeting) {
+fact_index index_of(const std::vector<fact>& facts) {
   fact_index index;
-  for (const auto& [name, value] : greeting.facts)
+  for (const auto& [name, value] : facts)
     index.emplace(name, value);
   return index;
 }
@@ -56,23 +56,31 @@ hello decode_hello(std::span<const char> bytes) {
   return greeting;
 }
 
+std::optional<std::string> first_difference(const std::vector<fact>& ours, std::string_view here,
+                                            const std::vector<fact>& theirs,
+                                            std::string_view there) {
+  const auto our_index = index_of(ours);
+  const auto their_index = index_of(theirs);
+  for (const auto* side : {&ours, &theirs})
+    for (const auto& [name, value] : *side)
+      if (value_in(our_index, name) != value_in(their_index, name))
+        return fmt::format("{} is {} {} but {} {}", config::printable(name),
+                           value_in(our_index, name), here,
+                           config::printable(value_in(their_index, name)), there);
+  return std::nullopt;
+}
+
 std::optional<std::string> first_difference(const hello& ours, const hello& theirs) {
   if (ours.version != theirs.version)
     return fmt::format(
         "{} speaks version {} of the protocol and the other node version {}; run "
         "the same release of Starling on all nodes",
         ours.node, ours.version, theirs.version);
-  const auto here = index_of(ours);
-  const auto there = index_of(theirs);
-  for (const auto* side : {&ours, &theirs})
-    for (const auto& [name, value] : side->facts)
-      if (value_in(here, name) != value_in(there, name))
-        return fmt::format(
-            "{} is {} on {} but {} on {}; give all nodes the same cluster file, "
-            "--set options and data",
-            config::printable(name), value_in(here, name), ours.node,
-            config::printable(value_in(there, name)), theirs.node);
-  return std::nullopt;
+  const auto difference =
+      first_difference(ours.facts, "on " + ours.node, theirs.facts, "on " + theirs.node);
+  if (!difference)
+    return std::nullopt;
+  return *difference + "; give all nodes the same cluster file, --set options and data";
 }
 
 } // namespace starling::wire

@@ -30,6 +30,11 @@ std::vector<char> encode_hello(const hello& greeting);
 /// Of a hello in another version of the protocol, only that is read. Throws `protocol_error`.
 hello decode_hello(std::span<const char> bytes);
 
+/// Such as "run.seed is 1 here but 2 there", with those two words given.
+std::optional<std::string> first_difference(const std::vector<fact>& ours, std::string_view here,
+                                            const std::vector<fact>& theirs,
+                                            std::string_view there);
+
 /// Why the two cannot train together, if so: the first thing that they differ in.
 std::optional<std::string> first_difference(const hello& ours, const hello& theirs);
 

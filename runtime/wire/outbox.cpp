@@ -5,48 +5,30 @@
 
 namespace starling::wire {
 
-outbox::slot outbox::slot_of(const packet& message) {
-  return {message.index(), head_of(message).from, head_of(message).to};
-}
-
 void outbox::add(packet message) {
   auto& queue = overtakes(message) ? urgent_ : ordered_;
-  const auto [place, is_new] = slots_.try_emplace(slot_of(message));
-  if (is_new) {
-    place->second = queue.insert(queue.end(), std::move(message));
-    return;
-  }
-  // A pull or a verdict speaks of tensors sent before it, so it must stay behind them: a newer
-  // tensor takes the old one's place, and anything else goes to the back.
-  bool has_tensors = false;
-  for_each_tensor(message, [&](const tensor&) { has_tensors = true; });
-  *place->second = std::move(message);
-  if (!has_tensors)
-    queue.splice(queue.end(), queue, place->second);
+  queue.add({std::move(message)});
 }
 
 bool outbox::write_next(std::vector<char>& out) {
-  if (!urgent_.empty())
-    write_message(urgent_, out);
-  else if (!unsent_.empty())
-    write_chunk(out);
-  else if (!ordered_.empty())
-    write_message(ordered_, out);
-  else
-    return false;
+  if (write_message(urgent_, out))
+    return true;
+  if (unsent_.empty())
+    return write_message(ordered_, out);
+  write_chunk(out);
   return true;
 }
 
 void outbox::keep_only_urgent() {
-  for (const auto& message : std::exchange(ordered_, {}))
-    slots_.erase(slot_of(message));
+  ordered_ = {};
   abandon_transfer();
 }
 
-void outbox::write_message(std::list<packet>& queue, std::vector<char>& out) {
-  auto message = std::move(queue.front());
-  queue.pop_front();
-  slots_.erase(slot_of(message));
+bool outbox::write_message(message_queue& queue, std::vector<char>& out) {
+  auto next = queue.take();
+  if (!next)
+    return false;
+  auto& message = next->message;
   std::vector<char> payload{0}; // How many notices follow.
   for_each_tensor(message, [&](tensor& values) {
     const auto notice = std::bit_cast<std::array<char, sizeof(tensor_notice)>>(
@@ -58,6 +40,7 @@ void outbox::write_message(std::list<packet>& queue, std::vector<char>& out) {
   });
   encode(std::move(message), payload);
   append_frame(out, frame_kind::message, payload);
+  return true;
 }
 
 void outbox::write_chunk(std::vector<char>& out) {

@@ -140,9 +140,53 @@ TEST_CASE("buffers bypass the optimizer, and integers keep every digit") {
   CHECK(run.feed(0, 0, {1}) == outcome::malformed);
   run.feed(1, 0, {1}, buffers_of(4, 7));
   run.feed(0, 0, {1}, buffers_of(2, large));
-  CHECK(values_of(run.server.model().buffers.reals) == floats{3});
+  CHECK(values_of(run.server.model().buffers.reals) == floats{0.3F});
   CHECK(*run.server.model().buffers.integers.data<int64_t>() == large);
   CHECK(run.feed(0, 0, {1}, buffers_of(NAN, 1)) == outcome::non_finite);
+}
+
+TEST_CASE("running statistics follow the steps, however many workers share them") {
+  driven run(GENERATE(1, 24), {}, {tensor_of({1}), buffers_of(0, 0)});
+  for (int step = 0; step < 48; ++step)
+    run.feed(step % run.live, run.live - 1, {0}, buffers_of(1, 1));
+  require_near(values_of(run.server.model().buffers.reals), std::array{1 - std::pow(0.9, 48)});
+  CHECK(*run.server.model().buffers.integers.data<int64_t>() == 48);
+}
+
+TEST_CASE("a pipeline that is saved and restored at every push gives the same trace") {
+  const strings assignments = GENERATE(
+      strings{"staleness.rule=asap", "optimizer={momentum=0.9, dampening=0.5}"},
+      strings{"staleness.rule=dasgd"}, strings{"staleness.softsync=1", "optimizer.kind=adamw"},
+      strings{"protocol.kind=sync", "aggregation.quorum=3", "optimizer.schedule=linear",
+              "run.steps=200"});
+  const weights start{tensor_of({1, 2, 3}), buffers_of(0, 0)};
+  driven unbroken(4, assignments, start);
+  saved_state state = unbroken.server.save();
+  random_stream draws(1, "restore");
+  for (int step = 0; step < 150; ++step) {
+    driven restored(4, assignments, start);
+    restored.server.restore(state);
+    const int rank = draws.below(4);
+    const int staleness = draws.below(4) / 2;
+    const auto gradient = draws.below(10) == 0 ? floats{NAN, 0, 0} : random_gradient(draws);
+    REQUIRE(restored.feed(rank, staleness, gradient, buffers_of(1, 1)) ==
+            unbroken.feed(rank, staleness, gradient, buffers_of(1, 1)));
+    REQUIRE(restored.theta() == unbroken.theta());
+    REQUIRE(restored.server.seq_due(rank) == unbroken.server.seq_due(rank));
+    REQUIRE(restored.server.records()[rank].rejected == unbroken.server.records()[rank].rejected);
+    REQUIRE(restored.server.records()[rank].staleness.save() ==
+            unbroken.server.records()[rank].staleness.save());
+    state = restored.server.save();
+  }
+  CHECK(unbroken.server.version() > 10);
+}
+
+TEST_CASE("a saved state does not change as training goes on") {
+  driven run(1, {"optimizer.momentum=0.9"});
+  run.feed(0, 0, {1, 1, 1});
+  const auto state = run.server.save();
+  run.feed(0, 0, {1, 1, 1});
+  CHECK(values_of(state.tensors().at("sgd.velocity")) == floats{1, 1, 1});
 }
 
 TEST_CASE("ten rounds in a row of only non-finite gradients are divergence") {

@@ -33,7 +33,7 @@ auto fields_of(const stop& m) {
   return std::tuple(m.status, m.reason);
 }
 auto fields_of(const leave& m) {
-  return std::tuple(m.reason);
+  return std::tuple(m.status, m.reason);
 }
 
 /// Everything in a message, bit for bit, found without the serialiser.

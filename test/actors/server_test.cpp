@@ -11,7 +11,9 @@ constexpr uint64_t server_incarnation = 99;
 
 /// A real server. The test plays its workers.
 struct scene {
-  scene(int workers, std::vector<std::string> assignments) : incarnations(workers, 1) {
+  scene(int workers, std::vector<std::string> assignments,
+        std::optional<saved_state> resume_from = {})
+      : incarnations(workers, 1) {
     assignments.insert(assignments.begin(), "optimizer.lr=1");
     const settings given(workers, assignments);
     server = system.start(
@@ -20,7 +22,8 @@ struct scene {
                                     .training = given.training,
                                     .start = {tensor_of({10, 20})},
                                     .min_workers = given.cluster.protocol.min_workers,
-                                    .beat = pace::of(given.cluster.network)}));
+                                    .beat = pace::of(given.cluster.network),
+                                    .resume_from = std::move(resume_from)}));
     system.settle();
   }
 
@@ -89,7 +92,7 @@ struct scene {
     return result();
   }
 
-  virtual_system system;
+  test_system system;
   std::shared_ptr<recorder> seen = std::make_shared<recorder>();
   std::vector<uint64_t> incarnations;
   server_actor server;
@@ -156,6 +159,11 @@ TEST_CASE("each rejection is answered, counted by sender, and changes nothing") 
     s.push_from(1, 1, 1, {1, GENERATE(NAN, INFINITY)});
     CHECK(s.said() == "w1 model 2 v1, w1 non_finite 1");
     CHECK(s.seen->take_events() == "non_finite worker-1");
+  }
+  SECTION("an infinite loss") {
+    reason = outcome::non_finite;
+    s.from(1, push{{}, server_incarnation, 1, 1, tensor_of({1, 2}), {}, 5, {INFINITY}});
+    CHECK(s.said() == "w1 model 2 v1, w1 non_finite 1");
   }
   SECTION("the wrong length") {
     reason = outcome::malformed;
@@ -230,8 +238,7 @@ TEST_CASE("a round of only non-finite gradients is done again with the next batc
 
 TEST_CASE("the last step stops the workers, until each has acknowledged") {
   scene s(2, {"run.steps=1"});
-  s.start().pass(3s, {0, 1});
-  s.push_from(0, 1, 0);
+  s.start().push_from(0, 1, 0);
   CHECK(s.said() == "w0 stop finished, w1 stop finished, w0 accepted 1");
   s.push_from(1, 1, 0);
   s.from(0, leave{});
@@ -245,7 +252,6 @@ TEST_CASE("the last step stops the workers, until each has acknowledged") {
   const auto result = s.result();
   CHECK(result.end.status == run_status::finished);
   CHECK(result.steps == 1);
-  CHECK(result.time == 3s);
   CHECK(result.states ==
         std::vector{presence::finished, answers ? presence::finished : presence::lost});
 }
@@ -276,6 +282,7 @@ TEST_CASE("a lost worker that returns gets the current model, and its old work i
   s.push_from(1, 1, 0);
   CHECK(s.said() == "w1 model 2 v1, w1 stale 1");
   CHECK(s.seen->updates.size() == 1);
+  CHECK((s.interrupt().records[1].rejected == std::map<outcome, int64_t>{{outcome::stale, 1}}));
 }
 
 TEST_CASE("a restarted worker goes on at its next batch") {
@@ -313,6 +320,36 @@ TEST_CASE("a worker that leaves lowers the quorum and min_workers") {
   CHECK(s.seen->take_events() == "left worker-1");
   CHECK(s.seen->updates.size() == 1);
   CHECK(s.interrupt().states[1] == presence::left);
+}
+
+TEST_CASE("a worker that fails is lost, and does not lower min_workers") {
+  scene s(2, {"protocol.min_workers=2"});
+  s.start().from(1, leave{.status = run_status::failed});
+  s.from(1, leave{.status = run_status::failed});
+  CHECK(s.seen->take_events() == "lost worker-1, paused server-0");
+}
+
+TEST_CASE("a worker gets its momentum back with each model, until it has shown that it has it") {
+  scene s(1, {"worker.momentum=0.9"});
+  s.start().push_from(0, 1, 0, {3, 4});
+  CHECK(s.seen->take<model>().at(0).worker_momentum.empty());
+  ++s.incarnations[0];
+  s.from(0, heartbeat{});
+  CHECK(values_of(s.seen->take<model>().at(0).worker_momentum) == floats{3, 4});
+  s.push_from(0, 2, 1);
+  CHECK(s.seen->take<model>().at(0).worker_momentum.empty());
+}
+
+TEST_CASE("a server that is taken away saves without stopping its workers, and can be resumed") {
+  scene before(1, {});
+  before.start().push_from(0, 1, 0);
+  before.said();
+  before.local(halt{.end = {.status = run_status::interrupted}, .spares_workers = true});
+  CHECK(before.said().empty());
+  scene after(1, {}, before.seen->checkpoint);
+  after.from(0, heartbeat{});
+  CHECK(after.said() == "w0 model 2 v1");
+  CHECK(after.interrupt().bytes_down > before.result().bytes_down);
 }
 
 TEST_CASE("a worker that never joins fails the run, by name") {

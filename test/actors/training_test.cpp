@@ -53,7 +53,8 @@ struct regression_trainer : trainer {
 
   void assign(assignment work) override {
     const auto gradient = problem->gradient(work.values.parameters, work.batch + rank, batch_size);
-    network->deliver_later(member::worker(rank), contribution{gradient, {}, batch_size}, 20ms);
+    network->deliver_later(member::worker(rank), contribution{gradient, {}, batch_size, 0, work.id},
+                           20ms);
   }
 
   const regression* problem;
@@ -66,7 +67,7 @@ server_result train(const regression& problem, const strings& assignments, doubl
   const settings given(workers, assignments);
   const auto beat = pace::of(given.cluster.network);
   const weights start{tensor::zeros(problem.rows[0].size())};
-  virtual_system system;
+  test_system system;
   const auto network = std::make_shared<flaky_network>(system.get(), unreliability, seed);
   const auto seen = std::make_shared<recorder>();
   const auto hub = member::server(0);

@@ -33,7 +33,9 @@ struct scene {
   void offer(int64_t seq) {
     from_server(model{.seq = seq, .version = 10 * seq, .values = {tensor_of({1, 2})}});
   }
-  void finish_computing() { local(contribution{tensor_of({3, 4}), {}, 64, 0.5}); }
+  void finish_computing() {
+    local(contribution{tensor_of({3, 4}), {}, 64, 0.5, seen->assignments.at(0).id});
+  }
 
   void push_first() {
     offer(1);
@@ -55,7 +57,7 @@ struct scene {
     return end.reason;
   }
 
-  virtual_system system;
+  test_system system;
   std::shared_ptr<recorder> seen = std::make_shared<recorder>();
   uint64_t server_incarnation = 7;
   worker_actor worker;
@@ -141,7 +143,7 @@ TEST_CASE("a silent server is reported, awaited, and then given up") {
   scene s;
   s.from_server(heartbeat{});
   s.system.pass(11s);
-  CHECK(s.seen->take_events() == "lost server-0");
+  CHECK(s.seen->take_events() == "found server-0, lost server-0");
   s.from_server(heartbeat{});
   CHECK(s.seen->take_events() == "found server-0");
   s.system.pass(40s);

@@ -6,7 +6,7 @@ import socket
 import subprocess
 
 import pytest
-from conftest import ROOT, free_port, sets
+from conftest import ROOT, free_port, sets, wait_until
 
 ENDLESS = sets(run={"steps": 10**9, "eval_every": 200})
 IMPATIENT = sets(network={"timeout": "1s", "join_timeout": "2s"})
@@ -107,6 +107,49 @@ def test_a_port_in_use(lab):
         address = f"127.0.0.1:{taken.getsockname()[1]}"
         lab.node(cluster(lab, address), "hub").fails(1, address, "already in use")
     assert lab.summary()["status"] == "failed"
+
+
+def test_a_port_in_use_costs_no_results(lab):
+    finished = lab.train(cluster(lab))
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        file = cluster(lab, f"127.0.0.1:{taken.getsockname()[1]}")
+        lab.node(file, "hub", "--overwrite").fails(1, "already in use")
+    assert lab.summary() == finished
+
+
+def test_a_group_name_takes_any_free_place(lab):
+    file = cluster(lab)
+
+    def claim(folder):
+        return lab.start("node", file, "--name", "edge", "--out", folder, *ENDLESS)
+
+    lab.node(file, "hub", *ENDLESS)
+    first, _ = claim("a"), claim("b")
+    lab.wait_for_progress()
+    claim("c").fails(1, "all 2 nodes of edge are running")
+    lab.node(file, "edge-1", *ENDLESS).fails(1, "edge-1 is running already")
+    first.kill()
+    claim("d")
+    wait_until(lambda: sum(kind == "joined" for kind, _ in lab.events()) == 3, "the replacement")
+
+
+def test_workers_wait_for_a_server_that_is_taken_away_and_resumed(lab):
+    file = cluster(lab)
+    arguments = sets(
+        run={"steps": 20_000, "eval_every": 500, "checkpoint_every": 500, "threads": 1},
+        protocol={"kind": "sync"},
+        worker={"momentum": 0.9},
+        optimizer={"lr": 1e-6},
+    )
+    hub, *edges = start_all(lab, file, *arguments)
+    for blow, code in [(signal.SIGTERM, 130), (signal.SIGKILL, -signal.SIGKILL)]:
+        lab.wait_for_progress()
+        os.kill(hub.pid, blow)
+        hub.ends(code)
+        hub = lab.node(file, "hub", *arguments, "--resume")
+    for node in (hub, *edges):
+        node.ends()
+    assert lab.summary()["model_sha256"] == lab.train(file, *arguments)["model_sha256"]
 
 
 def test_an_absent_server(lab):

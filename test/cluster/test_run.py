@@ -85,8 +85,10 @@ def test_a_synthetic_model_crosses_the_wire_unharmed(lab):
 
 
 @both_modes
-def test_divergence_fails_the_run_and_says_so(lab, mode):
-    lab.launch("run", SMALL, *mode, *sets(optimizer={"lr": 10})).fails(1, "diverged", "lower")
+@pytest.mark.parametrize("lr", [10, 0.05], ids=["gradients overflow", "the loss overflows"])
+def test_divergence_fails_the_run_and_says_so(lab, mode, lr):
+    arguments = sets(optimizer={"lr": lr}, run={"steps": 200})
+    lab.launch("run", SMALL, *mode, *arguments).fails(1, "diverged", "lower")
     assert lab.summary()["status"] == "failed"
     assert "diverged" in lab.summary()["error"]
 
@@ -103,7 +105,7 @@ def test_ctrl_c_keeps_the_model_so_far(lab, mode, send):
     model = (lab.out / "model.safetensors").read_bytes()
     again = lab.launch("run", SMALL, *mode).ends()
     assert "moved the unfinished run" in again.stderr
-    assert (lab.out / "previous/model.safetensors").read_bytes() == model
+    assert (lab.out / "previous/1/model.safetensors").read_bytes() == model
 
 
 def test_ctrl_c_does_not_wait_for_a_frozen_process(lab):
@@ -131,7 +133,16 @@ def test_a_killed_server_ends_every_process(lab):
     lab.wait_for_progress()
     os.kill(run.child("hub"), signal.SIGKILL)
     run.fails(1, "hub was killed")
-    assert lab.summary()["status"] == "failed"
+    assert (lab.summary()["status"], lab.summary()["steps"]) == ("failed", None)
+    assert lab.step() > 0
+
+
+def test_a_frozen_server_ends_every_process(lab):
+    impatient = sets(network={"timeout": "1s", "join_timeout": "8s"})
+    run = lab.launch("run", SMALL, "--processes", *ENDLESS, *impatient)
+    lab.wait_for_progress()
+    os.kill(run.child("hub"), signal.SIGSTOP)
+    run.fails(1, "hub no longer answers")
 
 
 def test_children_do_not_outlive_a_killed_parent(lab):
@@ -149,6 +160,31 @@ def test_results_are_not_overwritten_silently(lab, mode):
     assert lab.summary() == first
 
 
+def test_a_cluster_file_of_the_users_is_never_replaced(lab):
+    own = lab.file(SMALL.read_text())
+    lab.start("run", SMALL, "--out", ".", "--overwrite").fails(2, "cluster.toml is yours")
+    lab.start("run", own, "--out", ".").ends()
+    assert own.read_text() == SMALL.read_text()
+
+
+def test_the_recorded_settings_can_be_run_and_stay_true(lab):
+    lab.train(SMALL)
+    recorded = lab.out / "cluster.toml"
+    lab.start("run", recorded).ends()
+    lab.train(recorded, "--processes", *sets(run={"steps": 20}))
+    assert tomllib.loads(recorded.read_text())["run"]["steps"] == 20
+
+
+def test_the_model_is_saved_before_any_evaluation_that_waits(lab):
+    example = ROOT / "examples/sync_cnn.toml"
+    run = lab.launch("run", example, *sets(run={"steps": 30, "eval_every": 1}))
+    wait_until((lab.out / "model.safetensors").exists, "the model")
+    assert sum("test_loss" in line for line in lab.metrics()) < 11
+    os.kill(run.pid, signal.SIGINT)
+    run.ends()
+    assert lab.summary()["steps"] == 30
+
+
 def test_two_runs_cannot_share_a_folder(lab):
     lab.launch("run", SMALL, *ENDLESS)
     lab.wait_for_progress()
@@ -158,7 +194,7 @@ def test_two_runs_cannot_share_a_folder(lab):
 @both_modes
 def test_a_bad_file_is_reported_once_and_leaves_nothing(lab, mode):
     file = lab.file(SMALL.read_text().replace("batch", "bacth"))
-    lab.launch("run", file, *mode).fails(2, "cluster.toml:15: data.bacth", "`batch`")
+    lab.launch("run", file, *mode).fails(2, "cluster.toml:16: data.bacth", "`batch`")
     lab.launch("run", "absent.toml", *mode).fails(2, "absent.toml", "No such file")
     lab.launch("run", SMALL, *mode, "--set", "node.1.device=cuda:99").fails(2, "node.1.device")
     assert not lab.out.exists()

@@ -1,4 +1,5 @@
 #include <starling/actors/admission/registry.hpp>
+#include <starling/actors/faults/fault.hpp>
 #include <starling/config/cluster.hpp>
 #include <starling/kernels/random.hpp>
 #include <starling/test/support/catch.hpp>
@@ -23,6 +24,7 @@ struct reading {
       file.set(assignment);
     cluster = config::read_cluster(file);
     read_admission_rule(file, cluster);
+    read_faults(file, cluster);
     file.check();
     in_force = to_cluster_file(file.in_force());
   }
@@ -77,7 +79,10 @@ TEST_CASE("a file as people save it reads as the clean one does") {
 
 TEST_CASE("the settings in force read back as themselves") {
   const strings assignments =
-      GENERATE(strings{}, strings{"protocol.kind=sync", "aggregation.quorum=3", "model.kind=cnn"},
+      GENERATE(strings{},
+               strings{"fault=[{kind='bandwidth', rate='1.5 Mbit/s', at='0s'}]",
+                       "node.0.simulation.latency=5ms"},
+               strings{"protocol.kind=sync", "aggregation.quorum=3", "model.kind=cnn"},
                strings{"staleness.rule=asap", "optimizer.kind=adamw", "optimizer.betas=[0.5, 0.6]"},
                strings{"model={kind='synthetic', parameters=5}", "node.0.address=[::1]:80"},
                strings{"data.kind=idx", R"(data.path=a "b"\c é)", "optimizer.schedule=step",
@@ -99,6 +104,14 @@ TEST_CASE("--set changes, adds and removes keys") {
   CHECK(!cluster.run.steps);
 }
 
+TEST_CASE("--set takes values as Python writes them, and says how to drop a key that it idles") {
+  const auto sgd =
+      reading(minimal, {"optimizer.momentum=.5", "optimizer.nesterov=True"}).cluster.optimizer;
+  CHECK((sgd.momentum == 0.5 && sgd.nesterov));
+  require_mention(error_in(minimal_and("[model]\nhidden = [4]"), {"model.kind=cnn"}),
+                  "--set model.hidden=");
+}
+
 TEST_CASE("a path is relative to where it was written") {
   CHECK(reading(minimal_and("out = 'here'")).cluster.run.out == "dir/here");
   CHECK(reading(minimal, {"run.out=here"}).cluster.run.out == "here");
@@ -110,6 +123,10 @@ TEST_CASE("an error in a file gives its line, its key and the fix") {
       {"[optimiser]\nlr = 1", "c.toml:7: optimiser", "did you mean `optimizer`?"},
       {"[optimizer]\nlearning_rate = 1", ":8: optimizer.learning_rate", "did you mean `lr`?"},
       {"[data]\nbatch_size = 1", ":8: data.batch_size", "did you mean `batch`?"},
+      {"[optimizer]\nwarmup_steps = 1", ":8: optimizer.warmup_steps", "did you mean `warmup`?"},
+      {"[optimizer]\nname = 'adamw'", ":8: optimizer.name", "did you mean `kind`?"},
+      {"batch_size = 1", ":7: run.batch_size", "did you mean `data.batch`?"},
+      {"threads = '1'", ":7: run.threads", "without quotes"},
       {"lr = 0.1", ":7: run.lr", "belongs under [optimizer]"},
       {"seed = \"3\"", ":7: run.seed", "expected a whole number"},
       {"seed = 1.5", ":7: run.seed", "expected a whole number"},
@@ -141,6 +158,17 @@ TEST_CASE("an error in a file gives its line, its key and the fix") {
       {"[protocol]\nkind='sync'\n[aggregation]\nquorum=5", ":10: aggregation.quorum", "1 to 4"},
       {"[protocol]\nkind='sync'\n[staleness]\nlimit=5", ":10: staleness.limit", R"(= "async")"},
       {"[network]\ntimeout = 10", ":8: network.timeout", "with its unit"},
+      {"checkpoint_every = 0", ":7: run.checkpoint_every", "a number of steps, or a time"},
+      {"[simulation]\nbandwidth = '1GB'", ":8: simulation.bandwidth", "bits per second"},
+      {"[node.simulation]\njiter = 0", ":8: node.0.simulation.jiter", "`jitter`"},
+      {"[[fault]]\nat = '1s'", ":7: fault.0.kind", "is missing"},
+      {"[[fault]]\nkind = 'drop'", ":7: fault.0.probability", "is missing"},
+      {"[[fault]]\nkind = 'crash'\nfactor = 2", ":9: fault.0.factor", R"(= "slow")"},
+      {"[[fault]]\nkind = 'crash'\ntargets = ['wroker-1']", ":9: fault.0.targets", "use worker-1"},
+      {"[[fault]]\nkind = 'crash'\nat = '1s'\nat_step = 1", ":10: fault.0.at_step", "keep one"},
+      {"[[fault]]\nkind = 'partition'", ":7: fault.0.targets", "two sides"},
+      {"[[fault]]\nkind='slow'\nfactor=2\ntargets=['server-0']", ":10: fault.0.targets",
+       "name a worker"},
       {"[[network]]", ":7: network", "write [network]"},
       {"[[node]]\nname = 'HUB'\nworkers = 1", ":8: node.1.name", "another node"},
       {"[[node]]\nname = '../x'\nworkers = 1", ":8: node.1.name", "letters, digits"},
@@ -170,7 +198,7 @@ TEST_CASE("an error in --set names the option") {
       {"run.seed=", "there is none"},
       {"run.seed=x", "whole number"},
       {"run.steps.x=1", "not a table"},
-      {"node.workers=1", "node.0.workers"},
+      {"node.workers=1", "node.0.KEY"},
       {"node.5.workers=1", "numbered from 0"},
       {"run.0.seed=1", "not a list"},
   }));

@@ -57,7 +57,7 @@ struct test_node {
         .beat = pace::of({.timeout = 2s}),
         .is_local = [kind](member who) { return who == member{kind, 0}; },
         .deliver = [this](packet message) { messages.put(std::move(message)); },
-        .refused = [this](std::string reason) { refusals.put(std::move(reason)); },
+        .refused = [this](std::string reason, bool) { refusals.put(std::move(reason)); },
         .dial_outcome = [this](std::string failure) { dials.put(std::move(failure)); }};
     if (is_hub) {
       settings.listeners = wire::listen_on(address);

@@ -109,11 +109,11 @@ TEST_CASE("after a broken connection, the next one starts with a whole message")
 }
 
 TEST_CASE("a length is checked before anything is allocated for it") {
-  require_mention(error_in({'\xff', '\xff', '\xff', '\xff', 4}), "over the limit");
+  require_mention(error_in({'\xff', '\xff', '\xff', '\xff', 5}), "over the limit");
   require_mention(error_in(written({large_model(1, 0, large_size + 1)})), "larger than the model");
-  require_mention(error_in({1, 0, 0, 0, 5, 0}), "belong to no tensor");
+  require_mention(error_in({1, 0, 0, 0, 6, 0}), "belong to no tensor");
   require_mention(error_in({'G', 'E', 'T', ' ', '/'}), "does not speak");
-  require_mention(error_in({0, 0, 0, 0, 4}), "malformed");
+  require_mention(error_in({0, 0, 0, 0, 5}), "malformed");
 }
 
 TEST_CASE("nothing but a greeting is read before the handshake") {

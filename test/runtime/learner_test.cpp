@@ -8,6 +8,7 @@
 #include <torch/optim/adamw.h>
 #include <torch/optim/sgd.h>
 
+#include <starling/kernels/vector_math.hpp>
 #include <starling/runtime/actor_system.hpp>
 #include <starling/runtime/monitor.hpp>
 #include <starling/runtime/node.hpp>
@@ -34,7 +35,8 @@ weights train(const plan& run) {
   const auto reports =
       std::make_shared<monitor>(monitor::settings{.clock = [] { return duration{}; }});
   own_actor_system system;
-  const node all(system.get(), run, {.hosted = run.cluster.nodes}, reports);
+  const node all(system.get(), run, {.hosted = run.cluster.nodes}, reports,
+                 [] { return std::nullopt; });
   while (const auto item = reports->next(std::chrono::minutes(2))) {
     if (const auto* result = std::get_if<server_result>(&*item)) {
       REQUIRE(result->end.reason.empty());
@@ -157,8 +159,28 @@ TEST_CASE("a plan that does not fit its data or this machine is refused") {
   require_mention(error_of({"data={kind='idx', path='/nowhere'}"}), "no such folder");
   require_mention(error_of({"model={kind='synthetic', parameters=1e12}"}), "smaller model");
   require_mention(
-      error_of({"data.kind=regression", "optimizer={schedule='step', milestones=[21]}"}),
+      error_of({"data.kind=regression", "optimizer={schedule='step', milestones=[20]}"}),
       "ends at step 20");
+  require_mention(error_of({"data.kind=regression", "optimizer={schedule='cosine', warmup=20}"}),
+                  "no effect");
+  require_mention(error_of({"data.kind=regression", "fault=[{kind='crash', at_step=20}]"}),
+                  "no effect");
+}
+
+TEST_CASE("on a GPU the CNN computes what it does on the CPU", "[cuda]") {
+  if (!has_gpu())
+    return;
+  auto images = std::make_shared<dataset>(
+      load_dataset({.kind = config::data_kind::regression, .features = 64}, 1));
+  images->shape = {8, 8};
+  const workload task{{.kind = config::model_kind::cnn}, 1, images, shards(80, 1, 16, 1)};
+  const assignment work{.values = make_learner(task)->initial_weights()};
+  const auto expected = make_learner(task)->compute(0, work);
+  const auto actual = make_learner(task, {{.gpu = 0}, {.gpu = 0}})->compute(0, work);
+  // By default cuDNN convolves in TF32, with a 10-bit mantissa.
+  CHECK(is_near(kernels::norm(actual.gradient), kernels::norm(expected.gradient), 0, 0.01));
+  require_near(values_of(actual.buffers.reals), values_of(expected.buffers.reals), 0.01, 0.01);
+  CHECK(actual.buffers.integers.data<int64_t>()[1] == 1);
 }
 
 TEST_CASE("on a GPU the model stays there, and training agrees with the CPU", "[cuda]") {

@@ -3,12 +3,11 @@
 #include <functional>
 #include <vector>
 
-#include <caf/actor_system.hpp>
-#include <caf/actor_system_config.hpp>
 #include <caf/send.hpp>
 
 #include <starling/actors/interfaces.hpp>
 #include <starling/actors/link.hpp>
+#include <starling/actors/virtual_system.hpp>
 
 namespace starling::test {
 
@@ -31,20 +30,16 @@ struct settings {
   explicit settings(int workers, const std::vector<std::string>& assignments = {});
 };
 
-/// An actor system in which nothing runs, and no time passes, until the test says so.
-class virtual_system {
+class test_system : public virtual_system {
 public:
-  virtual_system();
-  virtual_system(const virtual_system&) = delete;
-  virtual_system& operator=(const virtual_system&) = delete;
-  ~virtual_system();
+  test_system() = default;
+  test_system(const test_system&) = delete;
+  test_system& operator=(const test_system&) = delete;
 
-  caf::actor_system& get() { return system_; }
-
-  /// Lets the actors run until all are idle.
-  void settle();
-  /// Fires the timers of the next `time` in order, settling after each.
-  void pass(duration time);
+  ~test_system() {
+    for (const auto& actor : actors_)
+      caf::anon_send_exit(actor, caf::exit_reason::user_shutdown);
+  }
 
   /// Gives an actor its first tick. It is killed with this object.
   template <class Handle>
@@ -55,12 +50,6 @@ public:
   }
 
 private:
-  struct testing_config : caf::actor_system_config {
-    testing_config();
-  };
-
-  testing_config config_;
-  caf::actor_system system_;
   std::vector<caf::actor> actors_;
 };
 
@@ -73,6 +62,7 @@ struct recorder : link, observer, trainer {
   std::optional<server_result> result;
   std::map<int, ending> worker_endings;
   weights snapshot;
+  std::optional<saved_state> checkpoint;
 
   void carry(packet message) override { sent.push_back(std::move(message)); }
   void assign(assignment work) override { assignments.push_back(std::move(work)); }
@@ -80,9 +70,13 @@ struct recorder : link, observer, trainer {
   void server_ended(server_result last) override { result = std::move(last); }
   void worker_ended(member worker, ending end) override { worker_endings[worker.rank] = end; }
 
-  void stepped(const update_record& update, duration /*time*/, const weights& model) override {
+  void judged(const push_record& /*record*/) override {}
+  void checkpointed(saved_state state) override { checkpoint = std::move(state); }
+
+  bool stepped(const update_record& update, const weights& model) override {
     updates.push_back(update);
     snapshot = model;
+    return false;
   }
 
   /// Removes and returns the messages of a type that were sent so far.

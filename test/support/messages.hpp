@@ -19,13 +19,13 @@ inline std::vector<packet> one_of_each_message(double loss = 0.5) {
   *integers.mutable_data<int64_t>() = std::numeric_limits<int64_t>::min() + 1;
   const buffer_set buffers{.reals = awkward, .integers = integers};
   const envelope head{member::worker(7), member::server(1), 0xFEDCBA9876543210U, 12345};
-  return {model{head, 3, 4, {awkward, buffers}},
+  return {model{head, 3, 4, {awkward, buffers}, awkward},
           push{head, 9, 3, 4, awkward, buffers, 64, {loss}},
           verdict{head, 3, outcome::non_finite, 5},
           pull{head, 3, true},
           heartbeat{head},
           stop{head, run_status::failed, std::string("a\0\xff", 3)},
-          leave{head, "why"}};
+          leave{head, run_status::failed, "why"}};
 }
 
 inline std::vector<char> encoded(const packet& message) {

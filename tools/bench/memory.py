@@ -23,7 +23,7 @@ def peak_bytes(starling: Path, parameters: int, hub_workers: int) -> dict[str, i
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "cluster.toml")
+        file = Path(folder, "large.toml")
         file.write_text(CLUSTER.format(parameters=parameters, hub_workers=hub_workers, port=port))
         command = [str(starling), "node", str(file), "--quiet", "--out", folder, "--name"]
         nodes = {name: subprocess.Popen([*command, name]) for name in ("hub", "edge")}

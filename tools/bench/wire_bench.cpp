@@ -14,7 +14,7 @@ wire::endpoint_settings settings_for(member self, member other, const tensor& pa
           .tensor_bytes_max = payload.size_bytes(),
           .beat = pace::of({}),
           .is_local = [self](member who) { return who == self; },
-          .refused = [](const std::string&) {},
+          .refused = [](const std::string&, bool) {},
           .dial_outcome = [](const std::string&) {}};
 }
 

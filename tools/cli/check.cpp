@@ -39,6 +39,11 @@ std::string describe_node(const config::node& spec) {
     parts.push_back(to_string(member::worker(spec.workers.first)));
   if (spec.workers.count > 1)
     parts.back() += " to " + to_string(member::worker(spec.workers.end() - 1));
+  if (spec.device.wanted != config::device_request::kind::automatic)
+    parts.push_back("on " +
+                    to_string(device{.gpu = spec.device.wanted == config::device_request::kind::cuda
+                                                ? spec.device.gpu
+                                                : -1}));
   if (spec.reach_at)
     parts.push_back("at " + to_string(*spec.reach_at));
   return fmt::format("{}: {}", spec.name, fmt::join(parts, ", "));
@@ -70,10 +75,8 @@ void print_protocol(const plan& run) {
             fmt::format("{} up, {} down", per_step(encoded_size(push{}) + tensor_bytes),
                         per_step(encoded_size(model{}) + encoded_size(verdict{}) + tensor_bytes)));
   const roster seats(workers, run.cluster.protocol.min_workers, pace::of(run.cluster.network));
-  print_row("tolerates",
-            fmt::format("the loss of {} of {} workers, once {} have joined; not of the "
-                        "server, and no lies",
-                        workers - seats.needed(true), workers, seats.needed(false)));
+  print_row("tolerates", fmt::format("the loss of {} of {} workers, once {} have joined",
+                                     workers - seats.needed(true), workers, seats.needed(false)));
 }
 
 } // namespace

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include <starling/runtime/output/run_folder.hpp>
 #include <starling/runtime/plan.hpp>
 
 namespace starling::cli {
@@ -21,15 +22,25 @@ struct options {
   std::optional<std::string> out;
   bool quiet = false;
   bool overwrite = false;
+  bool resume = false;
   bool processes = false;
+  bool simulated = false;
   std::optional<std::string> name;
   /// Set for a child of `run --processes`: the loopback port of the server. See supervisor.hpp.
   std::optional<uint16_t> supervised_port;
+
+  earlier_results policy() const {
+    if (resume)
+      return earlier_results::resume;
+    return overwrite ? earlier_results::overwrite : earlier_results::keep;
+  }
 };
 
+/// Warns if the cluster may not survive its faults.
 plan load_plan(const options& given);
 
 int check_command(const options& given);
+/// Also `simulate`.
 int run_command(const options& given);
 int node_command(const options& given);
 

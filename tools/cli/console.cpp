@@ -73,7 +73,9 @@ void start_logging(bool quiet) {
 void copy_log_to(const std::filesystem::path& file) {
   const auto sink = std::make_shared<spdlog::sinks::basic_file_sink_mt>(file.string());
   sink->set_pattern("%Y-%m-%d %T.%e %l: %v");
-  spdlog::default_logger()->sinks().push_back(sink);
+  auto& sinks = spdlog::default_logger()->sinks();
+  sinks.resize(2);
+  sinks.back() = sink;
 }
 
 std::string grouped(int64_t number) {
@@ -120,17 +122,19 @@ void progress_display::show(const measurement& point) {
                            : line + "\n");
 }
 
-void progress_display::finish(const run_summary& summary, const std::filesystem::path& folder) const {
+void progress_display::finish(const run_summary& summary,
+                              const std::filesystem::path& folder) const {
   if (quiet_)
     return;
   if (on_terminal_)
     put(stderr, clear_line);
-  const auto& [result, last, model_sha256] = summary;
+  const auto& [result, last, model_sha256, trace_sha256] = summary;
   if (result.steps == 0)
     return;
-  auto text = fmt::format("{} after {} of {} steps in {:.1f} s, at {}\n",
-                          name_of(result.end.status), grouped(result.steps), grouped(steps_),
-                          seconds_in(result.time), rate_of(result.examples, result.time));
+  auto text =
+      fmt::format("{} after {} of {} steps in {:.1f} {}, at {}\n", name_of(result.end.status),
+                  grouped(result.steps), grouped(steps_), seconds_in(last.time),
+                  trace_sha256 ? "virtual seconds" : "s", rate_of(result.examples, last.time));
   if (last.score && last.score->accuracy)
     text += fmt::format("  test accuracy  {:.2f}%\n", 100 * *last.score->accuracy);
   if (last.score)

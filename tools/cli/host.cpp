@@ -3,7 +3,9 @@
 #include <spdlog/spdlog.h>
 
 #include <starling/runtime/actor_system.hpp>
+#include <starling/runtime/checkpoints/checkpoint_store.hpp>
 #include <starling/runtime/output/recorder.hpp>
+#include <starling/runtime/simulation/simulation.hpp>
 #include <starling/tools/cli/console.hpp>
 #include <starling/tools/cli/host.hpp>
 #include <starling/tools/cli/signals.hpp>
@@ -13,9 +15,14 @@ namespace starling::cli {
 namespace {
 
 using namespace std::chrono_literals;
+using wall_clock = std::chrono::steady_clock;
 
 constexpr duration poll_interval = 50ms;
 constexpr duration shutdown_limit = 3s;
+/// From an interruption until an evaluation, even of the last model, is given up.
+constexpr duration evaluation_grace = 2s;
+/// How far a simulation runs before signals and the progress line get a turn.
+constexpr int events_in_slice = 64;
 
 exit_code code_of(run_status status) {
   if (status == run_status::finished)
@@ -29,36 +36,55 @@ public:
   session(const plan& run, node_role part, const run_folder& folder, const options& given)
       : folder_(folder),
         display_(run.training.steps, given.quiet),
-        monitor_(std::make_shared<monitor>(monitor::settings{
-            .steps = run.training.steps,
-            .eval_every = run.eval_every,
-            .evaluates = run.task.data != nullptr,
-            .clock = [] { return std::chrono::steady_clock::now().time_since_epoch(); }})) {
+        checkpoints_(folder.checkpoints(), run),
+        // Children of one `run` share a folder, and so can all add to its metrics.
+        own_metrics_(given.supervised_port ? folder.metrics() : folder.own() / "metrics.jsonl"),
+        can_be_rejoined_(!part.listeners.empty() && !given.supervised_port) {
+    monitor_ = std::make_shared<monitor>(monitor::settings{
+        .steps = run.training.steps,
+        .eval_every = run.eval_every,
+        .checkpoint_every = run.cluster.run.checkpoint_every,
+        .evaluates = run.task.data != nullptr,
+        .logs_pushes = given.simulated && run.cluster.simulation.log_pushes,
+        .clock = [this] {
+          return virtual_ ? virtual_->now() : wall_clock::now().time_since_epoch();
+        }});
     for (const auto& spec : part.hosted) {
       workers_running_ += spec.workers.count;
       if (spec.servers.count > 0)
-        recorder_.emplace(run, folder);
+        recorder_.emplace(run, folder, [this] { return gives_up_evaluating(); });
     }
+    if (recorder_ && given.resume)
+      resume();
     if (given.supervised_port)
       parent_.emplace();
-    node_.emplace(system_.get(), run, std::move(part), monitor_);
+    const auto last_checkpoint = [this] {
+      return resumed_ ? std::exchange(resumed_, std::nullopt) : checkpoints_.load();
+    };
+    if (given.simulated)
+      actors_ = &simulation_.emplace(virtual_.emplace(), run, monitor_, last_checkpoint).actors();
+    else
+      actors_ =
+          &node_.emplace(real_.emplace().get(), run, std::move(part), monitor_, last_checkpoint)
+               .actors();
   }
 
   int run() {
     while (!is_over_) {
-      attend_to_signals();
-      auto item = monitor_->next(poll_interval);
+      display_.refresh(monitor_->latest());
+      attend_to_the_outside();
+      auto item = next_report();
       try {
         if (item)
           std::visit([&](auto& typed) { on(typed); }, *item);
       } catch (const std::exception& failure) {
-        // Say, the disk is full. The server is stopped in good order, so that its model is tried.
         if (is_over_)
           throw;
-        halt({.status = run_status::failed, .reason = failure.what()});
+        // Say, the disk is full. The server is stopped in good order, so that its model is tried.
+        own_failure_ =
+            own_failure_.value_or(ending{.status = run_status::failed, .reason = failure.what()});
+        halt({.end = *own_failure_});
       }
-      if (!is_over_)
-        display_.refresh(monitor_->latest());
     }
     // A supervised worker has told the server why it left, and the user hears it from there.
     if (end_.status == run_status::failed && (recorder_ || !parent_))
@@ -70,37 +96,80 @@ public:
   }
 
 private:
-  void attend_to_signals() {
-    if (parent_)
-      for (const auto& notice : parent_->take_notices())
-        node_->report_gone(notice);
-    if (is_interrupted() || (parent_ && parent_->has_died()))
-      halt({.status = run_status::interrupted});
+  void resume() {
+    resumed_ = checkpoints_.load();
+    if (!resumed_) {
+      spdlog::warn("there is no checkpoint in {}, so the run starts afresh",
+                   folder_.checkpoints().string());
+      return;
+    }
+    spdlog::info("resuming from step {}", resumed_->number("step"));
+    monitor_->resume_from(*resumed_);
   }
 
-  void halt(const ending& end) {
-    monitor_->hurry();
-    if (!std::exchange(is_halting_, true))
-      node_->halt(end);
+  /// Virtual time stands still while a report is dealt with, so none is ever skipped or late.
+  std::optional<report> next_report() {
+    if (!virtual_)
+      return monitor_->next(poll_interval);
+    for (int count = 0; count < events_in_slice && !monitor_->has_reports(); ++count)
+      virtual_->step();
+    return monitor_->has_reports() ? monitor_->next({}) : std::nullopt;
+  }
+
+  void attend_to_the_outside() {
+    if (parent_)
+      for (const auto& notice : parent_->take_notices())
+        actors_->report_gone(notice);
+    if (!halted_at_ && (is_interrupted() || (parent_ && parent_->has_died()))) {
+      spdlog::info("stopping");
+      // SIGTERM takes a machine away, not the run: the workers wait for its server to be resumed.
+      halt({.end = {.status = run_status::interrupted},
+            .spares_workers = can_be_rejoined_ && is_terminated()});
+    }
+    const auto dialling = node_ ? node_->dialling() : dial_status{};
+    if (dialling.is_name_taken)
+      throw name_taken(dialling.failure);
+    if (dialling.is_refused)
+      halt({.end = {.status = run_status::failed, .reason = dialling.failure}});
+  }
+
+  void halt(const starling::halt& order) {
+    if (halted_at_)
+      return;
+    halted_at_ = wall_clock::now();
+    actors_->halt(order);
+  }
+
+  bool gives_up_evaluating() const {
+    return is_interrupted() && (!halted_at_ || wall_clock::now() - *halted_at_ > evaluation_grace);
   }
 
   void on(const timed_event& item) {
     const auto& news = item.news;
-    // Under a supervisor the server's node does the talking, and a crowd joining at once is no
-    // news.
-    const bool is_routine = (parent_ && !recorder_) || (news.kind == "joined" && item.step == 0);
+    // A crowd that joins at the start is no news.
+    if (recorder_ && news.kind == "found")
+      return; // The server, being here, speaks for itself.
+    has_started_ |= news.kind == "started";
+    const bool is_routine = news.kind == "joined" && !has_started_;
     const auto level = news.is_trouble ? spdlog::level::warn : spdlog::level::info;
     spdlog::log(is_routine ? spdlog::level::debug : level, "{} {}", to_string(news.subject),
                 news.text);
     if (recorder_)
       recorder_->record(item);
+    else if (news.planned)
+      own_metrics_.append(to_json(item));
   }
 
+  void on(const timed_push& item) { recorder_.value().record(item); }
   void on(measurement& point) { display_.measured(recorder_.value().record(std::move(point))); }
+  void on(saved_state& state) { checkpoints_.save(std::move(state)); }
+  void on(const final_model& trained) { recorder_.value().record(trained); }
 
   void on(server_result& result) {
     is_over_ = true;
-    const auto summary = recorder_.value().finish(std::move(result));
+    result.end = own_failure_.value_or(result.end);
+    const auto summary = recorder_.value().finish(
+        std::move(result), simulation_ ? std::optional(simulation_->trace()) : std::nullopt);
     display_.finish(summary, folder_.root());
     end_ = summary.result.end;
   }
@@ -108,33 +177,61 @@ private:
   void on(const worker_result& result) {
     if (recorder_) {
       if (result.end.status == run_status::failed)
-        node_->report_gone({.rank = result.worker.rank, .reason = result.end.reason});
+        actors_->report_gone({.rank = result.worker.rank, .reason = result.end.reason});
       return;
     }
     if (end_.status == run_status::finished)
       end_ = result.end;
     is_over_ = --workers_running_ == 0;
-    if (const auto failure = node_->dial_failure(); is_over_ && !failure.empty())
-      end_.reason += " (" + failure + ")";
+    if (const auto dialling = node_.value().dialling();
+        is_over_ && !dialling.is_refused && !dialling.failure.empty())
+      end_.reason += " (" + dialling.failure + ")";
   }
 
   const run_folder& folder_;
   progress_display display_;
+  checkpoint_store checkpoints_;
+  std::optional<saved_state> resumed_; ///< Until the server takes it.
+  line_log own_metrics_;               ///< For the faults of a node without the server.
   std::shared_ptr<monitor> monitor_;
   std::optional<recorder> recorder_; ///< If the server is here.
   std::optional<parent_process> parent_;
-  own_actor_system system_;
+
+  // One pair or the other.
+  std::optional<own_actor_system> real_;
   std::optional<node> node_;
+  std::optional<virtual_system> virtual_;
+  std::optional<simulation> simulation_;
+  const local_actors* actors_ = nullptr;
+
   int workers_running_ = 0;
-  bool is_halting_ = false;
+  bool can_be_rejoined_;
+  bool has_started_ = false;
   bool is_over_ = false;
+  std::optional<wall_clock::time_point> halted_at_;
+  std::optional<ending> own_failure_;
   ending end_;
 };
 
 } // namespace
 
 int host(const plan& run, node_role part, const run_folder& folder, const options& given) {
-  return session(run, std::move(part), folder, given).run();
+  const bool writes_results =
+      std::ranges::any_of(part.hosted, [](const auto& spec) { return spec.servers.count > 0; });
+  try {
+    return session(run, std::move(part), folder, given).run();
+  } catch (const std::exception& failure) {
+    if (writes_results && !exists(folder.summary()))
+      record_failure(folder, failure.what());
+    throw;
+  }
+}
+
+void prepare_results(const plan& run, const run_folder& folder, const options& given) {
+  folder.check_free(given.policy(), run.file.file());
+  if (given.resume) // A checkpoint that does not fit is refused while the results are untouched.
+    checkpoint_store(folder.checkpoints(), run).load();
+  folder.make_way(given.policy());
 }
 
 } // namespace starling::cli

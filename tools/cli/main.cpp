@@ -21,7 +21,9 @@ CLI::App& add_training_command(CLI::App& app, const char* name, const char* purp
                                options& given) {
   auto& command = add_file_command(app, name, purpose, given);
   command.add_option("--out", given.out, "Where to write the results")->type_name("DIR");
-  command.add_flag("--overwrite", given.overwrite, "Replace the results that are there");
+  auto* resume = command.add_flag("--resume", given.resume, "Go on from the last checkpoint there");
+  command.add_flag("--overwrite", given.overwrite, "Replace the results that are there")
+      ->excludes(resume);
   command.add_flag("--quiet", given.quiet, "Print only warnings and errors");
   return command;
 }
@@ -35,9 +37,13 @@ int dispatch(int argc, char** argv) {
   auto& run = add_training_command(app, "run", "Run the whole cluster on this machine", given);
   run.add_flag("--processes", given.processes, "Give each node a process, on loopback ports");
   auto& node = add_training_command(app, "node", "Run one node of the cluster", given);
-  node.add_option("--name", given.name, "Which; by default, that at the launcher's rank")
+  node.add_option(
+          "--name", given.name,
+          "Which, or a group to take any free place in; by default, that at the launcher's rank")
       ->type_name("NODE");
   node.add_option("--supervised", given.supervised_port)->group("");
+  auto& simulate =
+      add_training_command(app, "simulate", "Run the whole cluster in virtual time", given);
   auto& check = add_file_command(app, "check", "Validate a cluster file and print its plan", given);
   bench::options measured;
   auto& bench = *app.add_subcommand("bench", "Measure the update kernels and the wire");
@@ -54,7 +60,8 @@ int dispatch(int argc, char** argv) {
     return app.exit(failure) == 0 ? exit_finished : exit_usage;
   }
   start_logging(given.quiet);
-  if (run.parsed())
+  given.simulated = simulate.parsed();
+  if (run.parsed() || simulate.parsed())
     return run_command(given);
   if (node.parsed())
     return node_command(given);

@@ -1,4 +1,4 @@
-// `starling run` and `starling node`: from the options to this process's part of the cluster.
+// `starling run`, `simulate` and `node`: from the options to this process's part of the cluster.
 
 #include <charconv>
 
@@ -7,6 +7,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include <starling/actors/faults/tolerance.hpp>
 #include <starling/config/text.hpp>
 #include <starling/runtime/output/recorder.hpp>
 #include <starling/runtime/wire/sockets.hpp>
@@ -28,7 +29,7 @@ void allow_many_sockets() {
 }
 
 /// Shares out the cores among so many trainers, unless the file says how many threads each gets.
-int settle_threads(plan& run, int trainers) {
+void settle_threads(plan& run, int trainers) {
   cpu_set_t cores;
   sched_getaffinity(0, sizeof(cores), &cores);
   auto& threads = run.cluster.run.threads;
@@ -36,8 +37,15 @@ int settle_threads(plan& run, int trainers) {
     threads = std::max(1, CPU_COUNT(&cores) / std::max(1, trainers));
     run.file.table("run").per_node().record("threads", *threads);
   }
-  set_trainer_threads(static_cast<int>(*threads));
-  return static_cast<int>(*threads);
+  configure_libtorch(static_cast<int>(*threads));
+}
+
+/// How many trainers a node shares this machine with, its own included.
+int trainers_beside(const plan& run, const config::node& self) {
+  const auto& hub = run.server_node().reach_at;
+  const bool is_one_machine =
+      hub && (hub->host == "localhost" || hub->host == "::1" || hub->host.starts_with("127."));
+  return is_one_machine ? run.cluster.workers() : self.workers.count;
 }
 
 const config::node& node_at_launcher_rank(const plan& run) {
@@ -82,16 +90,36 @@ std::vector<file_descriptor> open_listeners(const config::node& self, const opti
   return listeners;
 }
 
-/// A failure to start is a failed run too, and leaves its summary.
-template <class Start>
-int with_summary_on_failure(const run_folder& folder, bool writes_results, Start start) {
+int run_hub(const plan& run, const config::node& self, const options& given) {
+  node_role part{.hosted = {self}};
+  const bool is_alone = run.cluster.nodes.size() == 1;
+  if (!is_alone && !given.supervised_port) {
+    server_address(run, given);
+    if (const auto objection = objection_to_listening(run, self))
+      throw config::error(*objection);
+  }
+  const run_folder folder(run.cluster.run.out, self.name);
+  copy_log_to(folder.log());
   try {
-    return start();
-  } catch (const std::exception& failure) {
-    if (writes_results && !exists(folder.summary()))
+    if (!is_alone)
+      part.listeners = open_listeners(self, given);
+  } catch (const std::runtime_error& failure) {
+    if (!exists(folder.summary())) // Earlier results stay as they are.
       record_failure(folder, failure.what());
     throw;
   }
+  if (!given.supervised_port)
+    prepare_results(run, folder, given);
+  return host(run, std::move(part), folder, given);
+}
+
+int run_workers(const plan& run, const config::node& self, const options& given) {
+  const auto hub = server_address(run, given);
+  const run_folder folder(run.cluster.run.out, self.name);
+  copy_log_to(folder.log());
+  spdlog::info("node {} dials {}, for up to {}", self.name, to_string(hub),
+               config::to_string(run.cluster.network.join_timeout));
+  return host(run, {.hosted = {self}, .server_address = hub}, folder, given);
 }
 
 void describe(const plan& run, const std::string& how) {
@@ -108,7 +136,13 @@ plan load_plan(const options& given) {
     file.set(assignment);
   if (given.out)
     file.set("run.out=" + config::to_toml(*given.out));
-  return make_plan(std::move(file));
+  auto run = make_plan(std::move(file));
+  if (const auto reason = why_not_tolerated(run.faults, run.cluster);
+      reason && !given.supervised_port)
+    spdlog::warn(
+        "{}",
+        run.file.error_at("fault", "this is more than the cluster tolerates: " + *reason).what());
+  return run;
 }
 
 std::optional<config::error> objection_to_listening(const plan& run, const config::node& spec) {
@@ -132,47 +166,48 @@ int run_command(const options& given) {
   catch_signals(false);
   allow_many_sockets();
   auto run = load_plan(given);
-  const int threads = settle_threads(run, run.cluster.workers());
-  for (const auto& spec : run.cluster.nodes)
+  // A simulation's bits must not depend on how many cores there are.
+  settle_threads(run, given.simulated ? std::numeric_limits<int>::max() : run.cluster.workers());
+  for (const auto& spec : given.simulated ? std::vector{run.server_node()} : run.cluster.nodes)
     run.place(spec); // A missing GPU is reported once, and before any result is moved.
-  if (given.processes) {
-    // Any objection to the folder is raised here, once; the server's process then takes it over.
-    (void)run_folder(run.cluster.run.out, run.server_node(), given.overwrite);
-    describe(run, fmt::format("in {} processes", run.cluster.nodes.size()));
-    return supervise(run, given, threads);
+  std::optional<run_folder> folder(std::in_place, run.cluster.run.out, run.server_node().name);
+  copy_log_to(folder->log());
+  prepare_results(run, *folder, given);
+  if (!given.processes) {
+    describe(run, given.simulated ? "in virtual time" : "in one process");
+    return host(run, {.hosted = run.cluster.nodes}, *folder, given);
   }
-  const run_folder folder(run.cluster.run.out, run.server_node(), given.overwrite);
-  copy_log_to(folder.log());
-  describe(run, "in one process");
-  return with_summary_on_failure(
-      folder, true, [&] { return host(run, {.hosted = run.cluster.nodes}, folder, given); });
+  describe(run, fmt::format("in {} processes", run.cluster.nodes.size()));
+  // The children read this, since the user's file may change meanwhile, or be a pipe.
+  const auto settings = absolute(folder->own() / "cluster.toml");
+  write_text_file(settings, settings_text(run));
+  folder.reset(); // The server's process takes it over.
+  return supervise(run, settings, given);
 }
 
 int node_command(const options& given) {
   catch_signals(given.supervised_port.has_value());
   allow_many_sockets();
   auto run = load_plan(given);
-  const auto self = given.name ? run.node_named(*given.name) : node_at_launcher_rank(run);
-  settle_threads(run, self.workers.count);
-  run.place(self);
-  node_role part{.hosted = {self}};
-  const bool is_hub = self.servers.count > 0;
-  const bool is_alone = run.cluster.nodes.size() == 1;
-  if (!is_alone)
-    part.server_address = server_address(run, given);
-  if (is_hub && !is_alone && !given.supervised_port)
-    if (const auto objection = objection_to_listening(run, self))
-      throw config::error(*objection);
-  const run_folder folder(run.cluster.run.out, self, given.overwrite);
-  copy_log_to(folder.log());
-  return with_summary_on_failure(folder, is_hub, [&] {
-    if (is_hub && !is_alone)
-      part.listeners = open_listeners(self, given);
-    if (!is_hub && part.server_address)
-      spdlog::info("node {} dials {}, for up to {}", self.name, to_string(*part.server_address),
-                   config::to_string(run.cluster.network.join_timeout));
-    return host(run, std::move(part), folder, given);
-  });
+  const auto candidates =
+      given.name ? run.nodes_named(*given.name) : std::vector{node_at_launcher_rank(run)};
+  const auto& first = candidates.front();
+  settle_threads(run, trainers_beside(run, first));
+  run.place(first);
+  if (first.servers.count > 0)
+    return run_hub(run, first, given);
+  // The server's node decides who holds a name, so a free place is found by asking for each.
+  for (const auto& self : candidates) {
+    try {
+      return run_workers(run, self, given);
+    } catch (const name_taken& refusal) {
+      if (candidates.size() == 1)
+        throw std::runtime_error(refusal.what());
+    }
+  }
+  throw std::runtime_error(
+      fmt::format("all {} nodes of {} are running already; raise its `count` to add more",
+                  candidates.size(), first.group));
 }
 
 } // namespace starling::cli

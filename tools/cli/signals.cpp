@@ -8,7 +8,7 @@
 namespace starling::cli {
 namespace {
 
-std::atomic<bool> interrupted = false;
+std::atomic<int> first_signal = 0;
 
 bool is_ignored(int number) {
   struct sigaction action{};
@@ -32,7 +32,7 @@ void catch_signals(bool supervised) {
   std::thread([caught] {
     int number = 0;
     sigwait(&caught, &number);
-    interrupted = true;
+    first_signal = number;
     // Launchers often send one signal twice, to the process and to its group.
     const auto patience_ends = std::chrono::steady_clock::now() + std::chrono::seconds(2);
     while (sigwait(&caught, &number) == 0)
@@ -42,7 +42,11 @@ void catch_signals(bool supervised) {
 }
 
 bool is_interrupted() {
-  return interrupted;
+  return first_signal != 0;
+}
+
+bool is_terminated() {
+  return first_signal == SIGTERM;
 }
 
 void exit_within(duration limit, int code) {

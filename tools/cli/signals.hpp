@@ -10,6 +10,8 @@ namespace starling::cli {
 void catch_signals(bool supervised);
 
 bool is_interrupted();
+/// Whether that was by SIGTERM.
+bool is_terminated();
 
 /// Exits with `code` after `limit`, should shutting down get stuck.
 void exit_within(duration limit, int code);

@@ -25,6 +25,8 @@ using clock = std::chrono::steady_clock;
 constexpr duration poll_interval = 20ms;
 /// For workers to exit by themselves once the server has.
 constexpr duration worker_grace = 1500ms;
+/// For a server to save its model after a failure, however short `join_timeout` is.
+constexpr duration saving_time = 15s;
 
 /// A node's process. It is killed, if need be, when this object goes.
 class child {
@@ -54,9 +56,11 @@ public:
   child(const child&) = delete;
   child& operator=(const child&) = delete;
 
-  ~child() {
+  ~child() { finish(); }
+
+  void finish() {
     if (!status_ && kill(pid_, SIGKILL) == 0)
-      waitpid(pid_, nullptr, 0);
+      waitpid(pid_, &status_.emplace(), 0);
   }
 
   const config::node& spec() const { return spec_; }
@@ -97,56 +101,67 @@ private:
   std::optional<int> status_;
 };
 
-std::vector<std::string> arguments_for(const config::node& spec, const options& given, int threads,
+std::vector<std::string> arguments_for(const config::node& spec, const plan& run,
+                                       const std::filesystem::path& settings, const options& given,
                                        uint16_t port) {
   std::vector<std::string> arguments{std::filesystem::read_symlink("/proc/self/exe"),
                                      "node",
+                                     settings,
                                      "--name",
                                      spec.name,
                                      "--supervised",
-                                     std::to_string(port)};
-  for (const auto& assignment : given.assignments)
-    arguments.insert(arguments.end(), {"--set", assignment});
-  arguments.insert(arguments.end(), {"--set", fmt::format("run.threads={}", threads)});
-  if (given.out)
-    arguments.push_back("--out=" + *given.out);
+                                     std::to_string(port),
+                                     "--out=" + run.cluster.run.out.string()};
+  if (given.resume)
+    arguments.emplace_back("--resume");
   if (given.quiet || spec.servers.count == 0)
     arguments.emplace_back("--quiet");
-  arguments.push_back(given.file.starts_with('-') ? "./" + given.file : given.file);
   return arguments;
 }
 
-/// Waits for the server's process, passing on Ctrl-C and the deaths of workers.
-void watch(child& hub, std::list<child>& workers) {
+/// Waits for the server's process, passing on Ctrl-C and the deaths of workers. Returns false if it
+/// has outlived the failure of all its workers by `patience`, and so must be frozen.
+bool watch(child& hub, std::list<child>& workers, duration patience) {
+  bool is_needed = hub.spec().workers.count > 0;
+  auto deadline = clock::time_point::max();
   for (bool has_passed_on = false; !hub.has_ended(); std::this_thread::sleep_for(poll_interval)) {
     if (is_interrupted() && !std::exchange(has_passed_on, true))
       hub.interrupt();
+    if (workers.empty() && !is_needed)
+      deadline = std::min(deadline, clock::now() + patience);
+    if (clock::now() > deadline)
+      return false;
     workers.remove_if([&](child& worker) {
       if (!worker.has_ended())
         return false;
+      is_needed |= worker.exit_code() == 0;
       const auto ranks = worker.spec().workers;
       for (int rank = ranks.first; rank < ranks.end() && worker.exit_code() != 0; ++rank)
         hub.tell(fmt::format("{} {}\n", rank, worker.fate()));
       return true;
     });
   }
+  return true;
 }
 
 } // namespace
 
-int supervise(const plan& run, const options& given, int threads) {
+int supervise(const plan& run, const std::filesystem::path& settings, const options& given) {
   (void)std::signal(SIGCHLD,
                     SIG_DFL); // If it were inherited as ignored, no child could be awaited.
   auto listeners = wire::listen_on({.host = "127.0.0.1"});
   const auto port = wire::port_of(listeners[0]);
-  child hub(run.server_node(), arguments_for(run.server_node(), given, threads, port),
+  child hub(run.server_node(), arguments_for(run.server_node(), run, settings, given, port),
             listeners[0].get());
   listeners.clear();
   std::list<child> workers;
   for (const auto& spec : run.cluster.nodes)
     if (spec.servers.count == 0)
-      workers.emplace_back(spec, arguments_for(spec, given, threads, port), -1);
-  watch(hub, workers);
+      workers.emplace_back(spec, arguments_for(spec, run, settings, given, port), -1);
+  const bool is_frozen =
+      !watch(hub, workers, std::max(run.cluster.network.join_timeout, saving_time));
+  if (is_frozen)
+    hub.finish();
   for (const auto& worker : workers)
     worker.interrupt();
   for (const auto deadline = clock::now() + worker_grace;
@@ -154,8 +169,9 @@ int supervise(const plan& run, const options& given, int threads) {
     std::this_thread::sleep_for(poll_interval);
   if (const auto code = hub.exit_code())
     return *code;
-  const auto reason = hub.fate() + ", and the run cannot go on without its server";
-  record_failure(run_folder(run.cluster.run.out, run.server_node(), false), reason);
+  const auto reason = (is_frozen ? "node " + hub.spec().name + " no longer answers" : hub.fate()) +
+                      ", and the run cannot go on without its server";
+  record_failure(run_folder(run.cluster.run.out, run.server_node().name), reason);
   throw std::runtime_error(reason);
 }
 

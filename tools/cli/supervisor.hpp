@@ -15,7 +15,7 @@ namespace starling::cli {
 constexpr int supervised_listener = 3;
 
 /// Starts the children and waits for them. It returns the server's exit code and leaves no process.
-int supervise(const plan& run, const options& given, int threads);
+int supervise(const plan& run, const std::filesystem::path& settings, const options& given);
 
 /// A child's view of its supervisor.
 class parent_process {

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <set>
+#include <vector>
+
+#include <starling/actors/member.hpp>
+#include <starling/config/cluster.hpp>
+
+namespace starling {
+
+enum class fault_kind : uint8_t {
+  crash,
+  freeze,
+  slow,
+  drop,
+  duplicate,
+  delay,
+  bandwidth,
+  partition
+};
+
+std::string name_of(fault_kind kind);
+
+/// One `[[fault]]` table.
+struct fault {
+  fault_kind kind = fault_kind::crash;
+  std::string table; ///< Its path in the document.
+  std::set<member> targets;
+  std::optional<duration> at; ///< After the target's first model. With neither, from its start.
+  std::optional<int64_t> at_step;
+  std::optional<duration> lasts;
+
+  double factor = 1;
+  double probability = 0;
+  duration delay{};
+  double bytes_per_second = 0;
+
+  bool is_from_start() const { return !at && !at_step; }
+};
+
+using fault_plan = std::vector<fault>;
+
+fault_plan read_faults(config::document& file, const config::cluster& cluster);
+
+} // namespace starling

@@ -1,0 +1,329 @@
+
+#include <caf/actor_system.hpp>
+#include <caf/event_based_actor.hpp>
+#include <caf/send.hpp>
+
+#include <starling/actors/faults/gate.hpp>
+#include <starling/actors/faults/throttle.hpp>
+#include <starling/kernels/random.hpp>
+
+namespace starling {
+namespace {
+
+struct deferred {
+  std::function<void()> action;
+};
+
+struct outbound {
+  packet message;
+  int generation;
+};
+
+} // namespace
+} // namespace starling
+
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::deferred)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::outbound)
+
+namespace starling {
+namespace {
+
+using enum fault_kind;
+
+constexpr double unlimited = std::numeric_limits<double>::infinity();
+
+/// The inner actor's link.
+class link_to_gate : public link {
+public:
+  link_to_gate(caf::actor_addr gate, int generation)
+      : gate_(std::move(gate)), generation_(generation) {}
+
+  void carry(packet message) override {
+    caf::anon_send(caf::actor_cast<caf::actor>(gate_), outbound{std::move(message), generation_});
+  }
+
+private:
+  caf::actor_addr gate_;
+  int generation_;
+};
+
+class gate : public caf::event_based_actor {
+public:
+  gate(caf::actor_config& config, gate_setup setup)
+      : caf::event_based_actor(config),
+        setup_(std::move(setup)),
+        draws_(setup_.seed, "faults of " + to_string(setup_.self)),
+        pending_(setup_.faults.begin(), setup_.faults.end()),
+        uplink_(make_throttle([this](packet message) { setup_.out->carry(std::move(message)); })),
+        downlink_(make_throttle([this](packet message) { arrive(std::move(message)); })) {}
+
+  void on_exit() override { kill_inner(); }
+
+protected:
+  caf::behavior make_behavior() override {
+    return {
+        [this](model& message) { take_in(std::move(message)); },
+        [this](push& message) { take_in(std::move(message)); },
+        [this](const verdict& message) { take_in(message); },
+        [this](const pull& message) { take_in(message); },
+        [this](const heartbeat& message) { take_in(message); },
+        [this](const stop& message) { take_in(message); },
+        [this](const starling::leave& message) { take_in(message); },
+        [this](outbound& item) { give_out(item); },
+        [this](const contribution& result) { take_in(result); },
+        [this](const halt& order) { on_halt(order); },
+        [this](const worker_gone& notice) { caf::anon_send(inner_, notice); },
+        [this](tick) { on_tick(); },
+        [](const deferred& due) { due.action(); },
+    };
+  }
+
+private:
+  using fault_ptr = std::shared_ptr<const fault>;
+
+  // -- When faults begin and end ------------------------------------------------------------------
+
+  void after(duration pause, std::function<void()> action) {
+    delayed_send(this, pause, deferred{std::move(action)});
+  }
+
+  /// Begins the pending faults for which `is_due`.
+  template <class Predicate>
+  void begin_if(Predicate is_due) {
+    std::vector<fault_ptr> due;
+    std::erase_if(pending_, [&](const fault_ptr& next) {
+      return is_due(*next) && due.emplace_back(next) != nullptr;
+    });
+    for (const auto& next : due)
+      begin(next);
+  }
+
+  /// A model in either direction tells the time and the step.
+  void note(const packet& message) {
+    const auto* passing = std::get_if<model>(&message);
+    if (passing == nullptr)
+      return;
+    step_ = passing->version;
+    if (!first_model_at_) {
+      first_model_at_ = clock().now();
+      for (const auto& next : pending_)
+        if (next->at)
+          after(*next->at,
+                [this, next] { begin_if([&](const fault& f) { return &f == next.get(); }); });
+    }
+    begin_if([&](const fault& next) { return next.at_step && *next.at_step <= step_; });
+  }
+
+  void begin(const fault_ptr& next) {
+    if (has_ended_)
+      return;
+    active_.push_back(next);
+    announce(name_of(next->kind),
+             "has a planned fault: " + name_of(next->kind) +
+                 (next->lasts ? ", for " + config::to_string(*next->lasts) : ""));
+    adjust();
+    if (next->lasts)
+      after(*next->lasts, [this, next] { end(next); });
+    else if (next->kind == crash || next->kind == freeze)
+      report_end(setup_.self.kind == role::worker
+                     ? ending{}
+                     : ending{run_status::failed, to_string(setup_.self) +
+                                                      " is gone for good, as " + next->table +
+                                                      " plans; give that fault a `duration`"});
+  }
+
+  void end(const fault_ptr& over) {
+    if (std::erase(active_, over) == 0 || has_ended_)
+      return;
+    announce("recovered", "is past its planned fault: " + name_of(over->kind));
+    adjust();
+  }
+
+  void announce(std::string kind, std::string text) {
+    const auto now = clock().now();
+    setup_.host->happened({.kind = std::move(kind),
+                           .subject = setup_.self,
+                           .text = std::move(text),
+                           .planned = moment{step_, now - first_model_at_.value_or(now)}});
+  }
+
+  /// Brings the inner actor and the link in line with the faults that are active.
+  void adjust() {
+    double rate = unlimited;
+    for (const auto& next : active_)
+      if (next->kind == bandwidth)
+        rate = std::min(rate, next->bytes_per_second);
+    uplink_.set_rate(rate);
+    downlink_.set_rate(rate);
+    if (is_under(crash))
+      kill_inner();
+    else if (!inner_)
+      start_inner();
+    if (is_under(freeze))
+      return;
+    while (auto next = unread_.take())
+      arrive(std::move(next->message));
+    if (auto result = std::exchange(unread_result_, std::nullopt))
+      caf::anon_send(inner_, std::move(*result));
+  }
+
+  bool is_under(fault_kind kind) const {
+    return std::ranges::any_of(active_, [&](const auto& next) { return next->kind == kind; });
+  }
+
+  // -- The inner actor ----------------------------------------------------------------------------
+
+  void start_inner() {
+    try {
+      inner_ = setup_.spawn_inner(std::make_shared<link_to_gate>(address(), generation_));
+      tick_inner();
+    } catch (const std::exception& failure) {
+      report_end({.status = run_status::failed, .reason = failure.what()});
+    }
+  }
+
+  void kill_inner() {
+    if (inner_)
+      caf::anon_send_exit(std::exchange(inner_, {}), caf::exit_reason::user_shutdown);
+    ++generation_;
+    unread_ = {};
+    unread_result_.reset();
+  }
+
+  void on_tick() {
+    delayed_send(this, setup_.beat.tick, tick{});
+    if (std::exchange(is_started_, true)) {
+      tick_inner();
+      return;
+    }
+    begin_if([](const fault& next) { return next.is_from_start(); });
+    adjust();
+  }
+
+  void tick_inner() {
+    if (!is_under(freeze))
+      caf::anon_send(inner_, tick{.repeats = false});
+  }
+
+  void on_halt(const halt& order) {
+    std::erase_if(active_, [](const auto& next) { return next->kind == freeze; });
+    pending_.clear();
+    if (inner_)
+      caf::anon_send(inner_, order);
+    else
+      report_end(order.end);
+  }
+
+  /// Reports for an inner actor that cannot.
+  void report_end(ending end) {
+    kill_inner();
+    if (std::exchange(has_ended_, true))
+      return;
+    if (setup_.self.kind == role::server)
+      setup_.host->server_ended({.end = std::move(end)});
+    else
+      setup_.host->worker_ended(setup_.self, std::move(end));
+  }
+
+  void take_in(const contribution& result) {
+    double factor = 1;
+    for (const auto& next : active_)
+      factor = std::min(factor * next->factor, 1e6);
+    after(std::chrono::duration_cast<duration>((factor - 1) * result.took),
+          [this, result, generation = generation_] {
+            if (generation != generation_)
+              return;
+            if (is_under(freeze))
+              unread_result_ = result;
+            else
+              caf::anon_send(inner_, result);
+          });
+  }
+
+  // -- Messages -----------------------------------------------------------------------------------
+
+  throttle make_throttle(std::function<void(packet)> deliver) {
+    return {
+        unlimited,
+        [this](duration pause, std::function<void()> action) { after(pause, std::move(action)); },
+        [this, deliver = std::move(deliver)](message_queue::item next, duration takes) {
+          for (const auto& active : active_)
+            takes += touches(*active, next.message) ? active->delay : duration{};
+          after(takes, [deliver, message = std::move(next.message)] { deliver(message); });
+        }};
+  }
+
+  /// A fault touches all that its targets send, and what they receive from others. So a message
+  /// between two targets meets it once.
+  bool touches(const fault& active, const packet& message) const {
+    const auto& head = head_of(message);
+    return head.from == setup_.self || !active.targets.contains(head.from);
+  }
+
+  void pass_through(throttle& line, const packet& message) {
+    const auto& head = head_of(message);
+    int copies = 1;
+    for (const auto& active : active_) {
+      if (active->kind == partition &&
+          active->targets.contains(head.from) != active->targets.contains(head.to))
+        return;
+      if (active->probability == 0 || !touches(*active, message) ||
+          draws_.uniform() >= active->probability)
+        continue;
+      if (active->kind == drop)
+        return;
+      copies = 2;
+    }
+    while (copies-- > 0)
+      line.add({message});
+  }
+
+  void give_out(outbound& item) {
+    if (item.generation != generation_)
+      return;
+    // From its farewell on, an actor is spared: a restart would begin the run again.
+    has_ended_ |= std::holds_alternative<stop>(item.message) ||
+                  std::holds_alternative<starling::leave>(item.message);
+    pass_through(uplink_, item.message);
+    note(item.message);
+  }
+
+  void take_in(const packet& message) { pass_through(downlink_, message); }
+
+  void arrive(packet message) {
+    if (inner_ && !is_under(freeze))
+      note(message);
+    const auto* order = std::get_if<stop>(&message);
+    if (order != nullptr && (!inner_ || is_under(freeze)))
+      report_end({.status = order->status, .reason = order->reason});
+    else if (is_under(freeze))
+      unread_.add({std::move(message)});
+    else if (setup_.self.kind == role::server)
+      deliver(caf::actor_cast<server_actor>(inner_), std::move(message));
+    else
+      deliver(caf::actor_cast<worker_actor>(inner_), std::move(message));
+  }
+
+  gate_setup setup_;
+  random_stream draws_;
+  std::vector<fault_ptr> pending_;
+  std::vector<fault_ptr> active_;
+  throttle uplink_;
+  throttle downlink_;
+  caf::actor inner_;
+  int generation_ = 0; ///< Rises with each crash, which disowns whatever was under way.
+  message_queue unread_;
+  std::optional<contribution> unread_result_;
+  std::optional<caf::actor_clock::time_point> first_model_at_;
+  int64_t step_ = 0;
+  bool is_started_ = false;
+  bool has_ended_ = false;
+};
+
+} // namespace
+
+caf::actor spawn_gate(caf::actor_system& system, gate_setup setup) {
+  return system.spawn<gate>(std::move(setup));
+}
+
+} // namespace starling

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <list>
+#include <map>
+#include <optional>
+#include <tuple>
+
+#include <starling/actors/messages.hpp>
+#include <starling/config/forms.hpp>
+
+namespace starling {
+
+/// Messages that wait for a link. One replaces any of its type between the same two actors, so a
+/// receiver that is slow or frozen costs bounded memory, and then gets the newest model rather than
+/// a backlog.
+class message_queue {
+public:
+  struct item {
+    packet message;
+    duration not_before{}; ///< On a simulated link: when its last byte will have arrived.
+  };
+
+  void add(item next);
+  std::optional<item> take();
+
+  size_t size() const { return slots_.size(); }
+
+private:
+  using slot = std::tuple<size_t, member, member>;
+
+  static slot slot_of(const packet& message);
+
+  std::list<item> items_;
+  std::map<slot, std::list<item>::iterator> slots_;
+};
+
+} // namespace starling

@@ -1,0 +1,112 @@
+// A pipeline to and from a checkpoint. docs/checkpoints.md lists the names: they are a format.
+
+#include <bit>
+
+#include <fmt/format.h>
+
+#include <starling/actors/pipeline.hpp>
+
+namespace starling {
+namespace {
+
+constexpr size_t row_fields = 4;
+
+void save_weights(saved_state& out, const std::string& prefix, const tensor& values,
+                  const buffer_set& buffers) {
+  out.share(prefix + "values", values);
+  out.share(prefix + "real_buffers", buffers.reals);
+  out.share(prefix + "integer_buffers", buffers.integers);
+}
+
+weights load_weights(const saved_state& in, const std::string& prefix, const weights& model) {
+  weights loaded{
+      .parameters = in.like(prefix + "values", model.parameters),
+      .buffers = {.reals = in.like(prefix + "real_buffers", model.buffers.reals),
+                  .integers = in.like(prefix + "integer_buffers", model.buffers.integers)}};
+  if (!flat_sizes::of(model).fit(loaded.parameters, loaded.buffers))
+    throw std::runtime_error("the checkpoint lacks part of " + prefix + "*; start afresh");
+  return loaded;
+}
+
+void save_record(saved_state& out, const std::string& prefix, const worker_record& record) {
+  std::vector<int64_t> counts{record.last_seq, static_cast<int64_t>(record.last_outcome),
+                              record.applied};
+  for (const auto reason : rejections)
+    counts.push_back(record.rejected.contains(reason) ? record.rejected.at(reason) : 0);
+  out.put(prefix + "counts", counts);
+  out.put(prefix + "staleness", record.staleness.save());
+  out.share(prefix + "momentum", record.momentum);
+}
+
+worker_record load_record(const saved_state& in, const std::string& prefix, const tensor& like) {
+  const auto counts = in.numbers(prefix + "counts", 3 + rejections.size());
+  if (counts.empty())
+    return {};
+  worker_record record{.last_seq = counts[0],
+                       .last_outcome = static_cast<outcome>(counts[1]),
+                       .applied = counts[2],
+                       .momentum = in.like(prefix + "momentum", like)};
+  for (size_t index = 3; const auto reason : rejections)
+    if (const int64_t count = counts[index++]; count > 0)
+      record.rejected[reason] = count;
+  record.staleness.restore(in.numbers(prefix + "staleness", 3));
+  return record;
+}
+
+} // namespace
+
+saved_state pipeline::save() const {
+  saved_state out;
+  save_weights(out, "model.", model_.parameters, model_.buffers);
+  out.put("step", {version_});
+  out.put("round", {round_});
+  out.put("examples", {examples_});
+  out.put("lost_rounds", {lost_rounds_});
+  out.put("non_finite_workers", {non_finite_.begin(), non_finite_.end()});
+  optimizer_->save(out);
+  rule_->save(out);
+  for (size_t rank = 0; rank < records_.size(); ++rank)
+    save_record(out, fmt::format("worker.{}.", rank), records_[rank]);
+  std::vector<int64_t> fields;
+  for (const auto& row : rows_) {
+    save_weights(out, fmt::format("row.{}.", fields.size() / row_fields), row.gradient,
+                 row.buffers);
+    fields.insert(fields.end(), {row.worker, row.examples, std::bit_cast<int64_t>(row.weight),
+                                 std::bit_cast<int64_t>(row.loss)});
+  }
+  out.put("rows", fields);
+  return out;
+}
+
+void pipeline::restore(const saved_state& in) {
+  model_ = load_weights(in, "model.", model_);
+  version_ = in.number("step");
+  round_ = in.number("round");
+  examples_ = in.number("examples");
+  lost_rounds_ = static_cast<int>(in.number("lost_rounds"));
+  optimizer_->restore(in, model_.parameters);
+  rule_->restore(in);
+  for (size_t rank = 0; rank < records_.size(); ++rank)
+    records_[rank] = load_record(in, fmt::format("worker.{}.", rank), model_.parameters);
+  // The run may go on with fewer workers than it had.
+  const auto is_here = [&](int64_t rank) { return rank >= 0 && rank < settings_.workers; };
+  for (const int64_t rank : in.numbers("non_finite_workers"))
+    if (is_here(rank))
+      non_finite_.insert(static_cast<int>(rank));
+  const auto fields = in.numbers("rows", row_fields);
+  for (size_t first = 0; first < fields.size(); first += row_fields) {
+    if (!is_here(fields[first]))
+      continue;
+    auto values = load_weights(in, fmt::format("row.{}.", first / row_fields), model_);
+    rows_.push_back({.worker = static_cast<int>(fields[first]),
+                     .weight = std::bit_cast<double>(fields[first + 2]),
+                     .gradient = std::move(values.parameters),
+                     .buffers = std::move(values.buffers),
+                     .examples = fields[first + 1],
+                     .loss = std::bit_cast<double>(fields[first + 3])});
+    if (rule_->runs_in_rounds())
+      placed_.insert(rows_.back().worker);
+  }
+}
+
+} // namespace starling

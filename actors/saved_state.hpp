@@ -1,0 +1,74 @@
+#pragma once
+
+#include <algorithm>
+#include <map>
+#include <stdexcept>
+#include <vector>
+
+#include <starling/kernels/tensor.hpp>
+#include <starling/kernels/vector_math.hpp>
+
+namespace starling {
+
+/// What a checkpoint holds: tensors by name, none of which changes any more.
+class saved_state {
+public:
+  /// For a tensor that is never written again, such as a snapshot.
+  void share(const std::string& name, tensor values) {
+    if (!values.empty())
+      tensors_[name] = std::move(values);
+  }
+
+  /// For state that its owner goes on updating in place.
+  void copy(const std::string& name, const tensor& values) {
+    share(name, kernels::scaled(1, values));
+  }
+
+  void put(const std::string& name, const std::vector<int64_t>& numbers) {
+    auto values = tensor::uninitialized(numbers.size(), {}, dtype::int64);
+    std::ranges::copy(numbers, values.mutable_data<int64_t>());
+    share(name, std::move(values));
+  }
+
+  /// Empty if there is none of that name. Throws unless it is that, or like `model` in size and
+  /// type; it comes on `model`'s device, and may be written to.
+  tensor like(const std::string& name, const tensor& model) const {
+    const auto values = find(name, model.type());
+    if (!values.empty() && values.size() != model.size())
+      refuse(name);
+    if (values.empty() || values.type() == dtype::int64)
+      return values;
+    return kernels::scaled(1, values.to(model.where()));
+  }
+
+  /// Empty if there are none. Throws unless they come in groups of `group`.
+  std::vector<int64_t> numbers(const std::string& name, size_t group = 1) const {
+    const auto values = find(name, dtype::int64);
+    if (values.size() % group != 0)
+      refuse(name);
+    return {values.data<int64_t>(), values.data<int64_t>() + values.size()};
+  }
+
+  int64_t number(const std::string& name) const {
+    const auto all = numbers(name);
+    return all.empty() ? 0 : all.front();
+  }
+
+  const std::map<std::string, tensor>& tensors() const { return tensors_; }
+
+private:
+  tensor find(const std::string& name, dtype type) const {
+    const auto found = tensors_.find(name);
+    if (found != tensors_.end() && found->second.type() != type)
+      refuse(name);
+    return found == tensors_.end() ? tensor() : found->second;
+  }
+
+  [[noreturn]] static void refuse(const std::string& name) {
+    throw std::runtime_error("the checkpoint's " + name + " does not fit this run; start afresh");
+  }
+
+  std::map<std::string, tensor> tensors_;
+};
+
+} // namespace starling

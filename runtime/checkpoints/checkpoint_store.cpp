@@ -1,0 +1,88 @@
+#include <spdlog/spdlog.h>
+
+#include <starling/runtime/checkpoints/checkpoint_file.hpp>
+#include <starling/runtime/checkpoints/checkpoint_store.hpp>
+
+namespace starling {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// A resumed run may be longer, and have other machines.
+bool may_change(std::string_view name) {
+  constexpr std::array<std::string_view, 8> prefixes{"run.steps",
+                                                     "run.epochs",
+                                                     "node.",
+                                                     "network.",
+                                                     "fault.",
+                                                     "protocol.min_workers",
+                                                     "aggregation.quorum",
+                                                     "staleness.softsync"};
+  return std::ranges::any_of(prefixes, [&](auto prefix) { return name.starts_with(prefix); });
+}
+
+} // namespace
+
+std::vector<fs::path> checkpoints_in(const fs::path& folder) {
+  std::vector<fs::path> files;
+  if (is_directory(folder))
+    for (const auto& item : fs::directory_iterator(folder))
+      if (item.path().extension() == ".safetensors" &&
+          item.path().filename().string().starts_with("step-"))
+        files.push_back(item.path());
+  std::ranges::sort(files, std::greater{});
+  return files;
+}
+
+checkpoint_store::checkpoint_store(fs::path folder, const plan& run)
+    : folder_(std::move(folder)), facts_(run.facts()), steps_(run.training.steps) {
+  std::erase_if(facts_, [](const wire::fact& item) { return may_change(item.name); });
+}
+
+void checkpoint_store::save(saved_state state) {
+  const std::scoped_lock lock(mutex_);
+  create_directories(folder_);
+  const auto file = folder_ / fmt::format("step-{:013}.safetensors", state.number("step"));
+  write_checkpoint(file, {.state = std::move(state), .facts = facts_});
+  const auto all = checkpoints_in(folder_);
+  for (size_t age = kept_max; age < all.size(); ++age)
+    fs::remove(all[age]);
+  for (const auto& item : fs::directory_iterator(folder_))
+    if (item.path().extension() == ".partial") // From a process that was killed while it saved.
+      fs::remove(item);
+}
+
+std::optional<saved_state> checkpoint_store::load() {
+  const std::scoped_lock lock(mutex_);
+  const auto all = checkpoints_in(folder_);
+  for (size_t age = 0; age < all.size(); ++age) {
+    try {
+      auto content = read_checkpoint(all[age]);
+      check_settings(all[age], content.facts);
+      if (content.state.number("step") > steps_)
+        throw config::error(fmt::format("{} is past this run's last step, {}; lengthen the run",
+                                        all[age].string(), steps_));
+      // Left in place, they would count among the newest, and push whole ones out.
+      for (const auto& damaged : std::span(all).first(age))
+        fs::rename(damaged, damaged.string() + ".damaged");
+      return std::move(content.state);
+    } catch (const damaged_checkpoint& damage) {
+      spdlog::warn("the checkpoint {} is damaged: {}", all[age].string(), damage.what());
+    }
+  }
+  if (!all.empty())
+    throw config::error(fmt::format(
+        "every checkpoint in {} is damaged; restore one, or start afresh without --resume",
+        folder_.string()));
+  return std::nullopt;
+}
+
+void checkpoint_store::check_settings(const fs::path& file,
+                                      const std::vector<wire::fact>& theirs) const {
+  if (const auto difference = first_difference(facts_, "here", theirs, "there"))
+    throw config::error(
+        fmt::format("cannot resume from {}: {}; change it back, or choose another --out",
+                    file.string(), *difference));
+}
+
+} // namespace starling

@@ -1,0 +1,90 @@
+#include <caf/actor_system.hpp>
+#include <caf/send.hpp>
+
+#include <starling/actors/faults/gate.hpp>
+#include <starling/actors/server.hpp>
+#include <starling/actors/worker.hpp>
+#include <starling/runtime/local_actors.hpp>
+
+namespace starling {
+
+local_actors::local_actors(caf::actor_system& system, const plan& run, surroundings around,
+                           std::shared_ptr<directory> addresses)
+    : system_(system), plan_(run), around_(std::move(around)), addresses_(std::move(addresses)) {
+  for (const auto& next : run.faults)
+    faults_.push_back(std::make_shared<fault>(next));
+}
+
+local_actors::~local_actors() {
+  caf::anon_send_exit(server_, caf::exit_reason::user_shutdown);
+  for (const auto& worker : workers_)
+    caf::anon_send_exit(worker, caf::exit_reason::user_shutdown);
+}
+
+void local_actors::add_server(device where) {
+  server_ = caf::actor_cast<server_actor>(add(
+      member::server(0), [&system = system_, &run = plan_, around = around_, where](outlet out) {
+        auto start = make_learner(run.task)->initial_weights();
+        start.parameters = start.parameters.to(where);
+        return caf::actor_cast<caf::actor>(
+            spawn_server(system, {.out = std::move(out),
+                                  .host = around.host,
+                                  .training = run.training,
+                                  .start = std::move(start),
+                                  .min_workers = run.cluster.protocol.min_workers,
+                                  .beat = pace::of(run.cluster.network),
+                                  .resume_from = around.last_checkpoint()}));
+      }));
+}
+
+worker_actor local_actors::add_worker(int rank, const std::shared_ptr<trainer>& computer) {
+  return workers_.emplace_back(caf::actor_cast<worker_actor>(
+      add(member::worker(rank),
+          [&system = system_, &run = plan_, host = around_.host, computer](outlet out) {
+            return caf::actor_cast<caf::actor>(
+                spawn_worker(system, {.out = std::move(out),
+                                      .host = host,
+                                      .computer = computer,
+                                      .sizes = sizes_of(run.tensors),
+                                      .filter = run.cluster.worker,
+                                      .beat = pace::of(run.cluster.network)}));
+          })));
+}
+
+caf::actor local_actors::add(member who, std::function<caf::actor(outlet)> spawn) {
+  gate_setup gate{.self = who,
+                  .seed = plan_.task.seed,
+                  .out = around_.out,
+                  .host = around_.host,
+                  .beat = pace::of(plan_.cluster.network)};
+  gate.spawn_inner = [who, spawn = std::move(spawn),
+                      next = around_.next_incarnation](std::shared_ptr<link> out) {
+    return spawn(outlet(who, next(), std::move(out)));
+  };
+  std::ranges::copy_if(faults_, std::back_inserter(gate.faults),
+                       [&](const auto& next) { return next->targets.contains(who); });
+  auto actor =
+      gate.faults.empty() ? gate.spawn_inner(around_.out) : spawn_gate(system_, std::move(gate));
+  addresses_->add(who, actor.address());
+  return actor;
+}
+
+void local_actors::start() const {
+  caf::anon_send(server_, tick{});
+  for (const auto& worker : workers_)
+    caf::anon_send(worker, tick{});
+}
+
+void local_actors::halt(const starling::halt& order) const {
+  if (server_)
+    caf::anon_send(server_, order);
+  else
+    for (const auto& worker : workers_)
+      caf::anon_send(worker, order);
+}
+
+void local_actors::report_gone(const worker_gone& notice) const {
+  caf::anon_send(server_, notice);
+}
+
+} // namespace starling

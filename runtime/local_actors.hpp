@@ -1,0 +1,53 @@
+#pragma once
+
+#include <starling/runtime/directory.hpp>
+#include <starling/runtime/plan.hpp>
+
+namespace starling {
+
+/// What a real node and a simulation give their actors differently.
+struct surroundings {
+  std::shared_ptr<link> out;
+  std::shared_ptr<observer> host;
+  /// A number that is never 0 and never comes twice.
+  std::function<uint64_t()> next_incarnation;
+  /// The newest checkpoint, if any. A server asks when it starts, and after a planned crash.
+  std::function<std::optional<saved_state>()> last_checkpoint;
+};
+
+/// The servers and workers of this process, each behind a gate if the plan has faults for it. They
+/// are told to exit when this object goes.
+class local_actors {
+public:
+  /// Each is entered in `addresses`. The plan must outlive them.
+  local_actors(caf::actor_system& system, const plan& run, surroundings around,
+               std::shared_ptr<directory> addresses);
+  local_actors(const local_actors&) = delete;
+  local_actors& operator=(const local_actors&) = delete;
+  ~local_actors();
+
+  void add_server(device where);
+  worker_actor add_worker(int rank, const std::shared_ptr<trainer>& computer);
+
+  /// Gives each its first tick.
+  void start() const;
+
+  /// Ends the run if the server is here. Otherwise the workers leave it.
+  void halt(const starling::halt& order) const;
+
+  /// Tells the server, if it is here.
+  void report_gone(const worker_gone& notice) const;
+
+private:
+  caf::actor add(member who, std::function<caf::actor(outlet)> spawn);
+
+  caf::actor_system& system_;
+  const plan& plan_;
+  surroundings around_;
+  std::shared_ptr<directory> addresses_;
+  std::vector<std::shared_ptr<const fault>> faults_;
+  server_actor server_;
+  std::vector<worker_actor> workers_;
+};
+
+} // namespace starling

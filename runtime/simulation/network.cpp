@@ -1,0 +1,73 @@
+#include <starling/kernels/invariant.hpp>
+#include <starling/runtime/simulation/network.hpp>
+
+namespace starling {
+namespace {
+
+packet through_bytes(packet message) {
+  std::vector<char> bytes;
+  encode(std::move(message), bytes);
+  auto copy = decode(bytes);
+  invariant(copy.has_value(), "an encoded message decodes");
+  return std::move(copy).value();
+}
+
+} // namespace
+
+simulated_network::adapter::adapter(simulated_network& network,
+                                    const config::simulated_machine& machine)
+    : latency(machine.latency),
+      up(machine.bytes_per_second, network.clock_as_timer(),
+         std::bind_front(&simulated_network::begin_sending, &network)),
+      down(machine.bytes_per_second, network.clock_as_timer(),
+           [&network](message_queue::item next, duration takes) {
+             network.deliver_after(std::max(takes, next.not_before - network.clock_.now()),
+                                   std::move(next.message));
+           }) {}
+
+simulated_network::simulated_network(virtual_system& clock, const config::cluster& cluster,
+                                     std::function<void(packet)> deliver)
+    : clock_(clock), deliver_(std::move(deliver)), serializes_(cluster.simulation.serialize) {
+  for (const auto& spec : cluster.nodes) {
+    auto& home = adapters_.emplace_back(*this, spec.machine);
+    for (const auto who : members_of(spec))
+      homes_[who] = &home;
+  }
+}
+
+void simulated_network::carry(packet message) {
+  if (serializes_)
+    message = through_bytes(std::move(message));
+  auto* from = homes_.at(head_of(message).from);
+  if (from == homes_.at(head_of(message).to))
+    deliver_after({}, std::move(message));
+  else
+    enqueue(from->up, {std::move(message)});
+}
+
+void simulated_network::enqueue(throttle& line, message_queue::item next) {
+  line.add(std::move(next));
+  longest_queue_ = std::max(longest_queue_, line.waiting());
+}
+
+// The receiver starts on the first byte, not the last: a message takes as long as the slower of the
+// two links needs, not the sum.
+void simulated_network::begin_sending(message_queue::item next, duration takes) {
+  auto* to = homes_.at(head_of(next.message).to);
+  const auto latency = std::max(homes_.at(head_of(next.message).from)->latency, to->latency);
+  next.not_before = clock_.now() + takes + latency;
+  clock_.after(latency, [this, to, next = std::move(next)]() mutable {
+    enqueue(to->down, std::move(next));
+  });
+}
+
+void simulated_network::deliver_after(duration pause, packet message) {
+  clock_.after(pause,
+               [this, message = std::move(message)]() mutable { deliver_(std::move(message)); });
+}
+
+timer simulated_network::clock_as_timer() {
+  return std::bind_front(&virtual_system::after, &clock_);
+}
+
+} // namespace starling

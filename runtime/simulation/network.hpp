@@ -1,0 +1,46 @@
+#pragma once
+
+#include <deque>
+
+#include <starling/actors/faults/throttle.hpp>
+#include <starling/actors/link.hpp>
+#include <starling/actors/virtual_system.hpp>
+#include <starling/config/cluster.hpp>
+
+namespace starling {
+
+/// The links between simulated nodes. Each node has one uplink and one downlink, which all its
+/// messages share, so a server can be the bottleneck. Within a node, a message takes no time.
+class simulated_network : public link {
+public:
+  simulated_network(virtual_system& clock, const config::cluster& cluster,
+                    std::function<void(packet)> deliver);
+
+  void carry(packet message) override;
+
+  /// The most messages that ever waited for one link.
+  size_t longest_queue() const { return longest_queue_; }
+
+private:
+  struct adapter {
+    adapter(simulated_network& network, const config::simulated_machine& machine);
+
+    duration latency;
+    throttle up;
+    throttle down;
+  };
+
+  void enqueue(throttle& line, message_queue::item next);
+  void begin_sending(message_queue::item next, duration takes);
+  void deliver_after(duration pause, packet message);
+  timer clock_as_timer();
+
+  virtual_system& clock_;
+  std::function<void(packet)> deliver_;
+  bool serializes_;
+  std::deque<adapter> adapters_;
+  std::map<member, adapter*> homes_;
+  size_t longest_queue_ = 0;
+};
+
+} // namespace starling

@@ -1,0 +1,87 @@
+#include <bit>
+
+#include <caf/send.hpp>
+
+#include <starling/kernels/random.hpp>
+#include <starling/runtime/simulation/simulation.hpp>
+
+namespace starling {
+namespace {
+
+/// Computes at once, and answers when a step would have ended on its machine.
+class simulated_trainer : public trainer {
+public:
+  simulated_trainer(virtual_system& clock, std::shared_ptr<learner> model, int rank,
+                    config::simulated_machine machine, uint64_t seed)
+      : clock_(clock),
+        learner_(std::move(model)),
+        rank_(rank),
+        machine_(machine),
+        draws_(seed, "step times", static_cast<uint64_t>(rank)) {}
+
+  void serve(const worker_actor& worker) { worker_ = worker.address(); }
+
+  void assign(assignment work) override {
+    auto result = learner_->compute(rank_, work);
+    result.id = work.id;
+    result.took = std::chrono::ceil<duration>(machine_.step_time *
+                                              (1 + machine_.jitter * draws_.uniform(-1, 1)));
+    const auto pause = result.took;
+    clock_.after(pause, [worker = worker_, result = std::move(result)] {
+      caf::anon_send(caf::actor_cast<worker_actor>(worker), result);
+    });
+  }
+
+private:
+  virtual_system& clock_;
+  std::shared_ptr<learner> learner_;
+  int rank_;
+  config::simulated_machine machine_;
+  random_stream draws_;
+  caf::actor_addr worker_;
+};
+
+std::function<uint64_t()> incarnations_from(uint64_t seed) {
+  return [draws = std::make_shared<random_stream>(seed, "incarnations")] {
+    return draws->bits() | 1U;
+  };
+}
+
+} // namespace
+
+simulation::simulation(virtual_system& clock, const plan& run, std::shared_ptr<observer> host,
+                       std::function<std::optional<saved_state>()> last_checkpoint)
+    : clock_(clock),
+      network_(std::make_shared<simulated_network>(clock, run.cluster,
+                                                   std::bind_front(&simulation::deliver, this))),
+      actors_(clock.get(), run,
+              {.out = network_,
+               .host = std::move(host),
+               .next_incarnation = incarnations_from(run.task.seed),
+               .last_checkpoint = std::move(last_checkpoint)},
+              addresses_) {
+  // All workers share one module, on the device that the server's node asks for.
+  const auto where = run.place(run.server_node());
+  const std::shared_ptr<learner> model = make_learner(run.task, where);
+  actors_.add_server(where.kernels);
+  for (const auto& spec : run.cluster.nodes) {
+    for (int rank = spec.workers.first; rank < spec.workers.end(); ++rank) {
+      const auto computer =
+          std::make_shared<simulated_trainer>(clock, model, rank, spec.machine, run.task.seed);
+      computer->serve(actors_.add_worker(rank, computer));
+    }
+  }
+  actors_.start();
+}
+
+void simulation::deliver(packet message) {
+  auto outline = message;
+  for_each_tensor(outline, [](tensor& values) { values = {}; });
+  std::vector<char> bytes;
+  encode(std::move(outline), bytes);
+  trace_.add(std::bit_cast<std::array<char, sizeof(duration)>>(clock_.now()));
+  trace_.add(bytes);
+  addresses_->carry(std::move(message));
+}
+
+} // namespace starling

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <starling/runtime/local_actors.hpp>
+#include <starling/runtime/output/atomic_file.hpp>
+#include <starling/runtime/simulation/network.hpp>
+
+namespace starling {
+
+/// A whole cluster in virtual time: the real actors, kernels and gradients, on one thread. The same
+/// plan gives the same run, bit for bit.
+class simulation {
+public:
+  /// Nothing happens until `clock` is stepped.
+  simulation(virtual_system& clock, const plan& run, std::shared_ptr<observer> host,
+             std::function<std::optional<saved_state>()> last_checkpoint);
+
+  const local_actors& actors() const { return actors_; }
+  const simulated_network& network() const { return *network_; }
+
+  /// A hash of every message that was delivered and its time, apart from the values of tensors.
+  std::string trace() const { return trace_.digest(); }
+
+private:
+  void deliver(packet message);
+
+  virtual_system& clock_;
+  sha256 trace_;
+  std::shared_ptr<directory> addresses_ = std::make_shared<directory>();
+  std::shared_ptr<simulated_network> network_;
+  local_actors actors_;
+};
+
+} // namespace starling

@@ -1,0 +1,122 @@
+#include <csignal>
+#include <fstream>
+
+#include <sys/resource.h>
+
+#include <starling/runtime/checkpoints/checkpoint_file.hpp>
+#include <starling/runtime/checkpoints/checkpoint_store.hpp>
+#include <starling/runtime/output/atomic_file.hpp>
+#include <starling/test/support/catch.hpp>
+#include <starling/test/support/fixture.hpp>
+#include <starling/test/support/scratch_folder.hpp>
+
+namespace starling::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+checkpoint_store store_in(const fs::path& folder,
+                          const std::vector<std::string>& assignments = {}) {
+  auto file = config::document::read(STARLING_FIXTURES "/checkpoint_format_1/cluster.toml");
+  for (const auto& assignment : assignments)
+    file.set(assignment);
+  return {folder, make_plan(std::move(file))};
+}
+
+saved_state state_at(int64_t step) {
+  saved_state state;
+  state.put("step", {step});
+  state.share("model.values", tensor_of({1, 2, 3}));
+  return state;
+}
+
+int64_t newest_step(const fs::path& folder, const std::vector<std::string>& assignments = {}) {
+  return store_in(folder, assignments).load().value_or(saved_state()).number("step");
+}
+
+std::string contents_of(const fs::path& file) {
+  std::string bytes(file_size(file), '\0');
+  std::ifstream(file, std::ios::binary).read(bytes.data(), std::ssize(bytes));
+  return bytes;
+}
+
+} // namespace
+
+TEST_CASE("the newest three checkpoints are kept") {
+  const scratch_folder folder;
+  CHECK(!store_in(folder.path).load());
+  for (const int step : {2, 8, 9, 10, 11})
+    store_in(folder.path).save(state_at(step));
+  CHECK(checkpoints_in(folder.path).size() == 3);
+  CHECK(newest_step(folder.path) == 11);
+}
+
+TEST_CASE("any changed or missing byte is noticed") {
+  const scratch_folder folder;
+  const auto file = folder.path / "checkpoint";
+  write_checkpoint(file, {state_at(1), {{"run.seed", "1"}}});
+  CHECK(values_of(read_checkpoint(file).state.tensors().at("model.values")) == floats{1, 2, 3});
+  const auto whole = contents_of(file);
+  for (size_t place = 0; place < whole.size(); ++place) {
+    auto changed = whole;
+    ++changed[place];
+    for (const auto& bytes : {changed, whole.substr(0, place)}) {
+      std::ofstream(file, std::ios::binary) << bytes;
+      REQUIRE_THROWS_AS(read_checkpoint(file), damaged_checkpoint);
+    }
+  }
+}
+
+TEST_CASE("a damaged checkpoint gives way to the one before, but not to nothing") {
+  const scratch_folder folder;
+  for (const int step : {1, 2})
+    store_in(folder.path).save(state_at(step));
+  fs::resize_file(checkpoints_in(folder.path).at(0), 100);
+  CHECK(newest_step(folder.path) == 1);
+  fs::resize_file(checkpoints_in(folder.path).at(0), 100);
+  require_mention(message_of<config::error>([&] { newest_step(folder.path); }), "every checkpoint");
+}
+
+TEST_CASE("a run may resume longer and on other machines, but not with other settings") {
+  const scratch_folder folder;
+  store_in(folder.path).save(state_at(10));
+  CHECK(newest_step(folder.path, {"run.steps=500", "node.0.workers=7", "network.timeout=1s"}) ==
+        10);
+  const auto refusal = [&](const char* assignment) {
+    return message_of<config::error>([&] { newest_step(folder.path, {assignment}); });
+  };
+  require_mention(refusal("optimizer.lr=0.5"), "optimizer.lr is 0.5 here but 0.001 there");
+  require_mention(refusal("run.steps=9"), "past this run's last step");
+}
+
+TEST_CASE("a checkpoint in a later format is refused, not skipped") {
+  const scratch_folder folder;
+  store_in(folder.path).save(state_at(1));
+  const auto file = checkpoints_in(folder.path).at(0);
+  auto bytes = contents_of(file);
+  const std::string_view key = R"("starling_checkpoint":")";
+  bytes[bytes.find(key) + key.size()] = '2';
+  atomic_file out(file);
+  out.write(std::span(bytes).first(bytes.size() - 64));
+  out.write(out.digest_so_far());
+  out.commit();
+  require_mention(message_of<config::error>([&] { newest_step(folder.path); }), "later format");
+}
+
+TEST_CASE("a write that runs out of room is an error, and leaves the older checkpoints whole") {
+  const scratch_folder folder;
+  auto store = store_in(folder.path);
+  store.save(state_at(1));
+  rlimit before{};
+  getrlimit(RLIMIT_FSIZE, &before);
+  const rlimit small{.rlim_cur = 100, .rlim_max = before.rlim_max};
+  (void)std::signal(SIGXFSZ, SIG_IGN);
+  setrlimit(RLIMIT_FSIZE, &small);
+  const auto message = message_of<std::runtime_error>([&] { store.save(state_at(2)); });
+  setrlimit(RLIMIT_FSIZE, &before);
+  require_mention(message, "make room");
+  CHECK(std::distance(fs::directory_iterator(folder.path), {}) == 1);
+  CHECK(newest_step(folder.path) == 1);
+}
+
+} // namespace starling::test

@@ -1,0 +1,132 @@
+// Random clusters under random faults. STARLING_SEEDS says how many; `make scenarios` runs 2,000.
+
+#include <starling/actors/faults/tolerance.hpp>
+#include <starling/kernels/random.hpp>
+#include <starling/test/support/catch.hpp>
+#include <starling/test/support/simulated.hpp>
+
+namespace starling::test {
+namespace {
+
+class scenario_writer {
+public:
+  explicit scenario_writer(int seed)
+      : seed_(seed), draws_(static_cast<uint64_t>(seed), "scenario") {}
+
+  std::string cluster_file() {
+    auto text = fmt::format("[run]\nseed = {}\nsteps = {}\n", seed_, steps_);
+    text += maybe("checkpoint_every = 7\n");
+    text += "[model]\nkind = 'synthetic'\nparameters = 33\n";
+    text += "[worker]\n" + maybe("momentum = 0.5\n");
+    text += "[network]\ntimeout = '200ms'\njoin_timeout = '10s'\n";
+    text += "[simulation]\n" + maybe("serialize = true\n");
+    text += "bandwidth = " + one_of({"'1Gbit'", "'200kbit'"}) + "\n";
+    text += "latency = " + one_of({"'0s'", "'1ms'", "'30ms'"}) + "\n";
+    text += protocol();
+    text += nodes();
+    for (int count = draws_.below(5); count > 0; --count)
+      text += fault();
+    return text;
+  }
+
+private:
+  std::string one_of(const std::vector<std::string>& options) {
+    return options[draws_.below(options.size())];
+  }
+  std::string maybe(const std::string& text) { return one_of({text, ""}); }
+  std::string some_workers() { return std::to_string(1 + draws_.below(workers_)); }
+
+  std::string protocol() {
+    auto text = "[protocol]\n" + maybe("min_workers = " + some_workers() + "\n");
+    const auto rule = one_of({"sync", "sync", "none", "bounded", "sa_asgd", "asap", "dasgd"});
+    if (rule == "sync")
+      text += "kind = 'sync'\n[aggregation]\n" + maybe("quorum = " + some_workers() + "\n");
+    else
+      text += "[staleness]\nrule = '" + rule + "'\n";
+    if (rule == "sa_asgd")
+      text += "softsync = " + some_workers() + "\n";
+    if (rule == "bounded" || rule == "asap")
+      text += "limit = " + some_workers() + "\n";
+    return rule == "dasgd"
+               ? text
+               : text + "[optimizer]\n" + one_of({"", "momentum = 0.5\n", "kind = 'adamw'\n"});
+  }
+
+  std::string nodes() {
+    int placed = draws_.below(2);
+    auto text = fmt::format("[[node]]\nname = 'hub'\nservers = 1\nworkers = {}\n", placed);
+    while (placed < workers_) {
+      const int count = std::min(workers_ - placed, 1 + draws_.below(2));
+      text += fmt::format("[[node]]\nname = 'n{}'\nworkers = {}\n", placed, count);
+      text += maybe("simulation.step_time = " + one_of({"'1ms'", "'50ms'", "'500ms'"}) + "\n");
+      placed += count;
+    }
+    return text;
+  }
+
+  std::string fault() {
+    const auto kind = one_of({"crash", "crash", "freeze", "slow", "drop", "duplicate", "delay",
+                              "bandwidth", "partition"});
+    auto text = "[[fault]]\nkind = '" + kind + "'\n";
+    const auto worker = fmt::format("targets = ['worker-{}']\n", draws_.below(workers_));
+    const auto server = kind == "slow" ? "" : std::string("targets = ['server-0']\n");
+    text += one_of({worker, worker, server, kind == "partition" ? worker : ""});
+    const auto at = fmt::format("at = '{}ms'\n", draws_.below(400));
+    text += one_of({"", at, fmt::format("at_step = {}\n", draws_.below(steps_))});
+    text += one_of({"", "duration = '15ms'\n", "duration = '210ms'\n", "duration = '1s'\n"});
+    if (kind == "slow")
+      text += "factor = " + one_of({"2", "30"}) + "\n";
+    if (kind == "drop" || kind == "duplicate")
+      text += "probability = " + one_of({"0.05", "0.1", "0.3", "1"}) + "\n";
+    if (kind == "delay")
+      text += "delay = " + one_of({"'5ms'", "'100ms'", "'300ms'"}) + "\n";
+    if (kind == "bandwidth")
+      text += "rate = " + one_of({"'10kbit'", "'1Mbit'"}) + "\n";
+    return text;
+  }
+
+  int seed_;
+  random_stream draws_;
+  int workers_ = 1 + draws_.below(6);
+  int steps_ = 20 + draws_.below(60);
+};
+
+/// Whether every round had every worker's gradient.
+bool had_full_rounds(const simulated_run& run) {
+  return run.run.cluster.protocol.kind == config::protocol_kind::sync &&
+         std::ranges::all_of(run.result.records, [&](const worker_record& record) {
+           return record.applied == run.run.training.steps;
+         });
+}
+
+} // namespace
+
+TEST_CASE("random clusters keep their invariants under random faults", "[scenarios]") {
+  const char* wanted = std::getenv("STARLING_SEEDS"); // NOLINT(concurrency-mt-unsafe)
+  const int seeds = wanted != nullptr ? std::stoi(wanted) : 400;
+  int tolerated = 0;
+  int compared = 0;
+  for (int seed = 0; seed < seeds; ++seed) {
+    const auto text = scenario_writer(seed).cluster_file();
+    INFO("To replay it, give this file to `starling simulate`:\n" << text);
+    const simulated_run run(text);
+    REQUIRE(run.violations == std::vector<std::string>{});
+    if (why_not_tolerated(run.run.faults, run.run.cluster))
+      continue;
+    ++tolerated;
+    REQUIRE(run.result.end.reason.empty());
+    REQUIRE(run.result.steps == run.run.training.steps);
+    if (run.run.faults.empty() || !had_full_rounds(run))
+      continue;
+    const simulated_run calm(text, {"fault="});
+    if (had_full_rounds(calm)) {
+      ++compared;
+      REQUIRE(run.theta() == calm.theta());
+    }
+  }
+  // The checks above must not go unused.
+  CHECK(tolerated > seeds / 2);
+  CHECK(compared > seeds / 40);
+}
+
+} // namespace starling::test
