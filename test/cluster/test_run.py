@@ -87,10 +87,15 @@ def test_a_synthetic_model_crosses_the_wire_unharmed(lab):
 @both_modes
 @pytest.mark.parametrize("lr", [10, 0.05], ids=["gradients overflow", "the loss overflows"])
 def test_divergence_fails_the_run_and_says_so(lab, mode, lr):
-    arguments = sets(optimizer={"lr": lr}, run={"steps": 200})
+    arguments = sets(optimizer={"lr": lr}, run={"steps": 200}, protocol={"kind": "sync"})
     lab.launch("run", SMALL, *mode, *arguments).fails(1, "diverged", "lower")
     assert lab.summary()["status"] == "failed"
     assert "diverged" in lab.summary()["error"]
+
+
+def test_a_loss_that_soars_but_stays_finite_is_warned_of(lab):
+    arguments = sets(optimizer={"lr": 0.05}, run={"steps": 20}, protocol={"kind": "sync"})
+    assert "diverging" in lab.launch("run", SMALL, "--quiet", *arguments).ends().stderr
 
 
 @both_modes

@@ -93,6 +93,7 @@ progress_display::progress_display(int64_t steps, bool quiet)
     : steps_(steps), quiet_(quiet), on_terminal_(is_terminal()) {}
 
 void progress_display::measured(const measurement& point) {
+  first_loss_ = first_loss_.value_or(point.train_loss);
   if (point.score)
     score_ = point.score;
   if (!on_terminal_)
@@ -124,6 +125,11 @@ void progress_display::show(const measurement& point) {
 
 void progress_display::finish(const run_summary& summary,
                               const std::filesystem::path& folder) const {
+  if (summary.result.end.status == run_status::finished && first_loss_ &&
+      summary.last.train_loss > 10 * *first_loss_)
+    spdlog::warn(
+        "the loss rose from {:.3g} to {:.3g}, so training is diverging; lower optimizer.lr",
+        *first_loss_, summary.last.train_loss);
   if (quiet_)
     return;
   if (on_terminal_)
