@@ -32,9 +32,7 @@ format:
 
 bench: build/bin/starling
 	build/bin/starling bench updates
-	"$$(cat build/python)" tools/bench/wire_against_gloo.py build/bin/starling
-	"$$(cat build/python)" tools/bench/memory.py build/bin/starling
-	"$$(cat build/python)" tools/bench/simulator.py build/bin/starling
+	for script in tools/bench/*.py; do "$$(cat build/python)" $$script build/bin/starling || exit; done
 
 clean:
 	rm -rf build

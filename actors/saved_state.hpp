@@ -33,7 +33,7 @@ public:
   /// Empty if there is none of that name. Throws unless it is that, or like `model` in size and
   /// type; it comes on `model`'s device, and may be written to.
   tensor like(const std::string& name, const tensor& model) const {
-    const auto values = find(name, model.type());
+    auto values = find(name, model.type());
     if (!values.empty() && values.size() != model.size())
       refuse(name);
     if (values.empty() || values.type() == dtype::int64)

@@ -131,7 +131,9 @@ private:
     tell_live(heartbeat{});
     if (phase_ == phase::gathering && ticks_in_phase_ == std::chrono::seconds(5) / beat_.tick + 1)
       announce("waiting", false, "is waiting for " + workers_.missing());
-    if (phase_ != phase::training && beat_.outlasts(ticks_in_phase_, beat_.join_timeout))
+    review(); // A wait that has just come to a good end is not to fail.
+    if ((phase_ == phase::gathering || phase_ == phase::paused) &&
+        beat_.outlasts(ticks_in_phase_, beat_.join_timeout))
       fail(
           fmt::format("waited {} for {}; start the missing nodes sooner, or raise "
                       "network.join_timeout",
@@ -153,8 +155,13 @@ private:
 
   /// Moves on to whichever phase the last message has made due.
   void review() {
-    const int needed = workers_.needed(has_started_);
-    const bool enough = workers_.live() >= needed;
+    // A resumed run gives all its workers a timeout to come back, but may have lost some before.
+    const bool is_under_way =
+        has_started_ ||
+        (pipeline_.version() > 0 &&
+         beat_.outlasts(ticks_in_phase_, std::min(beat_.timeout, beat_.join_timeout)));
+    const int needed = workers_.needed(is_under_way);
+    const bool enough = workers_.live() >= needed || (is_under_way && pipeline_.is_complete());
     if (phase_ == phase::training && !enough) {
       enter(phase::paused);
       announce("paused", true,

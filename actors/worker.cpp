@@ -1,3 +1,5 @@
+#include <utility>
+
 #include <caf/actor_system.hpp>
 #include <caf/typed_event_based_actor.hpp>
 #include <fmt/format.h>
@@ -58,7 +60,9 @@ private:
 
   template <class Message>
   void handle(Message& message) {
-    if (message.head.from != server_)
+    // If we took the wrong incarnation for the newer, it will fall silent.
+    if (message.head.from != server_ ||
+        (message.head.incarnation == replaced_incarnation_ && !is_server_lost_))
       return;
     if (has_ended_)
       out_.send(server_, farewell_); // It still counts on us, so the first one was lost.
@@ -75,7 +79,8 @@ private:
     is_server_lost_ = false;
     silent_ticks_ = 0;
     if (head.incarnation != session_.incarnation)
-      session_ = {.incarnation = head.incarnation};
+      replaced_incarnation_ =
+          std::exchange(session_, {.incarnation = head.incarnation}).incarnation;
   }
 
   void on(const heartbeat& /*message*/) {}
@@ -195,6 +200,7 @@ private:
   pace beat_;
   member server_ = member::server(0);
   server_session session_;
+  uint64_t replaced_incarnation_ = 0;
   uint64_t assignment_id_ = out_.incarnation();
   bool is_server_lost_ = false;
   bool has_ended_ = false;

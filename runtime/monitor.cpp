@@ -59,6 +59,7 @@ void monitor::checkpointed(saved_state state) {
   const std::scoped_lock lock(mutex_);
   checkpointed_at_ = latest_.time;
   state.put("nanoseconds", {latest_.time.count()});
+  state.put("last_step", {settings_.steps});
   state.put("train_loss", {std::bit_cast<int64_t>(latest_.train_loss)});
   const auto waiting = std::ranges::find_if(
       reports_, [](const report& item) { return std::holds_alternative<saved_state>(item); });

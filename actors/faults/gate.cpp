@@ -79,6 +79,7 @@ protected:
   }
 
 private:
+  using time_point = caf::actor_clock::time_point;
   using fault_ptr = std::shared_ptr<const fault>;
 
   // -- When faults begin and end ------------------------------------------------------------------
@@ -118,6 +119,8 @@ private:
     if (has_ended_)
       return;
     active_.push_back(next);
+    auto& over_at = over_at_[next->kind];
+    over_at = std::max(over_at, next->lasts ? clock().now() + *next->lasts : time_point::max());
     announce(name_of(next->kind),
              "has a planned fault: " + name_of(next->kind) +
                  (next->lasts ? ", for " + config::to_string(*next->lasts) : ""));
@@ -125,11 +128,12 @@ private:
     if (next->lasts)
       after(*next->lasts, [this, next] { end(next); });
     else if (next->kind == crash || next->kind == freeze)
-      report_end(setup_.self.kind == role::worker
-                     ? ending{}
-                     : ending{run_status::failed, to_string(setup_.self) +
-                                                      " is gone for good, as " + next->table +
-                                                      " plans; give that fault a `duration`"});
+      report_end(
+          setup_.self.kind == role::worker
+              ? ending{}
+              : ending{run_status::failed,
+                       to_string(setup_.self) + " is gone for good, as " + next->table +
+                           " plans; give that fault a `duration`, or remove it and --resume"});
   }
 
   void end(const fault_ptr& over) {
@@ -165,6 +169,11 @@ private:
       arrive(std::move(next->message));
     if (auto result = std::exchange(unread_result_, std::nullopt))
       caf::anon_send(inner_, std::move(*result));
+  }
+
+  /// What a fault of this kind holds up goes on when the fault is over.
+  duration at_most_until_end_of(fault_kind kind, duration pause) {
+    return std::clamp<duration>(over_at_[kind] - clock().now(), {}, pause);
   }
 
   bool is_under(fault_kind kind) const {
@@ -229,7 +238,8 @@ private:
     double factor = 1;
     for (const auto& next : active_)
       factor = std::min(factor * next->factor, 1e6);
-    after(std::chrono::duration_cast<duration>((factor - 1) * result.took),
+    after(at_most_until_end_of(slow,
+                               std::chrono::duration_cast<duration>((factor - 1) * result.took)),
           [this, result, generation = generation_] {
             if (generation != generation_)
               return;
@@ -243,14 +253,16 @@ private:
   // -- Messages -----------------------------------------------------------------------------------
 
   throttle make_throttle(std::function<void(packet)> deliver) {
-    return {
-        unlimited,
-        [this](duration pause, std::function<void()> action) { after(pause, std::move(action)); },
-        [this, deliver = std::move(deliver)](message_queue::item next, duration takes) {
-          for (const auto& active : active_)
-            takes += touches(*active, next.message) ? active->delay : duration{};
-          after(takes, [deliver, message = std::move(next.message)] { deliver(message); });
-        }};
+    return {unlimited,
+            [this](duration pause, std::function<void()> action) {
+              after(at_most_until_end_of(bandwidth, pause), std::move(action));
+            },
+            [this, deliver = std::move(deliver)](message_queue::item next, duration takes) {
+              takes = at_most_until_end_of(bandwidth, takes);
+              for (const auto& active : active_)
+                takes += touches(*active, next.message) ? active->delay : duration{};
+              after(takes, [deliver, message = std::move(next.message)] { deliver(message); });
+            }};
   }
 
   /// A fault touches all that its targets send, and what they receive from others. So a message
@@ -308,13 +320,14 @@ private:
   random_stream draws_;
   std::vector<fault_ptr> pending_;
   std::vector<fault_ptr> active_;
+  std::map<fault_kind, time_point> over_at_;
   throttle uplink_;
   throttle downlink_;
   caf::actor inner_;
   int generation_ = 0; ///< Rises with each crash, which disowns whatever was under way.
   message_queue unread_;
   std::optional<contribution> unread_result_;
-  std::optional<caf::actor_clock::time_point> first_model_at_;
+  std::optional<time_point> first_model_at_;
   int64_t step_ = 0;
   bool is_started_ = false;
   bool has_ended_ = false;

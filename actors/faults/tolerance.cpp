@@ -26,10 +26,22 @@ std::set<member> cut_off_by(const fault& partition, int workers) {
   return cut_off;
 }
 
+/// The share of messages that are dropped on the worst link, if all drops strike at once.
+double worst_loss(const fault_plan& faults, int workers) {
+  double worst = 0;
+  for (int rank = 0; rank < workers; ++rank) {
+    double delivered = 1;
+    for (const auto& next : faults)
+      if (next.kind == fault_kind::drop &&
+          (next.targets.contains(member::server(0)) || next.targets.contains(member::worker(rank))))
+        delivered *= 1 - next.probability;
+    worst = std::max(worst, 1 - delivered);
+  }
+  return worst;
+}
+
 std::vector<outage> outages_of(const fault_plan& faults, int workers) {
-  double delivered = 1;
-  for (const auto& next : faults)
-    delivered *= next.kind == fault_kind::drop ? 1 - next.probability : 1;
+  const double loss = worst_loss(faults, workers);
   std::vector<outage> outages;
   for (const auto& next : faults) {
     outage gap{.of = next.targets, .lasts = next.lasts, .is_from_start = next.is_from_start()};
@@ -38,7 +50,7 @@ std::vector<outage> outages_of(const fault_plan& faults, int workers) {
     else if (next.kind == fault_kind::delay)
       gap.lasts = 2 * next.delay; // A question and its answer.
     else if (next.kind != fault_kind::crash && next.kind != fault_kind::freeze &&
-             (next.kind != fault_kind::drop || 1 - delivered <= loss_max))
+             (next.kind != fault_kind::drop || loss <= loss_max))
       continue;
     outages.push_back(std::move(gap));
   }

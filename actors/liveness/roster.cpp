@@ -16,10 +16,13 @@ roster::roster(int workers, std::optional<int64_t> min_workers, pace beat)
 
 roster::news roster::hear(const envelope& head) {
   auto& place = seats_.at(head.from.rank);
+  // Incarnations have no order. If we took the wrong one for the newer, it will fall silent.
+  if (head.incarnation == place.replaced_incarnation && place.state == presence::live)
+    return news::ignored;
   const bool restarted = head.incarnation != place.incarnation;
   if (restarted) {
     bytes_of_past_incarnations_ += std::exchange(place.bytes_sent, 0);
-    place.incarnation = head.incarnation;
+    place.replaced_incarnation = std::exchange(place.incarnation, head.incarnation);
     place.is_dismissed = false;
   }
   place.bytes_sent = std::max(place.bytes_sent, head.bytes_sent);

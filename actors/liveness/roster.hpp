@@ -19,7 +19,7 @@ public:
   enum class news : uint8_t {
     none,
     joined,  ///< It was not live, or has restarted.
-    ignored, ///< The sender has left, and this message was delayed.
+    ignored, ///< The sender has left or been replaced, and this message was delayed.
   };
 
   roster(int workers, std::optional<int64_t> min_workers, pace beat);
@@ -64,6 +64,7 @@ private:
     bool ruled_out = false;
     bool is_dismissed = false;
     uint64_t incarnation = 0;
+    uint64_t replaced_incarnation = 0;
     int64_t silent_ticks = 0;
     uint64_t bytes_sent = 0;
   };

@@ -352,6 +352,32 @@ TEST_CASE("a server that is taken away saves without stopping its workers, and c
   CHECK(after.interrupt().bytes_down > before.result().bytes_down);
 }
 
+TEST_CASE("a resumed run waits only a timeout for workers that it can do without") {
+  scene before(2, {"run.steps=2"});
+  before.start().push_from(0, 1, 0);
+  before.interrupt();
+  scene after(2, {"run.steps=2"}, before.seen->checkpoint);
+  after.pass(9s, {0});
+  CHECK(after.said().empty());
+  after.pass(1s, {0});
+  CHECK(after.said() == "w0 model 2 v1");
+  after.push_from(0, 2, 1);
+  after.from(0, leave{});
+  scene complete(2, {"run.steps=2"}, after.seen->checkpoint);
+  complete.pass(10s, {});
+  CHECK(complete.result().end.status == run_status::finished);
+}
+
+TEST_CASE("a late message from before a worker's restart is ignored") {
+  scene s(1, {});
+  s.start();
+  for (const uint64_t incarnation : {2, 1, 2}) {
+    s.incarnations[0] = incarnation;
+    s.from(0, heartbeat{});
+  }
+  CHECK(s.seen->take_events() == "joined worker-0");
+}
+
 TEST_CASE("a worker that never joins fails the run, by name") {
   scene s(3, {"network.join_timeout=20s"});
   s.pass(21s, {1});

@@ -134,6 +134,8 @@ TEST_CASE("when its server restarts, a worker drops its work and accepts lower n
   s.offer(9);
   ++s.server_incarnation;
   s.offer(2);
+  --s.server_incarnation;
+  s.offer(10); // Delayed, from before the restart.
   s.finish_computing();
   CHECK(s.seen->take<push>().empty());
   CHECK(s.batches() == batch_list{8, 1});

@@ -86,6 +86,25 @@ def test_resume_says_what_it_does(lab):
     assert lab.summary()["model_sha256"] == finished["model_sha256"]
 
 
+def test_checkpoints_are_not_lost_to_a_slip(lab):
+    file = ROOT / "examples/regression.toml"
+    run = lab.launch("run", file, *sets(run={"steps": 10**9, "eval_every": 200}))
+    lab.wait_for_progress()
+    os.kill(run.pid, signal.SIGTERM)
+    run.ends(130)
+    length = sets(run={"steps": lab.summary()["steps"] + 10})
+    with (lab.out / "metrics.jsonl").open("a") as torn:
+        torn.write('{"step":')
+    renamed = lab.launch("run", file, "--resume", *length, *sets(node={"0.name": "other"}))
+    renamed.fails(2, "nodes/hub", "rename")
+    lab.launch("run", file).ends()
+    lab.out /= "previous/1"
+    resumed = lab.launch("run", file, "--resume", *length).ends()
+    assert "resuming from" in resumed.stderr
+    assert "the run now ends at" in resumed.stderr
+    assert lab.step() == lab.summary()["steps"]
+
+
 def test_a_checkpoint_of_format_1_resumes(lab):
     (stored,) = FIXTURE.glob("*.safetensors")
     assert load_file(stored)["step"] == [10]

@@ -87,7 +87,7 @@ def test_a_synthetic_model_crosses_the_wire_unharmed(lab):
 @both_modes
 @pytest.mark.parametrize("lr", [10, 0.05], ids=["gradients overflow", "the loss overflows"])
 def test_divergence_fails_the_run_and_says_so(lab, mode, lr):
-    arguments = sets(optimizer={"lr": lr}, run={"steps": 200}, protocol={"kind": "sync"})
+    arguments = sets(optimizer={"lr": lr}, run={"steps": 600}, protocol={"kind": "sync"})
     lab.launch("run", SMALL, *mode, *arguments).fails(1, "diverged", "lower")
     assert lab.summary()["status"] == "failed"
     assert "diverged" in lab.summary()["error"]

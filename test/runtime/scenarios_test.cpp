@@ -110,7 +110,8 @@ TEST_CASE("random clusters keep their invariants under random faults", "[scenari
     const auto text = scenario_writer(seed).cluster_file();
     INFO("To replay it, give this file to `starling simulate`:\n" << text);
     const simulated_run run(text);
-    REQUIRE(run.violations == std::vector<std::string>{});
+    CAPTURE(run.violations);
+    REQUIRE(run.violations.empty());
     if (why_not_tolerated(run.run.faults, run.run.cluster))
       continue;
     ++tolerated;

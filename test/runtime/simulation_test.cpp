@@ -50,6 +50,8 @@ TEST_CASE("virtual time follows the machines and their links") {
 TEST_CASE("each fault costs the time that it should") {
   CHECK(takes({fault("kind='slow', factor=3, targets=['worker-0']")}, 3));
   CHECK(takes({fault("kind='slow', factor=3, at_step=50")}, 2));
+  CHECK(takes({fault("kind='slow', factor=1e5, at='505ms', duration='105ms'")}, 1.1));
+  CHECK(takes({fault("kind='bandwidth', rate='1kbit', at='505ms', duration='105ms'")}, 1.1));
   CHECK(takes({fault("kind='delay', delay='5ms'")}, 2));
   CHECK(takes({fault("kind='delay', delay='5ms', targets=['edge-1']")}, 2));
   CHECK(takes({fault("kind='bandwidth', rate='3.3Mbit', targets=['edge']")}, 3));
@@ -104,6 +106,14 @@ TEST_CASE("a worker that cannot keep up makes no queue grow") {
                              "node.2={name='far', workers=1, simulation.bandwidth='10kbit'}"});
   CHECK(run.violations.empty());
   CHECK(run.result.steps == 1000);
+}
+
+TEST_CASE("losses on different links do not add up") {
+  const auto run =
+      simulate({"fault=[{kind='drop', probability=0.2, targets=['worker-0']}, {kind='drop', "
+                "probability=0.2, targets=['worker-1']}]"});
+  CHECK(!why_not_tolerated(run.run.faults, run.run.cluster));
+  CHECK(run.result.steps == 100);
 }
 
 TEST_CASE("a plan that the cluster cannot survive is warned of, and the run fails by name") {

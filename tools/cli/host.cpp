@@ -55,7 +55,7 @@ public:
         recorder_.emplace(run, folder, [this] { return gives_up_evaluating(); });
     }
     if (recorder_ && given.resume)
-      resume();
+      resume(run.training.steps);
     if (given.supervised_port)
       parent_.emplace();
     const auto last_checkpoint = [this] {
@@ -96,7 +96,7 @@ public:
   }
 
 private:
-  void resume() {
+  void resume(int64_t steps) {
     resumed_ = checkpoints_.load();
     if (!resumed_) {
       spdlog::warn("there is no checkpoint in {}, so the run starts afresh",
@@ -104,6 +104,11 @@ private:
       return;
     }
     spdlog::info("resuming from step {}", resumed_->number("step"));
+    if (const auto planned = resumed_->number("last_step"); planned != steps)
+      spdlog::warn(
+          "the run now ends at step {}, not {}, and its schedule follows; to keep the length, set "
+          "run.steps",
+          steps, planned);
     monitor_->resume_from(*resumed_);
   }
 

@@ -206,7 +206,8 @@ int node_command(const options& given) {
     }
   }
   throw std::runtime_error(
-      fmt::format("all {} nodes of {} are running already; raise its `count` to add more",
+      fmt::format("all {} nodes of {} are running already; stop one or, if one is frozen and locks "
+                  "its folder, choose another --out",
                   candidates.size(), first.group));
 }
 

@@ -1,0 +1,110 @@
+"""Kills and freezes real processes in mid-run, and reports what each blow costs."""
+
+import argparse
+import itertools
+import json
+import re
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+TIMEOUT_SECONDS = 2
+CLUSTER = """
+run = {{ epochs = 5, eval_every = 30 }}
+optimizer = {{ lr = 0.05, momentum = 0.9, schedule = "cosine" }}
+protocol.kind = "sync"
+network.timeout = "{timeout}s"
+node = [
+  {{ name = "hub", servers = 1, address = "127.0.0.1:{port}" }},
+  {{ name = "edge", count = 4, workers = 1 }},
+]
+"""
+
+Process = subprocess.Popen[bytes]
+Blow = Callable[[Process, Process], None]
+
+
+def nothing(_hub: Process, _edge: Process) -> None:
+    pass
+
+
+def kill_worker(_hub: Process, edge: Process) -> None:
+    edge.kill()
+
+
+def freeze_worker(_hub: Process, edge: Process) -> None:
+    edge.send_signal(signal.SIGSTOP)
+    time.sleep(2 * TIMEOUT_SECONDS)
+    edge.send_signal(signal.SIGCONT)
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [json.loads(line) for line in lines]
+
+
+def peak_mebibytes(process: Process) -> float:
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) / 1024
+
+
+def train(starling: Path, blow: Blow, *assignments: str) -> list[dict[str, Any]]:
+    """Strikes at step 300, and returns the measurements."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory() as folder:
+        file, metrics = Path(folder, "blows.toml"), Path(folder, "metrics.jsonl")
+        file.write_text(CLUSTER.format(timeout=TIMEOUT_SECONDS, port=port))
+        command = [str(starling), "node", str(file), "--out", folder]
+        command += [f"--set={assignment}" for assignment in assignments]
+        hub, *edges = nodes = [
+            subprocess.Popen(
+                [*command, "--name", name], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+            )
+            for name in ("hub", "edge-0", "edge-1", "edge-2", "edge-3")
+        ]
+        try:
+            while hub.poll() is None and all(line["step"] < 300 for line in read_lines(metrics)):
+                time.sleep(0.02)
+            blow(hub, edges[0])
+            if hub.wait(600) != 0:
+                raise SystemExit("the run failed")
+        finally:
+            for node in nodes:
+                node.kill()
+                node.wait()
+        return [line for line in read_lines(metrics) if "event" not in line]
+
+
+def watch_memory_beside_frozen_worker(hub: Process, edge: Process) -> None:
+    """The worker is a backup that is never dropped, so every round sends it another model."""
+    edge.send_signal(signal.SIGSTOP)
+    peaks = []
+    for _ in range(2):
+        time.sleep(3)
+        peaks.append(peak_mebibytes(hub))
+    print(f"a frozen receiver: its sender peaks at {peaks[0]:.0f} MiB, then {peaks[1]:.0f} MiB")
+    edge.send_signal(signal.SIGCONT)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("starling", type=Path, help="the starling command")
+    starling = parser.parse_args().starling
+    print(f"four synchronous workers with a timeout of {TIMEOUT_SECONDS} s")
+    for blow in (nothing, kill_worker, freeze_worker):
+        points = train(starling, blow)
+        gap = max(b["seconds"] - a["seconds"] for a, b in itertools.pairwise(points))
+        accuracy = 100 * points[-1]["test_accuracy"]
+        print(f"{blow.__name__:<32}{accuracy:>9.2f}%  slowest 30 steps: {gap:.2f} s")
+    backup = ["aggregation.quorum=3", "network.timeout=1h", "run.steps=4000", "run.eval_every=300"]
+    train(starling, watch_memory_beside_frozen_worker, *backup)
+
+
+if __name__ == "__main__":
+    main()
