@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 FIXTURE = ROOT / "test/fixtures/checkpoint_format_1"
 
 STATEFUL = """
-run = { steps = 240, threads = 1, checkpoint_every = 1, eval_every = 240 }
+run = { steps = 600, threads = 1, checkpoint_every = 1, eval_every = 600 }
 model.kind = "cnn"
 data.batch = 32
 optimizer = { kind = "adamw", schedule = "cosine" }
@@ -39,7 +39,7 @@ def test_twenty_kills_change_no_bit(lab):
         time.sleep(draws.uniform(0, 0.03))
         run.kill()
         wait_until(lambda run=run: not run.group(), "the processes to die")
-    assert 20 <= saved_steps(lab)[-1] < 240
+    assert 20 <= saved_steps(lab)[-1] < 600
     lab.launch("run", file, "--resume").ends()
     resumed = lab.summary()
     assert len(list(lab.out.glob("nodes/hub/checkpoints/*"))) == 3

@@ -92,6 +92,14 @@ def test_the_push_log_agrees_with_the_summary(lab):
     assert len(pushes) - 300 == sum(summary["rejected"].values())
 
 
+def test_a_fault_that_never_begins_is_reported(lab):
+    file = lab.file(EVERY_FAULT)
+    assert "was over before" not in lab.launch("simulate", file).ends().stderr
+    late = sets(fault={"1.at_step": None, "1.at": "1h"})
+    run = lab.launch("simulate", file, "--overwrite", *late).ends()
+    assert "was over before the planned freeze of worker-1" in run.stderr
+
+
 def test_check_warns_of_a_plan_that_is_not_tolerated(lab):
     file = lab.file(EVERY_FAULT)
     assert not lab.start("check", file).ends().stderr

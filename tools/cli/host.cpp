@@ -51,6 +51,10 @@ public:
         }});
     for (const auto& spec : part.hosted) {
       workers_running_ += spec.workers.count;
+      for (const auto who : members_of(spec))
+        for (const auto& planned : run.faults)
+          if (planned.targets.contains(who))
+            faults_to_come_.emplace(name_of(planned.kind), who);
       if (spec.servers.count > 0)
         recorder_.emplace(run, folder, [this] { return gives_up_evaluating(); });
     }
@@ -86,6 +90,10 @@ public:
         halt({.end = *own_failure_});
       }
     }
+    if (const auto missed = faults_to_come_.begin();
+        missed != faults_to_come_.end() && end_.status == run_status::finished)
+      spdlog::warn("the run was over before the planned {} of {}; lower that fault's `at`",
+                   missed->first, to_string(missed->second));
     // A supervised worker has told the server why it left, and the user hears it from there.
     if (end_.status == run_status::failed && (recorder_ || !parent_))
       spdlog::error("{}", end_.reason);
@@ -152,6 +160,7 @@ private:
   void on(const timed_event& item) {
     const auto& news = item.news;
     // A crowd that joins at the start is no news.
+    faults_to_come_.extract({news.kind, news.subject});
     if (recorder_ && news.kind == "found")
       return; // The server, being here, speaks for itself.
     has_started_ |= news.kind == "started";
@@ -209,6 +218,7 @@ private:
   std::optional<simulation> simulation_;
   const local_actors* actors_ = nullptr;
 
+  std::multiset<std::pair<std::string, member>> faults_to_come_;
   int workers_running_ = 0;
   bool can_be_rejoined_;
   bool has_started_ = false;
