@@ -91,11 +91,14 @@ private:
   void on(const heartbeat& /*message*/, int /*rank*/) {}
 
   void on(const leave& message, int rank) {
+    if (phase_ == phase::stopping) {
+      workers_.dismiss(rank, presence::finished);
+      return;
+    }
     const bool has_failed = message.status == run_status::failed;
-    if (phase_ != phase::stopping)
-      drop(rank, has_failed ? presence::lost : presence::left,
-           (has_failed ? "is lost: " : "left: ") + config::printable(message.reason));
-    workers_.dismiss(rank, phase_ == phase::stopping ? presence::finished : workers_.state(rank));
+    const auto state = has_failed ? presence::lost : presence::left;
+    drop(rank, state, (has_failed ? "is lost: " : "left: ") + config::printable(message.reason));
+    workers_.dismiss(rank, state);
   }
 
   void on_gone(const worker_gone& notice) {
@@ -223,10 +226,12 @@ private:
         out_.send(member::worker(rank), stop{.status = end_.status, .reason = end_.reason});
   }
 
+  uint64_t bytes_down() const { return bytes_down_before_ + out_.bytes_sent(); }
+
   void checkpoint() {
     auto state = pipeline_.save();
     workers_.save(state);
-    state.put("bytes_down", {static_cast<int64_t>(bytes_down_before_ + out_.bytes_sent())});
+    state.put("bytes_down", {static_cast<int64_t>(bytes_down())});
     host_->checkpointed(std::move(state));
   }
 
@@ -239,7 +244,7 @@ private:
                          .steps = pipeline_.version(),
                          .examples = pipeline_.examples(),
                          .bytes_up = workers_.bytes_sent(),
-                         .bytes_down = bytes_down_before_ + out_.bytes_sent(),
+                         .bytes_down = bytes_down(),
                          .staleness_bound = pipeline_.rule().bound(),
                          .records = pipeline_.records()};
     for (int rank = 0; rank < workers_.size(); ++rank)

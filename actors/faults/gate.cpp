@@ -92,9 +92,8 @@ private:
   template <class Predicate>
   void begin_if(Predicate is_due) {
     std::vector<fault_ptr> due;
-    std::erase_if(pending_, [&](const fault_ptr& next) {
-      return is_due(*next) && due.emplace_back(next) != nullptr;
-    });
+    std::ranges::copy_if(pending_, std::back_inserter(due), is_due);
+    std::erase_if(pending_, is_due);
     for (const auto& next : due)
       begin(next);
   }
@@ -110,9 +109,9 @@ private:
       for (const auto& next : pending_)
         if (next->at)
           after(*next->at,
-                [this, next] { begin_if([&](const fault& f) { return &f == next.get(); }); });
+                [this, next] { begin_if([&](const fault_ptr& other) { return other == next; }); });
     }
-    begin_if([&](const fault& next) { return next.at_step && *next.at_step <= step_; });
+    begin_if([&](const fault_ptr& next) { return next->at_step && next->at_step <= step_; });
   }
 
   void begin(const fault_ptr& next) {
@@ -205,7 +204,7 @@ private:
       tick_inner();
       return;
     }
-    begin_if([](const fault& next) { return next.is_from_start(); });
+    begin_if([](const fault_ptr& next) { return next->is_from_start(); });
     adjust();
   }
 

@@ -39,11 +39,10 @@ std::string describe_node(const config::node& spec) {
     parts.push_back(to_string(member::worker(spec.workers.first)));
   if (spec.workers.count > 1)
     parts.back() += " to " + to_string(member::worker(spec.workers.end() - 1));
-  if (spec.device.wanted != config::device_request::kind::automatic)
-    parts.push_back("on " +
-                    to_string(device{.gpu = spec.device.wanted == config::device_request::kind::cuda
-                                                ? spec.device.gpu
-                                                : -1}));
+  if (spec.device.wanted == config::device_request::kind::cpu)
+    parts.push_back("on " + to_string(device{}));
+  if (spec.device.wanted == config::device_request::kind::cuda)
+    parts.push_back("on " + to_string(device{.gpu = spec.device.gpu}));
   if (spec.reach_at)
     parts.push_back("at " + to_string(*spec.reach_at));
   return fmt::format("{}: {}", spec.name, fmt::join(parts, ", "));

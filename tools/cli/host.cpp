@@ -159,10 +159,10 @@ private:
 
   void on(const timed_event& item) {
     const auto& news = item.news;
-    // A crowd that joins at the start is no news.
     faults_to_come_.extract({news.kind, news.subject});
     if (recorder_ && news.kind == "found")
       return; // The server, being here, speaks for itself.
+    // A crowd that joins at the start is no news.
     has_started_ |= news.kind == "started";
     const bool is_routine = news.kind == "joined" && !has_started_;
     const auto level = news.is_trouble ? spdlog::level::warn : spdlog::level::info;
