@@ -3,6 +3,8 @@ starling_layer(actors
   faults/fault.cpp faults/gate.cpp faults/tolerance.cpp
   liveness/roster.cpp
   optimizer/optimizer.cpp optimizer/schedule.cpp
-  aggregation.cpp gradient_filter.cpp interfaces.cpp link.cpp message_queue.cpp messages.cpp
-  pipeline.cpp pipeline_state.cpp serialization.cpp server.cpp virtual_system.cpp worker.cpp)
+  replication/failover.cpp replication/replication.cpp
+  aggregation.cpp dispatcher.cpp gradient_filter.cpp interfaces.cpp link.cpp
+  message_queue.cpp messages.cpp pipeline.cpp pipeline_state.cpp serialization.cpp server.cpp server_core.cpp
+  virtual_system.cpp worker.cpp)
 target_link_libraries(starling_actors PUBLIC Starling::kernels Starling::config CAF::core)

@@ -19,7 +19,8 @@ struct tick {
 /// Ends the actor's part in the run. A server stops its workers; a worker leaves.
 struct halt {
   ending end;
-  bool spares_workers = false; ///< They then wait for the server to be resumed.
+  bool spares_workers =
+      false; ///< They then turn to another server, or wait for this one to resume.
 };
 
 /// Tells a server that a worker will never return, so that it need not wait to find out.
@@ -40,7 +41,8 @@ namespace starling {
 template <class... Messages>
 using actor_for = caf::typed_actor<caf::reacts_to<Messages>...>;
 
-using server_actor = actor_for<pull, push, heartbeat, leave, tick, halt, worker_gone>;
+using server_actor =
+    actor_for<pull, push, heartbeat, leave, verdict, stop, replica, tick, halt, worker_gone>;
 using worker_actor = actor_for<model, verdict, heartbeat, stop, tick, halt, contribution>;
 
 /// Sends `message` on, unless it is of a type that the receiver's role does not take.

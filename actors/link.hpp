@@ -23,6 +23,8 @@ public:
 
   member self() const { return self_; }
   uint64_t incarnation() const { return incarnation_; }
+  int64_t epoch() const { return epoch_; }
+  void enter_epoch(int64_t epoch) { epoch_ = epoch; }
   /// Heartbeats are not counted.
   uint64_t bytes_sent() const { return bytes_sent_; }
 
@@ -30,6 +32,7 @@ private:
   member self_;
   uint64_t incarnation_;
   std::shared_ptr<link> out_;
+  int64_t epoch_ = 0;
   uint64_t bytes_sent_ = 0;
 };
 

@@ -22,6 +22,11 @@ struct member {
   auto operator<=>(const member&) const = default;
 };
 
+/// The server that leads in an epoch.
+constexpr member primary_of(int64_t epoch, int servers) {
+  return member::server(static_cast<int>(epoch % servers));
+}
+
 /// Such as "worker-3".
 inline std::string to_string(member who) {
   return (who.kind == role::server ? "server-" : "worker-") + std::to_string(who.rank);

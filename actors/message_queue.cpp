@@ -1,24 +1,45 @@
 #include <starling/actors/message_queue.hpp>
 
 namespace starling {
+namespace {
+
+bool has_tensors(const packet& message) {
+  bool found = false;
+  for_each_tensor(message, [&](const tensor&) { found = true; });
+  return found;
+}
+
+} // namespace
 
 message_queue::slot message_queue::slot_of(const packet& message) {
-  return {message.index(), head_of(message).from, head_of(message).to};
+  return {head_of(message).from, head_of(message).to, message.index()};
+}
+
+bool message_queue::has_tensor_behind(const slot& which) const {
+  const auto [from, to, type] = which;
+  return std::any_of(slots_.lower_bound({from, to, 0}),
+                     slots_.lower_bound({from, to, std::variant_size_v<packet>}),
+                     [ticket = slots_.at(which).ticket](const auto& other) {
+                       return other.second.ticket > ticket &&
+                              has_tensors(other.second.content->message);
+                     });
 }
 
 void message_queue::add(item next) {
-  const auto [place, is_new] = slots_.try_emplace(slot_of(next.message));
+  const auto [found, is_new] = slots_.try_emplace(slot_of(next.message));
+  auto& [content, ticket] = found->second;
   if (is_new) {
-    place->second = items_.insert(items_.end(), std::move(next));
+    content = items_.insert(items_.end(), std::move(next));
+    ticket = ++tickets_;
     return;
   }
-  // A pull or a verdict speaks of tensors sent before it, so it must stay behind them: a newer
-  // tensor takes the old one's place, and anything else goes to the back.
-  bool has_tensors = false;
-  for_each_tensor(next.message, [&](const tensor&) { has_tensors = true; });
-  *place->second = std::move(next);
-  if (!has_tensors)
-    items_.splice(items_.end(), items_, place->second);
+  *content = std::move(next);
+  // A pull or a verdict speaks of tensors sent before it, so it must stay behind them. Otherwise it
+  // keeps the old one's place: going to the back at each repeat, it would never leave a busy link.
+  if (!has_tensors(content->message) && has_tensor_behind(found->first)) {
+    items_.splice(items_.end(), items_, content);
+    ticket = ++tickets_;
+  }
 }
 
 std::optional<message_queue::item> message_queue::take() {

@@ -26,12 +26,20 @@ public:
   size_t size() const { return slots_.size(); }
 
 private:
-  using slot = std::tuple<size_t, member, member>;
+  using slot = std::tuple<member, member, size_t>;
+
+  struct place {
+    std::list<item>::iterator content;
+    uint64_t ticket = 0; ///< Rises towards the back of the queue.
+  };
 
   static slot slot_of(const packet& message);
 
+  bool has_tensor_behind(const slot& which) const;
+
   std::list<item> items_;
-  std::map<slot, std::list<item>::iterator> slots_;
+  std::map<slot, place> slots_;
+  uint64_t tickets_ = 0;
 };
 
 } // namespace starling

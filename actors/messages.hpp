@@ -8,6 +8,7 @@
 #include <variant>
 
 #include <starling/actors/member.hpp>
+#include <starling/actors/saved_state.hpp>
 #include <starling/actors/weights.hpp>
 
 // The protocol. Every message is one-way, and safe to lose, repeat or reorder.
@@ -30,6 +31,7 @@ struct envelope {
   member to;
   uint64_t incarnation = 0; ///< Differs each time that `from` starts. Never 0.
   uint64_t bytes_sent = 0;  ///< By this incarnation so far, this message included.
+  int64_t epoch = 0;        ///< The highest that `from` knows. Its primary is server `epoch` mod n.
 };
 
 /// Server to worker: compute a gradient at these weights.
@@ -42,6 +44,8 @@ struct model {
   weights values;
   /// The momentum that this worker last sent, if it may have lost its own. Otherwise empty.
   tensor worker_momentum;
+  /// The server takes it that the worker has its own. One that has just restarted does not.
+  bool continues = false;
 };
 
 /// Worker to server: the gradient.
@@ -71,46 +75,56 @@ inline constexpr std::array rejections{outcome::stale, outcome::future, outcome:
 
 std::string_view name_of(outcome result);
 
-/// Server to worker: what became of push `seq`.
+/// Server to worker: what became of push `seq`. Backup to primary: replica `seq` is not on its way.
 struct verdict {
   envelope head;
   int64_t seq = 0;
   outcome result = outcome::accepted;
-  int64_t model_seq = 0; ///< Of the last model sent before this message.
+  int64_t model_seq = 0; ///< Of the last model sent before this message, or of a backup's own.
 };
 
-/// Worker to server: I am here and waiting. What became of push `seq`?
+/// Worker to server: I am here and waiting. What became of push `seq`? A primary asks likewise
+/// after a replica.
 struct pull {
   envelope head;
   int64_t seq = 0;
   bool lacks_model = false; ///< Asks for the model again.
 };
 
-/// Either way: I am alive.
+/// Any way: I am alive.
 struct heartbeat {
   envelope head;
+  int64_t version = 0;    ///< From a server: that of its model.
+  bool is_served = false; ///< From a worker: it has lately heard from the primary.
 };
 
 enum class run_status : uint8_t { finished, failed, interrupted };
 
 std::string_view name_of(run_status status);
 
-/// Server to worker: the run is over.
+/// From a server: the run is over.
 struct stop {
   envelope head;
   run_status status = run_status::finished;
   std::string reason;
 };
 
-/// Worker to server: I am going. It also acknowledges a stop.
+/// To a server: I am going. It also acknowledges a stop.
 struct leave {
   envelope head;
   run_status status = run_status::finished; ///< A worker that has failed counts as lost.
   std::string reason;
 };
 
+/// Primary to backup: all that it would put in a checkpoint.
+struct replica {
+  envelope head;
+  int64_t seq = 0;
+  saved_state state;
+};
+
 /// Any message. The position in this list is its type on the wire.
-using packet = std::variant<model, push, verdict, pull, heartbeat, stop, leave>;
+using packet = std::variant<model, push, verdict, pull, heartbeat, stop, leave, replica>;
 
 const envelope& head_of(const packet& message);
 
@@ -131,6 +145,9 @@ void for_each_tensor(Packet& message, Visitor visit) {
   }
   if (auto* up = std::get_if<push>(&message))
     visit_all(up->gradient, up->buffers);
+  if (auto* copy = std::get_if<replica>(&message))
+    for (auto& [name, values] : copy->state.tensors())
+      visit(values);
 }
 
 } // namespace starling

@@ -20,6 +20,7 @@ struct event {
 };
 
 struct push_record {
+  int server = 0;
   int worker = 0;
   int64_t seq = 0;
   int64_t staleness = 0;
@@ -34,6 +35,8 @@ struct ending {
 /// All that a server knows at the end of a run.
 struct server_result {
   ending end;
+  int server = 0;
+  bool is_spare = false; ///< The outcome of the run is left to another server.
   weights final_model;
   int64_t steps = 0;
   int64_t examples = 0;
@@ -42,6 +45,10 @@ struct server_result {
   std::optional<int64_t> staleness_bound;
   std::vector<worker_record> records; ///< By rank, as is `states`.
   std::vector<presence> states;
+  std::vector<presence> server_states;
+
+  /// False if the server was not there to report.
+  bool is_known() const { return !records.empty(); }
 };
 
 /// How actors report to whatever hosts them. It is called from their handlers, so it must not wait.
@@ -53,8 +60,12 @@ public:
   virtual void judged(const push_record& record) = 0;
   /// The snapshot may be kept. Returns whether a checkpoint is due.
   virtual bool stepped(const update_record& update, const weights& snapshot) = 0;
+  /// Adds the host's own account of the run, such as its time, to a state that is being saved.
+  virtual void stamp(int server, saved_state& state) = 0;
+  /// A backup has taken over the primary's state. Returns whether a checkpoint is due.
+  virtual bool copied(int server, const saved_state& state) = 0;
   /// Also comes before the result of any run that could be resumed.
-  virtual void checkpointed(saved_state state) = 0;
+  virtual void checkpointed(int server, saved_state state) = 0;
   virtual void server_ended(server_result result) = 0;
   virtual void worker_ended(member worker, ending end) = 0;
 };

@@ -25,6 +25,7 @@ struct worker_record {
 
 /// One update of the model.
 struct update_record {
+  int server = 0;
   int64_t step = 0;     ///< The version that it made.
   int64_t examples = 0; ///< In all updates so far.
   double loss = 0;      ///< The mean that its workers reported.
@@ -67,7 +68,7 @@ public:
   void write_off(int worker);
 
   saved_state save() const;
-  /// For a new pipeline. Throws `std::runtime_error` if the state is not of this model.
+  /// Replaces all state. Throws `std::runtime_error` if the state is not of this model.
   void restore(const saved_state& in);
 
   /// Why training cannot go on, if so. The model is then the last finite one.

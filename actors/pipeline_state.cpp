@@ -79,7 +79,7 @@ saved_state pipeline::save() const {
 }
 
 void pipeline::restore(const saved_state& in) {
-  model_ = load_weights(in, "model.", model_);
+  *this = pipeline(settings_, load_weights(in, "model.", model_));
   version_ = in.number("step");
   round_ = in.number("round");
   examples_ = in.number("examples");

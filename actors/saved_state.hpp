@@ -55,6 +55,7 @@ public:
   }
 
   const std::map<std::string, tensor>& tensors() const { return tensors_; }
+  std::map<std::string, tensor>& tensors() { return tensors_; }
 
 private:
   tensor find(const std::string& name, dtype type) const {

@@ -69,7 +69,8 @@ void register_message_types(caf::actor_system_config& config) {
       .add_message_type<pull>("starling::pull")
       .add_message_type<heartbeat>("starling::heartbeat")
       .add_message_type<stop>("starling::stop")
-      .add_message_type<leave>("starling::leave");
+      .add_message_type<leave>("starling::leave")
+      .add_message_type<replica>("starling::replica");
 }
 
 void encode(packet message, std::vector<char>& bytes) {

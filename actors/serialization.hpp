@@ -24,7 +24,7 @@ std::string to_string(exact_double number);
 
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, envelope& x) {
-  return f(x.from.kind, x.from.rank, x.to.kind, x.to.rank, x.incarnation, x.bytes_sent);
+  return f(x.from.kind, x.from.rank, x.to.kind, x.to.rank, x.incarnation, x.bytes_sent, x.epoch);
 }
 
 template <class Inspector>
@@ -35,7 +35,7 @@ Inspector::result_type inspect(Inspector& f, buffer_set& x) {
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, model& x) {
   return f(caf::meta::type_name("model"), x.head, x.seq, x.version, x.values.parameters,
-           x.values.buffers, x.worker_momentum);
+           x.values.buffers, x.worker_momentum, x.continues);
 }
 
 template <class Inspector>
@@ -56,7 +56,7 @@ Inspector::result_type inspect(Inspector& f, pull& x) {
 
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, heartbeat& x) {
-  return f(caf::meta::type_name("heartbeat"), x.head);
+  return f(caf::meta::type_name("heartbeat"), x.head, x.version, x.is_served);
 }
 
 template <class Inspector>
@@ -67,6 +67,11 @@ Inspector::result_type inspect(Inspector& f, stop& x) {
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, leave& x) {
   return f(caf::meta::type_name("leave"), x.head, x.status, x.reason);
+}
+
+template <class Inspector>
+Inspector::result_type inspect(Inspector& f, replica& x) {
+  return f(caf::meta::type_name("replica"), x.head, x.seq, x.state.tensors());
 }
 
 /// Lets CAF serialise the messages inside a `caf::message`. Starling's own wire does not need it.

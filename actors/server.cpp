@@ -4,7 +4,8 @@
 #include <caf/typed_event_based_actor.hpp>
 #include <fmt/format.h>
 
-#include <starling/actors/server.hpp>
+#include <starling/actors/dispatcher.hpp>
+#include <starling/actors/replication/replication.hpp>
 #include <starling/config/text.hpp>
 
 namespace starling {
@@ -13,17 +14,15 @@ namespace {
 /// After Ctrl-C, the user is waiting: a frozen worker gets this long to acknowledge the stop.
 constexpr duration hurried_farewell = std::chrono::seconds(1);
 
+/// Keeps track of who is there and of the run's phase. The dispatcher does the training.
 class server : public server_actor::base {
 public:
-  server(caf::actor_config& config, const server_setup& setup, pipeline training, roster workers)
+  server(caf::actor_config& config, server_core core, const config::replication_table& settings)
       : server_actor::base(config),
-        out_(setup.out),
-        host_(setup.host),
-        beat_(setup.beat),
-        workers_(std::move(workers)),
-        offers_(static_cast<size_t>(workers_.size())),
-        pipeline_(std::move(training)),
-        bytes_down_before_(setup.resume_from ? setup.resume_from->number("bytes_down") : 0) {}
+        core_(std::move(core)),
+        others_(make_replication(settings, core_)),
+        reign_(others_->reign()),
+        phase_(reign_ ? phase::gathering : phase::standby) {}
 
 protected:
   behavior_type make_behavior() override {
@@ -32,6 +31,9 @@ protected:
         [this](const push& message) { handle(message); },
         [this](const heartbeat& message) { handle(message); },
         [this](const leave& message) { handle(message); },
+        [this](const verdict& message) { handle(message); },
+        [this](const stop& message) { handle(message); },
+        [this](const replica& message) { handle(message); },
         [this](tick beat) { guarded([&] { on_tick(beat); }); },
         [this](const halt& order) { guarded([&] { on_halt(order); }); },
         [this](const worker_gone& notice) { guarded([&] { on_gone(notice); }); },
@@ -39,17 +41,10 @@ protected:
   }
 
 private:
-  enum class phase : uint8_t { gathering, training, paused, stopping, ended };
+  enum class phase : uint8_t { standby, gathering, training, paused, stopping, ended };
 
-  /// What a worker has been sent.
-  struct offer {
-    int64_t first_seq = std::numeric_limits<int64_t>::max(); ///< Since it last joined or asked.
-    int64_t seq = 0;
-    bool lacks_momentum = true; ///< Until a push shows that a model has reached it.
-  };
-
-  /// A kernel that fails, say for lack of memory, fails the run. Left to CAF, it would silently
-  /// kill this actor.
+  /// A kernel that fails, say for lack of memory, fails this server. Left to CAF, it would silently
+  /// kill the actor.
   template <class Handler>
   void guarded(Handler handler) {
     if (phase_ == phase::ended)
@@ -59,94 +54,142 @@ private:
       review();
     } catch (const std::exception& failure) {
       is_sound_ = false;
-      fail(fmt::format("{}: {}", to_string(out_.self()), failure.what()));
+      ending end{.status = run_status::failed,
+                 .reason = fmt::format("{}: {}", to_string(core_.out.self()), failure.what())};
+      if (core_.servers.live() > 1)
+        resign(std::move(end));
+      else
+        stop_run(std::move(end));
     }
   }
 
   template <class Message>
   void handle(const Message& message) {
     guarded([&] {
-      if (hear(message.head))
-        on(message, message.head.from.rank);
+      const auto from = message.head.from;
+      if (core_.servers.expects(from))
+        hear_server(message);
+      else if (core_.workers.expects(from) && hear_worker(message.head))
+        on(message, from.rank);
     });
   }
 
   // -- Membership ---------------------------------------------------------------------------------
 
+  roster& roster_of(member who) { return who.kind == role::server ? core_.servers : core_.workers; }
+
+  /// A backup sees the same comings and goings as the primary, and leaves them to it.
+  void announce(member subject, std::string kind, std::string text, bool is_trouble = false) {
+    if (reign_)
+      core_.announce(subject, std::move(kind), std::move(text), is_trouble);
+  }
+
   /// Any message shows that its sender is alive. Returns whether to act on it too.
-  bool hear(const envelope& head) {
-    const auto who = head.from;
-    if (who.kind != role::worker || who.rank < 0 || who.rank >= workers_.size())
-      return false;
-    const auto news = workers_.hear(head);
+  bool hear_worker(const envelope& head) {
+    const auto news = core_.workers.hear(head);
     if (news == roster::news::joined) {
-      host_->happened({.kind = "joined", .subject = who, .text = "joined"});
-      offers_.at(who.rank) = {};
+      announce(head.from, "joined", "joined");
+      work_.start_over(head.from.rank);
       if (phase_ == phase::training)
-        hand_out(who.rank);
+        work_.hand_out(head.from.rank);
     }
     return news != roster::news::ignored;
   }
 
-  void on(const heartbeat& /*message*/, int /*rank*/) {}
+  void hear_server(const packet& message) {
+    const auto from = head_of(message).from;
+    const auto news = core_.servers.hear(head_of(message));
+    if (news == roster::news::ignored)
+      return;
+    if (news == roster::news::joined) {
+      announce(from, "joined", "joined");
+      others_->meet(from.rank);
+      core_.out.send(from, heartbeat{.version = core_.training.version()});
+    }
+    if (const auto* farewell = std::get_if<leave>(&message))
+      see_off(*farewell);
+    else if (phase_ != phase::stopping)
+      others_->hear(message);
+  }
 
-  void on(const leave& message, int rank) {
+  /// What only servers tell each other.
+  void on(const auto& /*message*/, int /*rank*/) {}
+
+  void on(const heartbeat& message, int /*rank*/) {
+    if (phase_ != phase::stopping)
+      others_->overhear(message);
+  }
+
+  void on(const leave& message, int /*rank*/) { see_off(message); }
+
+  void see_off(const leave& message) {
+    const auto who = message.head.from;
     if (phase_ == phase::stopping) {
-      workers_.dismiss(rank, presence::finished);
+      roster_of(who).dismiss(who.rank, presence::finished);
       return;
     }
-    const bool has_failed = message.status == run_status::failed;
+    const bool has_failed = message.status == run_status::failed && who.kind == role::worker;
     const auto state = has_failed ? presence::lost : presence::left;
-    drop(rank, state, (has_failed ? "is lost: " : "left: ") + config::printable(message.reason));
-    workers_.dismiss(rank, state);
+    drop(who, state, (has_failed ? "is lost: " : "left: ") + config::printable(message.reason));
+    roster_of(who).dismiss(who.rank, state);
   }
 
   void on_gone(const worker_gone& notice) {
-    workers_.rule_out(notice.rank);
-    if (workers_.is_live(notice.rank))
-      drop(notice.rank, presence::lost, "is lost: " + notice.reason);
-    if (workers_.possible() < workers_.needed(has_started_))
-      fail(fmt::format("too few workers are left to go on without {}: {}",
-                       to_string(member::worker(notice.rank)), notice.reason));
+    const auto who = member::worker(notice.rank);
+    core_.workers.rule_out(who.rank);
+    if (core_.workers.is_live(who.rank))
+      drop(who, presence::lost, "is lost: " + notice.reason);
+    if (reign_ && core_.workers.possible() < core_.workers.needed(has_started_))
+      fail(fmt::format("too few workers are left to go on without {}: {}", to_string(who),
+                       notice.reason));
   }
 
-  void drop(int rank, presence state, std::string text) {
-    workers_.set(rank, state);
-    if (phase_ != phase::gathering)
-      pipeline_.write_off(rank);
-    held_.erase(rank);
-    host_->happened({.kind = std::string(name_of(state)),
-                     .subject = member::worker(rank),
-                     .text = std::move(text),
-                     .is_trouble = true});
+  void drop(member who, presence state, std::string text) {
+    roster_of(who).set(who.rank, state);
+    if (who.kind == role::worker && phase_ != phase::gathering && phase_ != phase::standby)
+      work_.write_off(who.rank);
+    announce(who, std::string(name_of(state)), std::move(text), true);
   }
 
   void on_tick(tick beat) {
+    const auto& pace = core_.beat;
     if (beat.repeats)
-      delayed_anon_send(server_actor(this), beat_.tick, beat);
-    for (const int rank : workers_.tick())
-      drop(rank, presence::lost, "is lost: silent for " + config::to_string(beat_.timeout));
+      delayed_anon_send(server_actor(this), pace.tick, beat);
+    for (const auto kind : {role::server, role::worker})
+      for (const int rank : roster_of({.kind = kind}).tick())
+        drop({.kind = kind, .rank = rank}, presence::lost,
+             "is lost: silent for " + config::to_string(pace.timeout));
+    ++core_.age;
     ++ticks_in_phase_;
     if (phase_ == phase::stopping) {
-      tell_live(stop{.status = end_.status, .reason = end_.reason});
+      core_.tell_live(core_.workers, final_word());
+      core_.tell_live(core_.servers, final_word());
       return;
     }
-    tell_live(heartbeat{});
-    if (phase_ == phase::gathering && ticks_in_phase_ == std::chrono::seconds(5) / beat_.tick + 1)
-      announce("waiting", false, "is waiting for " + workers_.missing());
+    const heartbeat alive{.version = core_.training.version()};
+    tell_other_servers(alive);
+    if (reign_)
+      core_.tell_live(core_.workers, alive);
+    others_->tick();
+    if (phase_ == phase::gathering && ticks_in_phase_ == std::chrono::seconds(5) / pace.tick + 1)
+      announce(core_.out.self(), "waiting", "is waiting for " + awaited());
     review(); // A wait that has just come to a good end is not to fail.
     if ((phase_ == phase::gathering || phase_ == phase::paused) &&
-        beat_.outlasts(ticks_in_phase_, beat_.join_timeout))
-      fail(
-          fmt::format("waited {} for {}; start the missing nodes sooner, or raise "
-                      "network.join_timeout",
-                      config::to_string(beat_.join_timeout), workers_.missing()));
+        pace.outlasts(ticks_in_phase_, pace.join_timeout))
+      fail(fmt::format(
+          "waited {} for {}; start the missing nodes sooner, or raise network.join_timeout",
+          config::to_string(pace.join_timeout), awaited()));
   }
 
-  void tell_live(const packet& message) {
-    for (int rank = 0; rank < workers_.size(); ++rank)
-      if (workers_.is_live(rank))
-        out_.send(member::worker(rank), message);
+  std::string awaited() const {
+    const bool lacks_workers = core_.workers.live() < core_.workers.needed(is_under_way());
+    return (lacks_workers ? core_.workers : core_.servers).missing();
+  }
+
+  void tell_other_servers(const packet& message) {
+    for (int rank = 0; rank < core_.servers.size(); ++rank)
+      if (rank != core_.rank())
+        core_.out.send(member::server(rank), message);
   }
 
   // -- Phases -------------------------------------------------------------------------------------
@@ -156,209 +199,146 @@ private:
     ticks_in_phase_ = 0;
   }
 
+  /// A resumed run gives all its workers a timeout to come back, but may have lost some before.
+  bool is_under_way() const {
+    return has_started_ || (core_.training.version() > 0 && core_.has_listened());
+  }
+
   /// Moves on to whichever phase the last message has made due.
   void review() {
-    // A resumed run gives all its workers a timeout to come back, but may have lost some before.
-    const bool is_under_way =
-        has_started_ ||
-        (pipeline_.version() > 0 &&
-         beat_.outlasts(ticks_in_phase_, std::min(beat_.timeout, beat_.join_timeout)));
-    const int needed = workers_.needed(is_under_way);
-    const bool enough = workers_.live() >= needed || (is_under_way && pipeline_.is_complete());
+    if (phase_ < phase::stopping)
+      review_succession();
+    const auto& workers = core_.workers;
+    const int needed = workers.needed(is_under_way());
+    const bool enough =
+        workers.live() >= needed || (is_under_way() && core_.training.is_complete());
     if (phase_ == phase::training && !enough) {
       enter(phase::paused);
-      announce("paused", true,
+      announce(core_.out.self(), "paused",
                fmt::format("paused at step {} with {} of {} workers needed; waiting {} for {}",
-                           pipeline_.version(), workers_.live(), needed,
-                           config::to_string(beat_.join_timeout), workers_.missing()));
-    } else if ((phase_ == phase::gathering || phase_ == phase::paused) && enough) {
-      const auto* kind = has_started_ ? "resumed" : "started";
-      announce(kind, false, fmt::format("{} with {} workers", kind, workers_.live()));
-      begin_training();
-    } else if (phase_ == phase::training) {
-      advance(); // One worker fewer can complete a round.
+                           core_.training.version(), workers.live(), needed,
+                           config::to_string(core_.beat.join_timeout), awaited()),
+               true);
+    } else if ((phase_ == phase::gathering || phase_ == phase::paused) && enough &&
+               others_->is_ready()) {
+      const auto* kind = std::exchange(has_started_, true) ? "resumed" : "started";
+      announce(core_.out.self(), kind, fmt::format("{} with {} workers", kind, workers.live()));
+      enter(phase::training);
+      work_.begin();
     }
-    if (phase_ == phase::stopping &&
-        (workers_.live() == 0 || beat_.outlasts(ticks_in_phase_, beat_.timeout)))
+    if (phase_ == phase::training)
+      review_training();
+    if (phase_ == phase::stopping && ((workers.live() == 0 && core_.servers.live() == 1) ||
+                                      core_.beat.outlasts(ticks_in_phase_, core_.beat.timeout)))
       report_result();
   }
 
-  void announce(const char* kind, bool is_trouble, std::string text) {
-    host_->happened(
-        {.kind = kind, .subject = out_.self(), .text = std::move(text), .is_trouble = is_trouble});
+  void review_succession() {
+    others_->review();
+    if (const auto& end = others_->outcome()) {
+      resign(*end);
+    } else if (const auto reign = others_->reign(); reign != reign_) {
+      if (!reign && has_started_)
+        announce(core_.out.self(), "stood_down", "is a backup from now on");
+      reign_ = reign;
+      enter(reign ? phase::gathering : phase::standby);
+      work_.start_over();
+    }
   }
 
-  void begin_training() {
-    enter(phase::training);
-    has_started_ = true;
-    advance();
-    for (const auto& [rank, message] : std::exchange(held_, {}))
-      on(message, rank);
-    hand_out_to_all();
+  void review_training() {
+    work_.advance(); // One worker fewer can complete a round.
+    others_->review();
+    if (const auto& reason = core_.training.divergence())
+      fail(*reason);
+    else if (core_.training.is_complete() && others_->is_settled())
+      stop_run({});
   }
+
+  // -- Training -----------------------------------------------------------------------------------
+
+  void on(const pull& message, int /*rank*/) {
+    if (phase_ == phase::training)
+      work_.answer(message);
+    else if (phase_ == phase::stopping)
+      core_.out.send(message.head.from, final_word());
+    else
+      core_.out.send(message.head.from, heartbeat{});
+  }
+
+  void on(const push& message, int /*rank*/) {
+    if (phase_ == phase::training)
+      work_.take(message);
+    else if (phase_ == phase::paused)
+      work_.hold(message);
+  }
+
+  // -- The end ------------------------------------------------------------------------------------
+
+  stop final_word() const { return {.status = end_.status, .reason = end_.reason}; }
 
   void fail(std::string reason) {
-    stop_workers({.status = run_status::failed, .reason = std::move(reason)});
+    stop_run({.status = run_status::failed, .reason = std::move(reason)});
   }
 
   void on_halt(const halt& order) {
     if (phase_ == phase::stopping) {
       report_result();
-      return;
+    } else if (order.spares_workers || !reign_) {
+      resign(order.end);
+    } else {
+      stop_run(order.end);
+      delayed_anon_send(server_actor(this), hurried_farewell, order);
     }
-    if (order.spares_workers) {
-      end_ = order.end;
-      report_result();
-      return;
-    }
-    stop_workers(order.end);
-    delayed_anon_send(server_actor(this), hurried_farewell, order);
   }
 
-  void stop_workers(ending end) {
-    if (phase_ == phase::stopping || phase_ == phase::ended)
+  /// Ends the run for everyone.
+  void stop_run(ending end) {
+    if (phase_ >= phase::stopping)
       return;
     end_ = std::move(end);
     enter(phase::stopping);
+    tell_other_servers(final_word());
     // A worker that was given up as lost may yet read this, and then need not wait for us.
-    for (int rank = 0; rank < workers_.size(); ++rank)
-      if (workers_.is_live(rank) || workers_.state(rank) == presence::lost)
-        out_.send(member::worker(rank), stop{.status = end_.status, .reason = end_.reason});
+    for (int rank = 0; rank < core_.workers.size(); ++rank)
+      if (core_.workers.is_live(rank) || core_.workers.state(rank) == presence::lost)
+        core_.out.send(member::worker(rank), final_word());
   }
 
-  uint64_t bytes_down() const { return bytes_down_before_ + out_.bytes_sent(); }
-
-  void checkpoint() {
-    auto state = pipeline_.save();
-    workers_.save(state);
-    state.put("bytes_down", {static_cast<int64_t>(bytes_down())});
-    host_->checkpointed(std::move(state));
+  /// Ends it for this server alone.
+  void resign(ending end) {
+    end_ = std::move(end);
+    tell_other_servers(
+        leave{.status = end_.status,
+              .reason = end_.reason.empty() ? std::string(name_of(end_.status)) : end_.reason});
+    report_result();
   }
 
   void report_result() {
-    if (has_started_ && is_sound_ && !pipeline_.divergence() && pipeline_.version() > 0)
-      checkpoint();
+    const auto& training = core_.training;
+    if (is_sound_ && !training.divergence() && training.version() > 0)
+      core_.checkpoint();
+    const bool is_last = core_.servers.live() == 1 && end_.status == run_status::failed;
     enter(phase::ended);
-    server_result result{.end = end_,
-                         .final_model = pipeline_.model(),
-                         .steps = pipeline_.version(),
-                         .examples = pipeline_.examples(),
-                         .bytes_up = workers_.bytes_sent(),
-                         .bytes_down = bytes_down(),
-                         .staleness_bound = pipeline_.rule().bound(),
-                         .records = pipeline_.records()};
-    for (int rank = 0; rank < workers_.size(); ++rank)
-      result.states.push_back(workers_.is_live(rank) ? presence::lost : workers_.state(rank));
-    host_->server_ended(std::move(result));
+    core_.host->server_ended({.end = end_,
+                              .server = core_.rank(),
+                              .is_spare = !reign_ && !is_last,
+                              .final_model = training.model(),
+                              .steps = training.version(),
+                              .examples = training.examples(),
+                              .bytes_up = core_.workers.bytes_sent(),
+                              .bytes_down = core_.bytes_down(),
+                              .staleness_bound = training.rule().bound(),
+                              .records = training.records(),
+                              .states = core_.workers.final_states(),
+                              .server_states = core_.servers.final_states()});
   }
 
-  // -- Training -----------------------------------------------------------------------------------
-
-  void on(const pull& message, int rank) {
-    if (phase_ == phase::stopping) {
-      out_.send(message.head.from, stop{.status = end_.status, .reason = end_.reason});
-    } else if (phase_ != phase::training) {
-      out_.send(message.head.from, heartbeat{});
-    } else {
-      if (message.lacks_model) {
-        offers_.at(rank) = {};
-        hand_out(rank);
-      }
-      if (message.seq > pipeline_.records().at(rank).last_seq)
-        answer(rank, message.seq, outcome::missing);
-      else
-        repeat_last_verdict(rank);
-    }
-  }
-
-  void on(const push& message, int rank) {
-    if (phase_ == phase::paused)
-      held_.insert_or_assign(rank, message);
-    if (phase_ != phase::training)
-      return;
-    const bool is_ours = message.server_incarnation == out_.incarnation();
-    const bool was_asked_for = is_ours && message.seq <= pipeline_.seq_due(rank);
-    // Once a restarted server's version has caught up, work from before it would look fresh.
-    auto result = is_ours ? outcome::future : outcome::stale;
-    if (was_asked_for)
-      result = pipeline_.judge(message, workers_.live());
-    else
-      pipeline_.count_rejection(rank, result);
-    host_->judged({.worker = rank,
-                   .seq = message.seq,
-                   .staleness = pipeline_.version() - std::max<int64_t>(0, message.version),
-                   .result = result});
-    if (!is_ours)
-      return;
-    if (result != outcome::duplicate && message.seq >= offers_.at(rank).first_seq)
-      offers_.at(rank).lacks_momentum = false;
-    if (result == outcome::non_finite && pipeline_.records().at(rank).rejected.at(result) == 1)
-      host_->happened({.kind = "non_finite",
-                       .subject = message.head.from,
-                       .text = "sent a non-finite gradient; such gradients are counted, not used",
-                       .is_trouble = true});
-    advance();
-    hand_out(rank);
-    if (result == outcome::malformed || !was_asked_for)
-      answer(rank, message.seq, result);
-    else
-      repeat_last_verdict(rank);
-  }
-
-  void advance() {
-    const int64_t round = pipeline_.seq_due(0);
-    const auto update = pipeline_.advance(workers_.live());
-    if (update && host_->stepped(*update, pipeline_.model()) && !pipeline_.is_complete())
-      checkpoint();
-    if (const auto& reason = pipeline_.divergence())
-      fail(*reason);
-    else if (pipeline_.is_complete())
-      stop_workers({});
-    else if (pipeline_.seq_due(0) != round)
-      hand_out_to_all();
-  }
-
-  /// Sends a worker the model, if it has a gradient to compute and has not been asked for it yet.
-  void hand_out(int rank) {
-    const int64_t seq = pipeline_.seq_due(rank);
-    const auto& record = pipeline_.records().at(rank);
-    auto& sent = offers_.at(rank);
-    if (phase_ != phase::training || !workers_.is_live(rank) || seq <= sent.seq ||
-        seq <= record.last_seq)
-      return;
-    sent.first_seq = std::min(sent.first_seq, seq);
-    sent.seq = seq;
-    out_.send(member::worker(rank),
-              model{.seq = seq,
-                    .version = pipeline_.version(),
-                    .values = pipeline_.model(),
-                    .worker_momentum = sent.lacks_momentum ? record.momentum : tensor()});
-  }
-
-  void hand_out_to_all() {
-    for (int rank = 0; rank < workers_.size(); ++rank)
-      hand_out(rank);
-  }
-
-  void repeat_last_verdict(int rank) {
-    const auto& record = pipeline_.records().at(rank);
-    answer(rank, record.last_seq, record.last_outcome);
-  }
-
-  void answer(int rank, int64_t seq, outcome result) {
-    out_.send(member::worker(rank),
-              verdict{.seq = seq, .result = result, .model_seq = offers_.at(rank).seq});
-  }
-
-  outlet out_;
-  std::shared_ptr<observer> host_;
-  pace beat_;
-  roster workers_;
-  std::vector<offer> offers_;
-  pipeline pipeline_;
-  uint64_t bytes_down_before_;
-  std::map<int, push> held_; ///< Pushes that arrived during a pause, one for each worker.
-  phase phase_ = phase::gathering;
+  server_core core_;
+  std::unique_ptr<replication> others_;
+  dispatcher work_{core_};
+  std::optional<int64_t> reign_;
+  phase phase_;
   int64_t ticks_in_phase_ = 0;
   bool has_started_ = false;
   bool is_sound_ = true; ///< False after an exception, which may have left an update half done.
@@ -368,13 +348,8 @@ private:
 } // namespace
 
 server_actor spawn_server(caf::actor_system& system, server_setup setup) {
-  pipeline training(setup.training, std::move(setup.start));
-  roster workers(setup.training.workers, setup.min_workers, setup.beat);
-  if (setup.resume_from) {
-    training.restore(*setup.resume_from);
-    workers.restore(*setup.resume_from);
-  }
-  return system.spawn<server>(setup, std::move(training), std::move(workers));
+  const auto settings = setup.replication;
+  return system.spawn<server>(server_core(std::move(setup)), settings);
 }
 
 } // namespace starling

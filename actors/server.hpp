@@ -13,6 +13,8 @@ struct server_setup {
   std::optional<int64_t> min_workers;
   pace beat;
   std::optional<saved_state> resume_from;
+  int servers = 1;
+  config::replication_table replication;
 };
 
 /// Spawns a server, which does nothing until its first `tick`. It waits for its workers, trains,

@@ -11,7 +11,7 @@
 namespace starling {
 namespace {
 
-/// A worker's dealings with one incarnation of a server.
+/// A worker's dealings with one incarnation of a server, in one epoch.
 struct server_session {
   uint64_t incarnation = 0; ///< 0 until the server is first heard.
   int64_t newest_seq = 0;   ///< Of the models received.
@@ -30,7 +30,8 @@ public:
         trainer_(std::move(setup.computer)),
         sizes_(setup.sizes),
         filter_(setup.filter),
-        beat_(setup.beat) {}
+        beat_(setup.beat),
+        servers_(setup.servers) {}
 
 protected:
   behavior_type make_behavior() override {
@@ -60,19 +61,30 @@ private:
 
   template <class Message>
   void handle(Message& message) {
-    // If we took the wrong incarnation for the newer, it will fall silent.
-    if (message.head.from != server_ ||
-        (message.head.incarnation == replaced_incarnation_ && !is_server_lost_))
+    if (!is_from_primary(message.head))
       return;
     if (has_ended_)
-      out_.send(server_, farewell_); // It still counts on us, so the first one was lost.
+      out_.send(message.head.from, farewell_); // It still counts on us, so the first one was lost.
     guarded([&] {
       hear(message.head);
       on(message);
     });
   }
 
+  bool is_from_primary(const envelope& head) const {
+    if (head.epoch < out_.epoch() || head.from != primary_of(head.epoch, servers_))
+      return false;
+    // If we took the wrong incarnation for the newer, it will fall silent.
+    return head.epoch > out_.epoch() || head.incarnation != replaced_incarnation_ ||
+           is_server_lost_;
+  }
+
   void hear(const envelope& head) {
+    if (head.epoch > out_.epoch()) {
+      out_.enter_epoch(head.epoch);
+      server_ = head.from;
+      session_ = {};
+    }
     if (is_server_lost_ || session_.incarnation == 0)
       host_->happened(
           {.kind = "found", .subject = server_, .text = "has answered " + to_string(out_.self())});
@@ -86,7 +98,7 @@ private:
   void on(const heartbeat& /*message*/) {}
 
   void on(model& message) {
-    if (message.seq <= session_.newest_seq)
+    if (message.seq <= session_.newest_seq || (message.continues && !session_.has_computed))
       return;
     if (!sizes_.fit(message.values.parameters, message.values.buffers) ||
         !(message.worker_momentum.empty() ||
@@ -147,11 +159,17 @@ private:
   void on_tick(tick beat) {
     if (beat.repeats)
       delayed_anon_send(worker_actor(this), beat_.tick, beat);
-    out_.send(server_, heartbeat{});
+    tell_all_servers(heartbeat{.is_served = session_.incarnation != 0 && !is_server_lost_ &&
+                                            !beat_.outlasts(silent_ticks_, beat_.timeout / 2)});
     // A wait counts as long once it spans a whole tick.
     if (!session_.preparing && (++idle_ticks_ > 1 || session_.incarnation == 0))
       ask_server(false);
     watch_server();
+  }
+
+  void tell_all_servers(const packet& message) {
+    for (int rank = 0; rank < servers_; ++rank)
+      out_.send(member::server(rank), message);
   }
 
   void ask_server(bool lacks_model) {
@@ -167,17 +185,19 @@ private:
       silent_ticks_ = 1;
       host_->happened({.kind = "lost",
                        .subject = server_,
-                       .text = fmt::format("is lost: silent for {}; waiting {} for it",
+                       .text = fmt::format("is lost: silent for {}; waiting {} for it{}",
                                            config::to_string(beat_.timeout),
-                                           config::to_string(beat_.join_timeout)),
+                                           config::to_string(beat_.join_timeout), or_a_backup()),
                        .is_trouble = true});
     }
     if ((!has_met || is_server_lost_) && beat_.outlasts(silent_ticks_, beat_.join_timeout))
       fail(
-          fmt::format("waited {} for {}; start its node, check its address, or raise "
+          fmt::format("waited {} for {}{}; start its node, check its address, or raise "
                       "network.join_timeout",
-                      config::to_string(beat_.join_timeout), to_string(server_)));
+                      config::to_string(beat_.join_timeout), to_string(server_), or_a_backup()));
   }
+
+  std::string_view or_a_backup() const { return servers_ > 1 ? " or a backup" : ""; }
 
   void fail(const std::string& reason) {
     depart({.status = run_status::failed, .reason = to_string(out_.self()) + ": " + reason});
@@ -188,7 +208,7 @@ private:
     session_ = {};
     farewell_.status = end.status;
     farewell_.reason = end.reason.empty() ? name_of(end.status) : end.reason;
-    out_.send(server_, farewell_);
+    tell_all_servers(farewell_);
     host_->worker_ended(out_.self(), std::move(end));
   }
 
@@ -198,6 +218,7 @@ private:
   flat_sizes sizes_;
   gradient_filter filter_;
   pace beat_;
+  int servers_;
   member server_ = member::server(0);
   server_session session_;
   uint64_t replaced_incarnation_ = 0;

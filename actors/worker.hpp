@@ -12,6 +12,7 @@ struct worker_setup {
   flat_sizes sizes;
   config::worker_table filter;
   pace beat;
+  int servers = 1;
 };
 
 /// Spawns a worker, which does nothing until its first `tick`. It passes the server's models to its

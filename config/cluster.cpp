@@ -158,6 +158,19 @@ protocol_table read_protocol(const section& keys, int workers) {
           .min_workers = keys.find("min_workers", whole{.min = 1, .max = workers})};
 }
 
+replication_table read_replication(const section& table, const cluster& shape) {
+  using enum replication_kind;
+  // A copy of a server's state names each worker's tensors, and those names must fit in a frame.
+  constexpr int failover_workers_max = 10'000;
+  const auto keys = table.only_with(shape.servers() > 1, "a cluster with more than one server");
+  const replication_table replication{
+      .kind = keys.choose<replication_kind>("kind", {{"failover", failover}})};
+  if (replication.kind == failover && shape.workers() > failover_workers_max)
+    keys.refuse("kind", fmt::format("takes at most {} workers; use fewer, or one server",
+                                    failover_workers_max));
+  return shape.servers() > 1 ? replication : replication_table{};
+}
+
 network_table read_network(const section& keys) {
   const network_table defaults;
   const time_span wait{.min = 10ms};
@@ -194,6 +207,7 @@ cluster read_cluster(document& file) {
                        .log_pushes = simulation.get("log_pushes", boolean{}, false)};
   result.nodes = read_nodes(file, read_machine(simulation, {}));
   result.protocol = read_protocol(file.table("protocol"), result.workers());
+  result.replication = read_replication(file.table("replication"), result);
   return result;
 }
 

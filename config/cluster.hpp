@@ -82,6 +82,12 @@ struct protocol_table {
   std::optional<int64_t> min_workers;
 };
 
+enum class replication_kind : uint8_t { none, failover };
+
+struct replication_table {
+  replication_kind kind = replication_kind::none; ///< Only one server has none.
+};
+
 struct network_table {
   duration timeout = std::chrono::seconds(10);
   duration join_timeout = std::chrono::minutes(5);
@@ -100,10 +106,12 @@ struct cluster {
   optimizer_table optimizer;
   worker_table worker;
   protocol_table protocol;
+  replication_table replication;
   network_table network;
   simulation_table simulation;
   std::vector<node> nodes;
 
+  int servers() const { return nodes.empty() ? 0 : nodes.back().servers.end(); }
   int workers() const { return nodes.empty() ? 0 : nodes.back().workers.end(); }
 };
 

@@ -131,7 +131,10 @@ std::vector<node> read_nodes(document& file, const simulated_machine& machine) {
         read_machine(own_machine.only_with(keys.has("simulation"), "its table"), machine);
     const auto count = keys.find("count", whole{.min = 1, .max = workers_max});
     if (count > 1 && pattern.reach_at)
-      keys.refuse("address", "cannot be shared by `count` nodes; remove it, as workers need none");
+      keys.refuse("address",
+                  pattern.servers.count > 0
+                      ? "cannot be shared by `count` nodes; give each its own [[node]]"
+                      : "cannot be shared by `count` nodes; remove it, as workers need none");
     for (int index = 0; index < count.value_or(1); ++index) {
       if (workers + pattern.workers.count > workers_max || nodes.size() > workers_max) {
         keys.refuse("workers", fmt::format("makes over {} workers; use fewer", workers_max));
@@ -147,8 +150,8 @@ std::vector<node> read_nodes(document& file, const simulated_machine& machine) {
       next.servers.first = servers;
       next.workers.first = workers;
       workers = next.workers.end();
-      if (next.servers.end() > 1)
-        keys.refuse("servers", "makes a second server; a cluster has exactly one");
+      if (next.servers.end() > servers_max)
+        keys.refuse("servers", fmt::format("makes over {} servers; use fewer", servers_max));
       else
         servers = next.servers.end();
       nodes.push_back(std::move(next));

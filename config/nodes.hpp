@@ -9,6 +9,7 @@
 
 namespace starling::config {
 
+constexpr int servers_max = 64;
 constexpr int workers_max = 65'536;
 
 struct address {

@@ -16,25 +16,29 @@ local_actors::local_actors(caf::actor_system& system, const plan& run, surroundi
 }
 
 local_actors::~local_actors() {
-  caf::anon_send_exit(server_, caf::exit_reason::user_shutdown);
+  for (const auto& server : servers_)
+    caf::anon_send_exit(server, caf::exit_reason::user_shutdown);
   for (const auto& worker : workers_)
     caf::anon_send_exit(worker, caf::exit_reason::user_shutdown);
 }
 
-void local_actors::add_server(device where) {
-  server_ = caf::actor_cast<server_actor>(add(
-      member::server(0), [&system = system_, &run = plan_, around = around_, where](outlet out) {
-        auto start = make_learner(run.task)->initial_weights();
-        start.parameters = start.parameters.to(where);
-        return caf::actor_cast<caf::actor>(
-            spawn_server(system, {.out = std::move(out),
-                                  .host = around.host,
-                                  .training = run.training,
-                                  .start = std::move(start),
-                                  .min_workers = run.cluster.protocol.min_workers,
-                                  .beat = pace::of(run.cluster.network),
-                                  .resume_from = around.last_checkpoint()}));
-      }));
+void local_actors::add_server(int rank, device where) {
+  servers_.push_back(caf::actor_cast<server_actor>(
+      add(member::server(rank),
+          [&system = system_, &run = plan_, around = around_, rank, where](outlet out) {
+            auto start = make_learner(run.task)->initial_weights();
+            start.parameters = start.parameters.to(where);
+            return caf::actor_cast<caf::actor>(
+                spawn_server(system, {.out = std::move(out),
+                                      .host = around.host,
+                                      .training = run.training,
+                                      .start = std::move(start),
+                                      .min_workers = run.cluster.protocol.min_workers,
+                                      .beat = pace::of(run.cluster.network),
+                                      .resume_from = around.last_checkpoint(rank),
+                                      .servers = run.cluster.servers(),
+                                      .replication = run.cluster.replication}));
+          })));
 }
 
 worker_actor local_actors::add_worker(int rank, const std::shared_ptr<trainer>& computer) {
@@ -47,7 +51,8 @@ worker_actor local_actors::add_worker(int rank, const std::shared_ptr<trainer>& 
                                       .computer = computer,
                                       .sizes = sizes_of(run.tensors),
                                       .filter = run.cluster.worker,
-                                      .beat = pace::of(run.cluster.network)}));
+                                      .beat = pace::of(run.cluster.network),
+                                      .servers = run.cluster.servers()}));
           })));
 }
 
@@ -70,21 +75,25 @@ caf::actor local_actors::add(member who, std::function<caf::actor(outlet)> spawn
 }
 
 void local_actors::start() const {
-  caf::anon_send(server_, tick{});
+  for (const auto& server : servers_)
+    caf::anon_send(server, tick{});
   for (const auto& worker : workers_)
     caf::anon_send(worker, tick{});
 }
 
-void local_actors::halt(const starling::halt& order) const {
-  if (server_)
-    caf::anon_send(server_, order);
-  else
-    for (const auto& worker : workers_)
-      caf::anon_send(worker, order);
+void local_actors::halt_servers(const halt& order) const {
+  for (const auto& server : servers_)
+    caf::anon_send(server, order);
+}
+
+void local_actors::halt_workers(const ending& end) const {
+  for (const auto& worker : workers_)
+    caf::anon_send(worker, halt{end});
 }
 
 void local_actors::report_gone(const worker_gone& notice) const {
-  caf::anon_send(server_, notice);
+  for (const auto& server : servers_)
+    caf::anon_send(server, notice);
 }
 
 } // namespace starling

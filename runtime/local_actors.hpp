@@ -5,14 +5,16 @@
 
 namespace starling {
 
+/// A server's newest checkpoint, if any. It asks when it starts, and after a planned crash.
+using checkpoint_source = std::function<std::optional<saved_state>(int server)>;
+
 /// What a real node and a simulation give their actors differently.
 struct surroundings {
   std::shared_ptr<link> out;
   std::shared_ptr<observer> host;
   /// A number that is never 0 and never comes twice.
   std::function<uint64_t()> next_incarnation;
-  /// The newest checkpoint, if any. A server asks when it starts, and after a planned crash.
-  std::function<std::optional<saved_state>()> last_checkpoint;
+  checkpoint_source last_checkpoint;
 };
 
 /// The servers and workers of this process, each behind a gate if the plan has faults for it. They
@@ -26,16 +28,16 @@ public:
   local_actors& operator=(const local_actors&) = delete;
   ~local_actors();
 
-  void add_server(device where);
+  void add_server(int rank, device where);
   worker_actor add_worker(int rank, const std::shared_ptr<trainer>& computer);
 
   /// Gives each its first tick.
   void start() const;
 
-  /// Ends the run if the server is here. Otherwise the workers leave it.
-  void halt(const starling::halt& order) const;
+  void halt_servers(const halt& order) const;
+  void halt_workers(const ending& end) const;
 
-  /// Tells the server, if it is here.
+  /// Tells the servers that are here.
   void report_gone(const worker_gone& notice) const;
 
 private:
@@ -46,7 +48,7 @@ private:
   surroundings around_;
   std::shared_ptr<directory> addresses_;
   std::vector<std::shared_ptr<const fault>> faults_;
-  server_actor server_;
+  std::vector<server_actor> servers_;
   std::vector<worker_actor> workers_;
 };
 

@@ -13,11 +13,15 @@ constexpr size_t snapshot_bytes_max = size_t{256} << 20U;
 
 void monitor::resume_from(const saved_state& state) {
   const std::scoped_lock lock(mutex_);
+  adopt(state);
+  resumed_at_ = now();
+}
+
+void monitor::adopt(const saved_state& state) {
   latest_ = {.step = state.number("step"),
              .time = duration(state.number("nanoseconds")),
              .examples = state.number("examples"),
              .train_loss = std::bit_cast<double>(state.number("train_loss"))};
-  checkpointed_at_ = latest_.time;
 }
 
 void monitor::happened(event news) {
@@ -50,34 +54,66 @@ bool monitor::stepped(const update_record& update, const weights& snapshot) {
         std::clamp<size_t>(snapshot_bytes_max / flat_sizes::of(snapshot).bytes(), 1, snapshots_max);
     measure(snapshots_ < room ? std::optional(snapshot) : std::nullopt);
   }
-  const auto& every = settings_.checkpoint_every;
-  return every.steps > 0 ? update.step % every.steps == 0
-                         : latest_.time - checkpointed_at_ >= every.time;
+  return is_checkpoint_due(update.server, update.step);
 }
 
-void monitor::checkpointed(saved_state state) {
+bool monitor::copied(int server, const saved_state& state) {
   const std::scoped_lock lock(mutex_);
-  checkpointed_at_ = latest_.time;
+  const int64_t step = state.number("step");
+  if (step > latest_.step) { // Else its primary is in this process, and has reported that step.
+    adopt(state);
+    origin_ = settings_.clock() - latest_.time;
+  }
+  return is_checkpoint_due(server, step);
+}
+
+bool monitor::is_checkpoint_due(int server, int64_t step) {
+  const auto& every = settings_.checkpoint_every;
+  const auto& last = checkpointed_at_.try_emplace(server, resumed_at_).first->second;
+  // A backup may skip the very step.
+  return every.steps > 0 ? step / every.steps > last.step / every.steps
+                         : latest_.time - last.time >= every.time;
+}
+
+void monitor::stamp(int /*server*/, saved_state& state) {
+  const std::scoped_lock lock(mutex_);
   state.put("nanoseconds", {latest_.time.count()});
   state.put("last_step", {settings_.steps});
   state.put("train_loss", {std::bit_cast<int64_t>(latest_.train_loss)});
-  const auto waiting = std::ranges::find_if(
-      reports_, [](const report& item) { return std::holds_alternative<saved_state>(item); });
+}
+
+void monitor::checkpointed(int server, saved_state state) {
+  const std::scoped_lock lock(mutex_);
+  checkpointed_at_[server] = {.step = state.number("step"), .time = latest_.time};
+  checkpoint_due next{.server = server, .state = std::move(state)};
+  const auto waiting = std::ranges::find_if(reports_, [&](const report& item) {
+    const auto* older = std::get_if<checkpoint_due>(&item);
+    return older != nullptr && older->server == server;
+  });
   if (waiting != reports_.end())
-    *waiting = std::move(state);
+    *waiting = std::move(next);
   else
-    add(std::move(state));
+    add(std::move(next));
 }
 
 void monitor::server_ended(server_result result) {
   const std::scoped_lock lock(mutex_);
-  if (result.steps > 0) {
+  results_.add(std::move(result));
+  if (results_.is_complete())
+    conclude(results_.take());
+  else if (results_.has_finished())
+    add(run_finished{});
+}
+
+void monitor::conclude(server_result result) {
+  result.is_spare = result.is_spare && settings_.has_rivals;
+  if (result.steps > 0 && !result.is_spare) {
     for (auto& item : reports_)
       if (auto* point = std::get_if<measurement>(&item);
           point && result.end.status != run_status::finished)
         point->snapshot.reset(); // Somebody is waiting for this process to exit.
     std::ranges::stable_partition(
-        reports_, [](const report& item) { return std::holds_alternative<saved_state>(item); });
+        reports_, [](const report& item) { return std::holds_alternative<checkpoint_due>(item); });
     reports_.emplace_front(final_model{result.final_model});
     latest_.step = result.steps;
     measure(result.final_model);

@@ -6,6 +6,7 @@
 
 #include <starling/actors/observer.hpp>
 #include <starling/runtime/models/learner.hpp>
+#include <starling/runtime/server_results.hpp>
 
 namespace starling {
 
@@ -31,6 +32,14 @@ struct timed_push {
   moment when;
 };
 
+struct checkpoint_due {
+  int server = 0;
+  saved_state state;
+};
+
+/// One server has seen the run to its end, and others here are still running.
+struct run_finished {};
+
 struct final_model {
   weights values;
 };
@@ -40,8 +49,8 @@ struct worker_result {
   ending end;
 };
 
-using report = std::variant<timed_event, timed_push, measurement, saved_state, final_model,
-                            server_result, worker_result>;
+using report = std::variant<timed_event, timed_push, measurement, checkpoint_due, run_finished,
+                            final_model, server_result, worker_result>;
 
 /// Takes the actors' reports without making them wait, and queues them for a thread that may:
 /// evaluating, printing and saving all happen there.
@@ -54,9 +63,11 @@ public:
     bool evaluates = false;
     bool logs_pushes = false;
     std::function<duration()> clock; ///< The actors' clock.
+    int servers = 1;                 ///< In this process.
+    bool has_rivals = false;         ///< Whether there are servers elsewhere.
   };
 
-  explicit monitor(settings given) : settings_(std::move(given)) {}
+  explicit monitor(settings given) : settings_(std::move(given)), results_(settings_.servers) {}
 
   /// Counts on from a checkpoint that this class has stamped.
   void resume_from(const saved_state& state);
@@ -64,13 +75,15 @@ public:
   void happened(event news) override;
   void judged(const push_record& record) override;
   bool stepped(const update_record& update, const weights& snapshot) override;
-  void checkpointed(saved_state state) override;
+  void stamp(int server, saved_state& state) override;
+  bool copied(int server, const saved_state& state) override;
+  void checkpointed(int server, saved_state state) override;
   void server_ended(server_result result) override;
   void worker_ended(member worker, ending end) override;
 
-  /// The next report, if there is one within `limit`. Only the newest checkpoint waits. At
-  /// the end, what is to be saved jumps the queue. A `server_result` comes right after the
-  /// measurement of its model.
+  /// The next report, if there is one within `limit`. Only a server's newest checkpoint waits. At
+  /// the end, what is to be saved jumps the queue. One `server_result` comes when all the servers
+  /// have ended: right after the measurement of its model, unless it is spare.
   std::optional<report> next(duration limit);
   bool has_reports() const;
 
@@ -79,10 +92,14 @@ public:
 
 private:
   moment now() const;
+  void adopt(const saved_state& state);
+  bool is_checkpoint_due(int server, int64_t step);
+  void conclude(server_result result);
   void add(report item);
   void measure(std::optional<weights> snapshot);
 
   settings settings_;
+  server_results results_;
   mutable std::mutex mutex_;
   std::condition_variable arrived_;
   std::deque<report> reports_;
@@ -91,7 +108,8 @@ private:
   int64_t losses_ = 0;
   size_t snapshots_ = 0;
   std::optional<duration> origin_; ///< The clock's reading at which the run's time is zero.
-  duration checkpointed_at_{};
+  moment resumed_at_;
+  std::map<int, moment> checkpointed_at_; ///< By server.
 };
 
 } // namespace starling

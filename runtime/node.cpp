@@ -1,5 +1,7 @@
 #include <random>
 
+#include <fmt/format.h>
+
 #include <starling/runtime/node.hpp>
 
 namespace starling {
@@ -27,16 +29,27 @@ private:
   std::shared_ptr<link> remote_;
 };
 
+/// The most that the tensors of one message from `other` to `self` can hold.
+size_t tensor_bytes_max(const plan& run, const config::node& self, const config::node& other) {
+  const size_t model = sizes_of(run.tensors).bytes();
+  if (run.cluster.replication.kind != config::replication_kind::failover ||
+      self.servers.count == 0 || other.servers.count == 0)
+    return model * (run.training.workers_have_momentum ? 2 : 1);
+  // A replica has the model, the optimizer's and the rule's state, for each worker a momentum and a
+  // gradient that waits, and statistics, which grow with the spread of staleness.
+  const auto workers = static_cast<size_t>(run.cluster.workers());
+  return model * (4 + 2 * workers) + workers * (size_t{16} << 20U);
+}
+
 } // namespace
 
 struct node::dial_log {
   std::mutex mutex;
-  dial_status status;
+  std::map<std::string, wire::dial_status> by_node;
 };
 
 node::node(caf::actor_system& system, const plan& run, node_role part,
-           std::shared_ptr<observer> host,
-           std::function<std::optional<saved_state>()> last_checkpoint)
+           std::shared_ptr<observer> host, checkpoint_source last_checkpoint)
     : dials_(std::make_shared<dial_log>()) {
   if (part.hosted.size() < run.cluster.nodes.size())
     connect(system, run, part);
@@ -50,8 +63,8 @@ node::node(caf::actor_system& system, const plan& run, node_role part,
   try {
     for (const auto& spec : part.hosted) {
       const auto where = run.place(spec);
-      if (spec.servers.count > 0)
-        actors_->add_server(where.kernels);
+      for (int rank = spec.servers.first; rank < spec.servers.end(); ++rank)
+        actors_->add_server(rank, where.kernels);
       for (int rank = spec.workers.first; rank < spec.workers.end(); ++rank) {
         const auto& loop = trainers_.emplace_back(
             std::make_shared<trainer_thread>(rank, make_learner(run.task, where)));
@@ -84,32 +97,41 @@ void node::connect(caf::actor_system& system, const plan& run, node_role& part) 
   wire::endpoint_settings settings{
       .self = {.node = self.name, .instance = fresh_identity(), .facts = run.facts()},
       .listeners = std::move(part.listeners),
-      .tensor_bytes_max =
-          sizes_of(run.tensors).bytes() * (run.training.workers_have_momentum ? 2 : 1),
       .beat = pace::of(run.cluster.network)};
   for (const auto& other : run.cluster.nodes) {
-    if (other.servers.count > 0 && self.servers.count == 0)
-      settings.peers.push_back({other.name, members_of(other), part.server_address});
-    else if (other.servers.count == 0 && self.servers.count > 0)
-      settings.peers.push_back({other.name, members_of(other)});
+    if (other.name == self.name || self.servers.count + other.servers.count == 0)
+      continue;
+    // Workers dial servers, and a server those before it.
+    const bool dials = other.servers.count > 0 &&
+                       (self.servers.count == 0 || other.servers.first < self.servers.first);
+    settings.peers.push_back(
+        {.name = other.name,
+         .members = members_of(other),
+         .dial_at = dials ? std::optional(part.addresses.at(other.name)) : std::nullopt,
+         .tensor_bytes_max = tensor_bytes_max(run, self, other)});
   }
   settings.is_local = [local = local_](member who) { return local->holds(who); };
   settings.deliver = [local = local_](packet message) { local->carry(std::move(message)); };
-  settings.dial_outcome = [log = dials_](std::string failure) {
+  settings.dial_outcome = [log = dials_](const std::string& other, wire::dial_status status) {
     const std::scoped_lock lock(log->mutex);
-    log->status = {.failure = std::move(failure)};
-  };
-  settings.refused = [log = dials_](std::string reason, bool is_name_taken) {
-    const std::scoped_lock lock(log->mutex);
-    log->status = {
-        .failure = std::move(reason), .is_refused = true, .is_name_taken = is_name_taken};
+    log->by_node[other] = std::move(status);
   };
   wire_ = std::make_shared<wire::endpoint>(system, std::move(settings));
 }
 
-dial_status node::dialling() const {
+wire::dial_status node::dialling() const {
   const std::scoped_lock lock(dials_->mutex);
-  return dials_->status;
+  // One server that is set up wrongly is no reason to leave another that has taken us in.
+  const bool is_welcome = std::ranges::any_of(
+      dials_->by_node, [](const auto& item) { return item.second.failure.empty(); });
+  std::vector<std::string> failures;
+  for (const auto& [other, status] : dials_->by_node) {
+    if (status.is_name_taken || (status.is_refused && !is_welcome))
+      return status;
+    if (!status.failure.empty())
+      failures.push_back(status.failure);
+  }
+  return {.failure = fmt::to_string(fmt::join(failures, "; "))};
 }
 
 } // namespace starling

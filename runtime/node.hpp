@@ -10,14 +10,7 @@ namespace starling {
 struct node_role {
   std::vector<config::node> hosted; ///< One node of the file, or all of them.
   std::vector<file_descriptor> listeners;
-  std::optional<config::address> server_address;
-};
-
-/// How the attempts to reach the server's node stand.
-struct dial_status {
-  std::string failure;     ///< Why the last one failed, if it did.
-  bool is_refused = false; ///< For good, and then `failure` is the reason.
-  bool is_name_taken = false;
+  std::map<std::string, config::address> addresses; ///< Of the servers' nodes, by name.
 };
 
 /// The servers and workers of one process, with their trainers and their wire, inside any actor
@@ -25,13 +18,14 @@ struct dial_status {
 class node {
 public:
   node(caf::actor_system& system, const plan& run, node_role part, std::shared_ptr<observer> host,
-       std::function<std::optional<saved_state>()> last_checkpoint);
+       checkpoint_source last_checkpoint);
   node(const node&) = delete;
   node& operator=(const node&) = delete;
   ~node();
 
   const local_actors& actors() const { return *actors_; }
-  dial_status dialling() const;
+  /// How the attempts to reach the servers' nodes stand, taken together.
+  wire::dial_status dialling() const;
 
 private:
   struct dial_log;

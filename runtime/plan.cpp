@@ -86,8 +86,11 @@ void check_steps_are_reached(const config::document& file, const pipeline::setti
 
 } // namespace
 
-const config::node& plan::server_node() const {
-  return *std::ranges::find_if(cluster.nodes, [](auto& node) { return node.servers.count > 0; });
+std::vector<config::node> plan::server_nodes() const {
+  std::vector<config::node> found;
+  std::ranges::copy_if(cluster.nodes, std::back_inserter(found),
+                       [](const auto& node) { return node.servers.count > 0; });
+  return found;
 }
 
 std::vector<config::node> plan::nodes_named(std::string_view name) const {

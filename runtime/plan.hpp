@@ -19,7 +19,7 @@ struct plan {
   fault_plan faults;
   int64_t eval_every = 1;
 
-  const config::node& server_node() const;
+  std::vector<config::node> server_nodes() const;
 
   /// The node of that name, or else those of that `count` group. Throws `config::error` for
   /// neither.

@@ -1,4 +1,3 @@
-
 #include <caf/actor_system.hpp>
 #include <caf/event_based_actor.hpp>
 #include <caf/send.hpp>
@@ -69,6 +68,7 @@ protected:
         [this](const heartbeat& message) { take_in(message); },
         [this](const stop& message) { take_in(message); },
         [this](const starling::leave& message) { take_in(message); },
+        [this](replica& message) { take_in(std::move(message)); },
         [this](outbound& item) { give_out(item); },
         [this](const contribution& result) { take_in(result); },
         [this](const halt& order) { on_halt(order); },
@@ -98,12 +98,14 @@ private:
       begin(next);
   }
 
-  /// A model in either direction tells the time and the step.
+  /// A model or a replica, in either direction, tells the time and the step.
   void note(const packet& message) {
-    const auto* passing = std::get_if<model>(&message);
-    if (passing == nullptr)
+    if (const auto* passing = std::get_if<model>(&message))
+      step_ = passing->version;
+    else if (const auto* copy = std::get_if<replica>(&message))
+      step_ = copy->state.number("step");
+    else
       return;
-    step_ = passing->version;
     if (!first_model_at_) {
       first_model_at_ = clock().now();
       for (const auto& next : pending_)
@@ -228,7 +230,8 @@ private:
     if (std::exchange(has_ended_, true))
       return;
     if (setup_.self.kind == role::server)
-      setup_.host->server_ended({.end = std::move(end)});
+      setup_.host->server_ended(
+          {.end = std::move(end), .server = setup_.self.rank, .is_spare = true});
     else
       setup_.host->worker_ended(setup_.self, std::move(end));
   }

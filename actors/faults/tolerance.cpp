@@ -16,9 +16,9 @@ struct outage {
   bool is_from_start = false;
 };
 
-/// The workers on the other side of a partition from the server.
-std::set<member> cut_off_by(const fault& partition, int workers) {
-  const bool server_side = partition.targets.contains(member::server(0));
+/// The workers on the other side of a partition from `server`.
+std::set<member> cut_off_by(const fault& partition, member server, int workers) {
+  const bool server_side = partition.targets.contains(server);
   std::set<member> cut_off;
   for (int rank = 0; rank < workers; ++rank)
     if (partition.targets.contains(member::worker(rank)) != server_side)
@@ -27,26 +27,26 @@ std::set<member> cut_off_by(const fault& partition, int workers) {
 }
 
 /// The share of messages that are dropped on the worst link, if all drops strike at once.
-double worst_loss(const fault_plan& faults, int workers) {
+double worst_loss(const fault_plan& faults, member server, int workers) {
   double worst = 0;
   for (int rank = 0; rank < workers; ++rank) {
     double delivered = 1;
     for (const auto& next : faults)
       if (next.kind == fault_kind::drop &&
-          (next.targets.contains(member::server(0)) || next.targets.contains(member::worker(rank))))
+          (next.targets.contains(server) || next.targets.contains(member::worker(rank))))
         delivered *= 1 - next.probability;
     worst = std::max(worst, 1 - delivered);
   }
   return worst;
 }
 
-std::vector<outage> outages_of(const fault_plan& faults, int workers) {
-  const double loss = worst_loss(faults, workers);
+std::vector<outage> outages_of(const fault_plan& faults, member server, int workers) {
+  const double loss = worst_loss(faults, server, workers);
   std::vector<outage> outages;
   for (const auto& next : faults) {
     outage gap{.of = next.targets, .lasts = next.lasts, .is_from_start = next.is_from_start()};
     if (next.kind == fault_kind::partition)
-      gap.of = cut_off_by(next, workers);
+      gap.of = cut_off_by(next, server, workers);
     else if (next.kind == fault_kind::delay)
       gap.lasts = 2 * next.delay; // A question and its answer.
     else if (next.kind != fault_kind::crash && next.kind != fault_kind::freeze &&
@@ -57,12 +57,11 @@ std::vector<outage> outages_of(const fault_plan& faults, int workers) {
   return outages;
 }
 
-} // namespace
-
-std::optional<std::string> why_not_tolerated(const fault_plan& faults,
-                                             const config::cluster& cluster) {
+/// Why `server` may not be able to see the run through.
+std::optional<std::string> why_not_through(member server, const fault_plan& faults,
+                                           const config::cluster& cluster) {
   const int workers = cluster.workers();
-  const auto outages = outages_of(faults, workers);
+  const auto outages = outages_of(faults, server, workers);
   // Outages may follow one another, and each takes up to a timeout to get over.
   duration in_a_row{};
   for (const auto& gap : outages)
@@ -72,9 +71,10 @@ std::optional<std::string> why_not_tolerated(const fault_plan& faults,
   const bool are_awaited = in_a_row < cluster.network.join_timeout;
   const auto* patience =
       are_awaited ? "" : " (outages that add up to network.join_timeout count as lasting)";
-  // A server that restarts gathers its workers afresh.
-  const bool gathers_again = std::ranges::any_of(faults, [](const fault& next) {
-    return next.kind == fault_kind::crash && next.targets.contains(member::server(0));
+  // A server that restarts gathers its workers afresh, as does one that takes over with no copy.
+  const bool gathers_again = std::ranges::any_of(faults, [&](const fault& next) {
+    return next.targets.begin()->kind == role::server &&
+           (next.kind == fault_kind::crash || cluster.servers() > 1);
   });
   std::set<member> lost;
   std::set<member> lost_before_start;
@@ -85,14 +85,15 @@ std::optional<std::string> why_not_tolerated(const fault_plan& faults,
     if (gap.is_from_start || gathers_again)
       lost_before_start.insert(gap.of.begin(), gap.of.end());
   }
-  if (lost.contains(member::server(0)))
+  if (lost.contains(server))
     return fmt::format(
-        "the only server may be lost for good{}; give its fault a shorter `duration` or "
+        "{} server may be lost for good{}; give its fault a shorter `duration` or "
         "`probability`",
-        patience);
+        cluster.servers() > 1 ? "every" : "the only", patience);
   const roster seats(workers, cluster.protocol.min_workers, pace::of(cluster.network));
   for (const bool started : {true, false}) {
-    const auto left = workers - std::ssize(started ? lost : lost_before_start);
+    const auto left = workers - std::ranges::count(started ? lost : lost_before_start, role::worker,
+                                                   &member::kind);
     if (left < seats.needed(started))
       return fmt::format(
           "{} of {} workers may be left{}, and it takes {} to {}; fault fewer, or change "
@@ -100,6 +101,17 @@ std::optional<std::string> why_not_tolerated(const fault_plan& faults,
           left, workers, patience, seats.needed(started), started ? "go on" : "start");
   }
   return std::nullopt;
+}
+
+} // namespace
+
+std::optional<std::string> why_not_tolerated(const fault_plan& faults,
+                                             const config::cluster& cluster) {
+  std::optional<std::string> reason;
+  for (int rank = 0; rank < cluster.servers(); ++rank)
+    if (reason = why_not_through(member::server(rank), faults, cluster); !reason)
+      break;
+  return reason;
 }
 
 } // namespace starling

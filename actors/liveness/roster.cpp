@@ -14,6 +14,14 @@ std::string_view name_of(presence state) {
 roster::roster(int workers, std::optional<int64_t> min_workers, pace beat)
     : seats_(static_cast<size_t>(workers)), min_workers_(min_workers), beat_(beat) {}
 
+roster roster::of_servers(int servers, member self, pace beat) {
+  roster result(servers, std::nullopt, beat);
+  result.kind_ = role::server;
+  result.own_rank_ = self.rank;
+  result.set(self.rank, presence::live);
+  return result;
+}
+
 roster::news roster::hear(const envelope& head) {
   auto& place = seats_.at(head.from.rank);
   // Incarnations have no order. If we took the wrong one for the newer, it will fall silent.
@@ -38,7 +46,8 @@ roster::news roster::hear(const envelope& head) {
 std::vector<int> roster::tick() {
   std::vector<int> lost;
   for (int rank = 0; rank < size(); ++rank) {
-    if (is_live(rank) && beat_.outlasts(++seats_.at(rank).silent_ticks, beat_.timeout)) {
+    if (is_live(rank) && rank != own_rank_ &&
+        beat_.outlasts(++seats_.at(rank).silent_ticks, beat_.timeout)) {
       set(rank, presence::lost);
       lost.push_back(rank);
     }
@@ -60,6 +69,24 @@ void roster::dismiss(int rank, presence state) {
   seats_.at(rank).is_dismissed = true;
 }
 
+std::vector<member> roster::live_others() const {
+  std::vector<member> others;
+  for (int rank = 0; rank < size(); ++rank)
+    if (is_live(rank) && rank != own_rank_)
+      others.push_back({.kind = kind_, .rank = rank});
+  return others;
+}
+
+std::vector<presence> roster::final_states() const {
+  std::vector<presence> states;
+  states.reserve(seats_.size());
+  for (const auto& place : seats_)
+    states.push_back(place.state == presence::live ? presence::lost : place.state);
+  if (own_rank_)
+    states.at(*own_rank_) = presence::finished;
+  return states;
+}
+
 int roster::possible() const {
   return static_cast<int>(std::ranges::count(seats_, false, &seat::ruled_out));
 }
@@ -68,7 +95,7 @@ std::string roster::missing() const {
   std::vector<std::string> names;
   for (int rank = 0; rank < size(); ++rank)
     if (!is_live(rank))
-      names.push_back(to_string(member::worker(rank)));
+      names.push_back(to_string(member{.kind = kind_, .rank = rank}));
   return config::listed(names, "and");
 }
 
@@ -96,9 +123,14 @@ void roster::restore(const saved_state& in) {
   bytes_of_past_incarnations_ = static_cast<uint64_t>(in.number("bytes_up"));
   const auto pairs = in.numbers("bytes_up.by_incarnation", 2);
   for (size_t rank = 0; rank < std::min(seats_.size(), pairs.size() / 2); ++rank) {
-    seats_[rank].incarnation = static_cast<uint64_t>(pairs[2 * rank]);
-    seats_[rank].bytes_sent = static_cast<uint64_t>(pairs[2 * rank + 1]);
-    bytes_of_past_incarnations_ -= seats_[rank].bytes_sent;
+    auto& place = seats_[rank];
+    const auto incarnation = static_cast<uint64_t>(pairs[2 * rank]);
+    const auto bytes = static_cast<uint64_t>(pairs[2 * rank + 1]);
+    if (place.state != presence::absent && place.incarnation != incarnation)
+      continue; // A backup hears the workers itself, and may know better.
+    place.incarnation = incarnation;
+    place.bytes_sent = std::max(place.bytes_sent, bytes);
+    bytes_of_past_incarnations_ -= bytes;
   }
 }
 

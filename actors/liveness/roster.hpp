@@ -13,7 +13,7 @@ enum class presence : uint8_t { absent, live, lost, left, finished };
 
 std::string_view name_of(presence state);
 
-/// Which workers are there, and whether they are enough.
+/// Which actors of one role are there, and whether they are enough.
 class roster {
 public:
   enum class news : uint8_t {
@@ -24,15 +24,23 @@ public:
 
   roster(int workers, std::optional<int64_t> min_workers, pace beat);
 
-  /// Takes note of any message from a worker of the run.
+  /// The servers as `self` sees them, which counts as live.
+  static roster of_servers(int servers, member self, pace beat);
+
+  /// Whether `who` has a seat here, and is not the one who keeps the roster.
+  bool expects(member who) const {
+    return who.kind == kind_ && who.rank >= 0 && who.rank < size() && who.rank != own_rank_;
+  }
+
+  /// Takes note of any message from an actor that is expected.
   news hear(const envelope& head);
 
-  /// Counts a tick of silence for every live worker. Returns those whom that makes lost.
+  /// Counts a tick of silence for everyone live. Returns those whom that makes lost.
   std::vector<int> tick();
 
   void set(int rank, presence state);
 
-  /// The same, for a worker that has said goodbye: what else comes from it was delayed.
+  /// The same, for an actor that has said goodbye: what else comes from it was delayed.
   void dismiss(int rank, presence state);
 
   /// Notes that a worker can never come back, so that nobody waits for it.
@@ -42,6 +50,9 @@ public:
   presence state(int rank) const { return seats_.at(rank).state; }
   bool is_live(int rank) const { return state(rank) == presence::live; }
   int live() const { return live_; }
+  std::vector<member> live_others() const;
+  /// By rank, at the end of a run, when whoever has not said goodbye counts as lost.
+  std::vector<presence> final_states() const;
   /// How many are live or may yet be.
   int possible() const;
   /// The names of those who are not live, as a phrase.
@@ -69,6 +80,8 @@ private:
     uint64_t bytes_sent = 0;
   };
 
+  role kind_ = role::worker;
+  std::optional<int> own_rank_;
   std::vector<seat> seats_;
   std::optional<int> min_workers_;
   pace beat_;

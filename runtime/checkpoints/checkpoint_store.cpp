@@ -10,11 +10,12 @@ namespace fs = std::filesystem;
 
 /// A resumed run may be longer, and have other machines.
 bool may_change(std::string_view name) {
-  constexpr std::array<std::string_view, 8> prefixes{"run.steps",
+  constexpr std::array<std::string_view, 9> prefixes{"run.steps",
                                                      "run.epochs",
                                                      "node.",
                                                      "network.",
                                                      "fault.",
+                                                     "replication.",
                                                      "protocol.min_workers",
                                                      "aggregation.quorum",
                                                      "staleness.softsync"};

@@ -1,12 +1,9 @@
 #include <fstream>
 
-#include <fcntl.h>
-#include <sys/file.h>
-
 #include <nlohmann/json.hpp>
 #include <spdlog/spdlog.h>
 
-#include <starling/runtime/checkpoints/checkpoint_store.hpp>
+#include <starling/runtime/checkpoints/server_checkpoints.hpp>
 #include <starling/runtime/output/run_folder.hpp>
 
 namespace starling {
@@ -14,6 +11,8 @@ namespace starling {
 namespace fs = std::filesystem;
 
 namespace {
+
+using enum file_lock::access;
 
 /// A run that lost its disk or its power may have stopped in the middle of a line.
 void drop_torn_line(const fs::path& file) {
@@ -27,24 +26,50 @@ void drop_torn_line(const fs::path& file) {
 
 } // namespace
 
-run_folder::run_folder(fs::path root, const std::string& node)
-    : root_(std::move(root)), own_(root_ / "nodes" / node) {
-  std::error_code failure;
-  create_directories(own_, failure);
-  lock_ = file_descriptor(open((own_ / "lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
-  if (lock_.is_open() && flock(lock_.get(), LOCK_EX | LOCK_NB) == 0)
+run_folder::run_folder(const config::cluster& cluster, const std::vector<config::node>& nodes)
+    : root_(cluster.run.out), own_(root_ / "nodes" / nodes.front().name) {
+  int servers_here = 0;
+  for (const auto& spec : nodes) {
+    servers_here += spec.servers.count;
+    if (!locks_.emplace_back(root_ / "nodes" / spec.name / "lock").try_take(exclusive))
+      throw name_taken(fmt::format(
+          "another process is running node {} in {}; stop it, or choose another folder with --out",
+          spec.name, root_.string()));
+  }
+  has_rivals_ = servers_here < cluster.servers();
+  for (int rank = 0; rank < cluster.servers(); ++rank)
+    checkpoints_.push_back(checkpoint_folder(cluster, rank));
+}
+
+void run_folder::enter(const std::function<void()>& prepare) {
+  if (!has_rivals_) {
+    prepare();
     return;
-  if (errno == EWOULDBLOCK)
-    throw name_taken(fmt::format(
-        "another process is running node {} in {}; stop it, or choose another folder with --out",
-        node, root_.string()));
-  throw config::error(
-      fmt::format("cannot write to {}: {}; choose another folder with --out", root_.string(),
-                  failure ? failure.message() : std::generic_category().message(errno)));
+  }
+  auto& in_use = locks_.emplace_back(root_ / "nodes" / ".in-use");
+  if (in_use.try_take(exclusive))
+    prepare();
+  in_use.take(shared);
+}
+
+void run_folder::exclusively(const std::function<void()>& action) const {
+  file_lock turn(root_ / "nodes" / ".turn");
+  turn.take(exclusive);
+  action();
 }
 
 bool run_folder::can_resume(earlier_results policy) const {
-  return policy == earlier_results::resume && !checkpoints_in(checkpoints()).empty();
+  return policy == earlier_results::resume &&
+         std::ranges::any_of(
+             checkpoints_, [](const fs::path& folder) { return !checkpoints_in(folder).empty(); });
+}
+
+std::vector<fs::path> run_folder::checkpoints_of_all_nodes() const {
+  std::vector<fs::path> folders;
+  for (const auto& node : fs::directory_iterator(own_.parent_path()))
+    if (is_directory(node.path() / "checkpoints"))
+      folders.push_back(node.path() / "checkpoints");
+  return folders;
 }
 
 bool run_folder::has_foreign_settings() const {
@@ -59,11 +84,11 @@ void run_folder::check_free(earlier_results policy, const fs::path& cluster_file
         fmt::format("{} is yours, and the run would replace it; choose another folder with --out",
                     settings().string()));
   if (policy == earlier_results::resume && !can_resume(policy))
-    for (const auto& other : fs::directory_iterator(own_.parent_path()))
-      if (!checkpoints_in(other.path() / checkpoints().filename()).empty())
+    for (const auto& other : checkpoints_of_all_nodes())
+      if (!checkpoints_in(other).empty())
         throw config::error(fmt::format(
             "the checkpoints are in {}, under the server's old node name; rename that folder to {}",
-            other.path().string(), own_.filename().string()));
+            other.parent_path().string(), own_.filename().string()));
   const auto earlier = nlohmann::json::parse(std::ifstream(summary()), nullptr, false);
   if (earlier.contains("status") && earlier["status"] == "finished" &&
       policy != earlier_results::overwrite && !can_resume(policy))
@@ -79,13 +104,15 @@ void run_folder::make_way(earlier_results policy) const {
     drop_torn_line(pushes());
     return;
   }
+  auto files = checkpoints_of_all_nodes();
   const bool is_worth_keeping =
-      exists(model()) || exists(checkpoints()) || (exists(metrics()) && file_size(metrics()) > 0);
+      exists(model()) || !files.empty() || (exists(metrics()) && file_size(metrics()) > 0);
   const bool keeps = is_worth_keeping && policy != earlier_results::overwrite;
   auto shelf = root_ / "previous" / "1";
   for (int number = 2; keeps && !create_directories(shelf); ++number)
     shelf.replace_filename(std::to_string(number));
-  for (const auto& file : {summary(), metrics(), pushes(), model(), checkpoints()}) {
+  files.insert(files.end(), {summary(), metrics(), pushes(), model()});
+  for (const auto& file : files) {
     if (keeps && exists(file)) {
       const auto place = shelf / file.lexically_relative(root_);
       create_directories(place.parent_path());

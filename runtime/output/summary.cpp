@@ -50,8 +50,11 @@ void add_actors(json& out, const server_result& result) {
   std::map<outcome, int64_t> rejected;
   size_t rank = 0;
   json::object_t actors; // Appended to directly: a lookup by name takes linear time.
-  actors.reserve(result.records.size() + 1);
-  actors.push_back({to_string(member::server(0)), json()});
+  const auto servers = result.is_known() ? result.server_states : std::vector{presence::lost};
+  actors.reserve(result.records.size() + servers.size());
+  for (const auto state : servers)
+    actors.push_back({to_string(member::server(static_cast<int>(actors.size()))),
+                      {{"state", name_of(state)}, {"steps", nullptr}, {"rejected", nullptr}}});
   for (const auto& record : result.records) {
     staleness.merge(record.staleness);
     for (const auto& [reason, count] : record.rejected)
@@ -63,9 +66,9 @@ void add_actors(json& out, const server_result& result) {
                        {"staleness", staleness_of(record.staleness, result.staleness_bound)}}});
     ++rank;
   }
-  actors.front().second = {{"state", result.records.empty() ? "lost" : "finished"},
-                           {"steps", result.steps},
-                           {"rejected", counts_of(rejected)}};
+  auto& own = (actors.begin() + (result.is_known() ? result.server : 0))->second;
+  own["steps"] = result.steps;
+  own["rejected"] = counts_of(rejected);
   const auto largest = staleness.summarise({}).value_or(staleness_summary{}).max;
   const auto last_bin = std::max(largest, result.staleness_bound.value_or(0));
   out["staleness"] = staleness_of(staleness, result.staleness_bound);
@@ -81,7 +84,7 @@ std::string to_json(const run_summary& summary) {
   json out{{"status", name_of(result.end.status)}};
   if (result.end.status == run_status::failed)
     out["error"] = result.end.reason;
-  const bool is_known = !result.records.empty(); // Else no server was there to report.
+  const bool is_known = result.is_known();
   out["steps"] = is_known ? json(result.steps) : json();
   out["examples"] = is_known ? json(result.examples) : json();
   out["seconds"] = result.steps > 0 ? json(seconds_in(summary.last.time)) : json();

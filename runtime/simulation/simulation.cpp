@@ -50,7 +50,7 @@ std::function<uint64_t()> incarnations_from(uint64_t seed) {
 } // namespace
 
 simulation::simulation(virtual_system& clock, const plan& run, std::shared_ptr<observer> host,
-                       std::function<std::optional<saved_state>()> last_checkpoint)
+                       checkpoint_source last_checkpoint)
     : clock_(clock),
       network_(std::make_shared<simulated_network>(clock, run.cluster,
                                                    std::bind_front(&simulation::deliver, this))),
@@ -60,10 +60,11 @@ simulation::simulation(virtual_system& clock, const plan& run, std::shared_ptr<o
                .next_incarnation = incarnations_from(run.task.seed),
                .last_checkpoint = std::move(last_checkpoint)},
               addresses_) {
-  // All workers share one module, on the device that the server's node asks for.
-  const auto where = run.place(run.server_node());
+  // All workers share one module, on the device that the first server's node asks for.
+  const auto where = run.place(run.server_nodes().front());
   const std::shared_ptr<learner> model = make_learner(run.task, where);
-  actors_.add_server(where.kernels);
+  for (int rank = 0; rank < run.cluster.servers(); ++rank)
+    actors_.add_server(rank, where.kernels);
   for (const auto& spec : run.cluster.nodes) {
     for (int rank = spec.workers.first; rank < spec.workers.end(); ++rank) {
       const auto computer =

@@ -12,7 +12,7 @@ class simulation {
 public:
   /// Nothing happens until `clock` is stepped.
   simulation(virtual_system& clock, const plan& run, std::shared_ptr<observer> host,
-             std::function<std::optional<saved_state>()> last_checkpoint);
+             checkpoint_source last_checkpoint);
 
   const local_actors& actors() const { return actors_; }
   const simulated_network& network() const { return *network_; }

@@ -63,8 +63,8 @@ struct connection {
   frame_reader reader;
   size_t unwritten_bytes = 0;
   int64_t silent_ticks = 0; ///< During the handshake, bytes do not reset it.
-  /// The last envelope between each pair of actors.
-  std::map<std::pair<member, member>, envelope> envelopes;
+  /// For each pair of actors, the last heartbeat in the last envelope.
+  std::map<std::pair<member, member>, heartbeat> heartbeats;
 };
 
 struct peer_state {
@@ -167,8 +167,8 @@ private:
     if (!other.dial_at || is_closing_)
       return;
     if (!failure.empty())
-      settings_.dial_outcome(
-          fmt::format("node {} at {}: {}", other.name, to_string(*other.dial_at), failure));
+      settings_.dial_outcome(other.name, {fmt::format("node {} at {}: {}", other.name,
+                                                      to_string(*other.dial_at), failure)});
     dialer_.dial_after(
         pause, *other.dial_at, dial_limit,
         [index, us = self_->address()](file_descriptor socket, std::string why) {
@@ -200,8 +200,9 @@ private:
     if (const auto index = gone ? gone.mapped().peer : std::nullopt) {
       peers_.at(*index).line.reset();
       peers_.at(*index).queue.abandon_transfer();
-      if (!gone.mapped().is_refused)
-        redial(*index, why);
+      if (gone.mapped().is_refused) // It may be set right and started again.
+        peers_.at(*index).dial_pause = settings_.beat.timeout;
+      redial(*index, why);
     }
     if (is_closing_ && connections_.empty())
       self_->quit();
@@ -223,8 +224,8 @@ private:
   /// On a very slow link even one chunk outlasts the timeout, with the heartbeats stuck behind it.
   /// Its bytes are as good a sign of life.
   void vouch_for_senders(const connection& line) const {
-    for (const auto& [ends, head] : line.envelopes)
-      settings_.deliver(heartbeat{head});
+    for (const auto& [ends, last] : line.heartbeats)
+      settings_.deliver(last);
   }
 
   void close() {
@@ -273,7 +274,9 @@ private:
           fmt::format("it spoke as {}, which is not its own", to_string(head.from)));
     if (!settings_.is_local(head.to))
       throw protocol_error(fmt::format("it wrote to {}, which is not here", to_string(head.to)));
-    line.envelopes[{head.from, head.to}] = head;
+    auto& last = line.heartbeats[{head.from, head.to}];
+    last = std::holds_alternative<heartbeat>(message) ? std::get<heartbeat>(message) : last;
+    last.head = head;
     settings_.deliver(std::move(message));
   }
 
@@ -303,7 +306,10 @@ private:
   void give_up(handle id, const std::string& reason, bool is_name_taken = false) {
     auto& line = connections_.at(id);
     line.is_refused = true;
-    settings_.refused(fmt::format("cannot join {}: {}", describe(id), reason), is_name_taken);
+    const auto failure = fmt::format("cannot join {}: {}", describe(id), reason);
+    settings_.dial_outcome(
+        peers_.at(line.peer.value()).settings.name,
+        {.failure = failure, .is_refused = true, .is_name_taken = is_name_taken});
     cut(id, "");
   }
 
@@ -343,11 +349,12 @@ private:
     line.is_established = true;
     line.instance = theirs.instance;
     line.silent_ticks = 0;
-    line.reader.accept_messages(settings_.tensor_bytes_max);
+    line.reader.accept_messages(peers_.at(index).settings.tensor_bytes_max);
     self_->configure_read(id, caf::io::receive_policy::at_most(chunk_bytes));
     peers_.at(index).line = id;
     peers_.at(index).dial_pause = dial_pause_min;
-    settings_.dial_outcome("");
+    if (const auto& other = peers_.at(index).settings; other.dial_at)
+      settings_.dial_outcome(other.name, {});
     pump(id);
   }
 

@@ -18,22 +18,26 @@ struct peer {
   std::string name;
   std::vector<member> members;            ///< The actors that it may speak for.
   std::optional<config::address> dial_at; ///< Without one, it dials us.
+  size_t tensor_bytes_max = 0;            ///< In one message from it.
+};
+
+/// How an attempt to reach a node has ended.
+struct dial_status {
+  std::string failure;        ///< Empty if it has succeeded.
+  bool is_refused = false;    ///< The node has answered, and will not take us.
+  bool is_name_taken = false; ///< Another name may help.
 };
 
 struct endpoint_settings {
   hello self;
   std::vector<peer> peers;
   std::vector<file_descriptor> listeners;
-  size_t tensor_bytes_max = 0; ///< In one message.
   pace beat;
 
   // These are called on the I/O thread, and must not wait.
   std::function<bool(member)> is_local;
   std::function<void(packet)> deliver;
-  /// A node that we dialled will not take us, for this reason. Another name may help.
-  std::function<void(std::string reason, bool is_name_taken)> refused;
-  /// Why a dial has failed, or nothing once one has succeeded.
-  std::function<void(std::string)> dial_outcome;
+  std::function<void(const std::string& node, dial_status)> dial_outcome;
 };
 
 /// A node's end of the wire: the link to the actors of other nodes. It dials until it gets through,

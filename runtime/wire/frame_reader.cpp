@@ -71,7 +71,9 @@ std::optional<frame_reader::item> frame_reader::end_frame() {
 }
 
 std::optional<frame_reader::item> frame_reader::begin_message(std::span<const char> payload) {
-  const size_t count = payload.empty() ? 0 : static_cast<uint8_t>(take(payload, 1)[0]);
+  uint32_t count = 0;
+  if (payload.size() >= sizeof(count))
+    std::memcpy(&count, take(payload, sizeof(count)).data(), sizeof(count));
   auto notices = take(payload, count * sizeof(tensor_notice));
   auto message = decode(payload);
   if (!message)

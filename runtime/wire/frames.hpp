@@ -14,7 +14,7 @@ enum class frame_kind : uint8_t {
   refusal, ///< The reason, as text.
   taken,   ///< The same, where the reason is that a live process has the name.
   ping,    ///< Empty. It shows that an idle connection is alive.
-  message, ///< The shapes of its tensors, then a message without their values.
+  message, ///< A 4-byte count and the shapes of its tensors, then a message without their values.
   chunk,   ///< The next values of the last message that had any.
 };
 

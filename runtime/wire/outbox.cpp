@@ -1,3 +1,4 @@
+#include <cstring>
 #include <utility>
 
 #include <starling/actors/serialization.hpp>
@@ -29,15 +30,17 @@ bool outbox::write_message(message_queue& queue, std::vector<char>& out) {
   if (!next)
     return false;
   auto& message = next->message;
-  std::vector<char> payload{0}; // How many notices follow.
+  uint32_t notices = 0;
+  std::vector<char> payload(sizeof(notices));
   for_each_tensor(message, [&](tensor& values) {
     const auto notice = std::bit_cast<std::array<char, sizeof(tensor_notice)>>(
         tensor_notice{.type = static_cast<uint8_t>(values.type()), .size = values.size()});
-    ++payload[0];
+    ++notices;
     payload.insert(payload.end(), notice.begin(), notice.end());
     if (!values.empty())
       unsent_.push_back({.values = std::exchange(values, {})});
   });
+  std::memcpy(payload.data(), &notices, sizeof(notices));
   encode(std::move(message), payload);
   append_frame(out, frame_kind::message, payload);
   return true;

@@ -14,7 +14,7 @@ namespace {
 using limits = std::numeric_limits<double>;
 
 auto fields_of(const model& m) {
-  return std::tuple(m.seq, m.version);
+  return std::tuple(m.seq, m.version, m.continues);
 }
 auto fields_of(const push& m) {
   return std::tuple(m.server_incarnation, m.seq, m.version, m.examples,
@@ -26,8 +26,11 @@ auto fields_of(const verdict& m) {
 auto fields_of(const pull& m) {
   return std::tuple(m.seq, m.lacks_model);
 }
-auto fields_of(const heartbeat& /*m*/) {
-  return std::tuple();
+auto fields_of(const heartbeat& m) {
+  return std::tuple(m.version, m.is_served);
+}
+auto fields_of(const replica& m) {
+  return std::tuple(m.seq, m.state.tensors().begin()->first);
 }
 auto fields_of(const stop& m) {
   return std::tuple(m.status, m.reason);
@@ -45,8 +48,8 @@ auto contents_of(const Message& message) {
     tensors.emplace_back(values.type(), std::string(values.data<char>(), values.size_bytes()));
   });
   const auto& head = message.head;
-  return std::tuple(head.from, head.to, head.incarnation, head.bytes_sent, fields_of(message),
-                    tensors);
+  return std::tuple(head.from, head.to, head.incarnation, head.bytes_sent, head.epoch,
+                    fields_of(message), tensors);
 }
 
 template <class Message>

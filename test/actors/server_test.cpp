@@ -239,7 +239,7 @@ TEST_CASE("a round of only non-finite gradients is done again with the next batc
 TEST_CASE("the last step stops the workers, until each has acknowledged") {
   scene s(2, {"run.steps=1"});
   s.start().push_from(0, 1, 0);
-  CHECK(s.said() == "w0 stop finished, w1 stop finished, w0 accepted 1");
+  CHECK(s.said() == "w0 accepted 1, w0 stop finished, w1 stop finished");
   s.push_from(1, 1, 0);
   s.from(0, leave{});
   s.pass(1s, {});

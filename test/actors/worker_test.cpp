@@ -141,6 +141,14 @@ TEST_CASE("when its server restarts, a worker drops its work and accepts lower n
   CHECK(s.batches() == batch_list{8, 1});
 }
 
+TEST_CASE("a worker that has restarted takes no model that was meant for its former self") {
+  scene s;
+  s.from_server(model{.seq = 5, .values = {tensor_of({1, 2})}, .continues = true});
+  CHECK(s.batches().empty());
+  s.offer(5);
+  CHECK(s.batches() == batch_list{4});
+}
+
 TEST_CASE("a silent server is reported, awaited, and then given up") {
   scene s;
   s.from_server(heartbeat{});

@@ -52,13 +52,15 @@ struct test_node {
         .self = {.node = is_hub ? "hub" : "edge",
                  .instance = instance,
                  .facts = {{"run.seed", seed}}},
-        .peers = {is_hub ? wire::peer{"edge", {up.from}} : wire::peer{"hub", {down.from}, address}},
-        .tensor_bytes_max = 100'000'000,
+        .peers = {is_hub ? wire::peer{"edge", {up.from}, {}, 100'000'000}
+                         : wire::peer{"hub", {down.from}, address, 100'000'000}},
         .beat = pace::of({.timeout = 2s}),
         .is_local = [kind](member who) { return who == member{kind, 0}; },
         .deliver = [this](packet message) { messages.put(std::move(message)); },
-        .refused = [this](std::string reason, bool) { refusals.put(std::move(reason)); },
-        .dial_outcome = [this](std::string failure) { dials.put(std::move(failure)); }};
+        .dial_outcome =
+            [this](const std::string& /*node*/, wire::dial_status status) {
+              (status.is_refused ? refusals : dials).put(std::move(status.failure));
+            }};
     if (is_hub) {
       settings.listeners = wire::listen_on(address);
       address.port = wire::port_of(settings.listeners[0]);

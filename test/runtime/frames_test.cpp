@@ -98,6 +98,15 @@ TEST_CASE("a newer message replaces one that still waits, so a stalled queue doe
                                                   verdict{.head = to_first, .seq = 50}})));
 }
 
+TEST_CASE("a question that is repeated while it waits keeps its turn") {
+  const envelope other{member::worker(1), member::server(0)};
+  outbox queue;
+  queue.add(pull{.seq = 1});
+  queue.add(pull{.head = other});
+  queue.add(pull{.seq = 2});
+  CHECK((read_all(drained(queue)) == all_encoded({pull{.seq = 2}, pull{.head = other}})));
+}
+
 TEST_CASE("after a broken connection, the next one starts with a whole message") {
   outbox queue;
   queue.add(large_model(1));
@@ -145,7 +154,7 @@ TEST_CASE("a handshake names the first difference") {
   require_mention(first_difference(hub, other).value_or(""), "lr is 0.1 on hub but 0.2 on edge");
   ++other.version;
   require_mention(first_difference(hub, decode_hello(encode_hello(other))).value_or(""),
-                  "version 2");
+                  "version " + std::to_string(other.version));
   CHECK_THROWS_AS(decode_hello(bytes(40, 'x')), protocol_error);
 }
 

@@ -55,6 +55,8 @@ private:
   std::string nodes() {
     int placed = draws_.below(2);
     auto text = fmt::format("[[node]]\nname = 'hub'\nservers = 1\nworkers = {}\n", placed);
+    for (int backup = 1; backup < servers_; ++backup)
+      text += fmt::format("[[node]]\nname = 'backup{}'\nservers = 1\n", backup);
     while (placed < workers_) {
       const int count = std::min(workers_ - placed, 1 + draws_.below(2));
       text += fmt::format("[[node]]\nname = 'n{}'\nworkers = {}\n", placed, count);
@@ -69,8 +71,12 @@ private:
                               "bandwidth", "partition"});
     auto text = "[[fault]]\nkind = '" + kind + "'\n";
     const auto worker = fmt::format("targets = ['worker-{}']\n", draws_.below(workers_));
-    const auto server = kind == "slow" ? "" : std::string("targets = ['server-0']\n");
-    text += one_of({worker, worker, server, kind == "partition" ? worker : ""});
+    // The primary is the likeliest.
+    const int rank = draws_.below(1 + draws_.below(servers_));
+    const auto server = kind == "slow" ? worker : fmt::format("targets = ['server-{}']\n", rank);
+    const auto both = fmt::format("targets = ['server-{}', 'worker-0']\n", rank);
+    text += one_of({worker, servers_ > 1 ? both : worker, server, servers_ > 1 ? server : worker,
+                    kind == "partition" ? worker : ""});
     const auto at = fmt::format("at = '{}ms'\n", draws_.below(400));
     text += one_of({"", at, fmt::format("at_step = {}\n", draws_.below(steps_))});
     text += one_of({"", "duration = '15ms'\n", "duration = '210ms'\n", "duration = '1s'\n"});
@@ -88,6 +94,7 @@ private:
   int seed_;
   random_stream draws_;
   int workers_ = 1 + draws_.below(6);
+  int servers_ = std::max(1, draws_.below(4));
   int steps_ = 20 + draws_.below(60);
 };
 

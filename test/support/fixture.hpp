@@ -71,7 +71,9 @@ struct recorder : link, observer, trainer {
   void worker_ended(member worker, ending end) override { worker_endings[worker.rank] = end; }
 
   void judged(const push_record& /*record*/) override {}
-  void checkpointed(saved_state state) override { checkpoint = std::move(state); }
+  void stamp(int /*server*/, saved_state& /*state*/) override {}
+  bool copied(int /*server*/, const saved_state& /*state*/) override { return false; }
+  void checkpointed(int /*server*/, saved_state state) override { checkpoint = std::move(state); }
 
   bool stepped(const update_record& update, const weights& model) override {
     updates.push_back(update);

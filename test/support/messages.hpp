@@ -18,14 +18,18 @@ inline std::vector<packet> one_of_each_message(double loss = 0.5) {
   auto integers = tensor::uninitialized(1, {}, dtype::int64);
   *integers.mutable_data<int64_t>() = std::numeric_limits<int64_t>::min() + 1;
   const buffer_set buffers{.reals = awkward, .integers = integers};
-  const envelope head{member::worker(7), member::server(1), 0xFEDCBA9876543210U, 12345};
-  return {model{head, 3, 4, {awkward, buffers}, awkward},
+  const envelope head{member::worker(7), member::server(1), 0xFEDCBA9876543210U, 12345, 6};
+  saved_state state;
+  state.share("reals", awkward);
+  state.share("integers", integers);
+  return {model{head, 3, 4, {awkward, buffers}, awkward, true},
           push{head, 9, 3, 4, awkward, buffers, 64, {loss}},
           verdict{head, 3, outcome::non_finite, 5},
           pull{head, 3, true},
-          heartbeat{head},
+          heartbeat{head, 8, true},
           stop{head, run_status::failed, std::string("a\0\xff", 3)},
-          leave{head, run_status::failed, "why"}};
+          leave{head, run_status::failed, "why"},
+          replica{head, 3, state}};
 }
 
 inline std::vector<char> encoded(const packet& message) {

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <starling/kernels/vector_math.hpp>
+#include <starling/runtime/server_results.hpp>
 #include <starling/runtime/simulation/simulation.hpp>
 #include <starling/test/support/fixture.hpp>
 
@@ -15,13 +16,18 @@ public:
       : run(make_plan(document_of(text, assignments))) {
     virtual_system clock;
     const auto seen = std::make_shared<watcher>(*this, clock);
-    const simulation cluster(clock, run, seen, [this] { return checkpoint_; });
-    while (!has_ended_ && clock.step(std::chrono::hours(10))) {
-    }
-    if (!has_ended_)
+    const simulation cluster(clock, run, seen, [&](int server) { return seen->restart(server); });
+    while (!seen->results.is_complete() && clock.step(std::chrono::hours(10)))
+      if (seen->results.has_finished())
+        cluster.actors().halt_servers({{run_status::interrupted}, true});
+    if (seen->results.is_complete())
+      result = seen->results.take();
+    else
       violations.emplace_back("the run hung");
     // A queue holds at most one message of each type for each pair of actors.
-    if (cluster.network().longest_queue() > std::variant_size_v<packet> * run.training.workers)
+    const int servers = run.cluster.servers();
+    if (cluster.network().longest_queue() >
+        std::variant_size_v<packet> * servers * (run.training.workers + servers))
       violations.emplace_back("a queue grew");
     trace = cluster.trace();
   }
@@ -40,59 +46,83 @@ public:
   plan run;
   server_result result;
   std::string trace;
-  double seconds = 0; ///< Until the last update.
+  int64_t updates = 0; ///< By all servers, those that were done again included.
+  double seconds = 0;  ///< Until the last update.
   std::vector<std::pair<double, event>> events;
   std::vector<std::string> violations;
 
 private:
   class watcher : public observer {
   public:
-    watcher(simulated_run& owner, virtual_system& clock) : owner_(owner), clock_(clock) {}
+    watcher(simulated_run& owner, virtual_system& clock)
+        : results(owner.run.cluster.servers()), owner_(owner), clock_(clock) {}
+
+    /// A restarted server goes back to its checkpoint, and does the steps since then again.
+    std::optional<saved_state> restart(int server) {
+      histories_[server] = {};
+      if (!checkpoints_.contains(server))
+        return std::nullopt;
+      copied(server, checkpoints_.at(server));
+      return checkpoints_.at(server);
+    }
 
     void happened(event news) override {
-      // A restarted server goes back to its checkpoint, and does the steps since then again.
-      if (news.kind == "crash" && news.subject.kind == role::server) {
-        step_ = owner_.checkpoint_ ? owner_.checkpoint_->number("step") : 0;
-        accepted_ = accepted_at_checkpoint_;
-      }
       owner_.events.emplace_back(seconds_in(clock_.now()), std::move(news));
     }
 
     void judged(const push_record& record) override {
       if (record.result == outcome::accepted &&
-          !accepted_.emplace(record.worker, record.seq).second)
+          !histories_[record.server].accepted.emplace(record.worker, record.seq).second)
         owner_.violations.push_back(
             fmt::format("gradient {} of worker-{} was accepted twice", record.seq, record.worker));
     }
 
     bool stepped(const update_record& update, const weights& snapshot) override {
-      if (update.step != std::exchange(step_, update.step) + 1)
+      if (update.step != std::exchange(histories_[update.server].step, update.step) + 1)
         owner_.violations.push_back(fmt::format("step {} came out of turn", update.step));
       if (!kernels::all_finite(snapshot.parameters))
         owner_.violations.push_back(fmt::format("the model is not finite at step {}", update.step));
       owner_.seconds = seconds_in(clock_.now());
-      const auto every = owner_.run.cluster.run.checkpoint_every.steps;
-      return every > 0 && update.step % every == 0;
+      ++owner_.updates;
+      return is_checkpoint_due(update.step);
     }
 
-    void checkpointed(saved_state state) override {
-      owner_.checkpoint_ = std::move(state);
-      accepted_at_checkpoint_ = accepted_;
+    void stamp(int server, saved_state& state) override {
+      state.put("history", {std::ssize(saved_histories_)});
+      saved_histories_.push_back(histories_[server]);
     }
 
-    void server_ended(server_result last) override {
-      owner_.result = std::move(last);
-      owner_.has_ended_ = true;
+    bool copied(int server, const saved_state& state) override {
+      histories_[server] = saved_histories_.at(state.number("history"));
+      return is_checkpoint_due(state.number("step"));
     }
 
+    void checkpointed(int server, saved_state state) override {
+      checkpoints_[server] = std::move(state);
+    }
+
+    void server_ended(server_result last) override { results.add(std::move(last)); }
     void worker_ended(member /*worker*/, ending /*end*/) override {}
 
+    server_results results;
+
   private:
+    /// What went into a server's model. It follows the state into checkpoints and replicas.
+    struct history {
+      int64_t step = 0;
+      std::set<std::pair<int, int64_t>> accepted;
+    };
+
+    bool is_checkpoint_due(int64_t step) const {
+      const auto every = owner_.run.cluster.run.checkpoint_every.steps;
+      return every > 0 && step % every == 0;
+    }
+
     simulated_run& owner_;
     virtual_system& clock_;
-    int64_t step_ = 0;
-    std::set<std::pair<int, int64_t>> accepted_;
-    std::set<std::pair<int, int64_t>> accepted_at_checkpoint_;
+    std::map<int, history> histories_;
+    std::vector<history> saved_histories_;
+    std::map<int, saved_state> checkpoints_;
   };
 
   static config::document document_of(const std::string& text,
@@ -102,9 +132,6 @@ private:
       file.set(assignment);
     return file;
   }
-
-  std::optional<saved_state> checkpoint_;
-  bool has_ended_ = false;
 };
 
 } // namespace starling::test

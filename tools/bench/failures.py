@@ -20,10 +20,11 @@ optimizer = {{ lr = 0.05, momentum = 0.9, schedule = "cosine" }}
 protocol.kind = "sync"
 network.timeout = "{timeout}s"
 node = [
-  {{ name = "hub", servers = 1, address = "127.0.0.1:{port}" }},
+  {{ name = "hub", servers = 1, address = "127.0.0.1:{port}" }},{backup}
   {{ name = "edge", count = 4, workers = 1 }},
 ]
 """
+BACKUP = '{{ name = "backup", servers = 1, address = "127.0.0.1:{port}" }},'
 
 Process = subprocess.Popen[bytes]
 Blow = Callable[[Process, Process], None]
@@ -35,6 +36,10 @@ def nothing(_hub: Process, _edge: Process) -> None:
 
 def kill_worker(_hub: Process, edge: Process) -> None:
     edge.kill()
+
+
+def kill_primary(hub: Process, _edge: Process) -> None:
+    hub.kill()
 
 
 def freeze_worker(_hub: Process, edge: Process) -> None:
@@ -55,24 +60,32 @@ def peak_mebibytes(process: Process) -> float:
 
 def train(starling: Path, blow: Blow, *assignments: str) -> list[dict[str, Any]]:
     """Strikes at step 300, and returns the measurements."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        port, backup_port = a.getsockname()[1], b.getsockname()[1]
+    backup = BACKUP.format(port=backup_port) if blow is kill_primary else ""
     with tempfile.TemporaryDirectory() as folder:
         file, metrics = Path(folder, "blows.toml"), Path(folder, "metrics.jsonl")
-        file.write_text(CLUSTER.format(timeout=TIMEOUT_SECONDS, port=port))
+        file.write_text(CLUSTER.format(timeout=TIMEOUT_SECONDS, port=port, backup=backup))
         command = [str(starling), "node", str(file), "--out", folder]
         command += [f"--set={assignment}" for assignment in assignments]
         hub, *edges = nodes = [
             subprocess.Popen(
                 [*command, "--name", name], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
             )
-            for name in ("hub", "edge-0", "edge-1", "edge-2", "edge-3")
+            for name in (
+                "hub",
+                "edge-0",
+                "edge-1",
+                "edge-2",
+                "edge-3",
+                *(["backup"] if backup else []),
+            )
         ]
         try:
             while hub.poll() is None and all(line["step"] < 300 for line in read_lines(metrics)):
                 time.sleep(0.02)
             blow(hub, edges[0])
-            if hub.wait(600) != 0:
+            if (nodes[-1] if backup else hub).wait(600) != 0:
                 raise SystemExit("the run failed")
         finally:
             for node in nodes:
@@ -97,7 +110,7 @@ def main() -> None:
     parser.add_argument("starling", type=Path, help="the starling command")
     starling = parser.parse_args().starling
     print(f"four synchronous workers with a timeout of {TIMEOUT_SECONDS} s")
-    for blow in (nothing, kill_worker, freeze_worker):
+    for blow in (nothing, kill_worker, freeze_worker, kill_primary):
         points = train(starling, blow)
         gap = max(b["seconds"] - a["seconds"] for a, b in itertools.pairwise(points))
         accuracy = 100 * points[-1]["test_accuracy"]

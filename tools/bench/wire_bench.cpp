@@ -10,12 +10,12 @@ namespace {
 
 wire::endpoint_settings settings_for(member self, member other, const tensor& payload) {
   return {.self = {.node = to_string(self)},
-          .peers = {{.name = to_string(other), .members = {other}}},
-          .tensor_bytes_max = payload.size_bytes(),
+          .peers = {{.name = to_string(other),
+                     .members = {other},
+                     .tensor_bytes_max = payload.size_bytes()}},
           .beat = pace::of({}),
           .is_local = [self](member who) { return who == self; },
-          .refused = [](const std::string&, bool) {},
-          .dial_outcome = [](const std::string&) {}};
+          .dial_outcome = [](const std::string&, const wire::dial_status&) {}};
 }
 
 } // namespace

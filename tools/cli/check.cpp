@@ -33,12 +33,13 @@ std::string describe_data(const dataset& data) {
 
 std::string describe_node(const config::node& spec) {
   std::vector<std::string> parts;
-  if (spec.servers.count > 0)
-    parts.push_back(to_string(member::server(spec.servers.first)));
-  if (spec.workers.count > 0)
-    parts.push_back(to_string(member::worker(spec.workers.first)));
-  if (spec.workers.count > 1)
-    parts.back() += " to " + to_string(member::worker(spec.workers.end() - 1));
+  for (const auto& [kind, ranks] :
+       {std::pair{role::server, spec.servers}, {role::worker, spec.workers}}) {
+    if (ranks.count > 0)
+      parts.push_back(to_string(member{.kind = kind, .rank = ranks.first}));
+    if (ranks.count > 1)
+      parts.back() += " to " + to_string(member{.kind = kind, .rank = ranks.end() - 1});
+  }
   if (spec.device.wanted == config::device_request::kind::cpu)
     parts.push_back("on " + to_string(device{}));
   if (spec.device.wanted == config::device_request::kind::cuda)
@@ -76,6 +77,8 @@ void print_protocol(const plan& run) {
   const roster seats(workers, run.cluster.protocol.min_workers, pace::of(run.cluster.network));
   print_row("tolerates", fmt::format("the loss of {} of {} workers, once {} have joined",
                                      workers - seats.needed(true), workers, seats.needed(false)));
+  if (const int servers = run.cluster.servers(); servers > 1)
+    print_row("", fmt::format("the loss of {} of {} servers", servers - 1, servers));
 }
 
 } // namespace
@@ -94,8 +97,9 @@ int check_command(const options& given) {
   print_row("kernels", fmt::format("{} on this CPU", kernels::cpu::instruction_set()));
   print_row("results", run.cluster.run.out.string());
   // `run` uses no address, so this is no reason to refuse the file.
-  if (const auto objection = objection_to_listening(run, run.server_node()))
-    spdlog::warn("`starling node` would refuse {}", objection->what());
+  for (const auto& spec : run.server_nodes())
+    if (const auto objection = objection_to_listening(run, spec))
+      spdlog::warn("`starling node` would refuse {}", objection->what());
   return exit_finished;
 }
 

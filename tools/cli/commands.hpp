@@ -16,6 +16,12 @@ enum exit_code : uint8_t {
   exit_interrupted = 130
 };
 
+constexpr exit_code code_of(run_status status) {
+  if (status == run_status::finished)
+    return exit_finished;
+  return status == run_status::interrupted ? exit_interrupted : exit_failed;
+}
+
 struct options {
   std::string file;
   std::vector<std::string> assignments; ///< Of --set.
@@ -26,8 +32,11 @@ struct options {
   bool processes = false;
   bool simulated = false;
   std::optional<std::string> name;
-  /// Set for a child of `run --processes`: the loopback port of the server. See supervisor.hpp.
-  std::optional<uint16_t> supervised_port;
+  /// Set for a child of `run --processes`: the loopback port of each node that has a server. See
+  /// supervisor.hpp.
+  std::vector<uint16_t> supervised_ports;
+
+  bool is_supervised() const { return !supervised_ports.empty(); }
 
   earlier_results policy() const {
     if (resume)

@@ -3,7 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include <starling/runtime/actor_system.hpp>
-#include <starling/runtime/checkpoints/checkpoint_store.hpp>
+#include <starling/runtime/checkpoints/server_checkpoints.hpp>
 #include <starling/runtime/output/recorder.hpp>
 #include <starling/runtime/simulation/simulation.hpp>
 #include <starling/tools/cli/console.hpp>
@@ -24,47 +24,33 @@ constexpr duration evaluation_grace = 2s;
 /// How far a simulation runs before signals and the progress line get a turn.
 constexpr int events_in_slice = 64;
 
-exit_code code_of(run_status status) {
-  if (status == run_status::finished)
-    return exit_finished;
-  return status == run_status::interrupted ? exit_interrupted : exit_failed;
-}
-
 /// The main thread's side of a node: all that its actors must not wait for.
 class session {
 public:
   session(const plan& run, node_role part, const run_folder& folder, const options& given)
       : folder_(folder),
         display_(run.training.steps, given.quiet),
-        checkpoints_(folder.checkpoints(), run),
+        checkpoints_(run, part.hosted),
         // Children of one `run` share a folder, and so can all add to its metrics.
-        own_metrics_(given.supervised_port ? folder.metrics() : folder.own() / "metrics.jsonl"),
-        can_be_rejoined_(!part.listeners.empty() && !given.supervised_port) {
+        own_metrics_(given.is_supervised() ? folder.metrics() : folder.own() / "metrics.jsonl"),
+        can_be_rejoined_(!part.listeners.empty() && !given.is_supervised()) {
+    for (const auto& spec : part.hosted)
+      take_stock(run, spec);
     monitor_ = std::make_shared<monitor>(monitor::settings{
         .steps = run.training.steps,
         .eval_every = run.eval_every,
         .checkpoint_every = run.cluster.run.checkpoint_every,
         .evaluates = run.task.data != nullptr,
         .logs_pushes = given.simulated && run.cluster.simulation.log_pushes,
-        .clock = [this] {
-          return virtual_ ? virtual_->now() : wall_clock::now().time_since_epoch();
-        }});
-    for (const auto& spec : part.hosted) {
-      workers_running_ += spec.workers.count;
-      for (const auto who : members_of(spec))
-        for (const auto& planned : run.faults)
-          if (planned.targets.contains(who))
-            faults_to_come_.emplace(name_of(planned.kind), who);
-      if (spec.servers.count > 0)
-        recorder_.emplace(run, folder, [this] { return gives_up_evaluating(); });
-    }
+        .clock =
+            [this] { return virtual_ ? virtual_->now() : wall_clock::now().time_since_epoch(); },
+        .servers = servers_running_,
+        .has_rivals = folder.has_rivals()});
     if (recorder_ && given.resume)
       resume(run.training.steps);
-    if (given.supervised_port)
+    if (given.is_supervised())
       parent_.emplace();
-    const auto last_checkpoint = [this] {
-      return resumed_ ? std::exchange(resumed_, std::nullopt) : checkpoints_.load();
-    };
+    const auto last_checkpoint = std::bind_front(&server_checkpoints::take, &checkpoints_);
     if (given.simulated)
       actors_ = &simulation_.emplace(virtual_.emplace(), run, monitor_, last_checkpoint).actors();
     else
@@ -74,7 +60,7 @@ public:
   }
 
   int run() {
-    while (!is_over_) {
+    while (!is_over()) {
       display_.refresh(monitor_->latest());
       attend_to_the_outside();
       auto item = next_report();
@@ -82,42 +68,59 @@ public:
         if (item)
           std::visit([&](auto& typed) { on(typed); }, *item);
       } catch (const std::exception& failure) {
-        if (is_over_)
+        if (servers_running_ == 0 && recorder_)
           throw;
         // Say, the disk is full. The server is stopped in good order, so that its model is tried.
         own_failure_ =
             own_failure_.value_or(ending{.status = run_status::failed, .reason = failure.what()});
-        halt({.end = *own_failure_});
+        halt({.end = *own_failure_, .spares_workers = folder_.has_rivals()});
       }
     }
     if (const auto missed = faults_to_come_.begin();
         missed != faults_to_come_.end() && end_.status == run_status::finished)
       spdlog::warn("the run was over before the planned {} of {}; lower that fault's `at`",
                    missed->first, to_string(missed->second));
-    // A supervised worker has told the server why it left, and the user hears it from there.
-    if (end_.status == run_status::failed && (recorder_ || !parent_))
+    // Under a supervisor, the user hears of a failure from the server that has the result.
+    if (end_.status == run_status::failed && (has_result_ || own_failure_ || !parent_))
       spdlog::error("{}", end_.reason);
-    else if (!recorder_)
+    else if (!has_result_ && !parent_)
       spdlog::info("{}", name_of(end_.status));
     exit_within(shutdown_limit, code_of(end_.status));
     return code_of(end_.status);
   }
 
 private:
+  void take_stock(const plan& run, const config::node& spec) {
+    servers_running_ += spec.servers.count;
+    workers_running_ += spec.workers.count;
+    for (const auto who : members_of(spec))
+      for (const auto& planned : run.faults)
+        if (planned.targets.contains(who))
+          faults_to_come_.emplace(name_of(planned.kind), who);
+    if (spec.servers.count > 0 && !recorder_)
+      recorder_.emplace(run, run.place(spec), folder_, [this] { return gives_up_evaluating(); });
+  }
+
+  /// Workers outlive the servers of their node as long as there are others to work for.
+  bool is_over() const {
+    return servers_running_ == 0 && (workers_running_ == 0 || !folder_.has_rivals());
+  }
+
   void resume(int64_t steps) {
-    resumed_ = checkpoints_.load();
-    if (!resumed_) {
-      spdlog::warn("there is no checkpoint in {}, so the run starts afresh",
-                   folder_.checkpoints().string());
+    const auto resumed = checkpoints_.resume();
+    if (!resumed) {
+      spdlog::warn("there is no checkpoint in {}, so the run starts afresh{}",
+                   folder_.own().string(),
+                   folder_.has_rivals() ? ", unless another server has one" : "");
       return;
     }
-    spdlog::info("resuming from step {}", resumed_->number("step"));
-    if (const auto planned = resumed_->number("last_step"); planned != steps)
+    spdlog::info("resuming from step {}", resumed->number("step"));
+    if (const auto planned = resumed->number("last_step"); planned != steps)
       spdlog::warn(
           "the run now ends at step {}, not {}, and its schedule follows; to keep the length, set "
           "run.steps",
           steps, planned);
-    monitor_->resume_from(*resumed_);
+    monitor_->resume_from(*resumed);
   }
 
   /// Virtual time stands still while a report is dealt with, so none is ever skipped or late.
@@ -139,18 +142,22 @@ private:
       halt({.end = {.status = run_status::interrupted},
             .spares_workers = can_be_rejoined_ && is_terminated()});
     }
-    const auto dialling = node_ ? node_->dialling() : dial_status{};
+    const auto dialling = node_ ? node_->dialling() : wire::dial_status{};
     if (dialling.is_name_taken)
       throw name_taken(dialling.failure);
     if (dialling.is_refused)
-      halt({.end = {.status = run_status::failed, .reason = dialling.failure}});
+      halt({.end = {.status = run_status::failed, .reason = dialling.failure},
+            .spares_workers = true});
   }
 
   void halt(const starling::halt& order) {
     if (halted_at_)
       return;
     halted_at_ = wall_clock::now();
-    actors_->halt(order);
+    if (servers_running_ > 0)
+      actors_->halt_servers(order);
+    else
+      actors_->halt_workers(order.end);
   }
 
   bool gives_up_evaluating() const {
@@ -176,12 +183,25 @@ private:
 
   void on(const timed_push& item) { recorder_.value().record(item); }
   void on(measurement& point) { display_.measured(recorder_.value().record(std::move(point))); }
-  void on(saved_state& state) { checkpoints_.save(std::move(state)); }
+  void on(checkpoint_due& due) { checkpoints_.save(due.server, std::move(due.state)); }
   void on(const final_model& trained) { recorder_.value().record(trained); }
 
+  void on(run_finished /*notice*/) {
+    actors_->halt_servers({.end = {.status = run_status::interrupted}, .spares_workers = true});
+  }
+
   void on(server_result& result) {
-    is_over_ = true;
-    result.end = own_failure_.value_or(result.end);
+    servers_running_ = 0;
+    // A server that crashes for good as planned is no failure, if there are others.
+    if (result.is_known() || !result.is_spare)
+      end_ = result.end;
+    end_ = own_failure_.value_or(end_);
+    if (halted_at_ || (result.is_known() && end_.status == run_status::finished))
+      actors_->halt_workers(end_);
+    if (result.is_spare)
+      return;
+    result.end = end_;
+    has_result_ = true;
     const auto summary = recorder_.value().finish(
         std::move(result), simulation_ ? std::optional(simulation_->trace()) : std::nullopt);
     display_.finish(summary, folder_.root());
@@ -189,26 +209,24 @@ private:
   }
 
   void on(const worker_result& result) {
-    if (recorder_) {
-      if (result.end.status == run_status::failed)
-        actors_->report_gone({.rank = result.worker.rank, .reason = result.end.reason});
+    --workers_running_;
+    if (result.end.status == run_status::failed)
+      actors_->report_gone({.rank = result.worker.rank, .reason = result.end.reason});
+    if (servers_running_ > 0 || has_result_)
       return;
-    }
     if (end_.status == run_status::finished)
       end_ = result.end;
-    is_over_ = --workers_running_ == 0;
     if (const auto dialling = node_.value().dialling();
-        is_over_ && !dialling.is_refused && !dialling.failure.empty())
+        is_over() && !dialling.is_refused && !dialling.failure.empty())
       end_.reason += " (" + dialling.failure + ")";
   }
 
   const run_folder& folder_;
   progress_display display_;
-  checkpoint_store checkpoints_;
-  std::optional<saved_state> resumed_; ///< Until the server takes it.
-  line_log own_metrics_;               ///< For the faults of a node without the server.
+  server_checkpoints checkpoints_;
+  line_log own_metrics_; ///< For the faults of a node without a server.
   std::shared_ptr<monitor> monitor_;
-  std::optional<recorder> recorder_; ///< If the server is here.
+  std::optional<recorder> recorder_; ///< If a server is here.
   std::optional<parent_process> parent_;
 
   // One pair or the other.
@@ -219,10 +237,11 @@ private:
   const local_actors* actors_ = nullptr;
 
   std::multiset<std::pair<std::string, member>> faults_to_come_;
+  int servers_running_ = 0; ///< Until all have ended.
   int workers_running_ = 0;
   bool can_be_rejoined_;
   bool has_started_ = false;
-  bool is_over_ = false;
+  bool has_result_ = false;
   std::optional<wall_clock::time_point> halted_at_;
   std::optional<ending> own_failure_;
   ending end_;
@@ -236,17 +255,10 @@ int host(const plan& run, node_role part, const run_folder& folder, const option
   try {
     return session(run, std::move(part), folder, given).run();
   } catch (const std::exception& failure) {
-    if (writes_results && !exists(folder.summary()))
+    if (writes_results)
       record_failure(folder, failure.what());
     throw;
   }
-}
-
-void prepare_results(const plan& run, const run_folder& folder, const options& given) {
-  folder.check_free(given.policy(), run.file.file());
-  if (given.resume) // A checkpoint that does not fit is refused while the results are untouched.
-    checkpoint_store(folder.checkpoints(), run).load();
-  folder.make_way(given.policy());
 }
 
 } // namespace starling::cli

@@ -7,11 +7,8 @@
 namespace starling::cli {
 
 /// Runs this process's part of a cluster to its end: shows progress, answers signals, and writes
-/// the results if the server is here. Returns the exit code. Throws `name_taken` if the server's
+/// the results if a server is here. Returns the exit code. Throws `name_taken` if a server's
 /// node has another process under this node's name.
 int host(const plan& run, node_role part, const run_folder& folder, const options& given);
-
-/// Makes `folder` ready for the server's results, once it is sure that the run may use it.
-void prepare_results(const plan& run, const run_folder& folder, const options& given);
 
 } // namespace starling::cli

@@ -41,7 +41,7 @@ int dispatch(int argc, char** argv) {
           "--name", given.name,
           "Which, or a group to take any free place in; by default, that at the launcher's rank")
       ->type_name("NODE");
-  node.add_option("--supervised", given.supervised_port)->group("");
+  node.add_option("--supervised", given.supervised_ports)->delimiter(',')->group("");
   auto& simulate =
       add_training_command(app, "simulate", "Run the whole cluster in virtual time", given);
   auto& check = add_file_command(app, "check", "Validate a cluster file and print its plan", given);

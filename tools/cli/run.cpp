@@ -9,6 +9,7 @@
 
 #include <starling/actors/faults/tolerance.hpp>
 #include <starling/config/text.hpp>
+#include <starling/runtime/checkpoints/server_checkpoints.hpp>
 #include <starling/runtime/output/recorder.hpp>
 #include <starling/runtime/wire/sockets.hpp>
 #include <starling/tools/cli/console.hpp>
@@ -42,7 +43,7 @@ void settle_threads(plan& run, int trainers) {
 
 /// How many trainers a node shares this machine with, its own included.
 int trainers_beside(const plan& run, const config::node& self) {
-  const auto& hub = run.server_node().reach_at;
+  const auto hub = run.server_nodes().front().reach_at;
   const bool is_one_machine =
       hub && (hub->host == "localhost" || hub->host == "::1" || hub->host.starts_with("127."));
   return is_one_machine ? run.cluster.workers() : self.workers.count;
@@ -66,20 +67,25 @@ const config::node& node_at_launcher_rank(const plan& run) {
                       run.cluster.nodes[0].name);
 }
 
-config::address server_address(const plan& run, const options& given) {
-  if (given.supervised_port)
-    return {.host = "127.0.0.1", .port = *given.supervised_port};
-  const auto& hub = run.server_node();
-  if (!hub.reach_at)
-    throw run.file.error_at(hub.table + ".address",
-                            R"(is missing; the other nodes must know where the server is, so add )"
-                            R"(address = "host:port")");
-  return *hub.reach_at;
+std::map<std::string, config::address> server_addresses(const plan& run, const options& given) {
+  std::map<std::string, config::address> addresses;
+  for (const auto& hub : run.server_nodes()) {
+    if (!given.is_supervised() && !hub.reach_at)
+      throw run.file.error_at(
+          hub.table + ".address",
+          R"(is missing; the other nodes must know where the server is, so add )"
+          R"(address = "host:port")");
+    addresses.emplace(
+        hub.name, given.is_supervised()
+                      ? config::address{"127.0.0.1", given.supervised_ports.at(addresses.size())}
+                      : hub.reach_at.value());
+  }
+  return addresses;
 }
 
 std::vector<file_descriptor> open_listeners(const config::node& self, const options& given) {
   std::vector<file_descriptor> listeners;
-  if (given.supervised_port) {
+  if (given.is_supervised()) {
     listeners.emplace_back(supervised_listener);
     return listeners;
   }
@@ -90,36 +96,49 @@ std::vector<file_descriptor> open_listeners(const config::node& self, const opti
   return listeners;
 }
 
+/// Makes `folder` ready for the results of `hubs`, once it is sure that the run may use it.
+void prepare_results(const plan& run, const std::vector<config::node>& hubs, run_folder& folder,
+                     const options& given) {
+  folder.enter([&] {
+    folder.check_free(given.policy(), run.file.file());
+    if (given.resume) // A checkpoint that does not fit is refused while the results are untouched.
+      server_checkpoints(run, hubs).resume();
+    folder.make_way(given.policy());
+    if (!folder.has_foreign_settings()) // Else it is the very file that is being run.
+      write_text_file(folder.settings(), settings_text(run));
+  });
+}
+
 int run_hub(const plan& run, const config::node& self, const options& given) {
   node_role part{.hosted = {self}};
   const bool is_alone = run.cluster.nodes.size() == 1;
-  if (!is_alone && !given.supervised_port) {
-    server_address(run, given);
+  if (!is_alone)
+    part.addresses = server_addresses(run, given);
+  if (!is_alone && !given.is_supervised())
     if (const auto objection = objection_to_listening(run, self))
       throw config::error(*objection);
-  }
-  const run_folder folder(run.cluster.run.out, self.name);
+  run_folder folder(run.cluster, {self});
   copy_log_to(folder.log());
   try {
     if (!is_alone)
       part.listeners = open_listeners(self, given);
   } catch (const std::runtime_error& failure) {
-    if (!exists(folder.summary())) // Earlier results stay as they are.
-      record_failure(folder, failure.what());
+    record_failure(folder, failure.what());
     throw;
   }
-  if (!given.supervised_port)
-    prepare_results(run, folder, given);
+  if (!given.is_supervised())
+    prepare_results(run, {self}, folder, given);
   return host(run, std::move(part), folder, given);
 }
 
 int run_workers(const plan& run, const config::node& self, const options& given) {
-  const auto hub = server_address(run, given);
-  const run_folder folder(run.cluster.run.out, self.name);
+  const auto addresses = server_addresses(run, given);
+  const run_folder folder(run.cluster, {self});
   copy_log_to(folder.log());
-  spdlog::info("node {} dials {}, for up to {}", self.name, to_string(hub),
-               config::to_string(run.cluster.network.join_timeout));
-  return host(run, {.hosted = {self}, .server_address = hub}, folder, given);
+  for (const auto& [name, where] : addresses)
+    spdlog::info("node {} dials {}, for up to {}", self.name, to_string(where),
+                 config::to_string(run.cluster.network.join_timeout));
+  return host(run, {.hosted = {self}, .addresses = addresses}, folder, given);
 }
 
 void describe(const plan& run, const std::string& how) {
@@ -138,7 +157,7 @@ plan load_plan(const options& given) {
     file.set("run.out=" + config::to_toml(*given.out));
   auto run = make_plan(std::move(file));
   if (const auto reason = why_not_tolerated(run.faults, run.cluster);
-      reason && !given.supervised_port)
+      reason && !given.is_supervised())
     spdlog::warn(
         "{}",
         run.file.error_at("fault", "this is more than the cluster tolerates: " + *reason).what());
@@ -166,13 +185,14 @@ int run_command(const options& given) {
   catch_signals(false);
   allow_many_sockets();
   auto run = load_plan(given);
+  const auto hubs = run.server_nodes();
   // A simulation's bits must not depend on how many cores there are.
   settle_threads(run, given.simulated ? std::numeric_limits<int>::max() : run.cluster.workers());
-  for (const auto& spec : given.simulated ? std::vector{run.server_node()} : run.cluster.nodes)
+  for (const auto& spec : given.simulated ? std::vector{hubs.front()} : run.cluster.nodes)
     run.place(spec); // A missing GPU is reported once, and before any result is moved.
-  std::optional<run_folder> folder(std::in_place, run.cluster.run.out, run.server_node().name);
+  std::optional<run_folder> folder(std::in_place, run.cluster, hubs);
   copy_log_to(folder->log());
-  prepare_results(run, *folder, given);
+  prepare_results(run, hubs, *folder, given);
   if (!given.processes) {
     describe(run, given.simulated ? "in virtual time" : "in one process");
     return host(run, {.hosted = run.cluster.nodes}, *folder, given);
@@ -181,12 +201,12 @@ int run_command(const options& given) {
   // The children read this, since the user's file may change meanwhile, or be a pipe.
   const auto settings = absolute(folder->own() / "cluster.toml");
   write_text_file(settings, settings_text(run));
-  folder.reset(); // The server's process takes it over.
+  folder.reset(); // The servers' processes take it over.
   return supervise(run, settings, given);
 }
 
 int node_command(const options& given) {
-  catch_signals(given.supervised_port.has_value());
+  catch_signals(given.is_supervised());
   allow_many_sockets();
   auto run = load_plan(given);
   const auto candidates =

@@ -23,7 +23,7 @@ using namespace std::chrono_literals;
 using clock = std::chrono::steady_clock;
 
 constexpr duration poll_interval = 20ms;
-/// For workers to exit by themselves once the server has.
+/// For the other nodes to exit by themselves once the run is over.
 constexpr duration worker_grace = 1500ms;
 /// For a server to save its model after a failure, however short `join_timeout` is.
 constexpr duration saving_time = 15s;
@@ -31,10 +31,11 @@ constexpr duration saving_time = 15s;
 /// A node's process. It is killed, if need be, when this object goes.
 class child {
 public:
-  child(const config::node& spec, std::vector<std::string> arguments, int listener) : spec_(spec) {
+  child(config::node spec, std::vector<std::string> arguments, int listener)
+      : spec_(std::move(spec)) {
     std::array<int, 2> ends{};
     if (pipe2(ends.data(), O_CLOEXEC) != 0)
-      throw std::system_error(errno, std::generic_category(), "cannot start node " + spec.name);
+      throw std::system_error(errno, std::generic_category(), "cannot start node " + spec_.name);
     const file_descriptor its_input(ends[0]);
     input_ = file_descriptor(ends[1]);
     std::vector<char*> argv;
@@ -45,12 +46,12 @@ public:
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
     posix_spawn_file_actions_adddup2(&actions, its_input.get(), STDIN_FILENO);
-    if (spec.servers.count > 0)
+    if (spec_.servers.count > 0)
       posix_spawn_file_actions_adddup2(&actions, listener, supervised_listener);
     const int failure = posix_spawn(&pid_, argv[0], &actions, nullptr, argv.data(), environ);
     posix_spawn_file_actions_destroy(&actions);
     if (failure != 0)
-      throw std::system_error(failure, std::generic_category(), "cannot start node " + spec.name);
+      throw std::system_error(failure, std::generic_category(), "cannot start node " + spec_.name);
   }
 
   child(const child&) = delete;
@@ -95,7 +96,7 @@ public:
   }
 
 private:
-  const config::node& spec_;
+  config::node spec_;
   pid_t pid_ = 0;
   file_descriptor input_;
   std::optional<int> status_;
@@ -103,14 +104,14 @@ private:
 
 std::vector<std::string> arguments_for(const config::node& spec, const plan& run,
                                        const std::filesystem::path& settings, const options& given,
-                                       uint16_t port) {
+                                       const std::vector<uint16_t>& ports) {
   std::vector<std::string> arguments{std::filesystem::read_symlink("/proc/self/exe"),
                                      "node",
                                      settings,
                                      "--name",
                                      spec.name,
                                      "--supervised",
-                                     std::to_string(port),
+                                     fmt::to_string(fmt::join(ports, ",")),
                                      "--out=" + run.cluster.run.out.string()};
   if (given.resume)
     arguments.emplace_back("--resume");
@@ -119,59 +120,97 @@ std::vector<std::string> arguments_for(const config::node& spec, const plan& run
   return arguments;
 }
 
-/// Waits for the server's process, passing on Ctrl-C and the deaths of workers. Returns false if it
-/// has outlived the failure of all its workers by `patience`, and so must be frozen.
-bool watch(child& hub, std::list<child>& workers, duration patience) {
-  bool is_needed = hub.spec().workers.count > 0;
-  auto deadline = clock::time_point::max();
-  for (bool has_passed_on = false; !hub.has_ended(); std::this_thread::sleep_for(poll_interval)) {
-    if (is_interrupted() && !std::exchange(has_passed_on, true))
-      hub.interrupt();
-    if (workers.empty() && !is_needed)
-      deadline = std::min(deadline, clock::now() + patience);
-    if (clock::now() > deadline)
-      return false;
-    workers.remove_if([&](child& worker) {
-      if (!worker.has_ended())
-        return false;
-      is_needed |= worker.exit_code() == 0;
-      const auto ranks = worker.spec().workers;
-      for (int rank = ranks.first; rank < ranks.end() && worker.exit_code() != 0; ++rank)
-        hub.tell(fmt::format("{} {}\n", rank, worker.fate()));
-      return true;
-    });
+void wait_for(std::list<child>& nodes, duration limit) {
+  for (const auto deadline = clock::now() + limit;
+       !std::ranges::all_of(nodes, &child::has_ended) && clock::now() < deadline;)
+    std::this_thread::sleep_for(poll_interval);
+}
+
+void interrupt(const std::list<child>& nodes) {
+  for (const auto& node : nodes)
+    node.interrupt();
+}
+
+/// Tells the servers of the nodes that have died, each once.
+void report_deaths(std::list<child>& nodes, const std::list<child>& hubs,
+                   std::set<std::string>& dead) {
+  for (auto& node : nodes) {
+    if (!node.has_ended() || node.exit_code() == 0 || !dead.insert(node.spec().name).second)
+      continue;
+    const auto ranks = node.spec().workers;
+    for (const auto& hub : hubs)
+      for (int rank = ranks.first; rank < ranks.end(); ++rank)
+        hub.tell(fmt::format("{} {}\n", rank, node.fate()));
   }
-  return true;
+}
+
+/// Waits until a server's process has finished the run or all have ended, passing on Ctrl-C and the
+/// deaths of workers. Returns false if they have outlived the failure of all workers for long,
+/// and so must be frozen.
+bool watch(std::list<child>& hubs, std::list<child>& workers, const plan& run) {
+  const auto patience = std::max(run.cluster.network.join_timeout, saving_time);
+  const auto has_finished = [&](child& hub) {
+    return hub.exit_code() == 0 &&
+           recorded_status(run.cluster.run.out / "summary.json") == run_status::finished;
+  };
+  std::set<std::string> dead;
+  const auto has_no_workers = [&](const config::node& spec) {
+    return spec.workers.count == 0 || dead.contains(spec.name);
+  };
+  auto deadline = clock::time_point::max();
+  for (bool has_passed_on = false; clock::now() < deadline;
+       std::this_thread::sleep_for(poll_interval)) {
+    if (is_interrupted() && !std::exchange(has_passed_on, true))
+      interrupt(hubs);
+    report_deaths(workers, hubs, dead);
+    report_deaths(hubs, hubs, dead);
+    if (std::ranges::all_of(hubs, &child::has_ended) || std::ranges::any_of(hubs, has_finished))
+      return true;
+    if (std::ranges::all_of(run.cluster.nodes, has_no_workers))
+      deadline = std::min(deadline, clock::now() + patience);
+  }
+  return false;
 }
 
 } // namespace
 
 int supervise(const plan& run, const std::filesystem::path& settings, const options& given) {
-  (void)std::signal(SIGCHLD,
-                    SIG_DFL); // If it were inherited as ignored, no child could be awaited.
-  auto listeners = wire::listen_on({.host = "127.0.0.1"});
-  const auto port = wire::port_of(listeners[0]);
-  child hub(run.server_node(), arguments_for(run.server_node(), run, settings, given, port),
-            listeners[0].get());
-  listeners.clear();
+  // If it were inherited as ignored, no child could be awaited.
+  (void)std::signal(SIGCHLD, SIG_DFL);
+  const auto hub_specs = run.server_nodes();
+  std::vector<file_descriptor> listeners;
+  std::vector<uint16_t> ports;
+  while (ports.size() < hub_specs.size())
+    ports.push_back(wire::port_of(
+        listeners.emplace_back(std::move(wire::listen_on({.host = "127.0.0.1"}).front()))));
+  std::list<child> hubs;
   std::list<child> workers;
-  for (const auto& spec : run.cluster.nodes)
-    if (spec.servers.count == 0)
-      workers.emplace_back(spec, arguments_for(spec, run, settings, given, port), -1);
-  const bool is_frozen =
-      !watch(hub, workers, std::max(run.cluster.network.join_timeout, saving_time));
-  if (is_frozen)
+  for (const auto& spec : run.cluster.nodes) {
+    const bool is_hub = spec.servers.count > 0;
+    const auto listener = is_hub ? std::move(listeners.at(hubs.size())) : file_descriptor();
+    (is_hub ? hubs : workers)
+        .emplace_back(spec, arguments_for(spec, run, settings, given, ports), listener.get());
+  }
+  const bool is_frozen = !watch(hubs, workers, run);
+  interrupt(workers);
+  if (!is_frozen) {
+    interrupt(hubs);
+    wait_for(hubs, saving_time);
+  }
+  wait_for(workers, worker_grace);
+  for (auto& hub : hubs)
     hub.finish();
-  for (const auto& worker : workers)
-    worker.interrupt();
-  for (const auto deadline = clock::now() + worker_grace;
-       !std::ranges::all_of(workers, &child::has_ended) && clock::now() < deadline;)
-    std::this_thread::sleep_for(poll_interval);
-  if (const auto code = hub.exit_code())
-    return *code;
-  const auto reason = (is_frozen ? "node " + hub.spec().name + " no longer answers" : hub.fate()) +
-                      ", and the run cannot go on without its server";
-  record_failure(run_folder(run.cluster.run.out, run.server_node().name), reason);
+  const run_folder folder(run.cluster, hub_specs);
+  if (const auto status = recorded_status(folder.summary()))
+    return code_of(*status);
+  for (const auto& hub : hubs)
+    if (const int code = hub.exit_code().value_or(0); code != 0)
+      return code;
+  const auto& last = hubs.back();
+  const auto reason =
+      (is_frozen ? "node " + last.spec().name + " no longer answers" : last.fate()) +
+      ", and the run cannot go on without a server";
+  record_failure(folder, reason);
   throw std::runtime_error(reason);
 }
 

@@ -1,0 +1,175 @@
+#include <fmt/format.h>
+
+#include <starling/actors/replication/failover.hpp>
+#include <starling/config/text.hpp>
+
+namespace starling {
+
+failover::failover(server_core& core)
+    : replication(core), fellows_(static_cast<size_t>(core.servers.size())) {}
+
+// -- Hearing --------------------------------------------------------------------------------------
+
+void failover::meet(int server) {
+  fellows_.at(server) = {};
+}
+
+void failover::hear(const packet& message) {
+  const auto& head = head_of(message);
+  follow(head.epoch);
+  const bool is_from_primary = head.from == primary() && head.epoch == core_.out.epoch();
+  if (head.from == primary())
+    ticks_without_primary_ = 0;
+  if (const auto* beat = std::get_if<heartbeat>(&message)) {
+    note_version(head.from, beat->version);
+  } else if (const auto* question = std::get_if<pull>(&message)) {
+    core_.out.send(head.from, verdict{.seq = question->seq, .model_seq = version()});
+  } else if (const auto* answer = std::get_if<verdict>(&message)) {
+    note_version(head.from, answer->model_seq);
+    if (auto& unanswered = fellows_.at(head.from.rank).unanswered; unanswered == answer->seq)
+      unanswered.reset();
+  } else if (const auto* copy = std::get_if<replica>(&message); copy && is_from_primary) {
+    take_copy(*copy);
+  } else if (const auto* order = std::get_if<stop>(&message); order && is_from_primary) {
+    outcome_ = {.status = order->status, .reason = config::printable(order->reason, 1000)};
+  }
+}
+
+void failover::overhear(const heartbeat& message) {
+  follow(message.head.epoch);
+  if (message.is_served)
+    unserved_.erase(message.head.from.rank);
+  else
+    unserved_.insert(message.head.from.rank);
+}
+
+void failover::follow(int64_t epoch) {
+  if (epoch <= core_.out.epoch())
+    return;
+  core_.out.enter_epoch(epoch);
+  ticks_without_primary_ = 0;
+}
+
+void failover::note_version(member server, int64_t version) {
+  auto& known = fellows_.at(server.rank).version;
+  known = std::max(known.value_or(0), version);
+}
+
+// -- Copying --------------------------------------------------------------------------------------
+
+void failover::take_copy(const replica& copy) {
+  const int64_t step = copy.state.number("step");
+  note_version(copy.head.from, step);
+  if (step > version()) {
+    core_.restore(copy.state);
+    if (core_.host->copied(core_.rank(), copy.state) && !core_.training.is_complete())
+      core_.checkpoint();
+  }
+  core_.out.send(copy.head.from, verdict{.seq = copy.seq, .model_seq = version()});
+}
+
+// One copy at a time is under way to each backup, so a slow one skips steps and holds up nothing.
+void failover::send_copies() {
+  std::optional<saved_state> state;
+  for (const auto backup : core_.servers.live_others()) {
+    auto& other = fellows_.at(backup.rank);
+    if (other.unanswered || other.version.value_or(version()) >= version())
+      continue;
+    if (!state)
+      state = core_.save();
+    other.unanswered = ++replicas_sent_;
+    core_.out.send(backup, replica{.seq = replicas_sent_, .state = *state});
+  }
+}
+
+void failover::tick() {
+  ticks_without_primary_ = leads() ? 0 : ticks_without_primary_ + 1;
+  ticks_since_last_step_ += core_.training.is_complete() ? 1 : 0;
+  for (const auto backup : core_.servers.live_others())
+    if (const auto seq = fellows_.at(backup.rank).unanswered)
+      core_.out.send(backup, pull{.seq = *seq});
+}
+
+// -- Succession -----------------------------------------------------------------------------------
+
+int64_t failover::next_epoch_of(int server) const {
+  const int servers = core_.servers.size();
+  return core_.out.epoch() + (server - primary().rank + servers - 1) % servers + 1;
+}
+
+/// The furthest on of the live backups and, among equals, the next in line.
+bool failover::is_best_placed() const {
+  const std::pair ours(version(), -next_epoch_of(core_.rank()));
+  return std::ranges::none_of(core_.servers.live_others(), [&](member other) {
+    const auto theirs = fellows_.at(other.rank).version;
+    return other != primary() && theirs && std::pair(*theirs, -next_epoch_of(other.rank)) > ours;
+  });
+}
+
+std::optional<std::string> failover::reason_to_take_over() const {
+  const auto& workers = core_.workers;
+  const int needed = core_.training.is_complete() ? 0 : workers.needed(version() > 0);
+  const int rank = primary().rank;
+  if (workers.live() < needed)
+    return std::nullopt;
+  if (core_.servers.state(rank) == presence::left)
+    return "has left";
+  if (const auto theirs = fellows_.at(rank).version;
+      core_.servers.is_live(rank) && theirs && *theirs < version())
+    return fmt::format("is only at step {}", *theirs);
+  // If the workers still hear the primary, then it is this server that is cut off.
+  if (core_.beat.outlasts(ticks_without_primary_, core_.beat.timeout) &&
+      std::ranges::count_if(unserved_, [&](int worker) { return workers.is_live(worker); }) >=
+          needed)
+    return "is silent";
+  return std::nullopt;
+}
+
+void failover::review() {
+  if (outcome_)
+    return;
+  const auto& beat = core_.beat;
+  if (const auto reason = leads() ? std::nullopt : reason_to_take_over();
+      reason && is_best_placed()) {
+    core_.announce(
+        core_.out.self(), "took_over",
+        fmt::format("takes over at step {}, since {} {}", version(), to_string(primary()), *reason),
+        true);
+    follow(next_epoch_of(core_.rank()));
+    core_.tell_live(core_.servers, heartbeat{.version = version()});
+  }
+  if (leads())
+    send_copies();
+  else if (beat.outlasts(ticks_without_primary_, beat.timeout + beat.join_timeout))
+    outcome_ = {.status = run_status::failed,
+                .reason = fmt::format(
+                    "{} waited {} for {}, or for enough workers to take over from it; start the "
+                    "missing nodes sooner, check their addresses, or raise network.join_timeout",
+                    to_string(core_.out.self()), config::to_string(beat.join_timeout),
+                    to_string(primary()))};
+}
+
+std::optional<int64_t> failover::reign() const {
+  return leads() ? std::optional(core_.out.epoch()) : std::nullopt;
+}
+
+// A primary that has only just started may be behind a backup, which will then take over.
+bool failover::is_ready() const {
+  const auto others = core_.servers.live_others();
+  const auto is_no_further = [&](member other) {
+    const auto theirs = fellows_.at(other.rank).version;
+    return theirs && *theirs <= version();
+  };
+  return core_.has_listened() || (std::ssize(others) + 1 == core_.servers.size() &&
+                                  std::ranges::all_of(others, is_no_further));
+}
+
+// Once the workers are gone, a backup that lacks the last steps could not do them again.
+bool failover::is_settled() const {
+  return core_.beat.outlasts(ticks_since_last_step_, core_.beat.join_timeout) ||
+         std::ranges::all_of(core_.servers.live_others(), [&](member other) {
+           return fellows_.at(other.rank).version >= version();
+         });
+}
+
+} // namespace starling

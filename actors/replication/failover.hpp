@@ -1,0 +1,54 @@
+#pragma once
+
+#include <starling/actors/replication/replication.hpp>
+
+namespace starling {
+
+/// Primary and backups, against crashes. The primary of epoch e is server e mod n. It trains, and
+/// copies its state to the others. Whoever raises the epoch to one of its own takes over, and all
+/// follow the highest epoch.
+///
+/// No vote is taken, so a partition can leave two primaries. When they meet, the one that is
+/// further on takes over again: a takeover never costs more than the steps that had not been
+/// copied.
+class failover : public replication {
+public:
+  explicit failover(server_core& core);
+
+  void meet(int server) override;
+  void hear(const packet& message) override;
+  void overhear(const heartbeat& message) override;
+  void tick() override;
+  void review() override;
+
+  std::optional<int64_t> reign() const override;
+  bool is_ready() const override;
+  bool is_settled() const override;
+
+private:
+  struct fellow {
+    std::optional<int64_t> version;    ///< The newest that this incarnation is known to hold.
+    std::optional<int64_t> unanswered; ///< The `seq` of a replica that may be on its way to it.
+  };
+
+  member primary() const { return primary_of(core_.out.epoch(), core_.servers.size()); }
+  bool leads() const { return primary() == core_.out.self(); }
+  int64_t version() const { return core_.training.version(); }
+  int64_t next_epoch_of(int server) const;
+
+  void follow(int64_t epoch);
+  void note_version(member server, int64_t version);
+  void take_copy(const replica& copy);
+  void send_copies();
+
+  bool is_best_placed() const;
+  std::optional<std::string> reason_to_take_over() const;
+
+  std::vector<fellow> fellows_;
+  std::set<int> unserved_; ///< Workers that do not hear the primary.
+  int64_t replicas_sent_ = 0;
+  int64_t ticks_without_primary_ = 0;
+  int64_t ticks_since_last_step_ = 0;
+};
+
+} // namespace starling

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <starling/runtime/checkpoints/checkpoint_store.hpp>
+
+namespace starling {
+
+/// Where a server's checkpoints are, in the results of a run.
+std::filesystem::path checkpoint_folder(const config::cluster& cluster, int server);
+
+/// The checkpoints of the servers that a process hosts.
+class server_checkpoints {
+public:
+  server_checkpoints(const plan& run, const std::vector<config::node>& hosted);
+
+  /// Loads the newest of each server, and returns the furthest on of those. Throws as
+  /// `checkpoint_store::load` does.
+  std::optional<saved_state> resume();
+
+  /// What a server starts from: at first what `resume` found, and after a planned crash its newest.
+  std::optional<saved_state> take(int server);
+
+  void save(int server, saved_state state) { servers_.at(server).store.save(std::move(state)); }
+
+private:
+  struct shelf {
+    shelf(std::filesystem::path folder, const plan& run) : store(std::move(folder), run) {}
+
+    checkpoint_store store;
+    std::optional<saved_state> resumed;
+  };
+
+  std::map<int, shelf> servers_;
+};
+
+} // namespace starling

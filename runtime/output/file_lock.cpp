@@ -1,0 +1,49 @@
+#include <thread>
+
+#include <fcntl.h>
+
+#include <fmt/format.h>
+
+#include <starling/config/error.hpp>
+#include <starling/runtime/output/file_lock.hpp>
+
+namespace starling {
+namespace {
+
+[[noreturn]] void refuse(const std::filesystem::path& file, const std::error_code& cause) {
+  throw config::error(fmt::format("cannot write to {}: {}; choose another folder with --out",
+                                  file.parent_path().string(), cause.message()));
+}
+
+} // namespace
+
+file_lock::file_lock(std::filesystem::path path) : path_(std::move(path)) {
+  std::error_code failure;
+  create_directories(path_.parent_path(), failure);
+  file_ = file_descriptor(open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+  if (!file_.is_open())
+    refuse(path_, failure ? failure : std::error_code(errno, std::generic_category()));
+}
+
+bool file_lock::try_take(access kind) {
+  const struct flock whole_file{
+      .l_type = static_cast<short>(kind == access::shared ? F_RDLCK : F_WRLCK),
+      .l_whence = SEEK_SET};
+  if (fcntl(file_.get(), F_OFD_SETLK, &whole_file) == 0)
+    return true;
+  if (errno != EAGAIN && errno != EACCES)
+    refuse(path_, {errno, std::generic_category()});
+  return false;
+}
+
+void file_lock::take(access kind) {
+  using namespace std::chrono_literals;
+  const auto deadline = std::chrono::steady_clock::now() + 1min;
+  for (; !try_take(kind); std::this_thread::sleep_for(10ms))
+    if (std::chrono::steady_clock::now() > deadline)
+      throw config::error(fmt::format(
+          "another process has held {} for a minute; end it, or choose another folder with --out",
+          path_.string()));
+}
+
+} // namespace starling

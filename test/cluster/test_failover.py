@@ -1,0 +1,117 @@
+"""Several servers, of which the primary goes away."""
+
+import os
+import signal
+
+import pytest
+from conftest import ROOT, free_port, sets
+
+EXAMPLE = ROOT / "examples/failover.toml"
+
+
+def cluster(lab):
+    return lab.file(f"""
+        run = {{ steps = 4000, eval_every = 250, checkpoint_every = 500, threads = 1 }}
+        model.kind = "linear"
+        data = {{ kind = "regression", batch = 8 }}
+        optimizer = {{ kind = "adamw", lr = 1e-4 }}
+        worker.momentum = 0.9
+        protocol.kind = "sync"
+        network.timeout = "3s"
+        node = [
+          {{ name = "a", servers = 1, address = "127.0.0.1:{free_port()}" }},
+          {{ name = "b", servers = 1, workers = 1, address = "127.0.0.1:{free_port()}" }},
+          {{ name = "edge", workers = 1 }},
+        ]
+    """)
+
+
+def unbroken_hash(lab, file):
+    return lab.train(file, command="simulate")["model_sha256"]
+
+
+@pytest.mark.parametrize(
+    ("blow", "code"), [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGTERM, 130)], ids=str
+)
+def test_a_backup_takes_over_and_the_old_primary_rejoins(lab, blow, code):
+    file = cluster(lab)
+    first, *others = [lab.node(file, name) for name in ("a", "b", "edge")]
+    lab.wait_for_progress()
+    os.kill(first.pid, blow)
+    first.ends(code)
+    lab.wait_for_event("took_over", "server-1")
+    # While the only worker elsewhere stands still, the run cannot end before the new process joins.
+    os.kill(others[1].pid, signal.SIGSTOP)
+    second = lab.node(file, "a")
+    second.says("listens")
+    os.kill(others[1].pid, signal.SIGCONT)
+    for node in (*others, second):
+        node.ends()
+    summary = lab.summary()
+    assert (summary["status"], summary["actors"]["server-1"]["steps"]) == ("finished", 4000)
+    assert summary["actors"]["server-0"]["state"] == "finished"
+    assert not (lab.out / "previous").exists()
+    times = [line["seconds"] for line in lab.metrics() if "lr" in line]
+    assert times == sorted(times)
+    if ("lost", "worker-1") not in lab.events():
+        assert summary["model_sha256"] == unbroken_hash(lab, file)
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=lambda blow: blow.name)
+def test_processes_outlive_their_primary(lab, blow):
+    file = cluster(lab)
+    run = lab.launch("run", file, "--processes")
+    lab.wait_for_progress()
+    os.kill(run.child("a"), blow)
+    run.ends()
+    assert (lab.out / "model.safetensors").exists()
+    assert lab.summary()["model_sha256"] == unbroken_hash(lab, file)
+
+
+def test_processes_fail_when_all_servers_are_killed(lab):
+    run = lab.launch("run", cluster(lab), "--processes")
+    lab.wait_for_progress()
+    for pid in [run.child("a"), run.child("b")]:
+        os.kill(pid, signal.SIGKILL)
+    run.fails(1, "SIGKILL", "without a server")
+    assert lab.summary()["status"] == "failed"
+
+
+@pytest.mark.parametrize("flags", [[], ["--processes"]], ids=["one process", "processes"])
+def test_a_run_resumes_from_whichever_server_is_furthest(lab, flags):
+    file = cluster(lab)
+    plan = ["--set", "fault=[{kind='crash', targets=['a'], at_step=700}]"]
+    lab.train(file, *flags, *plan, *sets(run={"steps": 2000}))
+    lab.launch("run", file, "--resume", *flags).ends()
+    steps = [line["step"] for line in lab.metrics() if "lr" in line]
+    assert steps == sorted(steps)
+    assert lab.summary()["model_sha256"] == unbroken_hash(lab, file)
+
+
+@pytest.mark.parametrize("flags", [[], ["--processes"]], ids=["one process", "processes"])
+def test_ctrl_c_stops_every_server(lab, flags):
+    run = lab.launch("run", cluster(lab), *flags, *sets(run={"steps": 10**9}))
+    lab.wait_for_progress()
+    os.kill(run.pid, signal.SIGINT)
+    run.ends(130)
+    assert lab.summary()["status"] == "interrupted"
+    assert (lab.out / "model.safetensors").exists()
+
+
+def test_a_backup_with_other_settings_is_refused_and_the_run_goes_on(lab):
+    file = cluster(lab)
+    arguments = sets(protocol={"min_workers": 1})
+    nodes = [lab.node(file, name, *arguments) for name in ("a", "edge")]
+    lab.wait_for_progress()
+    os.kill(nodes[1].pid, signal.SIGSTOP)
+    lab.node(file, "b", *arguments, *sets(run={"seed": 2})).fails(1, "run.seed is 1 on a")
+    os.kill(nodes[1].pid, signal.SIGCONT)
+    for node in nodes:
+        node.ends()
+    assert lab.summary()["status"] == "finished"
+
+
+def test_the_example_survives_its_primary(lab):
+    summary = lab.train(EXAMPLE, command="simulate")
+    assert ("took_over", "server-1") in lab.events()
+    assert summary["test_accuracy"] > 0.8

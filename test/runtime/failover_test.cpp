@@ -1,0 +1,107 @@
+#include <starling/test/support/catch.hpp>
+#include <starling/test/support/simulated.hpp>
+
+namespace starling::test {
+namespace {
+
+using strings = std::vector<std::string>;
+
+/// A round takes about 12 ms. Every kind of state that a backup must have is in use.
+constexpr auto cluster_file = R"(
+  run.steps = 400
+  model = { kind = "synthetic", parameters = 100 }
+  optimizer = { kind = "adamw", schedule = "cosine" }
+  worker.momentum = 0.5
+  protocol.kind = "sync"
+  network = { timeout = "1s", join_timeout = "20s" }
+  node = [{ name = "hub", count = 3, servers = 1 }, { name = "edge", count = 4, workers = 1 }]
+)";
+
+simulated_run simulate(const std::string& faults, strings assignments = {}) {
+  assignments.push_back("fault=[" + faults + "]");
+  if (faults.empty())
+    assignments.pop_back();
+  simulated_run run(cluster_file, assignments);
+  CHECK(run.violations == strings{});
+  return run;
+}
+
+/// Such as "server-1 server-2".
+std::string takeovers_in(const simulated_run& run) {
+  strings names;
+  for (const auto& [time, news] : run.events)
+    if (news.kind == "took_over")
+      names.push_back(to_string(news.subject));
+  return fmt::to_string(fmt::join(names, " "));
+}
+
+} // namespace
+
+TEST_CASE("backups change nothing while the primary lives") {
+  const auto run = simulate("");
+  CHECK(run.theta() == simulate("", {"node.0.count=1"}).theta());
+  CHECK(takeovers_in(run).empty());
+  CHECK(run.result.server_states == std::vector(3, presence::finished));
+}
+
+TEST_CASE("losing the primary costs a timeout, a step or two, and no bit of the model") {
+  const auto calm = simulate("");
+  const std::string kind = GENERATE("crash", "freeze", "partition");
+  const std::string lasts = GENERATE("", ", duration = '2s'");
+  const auto run =
+      simulate("{ kind = '" + kind + "', targets = ['server-0'], at_step = 100" + lasts + " }");
+  CAPTURE(kind, lasts);
+  CHECK(takeovers_in(run) == "server-1");
+  CHECK(run.result.server == 1);
+  CHECK(run.theta() == calm.theta());
+  CHECK(run.updates <= 402);
+  CHECK(run.seconds < calm.seconds + 1.25);
+}
+
+TEST_CASE("the next live server takes over, and one that has restarted can in its turn") {
+  const auto run =
+      simulate(R"({ kind = 'crash', targets = ['server-0'], at_step = 50, duration = '2s' },
+                               { kind = 'crash', targets = ['server-1'], at_step = 20 },
+                               { kind = 'crash', targets = ['server-2'], at_step = 300 })");
+  CHECK(takeovers_in(run) == "server-2 server-0");
+  CHECK(run.theta() == simulate("").theta());
+}
+
+TEST_CASE("a primary that restarts without its state, before it is missed, does not start afresh") {
+  const auto run =
+      simulate("{ kind = 'crash', targets = ['server-0'], at_step = 300, duration = '10ms' }");
+  CHECK(takeovers_in(run).starts_with("server-1"));
+  CHECK(run.updates <= 402);
+}
+
+TEST_CASE("a backup that is cut off does not take over when it returns") {
+  const auto run =
+      simulate("{ kind = 'partition', targets = ['server-1'], at_step = 10, duration = '3s' }");
+  CHECK(takeovers_in(run).empty());
+  CHECK(run.updates == 400);
+}
+
+TEST_CASE("when two primaries meet, the one that is further on goes on") {
+  const std::string split =
+      "{ kind = 'partition', targets = ['server-1', 'worker-0'], at = '1s', duration = '2s' }";
+  // The first primary has a quorum without worker-0, and so loses no time.
+  const auto run = simulate(split, {"aggregation.quorum=3", "node.0.count=2"});
+  CHECK(takeovers_in(run) == "server-1 server-0");
+  CHECK(run.seconds < 1.05 * simulate("", {"aggregation.quorum=3"}).seconds);
+  // If it takes a majority of the workers to train, there is never a second.
+  CHECK(takeovers_in(simulate(split, {"protocol.min_workers=3"})).empty());
+}
+
+TEST_CASE("a slow backup holds up no step, and has the last one before the workers go") {
+  const auto run = simulate("{ kind = 'bandwidth', targets = ['server-1'], rate = '100kbit' }");
+  CHECK(run.seconds < 1.05 * simulate("").seconds);
+  CHECK(run.result.server_states == std::vector(3, presence::finished));
+}
+
+TEST_CASE("a backup with no primary and no workers fails, and has the model") {
+  const auto run = simulate(R"({ kind = 'crash', targets = ['server-0', 'edge'], at = '2s' })");
+  require_mention(run.result.end.reason, "waited 20s for server-0, or for enough workers");
+  CHECK(run.result.steps > 100);
+}
+
+} // namespace starling::test
