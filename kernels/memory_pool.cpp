@@ -63,6 +63,7 @@ public:
     }
     lent_bytes_ += kind.bytes;
     peak_lent_bytes_ = std::max(peak_lent_bytes_, lent_bytes_);
+    recent_peak_bytes_ = std::max(recent_peak_bytes_, lent_bytes_);
     return block;
   }
 
@@ -71,6 +72,17 @@ public:
     idle_[kind].push_back(block);
     idle_bytes_ += kind.bytes;
     lent_bytes_ -= kind.bytes;
+  }
+
+  /// The bytes on loan now, from which the recent peak starts again.
+  size_t restart_recent_peak() {
+    const std::scoped_lock lock(mutex_);
+    return recent_peak_bytes_ = lent_bytes_;
+  }
+
+  size_t recent_peak() {
+    const std::scoped_lock lock(mutex_);
+    return recent_peak_bytes_;
   }
 
 private:
@@ -87,15 +99,26 @@ private:
   size_t idle_bytes_ = 0;
   size_t lent_bytes_ = 0;
   size_t peak_lent_bytes_ = 0;
+  size_t recent_peak_bytes_ = 0;
 };
+
+pool& shared_pool() {
+  // Never destroyed: a tensor may outlive any static object, and the CUDA runtime too.
+  static auto* const only = new pool;
+  return *only;
+}
 
 } // namespace
 
 std::shared_ptr<void> borrow_memory(size_t bytes, device where) {
-  // Never destroyed: a tensor may outlive any static object, and the CUDA runtime too.
-  static auto* const shared_pool = new pool;
   const block_kind kind{.bytes = bytes, .where = where};
-  return {shared_pool->take(kind), [kind](void* block) { shared_pool->give_back(block, kind); }};
+  return {shared_pool().take(kind), [kind](void* block) { shared_pool().give_back(block, kind); }};
+}
+
+size_t bytes_borrowed_by(const std::function<void()>& work) {
+  const size_t before = shared_pool().restart_recent_peak();
+  work();
+  return shared_pool().recent_peak() - before;
 }
 
 } // namespace starling::kernels

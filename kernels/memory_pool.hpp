@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 
 #include <starling/kernels/device.hpp>
@@ -11,5 +12,9 @@ namespace starling::kernels {
 /// for the same few sizes at every step, and a fresh page costs more than the update written to it.
 /// Throws if the device is out of memory. Thread-safe.
 std::shared_ptr<void> borrow_memory(size_t bytes, device where);
+
+/// The most bytes that were on loan at once while `work` ran, beyond those on loan before. Loans to
+/// other threads count too, and only one such measurement may run at a time.
+size_t bytes_borrowed_by(const std::function<void()>& work);
 
 } // namespace starling::kernels

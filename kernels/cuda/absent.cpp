@@ -1,8 +1,9 @@
-// Stands in for backend.cu in a build without nvcc.
+// Stands in for the .cu files in a build without nvcc.
 
 #include <stdexcept>
 
 #include <starling/kernels/cuda/backend.hpp>
+#include <starling/kernels/cuda/rows.hpp>
 
 namespace starling::kernels::cuda {
 namespace {
@@ -34,6 +35,14 @@ bool run(const operation&, size_t, size_t, device) {
 }
 
 double squared_norm(const float*, size_t, device) {
+  refuse();
+}
+
+void reduce_columns(const row_operands&, const column_operation&, float*, device) {
+  refuse();
+}
+
+std::vector<double> squared_distances(const row_operands&, const std::vector<row_pair>&, device) {
   refuse();
 }
 

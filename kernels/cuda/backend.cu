@@ -1,7 +1,4 @@
-#include <algorithm>
 #include <numeric>
-#include <stdexcept>
-#include <string>
 #include <vector>
 
 #include <cuda_runtime.h>
@@ -9,38 +6,11 @@
 #include <cub/block/block_reduce.cuh>
 
 #include <starling/kernels/cuda/backend.hpp>
+#include <starling/kernels/cuda/launch.hpp>
 #include <starling/kernels/memory_pool.hpp>
 
 namespace starling::kernels::cuda {
 namespace {
-
-constexpr unsigned block_threads = 256;
-/// Enough to fill any GPU, and fixed, so that a sum's order does not depend on the model of GPU.
-constexpr size_t blocks_max = 4096;
-
-void check(cudaError_t status, const char* action) {
-  if (status != cudaSuccess)
-    throw std::runtime_error(std::string("CUDA could not ") + action + ": " +
-                             cudaGetErrorString(status));
-}
-
-/// An actor changes threads, so every entry point selects its GPU afresh.
-void use(device where) {
-  check(cudaSetDevice(where.gpu), "select the GPU");
-}
-
-unsigned blocks_for(size_t size) {
-  return static_cast<unsigned>(
-      std::clamp<size_t>((size + block_threads - 1) / block_threads, 1, blocks_max));
-}
-
-__device__ size_t thread_index() {
-  return size_t{blockIdx.x} * block_threads + threadIdx.x;
-}
-
-__device__ size_t thread_count() {
-  return size_t{gridDim.x} * block_threads;
-}
 
 struct one_lane {
   __device__ static float all(float value) { return value; }

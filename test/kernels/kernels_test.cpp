@@ -3,45 +3,19 @@
 #include <limits>
 #include <vector>
 
-#include <hwy/highway.h>
-
-#include <starling/kernels/cpu/backend.hpp>
-#include <starling/kernels/random.hpp>
 #include <starling/kernels/update.hpp>
 #include <starling/kernels/vector_math.hpp>
-#include <starling/test/support/catch.hpp>
-
-// Declared here, since clang-tidy cannot read GCC's omp.h.
-extern "C" void omp_set_num_threads(int threads) noexcept;
+#include <starling/test/kernels/support.hpp>
 
 namespace starling::test {
 namespace {
 
 using namespace kernels;
-using floats = std::vector<float>;
-using doubles = std::vector<double>;
 
 constexpr float infinity = std::numeric_limits<float>::infinity();
 constexpr float not_a_number = std::numeric_limits<float>::quiet_NaN();
 // Around each vector width, the block size, and the size from which threads are used.
 constexpr std::array<size_t, 11> odd_sizes{1, 2, 3, 7, 15, 16, 17, 33, 1001, 65'537, 1'100'003};
-
-floats random_values(size_t size, uint64_t index, double low = -1) {
-  random_stream draws(1, "kernels", index);
-  floats values(size);
-  for (float& value : values)
-    value = static_cast<float>(draws.uniform(low, 1));
-  return values;
-}
-
-tensor on(device where, const floats& values) {
-  return tensor::of(values).to(where);
-}
-
-floats fetched(const tensor& values) {
-  const auto host = values.to({});
-  return {host.values().begin(), host.values().end()};
-}
 
 /// An update rule, beside its plain definition for one element.
 struct rule {
@@ -190,20 +164,6 @@ void check_sums_and_norms(device where) {
   CHECK(is_near(norm(on(where, {3e38F, 0, 3e38F})), std::sqrt(2.0) * 3e38));
   CHECK(is_near(clip_factor(on(where, {3, 4}), 1), 0.2));
   CHECK(clip_factor(on(where, {3, 4}), 6) == 1);
-}
-
-/// Calls `check` with each instruction set that this processor has.
-template <class Check>
-void for_each_instruction_set(Check check) {
-  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
-    hwy::SetSupportedTargetsForTest(target);
-    hwy::GetChosenTarget().Update(target);
-    INFO(hwy::TargetName(target));
-    REQUIRE(cpu::instruction_set() == hwy::TargetName(target));
-    check();
-  }
-  hwy::SetSupportedTargetsForTest(0);
-  hwy::GetChosenTarget().Update(hwy::SupportedTargets());
 }
 
 } // namespace

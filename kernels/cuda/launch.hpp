@@ -1,0 +1,43 @@
+#pragma once
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+#include <cuda_runtime.h>
+
+#include <starling/kernels/device.hpp>
+
+// What the files that nvcc compiles need to launch a kernel.
+
+namespace starling::kernels::cuda {
+
+constexpr unsigned block_threads = 256;
+/// Enough to fill any GPU, and fixed, so that a sum's order does not depend on the model of GPU.
+constexpr size_t blocks_max = 4096;
+
+inline void check(cudaError_t status, const char* action) {
+  if (status != cudaSuccess)
+    throw std::runtime_error(std::string("CUDA could not ") + action + ": " +
+                             cudaGetErrorString(status));
+}
+
+/// An actor changes threads, so every entry point selects its GPU afresh.
+inline void use(device where) {
+  check(cudaSetDevice(where.gpu), "select the GPU");
+}
+
+inline unsigned blocks_for(size_t size) {
+  return static_cast<unsigned>(
+      std::clamp<size_t>((size + block_threads - 1) / block_threads, 1, blocks_max));
+}
+
+__device__ inline size_t thread_index() {
+  return size_t{blockIdx.x} * block_threads + threadIdx.x;
+}
+
+__device__ inline size_t thread_count() {
+  return size_t{gridDim.x} * block_threads;
+}
+
+} // namespace starling::kernels::cuda
