@@ -1,6 +1,9 @@
 starling_layer(actors
   admission/registry.cpp admission/statistics.cpp
-  faults/fault.cpp faults/gate.cpp faults/tolerance.cpp
+  aggregation/aggregator.cpp aggregation/center_rules.cpp aggregation/geometry.cpp
+  aggregation/krum_rules.cpp aggregation/pre_aggregators.cpp aggregation/random_draws.cpp
+  aggregation/registry.cpp aggregation/spread.cpp aggregation/spread_rules.cpp
+  faults/attack.cpp faults/fault.cpp faults/gate.cpp faults/tolerance.cpp
   liveness/roster.cpp
   optimizer/optimizer.cpp optimizer/schedule.cpp
   aggregation.cpp gradient_filter.cpp interfaces.cpp link.cpp message_queue.cpp messages.cpp

@@ -1,0 +1,22 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include <starling/actors/aggregation/geometry.hpp>
+
+namespace starling::robust {
+
+std::vector<int> least(std::span<const double> scores, int count) {
+  std::vector<int> places(scores.size());
+  std::iota(places.begin(), places.end(), 0);
+  std::ranges::sort(places, {}, [&](int place) { return std::pair(scores[place], place); });
+  places.resize(count);
+  return places;
+}
+
+double clipping_factor(double squared_norm, double norm_max) {
+  const double norm = std::sqrt(squared_norm);
+  return norm > norm_max ? norm_max / norm : 1;
+}
+
+} // namespace starling::robust
