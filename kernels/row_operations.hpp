@@ -12,6 +12,8 @@ namespace starling::kernels {
 struct share {
   int row;
   double factor;
+
+  bool operator==(const share& other) const { return row == other.row && factor == other.factor; }
 };
 
 /// Σ factor·row. Without any share, it is all zeros.

@@ -67,10 +67,12 @@ class row_reader {
 public:
   explicit row_reader(const row_operands& given)
       : given_(&given), is_mixed_(given.sources.size()), widened_(given.sources.size()) {
-    for (const auto& row : *given.rows)
+    for (const auto& row : *given.rows) {
+      originals_.push_back(std::ranges::find(*given.rows, row) - given.rows->begin());
       if (!is_plain(row))
         for (const auto& part : row)
           is_mixed_[part.row] = true;
+    }
   }
 
   /// From the column `first` on. Those past the end of the rows are zeros.
@@ -78,11 +80,14 @@ public:
     for (size_t source = 0; source < is_mixed_.size(); ++source)
       if (is_mixed_[source])
         widen(values_of(source, first), widened_[source]);
-    for (size_t index = 0; const auto& row : *given_->rows) {
+    for (size_t index = 0; index < originals_.size(); ++index) {
+      const auto& row = (*given_->rows)[index];
       if (is_plain(row))
-        copy_tile_row(values_of(row[0].row, first), out[index++]);
+        copy_tile_row(values_of(row[0].row, first), out[index]);
+      else if (originals_[index] < index)
+        copy_tile_row(out[originals_[index]], out[index]);
       else
-        add_up(row, out[index++]);
+        add_up(row, out[index]);
     }
   }
 
@@ -93,6 +98,10 @@ private:
   const float* values_of(size_t source, size_t first) {
     const float* values = given_->sources[source] + first;
     const size_t left = given_->length - first;
+    // The processor does not look far enough ahead in so many rows at once.
+    if (left >= 2 * tile_width)
+      for (size_t i = 0; i < tile_width; i += cache_line_bytes / sizeof(float))
+        __builtin_prefetch(values + tile_width + i);
     if (left >= tile_width)
       return values;
     std::copy_n(values, left, padded_.begin());
@@ -119,6 +128,8 @@ private:
 
   const row_operands* given_;
   std::vector<bool> is_mixed_; ///< By source.
+  /// For each row, the first with the same mix. Rows that are close often have the same neighbours.
+  std::vector<size_t> originals_;
   tile<double> widened_;
   std::array<float, tile_width> padded_{};
 };
@@ -230,6 +241,7 @@ HWY_INLINE double squared_distance(const double* a, const double* b) {
   std::array<wide_lanes::vector, width / double_lanes> sums;
   for (auto& sum : sums)
     sum = hn::Zero(doubles);
+#pragma GCC unroll 1 // Unrolled, GCC runs out of registers.
   for (size_t i = 0; i < tile_width; i += width) {
     for (size_t chain = 0; chain < sums.size(); ++chain) {
       const size_t place = i + chain * double_lanes;
