@@ -137,7 +137,7 @@ entry_map parse_assignment(const std::string& path, std::string_view text,
   else if (parsed.size() != 1 && text.starts_with('.') &&
            std::from_chars(text.begin(), text.end(), number).ptr == text.end())
     parsed.insert_or_assign("value", number);
-  else if (parsed.size() != 1)
+  else if (parsed.size() != 1 || word == "inf" || word == "nan") // Names; no number may be either.
     parsed.insert_or_assign("value", text);
   flattener flat(source, false);
   flat.add(path, parsed.at("value"));
