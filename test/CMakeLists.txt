@@ -24,14 +24,16 @@ function(starling_optional_test folder tag)
     LABELS ${tag} TIMEOUT 600 SKIP_REGULAR_EXPRESSION "SKIPPED: ")
 endfunction()
 
-starling_test(kernels kernels)
+starling_test(kernels kernels rows)
 starling_test(config cluster_file)
-starling_test(actors pipeline rules serialization server training vectors worker)
+starling_test(actors aggregator attack robust_vectors
+  pipeline rules serialization server training vectors worker)
 starling_test(runtime checkpoint data endpoint frames learner scenarios simulation)
 target_compile_definitions(runtime_test PRIVATE STARLING_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 target_link_libraries(kernels_test PRIVATE hwy::hwy)
 target_link_libraries(runtime_test PRIVATE Starling::runtime LibTorch ZLIB::ZLIB)
 starling_optional_test(kernels cuda)
+starling_optional_test(actors cuda)
 starling_optional_test(runtime cuda)
 starling_optional_test(actors vectors)
 
