@@ -235,3 +235,9 @@ def test_bench_reports_ratios(lab):
     table = lab.start("bench", "--parameters", 100_000).ends().stdout
     assert re.search(r"sa_asgd step, sgd .* x axpy", table)
     assert re.search(r"the wire, there and back .* GB/s", table)
+
+
+def test_bench_sets_the_aggregation_kernels_beside_pytorch(lab):
+    table = lab.start("bench", "aggregation", "--parameters", 2_000).ends().stdout
+    assert re.search(r"Starling's median .* x PyTorch's speed", table)
+    assert re.search(r"nnm \+ trimmed_mean .* gradients of scratch", table)

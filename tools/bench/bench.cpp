@@ -10,9 +10,6 @@
 namespace starling::bench {
 namespace {
 
-constexpr int warm_up_rounds = 4;
-constexpr int timed_rounds = 15;
-
 nlohmann::json present(const options& given, const timing& result, const std::string& figure,
                        double value) {
   if (!given.json)
@@ -22,15 +19,28 @@ nlohmann::json present(const options& given, const timing& result, const std::st
   return {{"name", result.name}, {"median_seconds", result.median()}, {figure, value}};
 }
 
+void present_aggregation(const options& given, nlohmann::json& rows) {
+  if (!given.json)
+    fmt::print("{} gradients, f = {}; {} rounds for PyTorch\n", aggregation_rows,
+               aggregation_faulty, few_rounds.timed);
+  const auto results = time_aggregation(given);
+  for (const auto& [pytorch, starling] : results.kernels)
+    for (const auto& result : {pytorch, starling})
+      rows.push_back(
+          present(given, result, "x PyTorch's speed", pytorch.median() / result.median()));
+  for (const auto& stage : results.stages)
+    rows.push_back(present(given, stage.time, "gradients of scratch", stage.scratch_gradients));
+}
+
 } // namespace
 
-std::vector<timing> race(const std::vector<contender>& contenders) {
+std::vector<timing> race(const std::vector<contender>& contenders, rounds count) {
   using clock = std::chrono::steady_clock;
   std::vector<timing> results;
   results.reserve(contenders.size());
   for (const auto& next : contenders)
     results.push_back({.name = next.name});
-  for (int round = -warm_up_rounds; round < timed_rounds; ++round) {
+  for (int round = -count.warm_up; round < count.timed; ++round) {
     for (size_t index = 0; index < contenders.size(); ++index) {
       const auto start = clock::now();
       contenders[index].work();
@@ -48,18 +58,20 @@ void run(const options& given) {
   if (!given.json)
     fmt::print("{} parameters on {}; the median and range of {} rounds\n",
                fmt::group_digits(given.parameters),
-               given.cuda ? "CUDA" : kernels::cpu::instruction_set(), timed_rounds);
+               given.cuda ? "CUDA" : kernels::cpu::instruction_set(), rounds{}.timed);
   auto rows = nlohmann::json::array();
-  if (given.part != "wire") {
+  if (given.part.empty() || given.part == "updates") {
     const auto results = time_updates(given);
     for (const auto& result : results)
       rows.push_back(present(given, result, "x axpy", result.median() / results[0].median()));
   }
-  if (given.part != "updates") {
+  if (given.part.empty() || given.part == "wire") {
     const auto result = time_wire(given);
     const double gigabytes = 2e-9 * sizeof(float) * static_cast<double>(given.parameters);
     rows.push_back(present(given, result, "GB/s", gigabytes / result.median()));
   }
+  if (given.part == "aggregation")
+    present_aggregation(given, rows);
   if (given.json)
     fmt::print("{}\n", rows.dump(2));
 }

@@ -46,13 +46,13 @@ int dispatch(int argc, char** argv) {
       add_training_command(app, "simulate", "Run the whole cluster in virtual time", given);
   auto& check = add_file_command(app, "check", "Validate a cluster file and print its plan", given);
   bench::options measured;
-  auto& bench = *app.add_subcommand("bench", "Measure the update kernels and the wire");
-  bench.add_option("PART", measured.part, "Measure only this")
-      ->check(CLI::IsMember({"updates", "wire"}));
-  bench.add_option("--parameters", measured.parameters, "The size of the model")
-      ->capture_default_str()
-      ->check(CLI::Range(int64_t{1}, int64_t{250'000'000}));
-  bench.add_flag("--cuda", measured.cuda, "Run the updates on the first GPU");
+  auto& bench = *app.add_subcommand("bench", "Measure the kernels and the wire");
+  bench.add_option("PART", measured.part, "What to measure; by default, updates and wire")
+      ->check(CLI::IsMember({"updates", "wire", "aggregation"}));
+  auto* size = bench.add_option("--parameters", measured.parameters,
+                                "The size of the model: 25 million, or 4 million for aggregation");
+  size->check(CLI::Range(int64_t{1}, int64_t{250'000'000}));
+  bench.add_flag("--cuda", measured.cuda, "Run the kernels on the first GPU");
   bench.add_flag("--json", measured.json, "Print JSON in place of a table");
   try {
     app.parse(argc, argv);
@@ -68,6 +68,8 @@ int dispatch(int argc, char** argv) {
   if (check.parsed())
     return check_command(given);
   if (bench.parsed()) {
+    if (measured.part == "aggregation" && size->empty())
+      measured.parameters = bench::aggregation_parameters;
     bench::run(measured);
     return exit_finished;
   }

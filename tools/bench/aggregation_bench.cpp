@@ -1,0 +1,70 @@
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/cdist.h>
+#include <ATen/ops/randn.h>
+
+#include <starling/actors/aggregation/aggregator.hpp>
+#include <starling/kernels/memory_pool.hpp>
+#include <starling/runtime/models/devices.hpp>
+#include <starling/runtime/models/module_binding.hpp>
+#include <starling/tools/bench/bench.hpp>
+
+namespace starling::bench {
+namespace {
+
+using duel = aggregation_timings::duel;
+
+/// PyTorch gets its rows already stacked, although a server would first have to copy them so.
+std::vector<duel> time_kernels(const at::Tensor& stacked, const kernels::row_set& rows) {
+  const auto compare = [](const std::string& name, const std::function<at::Tensor()>& pytorch,
+                          const std::function<void()>& starling) {
+    // Fetching a value waits for a GPU, as Starling's kernels do.
+    const auto finished = [&] { (void)pytorch().flatten()[0].item(); };
+    return duel{.pytorch = race({{"PyTorch's " + name, finished}}, few_rounds).front(),
+                .starling = race({{"Starling's " + name, starling}}).front()};
+  };
+  constexpr int n = aggregation_rows;
+  constexpr int f = aggregation_faulty;
+  return {
+      compare(
+          "median", [&] { return std::get<0>(stacked.median(0)); },
+          [&] { mean_of_ranks(rows, {(n - 1) / 2, n / 2}); }),
+      compare(
+          "trimmed mean", [&] { return std::get<0>(stacked.sort(0)).slice(0, f, n - f).mean(0); },
+          [&] { mean_of_ranks(rows, {f, n - f - 1}); }),
+      compare(
+          "distances", [&] { return at::cdist(stacked, stacked); },
+          [&] { squared_distances(rows); })};
+}
+
+aggregation_timings::stage time_stage(const std::string& keys, std::span<const tensor> rows) {
+  config::document file("[aggregation]\n" + keys, "bench");
+  auto aggregate = aggregator::read(file.table("aggregation"));
+  file.check();
+  const auto work = [&] { aggregate({.rows = rows, .faulty = aggregation_faulty}); };
+  const auto scratch_bytes = static_cast<double>(kernels::bytes_borrowed_by(work));
+  return {.time = race({{aggregate.name(), work}}).front(),
+          .scratch_gradients = scratch_bytes / static_cast<double>(rows[0].size_bytes())};
+}
+
+} // namespace
+
+aggregation_timings time_aggregation(const options& given) {
+  using enum config::device_request::kind;
+  const auto where = place({.wanted = given.cuda ? cuda : cpu}).kernels;
+  const auto stacked = at::randn({aggregation_rows, given.parameters}, to_torch(where));
+  std::vector<tensor> rows(aggregation_rows);
+  for (int row = 0; row < aggregation_rows; ++row)
+    rows[row] = module_binding::flatten({stacked[row]}, where);
+  aggregation_timings results{.kernels = time_kernels(stacked, kernels::row_set(rows))};
+  for (const auto& name : robust::rule_names())
+    results.stages.push_back(time_stage("rule = '" + name + "'", rows));
+  // A pre-aggregator only works out factors, which cost time when a rule applies them.
+  for (const auto& name : robust::pre_aggregator_names()) {
+    const auto* size = name == "bucketing" ? "bucket_size = 2" : "";
+    results.stages.push_back(time_stage("pre = ['" + name + "']\n" + size, rows));
+  }
+  results.stages.push_back(time_stage("pre = ['nnm']\nrule = 'trimmed_mean'", rows));
+  return results;
+}
+
+} // namespace starling::bench
