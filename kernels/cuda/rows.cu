@@ -38,7 +38,8 @@ public:
 
   device_array(const std::vector<T>& values, device where) : device_array(values.size(), where) {
     if (!values.empty())
-      copy(get(), where, values.data(), {}, values.size() * sizeof(T));
+      copy(memory_.get(), where, static_cast<const void*>(values.data()), {},
+           values.size() * sizeof(T));
   }
 
   T* get() const { return static_cast<T*>(memory_.get()); }
