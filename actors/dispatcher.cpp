@@ -4,19 +4,23 @@
 
 namespace starling {
 
-dispatcher::dispatcher(server_core& core)
-    : core_(core), offers_(static_cast<size_t>(core.workers.size())) {}
+dispatcher::dispatcher(server_core& core, replication& others)
+    : core_(core), others_(others), offers_(static_cast<size_t>(core.workers.size())) {}
 
 void dispatcher::start_over() {
   std::ranges::fill(offers_, offer{});
-  held_.clear();
+  held_ = {};
+  open_round_ = 0;
 }
 
 void dispatcher::begin() {
+  may_take_held_ = true;
   advance();
-  for (const auto& [worker, message] : std::exchange(held_, {}))
-    take(message);
   hand_out_to_all();
+}
+
+bool dispatcher::is_over() const {
+  return core_.training.divergence() || (core_.training.is_complete() && !others_.is_busy());
 }
 
 void dispatcher::hand_out(int worker) {
@@ -24,7 +28,9 @@ void dispatcher::hand_out(int worker) {
   const int64_t seq = training.seq_due(worker);
   const auto& record = training.records().at(worker);
   auto& sent = offers_.at(worker);
-  if (is_over() || !core_.workers.is_live(worker) || seq <= sent.seq || seq <= record.last_seq)
+  // Other servers may need the gradient that this one has already.
+  const bool is_needed = seq > record.last_seq || others_.has_rivals();
+  if (is_over() || !core_.workers.is_live(worker) || seq <= sent.seq || !is_needed)
     return;
   sent.first_seq = std::min(sent.first_seq, seq);
   sent.seq = seq;
@@ -37,20 +43,56 @@ void dispatcher::hand_out(int worker) {
 }
 
 void dispatcher::hand_out_to_all() {
-  for (int worker = 0; worker < core_.workers.size(); ++worker)
+  for (int worker = 0; !others_.is_busy() && worker < core_.workers.size(); ++worker)
     hand_out(worker);
 }
 
+// Once a restarted server's version has caught up, work from before it would look fresh. Among
+// rivals a gradient belongs to a round, whichever of them handed that out.
+bool dispatcher::is_ours(const push& message) const {
+  return others_.has_rivals() || (message.server_incarnation == core_.out.incarnation() &&
+                                  message.head.epoch == core_.out.epoch());
+}
+
+bool dispatcher::is_early(const push& message) const {
+  const auto& training = core_.training;
+  const int worker = message.head.from.rank;
+  if (others_.has_rivals())
+    return others_.is_busy() || message.seq > training.seq_due(worker);
+  return !training.rule().runs_in_rounds() && training.is_seated(worker) && is_ours(message) &&
+         message.seq == training.seq_due(worker);
+}
+
+void dispatcher::hold(const push& message) {
+  held_.add(message.head.from.rank, message.seq, message);
+}
+
 void dispatcher::take(const push& message) {
+  if (is_early(message))
+    hold(message);
+  else
+    judge(message);
+  take_held();
+}
+
+void dispatcher::take_held() {
+  while (std::exchange(may_take_held_, false)) {
+    for (const auto& message : held_.all()) {
+      if (is_early(message))
+        continue;
+      held_.forget(message.head.from.rank);
+      judge(message);
+    }
+  }
+}
+
+void dispatcher::judge(const push& message) {
   if (is_over())
     return;
   auto& training = core_.training;
   const int worker = message.head.from.rank;
-  const bool is_ours = message.server_incarnation == core_.out.incarnation() &&
-                       message.head.epoch == core_.out.epoch();
-  const bool was_asked_for = is_ours && message.seq <= training.seq_due(worker);
-  // Once a restarted server's version has caught up, work from before it would look fresh.
-  auto result = is_ours ? outcome::future : outcome::stale;
+  const bool was_asked_for = is_ours(message) && message.seq <= training.seq_due(worker);
+  auto result = is_ours(message) ? outcome::future : outcome::stale;
   if (was_asked_for)
     result = training.judge(message, core_.workers.live());
   else
@@ -60,15 +102,16 @@ void dispatcher::take(const push& message) {
                       .seq = message.seq,
                       .staleness = training.version() - std::max<int64_t>(0, message.version),
                       .result = result});
-  if (!is_ours)
+  if (!is_ours(message))
     return;
   if (result != outcome::duplicate && message.seq >= offers_.at(worker).first_seq)
     offers_.at(worker).lacks_momentum = false;
   if (result == outcome::non_finite && training.records().at(worker).rejected.at(result) == 1)
     core_.announce(message.head.from, "non_finite",
                    "sent a non-finite gradient; such gradients are counted, not used", true);
-  advance();
-  hand_out(worker);
+  update();
+  if (!others_.is_busy())
+    hand_out(worker);
   if (result == outcome::malformed || !was_asked_for)
     send_verdict(worker, message.seq, result);
   else
@@ -83,7 +126,8 @@ void dispatcher::answer(const pull& message) {
     start_over(worker);
     hand_out(worker);
   }
-  if (message.seq > core_.training.records().at(worker).last_seq)
+  if (message.seq > core_.training.records().at(worker).last_seq &&
+      held_.round_of(worker) != message.seq)
     send_verdict(worker, message.seq, outcome::missing);
   else
     repeat_last_verdict(worker);
@@ -91,18 +135,27 @@ void dispatcher::answer(const pull& message) {
 
 void dispatcher::write_off(int worker) {
   core_.training.write_off(worker);
-  held_.erase(worker);
+  held_.forget(worker);
 }
 
 void dispatcher::advance() {
-  auto& training = core_.training;
-  const int64_t round = training.seq_due(0);
-  if (auto update = training.advance(core_.workers.live())) {
-    update->server = core_.rank();
-    if (core_.host->stepped(*update, training.model()) && !training.is_complete())
+  update();
+  take_held();
+}
+
+void dispatcher::update() {
+  const auto& training = core_.training;
+  if (auto done = others_.advance({.live_workers = core_.workers.live(),
+                                   .is_overdue = overdue_round_ == training.round()})) {
+    done->server = core_.rank();
+    if (core_.host->stepped(*done, training.model()) && !training.is_complete())
       core_.checkpoint();
+    others_.stepped();
   }
-  if (training.seq_due(0) != round)
+  if (others_.is_busy() || std::exchange(open_round_, training.round()) == training.round())
+    return;
+  may_take_held_ = true;
+  if (training.rule().runs_in_rounds())
     hand_out_to_all();
 }
 

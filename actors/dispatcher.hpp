@@ -1,6 +1,6 @@
 #pragma once
 
-#include <starling/actors/server_core.hpp>
+#include <starling/actors/replication/replication.hpp>
 
 namespace starling {
 
@@ -8,7 +8,7 @@ namespace starling {
 /// each gets its verdict.
 class dispatcher {
 public:
-  explicit dispatcher(server_core& core);
+  dispatcher(server_core& core, replication& others);
 
   /// Forgets what a worker, or every worker, has been sent.
   void start_over(int worker) { offers_.at(worker) = {}; }
@@ -21,14 +21,17 @@ public:
   void hand_out(int worker);
 
   void take(const push& message);
-  /// Keeps a push, one for each worker, until `begin`.
-  void hold(const push& message) { held_.insert_or_assign(message.head.from.rank, message); }
+  /// Keeps a push, one for each worker, until its turn.
+  void hold(const push& message);
   void answer(const pull& message);
 
   /// Makes whatever a worker that has gone was computing count as stale.
   void write_off(int worker);
 
-  /// Makes an update, if one is due.
+  /// Lets the current round go on with fewer gradients than its quorum.
+  void pass_deadline() { overdue_round_ = core_.training.round(); }
+
+  /// Makes any update that is due.
   void advance();
 
 private:
@@ -39,14 +42,23 @@ private:
     bool lacks_momentum = true; ///< Until a push shows that a model has reached it.
   };
 
-  bool is_over() const { return core_.training.is_complete() || core_.training.divergence(); }
+  bool is_over() const;
+  bool is_ours(const push& message) const;
+  bool is_early(const push& message) const;
+  void judge(const push& message);
+  void update();
+  void take_held();
   void hand_out_to_all();
   void repeat_last_verdict(int worker);
   void send_verdict(int worker, int64_t seq, outcome result);
 
   server_core& core_;
+  replication& others_;
   std::vector<offer> offers_;
-  std::map<int, push> held_;
+  first_q<push> held_;
+  int64_t open_round_ = 0; ///< The last that its workers have been told of.
+  bool may_take_held_ = false;
+  int64_t overdue_round_ = 0;
 };
 
 } // namespace starling

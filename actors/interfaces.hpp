@@ -16,6 +16,9 @@ struct tick {
   bool repeats = true; ///< Whether the actor is to send itself the next.
 };
 
+/// A server's reminder to itself.
+struct deadline_alarm {};
+
 /// Ends the actor's part in the run. A server stops its workers; a worker leaves.
 struct halt {
   ending end;
@@ -32,6 +35,7 @@ struct worker_gone {
 } // namespace starling
 
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::tick)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::deadline_alarm)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::halt)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::worker_gone)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::contribution)
@@ -41,8 +45,8 @@ namespace starling {
 template <class... Messages>
 using actor_for = caf::typed_actor<caf::reacts_to<Messages>...>;
 
-using server_actor =
-    actor_for<pull, push, heartbeat, leave, verdict, stop, replica, tick, halt, worker_gone>;
+using server_actor = actor_for<pull, push, heartbeat, leave, verdict, stop, replica, share, tick,
+                               deadline_alarm, halt, worker_gone>;
 using worker_actor = actor_for<model, verdict, heartbeat, stop, tick, halt, contribution>;
 
 /// Sends `message` on, unless it is of a type that the receiver's role does not take.

@@ -12,13 +12,15 @@ bool has_tensors(const packet& message) {
 } // namespace
 
 message_queue::slot message_queue::slot_of(const packet& message) {
-  return {head_of(message).from, head_of(message).to, message.index()};
+  const auto* shared = std::get_if<share>(&message);
+  return {head_of(message).from, head_of(message).to, message.index(),
+          shared != nullptr ? shared->what : share::content{}};
 }
 
 bool message_queue::has_tensor_behind(const slot& which) const {
-  const auto [from, to, type] = which;
-  return std::any_of(slots_.lower_bound({from, to, 0}),
-                     slots_.lower_bound({from, to, std::variant_size_v<packet>}),
+  const auto [from, to, type, what] = which;
+  return std::any_of(slots_.lower_bound({from, to, 0, {}}),
+                     slots_.lower_bound({from, to, std::variant_size_v<packet>, {}}),
                      [ticket = slots_.at(which).ticket](const auto& other) {
                        return other.second.ticket > ticket &&
                               has_tensors(other.second.content->message);

@@ -26,7 +26,7 @@ public:
   size_t size() const { return slots_.size(); }
 
 private:
-  using slot = std::tuple<member, member, size_t>;
+  using slot = std::tuple<member, member, size_t, share::content>;
 
   struct place {
     std::list<item>::iterator content;

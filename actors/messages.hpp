@@ -123,8 +123,19 @@ struct replica {
   saved_state state;
 };
 
+/// Server to server, where they may lie: my model after this step, or my aggregate for it.
+struct share {
+  enum class content : uint8_t { model, gradient };
+
+  envelope head;
+  content what = content::model;
+  int64_t step = 0;
+  int64_t examples = 0;
+  weights values; ///< Empty for an aggregate that was lost to non-finite gradients.
+};
+
 /// Any message. The position in this list is its type on the wire.
-using packet = std::variant<model, push, verdict, pull, heartbeat, stop, leave, replica>;
+using packet = std::variant<model, push, verdict, pull, heartbeat, stop, leave, replica, share>;
 
 const envelope& head_of(const packet& message);
 
@@ -145,6 +156,8 @@ void for_each_tensor(Packet& message, Visitor visit) {
   }
   if (auto* up = std::get_if<push>(&message))
     visit_all(up->gradient, up->buffers);
+  if (auto* across = std::get_if<share>(&message))
+    visit_all(across->values.parameters, across->values.buffers);
   if (auto* copy = std::get_if<replica>(&message))
     for (auto& [name, values] : copy->state.tensors())
       visit(values);

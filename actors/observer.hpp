@@ -36,7 +36,8 @@ struct ending {
 struct server_result {
   ending end;
   int server = 0;
-  bool is_spare = false; ///< The outcome of the run is left to another server.
+  bool is_spare = false; ///< Another server has ended the run, and has the result.
+  bool is_backup = false;
   weights final_model;
   int64_t steps = 0;
   int64_t examples = 0;
@@ -46,6 +47,9 @@ struct server_result {
   std::vector<worker_record> records; ///< By rank, as is `states`.
   std::vector<presence> states;
   std::vector<presence> server_states;
+  /// Where servers may lie: how far the last model of each was from the result, as a share of its
+  /// norm.
+  std::vector<std::optional<double>> drifts;
 
   /// False if the server was not there to report.
   bool is_known() const { return !records.empty(); }

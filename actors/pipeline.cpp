@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include <starling/actors/admission/registry.hpp>
 #include <starling/actors/optimizer/schedule.hpp>
 #include <starling/actors/pipeline.hpp>
 #include <starling/kernels/vector_math.hpp>
@@ -18,9 +19,27 @@ constexpr auto divergence_advice = "lower optimizer.lr, or add optimizer.clip or
 
 } // namespace
 
+pipeline::settings pipeline::settings::read(config::document& file,
+                                            const config::cluster& cluster) {
+  const auto guard = defence::read(file.table("aggregation"), cluster);
+  auto make_rule = read_admission_rule(file, cluster, guard);
+  if (cluster.protocol.min_workers.value_or(guard.rows_needed()) < guard.rows_needed())
+    file.refuse("protocol.min_workers",
+                fmt::format("{} with f = {} needs {} workers; raise it, or remove it",
+                            guard.rule().name(), guard.faulty(), guard.rows_needed()));
+  return {
+      .make_rule = std::move(make_rule),
+      .guard = guard,
+      .optimizer = cluster.optimizer,
+      .workers = cluster.workers(),
+      // A server that may lie cannot be trusted with it.
+      .workers_have_momentum = cluster.worker.momentum != 0 && cluster.replication.byzantine == 0};
+}
+
 pipeline::pipeline(settings given, weights start)
     : settings_(std::move(given)),
       rule_(settings_.make_rule()),
+      guard_(settings_.guard),
       optimizer_(rule_->make_optimizer(settings_.optimizer)),
       segments_{{.size = start.parameters.size(),
                  .weight_decay = static_cast<float>(settings_.optimizer.weight_decay)}},
@@ -53,104 +72,151 @@ outcome pipeline::examine(const push& message, int live_workers) {
   const bool in_rounds = rule_->runs_in_rounds();
   if (staleness < 0)
     return outcome::future;
-  if (in_rounds && staleness == 0 && has_place_in_round(worker))
+  if (is_seated(worker) && (!in_rounds || staleness == 0))
     return outcome::duplicate;
   auto gradient = message.gradient.to(model_.parameters.where());
   // The loss overflows long before the gradient does. NaN is a loss that was not reported.
   if (std::isinf(message.loss.value) || !kernels::all_finite(gradient) ||
       !kernels::all_finite(message.buffers.reals)) {
     if (!in_rounds || staleness == 0)
-      non_finite_.insert(worker);
+      note_non_finite(worker);
     return outcome::non_finite;
   }
   const auto weight = rule_->weigh(staleness, live_workers);
   records_.at(worker).staleness.record(staleness, weight.has_value());
   if (!weight)
     return outcome::stale;
-  rows_.push_back({.worker = worker,
-                   .weight = *weight,
-                   .gradient = std::move(gradient),
-                   .buffers = message.buffers,
-                   .examples = message.examples,
-                   .loss = message.loss.value});
-  if (in_rounds)
-    placed_.insert(worker);
-  has_new_row_ = true;
-  lost_rounds_ = 0;
+  keep({.worker = worker,
+        .weight = *weight,
+        .gradient = std::move(gradient),
+        .buffers = message.buffers,
+        .examples = message.examples,
+        .loss = message.loss.value});
+  if (!guard_.is_on()) // A rule can lose a round in spite of some finite gradients.
+    lost_rounds_ = 0;
   return outcome::accepted;
 }
 
-bool pipeline::has_place_in_round(int worker) const {
-  return placed_.contains(worker) || non_finite_.contains(worker);
+void pipeline::keep(admitted_row row) {
+  const int seat = rule_->seats_each_once() ? row.worker : rows_.size();
+  rows_.add(seat, round_, std::move(row));
+  has_new_row_ = true;
+}
+
+void pipeline::note_non_finite(int worker) {
+  if (rule_->seats_each_once())
+    keep({.worker = worker}); // It takes its sender's seat, so that nobody waits for that worker.
+  else
+    non_finite_.insert(worker);
 }
 
 void pipeline::count_rejection(int worker, outcome reason) {
-  ++records_.at(worker).rejected[reason];
+  auto& record = records_.at(worker);
+  ++record.rejected[reason];
+  if (reason == outcome::malformed && guard_.is_on())
+    record.suspected.add(1);
 }
 
-std::optional<update_record> pipeline::advance(int live_workers) {
+bool pipeline::is_ready(attendance present) {
+  const int needed =
+      present.is_overdue ? guard_.rows_needed() : rule_->gradients_per_update(present.live_workers);
+  if (!rule_->seats_each_once())
+    return std::exchange(has_new_row_, false) && rows_.size() >= needed;
+  const auto pivot = guard_.rule().pivot();
+  return rows_.size() >= needed && (!pivot || is_seated(*pivot));
+}
+
+// Float addition depends on order. Going by rank, not arrival, gives the same bits in every run.
+std::vector<admitted_row> pipeline::rows_by_rank() const {
+  auto rows = rows_.all();
+  std::ranges::stable_sort(rows, {}, &admitted_row::worker);
+  return rows;
+}
+
+std::optional<aggregate> pipeline::gather(attendance present) {
   if (is_complete() || divergence_)
     return std::nullopt;
-  const auto needed = static_cast<size_t>(rule_->gradients_per_update(live_workers));
-  // In a round, a non-finite gradient takes its sender's place, so that nobody waits for it.
-  // Without rounds, one counts as lost when every live worker has sent such a gradient.
-  const bool in_rounds = rule_->runs_in_rounds();
-  const bool may_close = std::exchange(has_new_row_, false) || in_rounds;
-  const bool ready = may_close && rows_.size() + (in_rounds ? non_finite_.size() : 0) >= needed;
-  if (ready && !rows_.empty())
-    return apply_rows();
-  if (ready || (!in_rounds && std::ssize(non_finite_) >= std::max(1, live_workers)))
-    lose_round();
+  if (!is_ready(present)) {
+    // Without seats, a round is lost when every live worker has sent a non-finite gradient.
+    const bool is_lost = std::ssize(non_finite_) >= std::max(1, present.live_workers);
+    return is_lost ? std::optional(aggregate{}) : std::nullopt;
+  }
+  const auto rows = rows_by_rank();
+  auto result = guard_.combine(rows, round_);
+  if (guard_.is_on())
+    suspect(rows, result.gradient,
+            rows_.size() < rule_->gradients_per_update(present.live_workers));
+  return result;
+}
+
+void pipeline::suspect(std::span<const admitted_row> rows, const tensor& result, bool is_overdue) {
+  const auto oddness = oddness_of(rows, result);
+  for (size_t index = 0; index < rows.size(); ++index)
+    records_.at(rows[index].worker).suspected.add(oddness[index]);
+  for (int worker = 0; is_overdue && worker < settings_.workers; ++worker)
+    if (!is_seated(worker))
+      records_.at(worker).suspected.add(1);
+}
+
+std::optional<update_record> pipeline::apply(const aggregate& result) {
+  if (!result.gradient.empty())
+    return step(result);
+  // Gradients that wait without seats are still good.
+  const auto waiting = rule_->seats_each_once() ? std::vector<admitted_row>() : rows_.all();
+  begin_round(round_ + 1);
+  for (const auto& row : waiting)
+    rows_.add(rows_.size(), round_, row);
+  if (++lost_rounds_ >= lost_rounds_max)
+    divergence_ = fmt::format(
+        "training diverged at step {}: {} rounds in a row had {} non-finite gradients or losses; "
+        "{}",
+        version_, lost_rounds_max,
+        guard_.is_on() ? fmt::format("over {} (aggregation.byzantine)", guard_.faulty()) : "only",
+        divergence_advice);
   return std::nullopt;
 }
 
-void pipeline::lose_round() {
-  ++round_;
-  non_finite_.clear();
-  if (++lost_rounds_ >= lost_rounds_max)
-    divergence_ = fmt::format(
-        "training diverged at step {}: {} rounds in a row had only "
-        "non-finite gradients or losses; {}",
-        version_, lost_rounds_max, divergence_advice);
-}
-
-std::optional<update_record> pipeline::apply_rows() {
-  // Float addition depends on order. Going by rank, not arrival, gives the same bits in every run.
-  auto rows = std::exchange(rows_, {});
-  std::ranges::stable_sort(rows, {}, &admitted_row::worker);
-  auto mean = mean_of(rows);
+std::optional<update_record> pipeline::step(const aggregate& result) {
   const auto& clip = settings_.optimizer.clip;
-  update_record done{.lr = learning_rate(settings_.optimizer, version_, settings_.steps)};
-  auto next =
-      optimizer_->step({.theta = model_.parameters,
-                        .gradient = mean.gradient,
-                        .segments = segments_,
-                        .lr = done.lr,
-                        .gradient_factor = clip ? kernels::clip_factor(mean.gradient, *clip) : 1.0F,
-                        .scale = static_cast<float>(mean.scale)});
-  auto buffers = updated(model_.buffers, mean.buffers);
+  const double lr = learning_rate(settings_.optimizer, version_, settings_.steps);
+  auto next = optimizer_->step(
+      {.theta = model_.parameters,
+       .gradient = result.gradient,
+       .segments = segments_,
+       .lr = lr,
+       .gradient_factor = clip ? kernels::clip_factor(result.gradient, *clip) : 1.0F,
+       .scale = static_cast<float>(result.scale)});
+  auto buffers = updated(model_.buffers, result.buffers);
   if (!next || !kernels::all_finite(buffers.reals)) {
-    divergence_ = fmt::format(
-        "training diverged at step {}: the update made the model "
-        "non-finite; {}",
-        version_ + 1, divergence_advice);
+    divergence_ =
+        fmt::format("training diverged at step {}: the update made the model non-finite; {}",
+                    version_ + 1, divergence_advice);
     return std::nullopt;
   }
   model_ = {.parameters = std::move(*next), .buffers = std::move(buffers)};
-  for (const auto& row : rows) {
+  for (const auto& row : rows_.all()) {
     auto& record = records_.at(row.worker);
-    ++record.applied;
-    if (settings_.workers_have_momentum)
+    record.applied += row.gradient.empty() ? 0 : 1;
+    if (settings_.workers_have_momentum && !row.gradient.empty())
       record.momentum = row.gradient;
-    examples_ += row.examples;
-    done.loss += row.loss / static_cast<double>(rows.size());
   }
-  ++round_;
-  placed_.clear();
+  begin_round(round_ + 1);
+  examples_ += result.examples;
+  lost_rounds_ = 0;
+  return update_record{.step = ++version_, .examples = examples_, .loss = result.loss, .lr = lr};
+}
+
+void pipeline::begin_round(int64_t round) {
+  rows_.close(round - 1);
+  round_ = round;
   non_finite_.clear();
-  done.step = ++version_;
-  done.examples = examples_;
-  return done;
+}
+
+void pipeline::adopt(weights agreed, int64_t version, int64_t examples) {
+  model_ = std::move(agreed);
+  version_ = version;
+  examples_ = examples;
+  begin_round(version + 1);
 }
 
 int64_t pipeline::seq_due(int worker) const {

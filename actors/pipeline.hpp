@@ -5,10 +5,26 @@
 
 #include <starling/actors/admission/rule.hpp>
 #include <starling/actors/admission/statistics.hpp>
-#include <starling/actors/aggregation.hpp>
+#include <starling/actors/aggregation/defence.hpp>
+#include <starling/actors/first_q.hpp>
 #include <starling/actors/messages.hpp>
 
 namespace starling {
+
+/// The mean oddness of what a worker has sent, from 0 to 1.
+struct suspicion {
+  double sum = 0;
+  int64_t count = 0;
+
+  void add(double oddness) {
+    sum += oddness;
+    ++count;
+  }
+
+  std::optional<double> score() const {
+    return count > 0 ? std::optional(sum / static_cast<double>(count)) : std::nullopt;
+  }
+};
 
 /// What a server has seen of one worker.
 struct worker_record {
@@ -17,6 +33,7 @@ struct worker_record {
   int64_t applied = 0; ///< Gradients that went into an update.
   std::map<outcome, int64_t> rejected;
   staleness_statistics staleness;
+  suspicion suspected; ///< Only under a defence.
   /// The last push that was applied, if pushes are the worker's momentum. That is all the state
   /// that a worker has, so a checkpoint needs no part from it, and a replacement can carry on.
   tensor momentum;
@@ -26,10 +43,16 @@ struct worker_record {
 /// One update of the model.
 struct update_record {
   int server = 0;
-  int64_t step = 0;     ///< The version that it made.
-  int64_t examples = 0; ///< In all updates so far.
-  double loss = 0;      ///< The mean that its workers reported.
-  double lr = 0;
+  int64_t step = 0;         ///< The version that it made.
+  int64_t examples = 0;     ///< In all updates so far.
+  double loss = 0;          ///< What its workers reported.
+  std::optional<double> lr; ///< None, and no loss, if the model was only taken from other servers.
+};
+
+/// Who an update may wait for.
+struct attendance {
+  int live_workers = 0;
+  bool is_overdue = false; ///< The rule's deadline has passed.
 };
 
 /// A server's model and all that changes it: validate, admit, aggregate, optimize. It has no clock
@@ -37,15 +60,19 @@ struct update_record {
 /// they were.
 class pipeline {
 public:
-  /// So many rounds in a row without one finite gradient mean that the run has diverged.
+  /// So many rounds in a row that are lost to non-finite gradients mean that the run has diverged.
   static constexpr int lost_rounds_max = 10;
 
   struct settings {
     rule_factory make_rule;
+    defence guard;
     config::optimizer_table optimizer;
     int workers = 1;
     int64_t steps = 1;
     bool workers_have_momentum = false;
+
+    /// All but `steps`, which may depend on the data.
+    static settings read(config::document& file, const config::cluster& cluster);
   };
 
   /// The parameters, and with them all state and arithmetic, stay on the device where they start.
@@ -57,9 +84,23 @@ public:
   /// Counts a push that was refused before it got here.
   void count_rejection(int worker, outcome reason);
 
-  /// Applies the kept gradients, if they are enough for so many workers. Without rounds nobody is
-  /// kept waiting, so only a newly accepted push can bring that about.
-  std::optional<update_record> advance(int live_workers);
+  /// Whether the next update has all that it will take from this worker.
+  bool is_seated(int worker) const { return rule_->seats_each_once() && rows_.round_of(worker); }
+
+  /// The aggregate of the kept gradients, if they are enough. Unless workers have seats nobody is
+  /// kept waiting, so only a new push can bring that about. `apply` must come before the next push.
+  std::optional<aggregate> gather(attendance present);
+
+  /// Ends the round: with a step, unless the aggregate is empty or the step overflows.
+  std::optional<update_record> apply(const aggregate& result);
+
+  std::optional<update_record> advance(int live_workers, bool is_overdue = false) {
+    const auto result = gather({.live_workers = live_workers, .is_overdue = is_overdue});
+    return result ? apply(*result) : std::nullopt;
+  }
+
+  /// Takes the model that other servers agree on, as of this version or a later one.
+  void adopt(weights agreed, int64_t version, int64_t examples);
 
   /// The `seq` that this worker's next push must have, unless it has pushed that one already.
   int64_t seq_due(int worker) const;
@@ -68,7 +109,7 @@ public:
   void write_off(int worker);
 
   saved_state save() const;
-  /// Replaces all state. Throws `std::runtime_error` if the state is not of this model.
+  /// Replaces all state. Throws `std::runtime_error` if the new one is not of this model.
   void restore(const saved_state& in);
 
   /// Why training cannot go on, if so. The model is then the last finite one.
@@ -76,19 +117,27 @@ public:
 
   const weights& model() const { return model_; }
   int64_t version() const { return version_; }
+  int64_t round() const { return round_; }
   int64_t examples() const { return examples_; }
+  int64_t steps() const { return settings_.steps; }
   bool is_complete() const { return version_ >= settings_.steps; }
   const admission_rule& rule() const { return *rule_; }
+  const defence& guard() const { return guard_; }
   const std::vector<worker_record>& records() const { return records_; }
 
 private:
   outcome examine(const push& message, int live_workers);
-  bool has_place_in_round(int worker) const;
-  void lose_round();
-  std::optional<update_record> apply_rows();
+  void keep(admitted_row row);
+  void note_non_finite(int worker);
+  bool is_ready(attendance present);
+  std::vector<admitted_row> rows_by_rank() const;
+  void suspect(std::span<const admitted_row> rows, const tensor& result, bool is_overdue);
+  std::optional<update_record> step(const aggregate& result);
+  void begin_round(int64_t round);
 
   settings settings_;
   std::unique_ptr<admission_rule> rule_;
+  defence guard_;
   std::unique_ptr<optimizer> optimizer_;
   std::vector<kernels::segment> segments_;
   weights model_;
@@ -96,9 +145,8 @@ private:
   int64_t round_ = 1; ///< Runs ahead of the version when rounds are lost, so the batch changes.
   int64_t examples_ = 0;
   std::vector<worker_record> records_;
-  std::vector<admitted_row> rows_;
-  std::set<int> placed_;     ///< Workers with a row, under a rule that runs in rounds.
-  std::set<int> non_finite_; ///< Workers whose gradient for this round was not finite.
+  first_q<admitted_row> rows_;
+  std::set<int> non_finite_; ///< Without seats: workers whose gradient this round was not finite.
   bool has_new_row_ = false;
   int lost_rounds_ = 0;
   std::optional<std::string> divergence_;

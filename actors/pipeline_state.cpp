@@ -36,6 +36,8 @@ void save_record(saved_state& out, const std::string& prefix, const worker_recor
   out.put(prefix + "counts", counts);
   out.put(prefix + "staleness", record.staleness.save());
   out.share(prefix + "momentum", record.momentum);
+  if (const auto& [sum, count] = record.suspected; count > 0)
+    out.put(prefix + "suspicion", {std::bit_cast<int64_t>(sum), count});
 }
 
 worker_record load_record(const saved_state& in, const std::string& prefix, const tensor& like) {
@@ -50,6 +52,8 @@ worker_record load_record(const saved_state& in, const std::string& prefix, cons
     if (const int64_t count = counts[index++]; count > 0)
       record.rejected[reason] = count;
   record.staleness.restore(in.numbers(prefix + "staleness", 3));
+  if (const auto pair = in.numbers(prefix + "suspicion", 2); !pair.empty())
+    record.suspected = {.sum = std::bit_cast<double>(pair[0]), .count = pair[1]};
   return record;
 }
 
@@ -62,19 +66,25 @@ saved_state pipeline::save() const {
   out.put("round", {round_});
   out.put("examples", {examples_});
   out.put("lost_rounds", {lost_rounds_});
-  out.put("non_finite_workers", {non_finite_.begin(), non_finite_.end()});
   optimizer_->save(out);
   rule_->save(out);
+  guard_.save(out);
   for (size_t rank = 0; rank < records_.size(); ++rank)
     save_record(out, fmt::format("worker.{}.", rank), records_[rank]);
   std::vector<int64_t> fields;
-  for (const auto& row : rows_) {
+  std::vector<int64_t> non_finite(non_finite_.begin(), non_finite_.end());
+  for (const auto& row : rows_.all()) {
+    if (row.gradient.empty()) {
+      non_finite.push_back(row.worker);
+      continue;
+    }
     save_weights(out, fmt::format("row.{}.", fields.size() / row_fields), row.gradient,
                  row.buffers);
     fields.insert(fields.end(), {row.worker, row.examples, std::bit_cast<int64_t>(row.weight),
                                  std::bit_cast<int64_t>(row.loss)});
   }
   out.put("rows", fields);
+  out.put("non_finite_workers", non_finite);
   return out;
 }
 
@@ -86,27 +96,27 @@ void pipeline::restore(const saved_state& in) {
   lost_rounds_ = static_cast<int>(in.number("lost_rounds"));
   optimizer_->restore(in, model_.parameters);
   rule_->restore(in);
+  guard_.restore(in, model_.parameters);
   for (size_t rank = 0; rank < records_.size(); ++rank)
     records_[rank] = load_record(in, fmt::format("worker.{}.", rank), model_.parameters);
   // The run may go on with fewer workers than it had.
   const auto is_here = [&](int64_t rank) { return rank >= 0 && rank < settings_.workers; };
   for (const int64_t rank : in.numbers("non_finite_workers"))
     if (is_here(rank))
-      non_finite_.insert(static_cast<int>(rank));
+      note_non_finite(static_cast<int>(rank));
   const auto fields = in.numbers("rows", row_fields);
   for (size_t first = 0; first < fields.size(); first += row_fields) {
     if (!is_here(fields[first]))
       continue;
     auto values = load_weights(in, fmt::format("row.{}.", first / row_fields), model_);
-    rows_.push_back({.worker = static_cast<int>(fields[first]),
-                     .weight = std::bit_cast<double>(fields[first + 2]),
-                     .gradient = std::move(values.parameters),
-                     .buffers = std::move(values.buffers),
-                     .examples = fields[first + 1],
-                     .loss = std::bit_cast<double>(fields[first + 3])});
-    if (rule_->runs_in_rounds())
-      placed_.insert(rows_.back().worker);
+    keep({.worker = static_cast<int>(fields[first]),
+          .weight = std::bit_cast<double>(fields[first + 2]),
+          .gradient = std::move(values.parameters),
+          .buffers = std::move(values.buffers),
+          .examples = fields[first + 1],
+          .loss = std::bit_cast<double>(fields[first + 3])});
   }
+  has_new_row_ = false;
 }
 
 } // namespace starling

@@ -70,7 +70,8 @@ void register_message_types(caf::actor_system_config& config) {
       .add_message_type<heartbeat>("starling::heartbeat")
       .add_message_type<stop>("starling::stop")
       .add_message_type<leave>("starling::leave")
-      .add_message_type<replica>("starling::replica");
+      .add_message_type<replica>("starling::replica")
+      .add_message_type<share>("starling::share");
 }
 
 void encode(packet message, std::vector<char>& bytes) {

@@ -74,6 +74,12 @@ Inspector::result_type inspect(Inspector& f, replica& x) {
   return f(caf::meta::type_name("replica"), x.head, x.seq, x.state.tensors());
 }
 
+template <class Inspector>
+Inspector::result_type inspect(Inspector& f, share& x) {
+  return f(caf::meta::type_name("share"), x.head, x.what, x.step, x.examples, x.values.parameters,
+           x.values.buffers);
+}
+
 /// Lets CAF serialise the messages inside a `caf::message`. Starling's own wire does not need it.
 void register_message_types(caf::actor_system_config& config);
 

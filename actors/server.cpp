@@ -5,7 +5,6 @@
 #include <fmt/format.h>
 
 #include <starling/actors/dispatcher.hpp>
-#include <starling/actors/replication/replication.hpp>
 #include <starling/config/text.hpp>
 
 namespace starling {
@@ -13,6 +12,9 @@ namespace {
 
 /// After Ctrl-C, the user is waiting: a frozen worker gets this long to acknowledge the stop.
 constexpr duration hurried_farewell = std::chrono::seconds(1);
+
+/// About one actor, so that a liar who keeps coming and going cannot fill the disk.
+constexpr int events_in_tick_max = 4;
 
 /// Keeps track of who is there and of the run's phase. The dispatcher does the training.
 class server : public server_actor::base {
@@ -34,6 +36,8 @@ protected:
         [this](const verdict& message) { handle(message); },
         [this](const stop& message) { handle(message); },
         [this](const replica& message) { handle(message); },
+        [this](const share& message) { handle(message); },
+        [this](deadline_alarm) { guarded([&] { is_alarm_set_ = false; }); },
         [this](tick beat) { guarded([&] { on_tick(beat); }); },
         [this](const halt& order) { guarded([&] { on_halt(order); }); },
         [this](const worker_gone& notice) { guarded([&] { on_gone(notice); }); },
@@ -69,7 +73,7 @@ private:
       const auto from = message.head.from;
       if (core_.servers.expects(from))
         hear_server(message);
-      else if (core_.workers.expects(from) && hear_worker(message.head))
+      else if (core_.workers.expects(from) && hear_worker(message))
         on(message, from.rank);
     });
   }
@@ -80,13 +84,18 @@ private:
 
   /// A backup sees the same comings and goings as the primary, and leaves them to it.
   void announce(member subject, std::string kind, std::string text, bool is_trouble = false) {
-    if (reign_)
+    if (reign_ && (subject == core_.out.self() || ++events_in_tick_[subject] <= events_in_tick_max))
       core_.announce(subject, std::move(kind), std::move(text), is_trouble);
   }
 
   /// Any message shows that its sender is alive. Returns whether to act on it too.
-  bool hear_worker(const envelope& head) {
-    const auto news = core_.workers.hear(head);
+  template <class Message>
+  bool hear_worker(const Message& message) {
+    const auto& head = message.head;
+    std::optional<uint64_t> size;
+    if (core_.training.guard().is_on())
+      size = std::is_same_v<Message, heartbeat> ? 0 : encoded_size(message);
+    const auto news = core_.workers.hear(head, size);
     if (news == roster::news::joined) {
       announce(head.from, "joined", "joined");
       work_.start_over(head.from.rank);
@@ -106,10 +115,16 @@ private:
       others_->meet(from.rank);
       core_.out.send(from, heartbeat{.version = core_.training.version()});
     }
-    if (const auto* farewell = std::get_if<leave>(&message))
+    if (const auto* farewell = std::get_if<leave>(&message)) {
       see_off(*farewell);
-    else if (phase_ != phase::stopping)
+    } else if (const auto* question = std::get_if<pull>(&message)) {
+      others_->answer(*question);
+    } else if (phase_ != phase::stopping) {
       others_->hear(message);
+    } else if (std::holds_alternative<stop>(message)) {
+      core_.servers.dismiss(from.rank, presence::finished);
+      core_.out.send(from, leave{});
+    }
   }
 
   /// What only servers tell each other.
@@ -132,6 +147,8 @@ private:
     const auto state = has_failed ? presence::lost : presence::left;
     drop(who, state, (has_failed ? "is lost: " : "left: ") + config::printable(message.reason));
     roster_of(who).dismiss(who.rank, state);
+    if (!reign_ && who.kind == role::server && message.status == run_status::failed)
+      core_.announce(who, "left", "left: " + config::printable(message.reason), true);
   }
 
   void on_gone(const worker_gone& notice) {
@@ -139,7 +156,7 @@ private:
     core_.workers.rule_out(who.rank);
     if (core_.workers.is_live(who.rank))
       drop(who, presence::lost, "is lost: " + notice.reason);
-    if (reign_ && core_.workers.possible() < core_.workers.needed(has_started_))
+    if (reign_ && core_.workers.possible() < core_.workers.needed(has_started_ || has_liars()))
       fail(fmt::format("too few workers are left to go on without {}: {}", to_string(who),
                        notice.reason));
   }
@@ -161,6 +178,7 @@ private:
              "is lost: silent for " + config::to_string(pace.timeout));
     ++core_.age;
     ++ticks_in_phase_;
+    events_in_tick_.clear();
     if (phase_ == phase::stopping) {
       core_.tell_live(core_.workers, final_word());
       core_.tell_live(core_.servers, final_word());
@@ -174,16 +192,43 @@ private:
     if (phase_ == phase::gathering && ticks_in_phase_ == std::chrono::seconds(5) / pace.tick + 1)
       announce(core_.out.self(), "waiting", "is waiting for " + awaited());
     review(); // A wait that has just come to a good end is not to fail.
+    limit_waits();
+  }
+
+  void limit_waits() {
+    const auto& pace = core_.beat;
     if ((phase_ == phase::gathering || phase_ == phase::paused) &&
         pace.outlasts(ticks_in_phase_, pace.join_timeout))
       fail(fmt::format(
           "waited {} for {}; start the missing nodes sooner, or raise network.join_timeout",
           config::to_string(pace.join_timeout), awaited()));
+    // An honest worker may be busy for as long as it likes. A liar could only pretend to be.
+    if ((has_liars() || others_->has_rivals()) && has_started_ && reign_ &&
+        !core_.training.is_complete() &&
+        pace.outlasts(++ticks_in_round_, pace.timeout + pace.join_timeout))
+      fail(fmt::format(
+          "step {} has waited {} for {}; if they are only slow, raise network.join_timeout",
+          core_.training.version() + 1, config::to_string(pace.timeout + pace.join_timeout),
+          unanswered()));
   }
+
+  bool has_liars() const { return core_.training.guard().is_on(); }
 
   std::string awaited() const {
     const bool lacks_workers = core_.workers.live() < core_.workers.needed(is_under_way());
     return (lacks_workers ? core_.workers : core_.servers).missing();
+  }
+
+  std::string unanswered() const {
+    if (!others_->has_enough_servers())
+      return core_.servers.missing();
+    std::vector<std::string> names;
+    for (const auto other : others_->awaited())
+      names.push_back(to_string(other));
+    for (int rank = 0; !others_->is_busy() && rank < core_.workers.size(); ++rank)
+      if (!core_.training.is_seated(rank))
+        names.push_back(to_string(member::worker(rank)));
+    return config::listed(names, "and");
   }
 
   void tell_other_servers(const packet& message) {
@@ -199,9 +244,14 @@ private:
     ticks_in_phase_ = 0;
   }
 
-  /// A resumed run gives all its workers a timeout to come back, but may have lost some before.
+  /// Whether the run can do without some workers. A resumed one gives all a timeout to come back,
+  /// but may have lost some before. And liars must not be able to prevent the start by staying
+  /// away.
   bool is_under_way() const {
-    return has_started_ || (core_.training.version() > 0 && core_.has_listened());
+    const auto& workers = core_.workers;
+    return has_started_ || (core_.training.version() > 0 && core_.has_listened()) ||
+           (core_.beat.outlasts(core_.age, core_.beat.join_timeout) &&
+            workers.live() >= workers.size() - core_.training.guard().faulty());
   }
 
   /// Moves on to whichever phase the last message has made due.
@@ -210,8 +260,8 @@ private:
       review_succession();
     const auto& workers = core_.workers;
     const int needed = workers.needed(is_under_way());
-    const bool enough =
-        workers.live() >= needed || (is_under_way() && core_.training.is_complete());
+    const bool enough = (workers.live() >= needed && others_->has_enough_servers()) ||
+                        (is_under_way() && core_.training.is_complete());
     if (phase_ == phase::training && !enough) {
       enter(phase::paused);
       announce(core_.out.self(), "paused",
@@ -224,6 +274,7 @@ private:
       const auto* kind = std::exchange(has_started_, true) ? "resumed" : "started";
       announce(core_.out.self(), kind, fmt::format("{} with {} workers", kind, workers.live()));
       enter(phase::training);
+      timed_round_ = 0;
       work_.begin();
     }
     if (phase_ == phase::training)
@@ -247,12 +298,26 @@ private:
   }
 
   void review_training() {
+    if (timed_round_ == core_.training.round() && deadline_ && clock().now() >= *deadline_)
+      work_.pass_deadline();
     work_.advance(); // One worker fewer can complete a round.
-    others_->review();
+    time_round();
     if (const auto& reason = core_.training.divergence())
       fail(*reason);
     else if (core_.training.is_complete() && others_->is_settled())
       stop_run({});
+  }
+
+  void time_round() {
+    const auto& training = core_.training;
+    if (std::exchange(timed_round_, training.round()) != training.round())
+      if (const auto limit = training.rule().deadline())
+        deadline_ = clock().now() + *limit;
+    if (std::exchange(counted_round_, training.round()) != training.round())
+      ticks_in_round_ = 0;
+    // One alarm at a time: rounds may be a thousand times shorter than their deadline.
+    if (deadline_ > clock().now() && !std::exchange(is_alarm_set_, true))
+      delayed_anon_send(server_actor(this), *deadline_ - clock().now(), deadline_alarm{});
   }
 
   // -- Training -----------------------------------------------------------------------------------
@@ -318,28 +383,38 @@ private:
     const auto& training = core_.training;
     if (is_sound_ && !training.divergence() && training.version() > 0)
       core_.checkpoint();
-    const bool is_last = core_.servers.live() == 1 && end_.status == run_status::failed;
+    const bool has_missed_the_end =
+        end_.status == run_status::finished && (!reign_ || !training.is_complete());
     enter(phase::ended);
-    core_.host->server_ended({.end = end_,
-                              .server = core_.rank(),
-                              .is_spare = !reign_ && !is_last,
-                              .final_model = training.model(),
-                              .steps = training.version(),
-                              .examples = training.examples(),
-                              .bytes_up = core_.workers.bytes_sent(),
-                              .bytes_down = core_.bytes_down(),
-                              .staleness_bound = training.rule().bound(),
-                              .records = training.records(),
-                              .states = core_.workers.final_states(),
-                              .server_states = core_.servers.final_states()});
+    core_.host->server_ended(
+        {.end = end_,
+         .server = core_.rank(),
+         .is_spare = (!reign_ && others_->is_overruled()) || has_missed_the_end,
+         .is_backup = !reign_,
+         .final_model = training.model(),
+         .steps = training.version(),
+         .examples = training.examples(),
+         .bytes_up = core_.workers.bytes_sent(),
+         .bytes_down = core_.bytes_down(),
+         .staleness_bound = training.rule().bound(),
+         .records = training.records(),
+         .states = core_.workers.final_states(),
+         .server_states = core_.servers.final_states(),
+         .drifts = others_->drifts()});
   }
 
   server_core core_;
   std::unique_ptr<replication> others_;
-  dispatcher work_{core_};
+  dispatcher work_{core_, *others_};
   std::optional<int64_t> reign_;
   phase phase_;
   int64_t ticks_in_phase_ = 0;
+  std::map<member, int> events_in_tick_;
+  int64_t timed_round_ = 0;
+  std::optional<caf::actor_clock::time_point> deadline_; ///< Of that round.
+  bool is_alarm_set_ = false;
+  int64_t counted_round_ = 0;
+  int64_t ticks_in_round_ = 0; ///< Pauses included, which a liar can bring about.
   bool has_started_ = false;
   bool is_sound_ = true; ///< False after an exception, which may have left an update half done.
   ending end_;

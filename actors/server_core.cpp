@@ -6,7 +6,7 @@ server_core::server_core(server_setup setup)
     : out(std::move(setup.out)),
       host(std::move(setup.host)),
       beat(setup.beat),
-      workers(setup.training.workers, setup.min_workers, beat),
+      workers(setup.training.workers, setup.min_workers, beat, setup.training.guard.rows_needed()),
       servers(roster::of_servers(setup.servers, out.self(), beat)),
       training(std::move(setup.training), std::move(setup.start)) {
   if (setup.resume_from)

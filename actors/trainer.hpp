@@ -12,6 +12,7 @@ struct assignment {
   int64_t batch = 0; ///< The position in this worker's data, from 0.
   weights values;
   uint64_t id = 0;
+  bool flips_labels = false; ///< For the attack of that name.
 };
 
 /// …and a contribution in.

@@ -13,6 +13,8 @@ struct worker_setup {
   config::worker_table filter;
   pace beat;
   int servers = 1;
+  int lying_servers = 0;
+  device where; ///< For the median of their models.
 };
 
 /// Spawns a worker, which does nothing until its first `tick`. It passes the server's models to its

@@ -66,7 +66,11 @@ data_table read_data(const section& keys) {
                                               {"idx", idx, {"path"}},
                                               {"regression", regression, {"rows", "features"}}});
   data.batch = keys.get("batch", whole{.min = 1}, data.batch);
-  keys.get("split", one_of{{"iid"}}, "iid");
+  if (keys.choose<bool>("split", {{"iid", false}, {"dirichlet", true, {"alpha"}}})) {
+    data.dirichlet_alpha = keys.get("alpha", real{.min = 1e-3, .max = 1e6}, 0.5);
+    if (data.kind == regression)
+      keys.refuse("split", R"(needs classes, which regression has none of; use "iid")");
+  }
   if (data.kind == idx) {
     data.path = keys.find_path("path").value_or("");
     if (!data.path.empty())
@@ -158,13 +162,31 @@ protocol_table read_protocol(const section& keys, int workers) {
           .min_workers = keys.find("min_workers", whole{.min = 1, .max = workers})};
 }
 
+void read_lying_servers(const section& keys, const cluster& shape, replication_table& replication) {
+  replication.byzantine =
+      static_cast<int>(keys.get("byzantine", whole{.min = 1, .max = servers_max}, 1));
+  replication.exchanges_gradients =
+      keys.choose<bool>("exchange", {{"models", false}, {"gradients", true}});
+  replication.gather_every = keys.get("gather_every", whole{.min = 1}, 1);
+  if (const int needed = 3 * replication.byzantine + 2; shape.servers() < needed)
+    keys.refuse(keys.has("byzantine") ? "byzantine" : "kind",
+                fmt::format("with {} lying, it takes {} servers, but there are {}; add servers",
+                            replication.byzantine, needed, shape.servers()));
+  if (shape.protocol.kind != protocol_kind::sync)
+    keys.refuse("kind", R"(servers that may lie must work in rounds; add protocol.kind = "sync")");
+}
+
 replication_table read_replication(const section& table, const cluster& shape) {
   using enum replication_kind;
   // A copy of a server's state names each worker's tensors, and those names must fit in a frame.
   constexpr int failover_workers_max = 10'000;
   const auto keys = table.only_with(shape.servers() > 1, "a cluster with more than one server");
-  const replication_table replication{
-      .kind = keys.choose<replication_kind>("kind", {{"failover", failover}})};
+  replication_table replication{
+      .kind = keys.choose<replication_kind>(
+          "kind", {{"failover", failover},
+                   {"byzantine", byzantine, {"byzantine", "exchange", "gather_every"}}})};
+  if (replication.kind == byzantine)
+    read_lying_servers(keys, shape, replication);
   if (replication.kind == failover && shape.workers() > failover_workers_max)
     keys.refuse("kind", fmt::format("takes at most {} workers; use fewer, or one server",
                                     failover_workers_max));

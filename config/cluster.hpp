@@ -41,6 +41,7 @@ enum class data_kind : uint8_t { fashion_mnist, idx, regression };
 struct data_table {
   data_kind kind = data_kind::fashion_mnist;
   int64_t batch = 64;
+  std::optional<double> dirichlet_alpha; ///< Without it, the split is iid.
   std::filesystem::path path;
   int64_t rows = 80;
   int64_t features = 200;
@@ -82,10 +83,13 @@ struct protocol_table {
   std::optional<int64_t> min_workers;
 };
 
-enum class replication_kind : uint8_t { none, failover };
+enum class replication_kind : uint8_t { none, failover, byzantine };
 
 struct replication_table {
   replication_kind kind = replication_kind::none; ///< Only one server has none.
+  int byzantine = 0;                              ///< How many servers may lie.
+  bool exchanges_gradients = false;
+  int64_t gather_every = 1;
 };
 
 struct network_table {

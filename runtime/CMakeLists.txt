@@ -1,14 +1,14 @@
 starling_layer(runtime
   checkpoints/checkpoint_file.cpp checkpoints/checkpoint_store.cpp
   checkpoints/server_checkpoints.cpp
-  data/dataset.cpp data/idx.cpp data/shards.cpp
+  data/dataset.cpp data/dirichlet.cpp data/idx.cpp data/shards.cpp
   models/devices.cpp models/learner.cpp models/module_binding.cpp models/module_learner.cpp
   models/networks.cpp
   wire/dialer.cpp wire/endpoint.cpp wire/frame_reader.cpp wire/hello.cpp wire/outbox.cpp
   wire/sockets.cpp
   output/atomic_file.cpp output/file_lock.cpp output/recorder.cpp output/run_folder.cpp
-  output/safetensors.cpp output/summary.cpp
-  simulation/network.cpp simulation/simulation.cpp
+  output/safetensors.cpp output/shared_results.cpp output/summary.cpp
+  simulation/adversary.cpp simulation/network.cpp simulation/simulation.cpp
   actor_system.cpp local_actors.cpp monitor.cpp node.cpp plan.cpp trainer_thread.cpp)
 target_compile_definitions(starling_runtime PUBLIC STARLING_VERSION="${PROJECT_VERSION}")
 target_link_libraries(starling_runtime

@@ -24,8 +24,9 @@ local_actors::~local_actors() {
 
 void local_actors::add_server(int rank, device where) {
   servers_.push_back(caf::actor_cast<server_actor>(
-      add(member::server(rank),
-          [&system = system_, &run = plan_, around = around_, rank, where](outlet out) {
+      add(member::server(rank), nullptr,
+          [&system = system_, &run = plan_, around = around_, rank, where](
+              outlet out, const std::shared_ptr<trainer>& /*none*/) {
             auto start = make_learner(run.task)->initial_weights();
             start.parameters = start.parameters.to(where);
             return caf::actor_cast<caf::actor>(
@@ -41,35 +42,42 @@ void local_actors::add_server(int rank, device where) {
           })));
 }
 
-worker_actor local_actors::add_worker(int rank, const std::shared_ptr<trainer>& computer) {
+worker_actor local_actors::add_worker(int rank, device where,
+                                      const std::shared_ptr<trainer>& computer) {
   return workers_.emplace_back(caf::actor_cast<worker_actor>(
-      add(member::worker(rank),
-          [&system = system_, &run = plan_, host = around_.host, computer](outlet out) {
+      add(member::worker(rank), computer,
+          [&system = system_, &run = plan_, host = around_.host, where](
+              outlet out, std::shared_ptr<trainer> way) {
             return caf::actor_cast<caf::actor>(
                 spawn_worker(system, {.out = std::move(out),
                                       .host = host,
-                                      .computer = computer,
+                                      .computer = std::move(way),
                                       .sizes = sizes_of(run.tensors),
                                       .filter = run.cluster.worker,
                                       .beat = pace::of(run.cluster.network),
-                                      .servers = run.cluster.servers()}));
+                                      .servers = run.cluster.servers(),
+                                      .lying_servers = run.cluster.replication.byzantine,
+                                      .where = where}));
           })));
 }
 
-caf::actor local_actors::add(member who, std::function<caf::actor(outlet)> spawn) {
+caf::actor local_actors::add(member who, std::shared_ptr<trainer> computer, spawner spawn) {
   gate_setup gate{.self = who,
-                  .seed = plan_.task.seed,
+                  .known = plan_.surface(),
+                  .helper = around_.helper,
+                  .computer = std::move(computer),
                   .out = around_.out,
                   .host = around_.host,
-                  .beat = pace::of(plan_.cluster.network)};
-  gate.spawn_inner = [who, spawn = std::move(spawn),
-                      next = around_.next_incarnation](std::shared_ptr<link> out) {
-    return spawn(outlet(who, next(), std::move(out)));
+                  .beat = pace::of(plan_.cluster.network),
+                  .lying_servers = plan_.cluster.replication.byzantine};
+  gate.spawn_inner = [who, spawn = std::move(spawn), next = around_.next_incarnation](
+                         std::shared_ptr<link> out, std::shared_ptr<trainer> way) {
+    return spawn(outlet(who, next(), std::move(out)), std::move(way));
   };
   std::ranges::copy_if(faults_, std::back_inserter(gate.faults),
                        [&](const auto& next) { return next->targets.contains(who); });
-  auto actor =
-      gate.faults.empty() ? gate.spawn_inner(around_.out) : spawn_gate(system_, std::move(gate));
+  auto actor = gate.faults.empty() ? gate.spawn_inner(around_.out, gate.computer)
+                                   : spawn_gate(system_, std::move(gate));
   addresses_->add(who, actor.address());
   return actor;
 }

@@ -15,6 +15,7 @@ struct surroundings {
   /// A number that is never 0 and never comes twice.
   std::function<uint64_t()> next_incarnation;
   checkpoint_source last_checkpoint;
+  std::shared_ptr<accomplice> helper; ///< Of attackers, in a simulation.
 };
 
 /// The servers and workers of this process, each behind a gate if the plan has faults for it. They
@@ -29,7 +30,7 @@ public:
   ~local_actors();
 
   void add_server(int rank, device where);
-  worker_actor add_worker(int rank, const std::shared_ptr<trainer>& computer);
+  worker_actor add_worker(int rank, device where, const std::shared_ptr<trainer>& computer);
 
   /// Gives each its first tick.
   void start() const;
@@ -41,7 +42,9 @@ public:
   void report_gone(const worker_gone& notice) const;
 
 private:
-  caf::actor add(member who, std::function<caf::actor(outlet)> spawn);
+  using spawner = std::function<caf::actor(outlet, std::shared_ptr<trainer>)>;
+
+  caf::actor add(member who, std::shared_ptr<trainer> computer, spawner spawn);
 
   caf::actor_system& system_;
   const plan& plan_;

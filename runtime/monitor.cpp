@@ -1,4 +1,5 @@
 #include <bit>
+#include <utility>
 
 #include <starling/runtime/monitor.hpp>
 
@@ -28,6 +29,9 @@ void monitor::happened(event news) {
   const std::scoped_lock lock(mutex_);
   if (news.kind == "started" && !origin_)
     origin_ = settings_.clock() - latest_.time;
+  if (settings_.servers_echo && !news.planned &&
+      std::exchange(last_news_[news.subject], news.kind) == news.kind)
+    return;
   // Only where the server is does the monitor know the step and the time.
   const auto when = origin_ ? now() : news.planned.value_or(now());
   add(timed_event{.news = std::move(news), .when = when});
@@ -42,14 +46,22 @@ void monitor::judged(const push_record& record) {
 
 bool monitor::stepped(const update_record& update, const weights& snapshot) {
   const std::scoped_lock lock(mutex_);
-  loss_sum_ += update.loss;
-  ++losses_;
+  if (settings_.servers_echo && update.step <= latest_.step)
+    return is_checkpoint_due(update.server, update.step);
+  // A server that has caught up with others has skipped steps, and knows no loss or rate for them.
+  const int64_t every = settings_.eval_every;
+  const bool is_measured =
+      update.step / every > (update.lr ? update.step - 1 : latest_.step) / every;
+  if (update.lr) {
+    loss_sum_ += update.loss;
+    ++losses_;
+  }
   latest_ = {.step = update.step,
              .time = now().time,
              .examples = update.examples,
              .lr = update.lr,
              .train_loss = loss_sum_ / static_cast<double>(losses_)};
-  if (update.step % settings_.eval_every == 0 && update.step != settings_.steps) {
+  if (is_measured && update.step != settings_.steps) {
     const size_t room =
         std::clamp<size_t>(snapshot_bytes_max / flat_sizes::of(snapshot).bytes(), 1, snapshots_max);
     measure(snapshots_ < room ? std::optional(snapshot) : std::nullopt);
@@ -116,7 +128,7 @@ void monitor::conclude(server_result result) {
         reports_, [](const report& item) { return std::holds_alternative<checkpoint_due>(item); });
     reports_.emplace_front(final_model{result.final_model});
     latest_.step = result.steps;
-    measure(result.final_model);
+    measure(result.final_model, !settings_.has_rivals || result.end.status == run_status::finished);
   }
   add(std::move(result));
 }
@@ -156,8 +168,9 @@ void monitor::add(report item) {
   arrived_.notify_one();
 }
 
-void monitor::measure(std::optional<weights> snapshot) {
+void monitor::measure(std::optional<weights> snapshot, bool is_logged) {
   auto point = latest_;
+  point.is_logged = is_logged;
   if (settings_.evaluates && snapshot) {
     point.snapshot = std::move(snapshot);
     ++snapshots_;

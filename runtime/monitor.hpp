@@ -20,6 +20,7 @@ struct measurement {
   double train_loss = std::numeric_limits<double>::quiet_NaN();
   std::optional<weights> snapshot; ///< To evaluate, unless evaluation has fallen too far behind.
   std::optional<test_score> score;
+  bool is_logged = true; ///< Not the last of a server that leaves a run which may go on.
 };
 
 struct timed_event {
@@ -65,6 +66,7 @@ public:
     std::function<duration()> clock; ///< The actors' clock.
     int servers = 1;                 ///< In this process.
     bool has_rivals = false;         ///< Whether there are servers elsewhere.
+    bool servers_echo = false;       ///< Whether they all train, and so all report the same.
   };
 
   explicit monitor(settings given) : settings_(std::move(given)), results_(settings_.servers) {}
@@ -96,7 +98,7 @@ private:
   bool is_checkpoint_due(int server, int64_t step);
   void conclude(server_result result);
   void add(report item);
-  void measure(std::optional<weights> snapshot);
+  void measure(std::optional<weights> snapshot, bool is_logged = true);
 
   settings settings_;
   server_results results_;
@@ -108,6 +110,7 @@ private:
   int64_t losses_ = 0;
   size_t snapshots_ = 0;
   std::optional<duration> origin_; ///< The clock's reading at which the run's time is zero.
+  std::map<member, std::string> last_news_; ///< The kind of the last event about each.
   moment resumed_at_;
   std::map<int, moment> checkpointed_at_; ///< By server.
 };

@@ -1,6 +1,7 @@
 #include <random>
+#include <utility>
 
-#include <fmt/format.h>
+#include <spdlog/spdlog.h>
 
 #include <starling/runtime/node.hpp>
 
@@ -46,11 +47,15 @@ size_t tensor_bytes_max(const plan& run, const config::node& self, const config:
 struct node::dial_log {
   std::mutex mutex;
   std::map<std::string, wire::dial_status> by_node;
+  bool has_joined = false;
+  std::string last_refusal;
 };
 
 node::node(caf::actor_system& system, const plan& run, node_role part,
            std::shared_ptr<observer> host, checkpoint_source last_checkpoint)
-    : dials_(std::make_shared<dial_log>()) {
+    : dials_(std::make_shared<dial_log>()),
+      lying_servers_(run.cluster.replication.byzantine),
+      has_server_(part.hosted.front().servers.count > 0) {
   if (part.hosted.size() < run.cluster.nodes.size())
     connect(system, run, part);
   actors_ =
@@ -68,7 +73,7 @@ node::node(caf::actor_system& system, const plan& run, node_role part,
       for (int rank = spec.workers.first; rank < spec.workers.end(); ++rank) {
         const auto& loop = trainers_.emplace_back(
             std::make_shared<trainer_thread>(rank, make_learner(run.task, where)));
-        loop->start(actors_->add_worker(rank, loop));
+        loop->start(actors_->add_worker(rank, where.kernels, loop));
       }
     }
   } catch (...) {
@@ -114,6 +119,10 @@ void node::connect(caf::actor_system& system, const plan& run, node_role& part) 
   settings.deliver = [local = local_](packet message) { local->carry(std::move(message)); };
   settings.dial_outcome = [log = dials_](const std::string& other, wire::dial_status status) {
     const std::scoped_lock lock(log->mutex);
+    log->has_joined |= status.failure.empty();
+    if (status.is_refused && log->has_joined &&
+        std::exchange(log->last_refusal, status.failure) != status.failure)
+      spdlog::warn("{}", status.failure);
     log->by_node[other] = std::move(status);
   };
   wire_ = std::make_shared<wire::endpoint>(system, std::move(settings));
@@ -121,12 +130,14 @@ void node::connect(caf::actor_system& system, const plan& run, node_role& part) 
 
 wire::dial_status node::dialling() const {
   const std::scoped_lock lock(dials_->mutex);
-  // One server that is set up wrongly is no reason to leave another that has taken us in.
-  const bool is_welcome = std::ranges::any_of(
-      dials_->by_node, [](const auto& item) { return item.second.failure.empty(); });
+  int refusals = 0;
   std::vector<std::string> failures;
   for (const auto& [other, status] : dials_->by_node) {
-    if (status.is_name_taken || (status.is_refused && !is_welcome))
+    // Once it is part of a run, it is the other node that is wrong. But a worker that has been
+    // replaced has nothing to lose.
+    const bool is_final =
+        status.is_refused && (!dials_->has_joined || (status.is_name_taken && !has_server_));
+    if (is_final && ++refusals > lying_servers_)
       return status;
     if (!status.failure.empty())
       failures.push_back(status.failure);

@@ -35,6 +35,8 @@ private:
 
   std::shared_ptr<directory> local_ = std::make_shared<directory>();
   std::shared_ptr<dial_log> dials_;
+  int lying_servers_;
+  bool has_server_;
   std::shared_ptr<wire::endpoint> wire_;
   std::unique_ptr<local_actors> actors_;
   std::vector<std::shared_ptr<trainer_thread>> trainers_;

@@ -5,8 +5,8 @@
 
 #include <fmt/format.h>
 
-#include <starling/actors/admission/registry.hpp>
 #include <starling/config/text.hpp>
+#include <starling/runtime/data/dirichlet.hpp>
 #include <starling/runtime/plan.hpp>
 
 namespace starling {
@@ -37,6 +37,16 @@ workload load_workload(const config::document& file, const config::cluster& clus
         fmt::format(R"(needs images of at least 4 x 4, but the inputs are {}; use "mlp")",
                     fmt::join(shape, " x ")));
   task.dealer.emplace(examples, cluster.workers(), cluster.data.batch, task.seed);
+  if (const auto alpha = cluster.data.dirichlet_alpha) {
+    auto split =
+        dirichlet_split(*task.data, cluster.workers(), *alpha, cluster.data.batch, task.seed);
+    if (!split)
+      throw file.error_at("data.alpha",
+                          fmt::format("every draw leaves one of the {} workers with under a batch "
+                                      "of {}; raise it, or lower data.batch",
+                                      cluster.workers(), cluster.data.batch));
+    task.dealer->fix(std::move(*split));
+  }
   return task;
 }
 
@@ -139,10 +149,7 @@ std::vector<wire::fact> plan::facts() const {
 
 plan make_plan(config::document file) {
   auto cluster = config::read_cluster(file);
-  pipeline::settings training{.make_rule = read_admission_rule(file, cluster),
-                              .optimizer = cluster.optimizer,
-                              .workers = cluster.workers(),
-                              .workers_have_momentum = cluster.worker.momentum != 0};
+  auto training = pipeline::settings::read(file, cluster);
   auto faults = read_faults(file, cluster);
   file.check();
   auto task = load_workload(file, cluster);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <starling/actors/faults/fault.hpp>
+#include <starling/actors/faults/liar.hpp>
 #include <starling/actors/pipeline.hpp>
 #include <starling/config/cluster.hpp>
 #include <starling/runtime/models/learner.hpp>
@@ -29,6 +29,10 @@ struct plan {
   placement place(const config::node& node) const;
 
   std::vector<wire::fact> facts() const;
+
+  attack_surface surface() const {
+    return {.seed = task.seed, .guard = training.guard, .filter = cluster.worker};
+  }
 };
 
 /// Loads the data too. Throws `config::error`.

@@ -25,9 +25,9 @@ public:
   server_result take() { return std::move(best_).value(); }
 
 private:
-  static std::tuple<bool, bool, bool, int64_t, int> merit(const server_result& result) {
-    return {result.is_known(), !result.is_spare, result.end.status == run_status::finished,
-            result.steps, -result.server};
+  static std::tuple<bool, bool, bool, int64_t, bool, int> merit(const server_result& result) {
+    return {result.is_known(), !result.is_spare,  result.end.status == run_status::finished,
+            result.steps,      !result.is_backup, -result.server};
   }
 
   int awaited_;

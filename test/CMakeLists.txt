@@ -26,9 +26,9 @@ endfunction()
 
 starling_test(kernels kernels rows)
 starling_test(config cluster_file)
-starling_test(actors aggregator attack robust_vectors
+starling_test(actors aggregator attack defence median_contact robust_vectors
   pipeline rules serialization server training vectors worker)
-starling_test(runtime checkpoint data endpoint failover frames learner scenarios simulation)
+starling_test(runtime attacks checkpoint data endpoint failover frames learner scenarios simulation)
 target_compile_definitions(runtime_test PRIVATE STARLING_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 target_link_libraries(kernels_test PRIVATE hwy::hwy)
 target_link_libraries(runtime_test PRIVATE Starling::runtime LibTorch ZLIB::ZLIB)

@@ -23,16 +23,29 @@ std::vector<config::choice<rule_reader>> staleness_rules() {
 
 } // namespace
 
-rule_factory read_admission_rule(config::document& file, const config::cluster& cluster) {
+rule_factory read_admission_rule(config::document& file, const config::cluster& cluster,
+                                 const defence& guard) {
   const bool sync = cluster.protocol.kind == config::protocol_kind::sync;
   const auto staleness = file.table("staleness").only_with(!sync, R"(protocol.kind = "async")");
-  const auto aggregation = file.table("aggregation");
-  aggregation.get("rule", config::one_of{{"mean"}}, "mean");
   // Both are read, so that the keys of the other protocol are known, and reported as such.
-  auto async_rule = staleness.choose("rule", staleness_rules())(staleness, cluster);
-  auto sync_rule =
-      quorum_rule::read(aggregation.only_with(sync, R"(protocol.kind = "sync")"), cluster);
-  return sync ? sync_rule : async_rule;
+  const auto read_staleness = staleness.choose("rule", staleness_rules());
+  auto weigher = read_staleness(staleness, cluster);
+  const auto seats = quorum::read(
+      file.table("aggregation")
+          .only_with(sync || guard.is_on(), R"(protocol.kind = "sync", or a robust rule)"),
+      cluster, guard);
+  if (sync)
+    return [=] { return std::make_unique<round_rule>(seats); };
+  if (!guard.is_on())
+    return weigher;
+  if (read_staleness == asap_rule::read || read_staleness == dasgd_rule::read)
+    staleness.refuse(
+        "rule",
+        "lets one worker's staleness change the weight of the others, which a liar can "
+        R"(exploit; with a robust rule, use "sa_asgd", "bounded" or "none")");
+  if (staleness.has("softsync"))
+    staleness.refuse("softsync", "has no effect with a robust rule; use aggregation.quorum");
+  return [=] { return std::make_unique<buffer_rule>(seats, weigher()); };
 }
 
 } // namespace starling

@@ -1,11 +1,12 @@
 #pragma once
 
 #include <starling/actors/admission/rule.hpp>
-#include <starling/config/cluster.hpp>
+#include <starling/actors/aggregation/defence.hpp>
 
 namespace starling {
 
-/// Reads [staleness] and [aggregation] for the protocol that `cluster` has.
-rule_factory read_admission_rule(config::document& file, const config::cluster& cluster);
+/// Reads [staleness] and the quorum, for the protocol that `cluster` has.
+rule_factory read_admission_rule(config::document& file, const config::cluster& cluster,
+                                 const defence& guard);
 
 } // namespace starling

@@ -20,7 +20,13 @@ public:
 
   virtual int gradients_per_update(int /*live_workers*/) const { return 1; }
 
-  /// Whether workers wait for the next update after pushing, and have one place each in it.
+  /// Whether an update takes at most one gradient from each worker.
+  virtual bool seats_each_once() const { return false; }
+
+  /// If so, the time after which an update makes do with the fewest that it can aggregate.
+  virtual std::optional<duration> deadline() const { return std::nullopt; }
+
+  /// Whether, besides, workers wait for the next update after pushing.
   virtual bool runs_in_rounds() const { return false; }
 
   /// The τ that the statistics' `pct_over_bound` refers to, if the rule has one.

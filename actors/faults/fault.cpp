@@ -19,7 +19,8 @@ std::vector<config::choice<fault_kind>> kinds() {
           {"duplicate", duplicate, {"probability"}},
           {"delay", delay, {"delay"}},
           {"bandwidth", bandwidth, {"rate"}},
-          {"partition", partition}};
+          {"partition", partition},
+          {"attack", fault_kind::attack}};
 }
 
 /// Every name that `targets` may hold: of an actor, a node, or a `count` group of nodes.
@@ -75,7 +76,27 @@ Form::type required(const config::section& keys, const char* key, const Form& fo
   return keys.find(key, form).value_or(typename Form::type{});
 }
 
-fault read_fault(const config::section& keys, const target_index& index) {
+void read_attack(const config::section& table, const config::cluster& cluster, fault& result) {
+  const auto keys = table.only_with(result.kind == fault_kind::attack, R"(kind = "attack")");
+  const auto has_any = [&](role kind) {
+    return std::ranges::count(result.targets, kind, &member::kind) > 0;
+  };
+  result.lie = starling::attack::read(keys);
+  result.claimed_version =
+      keys.only_with(has_any(role::worker), "workers").find("version", config::whole{});
+  if (!keys.has("targets"))
+    keys.refuse("targets", R"(is missing; say who attacks, as in targets = ["worker-0"])");
+  if (has_any(role::server) && !result.lie.suits_servers())
+    keys.refuse("attack", "is for workers only; take the servers out of `targets`");
+  if (has_any(role::worker) && !result.lie.suits_workers())
+    keys.refuse("attack", "is for servers only; take the workers out of `targets`");
+  if (result.lie.flips_labels() && (cluster.model.kind == config::model_kind::synthetic ||
+                                    cluster.data.kind == config::data_kind::regression))
+    keys.refuse("attack", "needs data with classes; choose another attack");
+}
+
+fault read_fault(const config::section& keys, const target_index& index,
+                 const config::cluster& cluster) {
   fault result{.kind = keys.choose("kind", kinds()), .table = keys.path()};
   if (!keys.has("kind"))
     keys.refuse("kind", R"(is missing; say what goes wrong, such as kind = "crash")");
@@ -93,6 +114,7 @@ fault read_fault(const config::section& keys, const target_index& index) {
     result.delay = required(keys, "delay", config::time_span{});
   if (result.kind == bandwidth)
     result.bytes_per_second = required(keys, "rate", config::data_rate{});
+  read_attack(keys, cluster, result);
   return result;
 }
 
@@ -109,7 +131,7 @@ fault_plan read_faults(config::document& file, const config::cluster& cluster) {
   const auto index = tables.empty() ? target_index() : index_targets(cluster);
   fault_plan faults;
   for (const auto& keys : tables)
-    faults.push_back(read_fault(keys, index));
+    faults.push_back(read_fault(keys, index, cluster));
   return faults;
 }
 

@@ -3,6 +3,7 @@
 #include <set>
 #include <vector>
 
+#include <starling/actors/faults/attack.hpp>
 #include <starling/actors/member.hpp>
 #include <starling/config/cluster.hpp>
 
@@ -16,7 +17,8 @@ enum class fault_kind : uint8_t {
   duplicate,
   delay,
   bandwidth,
-  partition
+  partition,
+  attack
 };
 
 std::string name_of(fault_kind kind);
@@ -34,6 +36,8 @@ struct fault {
   double probability = 0;
   duration delay{};
   double bytes_per_second = 0;
+  attack lie;
+  std::optional<int64_t> claimed_version; ///< What an attacking worker says that it computed on.
 
   bool is_from_start() const { return !at && !at_step; }
 };

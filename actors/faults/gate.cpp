@@ -23,6 +23,7 @@ struct outbound {
 
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::deferred)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::outbound)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::assignment)
 
 namespace starling {
 namespace {
@@ -31,14 +32,18 @@ using enum fault_kind;
 
 constexpr double unlimited = std::numeric_limits<double>::infinity();
 
-/// The inner actor's link.
-class link_to_gate : public link {
+/// The inner actor's link and trainer.
+class way_to_gate : public link, public trainer {
 public:
-  link_to_gate(caf::actor_addr gate, int generation)
+  way_to_gate(caf::actor_addr gate, int generation)
       : gate_(std::move(gate)), generation_(generation) {}
 
   void carry(packet message) override {
     caf::anon_send(caf::actor_cast<caf::actor>(gate_), outbound{std::move(message), generation_});
+  }
+
+  void assign(assignment work) override {
+    caf::anon_send(caf::actor_cast<caf::actor>(gate_), std::move(work));
   }
 
 private:
@@ -51,9 +56,9 @@ public:
   gate(caf::actor_config& config, gate_setup setup)
       : caf::event_based_actor(config),
         setup_(std::move(setup)),
-        draws_(setup_.seed, "faults of " + to_string(setup_.self)),
+        draws_(setup_.known.seed, "faults of " + to_string(setup_.self)),
         pending_(setup_.faults.begin(), setup_.faults.end()),
-        uplink_(make_throttle([this](packet message) { setup_.out->carry(std::move(message)); })),
+        uplink_(make_throttle([this](packet message) { send_on(std::move(message)); })),
         downlink_(make_throttle([this](packet message) { arrive(std::move(message)); })) {}
 
   void on_exit() override { kill_inner(); }
@@ -69,8 +74,12 @@ protected:
         [this](const stop& message) { take_in(message); },
         [this](const starling::leave& message) { take_in(message); },
         [this](replica& message) { take_in(std::move(message)); },
+        [this](share& message) { take_in(std::move(message)); },
+        [this](assignment& work) {
+          setup_.computer->assign(liar_ ? liar_->corrupt(std::move(work)) : std::move(work));
+        },
         [this](outbound& item) { give_out(item); },
-        [this](const contribution& result) { take_in(result); },
+        [this](contribution& result) { take_in(std::move(result)); },
         [this](const halt& order) { on_halt(order); },
         [this](const worker_gone& notice) { caf::anon_send(inner_, notice); },
         [this](tick) { on_tick(); },
@@ -124,6 +133,7 @@ private:
     over_at = std::max(over_at, next->lasts ? clock().now() + *next->lasts : time_point::max());
     announce(name_of(next->kind),
              "has a planned fault: " + name_of(next->kind) +
+                 (next->kind == fault_kind::attack ? " by " + next->lie.name() : "") +
                  (next->lasts ? ", for " + config::to_string(*next->lasts) : ""));
     adjust();
     if (next->lasts)
@@ -160,6 +170,7 @@ private:
         rate = std::min(rate, next->bytes_per_second);
     uplink_.set_rate(rate);
     downlink_.set_rate(rate);
+    adjust_liar();
     if (is_under(crash))
       kill_inner();
     else if (!inner_)
@@ -170,6 +181,16 @@ private:
       arrive(std::move(next->message));
     if (auto result = std::exchange(unread_result_, std::nullopt))
       caf::anon_send(inner_, std::move(*result));
+  }
+
+  /// Of several attacks at once, the one that began last is carried out.
+  void adjust_liar() {
+    const auto newest =
+        std::ranges::find(active_.rbegin(), active_.rend(), fault_kind::attack, &fault::kind);
+    if (newest == active_.rend())
+      liar_.reset();
+    else if (!liar_ || &liar_->plan() != newest->get())
+      liar_.emplace(*newest, setup_.known, setup_.helper);
   }
 
   /// What a fault of this kind holds up goes on when the fault is over.
@@ -185,7 +206,8 @@ private:
 
   void start_inner() {
     try {
-      inner_ = setup_.spawn_inner(std::make_shared<link_to_gate>(address(), generation_));
+      const auto way = std::make_shared<way_to_gate>(address(), generation_);
+      inner_ = setup_.spawn_inner(way, way);
       tick_inner();
     } catch (const std::exception& failure) {
       report_end({.status = run_status::failed, .reason = failure.what()});
@@ -236,7 +258,11 @@ private:
       setup_.host->worker_ended(setup_.self, std::move(end));
   }
 
-  void take_in(const contribution& result) {
+  void take_in(contribution result) {
+    if (auto another = liar_ ? liar_->study(result) : std::nullopt) {
+      setup_.computer->assign(std::move(*another));
+      return;
+    }
     double factor = 1;
     for (const auto& next : active_)
       factor = std::min(factor * next->factor, 1e6);
@@ -288,8 +314,12 @@ private:
         return;
       copies = 2;
     }
-    while (copies-- > 0)
-      line.add({message});
+    // A farewell that waited would be lost with its process.
+    if (head.from == setup_.self && std::holds_alternative<starling::leave>(message))
+      send_on(message);
+    else
+      while (copies-- > 0)
+        line.add({message});
   }
 
   void give_out(outbound& item) {
@@ -302,13 +332,26 @@ private:
     note(item.message);
   }
 
+  void send_on(packet message) {
+    if (const auto* served = std::get_if<model>(&message);
+        served && first_model_.empty() && may_lie_)
+      first_model_ = served->values.parameters;
+    if (auto sent = liar_ ? liar_->distort(std::move(message), first_model_) : std::move(message))
+      setup_.out->carry(std::move(*sent));
+  }
+
   void take_in(const packet& message) { pass_through(downlink_, message); }
+
+  bool is_decisive(const stop& order) {
+    stoppers_.insert(order.head.from);
+    return std::ssize(stoppers_) > setup_.lying_servers;
+  }
 
   void arrive(packet message) {
     if (inner_ && !is_under(freeze))
       note(message);
     const auto* order = std::get_if<stop>(&message);
-    if (order != nullptr && (!inner_ || is_under(freeze)))
+    if (order != nullptr && (!inner_ || is_under(freeze)) && is_decisive(*order))
       report_end({.status = order->status, .reason = order->reason});
     else if (is_under(freeze))
       unread_.add({std::move(message)});
@@ -325,6 +368,10 @@ private:
   std::map<fault_kind, time_point> over_at_;
   throttle uplink_;
   throttle downlink_;
+  bool may_lie_ = std::ranges::count(pending_, fault_kind::attack, &fault::kind) > 0;
+  std::optional<liar> liar_;
+  tensor first_model_;
+  std::set<member> stoppers_;
   caf::actor inner_;
   int generation_ = 0; ///< Rises with each crash, which disowns whatever was under way.
   message_queue unread_;

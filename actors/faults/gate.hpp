@@ -2,7 +2,7 @@
 
 #include <caf/actor.hpp>
 
-#include <starling/actors/faults/fault.hpp>
+#include <starling/actors/faults/liar.hpp>
 #include <starling/actors/interfaces.hpp>
 #include <starling/actors/link.hpp>
 
@@ -11,16 +11,19 @@ namespace starling {
 struct gate_setup {
   member self;
   std::vector<std::shared_ptr<const fault>> faults; ///< Those that target it.
-  uint64_t seed = 0;
+  attack_surface known;
+  std::shared_ptr<accomplice> helper; ///< Only in a simulation.
+  std::shared_ptr<trainer> computer;  ///< Only for a worker.
   std::shared_ptr<link> out;
   std::shared_ptr<observer> host;
   pace beat;
-  /// Spawns an incarnation of the server or worker, sending over the given link.
-  std::function<caf::actor(std::shared_ptr<link>)> spawn_inner;
+  int lying_servers = 0;
+  /// Spawns an incarnation of the server or worker, with the given link and trainer.
+  std::function<caf::actor(std::shared_ptr<link>, std::shared_ptr<trainer>)> spawn_inner;
 };
 
 /// Spawns an actor that stands in front of a server or worker, accepts what that accepts, and makes
-/// its faults happen. Its messages in and out, its ticks and its trainer's results all pass through
+/// its faults happen. Its messages in and out, its ticks and its trainer's work all pass through
 /// the gate, so the actor itself knows nothing of faults, and one plan works on any clock.
 caf::actor spawn_gate(caf::actor_system& system, gate_setup setup);
 

@@ -16,40 +16,57 @@ struct outage {
   bool is_from_start = false;
 };
 
-/// The workers on the other side of a partition from `server`.
-std::set<member> cut_off_by(const fault& partition, member server, int workers) {
-  const bool server_side = partition.targets.contains(server);
+/// Those on the other side of a partition from `server`.
+std::set<member> cut_off_by(const fault& partition, member server, const config::cluster& cluster) {
   std::set<member> cut_off;
-  for (int rank = 0; rank < workers; ++rank)
-    if (partition.targets.contains(member::worker(rank)) != server_side)
-      cut_off.insert(member::worker(rank));
+  for (const auto& node : cluster.nodes)
+    for (const auto who : members_of(node))
+      if (partition.targets.contains(who) != partition.targets.contains(server))
+        cut_off.insert(who);
   return cut_off;
 }
 
+int count_of(role kind, const std::set<member>& members) {
+  return static_cast<int>(std::ranges::count(members, kind, &member::kind));
+}
+
+std::set<member> attackers_in(const fault_plan& faults) {
+  std::set<member> attackers;
+  for (const auto& next : faults)
+    if (next.kind == fault_kind::attack)
+      attackers.insert(next.targets.begin(), next.targets.end());
+  return attackers;
+}
+
 /// The share of messages that are dropped on the worst link, if all drops strike at once.
-double worst_loss(const fault_plan& faults, member server, int workers) {
+double worst_loss(const fault_plan& faults, member server, const config::cluster& cluster) {
   double worst = 0;
-  for (int rank = 0; rank < workers; ++rank) {
+  for (int rank = 0; rank < cluster.workers(); ++rank) {
     double delivered = 1;
     for (const auto& next : faults)
       if (next.kind == fault_kind::drop &&
-          (next.targets.contains(server) || next.targets.contains(member::worker(rank))))
+          (next.targets.contains(server) || next.targets.contains(member::worker(rank)) ||
+           (cluster.replication.byzantine > 0 && count_of(role::server, next.targets) > 0)))
         delivered *= 1 - next.probability;
     worst = std::max(worst, 1 - delivered);
   }
   return worst;
 }
 
-std::vector<outage> outages_of(const fault_plan& faults, member server, int workers) {
-  const double loss = worst_loss(faults, server, workers);
+std::vector<outage> outages_of(const fault_plan& faults, member server,
+                               const config::cluster& cluster) {
+  const double loss = worst_loss(faults, server, cluster);
   std::vector<outage> outages;
   for (const auto& next : faults) {
-    outage gap{.of = next.targets, .lasts = next.lasts, .is_from_start = next.is_from_start()};
+    outage gap{.of = next.targets,
+               .lasts = next.lasts,
+               .is_from_start = next.is_from_start() && next.kind != fault_kind::attack};
     if (next.kind == fault_kind::partition)
-      gap.of = cut_off_by(next, server, workers);
+      gap.of = cut_off_by(next, server, cluster);
     else if (next.kind == fault_kind::delay)
       gap.lasts = 2 * next.delay; // A question and its answer.
     else if (next.kind != fault_kind::crash && next.kind != fault_kind::freeze &&
+             (next.kind != fault_kind::attack || !next.lie.is_silent()) &&
              (next.kind != fault_kind::drop || loss <= loss_max))
       continue;
     outages.push_back(std::move(gap));
@@ -59,9 +76,9 @@ std::vector<outage> outages_of(const fault_plan& faults, member server, int work
 
 /// Why `server` may not be able to see the run through.
 std::optional<std::string> why_not_through(member server, const fault_plan& faults,
-                                           const config::cluster& cluster) {
+                                           const config::cluster& cluster, const defence& guard) {
   const int workers = cluster.workers();
-  const auto outages = outages_of(faults, server, workers);
+  const auto outages = outages_of(faults, server, cluster);
   // Outages may follow one another, and each takes up to a timeout to get over.
   duration in_a_row{};
   for (const auto& gap : outages)
@@ -73,7 +90,7 @@ std::optional<std::string> why_not_through(member server, const fault_plan& faul
       are_awaited ? "" : " (outages that add up to network.join_timeout count as lasting)";
   // A server that restarts gathers its workers afresh, as does one that takes over with no copy.
   const bool gathers_again = std::ranges::any_of(faults, [&](const fault& next) {
-    return next.targets.begin()->kind == role::server &&
+    return count_of(role::server, next.targets) > 0 &&
            (next.kind == fault_kind::crash || cluster.servers() > 1);
   });
   std::set<member> lost;
@@ -90,10 +107,21 @@ std::optional<std::string> why_not_through(member server, const fault_plan& faul
         "{} server may be lost for good{}; give its fault a shorter `duration` or "
         "`probability`",
         cluster.servers() > 1 ? "every" : "the only", patience);
-  const roster seats(workers, cluster.protocol.min_workers, pace::of(cluster.network));
+  auto astray = attackers_in(faults);
+  astray.insert(lost.begin(), lost.end());
+  if (const int lying = cluster.replication.byzantine;
+      lying > 0 && count_of(role::server, astray) > lying)
+    return fmt::format(
+        "{} servers may lie or be lost{}, but replication.byzantine is {}; fault fewer, or raise "
+        "it",
+        count_of(role::server, astray), patience, lying);
+  const roster seats(workers, cluster.protocol.min_workers, pace::of(cluster.network),
+                     guard.rows_needed());
+  if (const auto pivot = guard.rule().pivot(); pivot && astray.contains(member::worker(*pivot)))
+    return fmt::format(
+        "worker-{} may lie or be lost, and the rule trusts it; change aggregation.pivot", *pivot);
   for (const bool started : {true, false}) {
-    const auto left = workers - std::ranges::count(started ? lost : lost_before_start, role::worker,
-                                                   &member::kind);
+    const int left = workers - count_of(role::worker, started ? lost : lost_before_start);
     if (left < seats.needed(started))
       return fmt::format(
           "{} of {} workers may be left{}, and it takes {} to {}; fault fewer, or change "
@@ -106,10 +134,17 @@ std::optional<std::string> why_not_through(member server, const fault_plan& faul
 } // namespace
 
 std::optional<std::string> why_not_tolerated(const fault_plan& faults,
-                                             const config::cluster& cluster) {
+                                             const config::cluster& cluster, const defence& guard) {
+  const auto attackers = attackers_in(faults);
+  for (const auto& [kind, allowed] :
+       {std::pair{role::worker, guard.faulty()}, {role::server, cluster.replication.byzantine}})
+    if (count_of(kind, attackers) > allowed)
+      return fmt::format("{} of the {} attack, but {}.byzantine is {}; raise it",
+                         count_of(kind, attackers), kind == role::worker ? "workers" : "servers",
+                         kind == role::worker ? "aggregation" : "replication", allowed);
   std::optional<std::string> reason;
   for (int rank = 0; rank < cluster.servers(); ++rank)
-    if (reason = why_not_through(member::server(rank), faults, cluster); !reason)
+    if (reason = why_not_through(member::server(rank), faults, cluster, guard); !reason)
       break;
   return reason;
 }

@@ -11,18 +11,20 @@ std::string_view name_of(presence state) {
   return names.at(static_cast<size_t>(state));
 }
 
-roster::roster(int workers, std::optional<int64_t> min_workers, pace beat)
-    : seats_(static_cast<size_t>(workers)), min_workers_(min_workers), beat_(beat) {}
+roster::roster(int workers, std::optional<int64_t> min_workers, pace beat, int floor)
+    : seats_(static_cast<size_t>(workers)), min_workers_(min_workers), floor_(floor), beat_(beat) {}
 
 roster roster::of_servers(int servers, member self, pace beat) {
   roster result(servers, std::nullopt, beat);
   result.kind_ = role::server;
-  result.own_rank_ = self.rank;
-  result.set(self.rank, presence::live);
+  if (self.kind == role::server) {
+    result.own_rank_ = self.rank;
+    result.set(self.rank, presence::live);
+  }
   return result;
 }
 
-roster::news roster::hear(const envelope& head) {
+roster::news roster::hear(const envelope& head, std::optional<uint64_t> size) {
   auto& place = seats_.at(head.from.rank);
   // Incarnations have no order. If we took the wrong one for the newer, it will fall silent.
   if (head.incarnation == place.replaced_incarnation && place.state == presence::live)
@@ -33,7 +35,7 @@ roster::news roster::hear(const envelope& head) {
     place.replaced_incarnation = std::exchange(place.incarnation, head.incarnation);
     place.is_dismissed = false;
   }
-  place.bytes_sent = std::max(place.bytes_sent, head.bytes_sent);
+  place.bytes_sent = size ? place.bytes_sent + *size : std::max(place.bytes_sent, head.bytes_sent);
   place.silent_ticks = 0;
   if (place.ruled_out || place.is_dismissed)
     return news::ignored;
@@ -100,7 +102,8 @@ std::string roster::missing() const {
 }
 
 int roster::needed(bool started) const {
-  return started ? std::max(1, min_workers_.value_or(1) - left_) : min_workers_.value_or(size());
+  return std::max(floor_,
+                  started ? min_workers_.value_or(1) - left_ : min_workers_.value_or(size()));
 }
 
 uint64_t roster::bytes_sent() const {

@@ -22,9 +22,10 @@ public:
     ignored, ///< The sender has left or been replaced, and this message was delayed.
   };
 
-  roster(int workers, std::optional<int64_t> min_workers, pace beat);
+  /// Fewer than `floor` are never enough.
+  roster(int workers, std::optional<int64_t> min_workers, pace beat, int floor = 1);
 
-  /// The servers as `self` sees them, which counts as live.
+  /// The servers as `self` sees them. If it is one of them, it counts as live.
   static roster of_servers(int servers, member self, pace beat);
 
   /// Whether `who` has a seat here, and is not the one who keeps the roster.
@@ -32,8 +33,9 @@ public:
     return who.kind == kind_ && who.rank >= 0 && who.rank < size() && who.rank != own_rank_;
   }
 
-  /// Takes note of any message from an actor that is expected.
-  news hear(const envelope& head);
+  /// Takes note of any message from an actor that is expected. If its own count of bytes is not to
+  /// be believed, `size` is that of this message.
+  news hear(const envelope& head, std::optional<uint64_t> size = {});
 
   /// Counts a tick of silence for everyone live. Returns those whom that makes lost.
   std::vector<int> tick();
@@ -84,6 +86,7 @@ private:
   std::optional<int> own_rank_;
   std::vector<seat> seats_;
   std::optional<int> min_workers_;
+  int floor_;
   pace beat_;
   int live_ = 0;
   int left_ = 0;

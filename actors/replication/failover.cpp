@@ -1,3 +1,5 @@
+#include <utility>
+
 #include <fmt/format.h>
 
 #include <starling/actors/replication/failover.hpp>
@@ -22,17 +24,21 @@ void failover::hear(const packet& message) {
     ticks_without_primary_ = 0;
   if (const auto* beat = std::get_if<heartbeat>(&message)) {
     note_version(head.from, beat->version);
-  } else if (const auto* question = std::get_if<pull>(&message)) {
-    core_.out.send(head.from, verdict{.seq = question->seq, .model_seq = version()});
-  } else if (const auto* answer = std::get_if<verdict>(&message)) {
-    note_version(head.from, answer->model_seq);
-    if (auto& unanswered = fellows_.at(head.from.rank).unanswered; unanswered == answer->seq)
+    fellows_.at(head.from.rank).is_current = true;
+  } else if (const auto* receipt = std::get_if<verdict>(&message)) {
+    note_version(head.from, receipt->model_seq);
+    if (auto& unanswered = fellows_.at(head.from.rank).unanswered; unanswered == receipt->seq)
       unanswered.reset();
   } else if (const auto* copy = std::get_if<replica>(&message); copy && is_from_primary) {
     take_copy(*copy);
   } else if (const auto* order = std::get_if<stop>(&message); order && is_from_primary) {
     outcome_ = {.status = order->status, .reason = config::printable(order->reason, 1000)};
+    is_overruled_ = true;
   }
+}
+
+void failover::answer(const pull& question) {
+  core_.out.send(question.head.from, verdict{.seq = question.seq, .model_seq = version()});
 }
 
 void failover::overhear(const heartbeat& message) {
@@ -62,6 +68,8 @@ void failover::take_copy(const replica& copy) {
   note_version(copy.head.from, step);
   if (step > version()) {
     core_.restore(copy.state);
+    for (auto& other : fellows_)
+      other.is_current = false;
     if (core_.host->copied(core_.rank(), copy.state) && !core_.training.is_complete())
       core_.checkpoint();
   }
@@ -78,16 +86,43 @@ void failover::send_copies() {
     if (!state)
       state = core_.save();
     other.unanswered = ++replicas_sent_;
+    other.ticks_unanswered = 0;
     core_.out.send(backup, replica{.seq = replicas_sent_, .state = *state});
   }
 }
 
 void failover::tick() {
   ticks_without_primary_ = leads() ? 0 : ticks_without_primary_ + 1;
-  ticks_since_last_step_ += core_.training.is_complete() ? 1 : 0;
+  if (core_.training.is_complete() && ++ticks_since_last_step_ == 2 && leads())
+    core_.checkpoint(); // The wait for a backup may be long.
+  for (const auto backup : core_.servers.live_others()) {
+    if (auto& other = fellows_.at(backup.rank); other.unanswered) {
+      ++other.ticks_unanswered;
+      core_.out.send(backup, pull{.seq = *other.unanswered});
+    }
+  }
+  // The user is to learn of it while the primary still lives.
+  const auto flaw = version() > 0 ? weakness() : std::nullopt;
+  ticks_of_weakness_ = flaw ? ticks_of_weakness_ + 1 : 0;
+  if (flaw && core_.beat.outlasts(ticks_of_weakness_, core_.beat.timeout) &&
+      !std::exchange(has_warned_, true))
+    core_.announce(core_.out.self(), "unprotected", *flaw, true);
+}
+
+std::optional<std::string> failover::weakness() const {
+  const auto& workers = core_.workers;
+  if (!leads() && workers.live() < workers.needed(true))
+    return fmt::format(
+        "hears {} workers, too few to take over; check that they can reach its address",
+        workers.live());
+  if (leads() && core_.servers.live() == 1)
+    return "trains without a backup; start " + core_.servers.missing();
   for (const auto backup : core_.servers.live_others())
-    if (const auto seq = fellows_.at(backup.rank).unanswered)
-      core_.out.send(backup, pull{.seq = *seq});
+    if (const auto& other = fellows_.at(backup.rank);
+        leads() && other.unanswered && other.ticks_unanswered > 0)
+      return fmt::format("is {} steps ahead of {}, whose link is too slow to keep up",
+                         version() - other.version.value_or(0), to_string(backup));
+  return std::nullopt;
 }
 
 // -- Succession -----------------------------------------------------------------------------------
@@ -101,8 +136,10 @@ int64_t failover::next_epoch_of(int server) const {
 bool failover::is_best_placed() const {
   const std::pair ours(version(), -next_epoch_of(core_.rank()));
   return std::ranges::none_of(core_.servers.live_others(), [&](member other) {
-    const auto theirs = fellows_.at(other.rank).version;
-    return other != primary() && theirs && std::pair(*theirs, -next_epoch_of(other.rank)) > ours;
+    const auto& theirs = fellows_.at(other.rank);
+    return other != primary() &&
+           (!theirs.is_current ||
+            std::pair(theirs.version.value_or(0), -next_epoch_of(other.rank)) > ours);
   });
 }
 
@@ -140,13 +177,16 @@ void failover::review() {
   }
   if (leads())
     send_copies();
-  else if (beat.outlasts(ticks_without_primary_, beat.timeout + beat.join_timeout))
-    outcome_ = {.status = run_status::failed,
-                .reason = fmt::format(
-                    "{} waited {} for {}, or for enough workers to take over from it; start the "
-                    "missing nodes sooner, check their addresses, or raise network.join_timeout",
-                    to_string(core_.out.self()), config::to_string(beat.join_timeout),
-                    to_string(primary()))};
+  if (const auto limit = beat.timeout + beat.join_timeout;
+      beat.outlasts(ticks_without_primary_, limit))
+    outcome_ = {
+        .status = run_status::failed,
+        .reason = fmt::format(
+            "{} waited {} for {}, or for enough workers to take over from it, and hears {} of "
+            "them; start the missing nodes sooner, check their addresses, or raise "
+            "network.join_timeout",
+            to_string(core_.out.self()), config::to_string(limit), to_string(primary()),
+            core_.workers.live())};
 }
 
 std::optional<int64_t> failover::reign() const {

@@ -17,9 +17,11 @@ public:
 
   void meet(int server) override;
   void hear(const packet& message) override;
+  void answer(const pull& question) override;
   void overhear(const heartbeat& message) override;
   void tick() override;
   void review() override;
+  void stepped() override { send_copies(); }
 
   std::optional<int64_t> reign() const override;
   bool is_ready() const override;
@@ -29,6 +31,8 @@ private:
   struct fellow {
     std::optional<int64_t> version;    ///< The newest that this incarnation is known to hold.
     std::optional<int64_t> unanswered; ///< The `seq` of a replica that may be on its way to it.
+    int64_t ticks_unanswered = 0;
+    bool is_current = false; ///< Its version was heard after this server's last changed.
   };
 
   member primary() const { return primary_of(core_.out.epoch(), core_.servers.size()); }
@@ -40,12 +44,15 @@ private:
   void note_version(member server, int64_t version);
   void take_copy(const replica& copy);
   void send_copies();
+  std::optional<std::string> weakness() const;
 
   bool is_best_placed() const;
   std::optional<std::string> reason_to_take_over() const;
 
   std::vector<fellow> fellows_;
   std::set<int> unserved_; ///< Workers that do not hear the primary.
+  int64_t ticks_of_weakness_ = 0;
+  bool has_warned_ = false;
   int64_t replicas_sent_ = 0;
   int64_t ticks_without_primary_ = 0;
   int64_t ticks_since_last_step_ = 0;

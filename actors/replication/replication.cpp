@@ -1,4 +1,5 @@
 #include <starling/actors/replication/failover.hpp>
+#include <starling/actors/replication/median_replication.hpp>
 
 namespace starling {
 
@@ -6,6 +7,8 @@ std::unique_ptr<replication> make_replication(const config::replication_table& s
                                               server_core& core) {
   if (settings.kind == config::replication_kind::failover)
     return std::make_unique<failover>(core);
+  if (settings.kind == config::replication_kind::byzantine)
+    return std::make_unique<median_replication>(core, settings);
   return std::make_unique<replication>(core);
 }
 

@@ -10,16 +10,25 @@ namespace fs = std::filesystem;
 
 /// A resumed run may be longer, and have other machines.
 bool may_change(std::string_view name) {
-  constexpr std::array<std::string_view, 9> prefixes{"run.steps",
-                                                     "run.epochs",
-                                                     "node.",
-                                                     "network.",
-                                                     "fault.",
-                                                     "replication.",
-                                                     "protocol.min_workers",
-                                                     "aggregation.quorum",
-                                                     "staleness.softsync"};
+  constexpr std::array<std::string_view, 10> prefixes{"run.steps",
+                                                      "run.epochs",
+                                                      "node.",
+                                                      "network.",
+                                                      "fault.",
+                                                      "replication.",
+                                                      "protocol.min_workers",
+                                                      "aggregation.quorum",
+                                                      "aggregation.deadline",
+                                                      "staleness.softsync"};
   return std::ranges::any_of(prefixes, [&](auto prefix) { return name.starts_with(prefix); });
+}
+
+/// Checkpoints from before these keys existed were made under their defaults.
+void add_later_keys(std::vector<wire::fact>& facts) {
+  for (const auto& [name, value] :
+       {std::pair{"aggregation.pre", "[]"}, {"aggregation.byzantine", "0"}})
+    if (std::ranges::count(facts, name, &wire::fact::name) == 0)
+      facts.push_back({.name = name, .value = value});
 }
 
 } // namespace
@@ -42,7 +51,8 @@ checkpoint_store::checkpoint_store(fs::path folder, const plan& run)
 
 void checkpoint_store::save(saved_state state) {
   const std::scoped_lock lock(mutex_);
-  create_directories(folder_);
+  std::error_code ignored; // Writing the file will fail, and say why.
+  create_directories(folder_, ignored);
   const auto file = folder_ / fmt::format("step-{:013}.safetensors", state.number("step"));
   write_checkpoint(file, {.state = std::move(state), .facts = facts_});
   const auto all = checkpoints_in(folder_);
@@ -59,6 +69,7 @@ std::optional<saved_state> checkpoint_store::load() {
   for (size_t age = 0; age < all.size(); ++age) {
     try {
       auto content = read_checkpoint(all[age]);
+      add_later_keys(content.facts);
       check_settings(all[age], content.facts);
       if (content.state.number("step") > steps_)
         throw config::error(fmt::format("{} is past this run's last step, {}; lengthen the run",

@@ -1,5 +1,7 @@
 #include <utility>
 
+#include <spdlog/spdlog.h>
+
 #include <starling/runtime/checkpoints/server_checkpoints.hpp>
 
 namespace starling {
@@ -11,7 +13,8 @@ std::filesystem::path checkpoint_folder(const config::cluster& cluster, int serv
   return server == home.servers.first ? folder : folder / to_string(member::server(server));
 }
 
-server_checkpoints::server_checkpoints(const plan& run, const std::vector<config::node>& hosted) {
+server_checkpoints::server_checkpoints(const plan& run, const std::vector<config::node>& hosted)
+    : plan_(run) {
   for (const auto& spec : hosted)
     for (int rank = spec.servers.first; rank < spec.servers.end(); ++rank)
       servers_.try_emplace(rank, checkpoint_folder(run.cluster, rank), run);
@@ -19,17 +22,30 @@ server_checkpoints::server_checkpoints(const plan& run, const std::vector<config
 
 std::optional<saved_state> server_checkpoints::resume() {
   std::optional<saved_state> furthest;
-  for (auto& [rank, server] : servers_) {
-    server.resumed = server.store.load();
-    if (server.resumed && (!furthest || server.resumed->number("step") > furthest->number("step")))
-      furthest = server.resumed;
+  const auto consider = [&](const std::optional<saved_state>& state) {
+    if (state && (!furthest || state->number("step") > furthest->number("step")))
+      furthest = state;
+  };
+  for (auto& [rank, server] : servers_)
+    consider(server.resumed = server.store.load());
+  if (plan_.cluster.replication.kind != config::replication_kind::failover)
+    return furthest;
+  for (int rank = 0; rank < plan_.cluster.servers(); ++rank) {
+    try {
+      if (!servers_.contains(rank))
+        consider(checkpoint_store(checkpoint_folder(plan_.cluster, rank), plan_).load());
+    } catch (const config::error& obstacle) {
+      spdlog::warn("{}", obstacle.what()); // Its owner may be running, and have just replaced it.
+    }
   }
+  for (auto& [rank, server] : servers_)
+    server.resumed = furthest;
   return furthest;
 }
 
 std::optional<saved_state> server_checkpoints::take(int server) {
-  auto& [store, resumed] = servers_.at(server);
-  return resumed ? std::exchange(resumed, std::nullopt) : store.load();
+  auto& [store, resumed, has_started] = servers_.at(server);
+  return std::exchange(has_started, true) ? store.load() : std::exchange(resumed, std::nullopt);
 }
 
 } // namespace starling

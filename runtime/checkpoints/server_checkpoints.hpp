@@ -12,7 +12,8 @@ class server_checkpoints {
 public:
   server_checkpoints(const plan& run, const std::vector<config::node>& hosted);
 
-  /// Loads the newest of each server, and returns the furthest on of those. Throws as
+  /// Loads the newest of each server, and returns the furthest on of those. Servers that trust each
+  /// other all take the furthest that is in the folder, whoever wrote it. Throws as
   /// `checkpoint_store::load` does.
   std::optional<saved_state> resume();
 
@@ -27,8 +28,10 @@ private:
 
     checkpoint_store store;
     std::optional<saved_state> resumed;
+    bool has_started = false;
   };
 
+  const plan& plan_;
   std::map<int, shelf> servers_;
 };
 

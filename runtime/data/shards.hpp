@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 namespace starling {
@@ -13,7 +14,10 @@ public:
   /// There must be an example for each worker.
   shards(int64_t examples, int workers, int64_t batch_size, uint64_t seed);
 
-  /// The same for all workers. A short last batch is dropped, unless it is the only one.
+  /// From now on each worker keeps these rows, at least a batch, and shuffles them for each pass.
+  void fix(std::vector<std::vector<int64_t>> rows);
+
+  /// Of a shard of the mean size. A short last batch is dropped, unless it is the only one.
   int64_t batches_per_epoch() const;
 
   /// The rows of a worker's batch. `position` counts from 0 and runs on through the epochs.
@@ -21,12 +25,13 @@ public:
 
 private:
   int64_t shard_size(int rank) const;
-  int64_t shuffled(int64_t place, uint64_t key) const;
+  std::vector<int64_t> fixed_batch(int rank, int64_t position) const;
 
   int64_t examples_;
   int workers_;
   int64_t batch_size_;
   uint64_t seed_;
+  std::shared_ptr<const std::vector<std::vector<int64_t>>> fixed_;
 };
 
 } // namespace starling

@@ -2,6 +2,7 @@
 
 #include <torch/csrc/autograd/autograd.h>
 
+#include <starling/actors/faults/attack.hpp>
 #include <starling/runtime/models/module_binding.hpp>
 #include <starling/runtime/models/module_learner.hpp>
 #include <starling/runtime/models/networks.hpp>
@@ -36,7 +37,7 @@ public:
     binding_.clear_counters();
     network_->train();
     const auto rows = task_.dealer.value().batch(rank, work.batch);
-    const auto loss = predict(task_.data->train, rows).loss;
+    const auto loss = predict(task_.data->train, rows, work.flips_labels).loss;
     const auto gradients = torch::autograd::grad({loss}, binding_.parameters());
     return {.gradient = module_binding::flatten(gradients, where_.kernels),
             .buffers = binding_.buffers(),
@@ -76,11 +77,15 @@ private:
     at::Tensor loss; ///< The mean cross-entropy, or the mean squared error.
   };
 
-  prediction predict(const example_set& from, std::span<const int64_t> rows) {
+  prediction predict(const example_set& from, std::span<const int64_t> rows,
+                     bool flips_labels = false) {
     const auto& data = *task_.data;
     const auto inputs = torch::empty({std::ssize(rows), data.features()});
     auto targets = torch::empty({std::ssize(rows)});
     data.gather(from, rows, inputs.mutable_data_ptr<float>(), targets.mutable_data_ptr<float>());
+    for (float& label :
+         std::span(targets.mutable_data_ptr<float>(), flips_labels ? rows.size() : 0))
+      label = static_cast<float>(flipped_label(static_cast<int64_t>(label), data.classes));
     const auto where = to_torch(where_.modules);
     const auto outputs = network_->forward(inputs.to(where));
     targets = targets.to(where, data.classes > 0 ? at::kLong : at::kFloat);

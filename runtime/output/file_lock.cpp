@@ -38,12 +38,13 @@ bool file_lock::try_take(access kind) {
 
 void file_lock::take(access kind) {
   using namespace std::chrono_literals;
-  const auto deadline = std::chrono::steady_clock::now() + 1min;
+  const auto deadline = std::chrono::steady_clock::now() + 5min;
   for (; !try_take(kind); std::this_thread::sleep_for(10ms))
     if (std::chrono::steady_clock::now() > deadline)
-      throw config::error(fmt::format(
-          "another process has held {} for a minute; end it, or choose another folder with --out",
-          path_.string()));
+      throw config::error(
+          fmt::format("another process has held {} for five minutes; end it, or choose another "
+                      "folder with --out",
+                      path_.string()));
 }
 
 } // namespace starling

@@ -17,7 +17,7 @@ public:
   /// A lock that is held already changes its kind, with no gap.
   bool try_take(access kind);
 
-  /// Waits for up to a minute.
+  /// Waits for up to five minutes.
   void take(access kind);
 
 private:

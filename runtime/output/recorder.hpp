@@ -10,9 +10,10 @@ namespace starling {
 /// Evaluates a server's snapshots and writes the run's files. Failures throw `std::runtime_error`.
 class recorder {
 public:
-  /// An evaluation ends early, with no score, once `gives_up`.
+  /// Measurements and events go to `metrics`. An evaluation ends early, with no score, once
+  /// `gives_up`.
   recorder(const plan& run, placement where, const run_folder& folder,
-           std::function<bool()> gives_up);
+           std::filesystem::path metrics, std::function<bool()> gives_up);
 
   void record(const timed_event& item) { metrics_.append(to_json(item)); }
   void record(const timed_push& item) { pushes_.append(to_json(item)); }
@@ -37,10 +38,7 @@ private:
 /// The settings in force, as a cluster file.
 std::string settings_text(const plan& run);
 
-/// What summary.json says, if it is there.
-std::optional<run_status> recorded_status(const std::filesystem::path& summary);
-
 /// Leaves a summary for a run that failed with no server to report on it, unless there is one.
-void record_failure(const run_folder& folder, const std::string& reason);
+void record_failure(run_folder& folder, const std::string& reason);
 
 } // namespace starling

@@ -1,10 +1,9 @@
 #include <fstream>
 
-#include <nlohmann/json.hpp>
 #include <spdlog/spdlog.h>
 
 #include <starling/runtime/checkpoints/server_checkpoints.hpp>
-#include <starling/runtime/output/run_folder.hpp>
+#include <starling/runtime/output/shared_results.hpp>
 
 namespace starling {
 
@@ -41,21 +40,36 @@ run_folder::run_folder(const config::cluster& cluster, const std::vector<config:
     checkpoints_.push_back(checkpoint_folder(cluster, rank));
 }
 
-void run_folder::enter(const std::function<void()>& prepare) {
-  if (!has_rivals_) {
-    prepare();
-    return;
-  }
-  auto& in_use = locks_.emplace_back(root_ / "nodes" / ".in-use");
-  if (in_use.try_take(exclusive))
-    prepare();
-  in_use.take(shared);
-}
-
-void run_folder::exclusively(const std::function<void()>& action) const {
+file_lock run_folder::take_turn() const {
   file_lock turn(root_ / "nodes" / ".turn");
   turn.take(exclusive);
-  action();
+  return turn;
+}
+
+bool run_folder::enter(const std::function<void()>& prepare) {
+  if (!has_rivals_) {
+    prepare();
+    return false;
+  }
+  const auto turn = take_turn();
+  file_lock in_use(root_ / "nodes" / ".in-use");
+  const bool is_first = in_use.try_take(exclusive);
+  if (is_first)
+    prepare();
+  else if (recorded_status(summary()) == run_status::finished)
+    throw config::error(fmt::format(
+        "{} holds a finished run, and one of its servers is still running; end that process, or "
+        "choose another folder with --out",
+        root_.string()));
+  in_use.take(shared);
+  in_use_ = std::move(in_use);
+  return !is_first;
+}
+
+void run_folder::leave(const std::function<void(bool)>& farewell) {
+  const auto turn = take_turn();
+  in_use_.reset();
+  farewell(file_lock(root_ / "nodes" / ".in-use").try_take(exclusive));
 }
 
 bool run_folder::can_resume(earlier_results policy) const {
@@ -64,12 +78,12 @@ bool run_folder::can_resume(earlier_results policy) const {
              checkpoints_, [](const fs::path& folder) { return !checkpoints_in(folder).empty(); });
 }
 
-std::vector<fs::path> run_folder::checkpoints_of_all_nodes() const {
-  std::vector<fs::path> folders;
+std::vector<fs::path> run_folder::in_all_nodes(const fs::path& name) const {
+  std::vector<fs::path> found;
   for (const auto& node : fs::directory_iterator(own_.parent_path()))
-    if (is_directory(node.path() / "checkpoints"))
-      folders.push_back(node.path() / "checkpoints");
-  return folders;
+    if (node.is_directory() && exists(node.path() / name))
+      found.push_back(node.path() / name);
+  return found;
 }
 
 bool run_folder::has_foreign_settings() const {
@@ -84,27 +98,29 @@ void run_folder::check_free(earlier_results policy, const fs::path& cluster_file
         fmt::format("{} is yours, and the run would replace it; choose another folder with --out",
                     settings().string()));
   if (policy == earlier_results::resume && !can_resume(policy))
-    for (const auto& other : checkpoints_of_all_nodes())
+    for (const auto& other : in_all_nodes("checkpoints"))
       if (!checkpoints_in(other).empty())
         throw config::error(fmt::format(
             "the checkpoints are in {}, under the server's old node name; rename that folder to {}",
             other.parent_path().string(), own_.filename().string()));
-  const auto earlier = nlohmann::json::parse(std::ifstream(summary()), nullptr, false);
-  if (earlier.contains("status") && earlier["status"] == "finished" &&
-      policy != earlier_results::overwrite && !can_resume(policy))
+  if (recorded_status(summary()) == run_status::finished && policy != earlier_results::overwrite &&
+      !can_resume(policy))
     throw config::error(
         fmt::format("{} holds a finished run; choose another folder with --out, or add --overwrite",
                     root_.string()));
 }
 
 void run_folder::make_way(earlier_results policy) const {
+  for (const auto& result : {summary(), model()})
+    for (const auto& draft : in_all_nodes(result.filename()))
+      fs::remove(draft); // Another server's result was the better, or it is in a checkpoint too.
   if (can_resume(policy)) {
     fs::remove(summary()); // The rest goes on growing, or is replaced at the end.
     drop_torn_line(metrics());
     drop_torn_line(pushes());
     return;
   }
-  auto files = checkpoints_of_all_nodes();
+  auto files = in_all_nodes("checkpoints");
   const bool is_worth_keeping =
       exists(model()) || !files.empty() || (exists(metrics()) && file_size(metrics()) > 0);
   const bool keeps = is_worth_keeping && policy != earlier_results::overwrite;
@@ -123,7 +139,7 @@ void run_folder::make_way(earlier_results policy) const {
   if (keeps && exists(settings()))
     copy_file(settings(), shelf / settings().filename());
   if (keeps)
-    spdlog::warn("moved the unfinished run in {0} to {1}; to go on with it, use --out {1} --resume",
+    spdlog::warn("moved the earlier run in {0} to {1}; to go on with it, use --out {1} --resume",
                  root_.string(), shelf.string());
 }
 

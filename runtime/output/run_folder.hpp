@@ -27,12 +27,15 @@ public:
   /// Locks nodes/NAME for each of `nodes`, of which the first is its own. Throws `config::error`.
   run_folder(const config::cluster& cluster, const std::vector<config::node>& nodes);
 
-  /// The processes of several servers may share the folder. This calls `prepare` unless another is
-  /// using it already, and otherwise waits until that one has.
-  void enter(const std::function<void()>& prepare);
+  /// The processes of several servers may share the folder. The first calls `prepare`. For a later
+  /// one this returns true, or throws `config::error` if the run that it would join is over.
+  bool enter(const std::function<void()>& prepare);
 
-  /// Calls `action` while no other process is in such a call.
-  void exclusively(const std::function<void()>& action) const;
+  /// Calls `farewell`, while nobody else enters or leaves, with whether this process is the last.
+  void leave(const std::function<void(bool is_last)>& farewell);
+
+  /// Each nodes/*/`name` that exists.
+  std::vector<std::filesystem::path> in_all_nodes(const std::filesystem::path& name) const;
 
   /// Throws `config::error` if a new run would destroy a finished one unasked, or a cluster.toml of
   /// the user's other than `cluster_file`.
@@ -54,17 +57,22 @@ public:
   std::filesystem::path metrics() const { return root_ / "metrics.jsonl"; }
   std::filesystem::path pushes() const { return root_ / "pushes.jsonl"; }
   std::filesystem::path settings() const { return root_ / "cluster.toml"; }
+  /// Where this process writes one of the above that only one server can have the last word on.
+  std::filesystem::path own_draft_of(const std::filesystem::path& file) const {
+    return has_rivals_ ? own_ / file.filename() : file;
+  }
   std::filesystem::path log() const { return own_ / "node.log"; }
 
 private:
   bool can_resume(earlier_results policy) const;
-  std::vector<std::filesystem::path> checkpoints_of_all_nodes() const;
+  file_lock take_turn() const;
 
   std::filesystem::path root_;
   std::filesystem::path own_;
   std::vector<std::filesystem::path> checkpoints_; ///< Of each server of the cluster.
   bool has_rivals_ = false;
   std::vector<file_lock> locks_;
+  std::optional<file_lock> in_use_; ///< Shared by the servers that have entered.
 };
 
 } // namespace starling

@@ -63,9 +63,12 @@ void add_actors(json& out, const server_result& result) {
                       {{"state", name_of(result.states.at(rank))},
                        {"steps", record.applied},
                        {"rejected", counts_of(record.rejected)},
+                       {"suspicion", or_null(record.suspected.score())},
                        {"staleness", staleness_of(record.staleness, result.staleness_bound)}}});
     ++rank;
   }
+  for (size_t server = 0; server < result.drifts.size(); ++server)
+    actors.data()[server].second["drift"] = or_null(result.drifts[server]);
   auto& own = (actors.begin() + (result.is_known() ? result.server : 0))->second;
   own["steps"] = result.steps;
   own["rejected"] = counts_of(rejected);

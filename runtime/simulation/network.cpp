@@ -26,8 +26,11 @@ simulated_network::adapter::adapter(simulated_network& network,
            }) {}
 
 simulated_network::simulated_network(virtual_system& clock, const config::cluster& cluster,
-                                     std::function<void(packet)> deliver)
-    : clock_(clock), deliver_(std::move(deliver)), serializes_(cluster.simulation.serialize) {
+                                     std::set<member> rushing, std::function<void(packet)> deliver)
+    : clock_(clock),
+      deliver_(std::move(deliver)),
+      rushing_(std::move(rushing)),
+      serializes_(cluster.simulation.serialize) {
   for (const auto& spec : cluster.nodes) {
     auto& home = adapters_.emplace_back(*this, spec.machine);
     for (const auto who : members_of(spec))
@@ -38,8 +41,9 @@ simulated_network::simulated_network(virtual_system& clock, const config::cluste
 void simulated_network::carry(packet message) {
   if (serializes_)
     message = through_bytes(std::move(message));
-  auto* from = homes_.at(head_of(message).from);
-  if (from == homes_.at(head_of(message).to))
+  const auto& head = head_of(message);
+  auto* from = homes_.at(head.from);
+  if (from == homes_.at(head.to) || rushing_.contains(head.from) || rushing_.contains(head.to))
     deliver_after({}, std::move(message));
   else
     enqueue(from->up, {std::move(message)});

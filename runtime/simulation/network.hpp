@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <set>
 
 #include <starling/actors/faults/throttle.hpp>
 #include <starling/actors/link.hpp>
@@ -13,7 +14,8 @@ namespace starling {
 /// messages share, so a server can be the bottleneck. Within a node, a message takes no time.
 class simulated_network : public link {
 public:
-  simulated_network(virtual_system& clock, const config::cluster& cluster,
+  /// Messages from and to those who are `rushing` take no time.
+  simulated_network(virtual_system& clock, const config::cluster& cluster, std::set<member> rushing,
                     std::function<void(packet)> deliver);
 
   void carry(packet message) override;
@@ -37,6 +39,7 @@ private:
 
   virtual_system& clock_;
   std::function<void(packet)> deliver_;
+  std::set<member> rushing_;
   bool serializes_;
   std::deque<adapter> adapters_;
   std::map<member, adapter*> homes_;

@@ -52,30 +52,43 @@ std::function<uint64_t()> incarnations_from(uint64_t seed) {
 simulation::simulation(virtual_system& clock, const plan& run, std::shared_ptr<observer> host,
                        checkpoint_source last_checkpoint)
     : clock_(clock),
-      network_(std::make_shared<simulated_network>(clock, run.cluster,
+      adversary_(std::make_shared<adversary>(run, std::bind_front(&simulation::deliver, this))),
+      network_(std::make_shared<simulated_network>(clock, run.cluster, adversary_->rushing(),
                                                    std::bind_front(&simulation::deliver, this))),
       actors_(clock.get(), run,
               {.out = network_,
                .host = std::move(host),
                .next_incarnation = incarnations_from(run.task.seed),
-               .last_checkpoint = std::move(last_checkpoint)},
+               .last_checkpoint = std::move(last_checkpoint),
+               .helper = adversary_},
               addresses_) {
   // All workers share one module, on the device that the first server's node asks for.
   const auto where = run.place(run.server_nodes().front());
   const std::shared_ptr<learner> model = make_learner(run.task, where);
   for (int rank = 0; rank < run.cluster.servers(); ++rank)
     actors_.add_server(rank, where.kernels);
+  // Not zero, or an attacker whose pushes are all rejected would keep the clock from moving.
+  const auto rushed_step_time = std::max(duration(1), std::ranges::min(
+                                                          run.cluster.nodes, {},
+                                                          [](const auto& spec) {
+                                                            return spec.machine.step_time;
+                                                          }).machine.step_time /
+                                                          20);
   for (const auto& spec : run.cluster.nodes) {
     for (int rank = spec.workers.first; rank < spec.workers.end(); ++rank) {
+      auto machine = spec.machine;
+      if (adversary_->rushing().contains(member::worker(rank)))
+        machine.step_time = rushed_step_time;
       const auto computer =
-          std::make_shared<simulated_trainer>(clock, model, rank, spec.machine, run.task.seed);
-      computer->serve(actors_.add_worker(rank, computer));
+          std::make_shared<simulated_trainer>(clock, model, rank, machine, run.task.seed);
+      computer->serve(actors_.add_worker(rank, where.kernels, computer));
     }
   }
   actors_.start();
 }
 
 void simulation::deliver(packet message) {
+  adversary_->overhear(message);
   auto outline = message;
   for_each_tensor(outline, [](tensor& values) { values = {}; });
   std::vector<char> bytes;

@@ -2,6 +2,7 @@
 
 #include <starling/runtime/local_actors.hpp>
 #include <starling/runtime/output/atomic_file.hpp>
+#include <starling/runtime/simulation/adversary.hpp>
 #include <starling/runtime/simulation/network.hpp>
 
 namespace starling {
@@ -26,6 +27,7 @@ private:
   virtual_system& clock_;
   sha256 trace_;
   std::shared_ptr<directory> addresses_ = std::make_shared<directory>();
+  std::shared_ptr<adversary> adversary_;
   std::shared_ptr<simulated_network> network_;
   local_actors actors_;
 };

@@ -353,8 +353,7 @@ private:
     self_->configure_read(id, caf::io::receive_policy::at_most(chunk_bytes));
     peers_.at(index).line = id;
     peers_.at(index).dial_pause = dial_pause_min;
-    if (const auto& other = peers_.at(index).settings; other.dial_at)
-      settings_.dial_outcome(other.name, {});
+    settings_.dial_outcome(peers_.at(index).settings.name, {});
     pump(id);
   }
 

@@ -37,6 +37,7 @@ struct endpoint_settings {
   // These are called on the I/O thread, and must not wait.
   std::function<bool(member)> is_local;
   std::function<void(packet)> deliver;
+  /// Also reports success for a node that has dialled us.
   std::function<void(const std::string& node, dial_status)> dial_outcome;
 };
 

@@ -32,6 +32,9 @@ auto fields_of(const heartbeat& m) {
 auto fields_of(const replica& m) {
   return std::tuple(m.seq, m.state.tensors().begin()->first);
 }
+auto fields_of(const share& m) {
+  return std::tuple(m.what, m.step, m.examples);
+}
 auto fields_of(const stop& m) {
   return std::tuple(m.status, m.reason);
 }

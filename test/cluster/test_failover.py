@@ -111,6 +111,62 @@ def test_a_backup_with_other_settings_is_refused_and_the_run_goes_on(lab):
     assert lab.summary()["status"] == "finished"
 
 
+def test_a_requeued_primary_does_not_undo_the_finished_run(lab):
+    file = cluster(lab)
+    first, *others = [lab.node(file, name, "--resume") for name in ("a", "b", "edge")]
+    lab.wait_for_progress()
+    first.kill()
+    for node in others:
+        node.ends()
+    finished = lab.summary()
+    lab.node(file, "a", "--resume").ends()
+    for field in ("status", "steps", "model_sha256"):
+        assert lab.summary()[field] == finished[field]
+
+
+def test_a_primary_that_is_restarted_wrongly_harms_nobody(lab):
+    file = cluster(lab)
+    endless = sets(run={"steps": 10**9})
+    first, second, edge = [lab.node(file, name, *endless) for name in ("a", "b", "edge")]
+    lab.wait_for_progress()
+    os.kill(first.pid, signal.SIGTERM)
+    first.ends(130)
+    assert not (lab.out / "summary.json").exists()
+    lab.start("node", file, "--name", "a", "--out", "elsewhere")
+    for node in (second, edge):
+        node.says("cannot join node a")
+    lab.wait_for_progress()
+    os.kill(second.pid, signal.SIGINT)
+    second.ends(130)
+    edge.ends(130)
+    assert lab.summary()["actors"]["server-1"]["steps"] >= lab.step()
+
+
+def test_a_server_that_outlives_its_run_hides_no_result(lab):
+    file = cluster(lab)
+    first, frozen, edge = [lab.node(file, name) for name in ("a", "b", "edge")]
+    lab.wait_for_progress()
+    os.kill(frozen.pid, signal.SIGSTOP)
+    first.ends()
+    edge.ends()
+    finished = lab.summary()
+    lab.node(file, "a", "--overwrite").fails(2, "still running")
+    os.kill(frozen.pid, signal.SIGCONT)
+    frozen.ends()
+    assert lab.summary() == finished
+
+
+def test_an_interruption_before_the_takeover_leaves_the_backups_model(lab):
+    slow = sets(run={"steps": 10**9}, network={"timeout": "1min"})
+    run = lab.launch("run", cluster(lab), "--processes", *slow)
+    lab.wait_for_progress()
+    os.kill(run.child("a"), signal.SIGKILL)
+    os.kill(run.pid, signal.SIGINT)
+    run.ends(130)
+    assert lab.summary()["steps"] > 0
+    assert (lab.out / "model.safetensors").exists()
+
+
 def test_the_example_survives_its_primary(lab):
     summary = lab.train(EXAMPLE, command="simulate")
     assert ("took_over", "server-1") in lab.events()

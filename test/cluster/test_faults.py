@@ -48,6 +48,12 @@ def test_one_plan_works_in_every_mode_and_changes_no_bit(lab):
     assert '"partition"' in (lab.out / "nodes/edge-0/metrics.jsonl").read_text()
 
 
+def test_a_delay_does_not_swallow_the_farewells(lab):
+    plan = ["--set", "fault=[{kind='delay', targets=['edge'], delay='50ms'}]"]
+    summary = lab.train(lab.file(EVERY_FAULT), "--processes", *plan, *sets(run={"steps": 3}))
+    assert {actor["state"] for actor in summary["actors"].values()} == {"finished"}
+
+
 def test_a_planned_crash_for_good_is_no_failure(lab):
     file = lab.file(EVERY_FAULT)
     plan = ["--set", "fault=[{kind='crash', targets=['edge-0'], at_step=10}]"]

@@ -1,5 +1,5 @@
-#include <starling/actors/admission/registry.hpp>
 #include <starling/actors/faults/fault.hpp>
+#include <starling/actors/pipeline.hpp>
 #include <starling/config/cluster.hpp>
 #include <starling/kernels/random.hpp>
 #include <starling/test/support/catch.hpp>
@@ -23,7 +23,7 @@ struct reading {
     for (const auto& assignment : assignments)
       file.set(assignment);
     cluster = config::read_cluster(file);
-    read_admission_rule(file, cluster);
+    pipeline::settings::read(file, cluster);
     read_faults(file, cluster);
     file.check();
     in_force = to_cluster_file(file.in_force());
@@ -169,6 +169,23 @@ TEST_CASE("an error in a file gives its line, its key and the fix") {
       {"[[fault]]\nkind = 'partition'", ":7: fault.0.targets", "two sides"},
       {"[[fault]]\nkind='slow'\nfactor=2\ntargets=['server-0']", ":10: fault.0.targets",
        "name a worker"},
+      {"[aggregation]\nrule = 'krum'\nbyzantine = 1", ":9: aggregation.byzantine", "use 6 workers"},
+      {"[aggregation]\nrule = 'median'\nbyzantine = 1\nquorum = 2", ":10: aggregation.quorum",
+       "n = 3"},
+      {"[aggregation]\ndeadline = '1s'", ":8: aggregation.deadline", "or a robust rule"},
+      {"[aggregation]\nrule = 'krum'\n[protocol]\nmin_workers = 2", ":10: protocol.min_workers",
+       "needs 3"},
+      {"[aggregation]\nrule = 'median'\n[staleness]\nrule = 'asap'", ":10: staleness.rule",
+       "exploit"},
+      {"[[node]]\nname='b'\nservers=3\n[replication]\nkind='byzantine'", ":11: replication.kind",
+       "takes 5"},
+      {"[[node]]\nname='b'\nservers=4\n[replication]\nkind='byzantine'", ":11: replication.kind",
+       "sync"},
+      {"[[fault]]\nkind = 'attack'\nattack = 'ipm'", ":7: fault.0.targets", "who attacks"},
+      {"[[fault]]\nkind='attack'\nattack='ipm'\ntargets=['hub']", ":9: fault.0.attack",
+       "workers only"},
+      {"[[fault]]\nkind = 'crash'\ntau = 1", ":9: fault.0.tau", R"(kind = "attack")"},
+      {"[data]\nkind = 'regression'\nsplit = 'dirichlet'", ":9: data.split", "needs classes"},
       {"[[network]]", ":7: network", "write [network]"},
       {"[[node]]\nname = 'HUB'\nworkers = 1", ":8: node.1.name", "another node"},
       {"[[node]]\nname = '../x'\nworkers = 1", ":8: node.1.name", "letters, digits"},

@@ -4,6 +4,7 @@
 #include <zlib.h>
 
 #include <starling/kernels/random.hpp>
+#include <starling/runtime/data/dirichlet.hpp>
 #include <starling/runtime/data/idx.hpp>
 #include <starling/runtime/data/shards.hpp>
 #include <starling/test/support/catch.hpp>
@@ -87,6 +88,41 @@ TEST_CASE("an epoch repeats no row, drops the short batch, and is dealt afresh")
   two_epochs.merge(rows_of(0, 1));
   CHECK(two_epochs.size() > 390); // By chance 240·240/1003, about 57, of the 480 are in both.
   CHECK(shards(1003, 4, 16, 2).batch(0, 0) != dealer.batch(0, 0));
+}
+
+TEST_CASE("a Dirichlet split covers the data once, with the skew that alpha predicts") {
+  constexpr int workers = 5;
+  dataset data{.classes = 200};
+  for (int row = 0; row < 200'000; ++row)
+    data.train.targets.push_back(static_cast<float>(row % 200));
+  const double alpha = GENERATE(0.05, 0.5, 10.0);
+  const auto split = dirichlet_split(data, workers, alpha, 64, 1).value();
+  std::set<int64_t> seen;
+  double squares = 0;
+  for (const auto& rows : split) {
+    seen.insert(rows.begin(), rows.end());
+    std::vector<double> counts(200);
+    for (const int64_t row : rows)
+      ++counts[row % 200];
+    for (const double count : counts)
+      squares += std::pow(count / 1000 - 1.0 / workers, 2);
+  }
+  CHECK(seen.size() == 200'000);
+  CHECK(is_near(squares / (200 * workers), 0.2 * 0.8 / (workers * alpha + 1), 0, 0.15));
+
+  shards dealer(200'000, workers, 64, 1);
+  dealer.fix(split);
+  std::set<int64_t> pass;
+  for (int64_t position = 0; position < std::ssize(split[3]) / 64; ++position)
+    for (const int64_t row : dealer.batch(3, position))
+      REQUIRE(pass.insert(row).second);
+  CHECK(std::ranges::includes(std::set(split[3].begin(), split[3].end()), pass));
+}
+
+TEST_CASE("a Dirichlet split that cannot give every worker a batch is refused") {
+  dataset data{.classes = 2};
+  data.train.targets = {0, 1, 0, 1, 0, 1};
+  CHECK(!dirichlet_split(data, 3, 0.5, 3, 1));
 }
 
 TEST_CASE("IDX files are read and standardised, however they are packed or named") {

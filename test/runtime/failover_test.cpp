@@ -70,7 +70,7 @@ TEST_CASE("the next live server takes over, and one that has restarted can in it
 TEST_CASE("a primary that restarts without its state, before it is missed, does not start afresh") {
   const auto run =
       simulate("{ kind = 'crash', targets = ['server-0'], at_step = 300, duration = '10ms' }");
-  CHECK(takeovers_in(run).starts_with("server-1"));
+  CHECK(takeovers_in(run) == "server-1");
   CHECK(run.updates <= 402);
 }
 
@@ -98,9 +98,28 @@ TEST_CASE("a slow backup holds up no step, and has the last one before the worke
   CHECK(run.result.server_states == std::vector(3, presence::finished));
 }
 
+TEST_CASE("a backup that would be of no use is reported while the primary lives") {
+  const auto warning_of = [](member who, const std::string& fault) {
+    for (const auto& [time, news] : simulate(fault).events)
+      if (news.kind == "unprotected" && news.subject == who)
+        return news.text;
+    return std::string();
+  };
+  const auto primary = member::server(0);
+  CHECK(warning_of(primary, "").empty());
+  require_mention(warning_of(primary, "{ kind = 'crash', targets = ['hub-1', 'hub-2'] }"),
+                  "without a backup");
+  require_mention(
+      warning_of(primary, "{ kind = 'bandwidth', targets = ['hub-1'], rate = '10kbit' }"),
+      "steps ahead of server-1");
+  require_mention(
+      warning_of(member::server(1), "{ kind = 'partition', targets = ['hub-1'], at = '1s' }"),
+      "hears 0 workers");
+}
+
 TEST_CASE("a backup with no primary and no workers fails, and has the model") {
   const auto run = simulate(R"({ kind = 'crash', targets = ['server-0', 'edge'], at = '2s' })");
-  require_mention(run.result.end.reason, "waited 20s for server-0, or for enough workers");
+  require_mention(run.result.end.reason, "waited 21s for server-0, or for enough workers");
   CHECK(run.result.steps > 100);
 }
 

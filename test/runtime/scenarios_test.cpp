@@ -37,6 +37,8 @@ private:
   std::string some_workers() { return std::to_string(1 + draws_.below(workers_)); }
 
   std::string protocol() {
+    if (has_liars_)
+      return robust_protocol();
     auto text = "[protocol]\n" + maybe("min_workers = " + some_workers() + "\n");
     const auto rule = one_of({"sync", "sync", "none", "bounded", "sa_asgd", "asap", "dasgd"});
     if (rule == "sync")
@@ -50,6 +52,27 @@ private:
     return rule == "dasgd"
                ? text
                : text + "[optimizer]\n" + one_of({"", "momentum = 0.5\n", "kind = 'adamw'\n"});
+  }
+
+  std::string robust_protocol() {
+    const bool servers_lie = servers_ == 5;
+    auto text = "[protocol]\n" + maybe("min_workers = 5\n");
+    text += "kind = " + one_of({"'sync'", servers_lie ? "'sync'" : "'async'"}) + "\n";
+    text += "[aggregation]\nbyzantine = 1\n" + maybe("pre = ['nnm']\n");
+    text += "rule = " + one_of({"'median'", "'krum'", "'mda'", "'centered_clipping'"}) + "\n";
+    text += maybe(fmt::format("quorum = {}\n", workers_)) + maybe("deadline = '50ms'\n");
+    if (servers_lie)
+      text += "[replication]\nkind = 'byzantine'\n" + maybe("exchange = 'gradients'\n") +
+              maybe("gather_every = 3\n");
+    text += maybe(attack("worker-1", {"reverse", "alie", "opt_ipm", "nan", "silent"}));
+    return servers_lie ? text + maybe(attack("server-1", {"equivocate", "inf", "stale", "silent"}))
+                       : text;
+  }
+
+  std::string attack(const std::string& target, const std::vector<std::string>& names) {
+    auto text = "[[fault]]\nkind = 'attack'\ntargets = ['" + target + "']\n";
+    text += "attack = '" + one_of(names) + "'\n";
+    return text + maybe(fmt::format("at_step = {}\n", draws_.below(steps_)));
   }
 
   std::string nodes() {
@@ -93,14 +116,16 @@ private:
 
   int seed_;
   random_stream draws_;
-  int workers_ = 1 + draws_.below(6);
-  int servers_ = std::max(1, draws_.below(4));
+  bool has_liars_ = draws_.below(3) == 0;
+  int workers_ = has_liars_ ? 6 + draws_.below(2) : 1 + draws_.below(6);
+  int servers_ = has_liars_ && draws_.below(2) == 0 ? 5 : std::max(1, draws_.below(4));
   int steps_ = 20 + draws_.below(60);
 };
 
 /// Whether every round had every worker's gradient.
 bool had_full_rounds(const simulated_run& run) {
   return run.run.cluster.protocol.kind == config::protocol_kind::sync &&
+         !run.run.training.guard.is_on() &&
          std::ranges::all_of(run.result.records, [&](const worker_record& record) {
            return record.applied == run.run.training.steps;
          });
@@ -119,7 +144,7 @@ TEST_CASE("random clusters keep their invariants under random faults", "[scenari
     const simulated_run run(text);
     CAPTURE(run.violations);
     REQUIRE(run.violations.empty());
-    if (why_not_tolerated(run.run.faults, run.run.cluster))
+    if (why_not_tolerated(run.run.faults, run.run.cluster, run.run.training.guard))
       continue;
     ++tolerated;
     REQUIRE(run.result.end.reason.empty());

@@ -112,7 +112,7 @@ TEST_CASE("losses on different links do not add up") {
   const auto run =
       simulate({"fault=[{kind='drop', probability=0.2, targets=['worker-0']}, {kind='drop', "
                 "probability=0.2, targets=['worker-1']}]"});
-  CHECK(!why_not_tolerated(run.run.faults, run.run.cluster));
+  CHECK(!why_not_tolerated(run.run.faults, run.run.cluster, run.run.training.guard));
   CHECK(run.result.steps == 100);
 }
 
@@ -125,7 +125,9 @@ TEST_CASE("a plan that the cluster cannot survive is warned of, and the run fail
       {"kind='drop', probability=1", "only server", "waited"},
   }));
   const auto run = simulate({fault(keys)});
-  require_mention(why_not_tolerated(run.run.faults, run.run.cluster).value_or(""), warning);
+  require_mention(
+      why_not_tolerated(run.run.faults, run.run.cluster, run.run.training.guard).value_or(""),
+      warning);
   require_mention(run.result.end.reason, error);
 }
 

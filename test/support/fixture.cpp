@@ -1,4 +1,3 @@
-#include <starling/actors/admission/registry.hpp>
 #include <starling/test/support/fixture.hpp>
 
 namespace starling::test {
@@ -9,11 +8,8 @@ settings::settings(int workers, const std::vector<std::string>& assignments) {
   for (const auto& assignment : assignments)
     file.set(assignment);
   cluster = config::read_cluster(file);
-  training = {.make_rule = read_admission_rule(file, cluster),
-              .optimizer = cluster.optimizer,
-              .workers = workers,
-              .steps = cluster.run.steps.value_or(1),
-              .workers_have_momentum = cluster.worker.momentum != 0};
+  training = pipeline::settings::read(file, cluster);
+  training.steps = cluster.run.steps.value_or(1);
   file.check();
 }
 

@@ -29,7 +29,8 @@ inline std::vector<packet> one_of_each_message(double loss = 0.5) {
           heartbeat{head, 8, true},
           stop{head, run_status::failed, std::string("a\0\xff", 3)},
           leave{head, run_status::failed, "why"},
-          replica{head, 3, state}};
+          replica{head, 3, state},
+          share{head, share::content::gradient, 3, 4, {awkward, buffers}}};
 }
 
 inline std::vector<char> encoded(const packet& message) {

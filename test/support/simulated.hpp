@@ -78,7 +78,9 @@ private:
     }
 
     bool stepped(const update_record& update, const weights& snapshot) override {
-      if (update.step != std::exchange(histories_[update.server].step, update.step) + 1)
+      // A server that only takes the others' model may skip steps.
+      const int64_t before = std::exchange(histories_[update.server].step, update.step);
+      if (update.lr ? update.step != before + 1 : update.step <= before)
         owner_.violations.push_back(fmt::format("step {} came out of turn", update.step));
       if (!kernels::all_finite(snapshot.parameters))
         owner_.violations.push_back(fmt::format("the model is not finite at step {}", update.step));

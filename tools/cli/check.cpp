@@ -61,24 +61,52 @@ void print_protocol(const plan& run) {
   const int workers = run.cluster.workers();
   const auto rule = run.training.make_rule();
   const int gradients = rule->gradients_per_update(workers);
-  print_row("protocol", rule->runs_in_rounds()
-                            ? fmt::format("sync, with a quorum of {} of {}", gradients, workers)
-                            : "async, " + keys_under(run, "staleness"));
+  const auto& guard = run.training.guard;
+  const auto seats_text = fmt::format("with a quorum of {} of {}", gradients, workers) +
+                          (rule->deadline() ? fmt::format(", or {} after {}", guard.rows_needed(),
+                                                          config::to_string(*rule->deadline()))
+                                            : "");
+  print_row("protocol", rule->runs_in_rounds() ? "sync, " + seats_text
+                                               : "async, " + keys_under(run, "staleness") +
+                                                     (guard.is_on() ? ", " + seats_text : ""));
+  if (guard.is_on())
+    print_row("rule", guard.rule().name());
   print_row("steps", fmt::format("{}, each from {} gradient{}; measured every {}",
                                  grouped(run.training.steps), gradients, gradients == 1 ? "" : "s",
                                  grouped(run.eval_every)));
   const auto tensor_bytes = sizes_of(run.tensors).bytes();
-  const auto per_step = [&](size_t bytes) {
-    return in_bytes(static_cast<double>(bytes) * (rule->runs_in_rounds() ? workers : gradients));
+  const auto& replication = run.cluster.replication;
+  const int servers = run.cluster.servers();
+  const int training_servers = replication.byzantine > 0 ? servers : 1;
+  const auto times = [](int count, size_t bytes) {
+    return in_bytes(static_cast<double>(bytes) * count);
   };
-  print_row("per step",
-            fmt::format("{} up, {} down", per_step(encoded_size(push{}) + tensor_bytes),
-                        per_step(encoded_size(model{}) + encoded_size(verdict{}) + tensor_bytes)));
-  const roster seats(workers, run.cluster.protocol.min_workers, pace::of(run.cluster.network));
+  const int pushes = training_servers * (rule->runs_in_rounds() ? workers : gradients);
+  print_row(
+      "per step",
+      fmt::format("{} up, {} down", times(pushes, encoded_size(push{}) + tensor_bytes),
+                  times(pushes, encoded_size(model{}) + encoded_size(verdict{}) + tensor_bytes)));
+  if (replication.byzantine > 0)
+    print_row("", times(servers * (servers - 1), encoded_size(share{}) + tensor_bytes) +
+                      " between the servers, for each exchange");
+}
+
+void print_tolerance(const plan& run) {
+  const auto& cluster = run.cluster;
+  const auto& guard = run.training.guard;
+  const int workers = cluster.workers();
+  const roster seats(workers, cluster.protocol.min_workers, pace::of(cluster.network),
+                     guard.rows_needed());
   print_row("tolerates", fmt::format("the loss of {} of {} workers, once {} have joined",
                                      workers - seats.needed(true), workers, seats.needed(false)));
-  if (const int servers = run.cluster.servers(); servers > 1)
-    print_row("", fmt::format("the loss of {} of {} servers", servers - 1, servers));
+  if (guard.faulty() > 0 && !guard.rule().is_plain_mean())
+    print_row("", fmt::format("lies from {} of the workers", guard.faulty()));
+  if (cluster.replication.byzantine > 0)
+    print_row("", fmt::format("lies from, or the loss of, {} of {} servers",
+                              cluster.replication.byzantine, cluster.servers()));
+  else if (cluster.servers() > 1)
+    print_row(
+        "", fmt::format("the loss of {} of {} servers", cluster.servers() - 1, cluster.servers()));
 }
 
 } // namespace
@@ -93,6 +121,7 @@ int check_command(const options& given) {
     print_row("data", describe_data(*run.task.data));
   print_row("optimizer", keys_under(run, "optimizer"));
   print_protocol(run);
+  print_tolerance(run);
   print_nodes(run.cluster.nodes);
   print_row("kernels", fmt::format("{} on this CPU", kernels::cpu::instruction_set()));
   print_row("results", run.cluster.run.out.string());

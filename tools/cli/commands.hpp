@@ -29,6 +29,7 @@ struct options {
   bool quiet = false;
   bool overwrite = false;
   bool resume = false;
+  bool joins_live_run = false; ///< Another server is at work in the same folder.
   bool processes = false;
   bool simulated = false;
   std::optional<std::string> name;

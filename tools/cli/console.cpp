@@ -8,6 +8,7 @@
 #include <spdlog/sinks/stdout_sinks.h>
 #include <spdlog/spdlog.h>
 
+#include <starling/config/text.hpp>
 #include <starling/tools/cli/console.hpp>
 
 namespace starling::cli {
@@ -57,6 +58,20 @@ std::string pushes_of(const server_result& result) {
   for (const auto& [reason, count] : rejected)
     text += fmt::format("  rejected       {} {}\n", grouped(count), name_of(reason));
   return text;
+}
+
+/// Those who stand out, the worst first.
+std::string suspects_of(const server_result& result) {
+  constexpr double score_min = 0.5;
+  std::vector<std::pair<double, int>> scores;
+  for (int rank = 0; const auto& record : result.records)
+    scores.emplace_back(-record.suspected.score().value_or(0), rank++);
+  std::ranges::sort(scores);
+  std::vector<std::string> names;
+  for (const auto& [negated, rank] : scores)
+    if (-negated >= score_min)
+      names.push_back(fmt::format("{} ({:.2f})", to_string(member::worker(rank)), -negated));
+  return names.empty() ? "" : fmt::format("  suspects       {}\n", config::listed(names, "and"));
 }
 
 } // namespace
@@ -146,7 +161,7 @@ void progress_display::finish(const run_summary& summary,
   if (last.score)
     text += fmt::format("  loss           {:#.4g} train, {:#.4g} test\n", last.train_loss,
                         last.score->loss);
-  text += pushes_of(result);
+  text += pushes_of(result) + suspects_of(result);
   text += fmt::format("  sent           {} up, {} down\n",
                       in_bytes(static_cast<double>(result.bytes_up)),
                       in_bytes(static_cast<double>(result.bytes_down)));

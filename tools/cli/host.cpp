@@ -5,6 +5,7 @@
 #include <starling/runtime/actor_system.hpp>
 #include <starling/runtime/checkpoints/server_checkpoints.hpp>
 #include <starling/runtime/output/recorder.hpp>
+#include <starling/runtime/output/shared_results.hpp>
 #include <starling/runtime/simulation/simulation.hpp>
 #include <starling/tools/cli/console.hpp>
 #include <starling/tools/cli/host.hpp>
@@ -27,7 +28,7 @@ constexpr int events_in_slice = 64;
 /// The main thread's side of a node: all that its actors must not wait for.
 class session {
 public:
-  session(const plan& run, node_role part, const run_folder& folder, const options& given)
+  session(const plan& run, node_role part, run_folder& folder, const options& given)
       : folder_(folder),
         display_(run.training.steps, given.quiet),
         checkpoints_(run, part.hosted),
@@ -45,9 +46,10 @@ public:
         .clock =
             [this] { return virtual_ ? virtual_->now() : wall_clock::now().time_since_epoch(); },
         .servers = servers_running_,
-        .has_rivals = folder.has_rivals()});
-    if (recorder_ && given.resume)
-      resume(run.training.steps);
+        .has_rivals = folder.has_rivals(),
+        .servers_echo = run.cluster.replication.byzantine > 0});
+    if (recorder_ && (given.resume || given.joins_live_run))
+      resume(run.training.steps, given.resume);
     if (given.is_supervised())
       parent_.emplace();
     const auto last_checkpoint = std::bind_front(&server_checkpoints::take, &checkpoints_);
@@ -97,8 +99,13 @@ private:
       for (const auto& planned : run.faults)
         if (planned.targets.contains(who))
           faults_to_come_.emplace(name_of(planned.kind), who);
+    // Where all servers train at once, the first keeps the run's log and each other its own.
+    const auto metrics = run.cluster.replication.byzantine > 0 && spec.servers.first > 0
+                             ? folder_.own() / "metrics.jsonl"
+                             : folder_.metrics();
     if (spec.servers.count > 0 && !recorder_)
-      recorder_.emplace(run, run.place(spec), folder_, [this] { return gives_up_evaluating(); });
+      recorder_.emplace(run, run.place(spec), folder_, metrics,
+                        [this] { return gives_up_evaluating(); });
   }
 
   /// Workers outlive the servers of their node as long as there are others to work for.
@@ -106,12 +113,13 @@ private:
     return servers_running_ == 0 && (workers_running_ == 0 || !folder_.has_rivals());
   }
 
-  void resume(int64_t steps) {
+  void resume(int64_t steps, bool is_asked_for) {
     const auto resumed = checkpoints_.resume();
     if (!resumed) {
-      spdlog::warn("there is no checkpoint in {}, so the run starts afresh{}",
-                   folder_.own().string(),
-                   folder_.has_rivals() ? ", unless another server has one" : "");
+      if (is_asked_for)
+        spdlog::warn("there is no checkpoint in {}, so the run starts afresh{}",
+                     folder_.own().string(),
+                     folder_.has_rivals() ? ", unless another server has one" : "");
       return;
     }
     spdlog::info("resuming from step {}", resumed->number("step"));
@@ -142,6 +150,10 @@ private:
       halt({.end = {.status = run_status::interrupted},
             .spares_workers = can_be_rejoined_ && is_terminated()});
     }
+    // A server that was frozen or cut off at the end would otherwise wait for a run that is over.
+    if (folder_.has_rivals() && servers_running_ > 0 && !halted_at_ &&
+        recorded_status(folder_.summary()) == run_status::finished)
+      halt({.spares_workers = true});
     const auto dialling = node_ ? node_->dialling() : wire::dial_status{};
     if (dialling.is_name_taken)
       throw name_taken(dialling.failure);
@@ -182,7 +194,10 @@ private:
   }
 
   void on(const timed_push& item) { recorder_.value().record(item); }
-  void on(measurement& point) { display_.measured(recorder_.value().record(std::move(point))); }
+  void on(measurement& point) {
+    if (const auto& scored = recorder_.value().record(std::move(point)); scored.is_logged)
+      display_.measured(scored);
+  }
   void on(checkpoint_due& due) { checkpoints_.save(due.server, std::move(due.state)); }
   void on(const final_model& trained) { recorder_.value().record(trained); }
 
@@ -198,14 +213,30 @@ private:
     end_ = own_failure_.value_or(end_);
     if (halted_at_ || (result.is_known() && end_.status == run_status::finished))
       actors_->halt_workers(end_);
-    if (result.is_spare)
-      return;
-    result.end = end_;
-    has_result_ = true;
+    if (!result.is_spare) {
+      result.end = end_;
+      conclude(std::move(result));
+    } else if (folder_.has_rivals()) {
+      publish_best_result(folder_);
+    }
+  }
+
+  void conclude(server_result result) {
     const auto summary = recorder_.value().finish(
         std::move(result), simulation_ ? std::optional(simulation_->trace()) : std::nullopt);
-    display_.finish(summary, folder_.root());
     end_ = summary.result.end;
+    has_result_ = true;
+    if (folder_.has_rivals())
+      publish_best_result(folder_);
+    const bool is_outdone =
+        end_.status != run_status::finished && folder_.has_rivals() &&
+        (summary.result.is_backup || recorded_status(folder_.summary()) == run_status::finished);
+    const bool is_published = !exists(folder_.own() / folder_.summary().filename());
+    if (!is_outdone || is_published)
+      display_.finish(summary, is_published || parent_ ? folder_.root() : folder_.own());
+    else if (summary.result.steps > 0)
+      spdlog::info("left the run at step {}; its model is in {}", summary.result.steps,
+                   folder_.own().string());
   }
 
   void on(const worker_result& result) {
@@ -221,7 +252,7 @@ private:
       end_.reason += " (" + dialling.failure + ")";
   }
 
-  const run_folder& folder_;
+  run_folder& folder_;
   progress_display display_;
   server_checkpoints checkpoints_;
   line_log own_metrics_; ///< For the faults of a node without a server.
@@ -249,7 +280,7 @@ private:
 
 } // namespace
 
-int host(const plan& run, node_role part, const run_folder& folder, const options& given) {
+int host(const plan& run, node_role part, run_folder& folder, const options& given) {
   const bool writes_results =
       std::ranges::any_of(part.hosted, [](const auto& spec) { return spec.servers.count > 0; });
   try {

@@ -97,9 +97,12 @@ std::vector<file_descriptor> open_listeners(const config::node& self, const opti
 }
 
 /// Makes `folder` ready for the results of `hubs`, once it is sure that the run may use it.
-void prepare_results(const plan& run, const std::vector<config::node>& hubs, run_folder& folder,
+/// Returns whether another server has done so.
+bool prepare_results(const plan& run, const std::vector<config::node>& hubs, run_folder& folder,
                      const options& given) {
-  folder.enter([&] {
+  return folder.enter([&] {
+    if (given.is_supervised())
+      return;
     folder.check_free(given.policy(), run.file.file());
     if (given.resume) // A checkpoint that does not fit is refused while the results are untouched.
       server_checkpoints(run, hubs).resume();
@@ -109,7 +112,7 @@ void prepare_results(const plan& run, const std::vector<config::node>& hubs, run
   });
 }
 
-int run_hub(const plan& run, const config::node& self, const options& given) {
+int run_hub(const plan& run, const config::node& self, options given) {
   node_role part{.hosted = {self}};
   const bool is_alone = run.cluster.nodes.size() == 1;
   if (!is_alone)
@@ -126,14 +129,13 @@ int run_hub(const plan& run, const config::node& self, const options& given) {
     record_failure(folder, failure.what());
     throw;
   }
-  if (!given.is_supervised())
-    prepare_results(run, {self}, folder, given);
+  given.joins_live_run = prepare_results(run, {self}, folder, given);
   return host(run, std::move(part), folder, given);
 }
 
 int run_workers(const plan& run, const config::node& self, const options& given) {
   const auto addresses = server_addresses(run, given);
-  const run_folder folder(run.cluster, {self});
+  run_folder folder(run.cluster, {self});
   copy_log_to(folder.log());
   for (const auto& [name, where] : addresses)
     spdlog::info("node {} dials {}, for up to {}", self.name, to_string(where),
@@ -156,11 +158,25 @@ plan load_plan(const options& given) {
   if (given.out)
     file.set("run.out=" + config::to_toml(*given.out));
   auto run = make_plan(std::move(file));
-  if (const auto reason = why_not_tolerated(run.faults, run.cluster);
+  if (const auto reason = why_not_tolerated(run.faults, run.cluster, run.training.guard);
       reason && !given.is_supervised())
     spdlog::warn(
         "{}",
         run.file.error_at("fault", "this is more than the cluster tolerates: " + *reason).what());
+  if (const auto& guard = run.training.guard; !given.is_supervised() && guard.is_on()) {
+    if (guard.rule().is_plain_mean())
+      spdlog::warn("{}", run.file
+                             .error_at("aggregation.byzantine",
+                                       R"(one liar can ruin the mean; add rule = "trimmed_mean")")
+                             .what());
+    if (guard.faulty() == 0)
+      spdlog::warn("{}",
+                   run.file
+                       .error_at(run.file.table("aggregation").has("rule") ? "aggregation.rule"
+                                                                           : "aggregation.pre",
+                                 "expects no liar; say how many there may be, as in byzantine = 1")
+                       .what());
+  }
   return run;
 }
 

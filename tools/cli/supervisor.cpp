@@ -12,6 +12,7 @@
 #include <spdlog/spdlog.h>
 
 #include <starling/runtime/output/recorder.hpp>
+#include <starling/runtime/output/shared_results.hpp>
 #include <starling/runtime/wire/sockets.hpp>
 #include <starling/tools/cli/signals.hpp>
 #include <starling/tools/cli/supervisor.hpp>
@@ -115,7 +116,8 @@ std::vector<std::string> arguments_for(const config::node& spec, const plan& run
                                      "--out=" + run.cluster.run.out.string()};
   if (given.resume)
     arguments.emplace_back("--resume");
-  if (given.quiet || spec.servers.count == 0)
+  if (given.quiet || spec.servers.count == 0 ||
+      (run.cluster.replication.byzantine > 0 && spec.servers.first > 0))
     arguments.emplace_back("--quiet");
   return arguments;
 }
@@ -200,7 +202,8 @@ int supervise(const plan& run, const std::filesystem::path& settings, const opti
   wait_for(workers, worker_grace);
   for (auto& hub : hubs)
     hub.finish();
-  const run_folder folder(run.cluster, hub_specs);
+  run_folder folder(run.cluster, hub_specs);
+  publish_best_result(folder); // The last to leave may have been killed.
   if (const auto status = recorded_status(folder.summary()))
     return code_of(*status);
   for (const auto& hub : hubs)

@@ -1,0 +1,38 @@
+#include <fmt/format.h>
+
+#include <starling/actors/admission/quorum.hpp>
+
+namespace starling {
+
+quorum quorum::read(const config::section& keys, const config::cluster& cluster,
+                    const defence& guard) {
+  const int workers = cluster.workers();
+  const int faulty = guard.faulty();
+  const bool is_given = keys.has("quorum");
+  quorum seats{.workers = workers,
+               .size = static_cast<int>(
+                   keys.get("quorum", config::whole{.min = 1, .max = workers}, workers - faulty)),
+               .floor = guard.rows_needed(),
+               .has_liars = faulty > 0,
+               .deadline = keys.find("deadline", config::time_span{})};
+  if (seats.has_liars && !seats.deadline)
+    seats.deadline = cluster.network.timeout;
+  // A rule with a pivot waits for that worker, and meanwhile others arrive.
+  auto objection = guard.rule().objection(seats.size, faulty);
+  if (!objection && guard.rule().pivot())
+    objection = guard.rule().objection(workers, faulty);
+  if (!objection)
+    return seats;
+  const auto* key = keys.has("byzantine") ? "byzantine" : "rule";
+  if (seats.size >= seats.floor)
+    keys.refuse("rule", *objection + "; lower `quorum`, or choose another rule");
+  else if (is_given)
+    keys.refuse("quorum", *objection + ", the quorum; raise it, or lower `byzantine`");
+  else
+    keys.refuse(key, fmt::format("{}, the quorum of {} workers less {} who may stay silent; use {} "
+                                 "workers, or lower `byzantine`",
+                                 *objection, workers, faulty, seats.floor + faulty));
+  return seats;
+}
+
+} // namespace starling

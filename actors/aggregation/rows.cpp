@@ -1,0 +1,114 @@
+#include <algorithm>
+#include <vector>
+
+#include <starling/actors/aggregation/rows.hpp>
+#include <starling/kernels/row_math.hpp>
+#include <starling/kernels/vector_math.hpp>
+
+namespace starling {
+namespace {
+
+tensor median_of(std::span<const tensor> rows) {
+  const int count = static_cast<int>(rows.size());
+  if (rows.front().empty())
+    return {};
+  return kernels::mean_of_ranks(kernels::row_set(rows), {(count - 1) / 2, count / 2});
+}
+
+buffer_set median_of(const std::vector<buffer_set>& sets) {
+  std::vector<tensor> reals(sets.size());
+  std::ranges::transform(sets, reals.begin(), &buffer_set::reals);
+  auto integers = tensor::uninitialized(sets.front().integers.size(), {}, dtype::int64);
+  std::vector<int64_t> column(sets.size());
+  for (size_t index = 0; index < integers.size(); ++index) {
+    std::ranges::transform(sets, column.begin(), [&](const buffer_set& set) {
+      return set.integers.data<int64_t>()[index];
+    });
+    integers.mutable_data<int64_t>()[index] = lower_median(column);
+  }
+  return {.reals = median_of(reals), .integers = integers};
+}
+
+} // namespace
+
+buffer_set updated(const buffer_set& running, const buffer_set& batch) {
+  constexpr float momentum = 0.1F; // PyTorch's, for BatchNorm.
+  buffer_set next{.reals = tensor::uninitialized(running.reals.size()),
+                  .integers = tensor::uninitialized(running.integers.size(), {}, dtype::int64)};
+  std::ranges::transform(running.reals.values(), batch.reals.values(), next.reals.mutable_data(),
+                         [](float old, float fresh) { return old + momentum * (fresh - old); });
+  // Unsigned, so that a wild increment wraps round rather than being undefined.
+  const auto* counts = running.integers.data<uint64_t>();
+  std::transform(counts, counts + running.integers.size(), batch.integers.data<uint64_t>(),
+                 next.integers.mutable_data<uint64_t>(), std::plus{});
+  return next;
+}
+
+aggregate mean_of(std::span<const admitted_row> rows) {
+  std::vector<admitted_row> finite;
+  std::ranges::remove_copy_if(rows, std::back_inserter(finite), &tensor::empty,
+                              &admitted_row::gradient);
+  if (finite.empty())
+    return {};
+  const auto count = static_cast<double>(finite.size());
+  aggregate mean{.gradient = finite.front().gradient, .buffers = finite.front().buffers};
+  double total_weight = 0;
+  for (const auto& row : finite) {
+    total_weight += row.weight;
+    mean.examples += row.examples;
+    mean.loss += row.loss / count;
+  }
+  mean.scale = total_weight / count;
+  if (finite.size() == 1)
+    return mean;
+  std::vector<kernels::term> gradients;
+  std::vector<kernels::term> reals;
+  for (const auto& row : finite) {
+    const double share = total_weight > 0 ? row.weight / total_weight : 1 / count;
+    gradients.push_back({.factor = static_cast<float>(share), .values = row.gradient});
+    reals.push_back({.factor = static_cast<float>(1 / count), .values = row.buffers.reals});
+  }
+  mean.gradient = kernels::weighted_sum(gradients);
+  mean.buffers.reals = kernels::weighted_sum(reals);
+  return mean;
+}
+
+aggregate with_medians_of(std::span<const admitted_row> rows, tensor gradient) {
+  std::vector<buffer_set> buffers;
+  std::vector<int64_t> examples;
+  std::vector<double> losses;
+  for (const auto& row : rows) {
+    if (row.gradient.empty())
+      continue;
+    buffers.push_back(row.buffers);
+    examples.push_back(row.examples);
+    losses.push_back(row.loss);
+  }
+  return {.gradient = std::move(gradient),
+          .buffers = median_of(buffers),
+          .examples = lower_median(examples) * std::ssize(examples),
+          .loss = lower_median(losses)};
+}
+
+weights screened(const weights& values, device where) {
+  const weights moved{.parameters = values.parameters.to(where), .buffers = values.buffers};
+  const bool is_finite =
+      kernels::all_finite(moved.parameters) && kernels::all_finite(moved.buffers.reals);
+  return is_finite ? moved : weights{};
+}
+
+std::optional<weights> median_of(std::span<const weights> candidates, int faulty) {
+  std::vector<tensor> parameters;
+  std::vector<buffer_set> buffers;
+  for (const auto& next : candidates) {
+    if (next.parameters.empty())
+      continue;
+    parameters.push_back(next.parameters);
+    buffers.push_back(next.buffers);
+  }
+  if (std::ssize(candidates) - std::ssize(parameters) > faulty)
+    return std::nullopt;
+  return weights{.parameters = median_of(parameters), .buffers = median_of(buffers)};
+}
+
+} // namespace starling

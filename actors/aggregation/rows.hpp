@@ -1,0 +1,60 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include <starling/actors/weights.hpp>
+
+// From the gradients of an update, or the models of several servers, to one.
+
+namespace starling {
+
+/// A gradient that was admitted, and waits for its update.
+struct admitted_row {
+  int worker = 0;
+  double weight = 1;
+  tensor gradient; ///< Empty if it was not finite: it then only takes its sender's seat.
+  buffer_set buffers;
+  int64_t examples = 0;
+  double loss = 0;
+};
+
+struct aggregate {
+  /// As long as a gradient whatever the weights. Empty if too many were not finite.
+  tensor gradient;
+  double scale = 1; ///< The staleness weight that the optimizer is to apply.
+  buffer_set buffers;
+  int64_t examples = 0;
+  double loss = 0;
+};
+
+/// The running buffers after an update whose batches had those of `batch`.
+buffer_set updated(const buffer_set& running, const buffer_set& batch);
+
+/// The mean by weight, summed in the order given, with the mean weight as its scale. Real buffers
+/// are averaged; integer ones are those of the first row.
+aggregate mean_of(std::span<const admitted_row> rows);
+
+/// Around a robust `gradient`, the median of all else that the finite rows report.
+aggregate with_medians_of(std::span<const admitted_row> rows, tensor gradient);
+
+/// Itself on `where`, or nothing at all if any of it is not finite.
+weights screened(const weights& values, device where);
+
+/// The median, value by value, of those that passed the screen. Nothing if over `faulty` did not.
+std::optional<weights> median_of(std::span<const weights> candidates, int faulty);
+
+/// The middle one, or the lower of two. A NaN counts as the largest.
+template <class Number>
+Number lower_median(std::vector<Number> values) {
+  const auto middle = values.begin() + (std::ssize(values) - 1) / 2;
+  std::ranges::nth_element(values, middle, {}, [](Number value) {
+    return std::pair(std::isnan(value), std::isnan(value) ? Number{} : value);
+  });
+  return *middle;
+}
+
+} // namespace starling

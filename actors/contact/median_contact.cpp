@@ -1,0 +1,100 @@
+#include <fmt/format.h>
+
+#include <starling/actors/contact/median_contact.hpp>
+
+namespace starling {
+
+median_contact::median_contact(worker_setup& setup)
+    : contact(setup),
+      quorum_(setup.servers - setup.lying_servers),
+      servers_(roster::of_servers(setup.servers, setup.out.self(), setup.beat)),
+      votes_(setup.lying_servers) {}
+
+void median_contact::hear(packet message) {
+  const int server = head_of(message).from.rank;
+  const auto news = servers_.hear(head_of(message));
+  if (news == roster::news::ignored)
+    return;
+  if (news == roster::news::joined) {
+    models_.forget(server);
+    votes_.forget(server);
+  }
+  if (const auto* offer = std::get_if<model>(&message)) {
+    take(*offer);
+  } else if (const auto* answer = std::get_if<verdict>(&message)) {
+    take(*answer);
+  } else if (const auto* vote = std::get_if<stop>(&message)) {
+    votes_.add(*vote);
+    outcome_ = votes_.decision();
+  }
+}
+
+void median_contact::take(const model& message) {
+  if (message.seq > 0 && setup_.sizes.fit(message.values.parameters, message.values.buffers))
+    models_.add(message.head.from.rank, message.seq, screened(message.values, setup_.where));
+}
+
+void median_contact::take(const verdict& message) {
+  const auto server = message.head.from;
+  if (may_resend_.erase(server.rank) == 0)
+    return;
+  if (message.model_seq > models_.round_of(server.rank).value_or(0))
+    ask(server, true);
+  if (message.result == outcome::missing && last_push_ && message.seq == last_push_->seq)
+    setup_.out.send(server, *last_push_);
+}
+
+std::optional<contact::job> median_contact::next_job() {
+  const auto round = models_.round_reached_by(quorum_);
+  // The round goes back only if servers have resumed from checkpoints, and then all stands still.
+  if (is_computing_ || !round || round == seq_ || (round < seq_ && idle_ticks_ < 2))
+    return std::nullopt;
+  auto agreed = median_of(models_.first(quorum_, *round), setup_.lying_servers);
+  if (!agreed) {
+    fail(fmt::format("over {} servers sent models that are not finite; raise replication.byzantine",
+                     setup_.lying_servers));
+    return std::nullopt;
+  }
+  seq_ = *round;
+  is_computing_ = true;
+  return job{.seq = seq_, .values = std::move(*agreed)};
+}
+
+void median_contact::submit(push result) {
+  result.seq = seq_;
+  result.version = seq_ - 1;
+  is_computing_ = false;
+  idle_ticks_ = 0;
+  last_push_ = std::move(result);
+  for (const auto server : servers_.live_others())
+    setup_.out.send(server, *last_push_);
+}
+
+void median_contact::tick() {
+  const auto& beat = setup_.beat;
+  tell_all(heartbeat{});
+  for (const int server : servers_.tick())
+    setup_.host->happened({.kind = "lost",
+                           .subject = member::server(server),
+                           .text = "is lost: silent for " + config::to_string(beat.timeout),
+                           .is_trouble = true});
+  // A wait counts as long once it spans a whole tick.
+  if (!is_computing_ && ++idle_ticks_ > 1) {
+    for (const auto server : servers_.live_others()) {
+      may_resend_.insert(server.rank);
+      ask(server, false);
+    }
+  }
+  ticks_without_quorum_ = servers_.live() < quorum_ ? ticks_without_quorum_ + 1 : 0;
+  if (beat.outlasts(ticks_without_quorum_, beat.join_timeout))
+    fail(fmt::format(
+        "waited {} for {}; start their nodes, check their addresses, or raise network.join_timeout",
+        config::to_string(beat.join_timeout), servers_.missing()));
+}
+
+void median_contact::ask(member server, bool lacks_model) {
+  setup_.out.send(server,
+                  pull{.seq = last_push_ ? last_push_->seq : 0, .lacks_model = lacks_model});
+}
+
+} // namespace starling

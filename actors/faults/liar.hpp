@@ -1,0 +1,66 @@
+#pragma once
+
+#include <starling/actors/aggregation/defence.hpp>
+#include <starling/actors/faults/fault.hpp>
+#include <starling/actors/gradient_filter.hpp>
+#include <starling/actors/messages.hpp>
+#include <starling/actors/trainer.hpp>
+
+namespace starling {
+
+/// What an attacker knows of the run.
+struct attack_surface {
+  uint64_t seed = 0;
+  defence guard;
+  config::worker_table filter;
+};
+
+/// The vector that a worker under `plan` sends in place of that of `own`. With no honest rows, it
+/// takes its own for them.
+tensor forged_gradient(const fault& plan, const attack_surface& known, const push& own,
+                       std::span<const tensor> honest);
+
+/// In a simulation, the attackers see what the honest workers send, and get in before the last.
+class accomplice {
+public:
+  virtual ~accomplice() = default;
+
+  /// Forges and delivers this push, once enough is known of its round.
+  virtual void conspire(push own, std::shared_ptr<const fault> plan) = 0;
+};
+
+/// Carries out an `attack` fault for one worker or server, which itself stays honest.
+class liar {
+public:
+  liar(std::shared_ptr<const fault> plan, attack_surface known, std::shared_ptr<accomplice> helper);
+
+  const fault& plan() const { return *plan_; }
+
+  /// What the trainer gets in place of `work`.
+  assignment corrupt(assignment work);
+
+  /// Takes the trainer's result. Without an accomplice, the honest gradients are estimated from f
+  /// batches: this returns the next to compute, or else leaves the worker's own in `result`.
+  std::optional<assignment> study(contribution& result);
+
+  /// What is sent in place of `message`, if anything is now. `first` is a server's first model.
+  std::optional<packet> distort(packet message, const tensor& first);
+
+private:
+  std::optional<packet> distort(push message);
+  tensor forged_model(const tensor& own, const tensor& first, int64_t step, member receiver);
+
+  std::shared_ptr<const fault> plan_;
+  attack_surface known_;
+  std::shared_ptr<accomplice> accomplice_;
+
+  std::optional<assignment> studied_;
+  contribution own_;
+  std::vector<gradient_filter> filters_; ///< One for each batch, as each honest worker has its own.
+  std::vector<tensor> estimates_;
+
+  tensor last_own_; ///< With its forgery, which every receiver gets.
+  tensor last_forged_;
+};
+
+} // namespace starling

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <utility>
+
+#include <starling/actors/server.hpp>
+#include <starling/test/support/catch.hpp>
+#include <starling/test/support/fixture.hpp>
+
+namespace starling::test {
+
+inline constexpr uint64_t server_incarnation = 99;
+
+/// A real server. The test plays its workers.
+struct server_scene {
+  server_scene(int workers, std::vector<std::string> assignments,
+               std::optional<saved_state> resume_from = {})
+      : incarnations(workers, 1) {
+    assignments.insert(assignments.begin(), "optimizer.lr=1");
+    const settings given(workers, assignments);
+    server = system.start(
+        spawn_server(system.get(), {.out = outlet(member::server(0), server_incarnation, seen),
+                                    .host = seen,
+                                    .training = given.training,
+                                    .start = {tensor_of({10, 20})},
+                                    .min_workers = given.cluster.protocol.min_workers,
+                                    .beat = pace::of(given.cluster.network),
+                                    .resume_from = std::move(resume_from)}));
+    system.settle();
+  }
+
+  template <class Message>
+  void from(int rank, Message message) {
+    message.head = {member::worker(rank), member::server(0), incarnations.at(rank)};
+    local(std::move(message));
+  }
+
+  template <class Message>
+  void local(Message message) {
+    caf::anon_send(server, std::move(message));
+    system.settle();
+  }
+
+  server_scene& start() {
+    for (int rank = 0; rank < std::ssize(incarnations); ++rank)
+      from(rank, pull{});
+    seen->sent.clear();
+    seen->events.clear();
+    return *this;
+  }
+
+  void push_from(int rank, int64_t seq, int64_t version, const floats& gradient = {1, 2}) {
+    from(rank, push{.server_incarnation = server_incarnation,
+                    .seq = seq,
+                    .version = version,
+                    .gradient = tensor_of(gradient),
+                    .examples = 5});
+  }
+
+  void pass(std::chrono::seconds time, const std::vector<int>& alive) {
+    for (; time > std::chrono::seconds(0); --time) {
+      for (const int rank : alive)
+        from(rank, heartbeat{});
+      system.pass(std::chrono::seconds(1));
+    }
+  }
+
+  /// What was sent since the last call, heartbeats aside.
+  std::string said() const {
+    std::string text;
+    for (const auto& message : std::exchange(seen->sent, {})) {
+      std::string what;
+      if (const auto* down = std::get_if<model>(&message))
+        what = "model " + std::to_string(down->seq) + " v" + std::to_string(down->version);
+      if (const auto* answer = std::get_if<verdict>(&message))
+        what = std::string(name_of(answer->result)) + " " + std::to_string(answer->seq);
+      if (const auto* end = std::get_if<stop>(&message))
+        what = "stop " + std::string(name_of(end->status));
+      if (!what.empty())
+        text +=
+            (text.empty() ? "w" : ", w") + std::to_string(head_of(message).to.rank) + " " + what;
+    }
+    return text;
+  }
+
+  server_result result() const {
+    REQUIRE(seen->result);
+    return seen->result.value_or(server_result{});
+  }
+
+  server_result interrupt() {
+    local(halt{{.status = run_status::interrupted}});
+    system.pass(std::chrono::seconds(1));
+    return result();
+  }
+
+  test_system system;
+  std::shared_ptr<recorder> seen = std::make_shared<recorder>();
+  std::vector<uint64_t> incarnations;
+  server_actor server;
+};
+
+} // namespace starling::test
