@@ -5,7 +5,7 @@ PYTHON ?= $(shell cat build/python 2>/dev/null)
 CMAKE_FLAGS ?=
 SEEDS ?= 2000
 
-.PHONY: demo build test scenarios lint format bench clean FORCE
+.PHONY: demo build test scenarios lint format bench tables clean FORCE
 .NOTPARALLEL:
 
 demo: build/bin/starling
@@ -32,7 +32,11 @@ format:
 
 bench: build/bin/starling
 	build/bin/starling bench updates
+	build/bin/starling bench aggregation
 	for script in tools/bench/*.py; do "$$(cat build/python)" $$script build/bin/starling || exit; done
+
+tables: build/bin/starling
+	for script in tools/tables/*.py; do "$$(cat build/python)" $$script build/bin/starling || exit; done
 
 clean:
 	rm -rf build

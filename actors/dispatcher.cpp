@@ -29,7 +29,8 @@ void dispatcher::hand_out(int worker) {
   const auto& record = training.records().at(worker);
   auto& sent = offers_.at(worker);
   // Other servers may need the gradient that this one has already.
-  const bool is_needed = seq > record.last_seq || others_.has_rivals();
+  const bool is_needed =
+      (seq > record.last_seq && !training.is_seated(worker)) || others_.has_rivals();
   if (is_over() || !core_.workers.is_live(worker) || seq <= sent.seq || !is_needed)
     return;
   sent.first_seq = std::min(sent.first_seq, seq);
@@ -43,7 +44,7 @@ void dispatcher::hand_out(int worker) {
 }
 
 void dispatcher::hand_out_to_all() {
-  for (int worker = 0; !others_.is_busy() && worker < core_.workers.size(); ++worker)
+  for (int worker = 0; worker < core_.workers.size(); ++worker)
     hand_out(worker);
 }
 
@@ -55,12 +56,7 @@ bool dispatcher::is_ours(const push& message) const {
 }
 
 bool dispatcher::is_early(const push& message) const {
-  const auto& training = core_.training;
-  const int worker = message.head.from.rank;
-  if (others_.has_rivals())
-    return others_.is_busy() || message.seq > training.seq_due(worker);
-  return !training.rule().runs_in_rounds() && training.is_seated(worker) && is_ours(message) &&
-         message.seq == training.seq_due(worker);
+  return others_.has_rivals() && (others_.is_busy() || message.seq > core_.training.round());
 }
 
 void dispatcher::hold(const push& message) {
@@ -155,7 +151,7 @@ void dispatcher::update() {
   if (others_.is_busy() || std::exchange(open_round_, training.round()) == training.round())
     return;
   may_take_held_ = true;
-  if (training.rule().runs_in_rounds())
+  if (training.rule().seats_each_once())
     hand_out_to_all();
 }
 

@@ -47,8 +47,8 @@ struct server_result {
   std::vector<worker_record> records; ///< By rank, as is `states`.
   std::vector<presence> states;
   std::vector<presence> server_states;
-  /// Where servers may lie: how far the last model of each was from the result, as a share of its
-  /// norm.
+  /// Where servers may lie: the furthest that the model of each was from a merged one, as a share
+  /// of its norm.
   std::vector<std::optional<double>> drifts;
 
   /// False if the server was not there to report.

@@ -139,7 +139,9 @@ private:
 
   void see_off(const leave& message) {
     const auto who = message.head.from;
-    if (phase_ == phase::stopping) {
+    // Other servers may have finished the run a little sooner.
+    if (phase_ == phase::stopping ||
+        (others_->has_rivals() && message.status == run_status::finished)) {
       roster_of(who).dismiss(who.rank, presence::finished);
       return;
     }
@@ -204,7 +206,7 @@ private:
           config::to_string(pace.join_timeout), awaited()));
     // An honest worker may be busy for as long as it likes. A liar could only pretend to be.
     if ((has_liars() || others_->has_rivals()) && has_started_ && reign_ &&
-        !core_.training.is_complete() &&
+        (!core_.training.is_complete() || others_->is_busy()) &&
         pace.outlasts(++ticks_in_round_, pace.timeout + pace.join_timeout))
       fail(fmt::format(
           "step {} has waited {} for {}; if they are only slow, raise network.join_timeout",
@@ -383,8 +385,8 @@ private:
     const auto& training = core_.training;
     if (is_sound_ && !training.divergence() && training.version() > 0)
       core_.checkpoint();
-    const bool has_missed_the_end =
-        end_.status == run_status::finished && (!reign_ || !training.is_complete());
+    const bool has_missed_the_end = end_.status == run_status::finished &&
+                                    (!reign_ || !training.is_complete() || others_->is_busy());
     enter(phase::ended);
     core_.host->server_ended(
         {.end = end_,

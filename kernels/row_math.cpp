@@ -26,11 +26,12 @@ ranks_operation checked(rank_range ranks, const row_set& rows) {
   return {.first = ranks.first, .last = ranks.last};
 }
 
-std::vector<double> distances_of(const row_set& rows, const std::vector<row_pair>& pairs) {
+std::vector<double> distances_of(const row_set& rows, const std::vector<row_pair>& pairs,
+                                 precision sums) {
   if (pairs.empty() || rows.length() == 0)
     return std::vector<double>(pairs.size());
   return rows.where().is_cuda() ? cuda::squared_distances(rows.operands(), pairs, rows.where())
-                                : cpu::squared_distances(rows.operands(), pairs);
+                                : cpu::squared_distances(rows.operands(), pairs, sums);
 }
 
 std::vector<double> distances_to_last(const row_set& rows) {
@@ -38,7 +39,7 @@ std::vector<double> distances_to_last(const row_set& rows) {
   std::vector<row_pair> pairs(last);
   for (int row = 0; row < last; ++row)
     pairs[row] = {row, last};
-  return distances_of(rows, pairs);
+  return distances_of(rows, pairs, precision::full);
 }
 
 } // namespace
@@ -66,13 +67,13 @@ tensor mean_of_nearest(const row_set& rows, rank_range center, int kept) {
   return reduce_columns(rows, nearest_operation{.center = checked(center, rows), .kept = kept});
 }
 
-matrix squared_distances(const row_set& rows) {
+matrix squared_distances(const row_set& rows, precision sums) {
   invariant(rows.count() <= rows_max, "there are few enough rows to compare in pairs");
   std::vector<row_pair> pairs;
   for (int first = 0; first < rows.count(); ++first)
     for (int second = first + 1; second < rows.count(); ++second)
       pairs.push_back({first, second});
-  const auto distances = distances_of(rows, pairs);
+  const auto distances = distances_of(rows, pairs, sums);
   matrix result(rows.count(), std::vector<double>(rows.count()));
   for (size_t index = 0; const auto [first, second] : pairs)
     result[first][second] = result[second][first] = distances[index++];

@@ -6,8 +6,9 @@
 #include <starling/kernels/row_set.hpp>
 
 // Arithmetic across n rows of d values, on the device that holds them. Each function reads the rows
-// once and computes in double, so finite rows give finite results, however large they are. Beside
-// its result it takes a few kilobytes a row on each CPU thread, or the size of two rows on a GPU.
+// once and can count beyond float, so finite rows give finite results, however large they are.
+// Beside its result it takes a few kilobytes a row on each CPU thread, or the size of two rows on a
+// GPU.
 
 namespace starling::kernels {
 
@@ -39,7 +40,7 @@ tensor mean_of_nearest(const row_set& rows, rank_range center, int kept);
 
 /// ‖x_i − x_j‖² for all i and j. It is summed from differences: the shortcut by dot products
 /// cancels badly for rows that are close together.
-matrix squared_distances(const row_set& rows);
+matrix squared_distances(const row_set& rows, precision sums = precision::single);
 
 /// ‖x_i − point‖² for each i. The empty mix is the origin, and so gives the squared norms.
 std::vector<double> squared_distances_to(const row_set& rows, const mix& point);

@@ -94,7 +94,8 @@ subset_rule::subset_rule(const config::section& keys)
 tensor subset_rule::apply(const row_set& rows, const context& round) const {
   if (round.faulty == 0)
     return mean_of_rows(rows);
-  const subset_search search(*this, squared_distances(rows), rows.count() - round.faulty);
+  const subset_search search(*this, squared_distances(rows, kernels::precision::full),
+                             rows.count() - round.faulty);
   return sum_of(rows, kernels::even_mix(search.best()));
 }
 
@@ -120,7 +121,7 @@ double smea_rule::cost(const matrix& distances, std::span<const int> subset,
 tensor caf_rule::apply(const row_set& rows, const context& round) const {
   if (round.faulty == 0)
     return mean_of_rows(rows);
-  const auto distances = squared_distances(rows);
+  const auto distances = squared_distances(rows, kernels::precision::full);
   mix weights(rows.count());
   for (int row = 0; row < rows.count(); ++row)
     weights[row] = {.row = row, .factor = 1};

@@ -173,7 +173,7 @@ private:
     adjust_liar();
     if (is_under(crash))
       kill_inner();
-    else if (!inner_)
+    else if (!inner_ && !has_ended_)
       start_inner();
     if (is_under(freeze))
       return;

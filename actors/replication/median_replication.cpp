@@ -60,8 +60,10 @@ void median_replication::answer(const pull& question) {
   const auto asker = question.head.from;
   auto& model = own_[content::model];
   if (model.step < training.version())
-    model = {
-        .step = training.version(), .examples = training.examples(), .values = training.model()};
+    model = {.head = {.from = core_.out.self()},
+             .step = training.version(),
+             .examples = training.examples(),
+             .values = training.model()};
   if (!question.lacks_model) {
     core_.out.send(asker, verdict{.seq = own_[content::gradient].step, .model_seq = model.step});
     return;
@@ -197,20 +199,23 @@ void median_replication::merge() {
   shares.push_back(own_.at(content::model));
   if (auto agreed = median(shares))
     training.adopt(std::move(*agreed), training.version(), training.examples());
-  if (is_last)
-    measure_drifts(shares);
+  measure_drifts(shares);
   theirs_.at(content::model).close(training.version());
   enter(stage::training);
 }
 
 void median_replication::measure_drifts(const std::vector<share>& shares) {
   const auto& result = core_.training.model().parameters;
+  const double norm = kernels::norm(result);
   drifts_.resize(static_cast<size_t>(core_.servers.size()));
-  for (const auto& last : shares)
-    if (const auto& theirs = last.values.parameters; !theirs.empty())
-      drifts_.at(last.head.from.rank) =
-          std::sqrt(kernels::squared_distances_to(std::array{theirs}, result).front()) /
-          kernels::norm(result);
+  for (const auto& next : shares) {
+    const auto& theirs = next.values.parameters;
+    if (theirs.empty() || next.step != core_.training.version())
+      continue;
+    const double square = kernels::squared_distances_to(std::array{theirs}, result).front();
+    auto& largest = drifts_.at(next.head.from.rank);
+    largest = std::max(largest.value_or(0), std::sqrt(square) / norm);
+  }
 }
 
 // -- Falling behind, and the end ------------------------------------------------------------------

@@ -235,17 +235,36 @@ void reduce_span(const column_operation& work, const row_operands& given, size_t
   std::visit(span_reducer{.given = &given, .begin = begin, .end = end, .out = out}, work);
 }
 
-HWY_INLINE double squared_distance(const double* a, const double* b) {
+struct narrow_lanes {
+  static HWY_INLINE float_vector load(const float* from) { return hn::Load(floats, from); }
+};
+
+/// The sum of the lanes, by adding the upper half to the lower until one is left.
+template <class Tag>
+HWY_INLINE auto folded(Tag /*tag*/, hn::Vec<Tag> values) {
+#if HWY_TARGET != HWY_SCALAR
+  if constexpr (hn::MaxLanes(Tag{}) > 1) {
+    const hn::Half<Tag> half;
+    return folded(half, hn::LowerHalf(half, values) + hn::UpperHalf(half, values));
+  }
+#endif
+  return hn::GetLane(values);
+}
+
+/// Over one tile, in the type of `tag`.
+template <class Lanes, class Tag>
+HWY_INLINE auto squared_distance(Tag tag, const float* a, const float* b) {
   // A fixed number of partial sums keeps the order of additions the same for any vector width.
   constexpr size_t width = 16;
-  std::array<wide_lanes::vector, width / double_lanes> sums;
+  constexpr size_t lanes = hn::MaxLanes(Tag{});
+  std::array<hn::Vec<Tag>, width / lanes> sums;
   for (auto& sum : sums)
-    sum = hn::Zero(doubles);
-#pragma GCC unroll 1 // Unrolled, GCC runs out of registers.
+    sum = hn::Zero(tag);
+#pragma GCC unroll 2 // Unrolled further, GCC runs out of registers.
   for (size_t i = 0; i < tile_width; i += width) {
     for (size_t chain = 0; chain < sums.size(); ++chain) {
-      const size_t place = i + chain * double_lanes;
-      const auto gap = hn::Load(doubles, a + place) - hn::Load(doubles, b + place);
+      const size_t place = i + chain * lanes;
+      const auto gap = Lanes::load(a + place) - Lanes::load(b + place);
       sums[chain] = sums[chain] + gap * gap;
     }
   }
@@ -253,27 +272,28 @@ HWY_INLINE double squared_distance(const double* a, const double* b) {
   for (size_t half = sums.size() / 2; half > 0; half /= 2)
     for (size_t chain = 0; chain < half; ++chain)
       sums[chain] = sums[chain] + sums[chain + half];
-  std::array<double, double_lanes> lanes;
-  hn::StoreU(sums[0], doubles, lanes.data());
-  for (size_t half = double_lanes / 2; half > 0; half /= 2)
-    for (size_t lane = 0; lane < half; ++lane)
-      lanes[lane] += lanes[lane + half];
-  return lanes[0];
+  return folded(tag, sums[0]);
+}
+
+HWY_INLINE double squared_distance(const float* a, const float* b, precision wanted) {
+  if (wanted == precision::single) {
+    // Outside this range, squares may have underflowed or overflowed.
+    const float sum = squared_distance<narrow_lanes>(floats, a, b);
+    if (sum > 1e-30F && sum <= FLT_MAX)
+      return sum;
+  }
+  return squared_distance<wide_lanes>(doubles, a, b);
 }
 
 std::vector<double> distances_in_span(const row_operands& given, const std::vector<row_pair>& pairs,
-                                      size_t begin, size_t end) {
-  const size_t count = given.rows->size();
+                                      precision wanted, size_t begin, size_t end) {
   row_reader reader(given);
-  const tile<float> values(count);
-  const tile<double> widened(count);
+  const tile<float> values(given.rows->size());
   std::vector<double> sums(pairs.size());
   for (size_t first = begin; first < end; first += tile_width) {
     reader.read(first, values);
-    for (size_t row = 0; row < count; ++row)
-      widen(values[row], widened[row]);
     for (size_t index = 0; const auto [a, b] : pairs)
-      sums[index++] += squared_distance(widened[a], widened[b]);
+      sums[index++] += squared_distance(values[a], values[b], wanted);
   }
   return sums;
 }
@@ -311,13 +331,14 @@ void reduce_columns(const row_operands& given, const column_operation& work, flo
   });
 }
 
-std::vector<double> squared_distances(const row_operands& given,
-                                      const std::vector<row_pair>& pairs) {
+std::vector<double> squared_distances(const row_operands& given, const std::vector<row_pair>& pairs,
+                                      precision wanted) {
   // With many pairs the spans widen, so that their sums take no more room than two rows.
   const size_t width = std::max(span_width_min, hwy::RoundUpTo(pairs.size(), tile_width));
   std::vector<std::vector<double>> spans(hwy::DivCeil(given.length, width));
   for_each_span(given, width, [&](size_t begin, size_t end) {
-    spans[begin / width] = HWY_DYNAMIC_DISPATCH(distances_in_span)(given, pairs, begin, end);
+    spans[begin / width] =
+        HWY_DYNAMIC_DISPATCH(distances_in_span)(given, pairs, wanted, begin, end);
   });
   std::vector<double> totals(pairs.size());
   for (const auto& sums : spans)

@@ -10,7 +10,7 @@
 namespace starling::kernels::cpu {
 
 void reduce_columns(const row_operands& given, const column_operation& work, float* out);
-std::vector<double> squared_distances(const row_operands& given,
-                                      const std::vector<row_pair>& pairs);
+std::vector<double> squared_distances(const row_operands& given, const std::vector<row_pair>& pairs,
+                                      precision wanted);
 
 } // namespace starling::kernels::cpu

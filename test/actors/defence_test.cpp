@@ -182,18 +182,18 @@ TEST_CASE("a rule that trusts one worker waits for it") {
   CHECK(theta_of(s) == floats{9, 18});
 }
 
-TEST_CASE("without rounds, a worker's second gradient waits for the next buffer") {
+TEST_CASE("without rounds, a buffer takes one gradient from each worker, stale ones too") {
   scene s(4, median_and({"protocol.kind=async"}));
   s.start().push_from(0, 1, 0);
-  CHECK(s.said() == "w0 model 2 v0, w0 accepted 1");
   s.push_from(0, 2, 0);
-  s.from(0, pull{.seq = 2});
-  CHECK(s.said() == "w0 accepted 1");
+  CHECK(s.said() == "w0 accepted 1, w0 duplicate 2");
   s.push_from(1, 1, 0);
   CHECK(s.seen->updates.empty());
+  s.said();
   s.push_from(2, 1, 0);
-  CHECK(s.seen->updates.size() == 1);
-  require_mention(s.said(), "w0 model 3 v1, w0 accepted 2");
+  CHECK(s.said() == "w0 model 3 v1, w1 model 2 v1, w2 model 2 v1, w2 accepted 1");
+  s.push_from(3, 1, 0);
+  CHECK(s.said() == "w3 accepted 1");
 }
 
 TEST_CASE("a false version scales only the liar's own row") {

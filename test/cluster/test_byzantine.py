@@ -121,13 +121,17 @@ def test_the_mean_is_ruined(lab):
         assert "diverged" in summary.get("error", "") or summary["test_accuracy"] <= limit, name
 
 
+def spread_of(summary):
+    """No two honest servers were ever further apart than the sum of their drifts."""
+    drifts = sorted(summary["actors"][f"server-{rank}"]["drift"] or 0 for rank in range(4))
+    return sum(drifts[-2:])
+
+
 def assert_servers_agree(summary):
-    """No two are further apart than the sum of their distances from the result."""
+    print(f"honest servers stayed within {100 * spread_of(summary):.3f}%")
     assert (summary["status"], summary["steps"]) == ("finished", 500)
     assert summary["test_accuracy"] >= 0.80
-    drifts = sorted(summary["actors"][f"server-{rank}"]["drift"] for rank in range(4))
-    print(f"honest servers are within {100 * sum(drifts[-2:]):.3f}%")
-    assert sum(drifts[-2:]) <= 0.005
+    assert spread_of(summary) <= 0.005
 
 
 def test_one_of_five_servers_lies(lab):
@@ -137,13 +141,23 @@ def test_one_of_five_servers_lies(lab):
     pairs = zip(lies[:4], exchanges * 2, strict=True)
     if os.environ.get("STARLING_FULL"):
         pairs = itertools.product(lies, exchanges)
+    # Without losses, all servers would see the same gradients first, and could not differ.
+    lossy = sets(fault={"2.kind": "drop", "2.targets": ["honest"], "2.probability": 0.03})
     cases = {
-        f"{lie}, {exchange}": attack(lie) + sets(replication={"exchange": exchange})
+        f"{lie}, {exchange}": attack(lie) + lossy + sets(replication={"exchange": exchange})
         for lie, exchange in pairs
     }
-    for summary in simulate_all(lab, SERVERS, cases).values():
+    cases["never merged"] = lossy + sets(replication={"gather_every": 500})
+    summaries = simulate_all(lab, SERVERS, cases)
+    assert spread_of(summaries.pop("never merged")) > 0.005
+    for summary in summaries.values():
         assert_servers_agree(summary)
-        assert summary["actors"]["worker-10"]["steps"] >= 490
+        assert spread_of(summary) > 0
+        assert (
+            summary["actors"]["worker-10"]["steps"]
+            >= 0.98 * summary["actors"]["worker-9"]["steps"]
+            > 400
+        )
 
 
 def test_real_processes_with_a_lying_server(lab):

@@ -114,9 +114,11 @@ void check_columns(const trial& given, device where) {
 
 void check_distances(const trial& given, device where) {
   const auto rows = given.rows(where);
-  const auto all = squared_distances(rows);
-  for (size_t row = 0; row < given.values.size(); ++row)
-    require_near(all.at(row), given.distances_to(given.values[row]), 0, 1e-12);
+  for (const auto& [sums, error] : {std::pair{precision::full, 1e-12}, {precision::single, 1e-6}}) {
+    const auto all = squared_distances(rows, sums);
+    for (size_t row = 0; row < given.values.size(); ++row)
+      require_near(all.at(row), given.distances_to(given.values[row]), 0, error);
+  }
   const auto point = random_values(rows.length(), 9999);
   require_near(squared_distances_to(rows, on(where, point)), given.distances_to(point), 0, 1e-12);
   require_near(squared_distances_to(rows, mix{}), given.distances_to(floats(point.size())), 0,
@@ -172,6 +174,8 @@ void check_huge_values(device where) {
   CHECK(is_near(fetched(sum_of(rows, {{0, 1e-50}}))[0], 1e-50 * largest, 0));
   const auto distances = squared_distances(rows);
   CHECK(distances[0][1] == 1);
+  CHECK(is_near(squared_distances(row_set(std::array{on(where, {0}), on(where, {1e-30F})}))[0][1],
+                1e-60, 0));
   CHECK(is_near(distances[2][3], 4.0 * largest * largest));
 }
 

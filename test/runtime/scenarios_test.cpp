@@ -8,6 +8,8 @@
 namespace starling::test {
 namespace {
 
+using strings = std::vector<std::string>;
+
 class scenario_writer {
 public:
   explicit scenario_writer(int seed)
@@ -122,6 +124,11 @@ private:
   int steps_ = 20 + draws_.below(60);
 };
 
+int seeds_wanted() {
+  const char* wanted = std::getenv("STARLING_SEEDS"); // NOLINT(concurrency-mt-unsafe)
+  return wanted != nullptr ? std::stoi(wanted) : 400;
+}
+
 /// Whether every round had every worker's gradient.
 bool had_full_rounds(const simulated_run& run) {
   return run.run.cluster.protocol.kind == config::protocol_kind::sync &&
@@ -134,8 +141,7 @@ bool had_full_rounds(const simulated_run& run) {
 } // namespace
 
 TEST_CASE("random clusters keep their invariants under random faults", "[scenarios]") {
-  const char* wanted = std::getenv("STARLING_SEEDS"); // NOLINT(concurrency-mt-unsafe)
-  const int seeds = wanted != nullptr ? std::stoi(wanted) : 400;
+  const int seeds = seeds_wanted();
   int tolerated = 0;
   int compared = 0;
   for (int seed = 0; seed < seeds; ++seed) {
@@ -160,6 +166,20 @@ TEST_CASE("random clusters keep their invariants under random faults", "[scenari
   // The checks above must not go unused.
   CHECK(tolerated > seeds / 2);
   CHECK(compared > seeds / 40);
+}
+
+TEST_CASE("random clusters go on from wherever they were interrupted", "[scenarios]") {
+  for (int seed = 0; seed < seeds_wanted() / 4; ++seed) {
+    const auto text = scenario_writer(seed).cluster_file();
+    const auto calm = text.find("[[fault]]") == text.npos ? strings{} : strings{"fault="};
+    const std::chrono::microseconds moment(random_stream(seed, "interruption").below(400'000));
+    INFO("Interrupted after " << moment.count() << " us, without the faults:\n" << text);
+    const simulated_run run(text, calm, moment);
+    CAPTURE(run.violations);
+    REQUIRE(run.violations.empty());
+    REQUIRE(run.result.end.reason.empty());
+    REQUIRE(run.result.steps == run.run.training.steps);
+  }
 }
 
 } // namespace starling::test

@@ -12,24 +12,14 @@ namespace starling::test {
 /// Simulates a cluster file to its end, and checks on the way what must hold in any run.
 class simulated_run {
 public:
-  explicit simulated_run(const std::string& text, const std::vector<std::string>& assignments = {})
+  /// With `interrupt_at`, it gets Ctrl-C at that time, and is then resumed.
+  explicit simulated_run(const std::string& text, const std::vector<std::string>& assignments = {},
+                         std::optional<duration> interrupt_at = {})
       : run(make_plan(document_of(text, assignments))) {
-    virtual_system clock;
-    const auto seen = std::make_shared<watcher>(*this, clock);
-    const simulation cluster(clock, run, seen, [&](int server) { return seen->restart(server); });
-    while (!seen->results.is_complete() && clock.step(std::chrono::hours(10)))
-      if (seen->results.has_finished())
-        cluster.actors().halt_servers({{run_status::interrupted}, true});
-    if (seen->results.is_complete())
-      result = seen->results.take();
-    else
-      violations.emplace_back("the run hung");
-    // A queue holds at most one message of each type for each pair of actors.
-    const int servers = run.cluster.servers();
-    if (cluster.network().longest_queue() >
-        std::variant_size_v<packet> * servers * (run.training.workers + servers))
-      violations.emplace_back("a queue grew");
-    trace = cluster.trace();
+    const auto seen = std::make_shared<watcher>(*this);
+    play(seen, interrupt_at);
+    if (interrupt_at && result.end.status == run_status::interrupted)
+      play(seen, std::nullopt);
   }
 
   floats theta() const { return values_of(result.final_model.parameters); }
@@ -54,8 +44,7 @@ public:
 private:
   class watcher : public observer {
   public:
-    watcher(simulated_run& owner, virtual_system& clock)
-        : results(owner.run.cluster.servers()), owner_(owner), clock_(clock) {}
+    explicit watcher(simulated_run& owner) : owner_(owner) {}
 
     /// A restarted server goes back to its checkpoint, and does the steps since then again.
     std::optional<saved_state> restart(int server) {
@@ -67,7 +56,7 @@ private:
     }
 
     void happened(event news) override {
-      owner_.events.emplace_back(seconds_in(clock_.now()), std::move(news));
+      owner_.events.emplace_back(seconds_in(clock->now()), std::move(news));
     }
 
     void judged(const push_record& record) override {
@@ -84,7 +73,7 @@ private:
         owner_.violations.push_back(fmt::format("step {} came out of turn", update.step));
       if (!kernels::all_finite(snapshot.parameters))
         owner_.violations.push_back(fmt::format("the model is not finite at step {}", update.step));
-      owner_.seconds = seconds_in(clock_.now());
+      owner_.seconds = seconds_in(clock->now());
       ++owner_.updates;
       return is_checkpoint_due(update.step);
     }
@@ -106,7 +95,8 @@ private:
     void server_ended(server_result last) override { results.add(std::move(last)); }
     void worker_ended(member /*worker*/, ending /*end*/) override {}
 
-    server_results results;
+    server_results results{0};
+    virtual_system* clock = nullptr;
 
   private:
     /// What went into a server's model. It follows the state into checkpoints and replicas.
@@ -121,11 +111,33 @@ private:
     }
 
     simulated_run& owner_;
-    virtual_system& clock_;
     std::map<int, history> histories_;
     std::vector<history> saved_histories_;
     std::map<int, saved_state> checkpoints_;
   };
+
+  void play(const std::shared_ptr<watcher>& seen, std::optional<duration> interrupt_at) {
+    const int servers = run.cluster.servers();
+    virtual_system clock;
+    seen->clock = &clock;
+    seen->results = server_results(servers);
+    const simulation cluster(clock, run, seen, [&](int server) { return seen->restart(server); });
+    if (interrupt_at)
+      clock.after(*interrupt_at,
+                  [&] { cluster.actors().halt_servers({{run_status::interrupted}}); });
+    while (!seen->results.is_complete() && clock.step(std::chrono::hours(1)))
+      if (seen->results.has_finished())
+        cluster.actors().halt_servers({{run_status::interrupted}, true});
+    if (seen->results.is_complete())
+      result = seen->results.take();
+    else
+      violations.emplace_back("the run hung");
+    // A queue holds at most one message of each type for each pair of actors.
+    if (cluster.network().longest_queue() >
+        std::variant_size_v<packet> * servers * (run.training.workers + servers))
+      violations.emplace_back("a queue grew");
+    trace = cluster.trace();
+  }
 
   static config::document document_of(const std::string& text,
                                       const std::vector<std::string>& assignments) {
