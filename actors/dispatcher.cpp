@@ -139,10 +139,20 @@ void dispatcher::advance() {
   take_held();
 }
 
+// A liar that left with its row still seated would otherwise shrink the quorum around that row.
+int dispatcher::attending() const {
+  const auto& workers = core_.workers;
+  int count = workers.live();
+  if (core_.training.guard().faulty() > 0 && count < workers.size())
+    for (int worker = 0; worker < workers.size(); ++worker)
+      count += !workers.is_live(worker) && core_.training.is_seated(worker) ? 1 : 0;
+  return count;
+}
+
 void dispatcher::update() {
   const auto& training = core_.training;
-  if (auto done = others_.advance({.live_workers = core_.workers.live(),
-                                   .is_overdue = overdue_round_ == training.round()})) {
+  if (auto done = others_.advance(
+          {.live_workers = attending(), .is_overdue = overdue_round_ == training.round()})) {
     done->server = core_.rank();
     if (core_.host->stepped(*done, training.model()) && !training.is_complete())
       core_.checkpoint();

@@ -46,6 +46,7 @@ private:
   bool is_ours(const push& message) const;
   bool is_early(const push& message) const;
   void judge(const push& message);
+  int attending() const;
   void update();
   void take_held();
   void hand_out_to_all();

@@ -7,6 +7,7 @@
 #include <starling/actors/admission/registry.hpp>
 #include <starling/actors/optimizer/schedule.hpp>
 #include <starling/actors/pipeline.hpp>
+#include <starling/config/text.hpp>
 #include <starling/kernels/vector_math.hpp>
 
 namespace starling {
@@ -153,7 +154,9 @@ void pipeline::suspect(std::span<const admitted_row> rows, const tensor& result,
   const auto oddness = oddness_of(rows, result);
   for (size_t index = 0; index < rows.size(); ++index)
     records_.at(rows[index].worker).suspected.add(oddness[index]);
-  for (int worker = 0; is_overdue && worker < settings_.workers; ++worker)
+  // If more have missed the deadline than may lie, it is the deadline that is wrong.
+  const bool are_few = settings_.workers - rows_.size() <= guard_.faulty();
+  for (int worker = 0; is_overdue && are_few && worker < settings_.workers; ++worker)
     if (!is_seated(worker))
       records_.at(worker).suspected.add(1);
 }
@@ -161,19 +164,30 @@ void pipeline::suspect(std::span<const admitted_row> rows, const tensor& result,
 std::optional<update_record> pipeline::apply(const aggregate& result) {
   if (!result.gradient.empty())
     return step(result);
+  if (++lost_rounds_ >= lost_rounds_max)
+    divergence_ = fmt::format("training diverged at step {}: {} rounds in a row {}", version_,
+                              lost_rounds_max, why_round_is_lost());
   // Gradients that wait without seats are still good.
   const auto waiting = rule_->seats_each_once() ? std::vector<admitted_row>() : rows_.all();
   begin_round(round_ + 1);
   for (const auto& row : waiting)
     rows_.add(rows_.size(), round_, row);
-  if (++lost_rounds_ >= lost_rounds_max)
-    divergence_ = fmt::format(
-        "training diverged at step {}: {} rounds in a row had {} non-finite gradients or losses; "
-        "{}",
-        version_, lost_rounds_max,
-        guard_.is_on() ? fmt::format("over {} (aggregation.byzantine)", guard_.faulty()) : "only",
-        divergence_advice);
   return std::nullopt;
+}
+
+std::string pipeline::why_round_is_lost() const {
+  std::vector<std::string> senders;
+  for (const auto& row : rows_by_rank())
+    if (row.gradient.empty())
+      senders.push_back(to_string(member::worker(row.worker)));
+  if (!guard_.is_on() || senders.empty() || std::ssize(senders) == rows_.size())
+    return fmt::format("had only non-finite gradients or losses; {}", divergence_advice);
+  return fmt::format(
+      "were lost to non-finite gradients, last from {}; remove those workers, {}, or {}",
+      config::listed(senders, "and"),
+      std::ssize(senders) > guard_.faulty() ? "raise aggregation.byzantine"
+                                            : "change aggregation.pivot",
+      divergence_advice);
 }
 
 std::optional<update_record> pipeline::step(const aggregate& result) {

@@ -133,6 +133,7 @@ private:
   std::vector<admitted_row> rows_by_rank() const;
   void suspect(std::span<const admitted_row> rows, const tensor& result, bool is_overdue);
   std::optional<update_record> step(const aggregate& result);
+  std::string why_round_is_lost() const;
   void begin_round(int64_t round);
 
   settings settings_;

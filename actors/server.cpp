@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include <starling/actors/dispatcher.hpp>
+#include <starling/actors/liveness/round_timer.hpp>
 #include <starling/config/text.hpp>
 
 namespace starling {
@@ -37,7 +38,7 @@ protected:
         [this](const stop& message) { handle(message); },
         [this](const replica& message) { handle(message); },
         [this](const share& message) { handle(message); },
-        [this](deadline_alarm) { guarded([&] { is_alarm_set_ = false; }); },
+        [this](deadline_alarm) { guarded([&] { round_.ring(); }); },
         [this](tick beat) { guarded([&] { on_tick(beat); }); },
         [this](const halt& order) { guarded([&] { on_halt(order); }); },
         [this](const worker_gone& notice) { guarded([&] { on_gone(notice); }); },
@@ -84,7 +85,7 @@ private:
 
   /// A backup sees the same comings and goings as the primary, and leaves them to it.
   void announce(member subject, std::string kind, std::string text, bool is_trouble = false) {
-    if (reign_ && (subject == core_.out.self() || ++events_in_tick_[subject] <= events_in_tick_max))
+    if (reign_ && ++events_in_tick_[subject] <= events_in_tick_max)
       core_.announce(subject, std::move(kind), std::move(text), is_trouble);
   }
 
@@ -207,7 +208,7 @@ private:
     // An honest worker may be busy for as long as it likes. A liar could only pretend to be.
     if ((has_liars() || others_->has_rivals()) && has_started_ && reign_ &&
         (!core_.training.is_complete() || others_->is_busy()) &&
-        pace.outlasts(++ticks_in_round_, pace.timeout + pace.join_timeout))
+        pace.outlasts(round_.tick(), pace.timeout + pace.join_timeout))
       fail(fmt::format(
           "step {} has waited {} for {}; if they are only slow, raise network.join_timeout",
           core_.training.version() + 1, config::to_string(pace.timeout + pace.join_timeout),
@@ -276,7 +277,7 @@ private:
       const auto* kind = std::exchange(has_started_, true) ? "resumed" : "started";
       announce(core_.out.self(), kind, fmt::format("{} with {} workers", kind, workers.live()));
       enter(phase::training);
-      timed_round_ = 0;
+      round_.restart_deadline(now());
       work_.begin();
     }
     if (phase_ == phase::training)
@@ -300,27 +301,18 @@ private:
   }
 
   void review_training() {
-    if (timed_round_ == core_.training.round() && deadline_ && clock().now() >= *deadline_)
+    if (round_.is_overdue(core_.training.round(), now()))
       work_.pass_deadline();
     work_.advance(); // One worker fewer can complete a round.
-    time_round();
+    if (const auto pause = round_.watch(core_.training.round(), now()))
+      delayed_anon_send(server_actor(this), *pause, deadline_alarm{});
     if (const auto& reason = core_.training.divergence())
       fail(*reason);
     else if (core_.training.is_complete() && others_->is_settled())
       stop_run({});
   }
 
-  void time_round() {
-    const auto& training = core_.training;
-    if (std::exchange(timed_round_, training.round()) != training.round())
-      if (const auto limit = training.rule().deadline())
-        deadline_ = clock().now() + *limit;
-    if (std::exchange(counted_round_, training.round()) != training.round())
-      ticks_in_round_ = 0;
-    // One alarm at a time: rounds may be a thousand times shorter than their deadline.
-    if (deadline_ > clock().now() && !std::exchange(is_alarm_set_, true))
-      delayed_anon_send(server_actor(this), *deadline_ - clock().now(), deadline_alarm{});
-  }
+  duration now() { return clock().now().time_since_epoch(); }
 
   // -- Training -----------------------------------------------------------------------------------
 
@@ -412,11 +404,7 @@ private:
   phase phase_;
   int64_t ticks_in_phase_ = 0;
   std::map<member, int> events_in_tick_;
-  int64_t timed_round_ = 0;
-  std::optional<caf::actor_clock::time_point> deadline_; ///< Of that round.
-  bool is_alarm_set_ = false;
-  int64_t counted_round_ = 0;
-  int64_t ticks_in_round_ = 0; ///< Pauses included, which a liar can bring about.
+  round_timer round_{core_.training.rule().deadline()};
   bool has_started_ = false;
   bool is_sound_ = true; ///< False after an exception, which may have left an update half done.
   ending end_;

@@ -180,7 +180,8 @@ replication_table read_replication(const section& table, const cluster& shape) {
   using enum replication_kind;
   // A copy of a server's state names each worker's tensors, and those names must fit in a frame.
   constexpr int failover_workers_max = 10'000;
-  const auto keys = table.only_with(shape.servers() > 1, "a cluster with more than one server");
+  const auto keys = table.only_with(shape.servers() > 1,
+                                    "a cluster with more than one server, or five if one may lie");
   replication_table replication{
       .kind = keys.choose<replication_kind>(
           "kind", {{"failover", failover},

@@ -30,7 +30,8 @@ tensor tensor::of(std::span<const float> values) {
 }
 
 std::span<const float> tensor::values() const {
-  invariant(!where_.is_cuda() && type_ == dtype::float32, "the tensor is float32, on the host");
+  invariant(empty() || (!where_.is_cuda() && type_ == dtype::float32),
+            "the tensor is float32, on the host");
   return {data(), size_};
 }
 

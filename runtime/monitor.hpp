@@ -67,9 +67,11 @@ public:
     int servers = 1;                 ///< In this process.
     bool has_rivals = false;         ///< Whether there are servers elsewhere.
     bool servers_echo = false;       ///< Whether they all train, and so all report the same.
+    std::set<member> attackers;      ///< By the fault plan.
   };
 
-  explicit monitor(settings given) : settings_(std::move(given)), results_(settings_.servers) {}
+  explicit monitor(settings given)
+      : settings_(std::move(given)), results_(settings_.servers, settings_.attackers) {}
 
   /// Counts on from a checkpoint that this class has stamped.
   void resume_from(const saved_state& state);

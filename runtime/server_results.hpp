@@ -7,7 +7,9 @@ namespace starling {
 /// Collects the results of a process's servers, and keeps the one that speaks for the run.
 class server_results {
 public:
-  explicit server_results(int servers) : awaited_(servers) {}
+  /// Those that are planned to lie cannot see their own drift, and so come last.
+  explicit server_results(int servers, std::set<member> liars = {})
+      : awaited_(servers), liars_(std::move(liars)) {}
 
   void add(server_result next) {
     --awaited_;
@@ -25,12 +27,17 @@ public:
   server_result take() { return std::move(best_).value(); }
 
 private:
-  static std::tuple<bool, bool, bool, int64_t, bool, int> merit(const server_result& result) {
-    return {result.is_known(), !result.is_spare,  result.end.status == run_status::finished,
-            result.steps,      !result.is_backup, -result.server};
+  std::tuple<bool, bool, bool, int64_t, bool, int> merit(const server_result& result) const {
+    return {result.is_known(),
+            !result.is_spare,
+            result.end.status == run_status::finished,
+            result.steps,
+            !result.is_backup && !liars_.contains(member::server(result.server)),
+            -result.server};
   }
 
   int awaited_;
+  std::set<member> liars_;
   std::optional<server_result> best_;
 };
 

@@ -23,15 +23,18 @@ quorum quorum::read(const config::section& keys, const config::cluster& cluster,
     objection = guard.rule().objection(workers, faulty);
   if (!objection)
     return seats;
-  const auto* key = keys.has("byzantine") ? "byzantine" : "rule";
+  auto lower = std::string("lower `byzantine`");
+  for (const std::string own_key : {"m", "pivot", "bucket_size"})
+    lower += keys.has(own_key) ? " or `" + own_key + "`" : "";
   if (seats.size >= seats.floor)
     keys.refuse("rule", *objection + "; lower `quorum`, or choose another rule");
   else if (is_given)
-    keys.refuse("quorum", *objection + ", the quorum; raise it, or lower `byzantine`");
+    keys.refuse("quorum", *objection + ", the quorum; raise it, or " + lower);
   else
-    keys.refuse(key, fmt::format("{}, the quorum of {} workers less {} who may stay silent; use {} "
-                                 "workers, or lower `byzantine`",
-                                 *objection, workers, faulty, seats.floor + faulty));
+    keys.refuse(keys.has("byzantine") ? "byzantine" : "rule",
+                fmt::format("{}, the quorum of {} workers less {} who may stay silent; use {} "
+                            "workers, or {}",
+                            *objection, workers, faulty, seats.floor + faulty, lower));
   return seats;
 }
 

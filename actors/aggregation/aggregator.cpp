@@ -67,7 +67,7 @@ std::string aggregator::name() const {
 }
 
 bool aggregator::is_plain_mean() const {
-  return pre_.empty() && rule_.name == "mean";
+  return pre_.empty() && !is_robust();
 }
 
 int aggregator::rows_needed(int faulty) const {

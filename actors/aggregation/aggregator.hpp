@@ -36,6 +36,8 @@ public:
   /// Such as "trimmed_mean" or "nnm + trimmed_mean".
   std::string name() const;
   bool is_plain_mean() const;
+  /// False if it ends in the mean, whatever comes before.
+  bool is_robust() const { return rule_.name != "mean"; }
 
   /// The sender whose row the rule trusts, if it does. The caller turns it into `trusted_row`.
   std::optional<int> pivot() const { return rule_->pivot(); }

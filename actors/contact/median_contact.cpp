@@ -31,7 +31,8 @@ void median_contact::hear(packet message) {
 
 void median_contact::take(const model& message) {
   if (message.seq > 0 && setup_.sizes.fit(message.values.parameters, message.values.buffers))
-    models_.add(message.head.from.rank, message.seq, screened(message.values, setup_.where));
+    models_.add(message.head.from.rank, message.seq,
+                {.head = message.head, .values = screened(message.values, setup_.where)});
 }
 
 void median_contact::take(const verdict& message) {
@@ -49,10 +50,17 @@ std::optional<contact::job> median_contact::next_job() {
   // The round goes back only if servers have resumed from checkpoints, and then all stands still.
   if (is_computing_ || !round || round == seq_ || (round < seq_ && idle_ticks_ < 2))
     return std::nullopt;
-  auto agreed = median_of(models_.first(quorum_, *round), setup_.lying_servers);
+  const auto offers = models_.first(quorum_, *round);
+  std::vector<weights> candidates(offers.size());
+  std::ranges::transform(offers, candidates.begin(), &model::values);
+  auto agreed = median_of(candidates, setup_.lying_servers);
   if (!agreed) {
-    fail(fmt::format("over {} servers sent models that are not finite; raise replication.byzantine",
-                     setup_.lying_servers));
+    std::vector<std::string> senders;
+    for (const auto& offer : offers)
+      if (offer.values.parameters.empty())
+        senders.push_back(to_string(offer.head.from));
+    fail(config::listed(senders, "and") +
+         " sent models that are not finite; replace those servers, or raise replication.byzantine");
     return std::nullopt;
   }
   seq_ = *round;

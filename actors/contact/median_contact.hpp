@@ -25,7 +25,7 @@ private:
 
   int quorum_;
   roster servers_;
-  first_q<weights> models_;
+  first_q<model> models_;
   stop_votes votes_;
   int64_t seq_ = 0; ///< Of the last job.
   bool is_computing_ = false;

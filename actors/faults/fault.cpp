@@ -124,6 +124,14 @@ std::string name_of(fault_kind kind) {
   return kinds().at(static_cast<size_t>(kind)).name;
 }
 
+std::set<member> attackers_in(const fault_plan& faults) {
+  std::set<member> attackers;
+  for (const auto& next : faults)
+    if (next.kind == fault_kind::attack)
+      attackers.insert(next.targets.begin(), next.targets.end());
+  return attackers;
+}
+
 fault_plan read_faults(config::document& file, const config::cluster& cluster) {
   const auto tables = file.tables("fault");
   if (tables.size() > faults_max)

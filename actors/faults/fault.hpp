@@ -44,6 +44,8 @@ struct fault {
 
 using fault_plan = std::vector<fault>;
 
+std::set<member> attackers_in(const fault_plan& faults);
+
 fault_plan read_faults(config::document& file, const config::cluster& cluster);
 
 } // namespace starling

@@ -30,14 +30,6 @@ int count_of(role kind, const std::set<member>& members) {
   return static_cast<int>(std::ranges::count(members, kind, &member::kind));
 }
 
-std::set<member> attackers_in(const fault_plan& faults) {
-  std::set<member> attackers;
-  for (const auto& next : faults)
-    if (next.kind == fault_kind::attack)
-      attackers.insert(next.targets.begin(), next.targets.end());
-  return attackers;
-}
-
 /// The share of messages that are dropped on the worst link, if all drops strike at once.
 double worst_loss(const fault_plan& faults, member server, const config::cluster& cluster) {
   double worst = 0;

@@ -42,7 +42,10 @@ void failover::answer(const pull& question) {
 }
 
 void failover::overhear(const heartbeat& message) {
-  follow(message.head.epoch);
+  // It takes the word of more workers than may lie to depose a primary.
+  if (const auto& head = message.head;
+      head.epoch > core_.out.epoch() && epochs_of_workers_.add(head.from.rank, head.epoch, {}))
+    follow(epochs_of_workers_.round_reached_by(core_.training.guard().faulty() + 1).value_or(0));
   if (message.is_served)
     unserved_.erase(message.head.from.rank);
   else

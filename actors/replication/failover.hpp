@@ -53,6 +53,7 @@ private:
   std::set<int> unserved_; ///< Workers that do not hear the primary.
   int64_t ticks_of_weakness_ = 0;
   bool has_warned_ = false;
+  first_q<std::monostate> epochs_of_workers_;
   int64_t replicas_sent_ = 0;
   int64_t ticks_without_primary_ = 0;
   int64_t ticks_since_last_step_ = 0;

@@ -7,12 +7,12 @@ namespace starling {
 adversary::adversary(const plan& run, std::function<void(packet)> deliver)
     : known_(run.surface()),
       deliver_(std::move(deliver)),
+      attackers_(attackers_in(run.faults)),
       runs_in_rounds_(run.training.make_rule()->runs_in_rounds()) {
   std::set<member> heard;
   for (const auto& next : run.faults) {
     if (next.kind != fault_kind::attack)
       continue;
-    attackers_.insert(next.targets.begin(), next.targets.end());
     if (!next.lie.is_silent())
       heard.insert(next.targets.begin(), next.targets.end());
     needs_honest_ |= next.lie.needs_honest();

@@ -105,7 +105,9 @@ TEST_CASE("up to f rows that are not finite are screened, and more lose the roun
       s.push_from(rank, seq, 1, {rank < 2 ? not_a_number : 1, 0});
   const auto result = s.interrupt();
   CHECK(result.steps == 1);
-  require_mention(result.end.reason, "10 rounds in a row had over 1 (aggregation.byzantine)");
+  require_mention(
+      result.end.reason,
+      "10 rounds in a row were lost to non-finite gradients, last from worker-0 and worker-1");
 }
 
 TEST_CASE("as workers leave the quorum shrinks, but the run pauses rather than go below the rule") {
@@ -120,6 +122,17 @@ TEST_CASE("as workers leave the quorum shrinks, but the run pauses rather than g
   s.from(2, leave{});
   CHECK(s.seen->updates.size() == 1);
   require_mention(s.seen->take_events(), "left worker-2, paused server-0");
+}
+
+TEST_CASE("a liar that takes its seat and leaves does not shrink that round's quorum") {
+  scene s(6, median_and({}));
+  s.start().push_from(5, 1, 0);
+  s.from(5, leave{});
+  for (int rank = 0; rank < 3; ++rank)
+    s.push_from(rank, 1, 0);
+  CHECK(s.seen->updates.empty());
+  s.push_from(3, 1, 0);
+  CHECK(s.seen->updates.size() == 1);
 }
 
 TEST_CASE("at its deadline a round goes on without a silent worker, if the rule allows") {
@@ -160,6 +173,26 @@ TEST_CASE("a liar cannot prevent the start by staying away") {
   CHECK(s.said().empty());
   s.pass(2s, {0, 1, 2});
   CHECK(s.said() == "w0 model 1 v0, w1 model 1 v0, w2 model 1 v0");
+}
+
+TEST_CASE("a liar cannot depose the primary") {
+  scene s(4, median_and({"node.0.servers=2"}));
+  s.start().pass(12s, {0, 1, 2, 3});
+  s.seen->events.clear();
+  s.local(heartbeat{{.from = member::worker(0), .incarnation = 1, .epoch = 1}});
+  CHECK(s.seen->take_events().empty());
+  s.local(heartbeat{{.from = member::worker(1), .incarnation = 1, .epoch = 1}});
+  CHECK(s.seen->take_events() == "stood_down server-0");
+}
+
+TEST_CASE("empty buffers of the wrong type do no harm") {
+  pipeline server(settings(1).training, {tensor_of({0})});
+  server.judge({.head = {.from = member::worker(0)},
+                .seq = 1,
+                .gradient = tensor_of({1}),
+                .buffers = {.reals = tensor::uninitialized(0, {}, dtype::int64)}},
+               1);
+  CHECK(server.advance(1));
 }
 
 TEST_CASE("a liar cannot flood the log") {

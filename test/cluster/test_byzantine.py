@@ -192,6 +192,25 @@ def test_real_attackers_estimate_the_honest_gradients(lab):
     assert "one liar can ruin the mean" in ruined.stderr
 
 
+def test_weak_points_are_pointed_out(lab):
+    file = lab.file(SMALL)
+
+    def warnings(**tables):
+        return lab.start("check", file, *sets(**tables)).ends().stderr
+
+    assert not warnings()
+    assert "can ruin the mean" in warnings(aggregation={"rule": None, "pre": ["nnm"]})
+    assert "by staying silent" in warnings(aggregation={"byzantine": 3})
+    assert "2 of the workers attack" in warnings(aggregation={"byzantine": 1})
+    assert "spread the servers" in warnings(node={"0.servers": 2})
+
+
+def test_a_lying_server_is_named_whichever_it_is(lab):
+    lie = sets(fault={"0.targets": ["server-0"], "0.attack": "reverse", "0.tau": None})
+    five = sets(node={"0.servers": 5}, replication={"kind": "byzantine"})
+    assert "server-0 (drift" in lab.launch("simulate", lab.file(SMALL), *lie, *five).ends().stdout
+
+
 @pytest.mark.parametrize("exchange", ["models", "gradients"])
 def test_five_servers_lose_one_are_interrupted_and_resume(lab, exchange):
     file = lab.file(SMALL)

@@ -24,7 +24,9 @@ struct server_scene {
                                     .start = {tensor_of({10, 20})},
                                     .min_workers = given.cluster.protocol.min_workers,
                                     .beat = pace::of(given.cluster.network),
-                                    .resume_from = std::move(resume_from)}));
+                                    .resume_from = std::move(resume_from),
+                                    .servers = given.cluster.servers(),
+                                    .replication = given.cluster.replication}));
     system.settle();
   }
 

@@ -99,8 +99,10 @@ void print_tolerance(const plan& run) {
                      guard.rows_needed());
   print_row("tolerates", fmt::format("the loss of {} of {} workers, once {} have joined",
                                      workers - seats.needed(true), workers, seats.needed(false)));
-  if (guard.faulty() > 0 && !guard.rule().is_plain_mean())
+  if (guard.faulty() > 0 && guard.rule().is_robust())
     print_row("", fmt::format("lies from {} of the workers", guard.faulty()));
+  if (const auto pivot = guard.rule().pivot())
+    print_row("", "but neither from " + to_string(member::worker(*pivot)) + ", which is trusted");
   if (cluster.replication.byzantine > 0)
     print_row("", fmt::format("lies from, or the loss of, {} of {} servers",
                               cluster.replication.byzantine, cluster.servers()));
@@ -125,6 +127,16 @@ int check_command(const options& given) {
   print_nodes(run.cluster.nodes);
   print_row("kernels", fmt::format("{} on this CPU", kernels::cpu::instruction_set()));
   print_row("results", run.cluster.run.out.string());
+  const int spare = run.cluster.replication.byzantine > 0 ? run.cluster.replication.byzantine
+                                                          : run.cluster.servers() - 1;
+  for (const auto& spec : run.server_nodes())
+    if (spec.servers.count > std::max(1, spare))
+      spdlog::warn(
+          "{}",
+          run.file
+              .error_at(spec.table + ".servers",
+                        "the run cannot do without this one node; spread the servers over several")
+              .what());
   // `run` uses no address, so this is no reason to refuse the file.
   for (const auto& spec : run.server_nodes())
     if (const auto objection = objection_to_listening(run, spec))

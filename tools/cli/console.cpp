@@ -71,6 +71,13 @@ std::string suspects_of(const server_result& result) {
   for (const auto& [negated, rank] : scores)
     if (-negated >= score_min)
       names.push_back(fmt::format("{} ({:.2f})", to_string(member::worker(rank)), -negated));
+  // Honest servers drift by a thousandth or so, and by a few hundredths if they seldom merge.
+  constexpr double drift_min = 0.2;
+  for (int rank = 0; const auto& drift : result.drifts) {
+    if (drift >= drift_min)
+      names.push_back(fmt::format("{} (drift {:.3g})", to_string(member::server(rank)), *drift));
+    ++rank;
+  }
   return names.empty() ? "" : fmt::format("  suspects       {}\n", config::listed(names, "and"));
 }
 

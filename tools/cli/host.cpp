@@ -47,7 +47,8 @@ public:
             [this] { return virtual_ ? virtual_->now() : wall_clock::now().time_since_epoch(); },
         .servers = servers_running_,
         .has_rivals = folder.has_rivals(),
-        .servers_echo = run.cluster.replication.byzantine > 0});
+        .servers_echo = run.cluster.replication.byzantine > 0,
+        .attackers = attackers_in(run.faults)});
     if (recorder_ && (given.resume || given.joins_live_run))
       resume(run.training.steps, given.resume);
     if (given.is_supervised())

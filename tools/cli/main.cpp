@@ -29,8 +29,9 @@ CLI::App& add_training_command(CLI::App& app, const char* name, const char* purp
 }
 
 int dispatch(int argc, char** argv) {
-  CLI::App app("Trains one PyTorch model on machines that are slow, flaky, badly connected or untrusted.",
-               "starling");
+  CLI::App app(
+      "Trains one PyTorch model on machines that are slow, flaky, badly connected or untrusted.",
+      "starling");
   app.set_version_flag("--version", "starling " STARLING_VERSION);
   app.require_subcommand(0, 1);
   options given;

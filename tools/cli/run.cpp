@@ -143,6 +143,24 @@ int run_workers(const plan& run, const config::node& self, const options& given)
   return host(run, {.hosted = {self}, .addresses = addresses}, folder, given);
 }
 
+void warn_of_weak_points(const plan& run) {
+  const auto warn = [&](const std::string& key, const std::string& text) {
+    spdlog::warn("{}", run.file.error_at(key, text).what());
+  };
+  const auto& guard = run.training.guard;
+  if (const auto reason = why_not_tolerated(run.faults, run.cluster, guard))
+    warn("fault", "this is more than the cluster tolerates: " + *reason);
+  if (guard.faulty() > 0 && !guard.rule().is_robust())
+    warn("aggregation.byzantine", R"(one liar can ruin the mean; add rule = "trimmed_mean")");
+  if (guard.faulty() == 0 && guard.rule().is_robust())
+    warn("aggregation.rule", "expects no liar; say how many there may be, as in byzantine = 1");
+  if (const int needed = guard.rows_needed() + guard.faulty(); run.cluster.workers() < needed)
+    warn("aggregation.quorum",
+         fmt::format("liars can stop the run by staying silent, since the rule needs {} gradients; "
+                     "use {} workers",
+                     guard.rows_needed(), needed));
+}
+
 void describe(const plan& run, const std::string& how) {
   spdlog::info("training {} parameters for {} steps on {} workers, {}",
                grouped(static_cast<int64_t>(sizes_of(run.tensors).parameters)),
@@ -158,25 +176,8 @@ plan load_plan(const options& given) {
   if (given.out)
     file.set("run.out=" + config::to_toml(*given.out));
   auto run = make_plan(std::move(file));
-  if (const auto reason = why_not_tolerated(run.faults, run.cluster, run.training.guard);
-      reason && !given.is_supervised())
-    spdlog::warn(
-        "{}",
-        run.file.error_at("fault", "this is more than the cluster tolerates: " + *reason).what());
-  if (const auto& guard = run.training.guard; !given.is_supervised() && guard.is_on()) {
-    if (guard.rule().is_plain_mean())
-      spdlog::warn("{}", run.file
-                             .error_at("aggregation.byzantine",
-                                       R"(one liar can ruin the mean; add rule = "trimmed_mean")")
-                             .what());
-    if (guard.faulty() == 0)
-      spdlog::warn("{}",
-                   run.file
-                       .error_at(run.file.table("aggregation").has("rule") ? "aggregation.rule"
-                                                                           : "aggregation.pre",
-                                 "expects no liar; say how many there may be, as in byzantine = 1")
-                       .what());
-  }
+  if (!given.is_supervised())
+    warn_of_weak_points(run);
   return run;
 }
 
