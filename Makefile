@@ -16,7 +16,7 @@ build:
 	@tools/build -DSTARLING_TESTS=ON $(CMAKE_FLAGS)
 
 test: build
-	ctest --test-dir build --output-on-failure
+	ctest --test-dir build --output-on-failure --parallel 2
 
 scenarios: build
 	STARLING_SEEDS=$(SEEDS) build/bin/runtime_test '[scenarios]'

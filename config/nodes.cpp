@@ -132,9 +132,8 @@ std::vector<node> read_nodes(document& file, const simulated_machine& machine) {
     const auto count = keys.find("count", whole{.min = 1, .max = workers_max});
     if (count > 1 && pattern.reach_at)
       keys.refuse("address",
-                  pattern.servers.count > 0
-                      ? "cannot be shared by `count` nodes; give each its own [[node]]"
-                      : "cannot be shared by `count` nodes; remove it, as workers need none");
+                  "cannot be shared by `count` nodes; remove it, as workers need none, or give "
+                  "each server's node its own table");
     for (int index = 0; index < count.value_or(1); ++index) {
       if (workers + pattern.workers.count > workers_max || nodes.size() > workers_max) {
         keys.refuse("workers", fmt::format("makes over {} workers; use fewer", workers_max));

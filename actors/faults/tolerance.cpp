@@ -66,6 +66,30 @@ std::vector<outage> outages_of(const fault_plan& faults, member server,
   return outages;
 }
 
+/// For those that the run cannot do without, however many workers are left.
+std::optional<std::string> why_too_many_astray(member server, const std::set<member>& lost,
+                                               const fault_plan& faults,
+                                               const config::cluster& cluster, const defence& guard,
+                                               const char* patience) {
+  if (lost.contains(server))
+    return fmt::format(
+        "{} server may be lost for good{}; give its fault a shorter `duration` or "
+        "`probability`",
+        cluster.servers() > 1 ? "every" : "the only", patience);
+  auto astray = attackers_in(faults);
+  astray.insert(lost.begin(), lost.end());
+  if (const int lying = cluster.replication.byzantine;
+      lying > 0 && count_of(role::server, astray) > lying)
+    return fmt::format(
+        "{} servers may lie or be lost{}, but replication.byzantine is {}; fault fewer, or raise "
+        "it",
+        count_of(role::server, astray), patience, lying);
+  if (const auto pivot = guard.rule().pivot(); pivot && astray.contains(member::worker(*pivot)))
+    return fmt::format(
+        "worker-{} may lie or be lost, and the rule trusts it; change aggregation.pivot", *pivot);
+  return std::nullopt;
+}
+
 /// Why `server` may not be able to see the run through.
 std::optional<std::string> why_not_through(member server, const fault_plan& faults,
                                            const config::cluster& cluster, const defence& guard) {
@@ -94,24 +118,10 @@ std::optional<std::string> why_not_through(member server, const fault_plan& faul
     if (gap.is_from_start || gathers_again)
       lost_before_start.insert(gap.of.begin(), gap.of.end());
   }
-  if (lost.contains(server))
-    return fmt::format(
-        "{} server may be lost for good{}; give its fault a shorter `duration` or "
-        "`probability`",
-        cluster.servers() > 1 ? "every" : "the only", patience);
-  auto astray = attackers_in(faults);
-  astray.insert(lost.begin(), lost.end());
-  if (const int lying = cluster.replication.byzantine;
-      lying > 0 && count_of(role::server, astray) > lying)
-    return fmt::format(
-        "{} servers may lie or be lost{}, but replication.byzantine is {}; fault fewer, or raise "
-        "it",
-        count_of(role::server, astray), patience, lying);
+  if (auto reason = why_too_many_astray(server, lost, faults, cluster, guard, patience))
+    return reason;
   const roster seats(workers, cluster.protocol.min_workers, pace::of(cluster.network),
                      guard.rows_needed());
-  if (const auto pivot = guard.rule().pivot(); pivot && astray.contains(member::worker(*pivot)))
-    return fmt::format(
-        "worker-{} may lie or be lost, and the rule trusts it; change aggregation.pivot", *pivot);
   for (const bool started : {true, false}) {
     const int left = workers - count_of(role::worker, started ? lost : lost_before_start);
     if (left < seats.needed(started))

@@ -214,12 +214,15 @@ def test_a_lying_server_is_named_whichever_it_is(lab):
 @pytest.mark.parametrize("exchange", ["models", "gradients"])
 def test_five_servers_lose_one_are_interrupted_and_resume(lab, exchange):
     file = lab.file(SMALL)
-    arguments = ["--processes"] + sets(
-        node={"0.count": 5, "0.workers": 1},
-        aggregation={"quorum": 5},
-        replication={"kind": "byzantine", "exchange": exchange},
-        network={"timeout": "3s"},
-    )
+    arguments = [
+        "--processes",
+        *sets(
+            node={"0.count": 5, "0.workers": 1},
+            aggregation={"quorum": 5},
+            replication={"kind": "byzantine", "exchange": exchange},
+            network={"timeout": "3s"},
+        ),
+    ]
     run = lab.launch("run", file, *arguments, *sets(run={"steps": 10**9, "checkpoint_every": 20}))
     lab.wait_for_progress()
     os.kill(run.child("hub-2"), signal.SIGKILL)

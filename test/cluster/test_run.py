@@ -109,7 +109,7 @@ def test_ctrl_c_keeps_the_model_so_far(lab, mode, send):
     assert lab.summary()["steps"] >= 200
     model = (lab.out / "model.safetensors").read_bytes()
     again = lab.launch("run", SMALL, *mode).ends()
-    assert "moved the unfinished run" in again.stderr
+    assert "moved the earlier run" in again.stderr
     assert (lab.out / "previous/1/model.safetensors").read_bytes() == model
 
 

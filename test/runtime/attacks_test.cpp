@@ -26,7 +26,8 @@ const auto five_servers = {"node.0.count=5", "replication.kind=byzantine"};
 simulated_run simulate(const std::string& faults, strings assignments = {}) {
   assignments.push_back("fault=[" + faults + "]");
   simulated_run run(cluster_file, assignments);
-  CHECK(run.violations == strings{});
+  CAPTURE(run.violations);
+  CHECK(run.violations.empty());
   return run;
 }
 

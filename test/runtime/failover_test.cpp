@@ -22,7 +22,8 @@ simulated_run simulate(const std::string& faults, strings assignments = {}) {
   if (faults.empty())
     assignments.pop_back();
   simulated_run run(cluster_file, assignments);
-  CHECK(run.violations == strings{});
+  CAPTURE(run.violations);
+  CHECK(run.violations.empty());
   return run;
 }
 

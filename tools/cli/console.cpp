@@ -64,6 +64,7 @@ std::string pushes_of(const server_result& result) {
 std::string suspects_of(const server_result& result) {
   constexpr double score_min = 0.5;
   std::vector<std::pair<double, int>> scores;
+  scores.reserve(result.records.size());
   for (int rank = 0; const auto& record : result.records)
     scores.emplace_back(-record.suspected.score().value_or(0), rank++);
   std::ranges::sort(scores);
@@ -75,7 +76,8 @@ std::string suspects_of(const server_result& result) {
   constexpr double drift_min = 0.2;
   for (int rank = 0; const auto& drift : result.drifts) {
     if (drift >= drift_min)
-      names.push_back(fmt::format("{} (drift {:.3g})", to_string(member::server(rank)), *drift));
+      names.push_back(
+          fmt::format("{} (drift {:.3g})", to_string(member::server(rank)), drift.value()));
     ++rank;
   }
   return names.empty() ? "" : fmt::format("  suspects       {}\n", config::listed(names, "and"));
