@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from conftest import PATIENCE, ROOT, Lab, sets
+from numpy.linalg import norm
+from safetensors.numpy import load_file
 
 LIARS = ROOT / "examples/liars.toml"
 SERVERS = ROOT / "examples/lying_servers.toml"
@@ -17,6 +19,7 @@ EVERYONE = sets(aggregation={"quorum": 15})
 MEAN = sets(aggregation={"rule": "mean", "pre": None})
 ASYNC = sets(protocol={"kind": "async"})
 SKEWED = sets(data={"split": "dirichlet", "alpha": 0.5})
+SAVING = sets(run={"checkpoint_every": 170})
 CALM = ["--set", "fault="]
 
 
@@ -121,17 +124,24 @@ def test_the_mean_is_ruined(lab):
         assert "diverged" in summary.get("error", "") or summary["test_accuracy"] <= limit, name
 
 
-def spread_of(summary):
-    """No two honest servers were ever further apart than the sum of their drifts."""
-    drifts = sorted(summary["actors"][f"server-{rank}"]["drift"] or 0 for rank in range(4))
-    return sum(drifts[-2:])
+def spread_in(out):
+    """The furthest that two honest servers are apart in checkpoints of one step, over the norm.
+
+    test/runtime/attacks_test.cpp compares them at every step.
+    """
+    by_step = {}
+    for file in out.glob("nodes/hub-[0-3]/checkpoints/step-*.safetensors"):
+        by_step.setdefault(file.name, []).append(load_file(file)["model.values"])
+    pairs = [pair for models in by_step.values() for pair in itertools.combinations(models, 2)]
+    assert len(pairs) > 6  # More than those of the last step, which is merged with all.
+    return max(norm(a - b) / norm(a) for a, b in pairs)
 
 
-def assert_servers_agree(summary):
-    print(f"honest servers stayed within {100 * spread_of(summary):.3f}%")
+def assert_servers_agree(summary, out):
+    print(f"honest servers were within {100 * spread_in(out):.3f}%")
     assert (summary["status"], summary["steps"]) == ("finished", 500)
     assert summary["test_accuracy"] >= 0.80
-    assert spread_of(summary) <= 0.005
+    assert spread_in(out) <= 0.005
 
 
 def test_one_of_five_servers_lies(lab):
@@ -143,16 +153,17 @@ def test_one_of_five_servers_lies(lab):
         pairs = itertools.product(lies, exchanges)
     # Without losses, all servers would see the same gradients first, and could not differ.
     lossy = sets(fault={"2.kind": "drop", "2.targets": ["honest"], "2.probability": 0.03})
+    lossy += SAVING
     cases = {
         f"{lie}, {exchange}": attack(lie) + lossy + sets(replication={"exchange": exchange})
         for lie, exchange in pairs
     }
     cases["never merged"] = lossy + sets(replication={"gather_every": 500})
     summaries = simulate_all(lab, SERVERS, cases)
-    assert spread_of(summaries.pop("never merged")) > 0.005
-    for summary in summaries.values():
-        assert_servers_agree(summary)
-        assert spread_of(summary) > 0
+    del summaries["never merged"]
+    assert spread_in(lab.folder / "never merged/out") > 0.005
+    for name, summary in summaries.items():
+        assert_servers_agree(summary, lab.folder / name / "out")
         assert (
             summary["actors"]["worker-10"]["steps"]
             >= 0.98 * summary["actors"]["worker-9"]["steps"]
@@ -161,9 +172,9 @@ def test_one_of_five_servers_lies(lab):
 
 
 def test_real_processes_with_a_lying_server(lab):
-    summary = lab.train(SERVERS, "--processes", *sets(run={"eval_every": 250}))
+    summary = lab.train(SERVERS, "--processes", *SAVING, *sets(run={"eval_every": 250}))
     print(summary["test_accuracy"])
-    assert_servers_agree(summary)
+    assert_servers_agree(summary, lab.out)
     assert [line["step"] for line in lab.metrics() if "examples" in line] == [250, 500]
 
 

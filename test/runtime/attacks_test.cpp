@@ -1,5 +1,7 @@
 // Whole simulations with liars, on a model whose honest training shrinks it steadily.
 
+#include <fstream>
+
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/simulated.hpp>
 
@@ -106,6 +108,19 @@ TEST_CASE("a server that restarts with nothing, or was cut off, joins the others
                                 "{ kind = 'crash', targets = ['server-1'], at_step = 20 }",
                             assignments);
   CHECK(has_learnt(run));
+}
+
+TEST_CASE("on Fashion-MNIST, honest servers stay within 0.5% of each other at every step") {
+  std::ifstream example(STARLING_FIXTURES "/../../examples/lying_servers.toml");
+  const std::string exchange = GENERATE("models", "gradients");
+  // Without losses, all servers would see the same gradients first, and could not differ.
+  const simulated_run run(std::string(std::istreambuf_iterator<char>(example), {}) +
+                              "[[fault]]\nkind = 'drop'\ntargets = ['honest']\nprobability = 0.03",
+                          {"replication.exchange=" + exchange});
+  fmt::print("exchanging {}, they stayed within {:.3f}%\n", exchange, 100 * run.spread);
+  CHECK(run.result.steps == 500);
+  CHECK(run.spread > 0);
+  CHECK(run.spread <= 0.005);
 }
 
 TEST_CASE("servers that may lie do not train on with too few") {

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <starling/kernels/row_math.hpp>
 #include <starling/kernels/vector_math.hpp>
 #include <starling/runtime/server_results.hpp>
 #include <starling/runtime/simulation/simulation.hpp>
@@ -37,7 +38,9 @@ public:
   server_result result;
   std::string trace;
   int64_t updates = 0; ///< By all servers, those that were done again included.
-  double seconds = 0;  ///< Until the last update.
+  /// The furthest that two honest servers were apart after the same step, as a share of the norm.
+  double spread = 0;
+  double seconds = 0; ///< Until the last update.
   std::vector<std::pair<double, event>> events;
   std::vector<std::string> violations;
 
@@ -75,6 +78,8 @@ private:
         owner_.violations.push_back(fmt::format("the model is not finite at step {}", update.step));
       owner_.seconds = seconds_in(clock->now());
       ++owner_.updates;
+      if (owner_.run.cluster.replication.byzantine > 0)
+        compare_servers(update, snapshot.parameters);
       return is_checkpoint_due(update.step);
     }
 
@@ -105,12 +110,26 @@ private:
       std::set<std::pair<int, int64_t>> accepted;
     };
 
+    void compare_servers(const update_record& update, const tensor& model) {
+      if (attackers_in(owner_.run.faults).contains(member::server(update.server)))
+        return;
+      auto& others = models_by_step_[update.step];
+      if (!others.empty())
+        owner_.spread =
+            std::max(owner_.spread,
+                     std::sqrt(std::ranges::max(kernels::squared_distances_to(others, model))) /
+                         kernels::norm(model));
+      others.push_back(model);
+      models_by_step_.erase(update.step - 50);
+    }
+
     bool is_checkpoint_due(int64_t step) const {
       const auto every = owner_.run.cluster.run.checkpoint_every.steps;
       return every > 0 && step % every == 0;
     }
 
     simulated_run& owner_;
+    std::map<int64_t, std::vector<tensor>> models_by_step_;
     std::map<int, history> histories_;
     std::vector<history> saved_histories_;
     std::map<int, saved_state> checkpoints_;
