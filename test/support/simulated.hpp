@@ -86,6 +86,9 @@ private:
     void stamp(int server, saved_state& state) override {
       state.put("history", {std::ssize(saved_histories_)});
       saved_histories_.push_back(histories_[server]);
+      // A step is reported once its models are merged, but is saved from when it is applied.
+      if (owner_.run.cluster.replication.byzantine > 0)
+        saved_histories_.back().step = state.number("step");
     }
 
     bool copied(int server, const saved_state& state) override {
