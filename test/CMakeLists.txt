@@ -46,3 +46,5 @@ foreach(script ${cluster_tests})
     SKIP_REGULAR_EXPRESSION "=+ [0-9]+ skipped"
     ENVIRONMENT "STARLING=$<TARGET_FILE:starling>;PYTHONPATH=${PROJECT_SOURCE_DIR}/.tools/test")
 endforeach()
+# Its trainers take every core, and OpenMP's threads crawl when they must share one.
+set_tests_properties(cluster.accuracy PROPERTIES RUN_SERIAL ON)

@@ -111,6 +111,7 @@ TEST_CASE("a server that restarts with nothing, or was cut off, joins the others
 }
 
 TEST_CASE("on Fashion-MNIST, honest servers stay within 0.5% of each other at every step") {
+  configure_libtorch(1); // As `starling simulate` does.
   std::ifstream example(STARLING_FIXTURES "/../../examples/lying_servers.toml");
   const std::string exchange = GENERATE("models", "gradients");
   // Without losses, all servers would see the same gradients first, and could not differ.
