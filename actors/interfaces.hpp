@@ -22,8 +22,8 @@ struct deadline_alarm {};
 /// Ends the actor's part in the run. A server stops its workers; a worker leaves.
 struct halt {
   ending end;
-  bool spares_workers =
-      false; ///< They then turn to another server, or wait for this one to resume.
+  /// They then turn to another server, or wait for this one to resume.
+  bool spares_workers = false;
 };
 
 /// Tells a server that a worker will never return, so that it need not wait to find out.

@@ -2,6 +2,7 @@
 
 #include <starling/actors/liveness/roster.hpp>
 #include <starling/actors/pipeline.hpp>
+#include <starling/config/text.hpp>
 
 namespace starling {
 
@@ -30,7 +31,16 @@ struct push_record {
 struct ending {
   run_status status = run_status::finished;
   std::string reason; ///< For a failure: the cause, the place and the fix.
+
+  std::string reason_or_status() const {
+    return reason.empty() ? std::string(name_of(status)) : reason;
+  }
 };
+
+/// The reason comes from another machine, so it is made fit to print.
+inline ending ending_of(const stop& order) {
+  return {.status = order.status, .reason = config::printable(order.reason, 1000)};
+}
 
 /// All that a server knows at the end of a run.
 struct server_result {

@@ -75,7 +75,7 @@ private:
       if (core_.servers.expects(from))
         hear_server(message);
       else if (core_.workers.expects(from) && hear_worker(message))
-        on(message, from.rank);
+        on(message);
     });
   }
 
@@ -117,7 +117,7 @@ private:
       core_.out.send(from, heartbeat{.version = core_.training.version()});
     }
     if (const auto* farewell = std::get_if<leave>(&message)) {
-      see_off(*farewell);
+      on(*farewell);
     } else if (const auto* question = std::get_if<pull>(&message)) {
       others_->answer(*question);
     } else if (phase_ != phase::stopping) {
@@ -129,16 +129,15 @@ private:
   }
 
   /// What only servers tell each other.
-  void on(const auto& /*message*/, int /*rank*/) {}
+  void on(const auto& /*message*/) {}
 
-  void on(const heartbeat& message, int /*rank*/) {
+  void on(const heartbeat& message) {
     if (phase_ != phase::stopping)
       others_->overhear(message);
   }
 
-  void on(const leave& message, int /*rank*/) { see_off(message); }
-
-  void see_off(const leave& message) {
+  /// From a worker, or from another server.
+  void on(const leave& message) {
     const auto who = message.head.from;
     // Other servers may have finished the run a little sooner.
     if (phase_ == phase::stopping ||
@@ -316,7 +315,7 @@ private:
 
   // -- Training -----------------------------------------------------------------------------------
 
-  void on(const pull& message, int /*rank*/) {
+  void on(const pull& message) {
     if (phase_ == phase::training)
       work_.answer(message);
     else if (phase_ == phase::stopping)
@@ -325,7 +324,7 @@ private:
       core_.out.send(message.head.from, heartbeat{});
   }
 
-  void on(const push& message, int /*rank*/) {
+  void on(const push& message) {
     if (phase_ == phase::training)
       work_.take(message);
     else if (phase_ == phase::paused)
@@ -367,9 +366,7 @@ private:
   /// Ends it for this server alone.
   void resign(ending end) {
     end_ = std::move(end);
-    tell_other_servers(
-        leave{.status = end_.status,
-              .reason = end_.reason.empty() ? std::string(name_of(end_.status)) : end_.reason});
+    tell_other_servers(leave{.status = end_.status, .reason = end_.reason_or_status()});
     report_result();
   }
 

@@ -12,10 +12,7 @@ class stop_votes {
 public:
   explicit stop_votes(int faulty) : faulty_(faulty) {}
 
-  void add(const stop& vote) {
-    votes_[vote.head.from.rank] = {.status = vote.status,
-                                   .reason = config::printable(vote.reason, 1000)};
-  }
+  void add(const stop& vote) { votes_[vote.head.from.rank] = ending_of(vote); }
 
   /// For a server that has started again.
   void forget(int server) { votes_.erase(server); }
@@ -36,9 +33,7 @@ public:
     std::vector<std::string> reasons;
     for (const auto& [server, vote] : votes_)
       if (vote.status != run_status::finished)
-        reasons.push_back(to_string(member::server(server)) + " (" +
-                          (vote.reason.empty() ? std::string(name_of(vote.status)) : vote.reason) +
-                          ")");
+        reasons.push_back(to_string(member::server(server)) + " (" + vote.reason_or_status() + ")");
     return ending{.status = run_status::failed,
                   .reason = config::listed(reasons, "and") + " have stopped"};
   }

@@ -87,8 +87,7 @@ private:
   }
 
   void depart(ending end) {
-    farewell_ = {.status = end.status,
-                 .reason = end.reason.empty() ? std::string(name_of(end.status)) : end.reason};
+    farewell_ = {.status = end.status, .reason = end.reason_or_status()};
     servers_->tell_all(*farewell_);
     setup_.host->worker_ended(setup_.out.self(), std::move(end));
   }

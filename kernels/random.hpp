@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
+#include <numbers>
 #include <string_view>
 
 namespace starling {
@@ -27,6 +29,12 @@ public:
   /// Uniform in [low, high).
   double uniform(double low = 0, double high = 1) {
     return low + (high - low) * static_cast<double>(bits() >> 11U) * 0x1p-53;
+  }
+
+  /// Standard normal, by the Box-Muller transform.
+  double normal() {
+    const double radius = std::sqrt(-2 * std::log(1 - uniform()));
+    return radius * std::cos(2 * std::numbers::pi * uniform());
   }
 
   /// Uniform in 0..count-1.

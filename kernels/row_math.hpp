@@ -31,6 +31,11 @@ struct rank_range {
   int last;
 };
 
+/// The middle rank of `count` values, or the two middle ones: only their midpoint has no bias.
+constexpr rank_range middle_of(int count) {
+  return {.first = (count - 1) / 2, .last = count / 2};
+}
+
 /// For each coordinate, the mean of the values with these ranks. The rows are finite.
 tensor mean_of_ranks(const row_set& rows, rank_range ranks);
 

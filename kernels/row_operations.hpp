@@ -27,7 +27,7 @@ struct row_operands {
 };
 
 /// For sums of squares. `single` is good to about 1e-6, enough to rank distances, and on a CPU
-/// twice as fast. Either way, finite rows give finite sums.
+/// faster. Either way, finite rows give finite sums.
 enum class precision : unsigned char { single, full };
 
 struct row_pair {

@@ -26,7 +26,7 @@ public:
   /// If so, the time after which an update makes do with the fewest that it can aggregate.
   virtual std::optional<duration> deadline() const { return std::nullopt; }
 
-  /// Whether, besides, workers wait for the next update after pushing.
+  /// Whether, besides, all workers compute on the same version and number their pushes alike.
   virtual bool runs_in_rounds() const { return false; }
 
   /// The τ that the statistics' `pct_over_bound` refers to, if the rule has one.

@@ -41,12 +41,6 @@ survivors survivors_of(const aggregator::input& given) {
 
 aggregator::aggregator() : rule_{"mean", std::make_shared<robust::mean_rule>()} {}
 
-aggregator aggregator::median() {
-  aggregator result;
-  result.rule_ = {"median", std::make_shared<robust::median_rule>()};
-  return result;
-}
-
 aggregator aggregator::read(const config::section& keys) {
   aggregator result;
   result.rule_ = robust::read_rule(keys);

@@ -28,7 +28,6 @@ public:
 
   /// The plain mean.
   aggregator();
-  static aggregator median();
 
   /// The keys `rule` and `pre`, and those of each stage that they name.
   static aggregator read(const config::section& keys);

@@ -6,14 +6,9 @@
 
 namespace starling::robust {
 
-/// The middle rank of `count` values, or the two middle ones: only their midpoint has no bias.
-constexpr kernels::rank_range middle_of(int count) {
-  return {.first = (count - 1) / 2, .last = count / 2};
-}
-
 /// The median, or the lower of the two middle values.
 inline tensor lower_median(const row_set& rows) {
-  const int rank = middle_of(rows.count()).first;
+  const int rank = kernels::middle_of(rows.count()).first;
   return mean_of_ranks(rows, {rank, rank});
 }
 
@@ -31,7 +26,7 @@ public:
 class median_rule : public rule {
 public:
   tensor apply(const row_set& rows, const context& /*round*/) const override {
-    return mean_of_ranks(rows, middle_of(rows.count()));
+    return mean_of_ranks(rows, kernels::middle_of(rows.count()));
   }
 };
 
@@ -49,7 +44,7 @@ public:
 class meamed_rule : public rule {
 public:
   tensor apply(const row_set& rows, const context& round) const override {
-    return mean_of_nearest(rows, middle_of(rows.count()), rows.count() - round.faulty);
+    return mean_of_nearest(rows, kernels::middle_of(rows.count()), rows.count() - round.faulty);
   }
 };
 

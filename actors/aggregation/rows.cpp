@@ -12,7 +12,7 @@ tensor median_of(std::span<const tensor> rows) {
   const int count = static_cast<int>(rows.size());
   if (rows.front().empty())
     return {};
-  return kernels::mean_of_ranks(kernels::row_set(rows), {(count - 1) / 2, count / 2});
+  return kernels::mean_of_ranks(kernels::row_set(rows), kernels::middle_of(count));
 }
 
 buffer_set median_of(const std::vector<buffer_set>& sets) {

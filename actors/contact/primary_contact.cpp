@@ -16,7 +16,7 @@ void primary_contact::hear(packet message) {
   else if (const auto* answer = std::get_if<verdict>(&message))
     take(*answer);
   else if (const auto* order = std::get_if<stop>(&message))
-    outcome_ = {.status = order->status, .reason = config::printable(order->reason, 1000)};
+    outcome_ = ending_of(*order);
 }
 
 bool primary_contact::is_from_primary(const envelope& head) const {

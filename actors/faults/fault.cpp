@@ -78,9 +78,7 @@ Form::type required(const config::section& keys, const char* key, const Form& fo
 
 void read_attack(const config::section& table, const config::cluster& cluster, fault& result) {
   const auto keys = table.only_with(result.kind == fault_kind::attack, R"(kind = "attack")");
-  const auto has_any = [&](role kind) {
-    return std::ranges::count(result.targets, kind, &member::kind) > 0;
-  };
+  const auto has_any = [&](role kind) { return count_of(kind, result.targets) > 0; };
   result.lie = starling::attack::read(keys);
   result.claimed_version =
       keys.only_with(has_any(role::worker), "workers").find("version", config::whole{});
@@ -130,6 +128,10 @@ std::set<member> attackers_in(const fault_plan& faults) {
     if (next.kind == fault_kind::attack)
       attackers.insert(next.targets.begin(), next.targets.end());
   return attackers;
+}
+
+int count_of(role kind, const std::set<member>& members) {
+  return static_cast<int>(std::ranges::count(members, kind, &member::kind));
 }
 
 fault_plan read_faults(config::document& file, const config::cluster& cluster) {

@@ -45,6 +45,7 @@ struct fault {
 using fault_plan = std::vector<fault>;
 
 std::set<member> attackers_in(const fault_plan& faults);
+int count_of(role kind, const std::set<member>& members);
 
 fault_plan read_faults(config::document& file, const config::cluster& cluster);
 

@@ -13,10 +13,6 @@ uint64_t seed_for(const attack_surface& known, member who, int64_t step) {
       .bits();
 }
 
-int workers_among(const std::set<member>& targets) {
-  return static_cast<int>(std::ranges::count(targets, role::worker, &member::kind));
-}
-
 } // namespace
 
 tensor forged_gradient(const fault& plan, const attack_surface& known, const push& own,
@@ -25,7 +21,7 @@ tensor forged_gradient(const fault& plan, const attack_surface& known, const pus
                          .honest = honest.empty() ? std::span(&own.gradient, 1) : honest,
                          .defence = &known.guard.rule(),
                          .faulty = known.guard.faulty(),
-                         .copies = workers_among(plan.targets),
+                         .copies = count_of(role::worker, plan.targets),
                          .seed = seed_for(known, own.head.from, own.seq)});
 }
 
@@ -33,7 +29,7 @@ liar::liar(std::shared_ptr<const fault> plan, attack_surface known,
            std::shared_ptr<accomplice> helper)
     : plan_(std::move(plan)), known_(std::move(known)), accomplice_(std::move(helper)) {
   if (plan_->lie.needs_honest() && !accomplice_)
-    filters_.resize(std::max(known_.guard.faulty(), workers_among(plan_->targets)),
+    filters_.resize(std::max(known_.guard.faulty(), count_of(role::worker, plan_->targets)),
                     gradient_filter(known_.filter));
 }
 

@@ -26,10 +26,6 @@ std::set<member> cut_off_by(const fault& partition, member server, const config:
   return cut_off;
 }
 
-int count_of(role kind, const std::set<member>& members) {
-  return static_cast<int>(std::ranges::count(members, kind, &member::kind));
-}
-
 /// The share of messages that are dropped on the worst link, if all drops strike at once.
 double worst_loss(const fault_plan& faults, member server, const config::cluster& cluster) {
   double worst = 0;

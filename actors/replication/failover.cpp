@@ -32,7 +32,7 @@ void failover::hear(const packet& message) {
   } else if (const auto* copy = std::get_if<replica>(&message); copy && is_from_primary) {
     take_copy(*copy);
   } else if (const auto* order = std::get_if<stop>(&message); order && is_from_primary) {
-    outcome_ = {.status = order->status, .reason = config::printable(order->reason, 1000)};
+    outcome_ = ending_of(*order);
     is_overruled_ = true;
   }
 }

@@ -5,11 +5,10 @@
 #include <vector>
 
 #include <starling/kernels/cpu/backend.hpp>
+#include <starling/kernels/cpu/targets.hpp>
 
-// Highway compiles this file once for each instruction set. The shared maths uses operators, which
-// the vectors of SVE and RVV lack; such processors get NEON or plain code.
+// Highway compiles this file once for each instruction set.
 // clang-format off
-#define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "starling/kernels/cpu/backend.cpp"
 #include <hwy/foreach_target.h>

@@ -5,12 +5,12 @@
 #include <utility>
 
 #include <starling/kernels/cpu/rows.hpp>
+#include <starling/kernels/cpu/targets.hpp>
 #include <starling/kernels/cpu/tile.hpp>
 #include <starling/kernels/sorting_network.hpp>
 
 // Highway compiles this file once for each instruction set, as it does backend.cpp.
 // clang-format off
-#define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "starling/kernels/cpu/rows.cpp"
 #include <hwy/foreach_target.h>

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <numbers>
 #include <numeric>
 
 #include <fmt/format.h>
@@ -28,10 +27,7 @@ dataset load_fashion_mnist() {
 dataset make_regression(int64_t rows, int64_t features, uint64_t seed) {
   random_stream draws(seed, "regression");
   std::vector<double> beta(static_cast<size_t>(features));
-  for (double& coefficient : beta) {
-    const double radius = std::sqrt(-2 * std::log(1 - draws.uniform()));
-    coefficient = radius * std::cos(2 * std::numbers::pi * draws.uniform());
-  }
+  std::ranges::generate(beta, [&] { return draws.normal(); });
   const auto draw_examples = [&](int64_t count) {
     std::vector<float> inputs;
     std::vector<float> targets;

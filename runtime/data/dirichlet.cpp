@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cmath>
-#include <numbers>
 #include <numeric>
 
 #include <starling/kernels/random.hpp>
@@ -18,8 +17,7 @@ double log_gamma_draw(double shape, random_stream& draws) {
   const auto log_uniform = [&] { return std::log(1 - draws.uniform()); };
   const double d = shape + 1 - 1.0 / 3;
   while (true) {
-    const double radius = std::sqrt(-2 * log_uniform());
-    const double normal = radius * std::cos(2 * std::numbers::pi * draws.uniform());
+    const double normal = draws.normal();
     const double v = std::pow(1 + normal / std::sqrt(9 * d), 3);
     if (v > 0 && log_uniform() < normal * normal / 2 + d - d * v + d * std::log(v))
       return std::log(d * v) + log_uniform() / shape;

@@ -22,9 +22,8 @@ adversary::adversary(const plan& run, std::function<void(packet)> deliver)
   if (rule->seats_each_once())
     rushing_ = heard;
   if (runs_in_rounds_)
-    rows_awaited_ =
-        std::max(1, rule->gradients_per_update(run.cluster.workers()) -
-                        static_cast<int>(std::ranges::count(heard, role::worker, &member::kind)));
+    rows_awaited_ = std::max(
+        1, rule->gradients_per_update(run.cluster.workers()) - count_of(role::worker, heard));
 }
 
 void adversary::overhear(const packet& message) {

@@ -67,13 +67,11 @@ simulation::simulation(virtual_system& clock, const plan& run, std::shared_ptr<o
   const std::shared_ptr<learner> model = make_learner(run.task, where);
   for (int rank = 0; rank < run.cluster.servers(); ++rank)
     actors_.add_server(rank, where.kernels);
+  auto shortest_step_time = duration::max();
+  for (const auto& spec : run.cluster.nodes)
+    shortest_step_time = std::min(shortest_step_time, spec.machine.step_time);
   // Not zero, or an attacker whose pushes are all rejected would keep the clock from moving.
-  const auto rushed_step_time = std::max(duration(1), std::ranges::min(
-                                                          run.cluster.nodes, {},
-                                                          [](const auto& spec) {
-                                                            return spec.machine.step_time;
-                                                          }).machine.step_time /
-                                                          20);
+  const auto rushed_step_time = std::max(duration(1), shortest_step_time / 20);
   for (const auto& spec : run.cluster.nodes) {
     for (int rank = spec.workers.first; rank < spec.workers.end(); ++rank) {
       auto machine = spec.machine;

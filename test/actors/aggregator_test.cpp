@@ -224,7 +224,7 @@ TEST_CASE("the centre of centered_clipping goes with a copy and a checkpoint") {
       message_of<std::runtime_error>([&] { restored.restore(state, tensor::zeros(2)); }),
       "does not fit this run");
   saved_state nothing;
-  auto median = aggregator::median();
+  auto median = aggregator_with({"rule=median"});
   median(given);
   median.save(nothing);
   CHECK(nothing.tensors().empty());
@@ -233,8 +233,8 @@ TEST_CASE("the centre of centered_clipping goes with a copy and a checkpoint") {
 TEST_CASE("an aggregator knows its name, and what it needs") {
   CHECK(aggregator_with({}).is_plain_mean());
   CHECK(!aggregator_with({"pre=['arc']"}).is_plain_mean());
-  CHECK(aggregator::median().name() == "median");
-  CHECK(!aggregator::median().pivot());
+  CHECK(aggregator_with({"rule=median"}).name() == "median");
+  CHECK(!aggregator_with({"rule=median"}).pivot());
   CHECK(aggregator_with({"rule=condense", "pivot=3"}).pivot() == 3);
   const auto objection = [](const strings& keys, int rows, int faulty) {
     return aggregator_with(keys).objection(rows, faulty).value_or("none");

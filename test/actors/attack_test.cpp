@@ -31,7 +31,7 @@ double mean_power(const tensor& values, int power) {
 
 void check_every_attack(device where) {
   const auto honest = random_rows(5, 33, 1, where);
-  const auto defence = aggregator::median();
+  const auto defence = aggregator_with({"rule=median"});
   for (const auto& name : all_attacks()) {
     INFO(name);
     const auto chosen = attack_with({"attack=" + name});

@@ -19,12 +19,6 @@ strings median_and(strings more) {
   return more;
 }
 
-buffer_set buffers_of(float real, int64_t integer) {
-  auto integers = tensor::uninitialized(1, {}, dtype::int64);
-  *integers.mutable_data<int64_t>() = integer;
-  return {.reals = tensor_of({real}), .integers = integers};
-}
-
 floats theta_of(const scene& s) {
   return values_of(s.seen->snapshot.parameters);
 }

@@ -40,12 +40,6 @@ floats random_gradient(random_stream& draws) {
   return values;
 }
 
-buffer_set buffers_of(float real, int64_t integer) {
-  auto integers = tensor::uninitialized(1, {}, dtype::int64);
-  *integers.mutable_data<int64_t>() = integer;
-  return {.reals = tensor_of({real}), .integers = integers};
-}
-
 } // namespace
 
 TEST_CASE("with no staleness, every rule is the bare optimizer") {

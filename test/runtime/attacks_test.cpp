@@ -26,11 +26,7 @@ constexpr auto cluster_file = R"(
 const auto five_servers = {"node.0.count=5", "replication.kind=byzantine"};
 
 simulated_run simulate(const std::string& faults, strings assignments = {}) {
-  assignments.push_back("fault=[" + faults + "]");
-  simulated_run run(cluster_file, assignments);
-  CAPTURE(run.violations);
-  CHECK(run.violations.empty());
-  return run;
+  return simulate_soundly(cluster_file, faults, std::move(assignments));
 }
 
 std::string attack_by(const std::string& target, const std::string& attack) {

@@ -18,13 +18,7 @@ constexpr auto cluster_file = R"(
 )";
 
 simulated_run simulate(const std::string& faults, strings assignments = {}) {
-  assignments.push_back("fault=[" + faults + "]");
-  if (faults.empty())
-    assignments.pop_back();
-  simulated_run run(cluster_file, assignments);
-  CAPTURE(run.violations);
-  CHECK(run.violations.empty());
-  return run;
+  return simulate_soundly(cluster_file, faults, std::move(assignments));
 }
 
 /// Such as "server-1 server-2".

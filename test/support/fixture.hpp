@@ -22,6 +22,12 @@ inline floats values_of(const tensor& values) {
   return {host.values().begin(), host.values().end()};
 }
 
+inline buffer_set buffers_of(float real, int64_t integer) {
+  auto integers = tensor::uninitialized(1, {}, dtype::int64);
+  *integers.mutable_data<int64_t>() = integer;
+  return {.reals = tensor_of({real}), .integers = integers};
+}
+
 /// The settings that a cluster file gives, with `--set` assignments.
 struct settings {
   config::cluster cluster;

@@ -6,6 +6,7 @@
 #include <starling/kernels/vector_math.hpp>
 #include <starling/runtime/server_results.hpp>
 #include <starling/runtime/simulation/simulation.hpp>
+#include <starling/test/support/catch.hpp>
 #include <starling/test/support/fixture.hpp>
 
 namespace starling::test {
@@ -169,5 +170,16 @@ private:
     return file;
   }
 };
+
+/// A run that must keep every invariant. `faults` are inline tables, with commas between them.
+inline simulated_run simulate_soundly(const std::string& text, const std::string& faults,
+                                      std::vector<std::string> assignments) {
+  if (!faults.empty())
+    assignments.push_back("fault=[" + faults + "]");
+  simulated_run run(text, assignments);
+  CAPTURE(run.violations);
+  CHECK(run.violations.empty());
+  return run;
+}
 
 } // namespace starling::test

@@ -27,7 +27,7 @@ std::vector<duel> time_kernels(const at::Tensor& stacked, const kernels::row_set
   return {
       compare(
           "median", [&] { return std::get<0>(stacked.median(0)); },
-          [&] { mean_of_ranks(rows, {(n - 1) / 2, n / 2}); }),
+          [&] { mean_of_ranks(rows, kernels::middle_of(n)); }),
       compare(
           "trimmed mean", [&] { return std::get<0>(stacked.sort(0)).slice(0, f, n - f).mean(0); },
           [&] { mean_of_ranks(rows, {f, n - f - 1}); }),
