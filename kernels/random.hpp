@@ -5,14 +5,9 @@
 #include <numbers>
 #include <string_view>
 
-namespace starling {
+#include <starling/kernels/scramble.hpp>
 
-/// SplitMix64's finaliser: a bijection in which each input bit affects every output bit.
-constexpr uint64_t scramble(uint64_t bits) {
-  bits = (bits ^ (bits >> 30U)) * 0xBF58476D1CE4E5B9U;
-  bits = (bits ^ (bits >> 27U)) * 0x94D049BB133111EBU;
-  return bits ^ (bits >> 31U);
-}
+namespace starling {
 
 /// Random numbers that depend only on the run's seed, a purpose and an index, such as a rank or an
 /// epoch. No draw then depends on which thread ran first, or on the standard library's version.
@@ -24,7 +19,7 @@ public:
     state_ = scramble(bits() ^ index);
   }
 
-  uint64_t bits() { return scramble(state_ += 0x9E3779B97F4A7C15U); }
+  uint64_t bits() { return scramble(state_ += scramble_step); }
 
   /// Uniform in [low, high).
   double uniform(double low = 0, double high = 1) {

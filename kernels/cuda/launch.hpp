@@ -27,6 +27,12 @@ inline void use(device where) {
   check(cudaSetDevice(where.gpu), "select the GPU");
 }
 
+/// Waits for the kernels launched so far, so that a failure throws where it belongs.
+inline void finish() {
+  check(cudaGetLastError(), "launch a kernel");
+  check(cudaStreamSynchronize(nullptr), "run a kernel");
+}
+
 inline unsigned blocks_for(size_t size) {
   return static_cast<unsigned>(
       std::clamp<size_t>((size + block_threads - 1) / block_threads, 1, blocks_max));

@@ -6,10 +6,9 @@
 
 #include <cub/block/block_reduce.cuh>
 
-#include <starling/kernels/cuda/backend.hpp>
+#include <starling/kernels/cuda/device_array.hpp>
 #include <starling/kernels/cuda/launch.hpp>
 #include <starling/kernels/cuda/rows.hpp>
-#include <starling/kernels/memory_pool.hpp>
 #include <starling/kernels/sorting_network.hpp>
 
 namespace starling::kernels::cuda {
@@ -27,26 +26,6 @@ struct wide_lane {
 
 #define STARLING_ELEMENT __device__ __forceinline__
 #include <starling/kernels/column_math.hpp>
-
-/// Memory on a GPU. It may go back to the pool while a kernel still uses it, since whoever borrows
-/// it next waits behind that kernel on the same stream.
-template <class T>
-class device_array {
-public:
-  device_array(size_t size, device where)
-      : memory_(borrow_memory(std::max<size_t>(size, 1) * sizeof(T), where)) {}
-
-  device_array(const std::vector<T>& values, device where) : device_array(values.size(), where) {
-    if (!values.empty())
-      copy(memory_.get(), where, static_cast<const void*>(values.data()), {},
-           values.size() * sizeof(T));
-  }
-
-  T* get() const { return static_cast<T*>(memory_.get()); }
-
-private:
-  std::shared_ptr<void> memory_;
-};
 
 /// The columns first..first+width-1 of every row, one row after another.
 struct slab {
@@ -152,7 +131,7 @@ void reduce_slabs(const Operation& op, const row_operands& given, float* out, de
       sort_columns<<<blocks, block_threads>>>(next, network.get(), pairs.size(), sorted.get());
     reduce_slab<<<blocks, block_threads>>>(op, next, sorted.get(), out);
   });
-  check(cudaStreamSynchronize(nullptr), "run a kernel");
+  finish();
 }
 
 } // namespace
@@ -175,7 +154,7 @@ std::vector<double> squared_distances(const row_operands& given, const std::vect
   for_each_slab(given, where, [&](const slab& next) {
     add_distances<<<grid, block_threads>>>(next, device_pairs.get(), device_sums.get());
   });
-  copy(sums.data(), {}, device_sums.get(), where, sums.size() * sizeof(double));
+  device_sums.fetch(sums.data());
   std::vector<double> totals(pairs.size());
   for (size_t i = 0; i < sums.size(); ++i)
     totals[i % pairs.size()] += sums[i];
