@@ -3,7 +3,10 @@
 #include <stdexcept>
 
 #include <starling/kernels/cuda/backend.hpp>
+#include <starling/kernels/cuda/packing.hpp>
 #include <starling/kernels/cuda/rows.hpp>
+#include <starling/kernels/cuda/sketch.hpp>
+#include <starling/kernels/cuda/sparse.hpp>
 
 namespace starling::kernels::cuda {
 namespace {
@@ -43,6 +46,38 @@ void reduce_columns(const row_operands&, const column_operation&, float*, device
 }
 
 std::vector<double> squared_distances(const row_operands&, const std::vector<row_pair>&, device) {
+  refuse();
+}
+
+selection top_k(const float*, size_t, size_t, device) {
+  refuse();
+}
+
+std::optional<selection> changes(const float*, const float*, size_t, size_t, device) {
+  refuse();
+}
+
+void assign(float*, const std::vector<uint32_t>&, const std::vector<float>&, device) {
+  refuse();
+}
+
+bool add(float*, float, const std::vector<uint32_t>&, const std::vector<float>&, device) {
+  refuse();
+}
+
+void sketch(const float*, size_t, const sketch_hash&, float*, device) {
+  refuse();
+}
+
+void estimates(const float*, const sketch_hash&, float*, size_t, device) {
+  refuse();
+}
+
+bool pack(const number_format&, const float*, size_t, uint8_t*, device) {
+  refuse();
+}
+
+bool unpack(const number_format&, const uint8_t*, float*, size_t, device) {
   refuse();
 }
 

@@ -1,0 +1,101 @@
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+#include <starling/kernels/cpu/packing.hpp>
+#include <starling/kernels/cuda/packing.hpp>
+#include <starling/kernels/invariant.hpp>
+#include <starling/kernels/packing.hpp>
+
+namespace starling::kernels {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "numbers are packed as they are held");
+
+sign_format sign_format_of(const std::vector<size_t>& parts, size_t size) {
+  if (parts.empty())
+    return {.starts = {0, size}};
+  sign_format format{.starts = {0}};
+  for (const size_t part : parts)
+    format.starts.push_back(format.starts.back() + part);
+  invariant(format.starts.back() == size, "the parts cover the values");
+  return format;
+}
+
+number_format format_of(const packing& form, size_t size) {
+  switch (form.type) {
+    case number_type::bf16:
+      return bf16_format{};
+    case number_type::fp16:
+      return fp16_format{};
+    case number_type::int8:
+      return int8_format{form.block_size};
+    case number_type::sign:
+      return sign_format_of(form.parts, size);
+    case number_type::float32:
+      break;
+  }
+  return float32_format{};
+}
+
+size_t scale_count(const packing& form, size_t size) {
+  if (form.type == number_type::sign)
+    return form.parts.empty() ? 1 : form.parts.size();
+  if (form.type != number_type::int8)
+    return 0;
+  invariant(form.block_size > 0, "a block has a value");
+  return int8_format{form.block_size}.blocks_before(size);
+}
+
+size_t bits_per_value(number_type type) {
+  switch (type) {
+    case number_type::bf16:
+    case number_type::fp16:
+      return 16;
+    case number_type::int8:
+      return 8;
+    case number_type::sign:
+      return 1;
+    case number_type::float32:
+      break;
+  }
+  return 32;
+}
+
+bool has_sound_scales(std::span<const uint8_t> bytes, size_t count) {
+  for (size_t i = 0; i < count; ++i) {
+    float scale = 0;
+    std::memcpy(&scale, &bytes[i * sizeof(scale)], sizeof(scale));
+    if (!std::isfinite(scale) || scale < 0)
+      return false;
+  }
+  return true;
+}
+
+} // namespace
+
+size_t packing::bytes_for(size_t size) const {
+  return scale_count(*this, size) * sizeof(float) + (size * bits_per_value(type) + 7) / 8;
+}
+
+bool pack(const tensor& values, const packing& form, std::span<uint8_t> out) {
+  const size_t size = values.size();
+  invariant(out.size() == form.bytes_for(size), "there is just room for the packed values");
+  const auto format = format_of(form, size);
+  return values.where().is_cuda()
+             ? cuda::pack(format, values.data(), size, out.data(), values.where())
+             : cpu::pack(format, values.data(), size, out.data());
+}
+
+bool unpack(std::span<const uint8_t> bytes, const packing& form, tensor& values) {
+  const size_t size = values.size();
+  invariant(bytes.size() == form.bytes_for(size), "the bytes are as many as the values need");
+  const auto format = format_of(form, size);
+  const bool finite =
+      values.where().is_cuda()
+          ? cuda::unpack(format, bytes.data(), values.mutable_data(), size, values.where())
+          : cpu::unpack(format, bytes.data(), values.mutable_data(), size);
+  return finite && has_sound_scales(bytes, scale_count(form, size));
+}
+
+} // namespace starling::kernels
