@@ -68,13 +68,19 @@ sparse_vector candidates_of(std::span<const float> values, size_t k) {
 } // namespace
 
 sparse_vector top_k(std::span<const float> values, size_t k) {
-  auto candidates = candidates_of(values, k);
-  if (candidates.indices.size() <= k)
-    return candidates;
-  auto top = entries_within(candidates.values, cutoff_of(candidates.values, k));
-  top.size = values.size();
-  for (uint32_t& index : top.indices)
-    index = candidates.indices[index];
+  auto top = candidates_of(values, k);
+  if (top.indices.size() <= k)
+    return top;
+  // In place, since fresh pages would cost more than this loop does.
+  const auto limit = cutoff_of(top.values, k);
+  for (size_t i = 0, kept = 0; kept < k; ++i) {
+    const float value = top.values[i];
+    top.indices[kept] = top.indices[i];
+    top.values[kept] = value;
+    kept += magnitude_of(value) + (i < limit.ties_end ? 1 : 0) > limit.magnitude ? 1 : 0;
+  }
+  top.indices.resize(k);
+  top.values.resize(k);
   return top;
 }
 
