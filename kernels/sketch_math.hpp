@@ -25,24 +25,33 @@ struct sketch_hash {
   uint32_t columns;
   uint64_t seed;
 
+  /// That of the next index is `scramble_step` more.
+  STARLING_HOST_DEVICE uint64_t key_of(int row, uint64_t index) const {
+    return seed + ((static_cast<uint64_t>(row) << 40U) + index + 1) * scramble_step;
+  }
+
+  STARLING_HOST_DEVICE hashed_cell cell_for(uint64_t key) const {
+    const uint64_t hash = scramble(key);
+    const auto high = static_cast<uint32_t>(hash >> 32U);
+    return {static_cast<uint32_t>((uint64_t{high} * columns) >> 32U), static_cast<uint32_t>(hash)
+                                                                          << 31U};
+  }
+
   STARLING_HOST_DEVICE hashed_cell cell_of(int row, uint64_t index) const {
-    const uint64_t draw = (static_cast<uint64_t>(row) << 40U) + index + 1;
-    const uint64_t hash = scramble(seed + draw * scramble_step);
-    return {static_cast<uint32_t>(((hash >> 32U) * columns) >> 32U), static_cast<uint32_t>(hash)
-                                                                         << 31U};
+    return cell_for(key_of(row, index));
   }
 
   /// Of two middle ranks, the lower.
   STARLING_HOST_DEVICE int median_rank() const { return (rows - 1) / 2; }
 };
 
-/// By one comparison, since processors differ in the minimum of −0 and +0, and of NaN.
+/// By comparisons, since processors differ in the minimum of −0 and +0, and of NaN.
 template <class Number>
 STARLING_HOST_DEVICE void put_in_order(Number& low, Number& high) {
   const Number first = low;
   const Number second = high;
   low = second < first ? second : first;
-  high = second < first ? first : second;
+  high = first < second ? second : first;
 }
 
 } // namespace starling::kernels

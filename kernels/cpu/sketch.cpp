@@ -31,8 +31,9 @@ HWY_NOINLINE cell_batch cells_of(const sketch_shape& shape, const sketch_hash ha
                                  size_t first, size_t count) {
   cell_batch cells;
   if (shape.given_cells.empty()) {
-    for (size_t i = 0; i < count; ++i) {
-      const auto [column, sign] = hash.cell_of(row, first + i);
+    uint64_t key = hash.key_of(row, first);
+    for (size_t i = 0; i < count; ++i, key += scramble_step) {
+      const auto [column, sign] = hash.cell_for(key);
       cells.columns[i] = column;
       cells.signs[i] = sign;
     }
