@@ -8,8 +8,8 @@
 #include <starling/kernels/float_bits.hpp>
 
 // The formats of packing.hpp as each back end takes them, with the maths for one value. It has no
-// branches, so that loops over it vectorise, and needs no conversion instruction, since not every
-// processor's rounds to nearest even.
+// branches, so that loops over it vectorise, and does its own rounding, since some of Highway's
+// conversions truncate.
 
 namespace starling::kernels {
 

@@ -97,9 +97,11 @@ bool add(tensor& target, float factor, const sparse_vector& entries) {
   if (target.where().is_cuda())
     return cuda::add(values, factor, entries.indices, entries.values, target.where());
   bool finite = true;
-  for (size_t i = 0; i < entries.indices.size(); ++i)
-    if (!std::isfinite(values[entries.indices[i]] += factor * entries.values[i]))
-      finite = false;
+  for (size_t i = 0; i < entries.indices.size(); ++i) {
+    float& sum = values[entries.indices[i]];
+    sum += factor * entries.values[i];
+    finite = finite && std::isfinite(sum);
+  }
   return finite;
 }
 

@@ -74,9 +74,12 @@ __global__ void scatter(const float* values, const uint32_t* indices, size_t cou
 
 __global__ void scatter_add(float factor, const float* values, const uint32_t* indices,
                             size_t count, float* target, int* failed) {
-  for (size_t i = thread_index(); i < count; i += thread_count())
-    if (!isfinite(target[indices[i]] += factor * values[i]))
+  for (size_t i = thread_index(); i < count; i += thread_count()) {
+    float& sum = target[indices[i]];
+    sum += factor * values[i];
+    if (!isfinite(sum))
       atomicOr(failed, 1);
+  }
 }
 
 /// A rank that exactly k values reach, found a digit at a time from the top.
