@@ -24,7 +24,7 @@ function(starling_optional_test folder tag)
     LABELS ${tag} TIMEOUT 600 SKIP_REGULAR_EXPRESSION "SKIPPED: ")
 endfunction()
 
-starling_test(kernels kernels rows)
+starling_test(kernels kernels packing rows sketch sparse)
 starling_test(config cluster_file)
 starling_test(actors aggregator attack defence median_contact robust_vectors
   pipeline rules serialization server training vectors worker)

@@ -12,11 +12,6 @@ namespace {
 
 using namespace kernels;
 
-constexpr float infinity = std::numeric_limits<float>::infinity();
-constexpr float not_a_number = std::numeric_limits<float>::quiet_NaN();
-// Around each vector width, the block size, and the size from which threads are used.
-constexpr std::array<size_t, 11> odd_sizes{1, 2, 3, 7, 15, 16, 17, 33, 1001, 65'537, 1'100'003};
-
 /// An update rule, beside its plain definition for one element.
 struct rule {
   const char* name;
