@@ -33,10 +33,11 @@ format:
 bench: build/bin/starling
 	build/bin/starling bench updates
 	build/bin/starling bench aggregation
+	build/bin/starling bench compression
 	for script in tools/bench/*.py; do "$$(cat build/python)" $$script build/bin/starling || exit; done
 
 tables: build/bin/starling
-	for script in tools/tables/*.py; do "$$(cat build/python)" $$script build/bin/starling || exit; done
+	for script in tools/tables/[a-z]*.py; do "$$(cat build/python)" $$script build/bin/starling || exit; done
 
 clean:
 	rm -rf build

@@ -1,15 +1,19 @@
 starling_layer(actors
-  admission/quorum.cpp admission/registry.cpp admission/statistics.cpp
+  admission/quorum.cpp admission/registry.cpp admission/sampler.cpp admission/statistics.cpp
   aggregation/defence.cpp aggregation/rows.cpp
   aggregation/aggregator.cpp aggregation/center_rules.cpp aggregation/geometry.cpp
   aggregation/krum_rules.cpp aggregation/pre_aggregators.cpp aggregation/random_draws.cpp
   aggregation/registry.cpp aggregation/spread.cpp aggregation/spread_rules.cpp
+  compression/codec.cpp compression/compression.cpp compression/download.cpp compression/masks.cpp
+  compression/payload.cpp compression/soundness.cpp
+  contribution/contributor.cpp contribution/gradient_filter.cpp contribution/ledger.cpp
+  contribution/local_steps.cpp
   contact/median_contact.cpp contact/primary_contact.cpp
   faults/attack.cpp faults/fault.cpp faults/gate.cpp faults/liar.cpp faults/tolerance.cpp
   liveness/roster.cpp
-  optimizer/optimizer.cpp optimizer/schedule.cpp
+  optimizer/optimizer.cpp optimizer/schedule.cpp optimizer/selection.cpp
   replication/failover.cpp replication/median_replication.cpp replication/replication.cpp
-  dispatcher.cpp gradient_filter.cpp interfaces.cpp link.cpp message_queue.cpp messages.cpp
+  dispatcher.cpp interfaces.cpp link.cpp message_queue.cpp messages.cpp
   pipeline.cpp pipeline_state.cpp serialization.cpp server.cpp server_core.cpp virtual_system.cpp
   worker.cpp)
 target_link_libraries(starling_actors PUBLIC Starling::kernels Starling::config CAF::core)

@@ -5,7 +5,11 @@
 namespace starling {
 
 dispatcher::dispatcher(server_core& core, replication& others)
-    : core_(core), others_(others), offers_(static_cast<size_t>(core.workers.size())) {}
+    : core_(core),
+      others_(others),
+      offers_(static_cast<size_t>(core.workers.size())),
+      changes_(core.training.codecs().download),
+      sample_(core.training.given().sample) {}
 
 void dispatcher::start_over() {
   std::ranges::fill(offers_, offer{});
@@ -17,6 +21,10 @@ void dispatcher::begin() {
   may_take_held_ = true;
   advance();
   hand_out_to_all();
+}
+
+std::optional<int64_t> dispatcher::turn_of(int worker) const {
+  return sample_ ? sample_->turn_of(worker, core_.training.round()) : 0;
 }
 
 bool dispatcher::is_over() const {
@@ -31,16 +39,24 @@ void dispatcher::hand_out(int worker) {
   // Other servers may need the gradient that this one has already.
   const bool is_needed =
       (seq > record.last_seq && !training.is_seated(worker)) || others_.has_rivals();
-  if (is_over() || !core_.workers.is_live(worker) || seq <= sent.seq || !is_needed)
+  const auto turn = turn_of(worker);
+  if (is_over() || !core_.workers.is_live(worker) || seq <= sent.seq || !is_needed || !turn ||
+      sent.copy.is_waiting())
     return;
   sent.first_seq = std::min(sent.first_seq, seq);
   sent.seq = seq;
-  core_.out.send(member::worker(worker),
-                 model{.seq = seq,
-                       .version = training.version(),
-                       .values = training.model(),
-                       .worker_momentum = sent.lacks_momentum ? record.momentum : tensor(),
-                       .continues = !sent.lacks_momentum});
+  model next{.seq = seq,
+             .version = training.version(),
+             .values = training.model(),
+             .worker_momentum = sent.lacks_momentum ? record.momentum : tensor(),
+             .continues = !sent.lacks_momentum,
+             .turn = *turn,
+             .kept_seq = record.kept_seq,
+             .checkpoints = core_.checkpoints};
+  record.masks.attach_to(next);
+  if (training.given().compressed.sends_changes)
+    sent.copy.offer(changes_.shrink(next, sent.copy.acknowledged()));
+  core_.out.send(member::worker(worker), std::move(next));
 }
 
 void dispatcher::hand_out_to_all() {
@@ -55,8 +71,11 @@ bool dispatcher::is_ours(const push& message) const {
                                   message.head.epoch == core_.out.epoch());
 }
 
+// A worker outside the sample has no say in this round, but may yet be asked to stand in.
 bool dispatcher::is_early(const push& message) const {
-  return others_.has_rivals() && (others_.is_busy() || message.seq > core_.training.round());
+  const auto& training = core_.training;
+  return (others_.has_rivals() && (others_.is_busy() || message.seq > training.round())) ||
+         (!is_asked(message.head.from.rank) && message.version >= training.version());
 }
 
 void dispatcher::hold(const push& message) {
@@ -100,8 +119,13 @@ void dispatcher::judge(const push& message) {
                       .result = result});
   if (!is_ours(message))
     return;
-  if (result != outcome::duplicate && message.seq >= offers_.at(worker).first_seq)
-    offers_.at(worker).lacks_momentum = false;
+  auto& sent = offers_.at(worker);
+  if (result != outcome::duplicate && message.seq >= sent.first_seq)
+    sent.lacks_momentum = false;
+  if (!others_.has_rivals()) // A push to several servers cannot name the model of each.
+    sent.copy.acknowledge(message.held);
+  if (message.seq >= sent.seq)
+    sent.copy.stop_waiting();
   if (result == outcome::non_finite && training.records().at(worker).rejected.at(result) == 1)
     core_.announce(message.head.from, "non_finite",
                    "sent a non-finite gradient; such gradients are counted, not used", true);
@@ -118,10 +142,14 @@ void dispatcher::answer(const pull& message) {
   const int worker = message.head.from.rank;
   if (is_over())
     return;
+  auto& sent = offers_.at(worker);
+  sent.copy.acknowledge(message.held);
   if (message.lacks_model) {
-    start_over(worker);
-    hand_out(worker);
+    sent = {.copy = std::move(sent.copy)};
+    sent.copy.stop_waiting();
   }
+  if (message.lacks_model || !others_.is_busy())
+    hand_out(worker);
   if (message.seq > core_.training.records().at(worker).last_seq &&
       held_.round_of(worker) != message.seq)
     send_verdict(worker, message.seq, outcome::missing);
@@ -158,11 +186,21 @@ void dispatcher::update() {
       core_.checkpoint();
     others_.stepped();
   }
-  if (others_.is_busy() || std::exchange(open_round_, training.round()) == training.round())
+  if (others_.is_busy())
+    return;
+  const bool has_asked_more = fill_sample();
+  if (std::exchange(open_round_, training.round()) == training.round() && !has_asked_more)
     return;
   may_take_held_ = true;
   if (training.rule().seats_each_once())
     hand_out_to_all();
+}
+
+bool dispatcher::fill_sample() {
+  const auto& training = core_.training;
+  return sample_ && sample_->fill(training.round(), [&](int worker) {
+    return core_.workers.is_live(worker) || training.is_seated(worker);
+  });
 }
 
 void dispatcher::repeat_last_verdict(int worker) {
@@ -172,7 +210,10 @@ void dispatcher::repeat_last_verdict(int worker) {
 
 void dispatcher::send_verdict(int worker, int64_t seq, outcome result) {
   core_.out.send(member::worker(worker),
-                 verdict{.seq = seq, .result = result, .model_seq = offers_.at(worker).seq});
+                 verdict{.seq = seq,
+                         .result = result,
+                         .model_seq = offers_.at(worker).seq,
+                         .kept_seq = core_.training.records().at(worker).kept_seq});
 }
 
 } // namespace starling

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <starling/actors/compression/download.hpp>
 #include <starling/actors/replication/replication.hpp>
 
 namespace starling {
@@ -19,6 +20,9 @@ public:
 
   /// Sends a worker the model, if it has a gradient to compute and has not been asked for it yet.
   void hand_out(int worker);
+
+  /// Whether the current round wants a gradient of this worker's.
+  bool is_asked(int worker) const { return turn_of(worker).has_value(); }
 
   void take(const push& message);
   /// Keeps a push, one for each worker, until its turn.
@@ -40,14 +44,17 @@ private:
     int64_t first_seq = std::numeric_limits<int64_t>::max(); ///< Since it last joined or asked.
     int64_t seq = 0;
     bool lacks_momentum = true; ///< Until a push shows that a model has reached it.
+    copy_tracker copy;
   };
 
+  std::optional<int64_t> turn_of(int worker) const;
   bool is_over() const;
   bool is_ours(const push& message) const;
   bool is_early(const push& message) const;
   void judge(const push& message);
   int attending() const;
   void update();
+  bool fill_sample();
   void take_held();
   void hand_out_to_all();
   void repeat_last_verdict(int worker);
@@ -56,6 +63,8 @@ private:
   server_core& core_;
   replication& others_;
   std::vector<offer> offers_;
+  change_maker changes_;
+  std::optional<sampler> sample_;
   first_q<push> held_;
   int64_t open_round_ = 0; ///< The last that its workers have been told of.
   bool may_take_held_ = false;

@@ -41,11 +41,19 @@ struct model {
   /// worker, so a worker that restarts goes on where it was, and repeats no number.
   int64_t seq = 0;
   int64_t version = 0;
-  weights values;
+  weights values; ///< With a `base`, the parameters are only an encoded change.
   /// The momentum that this worker last sent, if it may have lost its own. Otherwise empty.
   tensor worker_momentum;
   /// The server takes it that the worker has its own. One that has just restarted does not.
   bool continues = false;
+  /// In place of `seq`, this picks the batch if it is not 0: a sampled worker skips rounds.
+  int64_t turn = 0;
+  int64_t kept_seq = 0;    ///< As in a verdict.
+  int64_t checkpoints = 0; ///< As in a heartbeat.
+  int64_t serial = 0;      ///< Not 0 if the worker is to hold on to this model, and say so.
+  int64_t base = 0;        ///< The serial number of the model that this one changes, if any.
+  tensor mask;             ///< The weights at which the worker is to drop its momentum, if any.
+  int64_t mask_step = 0;   ///< The last step that added to it.
 };
 
 /// Worker to server: the gradient.
@@ -54,10 +62,11 @@ struct push {
   uint64_t server_incarnation = 0; ///< These three repeat what came with the model.
   int64_t seq = 0;
   int64_t version = 0;
-  tensor gradient;
+  tensor gradient; ///< As the run's codec encodes it.
   buffer_set buffers;
   int64_t examples = 0;
   exact_double loss;
+  int64_t held = 0; ///< The serial number of the model that the worker holds.
 };
 
 enum class outcome : uint8_t {
@@ -81,6 +90,7 @@ struct verdict {
   int64_t seq = 0;
   outcome result = outcome::accepted;
   int64_t model_seq = 0; ///< Of the last model sent before this message, or of a backup's own.
+  int64_t kept_seq = 0;  ///< The worker's last push that is in the model, or waits there to be.
 };
 
 /// Worker to server: I am here and waiting. What became of push `seq`? A primary asks likewise
@@ -89,6 +99,7 @@ struct pull {
   envelope head;
   int64_t seq = 0;
   bool lacks_model = false; ///< Asks for the model again.
+  int64_t held = 0;         ///< As in a push.
 };
 
 /// Any way: I am alive.
@@ -96,6 +107,8 @@ struct heartbeat {
   envelope head;
   int64_t version = 0;    ///< From a server: that of its model.
   bool is_served = false; ///< From a worker: it has lately heard from the primary.
+  /// From a server: how many it has taken since it started. Workers follow each with their own.
+  int64_t checkpoints = 0;
 };
 
 enum class run_status : uint8_t { finished, failed, interrupted };
@@ -153,6 +166,7 @@ void for_each_tensor(Packet& message, Visitor visit) {
   if (auto* down = std::get_if<model>(&message)) {
     visit_all(down->values.parameters, down->values.buffers);
     visit(down->worker_momentum);
+    visit(down->mask);
   }
   if (auto* up = std::get_if<push>(&message))
     visit_all(up->gradient, up->buffers);

@@ -78,8 +78,8 @@ public:
   virtual void stamp(int server, saved_state& state) = 0;
   /// A backup has taken over the primary's state. Returns whether a checkpoint is due.
   virtual bool copied(int server, const saved_state& state) = 0;
-  /// Also comes before the result of any run that could be resumed.
-  virtual void checkpointed(int server, saved_state state) = 0;
+  /// Also comes before the end of an actor that could be resumed.
+  virtual void checkpointed(member who, saved_state state) = 0;
   virtual void server_ended(server_result result) = 0;
   virtual void worker_ended(member worker, ending end) = 0;
 };

@@ -5,7 +5,9 @@
 #include <fmt/format.h>
 
 #include <starling/actors/admission/registry.hpp>
+#include <starling/actors/compression/soundness.hpp>
 #include <starling/actors/optimizer/schedule.hpp>
+#include <starling/actors/optimizer/selection.hpp>
 #include <starling/actors/pipeline.hpp>
 #include <starling/config/text.hpp>
 #include <starling/kernels/vector_math.hpp>
@@ -28,37 +30,56 @@ pipeline::settings pipeline::settings::read(config::document& file,
     file.refuse("protocol.min_workers",
                 fmt::format("{} with f = {} needs {} workers; raise it, or remove it",
                             guard.rule().name(), guard.faulty(), guard.rows_needed()));
-  return {
-      .make_rule = std::move(make_rule),
-      .guard = guard,
-      .optimizer = cluster.optimizer,
-      .workers = cluster.workers(),
-      // A server that may lie cannot be trusted with it.
-      .workers_have_momentum = cluster.worker.momentum != 0 && cluster.replication.byzantine == 0};
+  refuse_unsound(file, cluster, guard);
+  settings result{.make_rule = std::move(make_rule),
+                  .guard = guard,
+                  .optimizer = cluster.optimizer,
+                  .workers = cluster.workers(),
+                  .workers_have_momentum = cluster.server_keeps_momentum(),
+                  .compressed = compression::settings::of(cluster),
+                  .local_steps = cluster.worker.local_steps};
+  if (cluster.is_sampled())
+    result.sample = {.size = cluster.workers_asked(),
+                     .seed = static_cast<uint64_t>(cluster.run.seed),
+                     .turns = std::vector<int64_t>(static_cast<size_t>(cluster.workers()), 1)};
+  return result;
 }
 
 pipeline::pipeline(settings given, weights start)
     : settings_(std::move(given)),
       rule_(settings_.make_rule()),
       guard_(settings_.guard),
+      codecs_(settings_.compressed, start.parameters.size()),
       optimizer_(rule_->make_optimizer(settings_.optimizer)),
       segments_{{.size = start.parameters.size(),
-                 .weight_decay = static_cast<float>(settings_.optimizer.weight_decay)}},
+                 .weight_decay = static_cast<float>(settings_.optimizer.weight_decay) -
+                                 settings_.compressed.worker_decay}},
       model_(std::move(start)),
-      records_(static_cast<size_t>(settings_.workers)) {}
+      records_(static_cast<size_t>(settings_.workers)) {
+  if (settings_.compressed.keys.selects_at_server())
+    optimizer_ = make_selecting_optimizer(std::move(optimizer_), codecs_);
+}
+
+flat_sizes pipeline::gradient_sizes() const {
+  auto sizes = flat_sizes::of(model_);
+  sizes.parameters = codecs_.gradient_size;
+  return sizes;
+}
 
 outcome pipeline::judge(const push& message, int live_workers) {
   const int worker = message.head.from.rank;
   auto& record = records_.at(worker);
+  auto values = codecs_.upload->decode(message.gradient, model_.parameters.where());
   outcome result = outcome::duplicate;
-  if (!flat_sizes::of(model_).fit(message.gradient, message.buffers) || message.version < 0 ||
-      message.examples < 0 || message.examples > examples_max) {
+  if (values.result == outcome::malformed || !flat_sizes::of(model_).fit(message.buffers) ||
+      message.version < 0 || message.examples < 0 || message.examples > examples_max) {
     result = outcome::malformed;
   } else if (message.seq > record.last_seq) {
-    result = examine(message, live_workers);
+    result = examine(message, std::move(values), live_workers);
     record.last_seq = message.seq;
     record.last_outcome = result;
     record.is_written_off = false;
+    record.masks.note_delivery(message.version);
   } else if (message.seq == record.last_seq && std::exchange(record.is_written_off, false)) {
     result = outcome::stale;
   }
@@ -67,7 +88,7 @@ outcome pipeline::judge(const push& message, int live_workers) {
   return result;
 }
 
-outcome pipeline::examine(const push& message, int live_workers) {
+outcome pipeline::examine(const push& message, decoded values, int live_workers) {
   const int worker = message.head.from.rank;
   const int64_t staleness = version_ - message.version;
   const bool in_rounds = rule_->runs_in_rounds();
@@ -75,9 +96,8 @@ outcome pipeline::examine(const push& message, int live_workers) {
     return outcome::future;
   if (is_seated(worker) && (!in_rounds || staleness == 0))
     return outcome::duplicate;
-  auto gradient = message.gradient.to(model_.parameters.where());
   // The loss overflows long before the gradient does. NaN is a loss that was not reported.
-  if (std::isinf(message.loss.value) || !kernels::all_finite(gradient) ||
+  if (std::isinf(message.loss.value) || values.result == outcome::non_finite ||
       !kernels::all_finite(message.buffers.reals)) {
     if (!in_rounds || staleness == 0)
       note_non_finite(worker);
@@ -87,12 +107,16 @@ outcome pipeline::examine(const push& message, int live_workers) {
   records_.at(worker).staleness.record(staleness, weight.has_value());
   if (!weight)
     return outcome::stale;
+  if (guard_.is_on()) // Robust rules compare whole vectors.
+    values = {.dense = values.to_dense(model_.parameters.where())};
+  records_.at(worker).kept_seq = message.seq;
   keep({.worker = worker,
         .weight = *weight,
-        .gradient = std::move(gradient),
+        .gradient = std::move(values.dense),
         .buffers = message.buffers,
         .examples = message.examples,
-        .loss = message.loss.value});
+        .loss = message.loss.value,
+        .sparse = std::move(values.sparse)});
   if (!guard_.is_on()) // A rule can lose a round in spite of some finite gradients.
     lost_rounds_ = 0;
   return outcome::accepted;
@@ -155,30 +179,33 @@ void pipeline::suspect(std::span<const admitted_row> rows, const tensor& result,
   for (size_t index = 0; index < rows.size(); ++index)
     records_.at(rows[index].worker).suspected.add(oddness[index]);
   // If more have missed the deadline than may lie, it is the deadline that is wrong.
-  const bool are_few = settings_.workers - rows_.size() <= guard_.faulty();
+  const bool are_few = !settings_.sample && settings_.workers - rows_.size() <= guard_.faulty();
   for (int worker = 0; is_overdue && are_few && worker < settings_.workers; ++worker)
     if (!is_seated(worker))
       records_.at(worker).suspected.add(1);
 }
 
 std::optional<update_record> pipeline::apply(const aggregate& result) {
-  if (!result.gradient.empty())
+  if (!result.is_lost())
     return step(result);
   if (++lost_rounds_ >= lost_rounds_max)
     divergence_ = fmt::format("training diverged at step {}: {} rounds in a row {}", version_,
                               lost_rounds_max, why_round_is_lost());
-  // Gradients that wait without seats are still good.
-  const auto waiting = rule_->seats_each_once() ? std::vector<admitted_row>() : rows_.all();
+  const auto waiting = rows_.all();
   begin_round(round_ + 1);
-  for (const auto& row : waiting)
-    rows_.add(rows_.size(), round_, row);
+  for (const auto& row : waiting) {
+    if (auto& record = records_.at(row.worker); rule_->seats_each_once())
+      record.kept_seq = record.applied_seq;
+    else // Gradients that wait without seats are still good.
+      rows_.add(rows_.size(), round_, row);
+  }
   return std::nullopt;
 }
 
 std::string pipeline::why_round_is_lost() const {
   std::vector<std::string> senders;
   for (const auto& row : rows_by_rank())
-    if (row.gradient.empty())
+    if (!row.is_finite())
       senders.push_back(to_string(member::worker(row.worker)));
   if (!guard_.is_on() || senders.empty() || std::ssize(senders) == rows_.size())
     return fmt::format("had only non-finite gradients or losses; {}", divergence_advice);
@@ -190,17 +217,37 @@ std::string pipeline::why_round_is_lost() const {
       divergence_advice);
 }
 
+std::optional<tensor> pipeline::optimize(const aggregate& result, double lr) {
+  kernels::update update{.theta = model_.parameters,
+                         .gradient = result.gradient,
+                         .segments = segments_,
+                         .lr = lr,
+                         .scale = static_cast<float>(result.scale)};
+  if (const auto& clip = settings_.optimizer.clip)
+    update.gradient_factor = codecs_.clip_factor(
+        result.sparse ? tensor::of(result.sparse->values) : result.gradient, *clip);
+  if (result.sparse && optimizer_->keeps_steps_sparse())
+    return moved_by(update.theta, static_cast<float>(-lr) * update.scale * update.gradient_factor,
+                    *result.sparse);
+  if (result.sparse) // The step touches every weight anyway.
+    update.gradient = kernels::to_dense(*result.sparse, update.theta.where());
+  return optimizer_->step(update);
+}
+
+void pipeline::credit(const admitted_row& row) {
+  auto& record = records_.at(row.worker);
+  ++record.applied;
+  record.applied_seq = record.kept_seq;
+  if (settings_.workers_have_momentum)
+    record.momentum = row.gradient;
+  if (settings_.compressed.sends_masks)
+    record.masks.add(version_ + 1, optimizer_->chosen());
+}
+
 std::optional<update_record> pipeline::step(const aggregate& result) {
-  const auto& clip = settings_.optimizer.clip;
   const double lr = learning_rate(settings_.optimizer, version_, settings_.steps);
-  auto next = optimizer_->step(
-      {.theta = model_.parameters,
-       .gradient = result.gradient,
-       .segments = segments_,
-       .lr = lr,
-       .gradient_factor = clip ? kernels::clip_factor(result.gradient, *clip) : 1.0F,
-       .scale = static_cast<float>(result.scale)});
-  auto buffers = updated(model_.buffers, result.buffers);
+  auto next = optimize(result, lr);
+  auto buffers = updated(model_.buffers, result.buffers, buffer_momentum(settings_.local_steps));
   if (!next || !kernels::all_finite(buffers.reals)) {
     divergence_ =
         fmt::format("training diverged at step {}: the update made the model non-finite; {}",
@@ -208,12 +255,9 @@ std::optional<update_record> pipeline::step(const aggregate& result) {
     return std::nullopt;
   }
   model_ = {.parameters = std::move(*next), .buffers = std::move(buffers)};
-  for (const auto& row : rows_.all()) {
-    auto& record = records_.at(row.worker);
-    record.applied += row.gradient.empty() ? 0 : 1;
-    if (settings_.workers_have_momentum && !row.gradient.empty())
-      record.momentum = row.gradient;
-  }
+  for (const auto& row : rows_.all())
+    if (row.is_finite())
+      credit(row);
   begin_round(round_ + 1);
   examples_ += result.examples;
   lost_rounds_ = 0;

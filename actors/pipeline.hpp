@@ -4,8 +4,11 @@
 #include <vector>
 
 #include <starling/actors/admission/rule.hpp>
+#include <starling/actors/admission/sampler.hpp>
 #include <starling/actors/admission/statistics.hpp>
 #include <starling/actors/aggregation/defence.hpp>
+#include <starling/actors/compression/compression.hpp>
+#include <starling/actors/compression/masks.hpp>
 #include <starling/actors/first_q.hpp>
 #include <starling/actors/messages.hpp>
 
@@ -30,13 +33,16 @@ struct suspicion {
 struct worker_record {
   int64_t last_seq = 0;
   outcome last_outcome = outcome::accepted;
-  int64_t applied = 0; ///< Gradients that went into an update.
+  int64_t kept_seq = 0;    ///< The last push that is in the model, or waits to be.
+  int64_t applied_seq = 0; ///< The last that is in it.
+  int64_t applied = 0;     ///< Gradients that went into an update.
   std::map<outcome, int64_t> rejected;
   staleness_statistics staleness;
   suspicion suspected; ///< Only under a defence.
   /// The last push that was applied, if pushes are the worker's momentum. That is all the state
   /// that a worker has, so a checkpoint needs no part from it, and a replacement can carry on.
   tensor momentum;
+  pending_masks masks;
   bool is_written_off = false; ///< Push `last_seq` has been refused before its arrival.
 };
 
@@ -55,7 +61,7 @@ struct attendance {
   bool is_overdue = false; ///< The rule's deadline has passed.
 };
 
-/// A server's model and all that changes it: validate, admit, aggregate, optimize. It has no clock
+/// A server's model and all that changes it: decode, admit, aggregate, optimize. It has no clock
 /// and sends nothing. A push that is not accepted leaves the model, the rule and the optimizer as
 /// they were.
 class pipeline {
@@ -70,8 +76,11 @@ public:
     int workers = 1;
     int64_t steps = 1;
     bool workers_have_momentum = false;
+    compression::settings compressed;
+    int64_t local_steps = 1;
+    std::optional<sampler::settings> sample;
 
-    /// All but `steps`, which may depend on the data.
+    /// All but what depends on the data and the model: `steps`, turns and the sizes of tensors.
     static settings read(config::document& file, const config::cluster& cluster);
   };
 
@@ -122,23 +131,30 @@ public:
   int64_t steps() const { return settings_.steps; }
   bool is_complete() const { return version_ >= settings_.steps; }
   const admission_rule& rule() const { return *rule_; }
+  const settings& given() const { return settings_; }
+  const compression& codecs() const { return codecs_; }
+  /// Those of an aggregate.
+  flat_sizes gradient_sizes() const;
   const defence& guard() const { return guard_; }
   const std::vector<worker_record>& records() const { return records_; }
 
 private:
-  outcome examine(const push& message, int live_workers);
+  outcome examine(const push& message, decoded values, int live_workers);
   void keep(admitted_row row);
   void note_non_finite(int worker);
   bool is_ready(attendance present);
   std::vector<admitted_row> rows_by_rank() const;
   void suspect(std::span<const admitted_row> rows, const tensor& result, bool is_overdue);
   std::optional<update_record> step(const aggregate& result);
+  std::optional<tensor> optimize(const aggregate& result, double lr);
+  void credit(const admitted_row& row);
   std::string why_round_is_lost() const;
   void begin_round(int64_t round);
 
   settings settings_;
   std::unique_ptr<admission_rule> rule_;
   defence guard_;
+  compression codecs_;
   std::unique_ptr<optimizer> optimizer_;
   std::vector<kernels::segment> segments_;
   weights model_;

@@ -18,12 +18,14 @@ void save_weights(saved_state& out, const std::string& prefix, const tensor& val
   out.share(prefix + "integer_buffers", buffers.integers);
 }
 
-weights load_weights(const saved_state& in, const std::string& prefix, const weights& model) {
+/// `has_values` unless they were saved in the sparse form.
+weights load_weights(const saved_state& in, const std::string& prefix, const weights& like,
+                     bool has_values = true) {
   weights loaded{
-      .parameters = in.like(prefix + "values", model.parameters),
-      .buffers = {.reals = in.like(prefix + "real_buffers", model.buffers.reals),
-                  .integers = in.like(prefix + "integer_buffers", model.buffers.integers)}};
-  if (!flat_sizes::of(model).fit(loaded.parameters, loaded.buffers))
+      .parameters = in.like(prefix + "values", like.parameters),
+      .buffers = {.reals = in.like(prefix + "real_buffers", like.buffers.reals),
+                  .integers = in.like(prefix + "integer_buffers", like.buffers.integers)}};
+  if (loaded.parameters.empty() == has_values || !flat_sizes::of(like).fit(loaded.buffers))
     throw std::runtime_error("the checkpoint lacks part of " + prefix + "*; start afresh");
   return loaded;
 }
@@ -35,7 +37,9 @@ void save_record(saved_state& out, const std::string& prefix, const worker_recor
     counts.push_back(record.rejected.contains(reason) ? record.rejected.at(reason) : 0);
   out.put(prefix + "counts", counts);
   out.put(prefix + "staleness", record.staleness.save());
+  out.put(prefix + "kept", {record.kept_seq, record.applied_seq});
   out.share(prefix + "momentum", record.momentum);
+  record.masks.save(out, prefix);
   if (const auto& [sum, count] = record.suspected; count > 0)
     out.put(prefix + "suspicion", {std::bit_cast<int64_t>(sum), count});
 }
@@ -52,6 +56,9 @@ worker_record load_record(const saved_state& in, const std::string& prefix, cons
     if (const int64_t count = counts[index++]; count > 0)
       record.rejected[reason] = count;
   record.staleness.restore(in.numbers(prefix + "staleness", 3));
+  record.masks.restore(in, prefix, like.size());
+  if (const auto pair = in.numbers(prefix + "kept", 2); !pair.empty())
+    std::tie(record.kept_seq, record.applied_seq) = std::pair(pair[0], pair[1]);
   if (const auto pair = in.numbers(prefix + "suspicion", 2); !pair.empty())
     record.suspected = {.sum = std::bit_cast<double>(pair[0]), .count = pair[1]};
   return record;
@@ -74,12 +81,14 @@ saved_state pipeline::save() const {
   std::vector<int64_t> fields;
   std::vector<int64_t> non_finite(non_finite_.begin(), non_finite_.end());
   for (const auto& row : rows_.all()) {
-    if (row.gradient.empty()) {
+    if (!row.is_finite()) {
       non_finite.push_back(row.worker);
       continue;
     }
-    save_weights(out, fmt::format("row.{}.", fields.size() / row_fields), row.gradient,
-                 row.buffers);
+    const auto prefix = fmt::format("row.{}.", fields.size() / row_fields);
+    save_weights(out, prefix, row.gradient, row.buffers);
+    if (row.sparse)
+      out.share(prefix + "sparse", encode_sparse(*row.sparse, {}));
     fields.insert(fields.end(), {row.worker, row.examples, std::bit_cast<int64_t>(row.weight),
                                  std::bit_cast<int64_t>(row.loss)});
   }
@@ -96,7 +105,9 @@ void pipeline::restore(const saved_state& in) {
   lost_rounds_ = static_cast<int>(in.number("lost_rounds"));
   optimizer_->restore(in, model_.parameters);
   rule_->restore(in);
-  guard_.restore(in, model_.parameters);
+  const weights row_like{tensor::uninitialized(codecs_.gradient_size, model_.parameters.where()),
+                         model_.buffers};
+  guard_.restore(in, row_like.parameters);
   for (size_t rank = 0; rank < records_.size(); ++rank)
     records_[rank] = load_record(in, fmt::format("worker.{}.", rank), model_.parameters);
   // The run may go on with fewer workers than it had.
@@ -108,13 +119,17 @@ void pipeline::restore(const saved_state& in) {
   for (size_t first = 0; first < fields.size(); first += row_fields) {
     if (!is_here(fields[first]))
       continue;
-    auto values = load_weights(in, fmt::format("row.{}.", first / row_fields), model_);
+    const auto prefix = fmt::format("row.{}.", first / row_fields);
+    const bool is_sparse = !in.any(prefix + "sparse").empty();
+    auto values = load_weights(in, prefix, row_like, !is_sparse);
     keep({.worker = static_cast<int>(fields[first]),
           .weight = std::bit_cast<double>(fields[first + 2]),
           .gradient = std::move(values.parameters),
           .buffers = std::move(values.buffers),
           .examples = fields[first + 1],
-          .loss = std::bit_cast<double>(fields[first + 3])});
+          .loss = std::bit_cast<double>(fields[first + 3]),
+          .sparse =
+              is_sparse ? saved_sparse(in, prefix + "sparse", codecs_.gradient_size) : nullptr});
   }
   has_new_row_ = false;
 }

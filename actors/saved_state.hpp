@@ -54,19 +54,25 @@ public:
     return all.empty() ? 0 : all.front();
   }
 
-  const std::map<std::string, tensor>& tensors() const { return tensors_; }
-  std::map<std::string, tensor>& tensors() { return tensors_; }
-
-private:
-  tensor find(const std::string& name, dtype type) const {
+  /// Unchecked, for a payload.
+  tensor any(const std::string& name) const {
     const auto found = tensors_.find(name);
-    if (found != tensors_.end() && found->second.type() != type)
-      refuse(name);
     return found == tensors_.end() ? tensor() : found->second;
   }
 
   [[noreturn]] static void refuse(const std::string& name) {
     throw std::runtime_error("the checkpoint's " + name + " does not fit this run; start afresh");
+  }
+
+  const std::map<std::string, tensor>& tensors() const { return tensors_; }
+  std::map<std::string, tensor>& tensors() { return tensors_; }
+
+private:
+  tensor find(const std::string& name, dtype type) const {
+    auto values = any(name);
+    if (!values.empty() && values.type() != type)
+      refuse(name);
+    return values;
   }
 
   std::map<std::string, tensor> tensors_;

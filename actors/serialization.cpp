@@ -40,7 +40,7 @@ caf::error inspect(caf::deserializer& source, tensor& values) {
   if (auto failure = source(type, size))
     return failure;
   const auto* bytes = dynamic_cast<caf::binary_deserializer*>(&source);
-  if (type > dtype::int64 || bytes == nullptr || size > bytes->remaining() / size_of(type))
+  if (type > dtype::uint8 || bytes == nullptr || size > bytes->remaining() / size_of(type))
     return caf::sec::end_of_stream;
   values = tensor::uninitialized(size, {}, type);
   return size == 0 ? caf::none : source.apply_raw(values.size_bytes(), values.mutable_data<char>());

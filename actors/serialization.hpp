@@ -35,28 +35,29 @@ Inspector::result_type inspect(Inspector& f, buffer_set& x) {
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, model& x) {
   return f(caf::meta::type_name("model"), x.head, x.seq, x.version, x.values.parameters,
-           x.values.buffers, x.worker_momentum, x.continues);
+           x.values.buffers, x.worker_momentum, x.continues, x.turn, x.kept_seq, x.checkpoints,
+           x.serial, x.base, x.mask, x.mask_step);
 }
 
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, push& x) {
   return f(caf::meta::type_name("push"), x.head, x.server_incarnation, x.seq, x.version, x.gradient,
-           x.buffers, x.examples, x.loss);
+           x.buffers, x.examples, x.loss, x.held);
 }
 
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, verdict& x) {
-  return f(caf::meta::type_name("verdict"), x.head, x.seq, x.result, x.model_seq);
+  return f(caf::meta::type_name("verdict"), x.head, x.seq, x.result, x.model_seq, x.kept_seq);
 }
 
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, pull& x) {
-  return f(caf::meta::type_name("pull"), x.head, x.seq, x.lacks_model);
+  return f(caf::meta::type_name("pull"), x.head, x.seq, x.lacks_model, x.held);
 }
 
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, heartbeat& x) {
-  return f(caf::meta::type_name("heartbeat"), x.head, x.version, x.is_served);
+  return f(caf::meta::type_name("heartbeat"), x.head, x.version, x.is_served, x.checkpoints);
 }
 
 template <class Inspector>

@@ -186,7 +186,7 @@ private:
       core_.tell_live(core_.servers, final_word());
       return;
     }
-    const heartbeat alive{.version = core_.training.version()};
+    const heartbeat alive{.version = core_.training.version(), .checkpoints = core_.checkpoints};
     tell_other_servers(alive);
     if (reign_)
       core_.tell_live(core_.workers, alive);
@@ -228,7 +228,7 @@ private:
     for (const auto other : others_->awaited())
       names.push_back(to_string(other));
     for (int rank = 0; !others_->is_busy() && rank < core_.workers.size(); ++rank)
-      if (!core_.training.is_seated(rank))
+      if (work_.is_asked(rank) && !core_.training.is_seated(rank))
         names.push_back(to_string(member::worker(rank)));
     return config::listed(names, "and");
   }

@@ -34,6 +34,11 @@ saved_state server_core::save() const {
   return state;
 }
 
+void server_core::checkpoint() {
+  ++checkpoints;
+  host->checkpointed(out.self(), save());
+}
+
 void server_core::restore(const saved_state& in) {
   training.restore(in);
   workers.restore(in);

@@ -17,6 +17,7 @@ public:
   roster servers;
   pipeline training;
   int64_t age = 0; ///< In ticks.
+  int64_t checkpoints = 0;
 
   int rank() const { return out.self().rank; }
   uint64_t bytes_down() const { return bytes_down_offset_ + out.bytes_sent(); }
@@ -31,7 +32,7 @@ public:
 
   saved_state save() const;
   void restore(const saved_state& in);
-  void checkpoint() const { host->checkpointed(rank(), save()); }
+  void checkpoint();
 
 private:
   uint64_t bytes_down_offset_ = 0;

@@ -37,14 +37,20 @@ struct flat_sizes {
     return (parameters + real_buffers) * sizeof(float) + integer_buffers * sizeof(int64_t);
   }
 
-  /// Whether `values` (parameters, or a gradient) and `buffers` have these sizes and their types.
-  bool fit(const tensor& values, const buffer_set& buffers) const {
-    const auto is = [](const tensor& given, size_t size, dtype type) {
-      return given.size() == size && (size == 0 || given.type() == type);
-    };
-    return is(values, parameters, dtype::float32) &&
-           is(buffers.reals, real_buffers, dtype::float32) &&
+  /// Whether they have these sizes, and their types.
+  bool fit(const buffer_set& buffers) const {
+    return is(buffers.reals, real_buffers, dtype::float32) &&
            is(buffers.integers, integer_buffers, dtype::int64);
+  }
+
+  /// `values` are parameters, or a gradient.
+  bool fit(const tensor& values, const buffer_set& buffers) const {
+    return is(values, parameters, dtype::float32) && fit(buffers);
+  }
+
+private:
+  static bool is(const tensor& given, size_t size, dtype type) {
+    return given.size() == size && (size == 0 || given.type() == type);
   }
 };
 

@@ -3,7 +3,7 @@
 
 #include <starling/actors/contact/median_contact.hpp>
 #include <starling/actors/contact/primary_contact.hpp>
-#include <starling/actors/gradient_filter.hpp>
+#include <starling/actors/contribution/contributor.hpp>
 
 namespace starling {
 namespace {
@@ -17,10 +17,7 @@ std::unique_ptr<contact> make_contact(worker_setup& setup) {
 class worker : public worker_actor::base {
 public:
   worker(caf::actor_config& config, worker_setup setup)
-      : worker_actor::base(config),
-        setup_(std::move(setup)),
-        filter_(setup_.filter),
-        servers_(make_contact(setup_)) {}
+      : worker_actor::base(config), setup_(std::move(setup)), servers_(make_contact(setup_)) {}
 
 protected:
   behavior_type make_behavior() override {
@@ -67,35 +64,30 @@ private:
 
   void review() {
     auto next = servers_->outcome() ? std::nullopt : servers_->next_job();
-    if (const auto& end = servers_->outcome()) {
+    if (servers_
+            ->take_checkpoint_notice()) // Before a new job leaves the state of that time behind.
+      work_.checkpoint();
+    if (const auto& end = servers_->outcome())
       depart(*end);
-    } else if (next) {
-      if (next->momentum)
-        filter_.restore(std::move(*next->momentum));
-      setup_.computer->assign(
-          {.batch = next->seq - 1, .values = std::move(next->values), .id = ++assignment_id_});
-    }
+    else if (next)
+      work_.begin(std::move(*next));
   }
 
   void on_contribution(contribution& result) {
-    if (!servers_->is_computing() || result.id != assignment_id_)
-      return; // The server has restarted since, or this worker has.
-    servers_->submit({.gradient = filter_.apply(result.gradient),
-                      .buffers = std::move(result.buffers),
-                      .examples = result.examples,
-                      .loss = {result.loss}});
+    if (auto up = servers_->is_computing() ? work_.take(std::move(result)) : std::nullopt)
+      servers_->submit(std::move(*up));
   }
 
   void depart(ending end) {
     farewell_ = {.status = end.status, .reason = end.reason_or_status()};
     servers_->tell_all(*farewell_);
+    work_.checkpoint();
     setup_.host->worker_ended(setup_.out.self(), std::move(end));
   }
 
   worker_setup setup_;
-  gradient_filter filter_;
+  contributor work_{setup_};
   std::unique_ptr<contact> servers_;
-  uint64_t assignment_id_ = setup_.out.incarnation();
   std::optional<starling::leave> farewell_; ///< Once it has ended.
 };
 

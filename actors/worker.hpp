@@ -1,5 +1,6 @@
 #pragma once
 
+#include <starling/actors/compression/compression.hpp>
 #include <starling/actors/interfaces.hpp>
 #include <starling/actors/link.hpp>
 
@@ -15,6 +16,11 @@ struct worker_setup {
   int servers = 1;
   int lying_servers = 0;
   device where; ///< For the median of their models.
+  compression::settings compressed;
+  int64_t steps = 1; ///< Of the run, for the schedule of local steps.
+  /// For a worker that saves its own state: the checkpoint that goes with a server which has last
+  /// kept this push of its, if there is one.
+  std::function<std::optional<saved_state>(int64_t kept_seq)> recall;
 };
 
 /// Spawns a worker, which does nothing until its first `tick`. It passes the server's models to its

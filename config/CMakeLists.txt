@@ -1,3 +1,3 @@
 starling_layer(config
-  cluster.cpp document.cpp forms.cpp nodes.cpp settings.cpp text.cpp toml_syntax.cpp)
+  cluster.cpp compression.cpp document.cpp forms.cpp nodes.cpp settings.cpp text.cpp toml_syntax.cpp)
 target_link_libraries(starling_config PUBLIC fmt::fmt PRIVATE tomlplusplus::tomlplusplus)

@@ -66,11 +66,13 @@ data_table read_data(const section& keys) {
                                               {"idx", idx, {"path"}},
                                               {"regression", regression, {"rows", "features"}}});
   data.batch = keys.get("batch", whole{.min = 1}, data.batch);
-  if (keys.choose<bool>("split", {{"iid", false}, {"dirichlet", true, {"alpha"}}})) {
-    data.dirichlet_alpha = keys.get("alpha", real{.min = 1e-3, .max = 1e6}, 0.5);
-    if (data.kind == regression)
-      keys.refuse("split", R"(needs classes, which regression has none of; use "iid")");
-  }
+  data.split = keys.choose<split_kind>("split", {{"iid", split_kind::iid},
+                                                 {"dirichlet", split_kind::dirichlet, {"alpha"}},
+                                                 {"by_class", split_kind::by_class}});
+  if (data.split == split_kind::dirichlet)
+    data.alpha = keys.get("alpha", real{.min = 1e-3, .max = 1e6}, data.alpha);
+  if (data.split != split_kind::iid && data.kind == regression)
+    keys.refuse("split", R"(needs classes, which regression has none of; use "iid")");
   if (data.kind == idx) {
     data.path = keys.find_path("path").value_or("");
     if (!data.path.empty())
@@ -133,9 +135,8 @@ void read_schedule(const section& keys, optimizer_table& optimizer) {
     keys.refuse("milestones", "list the steps at which the rate drops, such as [1000, 2000]");
 }
 
-optimizer_table read_optimizer(const section& keys) {
+optimizer_table read_optimizer(const section& keys, optimizer_table optimizer = {}) {
   using enum optimizer_kind;
-  optimizer_table optimizer;
   optimizer.kind =
       keys.choose<optimizer_kind>("kind", {{"sgd", sgd, {"momentum", "dampening", "nesterov"}},
                                            {"adamw", adamw, {"betas", "beta1", "beta2", "eps"}}});
@@ -150,16 +151,29 @@ optimizer_table read_optimizer(const section& keys) {
   return optimizer;
 }
 
-worker_table read_worker(const section& keys) {
-  return {.clip = keys.find("clip", positive),
-          .momentum = keys.get("momentum", below_one, 0),
-          .dampening = keys.get("dampening", below_one, 0)};
+worker_table read_worker(document& file) {
+  const auto keys = file.table("worker");
+  worker_table worker{.clip = keys.find("clip", positive),
+                      .momentum = keys.get("momentum", below_one, 0),
+                      .dampening = keys.get("dampening", below_one, 0),
+                      .local_steps = keys.get("local_steps", whole{.min = 1, .max = 1'000'000}, 1)};
+  worker.optimizer =
+      read_optimizer(file.table("worker.optimizer")
+                         .only_with(worker.local_steps > 1, "worker.local_steps above 1"));
+  return worker;
 }
 
-protocol_table read_protocol(const section& keys, int workers) {
+protocol_table read_protocol(document& file, int workers) {
   using enum protocol_kind;
-  return {.kind = keys.choose<protocol_kind>("kind", {{"async", async}, {"sync", sync}}),
-          .min_workers = keys.find("min_workers", whole{.min = 1, .max = workers})};
+  const auto keys = file.table("protocol");
+  const whole some_workers{.min = 1, .max = workers};
+  protocol_table protocol{
+      .kind = keys.choose<protocol_kind>("kind", {{"async", async}, {"sync", sync}}),
+      .min_workers = keys.find("min_workers", some_workers)};
+  protocol.sample = file.table("aggregation")
+                        .only_with(protocol.kind == sync, R"(protocol.kind = "sync")")
+                        .find("sample", some_workers);
+  return protocol;
 }
 
 void read_lying_servers(const section& keys, const cluster& shape, replication_table& replication) {
@@ -222,14 +236,18 @@ cluster read_cluster(document& file) {
   if (!has_data && result.run.epochs)
     file.refuse("run.epochs", "a synthetic model has no data to pass over; use `steps`");
   result.data = read_data(file.table("data").only_with(has_data, "a model that is not synthetic"));
-  result.optimizer = read_optimizer(file.table("optimizer"));
-  result.worker = read_worker(file.table("worker"));
+  result.worker = read_worker(file);
+  // After local steps, the plain thing to do with the workers' change is to take it whole.
+  result.optimizer =
+      read_optimizer(file.table("optimizer"),
+                     result.worker.local_steps > 1 ? optimizer_table{.lr = 1} : optimizer_table{});
+  result.compression = read_compression(file.table("compression"));
   result.network = read_network(file.table("network"));
   const auto simulation = file.table("simulation").per_node();
   result.simulation = {.serialize = simulation.get("serialize", boolean{}, false),
                        .log_pushes = simulation.get("log_pushes", boolean{}, false)};
   result.nodes = read_nodes(file, read_machine(simulation, {}));
-  result.protocol = read_protocol(file.table("protocol"), result.workers());
+  result.protocol = read_protocol(file, result.workers());
   result.replication = read_replication(file.table("replication"), result);
   return result;
 }

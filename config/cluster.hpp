@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include <starling/config/compression.hpp>
 #include <starling/config/document.hpp>
 #include <starling/config/nodes.hpp>
 
@@ -37,11 +38,13 @@ struct model_table {
 };
 
 enum class data_kind : uint8_t { fashion_mnist, idx, regression };
+enum class split_kind : uint8_t { iid, dirichlet, by_class };
 
 struct data_table {
   data_kind kind = data_kind::fashion_mnist;
   int64_t batch = 64;
-  std::optional<double> dirichlet_alpha; ///< Without it, the split is iid.
+  split_kind split = split_kind::iid;
+  double alpha = 0.5;
   std::filesystem::path path;
   int64_t rows = 80;
   int64_t features = 200;
@@ -68,12 +71,16 @@ struct optimizer_table {
   int64_t warmup = 0;
   std::vector<int64_t> milestones;
   double gamma = 0.1;
+
+  bool has_state() const { return kind != optimizer_kind::sgd || momentum != 0; }
 };
 
 struct worker_table {
   std::optional<double> clip;
   double momentum = 0;
   double dampening = 0;
+  int64_t local_steps = 1;
+  optimizer_table optimizer; ///< For those, if there is more than one.
 };
 
 enum class protocol_kind : uint8_t { async, sync };
@@ -81,6 +88,7 @@ enum class protocol_kind : uint8_t { async, sync };
 struct protocol_table {
   protocol_kind kind = protocol_kind::async;
   std::optional<int64_t> min_workers;
+  std::optional<int64_t> sample; ///< The key is aggregation.sample.
 };
 
 enum class replication_kind : uint8_t { none, failover, byzantine };
@@ -111,12 +119,27 @@ struct cluster {
   worker_table worker;
   protocol_table protocol;
   replication_table replication;
+  compression_table compression;
   network_table network;
   simulation_table simulation;
   std::vector<node> nodes;
 
   int servers() const { return nodes.empty() ? 0 : nodes.back().servers.end(); }
   int workers() const { return nodes.empty() ? 0 : nodes.back().workers.end(); }
+  int workers_asked() const { return static_cast<int>(protocol.sample.value_or(workers())); }
+  bool is_sampled() const { return workers_asked() < workers(); }
+
+  /// An uncompressed push is its worker's momentum, so a trusted server can keep that for it.
+  bool server_keeps_momentum() const {
+    return worker.momentum != 0 && compression.kind == codec_kind::none &&
+           replication.byzantine == 0;
+  }
+
+  /// Whether workers have state that they must save themselves.
+  bool workers_keep_state() const {
+    return (worker.momentum != 0 && !server_keeps_momentum()) || compression.keeps_residual ||
+           worker.optimizer.has_state();
+  }
 };
 
 /// Reads those tables. The result counts only once `file.check()` has passed.

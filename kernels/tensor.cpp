@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <array>
+#include <bit>
 
 #include <starling/kernels/cuda/backend.hpp>
 #include <starling/kernels/invariant.hpp>
@@ -12,8 +14,11 @@ tensor tensor::uninitialized(size_t size, device where, dtype type) {
   result.size_ = size;
   result.where_ = where;
   result.type_ = type;
+  // A payload is seldom as long as the last, and the pool lends a block again only at its size.
+  const size_t grain = type == dtype::uint8 ? std::bit_floor(size) / 8 + 1 : 1;
   if (size > 0)
-    result.storage_ = kernels::borrow_memory(result.size_bytes(), where);
+    result.storage_ =
+        kernels::borrow_memory((result.size_bytes() + grain - 1) / grain * grain, where);
   return result;
 }
 
@@ -49,8 +54,8 @@ std::string to_string(device where) {
 }
 
 std::string to_string(const tensor& values) {
-  return (values.type() == dtype::float32 ? "float32[" : "int64[") + std::to_string(values.size()) +
-         "]";
+  constexpr std::array names{"float32[", "int64[", "uint8["};
+  return names.at(static_cast<size_t>(values.type())) + std::to_string(values.size()) + "]";
 }
 
 } // namespace starling

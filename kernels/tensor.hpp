@@ -10,9 +10,11 @@
 
 namespace starling {
 
-enum class dtype : uint8_t { float32, int64 };
+enum class dtype : uint8_t { float32, int64, uint8 };
 
 constexpr size_t size_of(dtype type) {
+  if (type == dtype::uint8)
+    return 1;
   return type == dtype::float32 ? sizeof(float) : sizeof(int64_t);
 }
 

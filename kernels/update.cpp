@@ -24,7 +24,8 @@ sum_operation copy_of(const tensor& from, tensor& to) {
 template <class Operation>
 std::optional<tensor> over_segments(const update& step, Operation op) {
   expect_like_theta(step, step.gradient);
-  auto next = tensor::uninitialized(step.theta.size(), step.theta.where());
+  auto next =
+      step.is_in_place ? step.theta : tensor::uninitialized(step.theta.size(), step.theta.where());
   op.theta = step.theta.data();
   op.gradient = step.gradient.data();
   op.next = next.mutable_data();

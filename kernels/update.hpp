@@ -28,6 +28,7 @@ struct update {
   double lr = 0;
   float gradient_factor = 1; ///< Applied first, as clipping is.
   float scale = 1;           ///< The staleness weight s. With 1, the rules are PyTorch's.
+  bool is_in_place = false;  ///< For a theta that nobody else holds: it is itself the result.
 };
 
 struct sgd_parameters {

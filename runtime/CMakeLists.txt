@@ -1,7 +1,7 @@
 starling_layer(runtime
   checkpoints/checkpoint_file.cpp checkpoints/checkpoint_store.cpp
   checkpoints/server_checkpoints.cpp
-  data/dataset.cpp data/dirichlet.cpp data/idx.cpp data/shards.cpp
+  data/dataset.cpp data/splits.cpp data/idx.cpp data/shards.cpp
   models/devices.cpp models/learner.cpp models/module_binding.cpp models/module_learner.cpp
   models/networks.cpp
   wire/dialer.cpp wire/endpoint.cpp wire/frame_reader.cpp wire/hello.cpp wire/outbox.cpp

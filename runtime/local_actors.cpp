@@ -1,4 +1,5 @@
 #include <caf/actor_system.hpp>
+#include <caf/scoped_actor.hpp>
 #include <caf/send.hpp>
 
 #include <starling/actors/faults/gate.hpp>
@@ -36,7 +37,7 @@ void local_actors::add_server(int rank, device where) {
                                       .start = std::move(start),
                                       .min_workers = run.cluster.protocol.min_workers,
                                       .beat = pace::of(run.cluster.network),
-                                      .resume_from = around.last_checkpoint(rank),
+                                      .resume_from = around.checkpoints.newest(rank),
                                       .servers = run.cluster.servers(),
                                       .replication = run.cluster.replication}));
           })));
@@ -44,9 +45,12 @@ void local_actors::add_server(int rank, device where) {
 
 worker_actor local_actors::add_worker(int rank, device where,
                                       const std::shared_ptr<trainer>& computer) {
+  decltype(worker_setup::recall) recall;
+  if (plan_.cluster.workers_keep_state())
+    recall = std::bind_front(around_.checkpoints.recall, rank);
   return workers_.emplace_back(caf::actor_cast<worker_actor>(
       add(member::worker(rank), computer,
-          [&system = system_, &run = plan_, host = around_.host, where](
+          [&system = system_, &run = plan_, host = around_.host, where, recall](
               outlet out, std::shared_ptr<trainer> way) {
             return caf::actor_cast<caf::actor>(
                 spawn_worker(system, {.out = std::move(out),
@@ -57,7 +61,10 @@ worker_actor local_actors::add_worker(int rank, device where,
                                       .beat = pace::of(run.cluster.network),
                                       .servers = run.cluster.servers(),
                                       .lying_servers = run.cluster.replication.byzantine,
-                                      .where = where}));
+                                      .where = where,
+                                      .compressed = run.training.compressed,
+                                      .steps = run.training.steps,
+                                      .recall = recall}));
           })));
 }
 
@@ -77,7 +84,7 @@ caf::actor local_actors::add(member who, std::shared_ptr<trainer> computer, spaw
   std::ranges::copy_if(faults_, std::back_inserter(gate.faults),
                        [&](const auto& next) { return next->targets.contains(who); });
   auto actor = gate.faults.empty() ? gate.spawn_inner(around_.out, gate.computer)
-                                   : spawn_gate(system_, std::move(gate));
+                                   : gates_.emplace_back(spawn_gate(system_, std::move(gate)));
   addresses_->add(who, actor.address());
   return actor;
 }
@@ -97,6 +104,14 @@ void local_actors::halt_servers(const halt& order) const {
 void local_actors::halt_workers(const ending& end) const {
   for (const auto& worker : workers_)
     caf::anon_send(worker, halt{end});
+}
+
+void local_actors::flush_gates() const {
+  const caf::scoped_actor self(system_);
+  bool is_answered = true;
+  for (auto gate = gates_.begin(); is_answered && gate != gates_.end(); ++gate)
+    self->request(*gate, std::chrono::milliseconds(500), caf::flush_atom::value)
+        .receive([](caf::ok_atom) {}, [&](const caf::error&) { is_answered = false; });
 }
 
 void local_actors::report_gone(const worker_gone& notice) const {

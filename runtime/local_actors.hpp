@@ -5,8 +5,13 @@
 
 namespace starling {
 
-/// A server's newest checkpoint, if any. It asks when it starts, and after a planned crash.
-using checkpoint_source = std::function<std::optional<saved_state>(int server)>;
+/// Where actors find their checkpoints, if there are any.
+struct checkpoint_source {
+  /// A server's newest. It asks when it starts, and after a planned crash.
+  std::function<std::optional<saved_state>(int server)> newest;
+  /// As in `worker_setup`.
+  std::function<std::optional<saved_state>(int worker, int64_t kept_seq)> recall;
+};
 
 /// What a real node and a simulation give their actors differently.
 struct surroundings {
@@ -14,7 +19,7 @@ struct surroundings {
   std::shared_ptr<observer> host;
   /// A number that is never 0 and never comes twice.
   std::function<uint64_t()> next_incarnation;
-  checkpoint_source last_checkpoint;
+  checkpoint_source checkpoints;
   std::shared_ptr<accomplice> helper; ///< Of attackers, in a simulation.
 };
 
@@ -38,6 +43,9 @@ public:
   void halt_servers(const halt& order) const;
   void halt_workers(const ending& end) const;
 
+  /// Waits, briefly, until gates have passed on what their actors have sent, such as a farewell.
+  void flush_gates() const;
+
   /// Tells the servers that are here.
   void report_gone(const worker_gone& notice) const;
 
@@ -51,6 +59,7 @@ private:
   surroundings around_;
   std::shared_ptr<directory> addresses_;
   std::vector<std::shared_ptr<const fault>> faults_;
+  std::vector<caf::actor> gates_;
   std::vector<server_actor> servers_;
   std::vector<worker_actor> workers_;
 };

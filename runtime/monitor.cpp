@@ -94,13 +94,14 @@ void monitor::stamp(int /*server*/, saved_state& state) {
   state.put("train_loss", {std::bit_cast<int64_t>(latest_.train_loss)});
 }
 
-void monitor::checkpointed(int server, saved_state state) {
+void monitor::checkpointed(member who, saved_state state) {
   const std::scoped_lock lock(mutex_);
-  checkpointed_at_[server] = {.step = state.number("step"), .time = latest_.time};
-  checkpoint_due next{.server = server, .state = std::move(state)};
+  if (who.kind == role::server)
+    checkpointed_at_[who.rank] = {.step = state.number("step"), .time = latest_.time};
+  checkpoint_due next{.who = who, .state = std::move(state)};
   const auto waiting = std::ranges::find_if(reports_, [&](const report& item) {
     const auto* older = std::get_if<checkpoint_due>(&item);
-    return older != nullptr && older->server == server;
+    return older != nullptr && older->who == who;
   });
   if (waiting != reports_.end())
     *waiting = std::move(next);

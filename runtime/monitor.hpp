@@ -34,7 +34,7 @@ struct timed_push {
 };
 
 struct checkpoint_due {
-  int server = 0;
+  member who;
   saved_state state;
 };
 
@@ -81,11 +81,11 @@ public:
   bool stepped(const update_record& update, const weights& snapshot) override;
   void stamp(int server, saved_state& state) override;
   bool copied(int server, const saved_state& state) override;
-  void checkpointed(int server, saved_state state) override;
+  void checkpointed(member who, saved_state state) override;
   void server_ended(server_result result) override;
   void worker_ended(member worker, ending end) override;
 
-  /// The next report, if there is one within `limit`. Only a server's newest checkpoint waits. At
+  /// The next report, if there is one within `limit`. Only an actor's newest checkpoint waits. At
   /// the end, what is to be saved jumps the queue. One `server_result` comes when all the servers
   /// have ended: right after the measurement of its model, unless it is spare.
   std::optional<report> next(duration limit);

@@ -32,14 +32,20 @@ private:
 
 /// The most that the tensors of one message from `other` to `self` can hold.
 size_t tensor_bytes_max(const plan& run, const config::node& self, const config::node& other) {
-  const size_t model = sizes_of(run.tensors).bytes();
+  const auto sizes = sizes_of(run.tensors);
+  const auto codecs = run.codecs();
+  // A codec can be set up to take more than the values do.
+  const size_t model = sizes.bytes() - sizes.parameters * sizeof(float) +
+                       std::max({sizes.parameters * sizeof(float), codecs.upload->usual_bytes(),
+                                 codecs.download ? codecs.download->usual_bytes() : 0});
+  const size_t mask = run.training.compressed.sends_masks ? 2 * sizes.parameters + 64 : 0;
   if (run.cluster.replication.kind != config::replication_kind::failover ||
       self.servers.count == 0 || other.servers.count == 0)
-    return model * (run.training.workers_have_momentum ? 2 : 1);
-  // A replica has the model, the optimizer's and the rule's state, for each worker a momentum and a
-  // gradient that waits, and statistics, which grow with the spread of staleness.
+    return model * (run.training.workers_have_momentum ? 2 : 1) + mask;
+  // A replica has the model, the optimizer's and the rule's state, for each worker a momentum or
+  // masks, a gradient that waits, and statistics, which grow with the spread of staleness.
   const auto workers = static_cast<size_t>(run.cluster.workers());
-  return model * (4 + 2 * workers) + workers * (size_t{16} << 20U);
+  return model * (4 + 2 * workers) + workers * 8 * mask + workers * (size_t{16} << 20U);
 }
 
 } // namespace
@@ -52,7 +58,7 @@ struct node::dial_log {
 };
 
 node::node(caf::actor_system& system, const plan& run, node_role part,
-           std::shared_ptr<observer> host, checkpoint_source last_checkpoint)
+           std::shared_ptr<observer> host, checkpoint_source checkpoints)
     : dials_(std::make_shared<dial_log>()),
       lying_servers_(run.cluster.replication.byzantine),
       has_server_(part.hosted.front().servers.count > 0) {
@@ -63,7 +69,7 @@ node::node(caf::actor_system& system, const plan& run, node_role part,
                                      surroundings{.out = std::make_shared<router>(local_, wire_),
                                                   .host = std::move(host),
                                                   .next_incarnation = fresh_identity,
-                                                  .last_checkpoint = std::move(last_checkpoint)},
+                                                  .checkpoints = std::move(checkpoints)},
                                      local_);
   try {
     for (const auto& spec : part.hosted) {
@@ -91,8 +97,10 @@ node::~node() {
 
 // The actors share the wire and the trainers, so dropping our hold on them would stop neither.
 void node::stop() {
-  if (wire_)
+  if (wire_) {
+    actors_->flush_gates();
     wire_->close();
+  }
   for (const auto& loop : trainers_)
     loop->stop();
 }

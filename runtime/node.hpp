@@ -18,7 +18,7 @@ struct node_role {
 class node {
 public:
   node(caf::actor_system& system, const plan& run, node_role part, std::shared_ptr<observer> host,
-       checkpoint_source last_checkpoint);
+       checkpoint_source checkpoints);
   node(const node&) = delete;
   node& operator=(const node&) = delete;
   ~node();

@@ -5,14 +5,38 @@
 
 #include <fmt/format.h>
 
+#include <starling/actors/compression/soundness.hpp>
 #include <starling/config/text.hpp>
-#include <starling/runtime/data/dirichlet.hpp>
+#include <starling/runtime/data/splits.hpp>
 #include <starling/runtime/plan.hpp>
 
 namespace starling {
 namespace {
 
 using config::model_kind;
+using config::split_kind;
+
+std::vector<std::vector<int64_t>> fixed_split(const config::document& file,
+                                              const config::cluster& cluster,
+                                              const workload& task) {
+  const auto& keys = cluster.data;
+  const int workers = cluster.workers();
+  auto split = keys.split == split_kind::by_class
+                   ? class_split(*task.data, workers)
+                   : dirichlet_split(*task.data, workers, keys.alpha, keys.batch, task.seed);
+  if (split)
+    return std::move(*split);
+  if (keys.split == split_kind::dirichlet)
+    throw file.error_at("data.alpha",
+                        fmt::format("every draw leaves one of the {} workers with under a batch "
+                                    "of {}; raise it, or lower data.batch",
+                                    workers, keys.batch));
+  throw file.error_at(
+      "data.split",
+      fmt::format("cuts each of the {0} classes among equally many workers, each with an example "
+                  "or more, which {1} workers do not allow; use {0}, or a small multiple of it",
+                  task.data->classes, workers));
+}
 
 workload load_workload(const config::document& file, const config::cluster& cluster) {
   workload task{.model = cluster.model, .seed = static_cast<uint64_t>(cluster.run.seed)};
@@ -37,16 +61,8 @@ workload load_workload(const config::document& file, const config::cluster& clus
         fmt::format(R"(needs images of at least 4 x 4, but the inputs are {}; use "mlp")",
                     fmt::join(shape, " x ")));
   task.dealer.emplace(examples, cluster.workers(), cluster.data.batch, task.seed);
-  if (const auto alpha = cluster.data.dirichlet_alpha) {
-    auto split =
-        dirichlet_split(*task.data, cluster.workers(), *alpha, cluster.data.batch, task.seed);
-    if (!split)
-      throw file.error_at("data.alpha",
-                          fmt::format("every draw leaves one of the {} workers with under a batch "
-                                      "of {}; raise it, or lower data.batch",
-                                      cluster.workers(), cluster.data.batch));
-    task.dealer->fix(std::move(*split));
-  }
+  if (cluster.data.split != split_kind::iid)
+    task.dealer->fix(fixed_split(file, cluster, task));
   return task;
 }
 
@@ -72,26 +88,42 @@ int64_t count_steps(const config::cluster& cluster, const workload& task,
   const int workers = cluster.workers();
   const auto gradients = std::llround(
       *cluster.run.epochs * static_cast<double>(workers * task.dealer->batches_per_epoch()));
-  return std::max<int64_t>(1, gradients / rule.gradients_per_update(workers));
+  return std::max<int64_t>(
+      1, gradients / (rule.gradients_per_update(workers) * cluster.worker.local_steps));
 }
 
-void check_steps_are_reached(const config::document& file, const pipeline::settings& training,
-                             const fault_plan& faults) {
-  const auto check = [&](const std::string& path, int64_t step, std::string_view what) {
-    if (step >= training.steps)
+void check_steps_are_reached(const config::document& file, const config::cluster& cluster,
+                             int64_t steps, const fault_plan& faults) {
+  const auto check = [&](const std::string& path, int64_t step, int64_t end,
+                         std::string_view what) {
+    if (step >= end)
       throw file.error_at(
           path,
           fmt::format("{} has no effect, since the run ends at step {}; lower it or remove it",
-                      what, training.steps));
+                      what, end));
   };
-  const auto& optimizer = training.optimizer;
-  if (optimizer.schedule == config::schedule_kind::cosine ||
-      optimizer.schedule == config::schedule_kind::linear)
-    check("optimizer.warmup", optimizer.warmup, "the schedule after it");
+  const auto check_schedule = [&](const std::string& table, const config::optimizer_table& keys,
+                                  int64_t end) {
+    if (keys.schedule == config::schedule_kind::cosine ||
+        keys.schedule == config::schedule_kind::linear)
+      check(table + ".warmup", keys.warmup, end, "the schedule after it");
+    for (const int64_t milestone : keys.milestones)
+      check(table + ".milestones", milestone, end, std::to_string(milestone));
+  };
+  check_schedule("optimizer", cluster.optimizer, steps);
+  check_schedule("worker.optimizer", cluster.worker.optimizer, steps * cluster.worker.local_steps);
   for (const auto& next : faults)
-    check(next.table + ".at_step", next.at_step.value_or(0), "the fault");
-  for (const int64_t milestone : training.optimizer.milestones)
-    check("optimizer.milestones", milestone, std::to_string(milestone));
+    check(next.table + ".at_step", next.at_step.value_or(0), steps, "the fault");
+}
+
+/// Tells the pipeline's settings what they need to know of the data and the model.
+void complete(pipeline::settings& training, const workload& task, const layout& tensors) {
+  for (const auto& item : tensors)
+    if (item.home == storage::parameters)
+      training.compressed.tensor_sizes.push_back(item.size());
+  for (int rank = 0; training.sample && task.dealer && rank < training.workers; ++rank)
+    training.sample->turns.at(rank) =
+        std::max<int64_t>(1, task.dealer->batches_of(rank) / training.local_steps);
 }
 
 } // namespace
@@ -155,11 +187,13 @@ plan make_plan(config::document file) {
   auto task = load_workload(file, cluster);
   check_model_fits(file, task);
   training.steps = count_steps(cluster, task, *training.make_rule());
-  check_steps_are_reached(file, training, faults);
+  check_steps_are_reached(file, cluster, training.steps, faults);
   const int64_t eval_every = cluster.run.eval_every.value_or((training.steps + 9) / 10);
   if (!cluster.run.eval_every)
     file.table("run").per_node().record("eval_every", eval_every);
   auto tensors = make_learner(task)->tensors();
+  check_compression_fits(file, cluster, sizes_of(tensors).parameters);
+  complete(training, task, tensors);
   return {.file = std::move(file),
           .cluster = std::move(cluster),
           .task = std::move(task),

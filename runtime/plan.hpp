@@ -30,8 +30,13 @@ struct plan {
 
   std::vector<wire::fact> facts() const;
 
+  compression codecs() const { return {training.compressed, sizes_of(tensors).parameters}; }
+
   attack_surface surface() const {
-    return {.seed = task.seed, .guard = training.guard, .filter = cluster.worker};
+    return {.seed = task.seed,
+            .guard = training.guard,
+            .filter = {cluster.worker, training.compressed, sizes_of(tensors).parameters},
+            .has_local_steps = cluster.worker.local_steps > 1};
   }
 };
 

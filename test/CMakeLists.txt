@@ -26,9 +26,11 @@ endfunction()
 
 starling_test(kernels kernels packing rows sketch sparse)
 starling_test(config cluster_file)
-starling_test(actors aggregator attack defence median_contact robust_vectors
+starling_test(actors aggregator attack compression defence federated feedback median_contact
+  robust_vectors
   pipeline rules serialization server training vectors worker)
-starling_test(runtime attacks checkpoint data endpoint failover frames learner scenarios simulation)
+starling_test(runtime attacks checkpoint compression_vectors data endpoint failover frames learner
+  pairs scenarios simulation)
 target_compile_definitions(runtime_test PRIVATE STARLING_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 target_link_libraries(kernels_test PRIVATE hwy::hwy)
 target_link_libraries(runtime_test PRIVATE Starling::runtime LibTorch ZLIB::ZLIB)
@@ -36,6 +38,7 @@ starling_optional_test(kernels cuda)
 starling_optional_test(actors cuda)
 starling_optional_test(runtime cuda)
 starling_optional_test(actors vectors)
+starling_optional_test(runtime vectors)
 
 file(GLOB cluster_tests CONFIGURE_DEPENDS cluster/test_*.py)
 foreach(script ${cluster_tests})

@@ -1,6 +1,7 @@
 add_executable(starling
   cli/check.cpp cli/console.cpp cli/host.cpp cli/main.cpp cli/run.cpp cli/signals.cpp
   cli/supervisor.cpp
-  bench/aggregation_bench.cpp bench/bench.cpp bench/update_bench.cpp bench/wire_bench.cpp)
+  bench/aggregation_bench.cpp bench/bench.cpp bench/compression_bench.cpp
+  bench/update_bench.cpp bench/wire_bench.cpp)
 starling_expose_headers(starling)
 target_link_libraries(starling PRIVATE Starling::runtime CLI11::CLI11 LibTorch)

@@ -6,7 +6,7 @@ namespace starling {
 
 quorum quorum::read(const config::section& keys, const config::cluster& cluster,
                     const defence& guard) {
-  const int workers = cluster.workers();
+  const int workers = cluster.workers_asked();
   const int faulty = guard.faulty();
   const bool is_given = keys.has("quorum");
   quorum seats{.workers = workers,
@@ -30,6 +30,10 @@ quorum quorum::read(const config::section& keys, const config::cluster& cluster,
     keys.refuse("rule", *objection + "; lower `quorum`, or choose another rule");
   else if (is_given)
     keys.refuse("quorum", *objection + ", the quorum; raise it, or " + lower);
+  else if (cluster.is_sampled())
+    keys.refuse("sample",
+                fmt::format("{}, the sample less {} who may stay silent; raise it to {}, or {}",
+                            *objection, faulty, seats.floor + faulty, lower));
   else
     keys.refuse(keys.has("byzantine") ? "byzantine" : "rule",
                 fmt::format("{}, the quorum of {} workers less {} who may stay silent; use {} "

@@ -9,9 +9,9 @@ namespace starling {
 
 /// How many gradients make an update, each from another worker.
 struct quorum {
-  int workers = 1;
-  int size = 1;  ///< While all are live.
-  int floor = 1; ///< The fewest that the aggregation rule allows.
+  int workers = 1; ///< That are asked.
+  int size = 1;    ///< While all are live.
+  int floor = 1;   ///< The fewest that the aggregation rule allows.
   bool has_liars = false;
   std::optional<duration> deadline;
 
@@ -20,6 +20,7 @@ struct quorum {
                      const defence& guard);
 
   int among(int live_workers) const {
+    live_workers = std::min(live_workers, workers);
     // Liars may stay live and silent, so their margin must not be used up by those who are lost.
     return std::max(floor,
                     has_liars ? size - (workers - live_workers) : std::min(size, live_workers));

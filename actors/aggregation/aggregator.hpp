@@ -37,6 +37,7 @@ public:
   bool is_plain_mean() const;
   /// False if it ends in the mean, whatever comes before.
   bool is_robust() const { return rule_.name != "mean"; }
+  bool is_coordinate_wise() const { return rule_->is_coordinate_wise(); }
 
   /// The sender whose row the rule trusts, if it does. The caller turns it into `trusted_row`.
   std::optional<int> pivot() const { return rule_->pivot(); }

@@ -23,7 +23,7 @@ public:
 };
 
 /// The median of each coordinate (Yin, Chen, Ramchandran and Bartlett, ICML 2018).
-class median_rule : public rule {
+class median_rule : public coordinate_rule {
 public:
   tensor apply(const row_set& rows, const context& /*round*/) const override {
     return mean_of_ranks(rows, kernels::middle_of(rows.count()));
@@ -32,7 +32,7 @@ public:
 
 /// The mean of each coordinate without its f least and f greatest values (Yin, Chen, Ramchandran
 /// and Bartlett, ICML 2018).
-class trimmed_mean_rule : public rule {
+class trimmed_mean_rule : public coordinate_rule {
 public:
   tensor apply(const row_set& rows, const context& round) const override {
     return mean_of_ranks(rows, {round.faulty, rows.count() - round.faulty - 1});
@@ -41,7 +41,7 @@ public:
 
 /// The mean of the n − f values of each coordinate that are nearest its median (Xie, Koyejo and
 /// Gupta, arXiv 2018).
-class meamed_rule : public rule {
+class meamed_rule : public coordinate_rule {
 public:
   tensor apply(const row_set& rows, const context& round) const override {
     return mean_of_nearest(rows, kernels::middle_of(rows.count()), rows.count() - round.faulty);
@@ -50,7 +50,7 @@ public:
 
 /// Each coordinate is the lower median with probability `p`, and else that of the trusted row. It
 /// comes from the Garfield library (Guerraoui, Guirguis, Plassmann, Ragot and Rouault, DSN 2021).
-class condense_rule : public rule {
+class condense_rule : public coordinate_rule {
 public:
   explicit condense_rule(const config::section& keys)
       : p_(keys.get("p", config::real{.max = 1, .excludes_min = true}, 0.9)),

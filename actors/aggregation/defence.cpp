@@ -7,7 +7,7 @@ defence defence::read(const config::section& keys, const config::cluster& cluste
   defence result;
   result.rule_ = aggregator::read(keys);
   result.faulty_ = static_cast<int>(
-      keys.get("byzantine", config::whole{.max = std::max(0, cluster.workers() - 1)}, 0));
+      keys.get("byzantine", config::whole{.max = std::max(0, cluster.workers_asked() - 1)}, 0));
   result.seed_ = static_cast<uint64_t>(cluster.run.seed);
   return result;
 }

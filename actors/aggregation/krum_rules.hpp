@@ -30,7 +30,7 @@ private:
 /// t = n − 2f − 2 multi-Krum means, and removes the row of least score after each. The result is,
 /// for each coordinate, the mean of the t − 2f of them nearest their upper median, so that no
 /// coordinate can be far off while hiding in a small distance.
-class bulyan_rule : public rule {
+class bulyan_rule : public coordinate_rule {
 public:
   tensor apply(const row_set& rows, const context& round) const override;
   int rows_needed(int faulty) const override { return 4 * faulty + 3; }

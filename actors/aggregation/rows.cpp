@@ -29,14 +29,33 @@ buffer_set median_of(const std::vector<buffer_set>& sets) {
   return {.reals = median_of(reals), .integers = integers};
 }
 
+void sum_gradients(std::span<const admitted_row> rows, std::span<const float> shares,
+                   aggregate& sum) {
+  std::vector<kernels::term> dense;
+  std::vector<kernels::sparse_term> sparse;
+  for (auto share = shares.begin(); const auto& row : rows) {
+    if (row.sparse)
+      sparse.push_back({.factor = *share++, .entries = row.sparse.get()});
+    else
+      dense.push_back({.factor = *share++, .values = row.gradient});
+  }
+  if (sparse.empty())
+    sum.gradient = kernels::weighted_sum(dense);
+  else
+    sum.sparse = std::make_shared<sparse_vector>(kernels::weighted_sum(sparse));
+}
+
 } // namespace
 
-buffer_set updated(const buffer_set& running, const buffer_set& batch) {
-  constexpr float momentum = 0.1F; // PyTorch's, for BatchNorm.
+float buffer_momentum(int64_t batches) {
+  return static_cast<float>(1 - std::pow(0.9, batches));
+}
+
+buffer_set updated(const buffer_set& running, const buffer_set& batch, float momentum) {
   buffer_set next{.reals = tensor::uninitialized(running.reals.size()),
                   .integers = tensor::uninitialized(running.integers.size(), {}, dtype::int64)};
   std::ranges::transform(running.reals.values(), batch.reals.values(), next.reals.mutable_data(),
-                         [](float old, float fresh) { return old + momentum * (fresh - old); });
+                         [&](float old, float fresh) { return old + momentum * (fresh - old); });
   // Unsigned, so that a wild increment wraps round rather than being undefined.
   const auto* counts = running.integers.data<uint64_t>();
   std::transform(counts, counts + running.integers.size(), batch.integers.data<uint64_t>(),
@@ -46,30 +65,36 @@ buffer_set updated(const buffer_set& running, const buffer_set& batch) {
 
 aggregate mean_of(std::span<const admitted_row> rows) {
   std::vector<admitted_row> finite;
-  std::ranges::remove_copy_if(rows, std::back_inserter(finite), &tensor::empty,
-                              &admitted_row::gradient);
+  std::ranges::copy_if(rows, std::back_inserter(finite), &admitted_row::is_finite);
   if (finite.empty())
     return {};
-  const auto count = static_cast<double>(finite.size());
-  aggregate mean{.gradient = finite.front().gradient, .buffers = finite.front().buffers};
+  const auto& first = finite.front();
+  aggregate mean{.gradient = first.gradient, .buffers = first.buffers, .sparse = first.sparse};
+  const auto most = std::ranges::max(finite, {}, &admitted_row::examples).examples;
+  const auto size_of = [&](const admitted_row& row) {
+    return most > 0 ? static_cast<double>(row.examples) / static_cast<double>(most) : 1;
+  };
+  double total_size = 0;
   double total_weight = 0;
   for (const auto& row : finite) {
-    total_weight += row.weight;
+    total_size += size_of(row);
+    total_weight += size_of(row) * row.weight;
     mean.examples += row.examples;
-    mean.loss += row.loss / count;
   }
-  mean.scale = total_weight / count;
-  if (finite.size() == 1)
-    return mean;
-  std::vector<kernels::term> gradients;
+  mean.scale = total_weight / total_size;
+  std::vector<float> shares;
   std::vector<kernels::term> reals;
   for (const auto& row : finite) {
-    const double share = total_weight > 0 ? row.weight / total_weight : 1 / count;
-    gradients.push_back({.factor = static_cast<float>(share), .values = row.gradient});
-    reals.push_back({.factor = static_cast<float>(1 / count), .values = row.buffers.reals});
+    const double plain_share = size_of(row) / total_size;
+    shares.push_back(static_cast<float>(total_weight > 0 ? size_of(row) * row.weight / total_weight
+                                                         : plain_share));
+    reals.push_back({.factor = static_cast<float>(plain_share), .values = row.buffers.reals});
+    mean.loss += row.loss * plain_share;
   }
-  mean.gradient = kernels::weighted_sum(gradients);
-  mean.buffers.reals = kernels::weighted_sum(reals);
+  if (finite.size() > 1) {
+    sum_gradients(finite, shares, mean);
+    mean.buffers.reals = kernels::weighted_sum(reals);
+  }
   return mean;
 }
 

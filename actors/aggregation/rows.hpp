@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include <starling/actors/compression/payload.hpp>
 #include <starling/actors/weights.hpp>
 
 // From the gradients of an update, or the models of several servers, to one.
@@ -16,26 +17,36 @@ namespace starling {
 struct admitted_row {
   int worker = 0;
   double weight = 1;
-  tensor gradient; ///< Empty if it was not finite: it then only takes its sender's seat.
+  tensor gradient;
   buffer_set buffers;
   int64_t examples = 0;
   double loss = 0;
+  shared_sparse sparse; ///< In place of `gradient`. Never under a defence.
+
+  /// If not, it only takes its sender's seat.
+  bool is_finite() const { return !gradient.empty() || sparse; }
 };
 
 struct aggregate {
-  /// As long as a gradient whatever the weights. Empty if too many were not finite.
-  tensor gradient;
+  tensor gradient;  ///< As long as a gradient whatever the weights.
   double scale = 1; ///< The staleness weight that the optimizer is to apply.
   buffer_set buffers;
   int64_t examples = 0;
   double loss = 0;
+  shared_sparse sparse; ///< In place of `gradient`, if the rows were.
+
+  /// To rows that were not finite.
+  bool is_lost() const { return gradient.empty() && !sparse; }
 };
 
-/// The running buffers after an update whose batches had those of `batch`.
-buffer_set updated(const buffer_set& running, const buffer_set& batch);
+/// The share of the running buffers that so many batches replace, at PyTorch's rate for BatchNorm.
+float buffer_momentum(int64_t batches);
 
-/// The mean by weight, summed in the order given, with the mean weight as its scale. Real buffers
-/// are averaged; integer ones are those of the first row.
+/// The running buffers after an update whose batches had those of `batch`.
+buffer_set updated(const buffer_set& running, const buffer_set& batch, float momentum);
+
+/// The mean by weight and by examples, summed in the order given, with the mean weight of an
+/// example as its scale. Real buffers are averaged; integer ones are those of the first row.
 aggregate mean_of(std::span<const admitted_row> rows);
 
 /// Around a robust `gradient`, the median of all else that the finite rows report.

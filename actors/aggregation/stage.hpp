@@ -45,6 +45,14 @@ public:
   virtual std::optional<int> pivot() const { return std::nullopt; }
 
   virtual bool remembers() const { return false; }
+
+  /// Whether it outvotes values coordinate by coordinate, and so any that few rows have.
+  virtual bool is_coordinate_wise() const { return false; }
+};
+
+class coordinate_rule : public rule {
+public:
+  bool is_coordinate_wise() const final { return true; }
 };
 
 inline int read_pivot(const config::section& keys) {

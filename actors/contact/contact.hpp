@@ -1,5 +1,9 @@
 #pragma once
 
+#include <utility>
+
+#include <starling/actors/compression/download.hpp>
+#include <starling/actors/contribution/ledger.hpp>
 #include <starling/actors/worker.hpp>
 
 namespace starling {
@@ -8,13 +12,17 @@ namespace starling {
 class contact {
 public:
   struct job {
-    int64_t seq = 0;
+    receipt known;
+    int64_t version = 0;
+    int64_t turn = 0; ///< As in a model.
     weights values;
     std::optional<tensor> momentum; ///< To go on from, in place of the worker's own.
+    std::vector<uint32_t> mask;
   };
 
   /// `setup` must outlive it.
-  explicit contact(worker_setup& setup) : setup_(setup) {}
+  explicit contact(worker_setup& setup)
+      : setup_(setup), codecs_(setup.compressed, setup.sizes.parameters) {}
   virtual ~contact() = default;
 
   /// Takes any message from a server of the run.
@@ -31,6 +39,9 @@ public:
   /// How the run ends for this worker, if the servers have decided that by word or by silence.
   const std::optional<ending>& outcome() const { return outcome_; }
 
+  /// Whether the servers have taken a checkpoint since the last call.
+  bool take_checkpoint_notice() { return std::exchange(has_checkpoint_notice_, false); }
+
   void tell_all(const packet& message) {
     for (int rank = 0; rank < setup_.servers; ++rank)
       setup_.out.send(member::server(rank), message);
@@ -43,6 +54,8 @@ protected:
   }
 
   worker_setup& setup_;
+  compression codecs_;
+  bool has_checkpoint_notice_ = false;
   std::optional<ending> outcome_;
 };
 

@@ -1,8 +1,18 @@
 #include <fmt/format.h>
 
+#include <starling/actors/compression/masks.hpp>
 #include <starling/actors/contact/median_contact.hpp>
 
 namespace starling {
+namespace {
+
+int64_t median_of(const std::vector<model>& offers, int64_t model::* number) {
+  std::vector<int64_t> numbers(offers.size());
+  std::ranges::transform(offers, numbers.begin(), number);
+  return lower_median(numbers);
+}
+
+} // namespace
 
 median_contact::median_contact(worker_setup& setup)
     : contact(setup),
@@ -18,6 +28,7 @@ void median_contact::hear(packet message) {
   if (news == roster::news::joined) {
     models_.forget(server);
     votes_.forget(server);
+    held_.erase(server);
   }
   if (const auto* offer = std::get_if<model>(&message)) {
     take(*offer);
@@ -29,10 +40,17 @@ void median_contact::hear(packet message) {
   }
 }
 
-void median_contact::take(const model& message) {
-  if (message.seq > 0 && setup_.sizes.fit(message.values.parameters, message.values.buffers))
-    models_.add(message.head.from.rank, message.seq,
-                {.head = message.head, .values = screened(message.values, setup_.where)});
+void median_contact::take(model message) {
+  const auto server = message.head.from;
+  // One that does not fit is left for the next verdict to show as missing.
+  if (message.seq <= models_.round_of(server.rank).value_or(0) ||
+      !setup_.sizes.fit(message.values.buffers) ||
+      !held_[server.rank].follow(message, codecs_, setup_.sizes.parameters))
+    return;
+  if (message.serial != 0)
+    ask(server, false);
+  message.values = screened(message.values, setup_.where);
+  models_.add(server.rank, message.seq, message);
 }
 
 void median_contact::take(const verdict& message) {
@@ -63,9 +81,18 @@ std::optional<contact::job> median_contact::next_job() {
          " sent models that are not finite; replace those servers, or raise replication.byzantine");
     return std::nullopt;
   }
-  seq_ = *round;
+  const int64_t last_version = std::min(std::exchange(seq_, *round), *round - 1) - 1;
   is_computing_ = true;
-  return job{.seq = seq_, .values = std::move(*agreed)};
+  // The count falls when servers restart.
+  const int64_t checkpoints = median_of(offers, &model::checkpoints);
+  has_checkpoint_notice_ |= checkpoints > std::exchange(checkpoints_, checkpoints);
+  // A push counts as kept if most servers say so.
+  return job{
+      .known = {.next_seq = seq_, .kept_seq = median_of(offers, &model::kept_seq)},
+      .version = seq_ - 1,
+      .turn = median_of(offers, &model::turn),
+      .values = std::move(*agreed),
+      .mask = agreed_mask(offers, last_version, setup_.sizes.parameters, setup_.lying_servers)};
 }
 
 void median_contact::submit(push result) {
@@ -101,8 +128,9 @@ void median_contact::tick() {
 }
 
 void median_contact::ask(member server, bool lacks_model) {
-  setup_.out.send(server,
-                  pull{.seq = last_push_ ? last_push_->seq : 0, .lacks_model = lacks_model});
+  setup_.out.send(server, pull{.seq = last_push_ ? last_push_->seq : 0,
+                               .lacks_model = lacks_model,
+                               .held = held_[server.rank].serial});
 }
 
 } // namespace starling

@@ -19,13 +19,15 @@ public:
   void submit(push result) override;
 
 private:
-  void take(const model& message);
+  void take(model message);
   void take(const verdict& message);
   void ask(member server, bool lacks_model);
 
   int quorum_;
   roster servers_;
   first_q<model> models_;
+  std::map<int, model_copy> held_; ///< By server.
+  int64_t checkpoints_ = 0;
   stop_votes votes_;
   int64_t seq_ = 0; ///< Of the last job.
   bool is_computing_ = false;

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <starling/actors/compression/masks.hpp>
 #include <starling/actors/contact/primary_contact.hpp>
 #include <starling/config/text.hpp>
 
@@ -15,6 +16,8 @@ void primary_contact::hear(packet message) {
     take(std::move(*offer));
   else if (const auto* answer = std::get_if<verdict>(&message))
     take(*answer);
+  else if (const auto* beat = std::get_if<heartbeat>(&message))
+    note_checkpoints(beat->checkpoints);
   else if (const auto* order = std::get_if<stop>(&message))
     outcome_ = ending_of(*order);
 }
@@ -46,21 +49,44 @@ void primary_contact::follow(const envelope& head) {
 void primary_contact::take(model message) {
   if (message.seq <= session_.newest_seq || (message.continues && !session_.has_computed))
     return;
-  const auto& [parameters, buffers] = message.values;
-  if (!setup_.sizes.fit(parameters, buffers) ||
-      !(message.worker_momentum.empty() || setup_.sizes.fit(message.worker_momentum, buffers))) {
+  if (message.base != 0 && message.base != session_.held.serial) {
+    ask(true);
+    return;
+  }
+  const auto& buffers = message.values.buffers;
+  if (!setup_.sizes.fit(buffers) ||
+      !(message.worker_momentum.empty() || setup_.sizes.fit(message.worker_momentum, buffers)) ||
+      !session_.held.follow(message, codecs_, setup_.sizes.parameters)) {
     fail(to_string(server_) + " sent a model of another shape; give all nodes the same file");
     return;
   }
+  note_kept(message.head, message.kept_seq);
+  note_checkpoints(message.checkpoints);
   session_.newest_seq = message.seq;
   session_.unused = std::move(message);
 }
 
+// The newest word counts, not the highest: a round that is lost gives its pushes up again.
+void primary_contact::note_kept(const envelope& head, int64_t kept_seq) {
+  if (head.bytes_sent < session_.known_at)
+    return;
+  session_.known_at = head.bytes_sent;
+  session_.known.kept_seq = kept_seq;
+}
+
+void primary_contact::note_checkpoints(int64_t count) {
+  has_checkpoint_notice_ |= count > session_.checkpoints;
+  session_.checkpoints = std::max(session_.checkpoints, count);
+}
+
 void primary_contact::take(const verdict& message) {
+  note_kept(message.head, message.kept_seq);
   if (message.model_seq > session_.newest_seq)
     ask(true);
   if (!session_.in_flight || message.seq < session_.in_flight->seq)
     return;
+  session_.known.is_rejected =
+      message.seq == session_.in_flight->seq && message.result == outcome::non_finite;
   if (message.result == outcome::missing)
     setup_.out.send(server_, *session_.in_flight);
   else if (message.result == outcome::malformed || message.result == outcome::future)
@@ -76,7 +102,13 @@ std::optional<contact::job> primary_contact::next_job() {
   auto next = std::move(*session_.unused);
   session_.unused.reset();
   session_.preparing = push{.seq = next.seq, .version = next.version};
-  job work{.seq = next.seq, .values = std::move(next.values)};
+  session_.known.next_seq = next.seq;
+  job work{.known = session_.known,
+           .version = next.version,
+           .turn = next.turn,
+           .values = std::move(next.values),
+           .mask = agreed_mask({&next, 1}, std::exchange(session_.version, next.version),
+                               setup_.sizes.parameters, 0)};
   // The server's copy is the one that belongs to its model, whichever of us has restarted.
   if (!std::exchange(session_.has_computed, true))
     work.momentum = std::move(next.worker_momentum);
@@ -88,6 +120,7 @@ void primary_contact::submit(push result) {
   result.server_incarnation = session_.incarnation;
   result.seq = numbers.seq;
   result.version = numbers.version;
+  result.held = session_.held.serial;
   idle_ticks_ = 0;
   session_.in_flight = result;
   setup_.out.send(server_, std::move(result));
@@ -105,7 +138,8 @@ void primary_contact::tick() {
 
 void primary_contact::ask(bool lacks_model) {
   setup_.out.send(server_, pull{.seq = session_.in_flight ? session_.in_flight->seq : 0,
-                                .lacks_model = lacks_model});
+                                .lacks_model = lacks_model,
+                                .held = session_.held.serial});
 }
 
 void primary_contact::watch_server() {

@@ -24,12 +24,20 @@ private:
     std::optional<model> unused;   ///< The newest model, until the trainer is free for it.
     std::optional<push> preparing; ///< The numbers of the push that the trainer is computing.
     std::optional<push> in_flight; ///< Kept until its verdict, in case it must be sent again.
+    model_copy held;
+    receipt known;
+    uint64_t known_at =
+        0;               ///< The server's count of bytes when it said that, which orders its news.
+    int64_t version = 0; ///< Of the last job.
+    int64_t checkpoints = 0;
   };
 
   bool is_from_primary(const envelope& head) const;
   void follow(const envelope& head);
   void take(model message);
   void take(const verdict& message);
+  void note_kept(const envelope& head, int64_t kept_seq);
+  void note_checkpoints(int64_t count);
   void ask(bool lacks_model);
   void watch_server();
 

@@ -83,6 +83,7 @@ protected:
         [this](const halt& order) { on_halt(order); },
         [this](const worker_gone& notice) { caf::anon_send(inner_, notice); },
         [this](tick) { on_tick(); },
+        [](caf::flush_atom) { return caf::ok_atom::value; },
         [](const deferred& due) { due.action(); },
     };
   }

@@ -24,7 +24,8 @@ struct gate_setup {
 
 /// Spawns an actor that stands in front of a server or worker, accepts what that accepts, and makes
 /// its faults happen. Its messages in and out, its ticks and its trainer's work all pass through
-/// the gate, so the actor itself knows nothing of faults, and one plan works on any clock.
+/// the gate, so the actor itself knows nothing of faults, and one plan works on any clock. It
+/// answers a `flush_atom`, which shows that it has passed on what it was given before.
 caf::actor spawn_gate(caf::actor_system& system, gate_setup setup);
 
 } // namespace starling

@@ -17,25 +17,37 @@ uint64_t seed_for(const attack_surface& known, member who, int64_t step) {
 
 tensor forged_gradient(const fault& plan, const attack_surface& known, const push& own,
                        std::span<const tensor> honest) {
-  return plan.lie.forge({.own = own.gradient,
-                         .honest = honest.empty() ? std::span(&own.gradient, 1) : honest,
-                         .defence = &known.guard.rule(),
-                         .faulty = known.guard.faulty(),
-                         .copies = count_of(role::worker, plan.targets),
-                         .seed = seed_for(known, own.head.from, own.seq)});
+  const auto& codecs = known.filter.codecs();
+  const auto where = own.gradient.where();
+  const auto seen = [&](const tensor& payload) {
+    const auto values = codecs.upload->decode(payload, where);
+    return values.result == outcome::accepted
+               ? values.to_dense(where)
+               : kernels::scaled(NAN, tensor::zeros(codecs.gradient_size, where));
+  };
+  const auto own_row = seen(own.gradient);
+  std::vector<tensor> rows(honest.size());
+  std::ranges::transform(honest, rows.begin(), seen);
+  auto forged = plan.lie.forge({.own = own_row,
+                                .honest = rows.empty() ? std::span(&own_row, 1) : rows,
+                                .defence = &known.guard.rule(),
+                                .faulty = known.guard.faulty(),
+                                .copies = count_of(role::worker, plan.targets),
+                                .seed = seed_for(known, own.head.from, own.seq)});
+  return codecs.sketch ? forged : codecs.upload->encode(forged);
 }
 
 liar::liar(std::shared_ptr<const fault> plan, attack_surface known,
            std::shared_ptr<accomplice> helper)
     : plan_(std::move(plan)), known_(std::move(known)), accomplice_(std::move(helper)) {
-  if (plan_->lie.needs_honest() && !accomplice_)
-    filters_.resize(std::max(known_.guard.faulty(), count_of(role::worker, plan_->targets)),
-                    gradient_filter(known_.filter));
+  // Single gradients would say nothing of the honest workers' changes.
+  if (plan_->lie.needs_honest() && !accomplice_ && !known_.has_local_steps)
+    carries_.resize(std::max(known_.guard.faulty(), count_of(role::worker, plan_->targets)));
 }
 
 assignment liar::corrupt(assignment work) {
   work.flips_labels = plan_->lie.flips_labels();
-  if (!filters_.empty()) {
+  if (!carries_.empty()) {
     studied_ = work;
     estimates_.clear();
   }
@@ -47,8 +59,12 @@ std::optional<assignment> liar::study(contribution& result) {
     return std::nullopt;
   if (estimates_.empty())
     own_ = result;
-  estimates_.push_back(filters_.at(estimates_.size()).apply(result.gradient));
-  if (estimates_.size() < filters_.size()) {
+  auto& state = carries_.at(estimates_.size());
+  auto estimate =
+      known_.filter.apply(state, {result.gradient, studied_->values.parameters, result.examples});
+  state = std::move(estimate.after);
+  estimates_.push_back(std::move(estimate.payload));
+  if (estimates_.size() < carries_.size()) {
     studied_->batch += batch_stride;
     return studied_;
   }
@@ -67,7 +83,9 @@ std::optional<packet> liar::distort(packet message, const tensor& first) {
   if (plan_->lie.is_silent())
     return std::nullopt;
   auto& values = (down != nullptr ? down->values : across->values).parameters;
-  if (!values.empty())
+  if (down != nullptr && down->base != 0)
+    forge_change(*down, first);
+  else if (!values.empty())
     values = forged_model(values, first, down != nullptr ? down->seq : across->step,
                           head_of(message).to);
   return message;
@@ -85,6 +103,19 @@ std::optional<packet> liar::distort(push message) {
     last_forged_ = forged_gradient(*plan_, known_, message, estimates_);
   message.gradient = last_forged_;
   return message;
+}
+
+/// The server's model is not known here, so it is the change that is forged.
+void liar::forge_change(model& message, const tensor& first) {
+  const auto& lossy = known_.filter.codecs().download;
+  auto& values = message.values.parameters;
+  const auto change =
+      lossy ? lossy->decode(values, {}) : decode_sparse(values, first.size(), first.size());
+  values = forged_model(change.to_dense({}), first, message.seq, message.head.to);
+  if (lossy)
+    values = lossy->encode(values);
+  else
+    message.base = 0;
 }
 
 tensor liar::forged_model(const tensor& own, const tensor& first, int64_t step, member receiver) {

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <starling/actors/aggregation/defence.hpp>
+#include <starling/actors/contribution/gradient_filter.hpp>
 #include <starling/actors/faults/fault.hpp>
-#include <starling/actors/gradient_filter.hpp>
 #include <starling/actors/messages.hpp>
 #include <starling/actors/trainer.hpp>
 
@@ -12,11 +12,12 @@ namespace starling {
 struct attack_surface {
   uint64_t seed = 0;
   defence guard;
-  config::worker_table filter;
+  gradient_filter filter;
+  bool has_local_steps = false;
 };
 
-/// The vector that a worker under `plan` sends in place of that of `own`. With no honest rows, it
-/// takes its own for them.
+/// The payload that a worker under `plan` sends in place of that of `own`: it forges from what the
+/// server would decode, and keeps to the codec. With no honest payloads, it takes its own for them.
 tensor forged_gradient(const fault& plan, const attack_surface& known, const push& own,
                        std::span<const tensor> honest);
 
@@ -49,6 +50,7 @@ public:
 private:
   std::optional<packet> distort(push message);
   tensor forged_model(const tensor& own, const tensor& first, int64_t step, member receiver);
+  void forge_change(model& message, const tensor& first);
 
   std::shared_ptr<const fault> plan_;
   attack_surface known_;
@@ -56,7 +58,7 @@ private:
 
   std::optional<assignment> studied_;
   contribution own_;
-  std::vector<gradient_filter> filters_; ///< One for each batch, as each honest worker has its own.
+  std::vector<carry> carries_; ///< One for each batch, as each honest worker has its own.
   std::vector<tensor> estimates_;
 
   tensor last_own_; ///< With its forgery, which every receiver gets.

@@ -22,6 +22,13 @@ public:
     return kernels::sgd_step(update, parameters, velocity_);
   }
 
+  bool keeps_steps_sparse() const override { return parameters_.momentum == 0; }
+
+  void forget(std::span<const uint32_t> indices) override {
+    if (!velocity_.empty())
+      kernels::clear(velocity_, indices);
+  }
+
   void save(saved_state& out) const override { out.copy("sgd.velocity", velocity_); }
 
   void restore(const saved_state& in, const tensor& parameters) override {
@@ -68,6 +75,10 @@ public:
     return kernels::blend_step(update, zeroed_at_first(previous_change_, update));
   }
 
+  void forget(std::span<const uint32_t> indices) override {
+    kernels::clear(previous_change_, indices);
+  }
+
   void save(saved_state& out) const override { out.copy("blend.change", previous_change_); }
 
   void restore(const saved_state& in, const tensor& parameters) override {
@@ -79,6 +90,11 @@ private:
 };
 
 } // namespace
+
+std::optional<tensor> moved_by(const tensor& theta, float factor, const sparse_vector& change) {
+  auto next = kernels::scaled(1, theta);
+  return kernels::add(next, factor, change) ? std::optional(next) : std::nullopt;
+}
 
 std::unique_ptr<optimizer> make_optimizer(const config::optimizer_table& settings) {
   if (settings.kind == config::optimizer_kind::adamw)

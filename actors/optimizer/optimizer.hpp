@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 
+#include <starling/actors/compression/payload.hpp>
 #include <starling/actors/saved_state.hpp>
 #include <starling/config/cluster.hpp>
 #include <starling/kernels/update.hpp>
@@ -17,9 +18,22 @@ public:
   /// The new parameters, or nothing if they overflowed.
   virtual std::optional<tensor> step(const kernels::update& update) = 0;
 
+  /// Whether, without weight decay, a step is only −lr·scale·gradient, and so leaves a weight alone
+  /// if its gradient is 0.
+  virtual bool keeps_steps_sparse() const { return false; }
+
+  /// Zeroes the momentum of these weights, for a rule that can be selected from.
+  virtual void forget(std::span<const uint32_t> /*indices*/) {}
+
+  /// What the last step moved, before its learning rate, if the rule selects.
+  virtual shared_sparse chosen() const { return nullptr; }
+
   virtual void save(saved_state& out) const = 0;
   virtual void restore(const saved_state& in, const tensor& parameters) = 0;
 };
+
+/// θ + factor·change, or nothing if that overflows.
+std::optional<tensor> moved_by(const tensor& theta, float factor, const sparse_vector& change);
 
 std::unique_ptr<optimizer> make_optimizer(const config::optimizer_table& settings);
 

@@ -35,8 +35,10 @@ void median_replication::take(const share& message) {
   const auto& own = core_.training.model();
   const auto collected = theirs_.find(message.what);
   const auto& [values, buffers] = message.values;
+  const auto sizes =
+      message.what == content::model ? flat_sizes::of(own) : core_.training.gradient_sizes();
   if (collected == theirs_.end() || message.step > core_.training.steps() ||
-      !(values.empty() || flat_sizes::of(own).fit(values, buffers)))
+      !(values.empty() || sizes.fit(values, buffers)))
     return;
   auto checked = message;
   checked.values = screened(message.values, own.parameters.where());
@@ -126,6 +128,8 @@ std::optional<update_record> median_replication::advance(attendance present) {
   auto& training = core_.training;
   if (auto result = stage_ == stage::training ? training.gather(present) : std::nullopt) {
     if (settings_.exchanges_gradients) {
+      if (const auto sparse = std::exchange(result->sparse, {}))
+        result->gradient = kernels::to_dense(*sparse, training.model().parameters.where());
       send_own(content::gradient, awaited_step(), {result->gradient, result->buffers});
       gathered_ = std::move(*result);
       enter(stage::agreeing);

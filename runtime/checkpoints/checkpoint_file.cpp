@@ -41,8 +41,9 @@ void verify_checksum(std::istream& in, size_t file_bytes) {
 }
 
 tensor read_tensor(std::istream& in, const json& entry, size_t data_begin, size_t& bytes_left) {
-  const auto type =
-      entry.at("dtype") == safetensors_type(dtype::int64) ? dtype::int64 : dtype::float32;
+  auto type = dtype::float32;
+  for (const auto other : {dtype::int64, dtype::uint8})
+    type = entry.at("dtype") == safetensors_type(other) ? other : type;
   const auto size = entry.at("shape").at(0).get<size_t>();
   if (size > bytes_left / size_of(type))
     throw damaged_checkpoint("its tensors are larger than the file");
@@ -57,7 +58,7 @@ tensor read_tensor(std::istream& in, const json& entry, size_t data_begin, size_
 
 void write_checkpoint(const std::filesystem::path& path, const checkpoint& content) {
   std::vector<safetensors_entry> entries;
-  for (const auto type : {dtype::int64, dtype::float32})
+  for (const auto type : {dtype::int64, dtype::float32, dtype::uint8})
     for (const auto& [name, values] : content.state.tensors())
       if (values.type() == type)
         entries.push_back(

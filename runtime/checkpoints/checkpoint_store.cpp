@@ -10,7 +10,7 @@ namespace fs = std::filesystem;
 
 /// A resumed run may be longer, and have other machines.
 bool may_change(std::string_view name) {
-  constexpr std::array<std::string_view, 10> prefixes{"run.steps",
+  constexpr std::array<std::string_view, 11> prefixes{"run.steps",
                                                       "run.epochs",
                                                       "node.",
                                                       "network.",
@@ -19,14 +19,18 @@ bool may_change(std::string_view name) {
                                                       "protocol.min_workers",
                                                       "aggregation.quorum",
                                                       "aggregation.deadline",
+                                                      "aggregation.sample",
                                                       "staleness.softsync"};
   return std::ranges::any_of(prefixes, [&](auto prefix) { return name.starts_with(prefix); });
 }
 
 /// Checkpoints from before these keys existed were made under their defaults.
 void add_later_keys(std::vector<wire::fact>& facts) {
-  for (const auto& [name, value] :
-       {std::pair{"aggregation.pre", "[]"}, {"aggregation.byzantine", "0"}})
+  for (const auto& [name, value] : {std::pair{"aggregation.pre", "[]"},
+                                    {"aggregation.byzantine", "0"},
+                                    {"worker.local_steps", "1"},
+                                    {"compression.kind", R"("none")"},
+                                    {"compression.download", R"("exact")"}})
     if (std::ranges::count(facts, name, &wire::fact::name) == 0)
       facts.push_back({.name = name, .value = value});
 }
@@ -44,16 +48,17 @@ std::vector<fs::path> checkpoints_in(const fs::path& folder) {
   return files;
 }
 
-checkpoint_store::checkpoint_store(fs::path folder, const plan& run)
-    : folder_(std::move(folder)), facts_(run.facts()), steps_(run.training.steps) {
-  std::erase_if(facts_, [](const wire::fact& item) { return may_change(item.name); });
+std::vector<wire::fact> lasting_facts(const plan& run) {
+  auto facts = run.facts();
+  std::erase_if(facts, [](const wire::fact& item) { return may_change(item.name); });
+  return facts;
 }
 
 void checkpoint_store::save(saved_state state) {
   const std::scoped_lock lock(mutex_);
   std::error_code ignored; // Writing the file will fail, and say why.
   create_directories(folder_, ignored);
-  const auto file = folder_ / fmt::format("step-{:013}.safetensors", state.number("step"));
+  const auto file = file_for(state);
   write_checkpoint(file, {.state = std::move(state), .facts = facts_});
   const auto all = checkpoints_in(folder_);
   for (size_t age = kept_max; age < all.size(); ++age)
@@ -63,7 +68,7 @@ void checkpoint_store::save(saved_state state) {
       fs::remove(item);
 }
 
-std::optional<saved_state> checkpoint_store::load() {
+std::optional<saved_state> checkpoint_store::load(int64_t last_step) {
   const std::scoped_lock lock(mutex_);
   const auto all = checkpoints_in(folder_);
   for (size_t age = 0; age < all.size(); ++age) {
@@ -71,9 +76,9 @@ std::optional<saved_state> checkpoint_store::load() {
       auto content = read_checkpoint(all[age]);
       add_later_keys(content.facts);
       check_settings(all[age], content.facts);
-      if (content.state.number("step") > steps_)
+      if (content.state.number("step") > last_step)
         throw config::error(fmt::format("{} is past this run's last step, {}; lengthen the run",
-                                        all[age].string(), steps_));
+                                        all[age].string(), last_step));
       // Left in place, they would count among the newest, and push whole ones out.
       for (const auto& damaged : std::span(all).first(age))
         fs::rename(damaged, damaged.string() + ".damaged");
@@ -87,6 +92,35 @@ std::optional<saved_state> checkpoint_store::load() {
         "every checkpoint in {} is damaged; restore one, or start afresh without --resume",
         folder_.string()));
   return std::nullopt;
+}
+
+void checkpoint_store::save_as_newest(saved_state state) {
+  {
+    const std::scoped_lock lock(mutex_);
+    for (const auto& other : checkpoints_in(folder_))
+      if (other > file_for(state))
+        fs::remove(other);
+  }
+  save(std::move(state));
+}
+
+std::optional<saved_state> checkpoint_store::find(
+    const std::function<bool(const saved_state&)>& is_wanted) {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& file : checkpoints_in(folder_)) {
+    try {
+      auto content = read_checkpoint(file);
+      if (!first_difference(facts_, "", content.facts, "") && is_wanted(content.state))
+        return std::move(content.state);
+    } catch (const damaged_checkpoint& damage) {
+      spdlog::warn("the checkpoint {} is damaged: {}", file.string(), damage.what());
+    }
+  }
+  return std::nullopt;
+}
+
+fs::path checkpoint_store::file_for(const saved_state& state) const {
+  return folder_ / fmt::format("step-{:013}.safetensors", state.number("step"));
 }
 
 void checkpoint_store::check_settings(const fs::path& file,

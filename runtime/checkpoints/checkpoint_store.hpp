@@ -7,27 +7,37 @@
 
 namespace starling {
 
-/// A node's folder of checkpoints. Thread-safe.
+/// What a run must have in common with the one whose checkpoint it resumes.
+std::vector<wire::fact> lasting_facts(const plan& run);
+
+/// An actor's folder of checkpoints. Thread-safe.
 class checkpoint_store {
 public:
   static constexpr size_t kept_max = 3;
 
-  checkpoint_store(std::filesystem::path folder, const plan& run);
+  checkpoint_store(std::filesystem::path folder, std::vector<wire::fact> facts)
+      : folder_(std::move(folder)), facts_(std::move(facts)) {}
 
   /// Older ones are removed only once this one is whole. Throws `std::runtime_error`.
   void save(saved_state state);
 
   /// The newest whole checkpoint. Damaged ones are reported and set aside. Throws `config::error`
-  /// if it is from other settings, or if there are checkpoints but all are damaged.
-  std::optional<saved_state> load();
+  /// if it is from other settings or past `last_step`, or if there are some but all are damaged.
+  std::optional<saved_state> load(int64_t last_step);
+
+  /// Saves it, and removes any of a later step: those are from a past that is being done again.
+  void save_as_newest(saved_state state);
+
+  /// The newest that is whole, of these settings, and wanted.
+  std::optional<saved_state> find(const std::function<bool(const saved_state&)>& is_wanted);
 
 private:
+  std::filesystem::path file_for(const saved_state& state) const;
   void check_settings(const std::filesystem::path& file,
                       const std::vector<wire::fact>& theirs) const;
 
   std::filesystem::path folder_;
   std::vector<wire::fact> facts_;
-  int64_t steps_;
   std::mutex mutex_;
 };
 

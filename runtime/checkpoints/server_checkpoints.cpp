@@ -27,13 +27,14 @@ std::optional<saved_state> server_checkpoints::resume() {
       furthest = state;
   };
   for (auto& [rank, server] : servers_)
-    consider(server.resumed = server.store.load());
+    consider(server.resumed = server.store.load(plan_.training.steps));
   if (plan_.cluster.replication.kind != config::replication_kind::failover)
     return furthest;
   for (int rank = 0; rank < plan_.cluster.servers(); ++rank) {
     try {
       if (!servers_.contains(rank))
-        consider(checkpoint_store(checkpoint_folder(plan_.cluster, rank), plan_).load());
+        consider(checkpoint_store(checkpoint_folder(plan_.cluster, rank), lasting_facts(plan_))
+                     .load(plan_.training.steps));
     } catch (const config::error& obstacle) {
       spdlog::warn("{}", obstacle.what()); // Its owner may be running, and have just replaced it.
     }
@@ -45,7 +46,8 @@ std::optional<saved_state> server_checkpoints::resume() {
 
 std::optional<saved_state> server_checkpoints::take(int server) {
   auto& [store, resumed, has_started] = servers_.at(server);
-  return std::exchange(has_started, true) ? store.load() : std::exchange(resumed, std::nullopt);
+  return std::exchange(has_started, true) ? store.load(plan_.training.steps)
+                                          : std::exchange(resumed, std::nullopt);
 }
 
 } // namespace starling

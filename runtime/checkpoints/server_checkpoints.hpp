@@ -24,7 +24,8 @@ public:
 
 private:
   struct shelf {
-    shelf(std::filesystem::path folder, const plan& run) : store(std::move(folder), run) {}
+    shelf(std::filesystem::path folder, const plan& run)
+        : store(std::move(folder), lasting_facts(run)) {}
 
     checkpoint_store store;
     std::optional<saved_state> resumed;

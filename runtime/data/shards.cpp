@@ -40,7 +40,12 @@ int64_t shards::batches_per_epoch() const {
 }
 
 int64_t shards::shard_size(int rank) const {
-  return (examples_ - rank + workers_ - 1) / workers_;
+  return (examples_ + rank) / workers_;
+}
+
+int64_t shards::batches_of(int rank) const {
+  return fixed_ ? std::max<int64_t>(1, std::ssize(fixed_->at(rank)) / batch_size_)
+                : batches_per_epoch();
 }
 
 void shards::fix(std::vector<std::vector<int64_t>> rows) {
@@ -49,11 +54,11 @@ void shards::fix(std::vector<std::vector<int64_t>> rows) {
 
 std::vector<int64_t> shards::fixed_batch(int rank, int64_t position) const {
   const auto& own = fixed_->at(rank);
-  const int64_t batches = std::ssize(own) / batch_size_;
+  const int64_t batches = batches_of(rank);
   const auto pass = static_cast<uint64_t>(position / batches);
   const uint64_t key = random_stream(seed_, "shuffle of " + std::to_string(rank), pass).bits();
   int64_t index = position % batches * batch_size_;
-  std::vector<int64_t> rows(static_cast<size_t>(batch_size_));
+  std::vector<int64_t> rows(std::min(static_cast<size_t>(batch_size_), own.size()));
   for (auto& next : rows)
     next = own[shuffled(index++, std::ssize(own), key)];
   return rows;
@@ -66,8 +71,13 @@ std::vector<int64_t> shards::batch(int rank, int64_t position) const {
   const uint64_t key = random_stream(seed_, "shuffle", epoch).bits();
   int64_t index = position % batches_per_epoch() * batch_size_;
   std::vector<int64_t> rows(static_cast<size_t>(std::min(batch_size_, shard_size(rank))));
-  for (auto& next : rows)
-    next = shuffled(index++ * workers_ + rank, examples_, key);
+  for (auto& next : rows) {
+    // The examples that are left over go to the last workers.
+    const int64_t left_over = examples_ - (workers_ - rank);
+    next = shuffled(index < examples_ / workers_ ? index * workers_ + rank : left_over, examples_,
+                    key);
+    ++index;
+  }
   return rows;
 }
 

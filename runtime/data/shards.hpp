@@ -14,11 +14,14 @@ public:
   /// There must be an example for each worker.
   shards(int64_t examples, int workers, int64_t batch_size, uint64_t seed);
 
-  /// From now on each worker keeps these rows, at least a batch, and shuffles them for each pass.
+  /// From now on each worker keeps these rows, at least one, and shuffles them for each pass.
   void fix(std::vector<std::vector<int64_t>> rows);
 
   /// Of a shard of the mean size. A short last batch is dropped, unless it is the only one.
   int64_t batches_per_epoch() const;
+
+  /// In one pass over a worker's own shard.
+  int64_t batches_of(int rank) const;
 
   /// The rows of a worker's batch. `position` counts from 0 and runs on through the epochs.
   std::vector<int64_t> batch(int rank, int64_t position) const;

@@ -10,7 +10,8 @@
 namespace starling {
 
 std::string safetensors_type(dtype type) {
-  return type == dtype::int64 ? "I64" : "F32";
+  constexpr std::array names{"F32", "I64", "U8"};
+  return names.at(static_cast<size_t>(type));
 }
 
 std::string safetensors_header(const std::vector<safetensors_entry>& entries,

@@ -50,7 +50,7 @@ std::function<uint64_t()> incarnations_from(uint64_t seed) {
 } // namespace
 
 simulation::simulation(virtual_system& clock, const plan& run, std::shared_ptr<observer> host,
-                       checkpoint_source last_checkpoint)
+                       checkpoint_source checkpoints)
     : clock_(clock),
       adversary_(std::make_shared<adversary>(run, std::bind_front(&simulation::deliver, this))),
       network_(std::make_shared<simulated_network>(clock, run.cluster, adversary_->rushing(),
@@ -59,7 +59,7 @@ simulation::simulation(virtual_system& clock, const plan& run, std::shared_ptr<o
               {.out = network_,
                .host = std::move(host),
                .next_incarnation = incarnations_from(run.task.seed),
-               .last_checkpoint = std::move(last_checkpoint),
+               .checkpoints = std::move(checkpoints),
                .helper = adversary_},
               addresses_) {
   // All workers share one module, on the device that the first server's node asks for.

@@ -13,7 +13,7 @@ class simulation {
 public:
   /// Nothing happens until `clock` is stepped.
   simulation(virtual_system& clock, const plan& run, std::shared_ptr<observer> host,
-             checkpoint_source last_checkpoint);
+             checkpoint_source checkpoints);
 
   const local_actors& actors() const { return actors_; }
   const simulated_network& network() const { return *network_; }

@@ -87,7 +87,7 @@ std::optional<frame_reader::item> frame_reader::begin_message(std::span<const ch
       throw protocol_error("it left a tensor out of a message");
     std::memcpy(&notice, take(notices, sizeof(notice)).data(), sizeof(notice));
     const auto type = static_cast<dtype>(notice.type);
-    if (type > dtype::int64 || notice.size > bytes_left / size_of(type))
+    if (type > dtype::uint8 || notice.size > bytes_left / size_of(type))
       throw protocol_error("it announced a tensor that is larger than the model");
     values = tensor::uninitialized(notice.size, {}, type);
     bytes_left -= values.size_bytes();

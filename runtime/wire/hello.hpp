@@ -9,7 +9,7 @@
 namespace starling::wire {
 
 /// Raised with any change to the frames or the messages.
-constexpr uint32_t protocol_version = 2;
+constexpr uint32_t protocol_version = 3;
 
 /// Something that the nodes of a run must agree on: a setting, the data, or a tensor of the model.
 struct fact {

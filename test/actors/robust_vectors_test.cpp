@@ -1,4 +1,4 @@
-#include <starling/actors/gradient_filter.hpp>
+#include <starling/actors/contribution/gradient_filter.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/robust.hpp>
 #include <starling/test/support/vectors.hpp>
@@ -107,9 +107,13 @@ void check_pre_aggregator(const json& item) {
 
 void check_worker_momentum(const json& item) {
   const double beta = item["params"]["beta"];
-  gradient_filter filter({.momentum = beta, .dampening = beta});
-  for (size_t round = 0; const auto& gradient : rows_in(item["input"]["gradients"]))
-    require_vector(item, filter.apply(gradient), item["expected"]["vectors"].at(round++));
+  carry state;
+  for (size_t round = 0; const auto& gradient : rows_in(item["input"]["gradients"])) {
+    const gradient_filter filter({.momentum = beta, .dampening = beta}, {}, gradient.size());
+    const auto [payload, after] = filter.apply(std::exchange(state, {}), {gradient});
+    state = after;
+    require_vector(item, payload, item["expected"]["vectors"].at(round++));
+  }
 }
 
 void check_label_flip(const json& item) {

@@ -1,6 +1,6 @@
 #include <starling/actors/admission/asap.hpp>
 #include <starling/actors/admission/statistics.hpp>
-#include <starling/actors/gradient_filter.hpp>
+#include <starling/actors/contribution/gradient_filter.hpp>
 #include <starling/actors/optimizer/schedule.hpp>
 #include <starling/kernels/random.hpp>
 #include <starling/kernels/vector_math.hpp>
@@ -92,11 +92,17 @@ TEST_CASE("statistics count every sample, and the histogram only accepted ones")
 }
 
 TEST_CASE("a worker clips, then applies momentum, which a NaN never enters") {
-  gradient_filter filter({.clip = 5, .momentum = 0.5, .dampening = 0.5});
-  require_near(values_of(filter.apply(tensor_of({6, 8}))), floats{1.5, 2});
-  CHECK(!kernels::all_finite(filter.apply(tensor_of({NAN, 0}))));
-  CHECK(!kernels::all_finite(filter.apply(tensor_of({INFINITY, 0}))));
-  require_near(values_of(filter.apply(tensor_of({1, 0}))), floats{1.25, 1});
+  const gradient_filter filter({.clip = 5, .momentum = 0.5, .dampening = 0.5}, {}, 2);
+  carry state;
+  const auto apply = [&](const floats& gradient) {
+    auto [payload, after] = filter.apply(state, {tensor_of(gradient)});
+    state = after;
+    return payload;
+  };
+  require_near(values_of(apply({6, 8})), floats{1.5, 2});
+  CHECK(!kernels::all_finite(apply({NAN, 0})));
+  CHECK(!kernels::all_finite(apply({INFINITY, 0})));
+  require_near(values_of(apply({1, 0})), floats{1.25, 1});
 }
 
 } // namespace starling::test

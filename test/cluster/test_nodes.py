@@ -33,34 +33,6 @@ def start_all(lab, file, *arguments):
     return [lab.node(file, name, *arguments) for name in ("hub", "edge-0", "edge-1")]
 
 
-@pytest.fixture
-def hosts():
-    """Three network namespaces, each joined to the first. Returns a command prefix for each."""
-    names = [f"starling-{os.getpid()}-{index}" for index in range(3)]
-
-    def ip(words):
-        subprocess.run(["ip", *words.split()], check=True, capture_output=True)
-
-    try:
-        ip(f"netns add {names[0]}")
-    except (subprocess.CalledProcessError, FileNotFoundError):
-        pytest.skip("making network namespaces takes root")
-    try:
-        ip(f"-n {names[0]} link add eth0 type bridge")
-        for index, name in enumerate(names):
-            if index > 0:
-                ip(f"netns add {name}")
-                ip(f"-n {names[0]} link add port{index} type veth peer eth0 netns {name}")
-                ip(f"-n {names[0]} link set port{index} master eth0 up")
-            ip(f"-n {name} address add 10.77.0.{index + 1}/24 dev eth0")
-            ip(f"-n {name} address add fd77::{index + 1}/64 dev eth0 nodad")
-            ip(f"-n {name} link set eth0 up")
-        yield [["ip", "netns", "exec", name] for name in names]
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
-
-
 @pytest.mark.parametrize("address", ["10.77.0.1:7400", "[fd77::1]:7400"])
 def test_three_hosts_train_together_workers_first(lab, hosts, address):
     file = cluster(lab, address)

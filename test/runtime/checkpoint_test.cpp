@@ -15,12 +15,15 @@ namespace {
 
 namespace fs = std::filesystem;
 
-checkpoint_store store_in(const fs::path& folder,
-                          const std::vector<std::string>& assignments = {}) {
+plan plan_with(const std::vector<std::string>& assignments) {
   auto file = config::document::read(STARLING_FIXTURES "/checkpoint_format_1/cluster.toml");
   for (const auto& assignment : assignments)
     file.set(assignment);
-  return {folder, make_plan(std::move(file))};
+  return make_plan(std::move(file));
+}
+
+checkpoint_store store_in(const fs::path& folder, const plan& run = plan_with({})) {
+  return {folder, lasting_facts(run)};
 }
 
 saved_state state_at(int64_t step) {
@@ -31,7 +34,8 @@ saved_state state_at(int64_t step) {
 }
 
 int64_t newest_step(const fs::path& folder, const std::vector<std::string>& assignments = {}) {
-  return store_in(folder, assignments).load().value_or(saved_state()).number("step");
+  const auto run = plan_with(assignments);
+  return store_in(folder, run).load(run.training.steps).value_or(saved_state()).number("step");
 }
 
 std::string contents_of(const fs::path& file) {
@@ -44,11 +48,24 @@ std::string contents_of(const fs::path& file) {
 
 TEST_CASE("the newest three checkpoints are kept") {
   const scratch_folder folder;
-  CHECK(!store_in(folder.path).load());
+  CHECK(!store_in(folder.path).load(1000));
   for (const int step : {2, 8, 9, 10, 11})
     store_in(folder.path).save(state_at(step));
   CHECK(checkpoints_in(folder.path).size() == 3);
   CHECK(newest_step(folder.path) == 11);
+}
+
+TEST_CASE("a worker finds the checkpoint that it wants, and none from a past that was done again") {
+  const scratch_folder folder;
+  auto store = store_in(folder.path);
+  for (const int step : {3, 5, 8, 9, 6})
+    store.save_as_newest(state_at(step));
+  const auto has = [](checkpoint_store& in, int64_t step) {
+    return in.find([&](const auto& state) { return state.number("step") == step; }).has_value();
+  };
+  CHECK((has(store, 5) && has(store, 6) && !has(store, 8)));
+  auto of_another_run = store_in(folder.path, plan_with({"run.seed=2"}));
+  CHECK(!has(of_another_run, 6));
 }
 
 TEST_CASE("any changed or missing byte is noticed") {

@@ -4,9 +4,9 @@
 #include <zlib.h>
 
 #include <starling/kernels/random.hpp>
-#include <starling/runtime/data/dirichlet.hpp>
 #include <starling/runtime/data/idx.hpp>
 #include <starling/runtime/data/shards.hpp>
+#include <starling/runtime/data/splits.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/scratch_folder.hpp>
 

@@ -77,7 +77,7 @@ TEST_CASE("a heartbeat overtakes a tensor, and a verdict stays behind it") {
   bytes out;
   queue.write_next(out);
   queue.write_next(out);
-  CHECK(out.size() < chunk_bytes + 200);
+  CHECK(out.size() < chunk_bytes + encoded_size(model{}) + 100);
   queue.add(verdict{});
   queue.add(heartbeat{});
   CHECK((read_all(drained(queue, out)) == all_encoded({heartbeat{}, large_model(1), verdict{}})));

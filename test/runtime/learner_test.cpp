@@ -36,7 +36,7 @@ weights train(const plan& run) {
       std::make_shared<monitor>(monitor::settings{.clock = [] { return duration{}; }});
   own_actor_system system;
   const node all(system.get(), run, {.hosted = run.cluster.nodes}, reports,
-                 [](int /*server*/) { return std::nullopt; });
+                 {.newest = [](int /*server*/) { return std::nullopt; }});
   while (const auto item = reports->next(std::chrono::minutes(2))) {
     if (const auto* result = std::get_if<server_result>(&*item)) {
       REQUIRE(result->end.reason.empty());

@@ -19,7 +19,7 @@ public:
     auto text = fmt::format("[run]\nseed = {}\nsteps = {}\n", seed_, steps_);
     text += maybe("checkpoint_every = 7\n");
     text += "[model]\nkind = 'synthetic'\nparameters = 33\n";
-    text += "[worker]\n" + maybe("momentum = 0.5\n");
+    text += "[worker]\n" + worker_and_codec();
     text += "[network]\ntimeout = '200ms'\njoin_timeout = '10s'\n";
     text += "[simulation]\n" + maybe("serialize = true\n");
     text += "bandwidth = " + one_of({"'1Gbit'", "'200kbit'"}) + "\n";
@@ -38,13 +38,26 @@ private:
   std::string maybe(const std::string& text) { return one_of({text, ""}); }
   std::string some_workers() { return std::to_string(1 + draws_.below(workers_)); }
 
+  std::string worker_and_codec() {
+    const auto kind = one_of({"none", "none", "none", "none", "sign", "int8", "true_topk", "sketch",
+                              has_liars_ ? "fp16" : "local_topk"});
+    is_compressed_ = kind != "none";
+    auto text = one_of({"", kind == "sketch" ? "" : "momentum = 0.5\n",
+                        "local_steps = 2\n" + maybe("optimizer.momentum = 0.5\n")});
+    text += "[compression]\nkind = '" + kind + "'\n";
+    text += kind.ends_with("topk") ? "k = 3\n" : kind == "sketch" ? "k = 3\ncolumns = 9\n" : "";
+    return text +
+           one_of({"", "", "", "download = 'bf16'\n", "download = 'topk'\ndownload_k = 4\n"});
+  }
+
   std::string protocol() {
     if (has_liars_)
       return robust_protocol();
     auto text = "[protocol]\n" + maybe("min_workers = " + some_workers() + "\n");
     const auto rule = one_of({"sync", "sync", "none", "bounded", "sa_asgd", "asap", "dasgd"});
     if (rule == "sync")
-      text += "kind = 'sync'\n[aggregation]\n" + maybe("quorum = " + some_workers() + "\n");
+      text += "kind = 'sync'\n[aggregation]\n" + one_of({"", "quorum = " + some_workers() + "\n",
+                                                         "sample = " + some_workers() + "\n"});
     else
       text += "[staleness]\nrule = '" + rule + "'\n";
     if (rule == "sa_asgd")
@@ -53,16 +66,19 @@ private:
       text += "limit = " + some_workers() + "\n";
     return rule == "dasgd"
                ? text
-               : text + "[optimizer]\n" + one_of({"", "momentum = 0.5\n", "kind = 'adamw'\n"});
+               : text + "[optimizer]\n" +
+                     one_of({"", "momentum = 0.5\n", is_compressed_ ? "" : "kind = 'adamw'\n"});
   }
 
   std::string robust_protocol() {
     const bool servers_lie = servers_ == 5;
     auto text = "[protocol]\n" + maybe("min_workers = 5\n");
-    text += "kind = " + one_of({"'sync'", servers_lie ? "'sync'" : "'async'"}) + "\n";
+    const bool is_sync = servers_lie || draws_.below(2) == 0;
+    text += is_sync ? "kind = 'sync'\n" : "";
     text += "[aggregation]\nbyzantine = 1\n" + maybe("pre = ['nnm']\n");
     text += "rule = " + one_of({"'median'", "'krum'", "'mda'", "'centered_clipping'"}) + "\n";
-    text += maybe(fmt::format("quorum = {}\n", workers_)) + maybe("deadline = '50ms'\n");
+    text += one_of({"", fmt::format("quorum = {}\n", workers_), is_sync ? "sample = 6\n" : ""});
+    text += maybe("deadline = '50ms'\n");
     if (servers_lie)
       text += "[replication]\nkind = 'byzantine'\n" + maybe("exchange = 'gradients'\n") +
               maybe("gather_every = 3\n");
@@ -118,6 +134,7 @@ private:
 
   int seed_;
   random_stream draws_;
+  bool is_compressed_ = false;
   bool has_liars_ = draws_.below(3) == 0;
   int workers_ = has_liars_ ? 6 + draws_.below(2) : 1 + draws_.below(6);
   int servers_ = has_liars_ && draws_.below(2) == 0 ? 5 : std::max(1, draws_.below(4));
@@ -129,9 +146,15 @@ int seeds_wanted() {
   return wanted != nullptr ? std::stoi(wanted) : 400;
 }
 
-/// Whether every round had every worker's gradient.
+/// Whether every round had every worker's gradient, and no state can have been lost with a worker.
 bool had_full_rounds(const simulated_run& run) {
-  return run.run.cluster.protocol.kind == config::protocol_kind::sync &&
+  const auto& cluster = run.run.cluster;
+  const bool has_lost_state =
+      cluster.workers_keep_state() &&
+      (std::ranges::count(run.run.faults, fault_kind::crash, &fault::kind) > 0 ||
+       run.updates != run.run.training.steps);
+  return cluster.protocol.kind == config::protocol_kind::sync && !has_lost_state &&
+         cluster.compression.download == config::codec_kind::none &&
          !run.run.training.guard.is_on() &&
          std::ranges::all_of(run.result.records, [&](const worker_record& record) {
            return record.applied == run.run.training.steps;

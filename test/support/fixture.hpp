@@ -17,6 +17,12 @@ inline tensor tensor_of(const floats& values) {
   return tensor::of(values);
 }
 
+inline tensor bytes_of(const std::vector<uint8_t>& bytes) {
+  auto result = tensor::uninitialized(bytes.size(), {}, dtype::uint8);
+  std::ranges::copy(bytes, result.mutable_data<uint8_t>());
+  return result;
+}
+
 inline floats values_of(const tensor& values) {
   const auto host = values.to({});
   return {host.values().begin(), host.values().end()};
@@ -79,7 +85,7 @@ struct recorder : link, observer, trainer {
   void judged(const push_record& /*record*/) override {}
   void stamp(int /*server*/, saved_state& /*state*/) override {}
   bool copied(int /*server*/, const saved_state& /*state*/) override { return false; }
-  void checkpointed(int /*server*/, saved_state state) override { checkpoint = std::move(state); }
+  void checkpointed(member /*who*/, saved_state state) override { checkpoint = std::move(state); }
 
   bool stepped(const update_record& update, const weights& model) override {
     updates.push_back(update);

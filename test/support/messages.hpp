@@ -17,16 +17,18 @@ inline std::vector<packet> one_of_each_message(double loss = 0.5) {
                   -limits::infinity(), limits::denorm_min(), 1e-40F, -0.0F, limits::max(), 1.5F});
   auto integers = tensor::uninitialized(1, {}, dtype::int64);
   *integers.mutable_data<int64_t>() = std::numeric_limits<int64_t>::min() + 1;
+  auto bytes = tensor::uninitialized(3, {}, dtype::uint8);
+  std::fill_n(bytes.mutable_data<uint8_t>(), 3, 0xA5);
   const buffer_set buffers{.reals = awkward, .integers = integers};
   const envelope head{member::worker(7), member::server(1), 0xFEDCBA9876543210U, 12345, 6};
   saved_state state;
   state.share("reals", awkward);
   state.share("integers", integers);
-  return {model{head, 3, 4, {awkward, buffers}, awkward, true},
-          push{head, 9, 3, 4, awkward, buffers, 64, {loss}},
-          verdict{head, 3, outcome::non_finite, 5},
-          pull{head, 3, true},
-          heartbeat{head, 8, true},
+  return {model{head, 3, 4, {awkward, buffers}, awkward, true, 5, 6, 7, 8, 9, bytes, 10},
+          push{head, 9, 3, 4, awkward, buffers, 64, {loss}, 5},
+          verdict{head, 3, outcome::non_finite, 5, 6},
+          pull{head, 3, true, 4},
+          heartbeat{head, 8, true, 9},
           stop{head, run_status::failed, std::string("a\0\xff", 3)},
           leave{head, run_status::failed, "why"},
           replica{head, 3, state},

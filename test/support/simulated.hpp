@@ -1,7 +1,10 @@
 #pragma once
 
+#include <ranges>
+
 #include <fmt/format.h>
 
+#include <starling/actors/contribution/ledger.hpp>
 #include <starling/kernels/row_math.hpp>
 #include <starling/kernels/vector_math.hpp>
 #include <starling/runtime/server_results.hpp>
@@ -97,8 +100,18 @@ private:
       return is_checkpoint_due(state.number("step"));
     }
 
-    void checkpointed(int server, saved_state state) override {
-      checkpoints_[server] = std::move(state);
+    void checkpointed(member who, saved_state state) override {
+      if (who.kind == role::server)
+        checkpoints_[who.rank] = std::move(state);
+      else
+        worker_checkpoints_[who.rank].push_back(std::move(state));
+    }
+
+    std::optional<saved_state> recall(int worker, int64_t kept_seq) {
+      for (const auto& state : std::views::reverse(worker_checkpoints_[worker]))
+        if (ledger::saved_matches(state, kept_seq))
+          return state;
+      return std::nullopt;
     }
 
     void server_ended(server_result last) override { results.add(std::move(last)); }
@@ -137,6 +150,7 @@ private:
     std::map<int, history> histories_;
     std::vector<history> saved_histories_;
     std::map<int, saved_state> checkpoints_;
+    std::map<int, std::vector<saved_state>> worker_checkpoints_;
   };
 
   void play(const std::shared_ptr<watcher>& seen, std::optional<duration> interrupt_at) {
@@ -144,7 +158,9 @@ private:
     virtual_system clock;
     seen->clock = &clock;
     seen->results = server_results(servers);
-    const simulation cluster(clock, run, seen, [&](int server) { return seen->restart(server); });
+    const simulation cluster(clock, run, seen,
+                             {.newest = std::bind_front(&watcher::restart, seen.get()),
+                              .recall = std::bind_front(&watcher::recall, seen.get())});
     if (interrupt_at)
       clock.after(*interrupt_at,
                   [&] { cluster.actors().halt_servers({{run_status::interrupted}}); });

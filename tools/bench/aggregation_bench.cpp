@@ -4,14 +4,11 @@
 
 #include <starling/actors/aggregation/aggregator.hpp>
 #include <starling/kernels/memory_pool.hpp>
-#include <starling/runtime/models/devices.hpp>
 #include <starling/runtime/models/module_binding.hpp>
 #include <starling/tools/bench/bench.hpp>
 
 namespace starling::bench {
 namespace {
-
-using duel = aggregation_timings::duel;
 
 /// PyTorch gets its rows already stacked, although a server would first have to copy them so.
 std::vector<duel> time_kernels(const at::Tensor& stacked, const kernels::row_set& rows) {
@@ -49,8 +46,7 @@ aggregation_timings::stage time_stage(const std::string& keys, std::span<const t
 } // namespace
 
 aggregation_timings time_aggregation(const options& given) {
-  using enum config::device_request::kind;
-  const auto where = place({.wanted = given.cuda ? cuda : cpu}).kernels;
+  const auto where = device_for(given);
   const auto stacked = at::randn({aggregation_rows, given.parameters}, to_torch(where));
   std::vector<tensor> rows(aggregation_rows);
   for (int row = 0; row < aggregation_rows; ++row)

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include <starling/kernels/cpu/backend.hpp>
+#include <starling/runtime/models/devices.hpp>
 #include <starling/tools/bench/bench.hpp>
 
 namespace starling::bench {
@@ -19,20 +20,40 @@ nlohmann::json present(const options& given, const timing& result, const std::st
   return {{"name", result.name}, {"median_seconds", result.median()}, {figure, value}};
 }
 
+void present_duels(const options& given, const std::vector<duel>& duels, nlohmann::json& rows) {
+  for (const auto& [pytorch, starling] : duels)
+    for (const auto& result : {pytorch, starling})
+      rows.push_back(
+          present(given, result, "x PyTorch's speed", pytorch.median() / result.median()));
+}
+
+void present_compression(const options& given, nlohmann::json& rows) {
+  const auto results = time_compression(given);
+  present_duels(given, results.duels, rows);
+  for (const auto& result : results.inputs)
+    rows.push_back(
+        present(given, result, "x random", result.median() / results.inputs[0].median()));
+  const double gigabytes = 1e-9 * sizeof(float) * static_cast<double>(given.parameters);
+  for (const auto& result : results.codecs)
+    rows.push_back(present(given, result, "GB/s", gigabytes / result.median()));
+}
+
 void present_aggregation(const options& given, nlohmann::json& rows) {
   if (!given.json)
     fmt::print("{} gradients, f = {}; {} rounds for PyTorch\n", aggregation_rows,
                aggregation_faulty, few_rounds.timed);
   const auto results = time_aggregation(given);
-  for (const auto& [pytorch, starling] : results.kernels)
-    for (const auto& result : {pytorch, starling})
-      rows.push_back(
-          present(given, result, "x PyTorch's speed", pytorch.median() / result.median()));
+  present_duels(given, results.kernels, rows);
   for (const auto& stage : results.stages)
     rows.push_back(present(given, stage.time, "gradients of scratch", stage.scratch_gradients));
 }
 
 } // namespace
+
+device device_for(const options& given) {
+  using enum config::device_request::kind;
+  return place({.wanted = given.cuda ? cuda : cpu}).kernels;
+}
 
 std::vector<timing> race(const std::vector<contender>& contenders, rounds count) {
   using clock = std::chrono::steady_clock;
@@ -72,6 +93,8 @@ void run(const options& given) {
   }
   if (given.part == "aggregation")
     present_aggregation(given, rows);
+  if (given.part == "compression")
+    present_compression(given, rows);
   if (given.json)
     fmt::print("{}\n", rows.dump(2));
 }

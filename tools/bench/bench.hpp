@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include <starling/kernels/device.hpp>
+
 namespace starling::bench {
 
 constexpr int64_t aggregation_parameters = 4'000'000;
@@ -12,7 +14,8 @@ constexpr int aggregation_rows = 16;
 constexpr int aggregation_faulty = 3;
 
 struct options {
-  std::string part; ///< "updates", "wire", "aggregation", or empty for the first two.
+  std::string
+      part; ///< "updates", "wire", "aggregation", "compression", or empty for the first two.
   int64_t parameters = 25'000'000;
   bool cuda = false;
   bool json = false;
@@ -20,6 +23,8 @@ struct options {
 
 /// `starling bench`.
 void run(const options& given);
+
+device device_for(const options& given);
 
 struct contender {
   std::string name;
@@ -44,18 +49,23 @@ constexpr rounds few_rounds{.warm_up = 1, .timed = 3};
 /// Times the contenders in turn, round after round, so that all meet the same noise.
 std::vector<timing> race(const std::vector<contender>& contenders, rounds count = {});
 
+/// All that a server does for a push under these settings: the checks, the rule, the optimizer and
+/// a new snapshot.
+contender server_step(const options& given, device where, std::string name,
+                      const std::vector<std::string>& assignments);
+
 /// The first is PyTorch's axpy. The others are whole server steps.
 std::vector<timing> time_updates(const options& given);
 
 /// A model there and back between two endpoints on loopback.
 timing time_wire(const options& given);
 
-struct aggregation_timings {
-  struct duel {
-    timing pytorch;
-    timing starling;
-  };
+struct duel {
+  timing pytorch;
+  timing starling;
+};
 
+struct aggregation_timings {
   struct stage {
     timing time;
     double scratch_gradients; ///< The most tensor memory that it held at once, its result included.
@@ -67,5 +77,14 @@ struct aggregation_timings {
 
 /// The kernels beside the same operations in PyTorch, and then each rule and pre-aggregator.
 aggregation_timings time_aggregation(const options& given);
+
+struct compression_timings {
+  std::vector<duel> duels;    ///< Top-k, and a server's whole `true_topk` step.
+  std::vector<timing> inputs; ///< Top-k of random values, and then of awkward ones.
+  std::vector<timing> codecs;
+};
+
+/// With k at 1% of the parameters.
+compression_timings time_compression(const options& given);
 
 } // namespace starling::bench

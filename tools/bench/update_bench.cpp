@@ -8,9 +8,7 @@
 #include <starling/tools/bench/bench.hpp>
 
 namespace starling::bench {
-namespace {
 
-/// All that a server does for a push: the checks, the rule, the optimizer and a new snapshot.
 contender server_step(const options& given, device where, std::string name,
                       const std::vector<std::string>& assignments) {
   config::document file(R"(run.steps = 1000
@@ -34,11 +32,8 @@ contender server_step(const options& given, device where, std::string name,
           }};
 }
 
-} // namespace
-
 std::vector<timing> time_updates(const options& given) {
-  using enum config::device_request::kind;
-  const auto where = place({.wanted = given.cuda ? cuda : cpu}).kernels;
+  const auto where = device_for(given);
   const auto x = at::ones({given.parameters}, to_torch(where));
   const auto y = at::ones({given.parameters}, to_torch(where));
   const auto axpy = [&] {

@@ -57,15 +57,68 @@ void print_nodes(const std::vector<config::node>& nodes) {
     print_row("", fmt::format("and {} more", nodes.size() - shown_max));
 }
 
-void print_protocol(const plan& run) {
+/// What the parameters in a model message come to, and whether that is only a bound.
+std::pair<size_t, bool> download_bytes(const plan& run, int gradients) {
+  const auto& settings = run.training.compressed;
+  const auto codecs = run.codecs();
+  const size_t size = sizes_of(run.tensors).parameters;
+  if (codecs.download)
+    return {codecs.download->usual_bytes(), false};
+  const auto& keys = settings.keys;
+  const auto stepper = run.training.make_rule()->make_optimizer(run.cluster.optimizer);
+  if (!settings.sends_changes || !(keys.selects_at_server() || stepper->keeps_steps_sparse()))
+    return {size * sizeof(float), settings.sends_changes};
+  // Between two models for a worker, every worker has its turn.
   const int workers = run.cluster.workers();
+  const int choices = keys.selects_at_server() ? (workers + gradients - 1) / gradients : workers;
+  const size_t changed = std::min(size, codecs.k * static_cast<size_t>(choices));
+  return {std::min(size * sizeof(float), usual_sparse_bytes(size, changed, {})), choices > 1};
+}
+
+void print_traffic(const plan& run, const admission_rule& rule) {
+  const auto sizes = sizes_of(run.tensors);
+  const auto codecs = run.codecs();
+  const size_t dense = sizes.parameters * sizeof(float);
+  const size_t buffers = sizes.bytes() - dense;
+  const int gradients = rule.gradients_per_update(run.cluster.workers());
+  const int servers = run.cluster.replication.byzantine > 0 ? run.cluster.servers() : 1;
+  const int pushes = servers * (rule.runs_in_rounds() ? run.cluster.workers_asked() : gradients);
+  const auto [model_bytes, is_bound] = download_bytes(run, gradients);
+  const size_t mask =
+      run.training.compressed.sends_masks
+          ? usual_sparse_bytes(sizes.parameters, codecs.k, {.type = kernels::number_type::sign})
+          : 0;
+  const auto up =
+      static_cast<double>(encoded_size(push{}) + codecs.upload->usual_bytes() + buffers);
+  const auto down = static_cast<double>(encoded_size(model{}) + encoded_size(verdict{}) +
+                                        model_bytes + mask + buffers);
+  const auto print = [&, most = is_bound ? "at most " : ""](const char* title, double count,
+                                                            double extra_down) {
+    print_row(title, fmt::format("{} up, {}{} down", in_bytes(count * up), most,
+                                 in_bytes(count * down + extra_down)));
+  };
+  print("per step", pushes, 0);
+  if (servers > 1)
+    print_row("", in_bytes(static_cast<double>(encoded_size(share{}) + sizes.bytes()) * servers *
+                           (servers - 1)) +
+                      " between the servers, for each exchange");
+  // A worker's first model is whole.
+  print(
+      "in all", static_cast<double>(pushes * run.training.steps),
+      static_cast<double>(dense - std::min(dense, model_bytes)) * servers * run.cluster.workers());
+}
+
+void print_protocol(const plan& run) {
+  const int workers = run.cluster.workers_asked();
   const auto rule = run.training.make_rule();
   const int gradients = rule->gradients_per_update(workers);
   const auto& guard = run.training.guard;
-  const auto seats_text = fmt::format("with a quorum of {} of {}", gradients, workers) +
-                          (rule->deadline() ? fmt::format(", or {} after {}", guard.rows_needed(),
-                                                          config::to_string(*rule->deadline()))
-                                            : "");
+  const auto seats_text =
+      fmt::format("with a quorum of {} of {}", gradients, workers) +
+      (run.cluster.is_sampled() ? fmt::format(" sampled from {}", run.cluster.workers()) : "") +
+      (rule->deadline() ? fmt::format(", or {} after {}", guard.rows_needed(),
+                                      config::to_string(*rule->deadline()))
+                        : "");
   print_row("protocol", rule->runs_in_rounds() ? "sync, " + seats_text
                                                : "async, " + keys_under(run, "staleness") +
                                                      (guard.is_on() ? ", " + seats_text : ""));
@@ -74,21 +127,10 @@ void print_protocol(const plan& run) {
   print_row("steps", fmt::format("{}, each from {} gradient{}; measured every {}",
                                  grouped(run.training.steps), gradients, gradients == 1 ? "" : "s",
                                  grouped(run.eval_every)));
-  const auto tensor_bytes = sizes_of(run.tensors).bytes();
-  const auto& replication = run.cluster.replication;
-  const int servers = run.cluster.servers();
-  const int training_servers = replication.byzantine > 0 ? servers : 1;
-  const auto times = [](int count, size_t bytes) {
-    return in_bytes(static_cast<double>(bytes) * count);
-  };
-  const int pushes = training_servers * (rule->runs_in_rounds() ? workers : gradients);
-  print_row(
-      "per step",
-      fmt::format("{} up, {} down", times(pushes, encoded_size(push{}) + tensor_bytes),
-                  times(pushes, encoded_size(model{}) + encoded_size(verdict{}) + tensor_bytes)));
-  if (replication.byzantine > 0)
-    print_row("", times(servers * (servers - 1), encoded_size(share{}) + tensor_bytes) +
-                      " between the servers, for each exchange");
+  if (const auto& keys = run.cluster.compression;
+      keys.kind != config::codec_kind::none || keys.download != config::codec_kind::none)
+    print_row("codec", keys_under(run, "compression"));
+  print_traffic(run, *rule);
 }
 
 void print_tolerance(const plan& run) {
@@ -122,6 +164,8 @@ int check_command(const options& given) {
   if (run.task.data)
     print_row("data", describe_data(*run.task.data));
   print_row("optimizer", keys_under(run, "optimizer"));
+  if (const int64_t steps = run.cluster.worker.local_steps; steps > 1)
+    print_row("local", fmt::format("{} steps of {}", steps, keys_under(run, "worker.optimizer")));
   print_protocol(run);
   print_tolerance(run);
   print_nodes(run.cluster.nodes);

@@ -4,6 +4,7 @@
 
 #include <starling/runtime/actor_system.hpp>
 #include <starling/runtime/checkpoints/server_checkpoints.hpp>
+#include <starling/runtime/checkpoints/worker_checkpoints.hpp>
 #include <starling/runtime/output/recorder.hpp>
 #include <starling/runtime/output/shared_results.hpp>
 #include <starling/runtime/simulation/simulation.hpp>
@@ -32,6 +33,7 @@ public:
       : folder_(folder),
         display_(run.training.steps, given.quiet),
         checkpoints_(run, part.hosted),
+        worker_checkpoints_(run, part.hosted),
         // Children of one `run` share a folder, and so can all add to its metrics.
         own_metrics_(given.is_supervised() ? folder.metrics() : folder.own() / "metrics.jsonl"),
         can_be_rejoined_(!part.listeners.empty() && !given.is_supervised()) {
@@ -53,13 +55,14 @@ public:
       resume(run.training.steps, given.resume);
     if (given.is_supervised())
       parent_.emplace();
-    const auto last_checkpoint = std::bind_front(&server_checkpoints::take, &checkpoints_);
+    const checkpoint_source saved{
+        .newest = std::bind_front(&server_checkpoints::take, &checkpoints_),
+        .recall = std::bind_front(&worker_checkpoints::recall, &worker_checkpoints_)};
     if (given.simulated)
-      actors_ = &simulation_.emplace(virtual_.emplace(), run, monitor_, last_checkpoint).actors();
+      actors_ = &simulation_.emplace(virtual_.emplace(), run, monitor_, saved).actors();
     else
       actors_ =
-          &node_.emplace(real_.emplace().get(), run, std::move(part), monitor_, last_checkpoint)
-               .actors();
+          &node_.emplace(real_.emplace().get(), run, std::move(part), monitor_, saved).actors();
   }
 
   int run() {
@@ -199,7 +202,12 @@ private:
     if (const auto& scored = recorder_.value().record(std::move(point)); scored.is_logged)
       display_.measured(scored);
   }
-  void on(checkpoint_due& due) { checkpoints_.save(due.server, std::move(due.state)); }
+  void on(checkpoint_due& due) {
+    if (due.who.kind == role::server)
+      checkpoints_.save(due.who.rank, std::move(due.state));
+    else
+      worker_checkpoints_.save(due.who.rank, std::move(due.state));
+  }
   void on(const final_model& trained) { recorder_.value().record(trained); }
 
   void on(run_finished /*notice*/) {
@@ -256,6 +264,7 @@ private:
   run_folder& folder_;
   progress_display display_;
   server_checkpoints checkpoints_;
+  worker_checkpoints worker_checkpoints_;
   line_log own_metrics_; ///< For the faults of a node without a server.
   std::shared_ptr<monitor> monitor_;
   std::optional<recorder> recorder_; ///< If a server is here.

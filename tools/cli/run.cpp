@@ -7,6 +7,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include <starling/actors/compression/soundness.hpp>
 #include <starling/actors/faults/tolerance.hpp>
 #include <starling/config/text.hpp>
 #include <starling/runtime/checkpoints/server_checkpoints.hpp>
@@ -154,11 +155,14 @@ void warn_of_weak_points(const plan& run) {
     warn("aggregation.byzantine", R"(one liar can ruin the mean; add rule = "trimmed_mean")");
   if (guard.faulty() == 0 && guard.rule().is_robust())
     warn("aggregation.rule", "expects no liar; say how many there may be, as in byzantine = 1");
-  if (const int needed = guard.rows_needed() + guard.faulty(); run.cluster.workers() < needed)
+  if (const int needed = guard.rows_needed() + guard.faulty(); run.cluster.workers_asked() < needed)
     warn("aggregation.quorum",
          fmt::format("liars can stop the run by staying silent, since the rule needs {} gradients; "
                      "use {} workers",
                      guard.rows_needed(), needed));
+  for (const auto& [key, text] : cautions_about(run.cluster, guard, *run.training.make_rule(),
+                                                sizes_of(run.tensors).parameters))
+    warn(key, text);
 }
 
 void describe(const plan& run, const std::string& how) {

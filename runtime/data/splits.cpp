@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include <starling/kernels/random.hpp>
-#include <starling/runtime/data/dirichlet.hpp>
+#include <starling/runtime/data/splits.hpp>
 
 namespace starling {
 namespace {
@@ -73,6 +73,25 @@ std::optional<std::vector<std::vector<int64_t>>> dirichlet_split(const dataset& 
     return shards;
   }
   return std::nullopt;
+}
+
+std::optional<std::vector<std::vector<int64_t>>> class_split(const dataset& data, int workers) {
+  if (workers < 2 || workers % data.classes != 0)
+    return std::nullopt;
+  const int64_t runs = workers / data.classes;
+  std::vector<int64_t> sizes(static_cast<size_t>(data.classes));
+  for (const float label : data.train.targets)
+    ++sizes.at(static_cast<size_t>(label));
+  if (std::ranges::min(sizes) < runs)
+    return std::nullopt;
+  std::vector<std::vector<int64_t>> shards(static_cast<size_t>(workers));
+  std::vector<int64_t> dealt(sizes.size());
+  for (int64_t row = 0; row < data.train.size(); ++row) {
+    const auto label = static_cast<int64_t>(data.train.targets[row]);
+    const int64_t run = std::min(runs - 1, dealt[label]++ / (sizes[label] / runs));
+    shards[label * runs + run].push_back(row);
+  }
+  return shards;
 }
 
 } // namespace starling

@@ -1,0 +1,116 @@
+#include <fmt/format.h>
+
+#include <starling/actors/compression/soundness.hpp>
+
+namespace starling {
+namespace {
+
+using enum config::codec_kind;
+
+void add_codec_cautions(std::vector<caution>& all, const config::cluster& cluster,
+                        const defence& guard, size_t parameters) {
+  const auto& keys = cluster.compression;
+  const bool is_robust = guard.rule().is_robust();
+  if (keys.kind == local_topk && !keys.keeps_residual)
+    all.push_back({"compression.error_feedback",
+                   "what top-k leaves out is then lost, which costs accuracy; remove this key"});
+  if (keys.kind == sketch && keys.rows % 2 == 0)
+    all.push_back({"compression.rows", "the median of an even number is biased; use an odd one"});
+  if (keys.kind == sketch && static_cast<size_t>(keys.rows * keys.columns) >= parameters)
+    all.push_back({"compression.columns",
+                   fmt::format("rows x columns is no less than the model's {} parameters, so "
+                               "nothing is saved; lower it",
+                               parameters)});
+  if (is_robust && (keys.kind == local_topk || keys.kind == sign))
+    all.push_back({"compression.kind",
+                   "honest updates then lie far apart, which leaves a liar room, and no rule can "
+                   R"(check a residual; "true_topk" and "int8" keep the guarantee)"});
+  if (is_robust && keys.kind == sketch)
+    all.push_back({"compression.kind",
+                   "the rule's guarantee covers the tables, not the step that is read from them; "
+                   R"("true_topk" and "int8" keep it)"});
+  if (keys.is_sparse() && cluster.replication.byzantine > 0)
+    all.push_back({"compression.kind",
+                   "the median of the servers drops a change that few of them made; wait for all "
+                   R"(workers with aggregation.quorum, or use "int8")"});
+}
+
+void add_outer_cautions(std::vector<caution>& all, const config::cluster& cluster,
+                        const admission_rule& rule) {
+  const auto& outer = cluster.optimizer;
+  if (outer.momentum != 0 && !rule.runs_in_rounds() &&
+      rule.gradients_per_update(cluster.workers()) < cluster.workers() && !rule.seats_each_once())
+    all.push_back({"optimizer.momentum",
+                   "on single stale changes, an outer momentum overshoots; buffer them with "
+                   R"(staleness.softsync = 1, or use protocol.kind = "sync")"});
+  if (outer.kind == config::optimizer_kind::sgd && outer.lr < 0.2 * (1 - outer.momentum))
+    all.push_back({"optimizer.lr",
+                   "with local steps this is the share of the workers' change that is kept, 1 in "
+                   "FedAvg; the rate of their own steps is worker.optimizer.lr"});
+}
+
+} // namespace
+
+void refuse_unsound(config::document& file, const config::cluster& cluster, const defence& guard) {
+  const auto& keys = cluster.compression;
+  if (keys.kind == local_topk && guard.rule().is_coordinate_wise())
+    file.refuse("compression.kind",
+                fmt::format("{} zeroes every coordinate that few workers chose, which is nearly "
+                            R"(all; use "true_topk" or "int8", or a rule such as "multi_krum")",
+                            guard.rule().name()));
+  if (keys.kind == sketch && cluster.worker.momentum != 0)
+    file.refuse("worker.momentum",
+                "under a sketch, a worker cannot tell which of its values were recovered; use "
+                "optimizer.momentum");
+  if (keys.selects_at_server() && cluster.optimizer.kind != config::optimizer_kind::sgd)
+    file.refuse("optimizer.kind",
+                R"(the server selects from a sum of gradients, which adamw is not; use "sgd", or )"
+                R"(compression.kind = "local_topk")");
+  if (cluster.worker.local_steps > 1 && cluster.worker.momentum != 0)
+    file.refuse("worker.momentum",
+                "a change over local steps is sent as it is; use worker.optimizer.momentum for "
+                "those steps, or optimizer.momentum across rounds");
+  if (const auto pivot = guard.rule().pivot(); pivot && cluster.is_sampled())
+    file.refuse("aggregation.sample",
+                fmt::format("{} needs worker-{} in every round; remove this key, or choose a rule "
+                            "without a pivot",
+                            guard.rule().name(), *pivot));
+}
+
+void check_compression_fits(const config::document& file, const config::cluster& cluster,
+                            size_t parameters) {
+  const auto& keys = cluster.compression;
+  for (const auto& [key, k] :
+       {std::pair{"compression.k", keys.k}, {"compression.download_k", keys.download_k}})
+    if (k.of(parameters) > parameters)
+      throw file.error_at(key, fmt::format("the model has only {} parameters; lower it, or give a "
+                                           "fraction below 1",
+                                           parameters));
+  if ((keys.is_sparse() || keys.download == local_topk) && parameters > UINT32_MAX)
+    throw file.error_at(keys.is_sparse() ? "compression.kind" : "compression.download",
+                        fmt::format(R"(takes at most {} parameters; use "int8")", UINT32_MAX));
+}
+
+std::vector<caution> cautions_about(const config::cluster& cluster, const defence& guard,
+                                    const admission_rule& rule, size_t parameters) {
+  const auto& keys = cluster.compression;
+  std::vector<caution> all;
+  add_codec_cautions(all, cluster, guard, parameters);
+  if (cluster.worker.local_steps > 1)
+    add_outer_cautions(all, cluster, rule);
+  if (!rule.runs_in_rounds() && keys.is_sparse() &&
+      (keys.keeps_residual || keys.selects_at_server()))
+    all.push_back({"compression.kind",
+                   "error feedback delays values by more than their staleness shows; if training "
+                   R"(is unstable, lower optimizer.lr or use protocol.kind = "sync")"});
+  const int64_t rounds_away = cluster.workers() / cluster.protocol.sample.value_or(INT64_MAX);
+  if (rounds_away >= 5 && (cluster.workers_keep_state() || keys.download != none))
+    all.push_back({"aggregation.sample",
+                   fmt::format("each worker keeps state as large as the model, which is about {} "
+                               "rounds old when it is next used; \"true_topk\", \"sketch\" and "
+                               "plain local steps keep none, with an exact download",
+                               rounds_away)});
+  return all;
+}
+
+} // namespace starling

@@ -1,0 +1,59 @@
+"""Simulates each way to send less, and rewrites the table in docs/compression.md."""
+
+from pathlib import Path
+
+from _pages import accuracy_of, all_cores, rewrite_table, simulate, starling_command
+
+LOCAL_SGD = ["worker.optimizer={lr=0.1, schedule='cosine'}"]
+LINK = ["simulation={step_time='1ms', bandwidth='100Mbit'}"]
+
+
+def codec(keys: str) -> list[str]:
+    return [f"compression={{{keys}}}"]
+
+
+BY_EXAMPLE = {
+    "thin_link.toml": {
+        "dense": codec(""),
+        "`bf16` both ways": codec("kind='bf16', download='bf16'"),
+        "`int8` both ways": codec("kind='int8', download='int8'"),
+        "`sign`, `int8` down": codec("kind='sign', download='int8'"),
+        "`true_topk`, 1%": codec("kind='true_topk', k=500"),
+        "`sketch`, 5 × 1,000, 1%": codec("kind='sketch', k=500, columns=1000"),
+        "`local_topk`, 1%": [],
+        "the same, `topk` down": ["compression.download=topk"],
+        "the same, `int8` values": ["compression.download=topk", "compression.values=int8"],
+        "`local_topk`, 0.1%": ["compression.k=50"],
+        "the same, no error feedback": ["compression.k=50", "compression.error_feedback=false"],
+    },
+    "diloco.toml": {
+        "local SGD, 20 steps": [*LOCAL_SGD, "optimizer="],
+        "the same, outer Nesterov": LOCAL_SGD,
+        "DiLoCo, 20 steps": [],
+        "the same, `int8` both ways": codec("kind='int8', download='int8'"),
+    },
+    "federated.toml": {
+        "10 of 100 one-class clients": [],
+        "the same, `true_topk`, 1%": codec("kind='true_topk', k=500"),
+    },
+}
+
+
+def row(starling: Path, example: str, name: str) -> list[str]:
+    summary = simulate(starling, example, LINK + BY_EXAMPLE[example][name])
+    if not summary:
+        raise SystemExit(f"{name} diverged")
+    megabytes = [f"{summary[field] / 1e6:,.1f}" for field in ("bytes_up", "bytes_down")]
+    return [name, accuracy_of(summary), *megabytes, f"{summary['seconds']:.1f}"]
+
+
+def main() -> None:
+    starling = starling_command(__doc__)
+    cases = [(example, name) for example, runs in BY_EXAMPLE.items() for name in runs]
+    with all_cores() as pool:
+        rows = pool.map(lambda case: row(starling, *case), cases)
+        rewrite_table("compression.md", ["Run", "Accuracy, %", "MB up", "MB down", "Seconds"], rows)
+
+
+if __name__ == "__main__":
+    main()
