@@ -52,7 +52,7 @@ void dispatcher::hand_out(int worker) {
              .continues = !sent.lacks_momentum,
              .turn = *turn,
              .kept_seq = record.kept_seq,
-             .checkpoints = core_.checkpoints};
+             .checkpoint = core_.checkpoint_step};
   record.masks.attach_to(next);
   if (training.given().compressed.sends_changes)
     sent.copy.offer(changes_.shrink(next, sent.copy.acknowledged()));

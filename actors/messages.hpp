@@ -48,12 +48,12 @@ struct model {
   bool continues = false;
   /// In place of `seq`, this picks the batch if it is not 0: a sampled worker skips rounds.
   int64_t turn = 0;
-  int64_t kept_seq = 0;    ///< As in a verdict.
-  int64_t checkpoints = 0; ///< As in a heartbeat.
-  int64_t serial = 0;      ///< Not 0 if the worker is to hold on to this model, and say so.
-  int64_t base = 0;        ///< The serial number of the model that this one changes, if any.
-  tensor mask;             ///< The weights at which the worker is to drop its momentum, if any.
-  int64_t mask_step = 0;   ///< The last step that added to it.
+  int64_t kept_seq = 0;   ///< As in a verdict.
+  int64_t checkpoint = 0; ///< As in a heartbeat.
+  int64_t serial = 0;     ///< Not 0 if the worker is to hold on to this model, and say so.
+  int64_t base = 0;       ///< The serial number of the model that this one changes, if any.
+  tensor mask;            ///< The weights at which the worker is to drop its momentum, if any.
+  int64_t mask_step = 0;  ///< The last step that added to it.
 };
 
 /// Worker to server: the gradient.
@@ -107,8 +107,8 @@ struct heartbeat {
   envelope head;
   int64_t version = 0;    ///< From a server: that of its model.
   bool is_served = false; ///< From a worker: it has lately heard from the primary.
-  /// From a server: how many it has taken since it started. Workers follow each with their own.
-  int64_t checkpoints = 0;
+  /// From a server: the step of the last that it has taken. Workers follow each with their own.
+  int64_t checkpoint = 0;
 };
 
 enum class run_status : uint8_t { finished, failed, interrupted };

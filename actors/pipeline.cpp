@@ -227,8 +227,9 @@ std::optional<tensor> pipeline::optimize(const aggregate& result, double lr) {
     update.gradient_factor = codecs_.clip_factor(
         result.sparse ? tensor::of(result.sparse->values) : result.gradient, *clip);
   if (result.sparse && optimizer_->keeps_steps_sparse())
-    return moved_by(update.theta, static_cast<float>(-lr) * update.scale * update.gradient_factor,
-                    *result.sparse);
+    return kernels::plus(update.theta,
+                         static_cast<float>(-lr) * update.scale * update.gradient_factor,
+                         *result.sparse);
   if (result.sparse) // The step touches every weight anyway.
     update.gradient = kernels::to_dense(*result.sparse, update.theta.where());
   return optimizer_->step(update);

@@ -35,7 +35,7 @@ Inspector::result_type inspect(Inspector& f, buffer_set& x) {
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, model& x) {
   return f(caf::meta::type_name("model"), x.head, x.seq, x.version, x.values.parameters,
-           x.values.buffers, x.worker_momentum, x.continues, x.turn, x.kept_seq, x.checkpoints,
+           x.values.buffers, x.worker_momentum, x.continues, x.turn, x.kept_seq, x.checkpoint,
            x.serial, x.base, x.mask, x.mask_step);
 }
 
@@ -57,7 +57,7 @@ Inspector::result_type inspect(Inspector& f, pull& x) {
 
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, heartbeat& x) {
-  return f(caf::meta::type_name("heartbeat"), x.head, x.version, x.is_served, x.checkpoints);
+  return f(caf::meta::type_name("heartbeat"), x.head, x.version, x.is_served, x.checkpoint);
 }
 
 template <class Inspector>

@@ -186,7 +186,7 @@ private:
       core_.tell_live(core_.servers, final_word());
       return;
     }
-    const heartbeat alive{.version = core_.training.version(), .checkpoints = core_.checkpoints};
+    const heartbeat alive{.version = core_.training.version(), .checkpoint = core_.checkpoint_step};
     tell_other_servers(alive);
     if (reign_)
       core_.tell_live(core_.workers, alive);

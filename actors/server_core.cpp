@@ -35,7 +35,7 @@ saved_state server_core::save() const {
 }
 
 void server_core::checkpoint() {
-  ++checkpoints;
+  checkpoint_step = training.version();
   host->checkpointed(out.self(), save());
 }
 

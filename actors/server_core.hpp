@@ -17,7 +17,7 @@ public:
   roster servers;
   pipeline training;
   int64_t age = 0; ///< In ticks.
-  int64_t checkpoints = 0;
+  int64_t checkpoint_step = 0;
 
   int rank() const { return out.self().rank; }
   uint64_t bytes_down() const { return bytes_down_offset_ + out.bytes_sent(); }

@@ -39,7 +39,7 @@ void read_sketch(const section& keys, compression_table& table) {
   table.rows = keys.get("rows", whole{.min = 1, .max = 16}, table.rows);
   table.columns = keys.get("columns", whole{.min = 1, .max = 250'000'000}, table.columns);
   if (!keys.has("columns"))
-    keys.refuse("columns", "is missing; give the width of the table, such as ten times k");
+    keys.refuse("columns", "is missing; give the width of the table, such as 5000 for k = 500");
 }
 
 void read_feedback(const section& keys, compression_table& table) {

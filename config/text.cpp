@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cctype>
+#include <map>
 #include <vector>
 
 #include <fmt/format.h>
@@ -33,9 +34,22 @@ bool is_other_name_for(std::string_view typed, std::string_view candidate) {
   for (size_t i = 0; i < typed.size(); ++i)
     if (i == 0 || typed[i - 1] == '_')
       initials += typed[i];
+  // What papers and other tools call the same.
+  const std::map<std::string_view, std::string_view> synonyms{{"name", "kind"},
+                                                              {"type", "kind"},
+                                                              {"method", "kind"},
+                                                              {"ratio", "k"},
+                                                              {"compress_ratio", "k"},
+                                                              {"density", "k"},
+                                                              {"num_cols", "columns"},
+                                                              {"inner_steps", "local_steps"},
+                                                              {"local_epochs", "local_steps"},
+                                                              {"rounds", "steps"},
+                                                              {"clients_per_round", "sample"},
+                                                              {"fraction_fit", "sample"}};
   const auto words = fmt::format("_{}_", typed);
   return initials == candidate || words.find(fmt::format("_{}_", candidate)) != words.npos ||
-         (candidate == "kind" && (typed == "name" || typed == "type"));
+         (synonyms.contains(typed) && synonyms.at(typed) == candidate);
 }
 
 } // namespace

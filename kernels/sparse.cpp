@@ -1,7 +1,10 @@
 #include <algorithm>
+#include <atomic>
 #include <cmath>
+#include <cstring>
 #include <limits>
 
+#include <starling/kernels/cpu/blocks.hpp>
 #include <starling/kernels/cpu/selection.hpp>
 #include <starling/kernels/cpu/top_k.hpp>
 #include <starling/kernels/cuda/sparse.hpp>
@@ -17,14 +20,35 @@ void check_indexable(const tensor& values) {
 }
 
 void check_within(const tensor& target, std::span<const uint32_t> indices) {
-  invariant(indices.empty() || std::ranges::max(indices) < target.size(),
-            "the indices lie within the tensor");
+  invariant(std::ranges::is_sorted(indices) && (indices.empty() || indices.back() < target.size()),
+            "the indices rise, and lie within the tensor");
 }
 
 void check_within(const tensor& target, const sparse_vector& entries) {
   invariant(entries.size == target.size() && entries.values.size() == entries.indices.size(),
             "the entries are those of such a tensor");
   check_within(target, entries.indices);
+}
+
+/// The places in `indices` of those from `first` up to `last`. Each entry is a cache miss, so it is
+/// worth sharing them out among threads, block by block of the dense tensor.
+std::pair<size_t, size_t> places_within(std::span<const uint32_t> indices, size_t first,
+                                        size_t last) {
+  return {std::ranges::lower_bound(indices, first) - indices.begin(),
+          std::ranges::lower_bound(indices, last) - indices.begin()};
+}
+
+/// With a `base`, each block is first copied from there, and is then still in the cache.
+bool add_on_cpu(float* values, const float* base, float factor, const sparse_vector& entries) {
+  std::atomic<bool> finite = true;
+  cpu::for_each_block(entries.size, [&](size_t first, size_t last) {
+    if (base != nullptr)
+      std::memcpy(values + first, base + first, (last - first) * sizeof(float));
+    for (auto [i, end] = places_within(entries.indices, first, last); i < end; ++i)
+      if (!std::isfinite(values[entries.indices[i]] += factor * entries.values[i]))
+        finite = false;
+  });
+  return finite;
 }
 
 sparse_vector entries_of(cuda::selection chosen, size_t size) {
@@ -96,13 +120,16 @@ bool add(tensor& target, float factor, const sparse_vector& entries) {
   float* values = target.mutable_data();
   if (target.where().is_cuda())
     return cuda::add(values, factor, entries.indices, entries.values, target.where());
-  bool finite = true;
-  for (size_t i = 0; i < entries.indices.size(); ++i) {
-    float& sum = values[entries.indices[i]];
-    sum += factor * entries.values[i];
-    finite = finite && std::isfinite(sum);
-  }
-  return finite;
+  return add_on_cpu(values, nullptr, factor, entries);
+}
+
+std::optional<tensor> plus(const tensor& base, float factor, const sparse_vector& entries) {
+  check_within(base, entries);
+  const bool is_cuda = base.where().is_cuda();
+  auto sum = is_cuda ? scaled(1, base) : tensor::uninitialized(base.size());
+  const bool finite = is_cuda ? add(sum, factor, entries)
+                              : add_on_cpu(sum.mutable_data(), base.data(), factor, entries);
+  return finite ? std::optional(sum) : std::nullopt;
 }
 
 void clear(tensor& target, std::span<const uint32_t> indices) {
@@ -112,8 +139,10 @@ void clear(tensor& target, std::span<const uint32_t> indices) {
     cuda::assign(values, {indices.begin(), indices.end()}, std::vector<float>(indices.size()),
                  target.where());
   else
-    for (const uint32_t index : indices)
-      values[index] = 0;
+    cpu::for_each_block(target.size(), [&](size_t first, size_t last) {
+      for (auto [i, end] = places_within(indices, first, last); i < end; ++i)
+        values[indices[i]] = 0;
+    });
 }
 
 tensor to_dense(const sparse_vector& entries, device where) {

@@ -38,7 +38,10 @@ void assign(tensor& target, const sparse_vector& entries);
 /// target[index] += factor·value. Returns whether all that it wrote is finite.
 bool add(tensor& target, float factor, const sparse_vector& entries);
 
-/// target[index] = 0.
+/// The same on a copy of `base`, or nothing if that is not finite where it has changed.
+std::optional<tensor> plus(const tensor& base, float factor, const sparse_vector& entries);
+
+/// target[index] = 0, for rising indices.
 void clear(tensor& target, std::span<const uint32_t> indices);
 
 tensor to_dense(const sparse_vector& entries, device where);

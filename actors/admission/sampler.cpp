@@ -52,18 +52,24 @@ bool sampler::fill(int64_t round, const std::function<bool(int)>& can_answer) {
     *this = sampler(settings_);
   while (round_ < round)
     draw_next_round();
-  const auto lacking = settings_.size - std::ranges::count_if(asked_, [&](const auto& item) {
-                         return can_answer(item.first);
-                       });
+  auto lacking = settings_.size - std::ranges::count_if(asked_, [&](const auto& item) {
+                   return can_answer(item.first);
+                 });
   if (lacking <= 0)
     return is_new;
+  // Servers that differ on who is absent must not ask different workers, each of whom would wait
+  // for the other servers' models. So all go through one order, and pass over nobody.
+  const uint64_t key =
+      random_stream(settings_.seed, "stand-ins", static_cast<uint64_t>(round)).bits();
   std::vector<int> others;
   for (int worker = 0; worker < std::ssize(settings_.turns); ++worker)
-    if (!asked_.contains(worker) && can_answer(worker))
+    if (!asked_.contains(worker))
       others.push_back(worker);
-  const random_stream draws(settings_.seed, "stand-ins", static_cast<uint64_t>(round));
-  for (const int worker : some_of(others, static_cast<size_t>(lacking), draws))
-    asked_[worker] = 0;
+  std::ranges::sort(others, {}, [&](int worker) { return scramble(key + worker); });
+  for (auto next = others.begin(); next != others.end() && lacking > 0; ++next) {
+    asked_[*next] = 0;
+    lacking -= can_answer(*next) ? 1 : 0;
+  }
   return is_new || !others.empty();
 }
 

@@ -35,18 +35,57 @@ void add_codec_cautions(std::vector<caution>& all, const config::cluster& cluste
                    R"(workers with aggregation.quorum, or use "int8")"});
 }
 
+void add_size_cautions(std::vector<caution>& all, const config::cluster& cluster,
+                       size_t parameters) {
+  const auto& keys = cluster.compression;
+  const size_t k = keys.k.of(parameters);
+  const bool is_exact = keys.download == none;
+  if ((keys.is_sparse() || keys.download == local_topk) && keys.k.amount == 1 &&
+      keys.download_k.amount == 1)
+    all.push_back({"compression.k", "is a count, and keeps one value; for 1%, give 0.01"});
+  if (keys.kind == sketch && static_cast<size_t>(keys.columns) < k)
+    all.push_back(
+        {"compression.columns",
+         fmt::format("cannot tell k = {} values apart; raise it to {} or more", k, 2 * k)});
+  if (keys.kind == true_topk && is_exact && cluster.is_sampled())
+    all.push_back(
+        {"compression.kind",
+         R"(saves no bytes, since sampled workers hold no model to change; use "sketch")"});
+  if (keys.kind == local_topk && is_exact && !cluster.is_sampled() && cluster.optimizer.has_state())
+    all.push_back(
+        {"compression.download",
+         "the server's optimizer soon moves most weights in each step, and models then go "
+         R"(down whole; add download = "topk", or use worker.momentum in its place)"});
+  const size_t fewest =
+      std::min(keys.is_sparse() ? k : parameters,
+               keys.download == local_topk ? keys.download_k.of(parameters) : parameters);
+  if (cluster.worker.local_steps > 1 && 5 * fewest < parameters)
+    all.push_back(
+        {"compression.k",
+         "most of a change then waits for many rounds of local steps, which costs accuracy "
+         R"(and can diverge under an outer momentum; raise it to 0.25, or use "int8")"});
+}
+
 void add_outer_cautions(std::vector<caution>& all, const config::cluster& cluster,
                         const admission_rule& rule) {
   const auto& outer = cluster.optimizer;
-  if (outer.momentum != 0 && !rule.runs_in_rounds() &&
-      rule.gradients_per_update(cluster.workers()) < cluster.workers() && !rule.seats_each_once())
-    all.push_back({"optimizer.momentum",
-                   "on single stale changes, an outer momentum overshoots; buffer them with "
-                   R"(staleness.softsync = 1, or use protocol.kind = "sync")"});
+  if (outer.momentum != 0 && !rule.runs_in_rounds())
+    all.push_back(
+        {"optimizer.momentum",
+         "on stale changes an outer momentum overshoots, even if they are buffered; remove "
+         R"(it, or use protocol.kind = "sync")"});
   if (outer.kind == config::optimizer_kind::sgd && outer.lr < 0.2 * (1 - outer.momentum))
     all.push_back({"optimizer.lr",
                    "with local steps this is the share of the workers' change that is kept, 1 in "
                    "FedAvg; the rate of their own steps is worker.optimizer.lr"});
+}
+
+std::string_view reason_for_state(const config::cluster& cluster) {
+  if (cluster.compression.keeps_residual)
+    return "compression.error_feedback";
+  if (cluster.compression.download != none)
+    return "compression.download";
+  return cluster.worker.momentum != 0 ? "worker.momentum" : "worker.optimizer";
 }
 
 } // namespace
@@ -96,6 +135,7 @@ std::vector<caution> cautions_about(const config::cluster& cluster, const defenc
   const auto& keys = cluster.compression;
   std::vector<caution> all;
   add_codec_cautions(all, cluster, guard, parameters);
+  add_size_cautions(all, cluster, parameters);
   if (cluster.worker.local_steps > 1)
     add_outer_cautions(all, cluster, rule);
   if (!rule.runs_in_rounds() && keys.is_sparse() &&
@@ -105,11 +145,11 @@ std::vector<caution> cautions_about(const config::cluster& cluster, const defenc
                    R"(is unstable, lower optimizer.lr or use protocol.kind = "sync")"});
   const int64_t rounds_away = cluster.workers() / cluster.protocol.sample.value_or(INT64_MAX);
   if (rounds_away >= 5 && (cluster.workers_keep_state() || keys.download != none))
-    all.push_back({"aggregation.sample",
-                   fmt::format("each worker keeps state as large as the model, which is about {} "
-                               "rounds old when it is next used; \"true_topk\", \"sketch\" and "
-                               "plain local steps keep none, with an exact download",
-                               rounds_away)});
+    all.push_back(
+        {"aggregation.sample",
+         fmt::format("each worker keeps a model's worth of state for {}, which is about {} "
+                     "rounds old when it is next used; do without, if memory is short",
+                     reason_for_state(cluster), rounds_away)});
   return all;
 }
 

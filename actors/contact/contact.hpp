@@ -53,8 +53,14 @@ protected:
                 .reason = to_string(setup_.out.self()) + ": " + reason};
   }
 
+  void note_checkpoint(int64_t step) {
+    has_checkpoint_notice_ |= step > checkpoint_step_;
+    checkpoint_step_ = std::max(checkpoint_step_, step);
+  }
+
   worker_setup& setup_;
   compression codecs_;
+  int64_t checkpoint_step_ = 0; ///< Starts again when the run goes back.
   bool has_checkpoint_notice_ = false;
   std::optional<ending> outcome_;
 };

@@ -83,9 +83,8 @@ std::optional<contact::job> median_contact::next_job() {
   }
   const int64_t last_version = std::min(std::exchange(seq_, *round), *round - 1) - 1;
   is_computing_ = true;
-  // The count falls when servers restart.
-  const int64_t checkpoints = median_of(offers, &model::checkpoints);
-  has_checkpoint_notice_ |= checkpoints > std::exchange(checkpoints_, checkpoints);
+  checkpoint_step_ = std::min(checkpoint_step_, seq_ - 1);
+  note_checkpoint(median_of(offers, &model::checkpoint));
   // A push counts as kept if most servers say so.
   return job{
       .known = {.next_seq = seq_, .kept_seq = median_of(offers, &model::kept_seq)},

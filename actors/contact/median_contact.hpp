@@ -27,7 +27,6 @@ private:
   roster servers_;
   first_q<model> models_;
   std::map<int, model_copy> held_; ///< By server.
-  int64_t checkpoints_ = 0;
   stop_votes votes_;
   int64_t seq_ = 0; ///< Of the last job.
   bool is_computing_ = false;

@@ -17,7 +17,7 @@ void primary_contact::hear(packet message) {
   else if (const auto* answer = std::get_if<verdict>(&message))
     take(*answer);
   else if (const auto* beat = std::get_if<heartbeat>(&message))
-    note_checkpoints(beat->checkpoints);
+    note_checkpoint(beat->checkpoint);
   else if (const auto* order = std::get_if<stop>(&message))
     outcome_ = ending_of(*order);
 }
@@ -42,8 +42,10 @@ void primary_contact::follow(const envelope& head) {
                            .text = "has answered " + to_string(setup_.out.self())});
   is_server_lost_ = false;
   silent_ticks_ = 0;
-  if (head.incarnation != session_.incarnation)
+  if (head.incarnation != session_.incarnation) {
     replaced_incarnation_ = std::exchange(session_, {.incarnation = head.incarnation}).incarnation;
+    checkpoint_step_ = 0;
+  }
 }
 
 void primary_contact::take(model message) {
@@ -61,7 +63,7 @@ void primary_contact::take(model message) {
     return;
   }
   note_kept(message.head, message.kept_seq);
-  note_checkpoints(message.checkpoints);
+  note_checkpoint(message.checkpoint);
   session_.newest_seq = message.seq;
   session_.unused = std::move(message);
 }
@@ -72,11 +74,6 @@ void primary_contact::note_kept(const envelope& head, int64_t kept_seq) {
     return;
   session_.known_at = head.bytes_sent;
   session_.known.kept_seq = kept_seq;
-}
-
-void primary_contact::note_checkpoints(int64_t count) {
-  has_checkpoint_notice_ |= count > session_.checkpoints;
-  session_.checkpoints = std::max(session_.checkpoints, count);
 }
 
 void primary_contact::take(const verdict& message) {

@@ -29,7 +29,6 @@ private:
     uint64_t known_at =
         0;               ///< The server's count of bytes when it said that, which orders its news.
     int64_t version = 0; ///< Of the last job.
-    int64_t checkpoints = 0;
   };
 
   bool is_from_primary(const envelope& head) const;
@@ -37,7 +36,6 @@ private:
   void take(model message);
   void take(const verdict& message);
   void note_kept(const envelope& head, int64_t kept_seq);
-  void note_checkpoints(int64_t count);
   void ask(bool lacks_model);
   void watch_server();
 

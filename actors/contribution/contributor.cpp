@@ -1,3 +1,4 @@
+#include <cmath>
 #include <utility>
 
 #include <starling/actors/contribution/contributor.hpp>
@@ -22,10 +23,10 @@ void contributor::begin(contact::job work) {
 }
 
 void contributor::catch_up(const contact::job& work) {
-  const bool has_gone_back = seq_ == 0 || work.known.next_seq <= seq_;
-  if (setup_.recall && has_gone_back && !ledger_.matches(work.known.kept_seq))
+  const auto& known = work.known;
+  if (setup_.recall && (seq_ == 0 || (known.next_seq <= seq_ && !ledger_.matches(known.kept_seq))))
     recall(work);
-  ledger_.settle(work.known, filter_);
+  ledger_.settle(known, filter_);
   auto state = ledger_.settled().filter;
   if (work.momentum && !setup_.recall)
     state = {.momentum = *work.momentum};
@@ -40,11 +41,11 @@ void contributor::catch_up(const contact::job& work) {
 // Any other checkpoint would be wrong: an older residual has been sent since. But a worker that has
 // outlived its server does better with the state that it has than with none.
 void contributor::recall(const contact::job& work) {
-  if (work.known.kept_seq == 0)
+  if (work.known.next_seq == 1)
     ledger_ = {};
   else if (const auto saved = setup_.recall(work.known.kept_seq))
     ledger_ = ledger::load(*saved, work.values.parameters);
-  else if (seq_ == 0)
+  else if (seq_ == 0 && work.known.kept_seq > 0)
     setup_.host->happened({.kind = "afresh",
                            .subject = setup_.out.self(),
                            .text = "has no checkpoint for where the run is, so its residual, "
@@ -71,6 +72,9 @@ std::optional<push> contributor::take(contribution result) {
     after.optimizer = steps_->optimizer_state();
     steps_.reset();
   }
+  // The server will reject it, so nothing of it may stay behind.
+  if (std::isinf(result.loss) || !kernels::all_finite(result.buffers.reals))
+    result.gradient = kernels::scaled(NAN, result.gradient);
   auto [payload, carried] =
       filter_.apply(ledger_.settled().filter, {.gradient = std::move(result.gradient),
                                                .parameters = std::exchange(parameters_, {}),

@@ -91,11 +91,6 @@ private:
 
 } // namespace
 
-std::optional<tensor> moved_by(const tensor& theta, float factor, const sparse_vector& change) {
-  auto next = kernels::scaled(1, theta);
-  return kernels::add(next, factor, change) ? std::optional(next) : std::nullopt;
-}
-
 std::unique_ptr<optimizer> make_optimizer(const config::optimizer_table& settings) {
   if (settings.kind == config::optimizer_kind::adamw)
     return std::make_unique<adamw>(kernels::adamw_parameters{

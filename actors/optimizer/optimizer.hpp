@@ -32,9 +32,6 @@ public:
   virtual void restore(const saved_state& in, const tensor& parameters) = 0;
 };
 
-/// θ + factor·change, or nothing if that overflows.
-std::optional<tensor> moved_by(const tensor& theta, float factor, const sparse_vector& change);
-
 std::unique_ptr<optimizer> make_optimizer(const config::optimizer_table& settings);
 
 /// Fills the share of a step that staleness took from the gradient with the previous step.

@@ -29,7 +29,7 @@ public:
     const auto spent = sketch ? kernels::sketch(*chosen_, *sketch).indices : chosen_->indices;
     kernels::clear(error_, spent);
     inner_->forget(spent);
-    return moved_by(update.theta, static_cast<float>(-update.lr), *chosen_);
+    return kernels::plus(update.theta, static_cast<float>(-update.lr), *chosen_);
   }
 
   shared_sparse chosen() const override { return chosen_; }

@@ -84,6 +84,17 @@ TEST_CASE("a round's sample is even, and the same however the round was reached"
   CHECK(asked_by(sample, 70, 10) == asked_by(fresh, 70, 10));
 }
 
+TEST_CASE("of two servers that miss different workers, one asks all whom the other does") {
+  const sampler::settings given{.size = 6, .seed = 1, .turns = std::vector<int64_t>(12, 100)};
+  sampler first(given);
+  sampler second(given);
+  for (int64_t round = 1; round <= 50; ++round) {
+    const auto ours = asked_by(first, round, 12, {1, 2, 3});
+    const auto theirs = asked_by(second, round, 12, {3, 4});
+    REQUIRE((std::ranges::includes(ours, theirs) || std::ranges::includes(theirs, ours)));
+  }
+}
+
 TEST_CASE("a server asks only its sample, and replaces one who is lost") {
   server_scene s(5, {"protocol.kind=sync", "aggregation.sample=2"});
   for (int rank = 0; rank < 5; ++rank)
@@ -136,6 +147,26 @@ TEST_CASE("a client's whole change is clipped") {
   b.begin(1, 0, 0);
   b.compute({6, 0});
   require_near(b.sent({0, 8}), floats{3, 4});
+}
+
+TEST_CASE("nothing of a gradient with an infinite loss stays in the residual") {
+  bench b({"compression={kind='local_topk', k=1}"});
+  b.begin(1, 0, 0);
+  CHECK(b.compute({5, 2}, INFINITY).value().gradient.empty());
+  b.begin(2, 0, 0);
+  CHECK(b.sent({1, 0}) == floats{1, 0});
+}
+
+TEST_CASE("a worker none of whose pushes has been used still resumes its residual") {
+  bench before({"compression={kind='local_topk', k=1}"});
+  before.setup.recall = [](int64_t) { return std::nullopt; };
+  before.begin(1, 0, 0);
+  before.compute({5, 2});
+  before.work.checkpoint();
+  bench after({"compression={kind='local_topk', k=1}"});
+  after.setup.recall = [&](int64_t) { return before.seen->checkpoint; };
+  after.begin(9, 8, 0);
+  CHECK(after.sent({1, 0}) == floats{6, 0});
 }
 
 TEST_CASE("a residual that is older than max_error_age is dropped") {

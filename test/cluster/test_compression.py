@@ -126,6 +126,23 @@ def test_what_cannot_work_is_refused(lab, assignments, mention):
     lab.start("check", THIN, *[f"--set={text}" for text in assignments]).fails(2, mention)
 
 
+@pytest.mark.parametrize(
+    ("file", "assignment", "mention"),
+    [
+        (THIN, "compression.k=1.0", "keeps one value"),
+        (THIN, "optimizer.momentum=0.9", "down whole"),
+        (THIN, "compression={kind='sketch', k=500, columns=10}", "raise it to 1000"),
+        (THIN, "aggregation={rule='krum', byzantine=1}", "lie far apart"),
+        (DILOCO, "compression={kind='local_topk', k=0.01}", "can diverge"),
+        (DILOCO, "protocol.kind=async", "outer momentum overshoots"),
+        (FEDERATED, "compression={kind='true_topk', k=500}", "saves no bytes"),
+        (FEDERATED, "compression.kind=int8", "state for compression.error_feedback"),
+    ],
+)
+def test_what_has_a_catch_is_warned_of(lab, file, assignment, mention):
+    assert mention in lab.start("check", file, "--set", assignment).ends().stderr
+
+
 def test_the_summary_agrees_with_the_network_interface(lab, hosts):
     file = lab.file(THIN.read_text().replace("count = 8\nworkers = 1", "workers = 8"))
     arguments = sets(

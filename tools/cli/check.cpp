@@ -102,10 +102,12 @@ void print_traffic(const plan& run, const admission_rule& rule) {
     print_row("", in_bytes(static_cast<double>(encoded_size(share{}) + sizes.bytes()) * servers *
                            (servers - 1)) +
                       " between the servers, for each exchange");
-  // A worker's first model is whole.
-  print(
-      "in all", static_cast<double>(pushes * run.training.steps),
-      static_cast<double>(dense - std::min(dense, model_bytes)) * servers * run.cluster.workers());
+  // The first model of each worker that is ever asked is whole.
+  const double workers = run.cluster.workers();
+  const double asked =
+      workers * (1 - std::pow(1 - run.cluster.workers_asked() / workers, run.training.steps));
+  print("in all", static_cast<double>(pushes * run.training.steps),
+        static_cast<double>(dense - std::min(dense, model_bytes)) * servers * asked);
 }
 
 void print_protocol(const plan& run) {
@@ -130,6 +132,10 @@ void print_protocol(const plan& run) {
   if (const auto& keys = run.cluster.compression;
       keys.kind != config::codec_kind::none || keys.download != config::codec_kind::none)
     print_row("codec", keys_under(run, "compression"));
+  if (run.cluster.compression.is_sparse())
+    print_row("",
+              fmt::format("keeps {} of {} values", grouped(static_cast<int64_t>(run.codecs().k)),
+                          grouped(static_cast<int64_t>(sizes_of(run.tensors).parameters))));
   print_traffic(run, *rule);
 }
 
