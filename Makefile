@@ -19,6 +19,7 @@ test: build
 	ctest --test-dir build --output-on-failure --parallel 2
 
 scenarios: build
+	STARLING_SEEDS=$(SEEDS) build/bin/actors_test '[scenarios]'
 	STARLING_SEEDS=$(SEEDS) build/bin/runtime_test '[scenarios]'
 
 lint:

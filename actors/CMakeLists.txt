@@ -10,6 +10,10 @@ starling_layer(actors
   contribution/local_steps.cpp
   contact/median_contact.cpp contact/primary_contact.cpp
   faults/attack.cpp faults/fault.cpp faults/gate.cpp faults/liar.cpp faults/tolerance.cpp
+  gossip/all_to_all.cpp gossip/channel.cpp gossip/collection.cpp gossip/lockstep.cpp gossip/mixing.cpp
+  gossip/neighbourhood.cpp gossip/pairwise.cpp gossip/peer.cpp gossip/peer_core.cpp
+  gossip/peer_model.cpp gossip/seeding.cpp gossip/settings.cpp gossip/spectral_gap.cpp
+  gossip/survey.cpp gossip/topology.cpp
   liveness/roster.cpp
   optimizer/optimizer.cpp optimizer/schedule.cpp optimizer/selection.cpp
   replication/failover.cpp replication/median_replication.cpp replication/replication.cpp

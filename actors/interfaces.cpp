@@ -17,12 +17,14 @@ void send_if_accepted(const caf::typed_actor<Signatures...>& receiver, packet& m
 
 } // namespace
 
-void deliver(const server_actor& receiver, packet message) {
-  send_if_accepted(receiver, message);
-}
-
-void deliver(const worker_actor& receiver, packet message) {
-  send_if_accepted(receiver, message);
+void deliver(const caf::actor_addr& receiver, packet message) {
+  const auto kind = head_of(message).to.kind;
+  if (kind == role::server)
+    send_if_accepted(caf::actor_cast<server_actor>(receiver), message);
+  else if (kind == role::worker)
+    send_if_accepted(caf::actor_cast<worker_actor>(receiver), message);
+  else
+    send_if_accepted(caf::actor_cast<peer_actor>(receiver), message);
 }
 
 } // namespace starling

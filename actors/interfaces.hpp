@@ -7,7 +7,8 @@
 #include <starling/actors/serialization.hpp>
 #include <starling/actors/trainer.hpp>
 
-// What servers and workers accept: the protocol, and the messages below, which never leave a node.
+// What servers, workers and peers accept: the protocol, and the messages below, which never leave a
+// node.
 
 namespace starling {
 
@@ -16,10 +17,10 @@ struct tick {
   bool repeats = true; ///< Whether the actor is to send itself the next.
 };
 
-/// A server's reminder to itself.
+/// An actor's reminder to itself.
 struct deadline_alarm {};
 
-/// Ends the actor's part in the run. A server stops its workers; a worker leaves.
+/// Ends the actor's part in the run. A server stops its workers; a worker or peer leaves.
 struct halt {
   ending end;
   /// They then turn to another server, or wait for this one to resume.
@@ -32,8 +33,21 @@ struct worker_gone {
   std::string reason;
 };
 
+/// Tells a peer to leave its schedule for this rate, from its next gradient on. Momentum is kept.
+struct set_learning_rate {
+  double lr = 0;
+};
+
+/// Tells a peer to stop mixing, or to go on with it. It keeps training, and what is under way
+/// arrives.
+struct set_gossip {
+  bool is_on = true;
+};
+
 } // namespace starling
 
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::set_learning_rate)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::set_gossip)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::tick)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::deadline_alarm)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::halt)
@@ -48,9 +62,11 @@ using actor_for = caf::typed_actor<caf::reacts_to<Messages>...>;
 using server_actor = actor_for<pull, push, heartbeat, leave, verdict, stop, replica, share, tick,
                                deadline_alarm, halt, worker_gone>;
 using worker_actor = actor_for<model, verdict, heartbeat, stop, tick, halt, contribution>;
+using peer_actor = actor_for<beacon, transfer, transfer_ack, invitation, snapshot, peer_report,
+                             roll_call, heartbeat, stop, leave, contribution, tick, deadline_alarm,
+                             halt, set_learning_rate, set_gossip>;
 
-/// Sends `message` on, unless it is of a type that the receiver's role does not take.
-void deliver(const server_actor& receiver, packet message);
-void deliver(const worker_actor& receiver, packet message);
+/// Sends `message` to the actor that it is addressed to, unless its role does not take that type.
+void deliver(const caf::actor_addr& receiver, packet message);
 
 } // namespace starling

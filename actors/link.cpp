@@ -5,7 +5,8 @@ namespace starling {
 
 void outlet::send(member to, packet message) {
   if (!std::holds_alternative<heartbeat>(message))
-    bytes_sent_ += encoded_size(message);
+    (std::holds_alternative<beacon>(message) ? liveness_bytes_ : bytes_sent_) +=
+        encoded_size(message);
   const envelope head{.from = self_,
                       .to = to,
                       .incarnation = incarnation_,

@@ -25,8 +25,9 @@ public:
   uint64_t incarnation() const { return incarnation_; }
   int64_t epoch() const { return epoch_; }
   void enter_epoch(int64_t epoch) { epoch_ = epoch; }
-  /// Heartbeats are not counted.
+  /// Heartbeats are not counted, and beacons apart.
   uint64_t bytes_sent() const { return bytes_sent_; }
+  uint64_t liveness_bytes() const { return liveness_bytes_; }
 
 private:
   member self_;
@@ -34,6 +35,7 @@ private:
   std::shared_ptr<link> out_;
   int64_t epoch_ = 0;
   uint64_t bytes_sent_ = 0;
+  uint64_t liveness_bytes_ = 0;
 };
 
 } // namespace starling

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <compare>
 #include <cstdint>
 #include <string>
@@ -9,7 +10,7 @@
 
 namespace starling {
 
-enum class role : uint8_t { server, worker };
+enum class role : uint8_t { server, worker, peer };
 
 /// An actor of the cluster. The file fixes every rank.
 struct member {
@@ -18,6 +19,7 @@ struct member {
 
   static constexpr member server(int rank) { return {.kind = role::server, .rank = rank}; }
   static constexpr member worker(int rank) { return {.kind = role::worker, .rank = rank}; }
+  static constexpr member peer(int rank) { return {.kind = role::peer, .rank = rank}; }
 
   auto operator<=>(const member&) const = default;
 };
@@ -29,7 +31,9 @@ constexpr member primary_of(int64_t epoch, int servers) {
 
 /// Such as "worker-3".
 inline std::string to_string(member who) {
-  return (who.kind == role::server ? "server-" : "worker-") + std::to_string(who.rank);
+  constexpr std::array names{"server-", "worker-", "peer-"};
+  const auto index = static_cast<size_t>(who.kind);
+  return (index < names.size() ? names[index] : "stranger-") + std::to_string(who.rank);
 }
 
 inline std::vector<member> members_of(const config::node& spec) {
@@ -38,6 +42,8 @@ inline std::vector<member> members_of(const config::node& spec) {
     members.push_back(member::server(rank));
   for (int rank = spec.workers.first; rank < spec.workers.end(); ++rank)
     members.push_back(member::worker(rank));
+  for (int rank = spec.peers.first; rank < spec.peers.end(); ++rank)
+    members.push_back(member::peer(rank));
   return members;
 }
 

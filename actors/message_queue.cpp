@@ -3,18 +3,24 @@
 namespace starling {
 namespace {
 
-bool has_tensors(const packet& message) {
-  bool found = false;
-  for_each_tensor(message, [&](const tensor&) { found = true; });
-  return found;
+/// Sets apart the messages of one type that do not stand in for each other.
+int64_t lane_of(const packet& message) {
+  if (const auto* shared = std::get_if<share>(&message))
+    return static_cast<int64_t>(shared->what);
+  if (const auto* numbered = std::get_if<transfer>(&message))
+    return static_cast<int64_t>(static_cast<uint64_t>(numbered->seq) % transfers_open_max);
+  if (const auto* word = std::get_if<invitation>(&message))
+    return static_cast<int64_t>(word->says);
+  if (const auto* answer = std::get_if<snapshot>(&message))
+    return answer->id == 0 ? 0 : 1;
+  const auto* call = std::get_if<roll_call>(&message);
+  return call != nullptr && call->is_answer ? 1 : 0;
 }
 
 } // namespace
 
 message_queue::slot message_queue::slot_of(const packet& message) {
-  const auto* shared = std::get_if<share>(&message);
-  return {head_of(message).from, head_of(message).to, message.index(),
-          shared != nullptr ? shared->what : share::content{}};
+  return {head_of(message).from, head_of(message).to, message.index(), lane_of(message)};
 }
 
 bool message_queue::has_tensor_behind(const slot& which) const {

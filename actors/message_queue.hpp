@@ -10,7 +10,7 @@
 
 namespace starling {
 
-/// Messages that wait for a link. One replaces any of its type between the same two actors, so a
+/// Messages that wait for a link. One replaces any of its kind between the same two actors, so a
 /// receiver that is slow or frozen costs bounded memory, and then gets the newest model rather than
 /// a backlog.
 class message_queue {
@@ -26,7 +26,7 @@ public:
   size_t size() const { return slots_.size(); }
 
 private:
-  using slot = std::tuple<member, member, size_t, share::content>;
+  using slot = std::tuple<member, member, size_t, int64_t>;
 
   struct place {
     std::list<item>::iterator content;

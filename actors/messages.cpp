@@ -19,9 +19,15 @@ const envelope& head_of(const packet& message) {
   return std::visit([](const auto& typed) -> const envelope& { return typed.head; }, message);
 }
 
+bool has_tensors(const packet& message) {
+  bool found = false;
+  for_each_tensor(message, [&](const tensor&) { found = true; });
+  return found;
+}
+
 bool overtakes(const packet& message) {
   return std::holds_alternative<heartbeat>(message) || std::holds_alternative<stop>(message) ||
-         std::holds_alternative<leave>(message);
+         std::holds_alternative<leave>(message) || std::holds_alternative<beacon>(message);
 }
 
 } // namespace starling

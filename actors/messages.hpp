@@ -2,12 +2,11 @@
 
 #include <array>
 #include <cstdint>
-#include <limits>
 #include <string>
 #include <string_view>
 #include <variant>
 
-#include <starling/actors/member.hpp>
+#include <starling/actors/gossip/messages.hpp>
 #include <starling/actors/saved_state.hpp>
 #include <starling/actors/weights.hpp>
 
@@ -19,20 +18,6 @@
 // what really went missing.
 
 namespace starling {
-
-/// A double that is serialised by its bits. CAF's own encoding changes NaN and denormals, and never
-/// returns from an infinity.
-struct exact_double {
-  double value = std::numeric_limits<double>::quiet_NaN();
-};
-
-struct envelope {
-  member from;
-  member to;
-  uint64_t incarnation = 0; ///< Differs each time that `from` starts. Never 0.
-  uint64_t bytes_sent = 0;  ///< By this incarnation so far, this message included.
-  int64_t epoch = 0;        ///< The highest that `from` knows. Its primary is server `epoch` mod n.
-};
 
 /// Server to worker: compute a gradient at these weights.
 struct model {
@@ -115,14 +100,14 @@ enum class run_status : uint8_t { finished, failed, interrupted };
 
 std::string_view name_of(run_status status);
 
-/// From a server: the run is over.
+/// From a server or a collecting peer: the run is over.
 struct stop {
   envelope head;
   run_status status = run_status::finished;
   std::string reason;
 };
 
-/// To a server: I am going. It also acknowledges a stop.
+/// To a server or a neighbour: I am going. It also acknowledges a stop.
 struct leave {
   envelope head;
   run_status status = run_status::finished; ///< A worker that has failed counts as lost.
@@ -148,9 +133,14 @@ struct share {
 };
 
 /// Any message. The position in this list is its type on the wire.
-using packet = std::variant<model, push, verdict, pull, heartbeat, stop, leave, replica, share>;
+using packet =
+    std::variant<model, push, verdict, pull, heartbeat, stop, leave, replica, share, beacon,
+                 transfer, transfer_ack, invitation, snapshot, peer_report, roll_call>;
 
 const envelope& head_of(const packet& message);
+
+/// Whether it is of a type that has any.
+bool has_tensors(const packet& message);
 
 /// Whether a link may deliver `message` before earlier ones. All others keep their order.
 bool overtakes(const packet& message);
@@ -172,6 +162,16 @@ void for_each_tensor(Packet& message, Visitor visit) {
     visit_all(up->gradient, up->buffers);
   if (auto* across = std::get_if<share>(&message))
     visit_all(across->values.parameters, across->values.buffers);
+  const auto visit_gossip = [&](auto* typed) {
+    if (typed == nullptr)
+      return;
+    visit(typed->values);
+    visit(typed->counts);
+  };
+  visit_gossip(std::get_if<transfer>(&message));
+  visit_gossip(std::get_if<snapshot>(&message));
+  if (auto* account = std::get_if<peer_report>(&message))
+    visit_all(account->values.parameters, account->values.buffers);
   if (auto* copy = std::get_if<replica>(&message))
     for (auto& [name, values] : copy->state.tensors())
       visit(values);

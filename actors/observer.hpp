@@ -1,5 +1,6 @@
 #pragma once
 
+#include <starling/actors/gossip/survey.hpp>
 #include <starling/actors/liveness/roster.hpp>
 #include <starling/actors/pipeline.hpp>
 #include <starling/config/text.hpp>
@@ -42,8 +43,8 @@ inline ending ending_of(const stop& order) {
   return {.status = order.status, .reason = config::printable(order.reason, 1000)};
 }
 
-/// All that a server knows at the end of a run.
-struct server_result {
+/// All that a server or a peer knows at the end of a run.
+struct run_result {
   ending end;
   int server = 0;
   bool is_spare = false; ///< Another server has ended the run, and has the result.
@@ -60,9 +61,12 @@ struct server_result {
   /// Where servers may lie: the furthest that the model of each was from a merged one, as a share
   /// of its norm.
   std::vector<std::optional<double>> drifts;
+  /// By rank: all that a collecting peer has, and else a peer's own. `states` are then the peers'.
+  std::map<int, peer_report> peers;
+  std::optional<survey> merged; ///< Those, as the host has put them together.
 
-  /// False if the server was not there to report.
-  bool is_known() const { return !records.empty(); }
+  /// False if the actor was not there to report.
+  bool is_known() const { return !records.empty() || !peers.empty(); }
 };
 
 /// How actors report to whatever hosts them. It is called from their handlers, so it must not wait.
@@ -74,13 +78,15 @@ public:
   virtual void judged(const push_record& record) = 0;
   /// The snapshot may be kept. Returns whether a checkpoint is due.
   virtual bool stepped(const update_record& update, const weights& snapshot) = 0;
+  /// A collecting peer has the peers' models for a measurement, since so long `ago`.
+  virtual void surveyed(survey result, duration ago) = 0;
   /// Adds the host's own account of the run, such as its time, to a state that is being saved.
   virtual void stamp(int server, saved_state& state) = 0;
   /// A backup has taken over the primary's state. Returns whether a checkpoint is due.
   virtual bool copied(int server, const saved_state& state) = 0;
   /// Also comes before the end of an actor that could be resumed.
   virtual void checkpointed(member who, saved_state state) = 0;
-  virtual void server_ended(server_result result) = 0;
+  virtual void concluded(run_result result) = 0;
   virtual void worker_ended(member worker, ending end) = 0;
 };
 

@@ -18,13 +18,14 @@ namespace {
 /// Keeps the run's count of examples from overflowing.
 constexpr int64_t examples_max = int64_t{1} << 31U;
 
-constexpr auto divergence_advice = "lower optimizer.lr, or add optimizer.clip or optimizer.warmup";
-
 } // namespace
 
 pipeline::settings pipeline::settings::read(config::document& file,
                                             const config::cluster& cluster) {
-  const auto guard = defence::read(file.table("aggregation"), cluster);
+  const auto guard = defence::read(file.table("aggregation")
+                                       .only_with(!cluster.is_gossip() || cluster.has_rounds(),
+                                                  R"(a server, or gossip.algorithm = "learn")"),
+                                   cluster);
   auto make_rule = read_admission_rule(file, cluster, guard);
   if (cluster.protocol.min_workers.value_or(guard.rows_needed()) < guard.rows_needed())
     file.refuse("protocol.min_workers",
@@ -34,7 +35,7 @@ pipeline::settings pipeline::settings::read(config::document& file,
   settings result{.make_rule = std::move(make_rule),
                   .guard = guard,
                   .optimizer = cluster.optimizer,
-                  .workers = cluster.workers(),
+                  .workers = cluster.trainers(),
                   .workers_have_momentum = cluster.server_keeps_momentum(),
                   .compressed = compression::settings::of(cluster),
                   .local_steps = cluster.worker.local_steps};

@@ -11,25 +11,6 @@ namespace {
 
 constexpr size_t row_fields = 4;
 
-void save_weights(saved_state& out, const std::string& prefix, const tensor& values,
-                  const buffer_set& buffers) {
-  out.share(prefix + "values", values);
-  out.share(prefix + "real_buffers", buffers.reals);
-  out.share(prefix + "integer_buffers", buffers.integers);
-}
-
-/// `has_values` unless they were saved in the sparse form.
-weights load_weights(const saved_state& in, const std::string& prefix, const weights& like,
-                     bool has_values = true) {
-  weights loaded{
-      .parameters = in.like(prefix + "values", like.parameters),
-      .buffers = {.reals = in.like(prefix + "real_buffers", like.buffers.reals),
-                  .integers = in.like(prefix + "integer_buffers", like.buffers.integers)}};
-  if (loaded.parameters.empty() == has_values || !flat_sizes::of(like).fit(loaded.buffers))
-    throw std::runtime_error("the checkpoint lacks part of " + prefix + "*; start afresh");
-  return loaded;
-}
-
 void save_record(saved_state& out, const std::string& prefix, const worker_record& record) {
   std::vector<int64_t> counts{record.last_seq, static_cast<int64_t>(record.last_outcome),
                               record.applied};
@@ -68,7 +49,7 @@ worker_record load_record(const saved_state& in, const std::string& prefix, cons
 
 saved_state pipeline::save() const {
   saved_state out;
-  save_weights(out, "model.", model_.parameters, model_.buffers);
+  out.share("model.", model_);
   out.put("step", {version_});
   out.put("round", {round_});
   out.put("examples", {examples_});
@@ -86,7 +67,7 @@ saved_state pipeline::save() const {
       continue;
     }
     const auto prefix = fmt::format("row.{}.", fields.size() / row_fields);
-    save_weights(out, prefix, row.gradient, row.buffers);
+    out.share(prefix, weights{row.gradient, row.buffers});
     if (row.sparse)
       out.share(prefix + "sparse", encode_sparse(*row.sparse, {}));
     fields.insert(fields.end(), {row.worker, row.examples, std::bit_cast<int64_t>(row.weight),
@@ -98,7 +79,7 @@ saved_state pipeline::save() const {
 }
 
 void pipeline::restore(const saved_state& in) {
-  *this = pipeline(settings_, load_weights(in, "model.", model_));
+  *this = pipeline(settings_, in.like("model.", model_));
   version_ = in.number("step");
   round_ = in.number("round");
   examples_ = in.number("examples");
@@ -121,7 +102,7 @@ void pipeline::restore(const saved_state& in) {
       continue;
     const auto prefix = fmt::format("row.{}.", first / row_fields);
     const bool is_sparse = !in.any(prefix + "sparse").empty();
-    auto values = load_weights(in, prefix, row_like, !is_sparse);
+    auto values = in.like(prefix, row_like, !is_sparse);
     keep({.worker = static_cast<int>(fields[first]),
           .weight = std::bit_cast<double>(fields[first + 2]),
           .gradient = std::move(values.parameters),

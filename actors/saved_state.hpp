@@ -5,7 +5,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include <starling/kernels/tensor.hpp>
+#include <starling/actors/weights.hpp>
 #include <starling/kernels/vector_math.hpp>
 
 namespace starling {
@@ -19,15 +19,19 @@ public:
       tensors_[name] = std::move(values);
   }
 
+  void share(const std::string& prefix, const weights& model) {
+    share(prefix + "values", model.parameters);
+    share(prefix + "real_buffers", model.buffers.reals);
+    share(prefix + "integer_buffers", model.buffers.integers);
+  }
+
   /// For state that its owner goes on updating in place.
   void copy(const std::string& name, const tensor& values) {
     share(name, kernels::scaled(1, values));
   }
 
   void put(const std::string& name, const std::vector<int64_t>& numbers) {
-    auto values = tensor::uninitialized(numbers.size(), {}, dtype::int64);
-    std::ranges::copy(numbers, values.mutable_data<int64_t>());
-    share(name, std::move(values));
+    share(name, tensor::of(numbers));
   }
 
   /// Empty if there is none of that name. Throws unless it is that, or like `model` in size and
@@ -39,6 +43,17 @@ public:
     if (values.empty() || values.type() == dtype::int64)
       return values;
     return kernels::scaled(1, values.to(model.where()));
+  }
+
+  /// Throws unless all of it is there: the parameters too, if it `has_values`.
+  weights like(const std::string& prefix, const weights& model, bool has_values = true) const {
+    weights loaded{
+        .parameters = like(prefix + "values", model.parameters),
+        .buffers = {.reals = like(prefix + "real_buffers", model.buffers.reals),
+                    .integers = like(prefix + "integer_buffers", model.buffers.integers)}};
+    if (loaded.parameters.empty() == has_values || !flat_sizes::of(model).fit(loaded.buffers))
+      throw std::runtime_error("the checkpoint lacks part of " + prefix + "*; start afresh");
+    return loaded;
   }
 
   /// Empty if there are none. Throws unless they come in groups of `group`.

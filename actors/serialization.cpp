@@ -71,7 +71,14 @@ void register_message_types(caf::actor_system_config& config) {
       .add_message_type<stop>("starling::stop")
       .add_message_type<leave>("starling::leave")
       .add_message_type<replica>("starling::replica")
-      .add_message_type<share>("starling::share");
+      .add_message_type<share>("starling::share")
+      .add_message_type<beacon>("starling::beacon")
+      .add_message_type<transfer>("starling::transfer")
+      .add_message_type<transfer_ack>("starling::transfer_ack")
+      .add_message_type<invitation>("starling::invitation")
+      .add_message_type<snapshot>("starling::snapshot")
+      .add_message_type<peer_report>("starling::peer_report")
+      .add_message_type<roll_call>("starling::roll_call");
 }
 
 void encode(packet message, std::vector<char>& bytes) {

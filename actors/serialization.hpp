@@ -81,6 +81,50 @@ Inspector::result_type inspect(Inspector& f, share& x) {
            x.values.buffers);
 }
 
+template <class Inspector>
+Inspector::result_type inspect(Inspector& f, beacon& x) {
+  return f(caf::meta::type_name("beacon"), x.head, x.number, x.knows, x.phase, x.ready, x.anchor,
+           x.sent, x.is_late, x.wants_model, x.is_mending, x.is_bridge);
+}
+
+template <class Inspector>
+Inspector::result_type inspect(Inspector& f, transfer& x) {
+  return f(caf::meta::type_name("transfer"), x.head, x.receiver, x.seq, x.oldest, x.what, x.step,
+           x.tag, x.weight, x.values, x.counts);
+}
+
+template <class Inspector>
+Inspector::result_type inspect(Inspector& f, transfer_ack& x) {
+  return f(caf::meta::type_name("transfer_ack"), x.head, x.receiver, x.received, x.consumed,
+           x.answers, x.asks);
+}
+
+template <class Inspector>
+Inspector::result_type inspect(Inspector& f, invitation& x) {
+  return f(caf::meta::type_name("invitation"), x.head, x.says, x.id);
+}
+
+template <class Inspector>
+Inspector::result_type inspect(Inspector& f, snapshot& x) {
+  return f(caf::meta::type_name("snapshot"), x.head, x.id, x.values, x.counts);
+}
+
+template <class Inspector>
+Inspector::result_type inspect(Inspector& f, peer_tally& x) {
+  return std::apply([&](auto... field) { return f(x.*field...); }, tally_fields);
+}
+
+template <class Inspector>
+Inspector::result_type inspect(Inspector& f, peer_report& x) {
+  return f(caf::meta::type_name("peer_report"), x.head, x.mark, x.step, x.values.parameters,
+           x.values.buffers, x.weight, x.loss, x.tally);
+}
+
+template <class Inspector>
+Inspector::result_type inspect(Inspector& f, roll_call& x) {
+  return f(caf::meta::type_name("roll_call"), x.head, x.is_answer, x.asks, x.has);
+}
+
 /// Lets CAF serialise the messages inside a `caf::message`. Starling's own wire does not need it.
 void register_message_types(caf::actor_system_config& config);
 

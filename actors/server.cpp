@@ -377,21 +377,20 @@ private:
     const bool has_missed_the_end = end_.status == run_status::finished &&
                                     (!reign_ || !training.is_complete() || others_->is_busy());
     enter(phase::ended);
-    core_.host->server_ended(
-        {.end = end_,
-         .server = core_.rank(),
-         .is_spare = (!reign_ && others_->is_overruled()) || has_missed_the_end,
-         .is_backup = !reign_,
-         .final_model = training.model(),
-         .steps = training.version(),
-         .examples = training.examples(),
-         .bytes_up = core_.workers.bytes_sent(),
-         .bytes_down = core_.bytes_down(),
-         .staleness_bound = training.rule().bound(),
-         .records = training.records(),
-         .states = core_.workers.final_states(),
-         .server_states = core_.servers.final_states(),
-         .drifts = others_->drifts()});
+    core_.host->concluded({.end = end_,
+                           .server = core_.rank(),
+                           .is_spare = (!reign_ && others_->is_overruled()) || has_missed_the_end,
+                           .is_backup = !reign_,
+                           .final_model = training.model(),
+                           .steps = training.version(),
+                           .examples = training.examples(),
+                           .bytes_up = core_.workers.bytes_sent(),
+                           .bytes_down = core_.bytes_down(),
+                           .staleness_bound = training.rule().bound(),
+                           .records = training.records(),
+                           .states = core_.workers.final_states(),
+                           .server_states = core_.servers.final_states(),
+                           .drifts = others_->drifts()});
   }
 
   server_core core_;

@@ -18,7 +18,7 @@ struct server_setup {
 };
 
 /// Spawns a server, which does nothing until its first `tick`. It waits for its workers, trains,
-/// stops them, and then reports a `server_result`. It lives on until its host kills it.
+/// stops them, and then reports a `run_result`. It lives on until its host kills it.
 /// Throws `std::runtime_error` if it cannot resume from the state that it is given.
 server_actor spawn_server(caf::actor_system& system, server_setup setup);
 

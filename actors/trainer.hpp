@@ -13,6 +13,7 @@ struct assignment {
   weights values;
   uint64_t id = 0;
   bool flips_labels = false; ///< For the attack of that name.
+  int64_t step = 0;          ///< Where a peer takes the run to be.
 };
 
 /// …and a contribution in.
@@ -25,7 +26,7 @@ struct contribution {
   duration took{}; ///< How long it took to compute.
 };
 
-/// Whatever computes a worker's gradients: a thread, an application's loop, or a test.
+/// Whatever computes the gradients of a worker or peer: a thread, an application's loop, or a test.
 class trainer {
 public:
   virtual ~trainer() = default;

@@ -163,13 +163,32 @@ worker_table read_worker(document& file) {
   return worker;
 }
 
-protocol_table read_protocol(document& file, int workers) {
+gossip_kind read_algorithm(const section& keys) {
+  using enum gossip_kind;
+  return keys.choose<gossip_kind>("algorithm", {{"adpsgd", adpsgd},
+                                                {"sgp", sgp},
+                                                {"dpsgd", dpsgd},
+                                                {"choco", choco},
+                                                {"clipped_gossip", clipped_gossip},
+                                                {"learn", learn}});
+}
+
+protocol_table read_protocol(document& file, const cluster& shape) {
   using enum protocol_kind;
   const auto keys = file.table("protocol");
-  const whole some_workers{.min = 1, .max = workers};
-  protocol_table protocol{
-      .kind = keys.choose<protocol_kind>("kind", {{"async", async}, {"sync", sync}}),
-      .min_workers = keys.find("min_workers", some_workers)};
+  const whole some_workers{.min = 1, .max = shape.trainers()};
+  std::vector<choice<protocol_kind>> kinds{{"async", async}, {"sync", sync}, {"gossip", gossip}};
+  if (shape.peers() > 0)
+    std::swap(kinds.front(), kinds.back());
+  protocol_table protocol{.kind = keys.choose("kind", kinds),
+                          .min_workers = keys.find("min_workers", some_workers)};
+  if ((protocol.kind == gossip) != (shape.peers() > 0))
+    keys.refuse("kind",
+                protocol.kind == gossip
+                    ? "is for peers; give the nodes `peers` in place of `servers` and `workers`"
+                    : R"(needs a server, but the nodes run peers; use "gossip")");
+  protocol.algorithm = read_algorithm(
+      file.table("gossip").only_with(protocol.kind == gossip, R"(protocol.kind = "gossip")"));
   protocol.sample = file.table("aggregation")
                         .only_with(protocol.kind == sync, R"(protocol.kind = "sync")")
                         .find("sample", some_workers);
@@ -247,7 +266,7 @@ cluster read_cluster(document& file) {
   result.simulation = {.serialize = simulation.get("serialize", boolean{}, false),
                        .log_pushes = simulation.get("log_pushes", boolean{}, false)};
   result.nodes = read_nodes(file, read_machine(simulation, {}));
-  result.protocol = read_protocol(file, result.workers());
+  result.protocol = read_protocol(file, result);
   result.replication = read_replication(file.table("replication"), result);
   return result;
 }

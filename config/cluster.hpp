@@ -83,12 +83,14 @@ struct worker_table {
   optimizer_table optimizer; ///< For those, if there is more than one.
 };
 
-enum class protocol_kind : uint8_t { async, sync };
+enum class protocol_kind : uint8_t { async, sync, gossip };
+enum class gossip_kind : uint8_t { adpsgd, sgp, dpsgd, choco, clipped_gossip, learn };
 
 struct protocol_table {
   protocol_kind kind = protocol_kind::async;
   std::optional<int64_t> min_workers;
-  std::optional<int64_t> sample; ///< The key is aggregation.sample.
+  std::optional<int64_t> sample;               ///< The key is aggregation.sample.
+  gossip_kind algorithm = gossip_kind::adpsgd; ///< The key is gossip.algorithm.
 };
 
 enum class replication_kind : uint8_t { none, failover, byzantine };
@@ -126,8 +128,18 @@ struct cluster {
 
   int servers() const { return nodes.empty() ? 0 : nodes.back().servers.end(); }
   int workers() const { return nodes.empty() ? 0 : nodes.back().workers.end(); }
-  int workers_asked() const { return static_cast<int>(protocol.sample.value_or(workers())); }
-  bool is_sampled() const { return workers_asked() < workers(); }
+  int peers() const { return nodes.empty() ? 0 : nodes.back().peers.end(); }
+  int owners() const { return servers() + peers(); }
+  int trainers() const { return workers() + peers(); }
+  int workers_asked() const { return static_cast<int>(protocol.sample.value_or(trainers())); }
+  bool is_sampled() const { return workers_asked() < trainers(); }
+  bool is_gossip() const { return protocol.kind == protocol_kind::gossip; }
+
+  /// Whether an update takes a quorum of gradients that were computed together.
+  bool has_rounds() const {
+    return protocol.kind == protocol_kind::sync ||
+           (is_gossip() && protocol.algorithm == gossip_kind::learn);
+  }
 
   /// An uncompressed push is its worker's momentum, so a trusted server can keep that for it.
   bool server_keeps_momentum() const {

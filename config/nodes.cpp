@@ -93,16 +93,43 @@ node read_node(const section& keys) {
   node result{.name = keys.get("name", name_form{}, ""), .table = keys.path()};
   result.servers.count = static_cast<int>(keys.get("servers", actors, 0));
   result.workers.count = static_cast<int>(keys.get("workers", actors, 0));
+  result.peers.count = static_cast<int>(keys.get("peers", whole{.max = peers_max}, 0));
   result.reach_at = keys.per_node().find("address", address_form{});
   result.listen_at = keys.per_node().find("listen", address_form{});
   result.device = keys.per_node().get("device", device_form{}, {});
   if (!keys.has("name"))
     keys.refuse("name", R"(is missing; give each node one, such as name = "hub")");
-  if (result.servers.count + result.workers.count == 0)
-    keys.refuse("workers", "this node runs nothing; give it `servers = 1` or `workers = 1`");
+  if (result.servers.count + result.workers.count + result.peers.count == 0)
+    keys.refuse("workers",
+                "this node runs nothing; give it `servers = 1`, `workers = 1` or `peers = 1`");
   if (result.listen_at && !result.reach_at)
     keys.refuse("listen", "needs `address` too, which is where the other nodes dial; add it");
   return result;
+}
+
+/// Gives `next` the ranks after those of `last`.
+void number(const section& keys, const node& last, node& next) {
+  for (const auto& [key, ranks, limit] : {std::tuple{"servers", &node::servers, servers_max},
+                                          {"workers", &node::workers, workers_max},
+                                          {"peers", &node::peers, peers_max}}) {
+    (next.*ranks).first = (last.*ranks).end();
+    if ((next.*ranks).end() <= limit)
+      continue;
+    keys.refuse(key, fmt::format("makes over {} {}; use fewer", limit, key));
+    (next.*ranks).count = 0;
+  }
+}
+
+void check_roles(document& file, const std::vector<node>& nodes) {
+  const auto last = nodes.empty() ? node{} : nodes.back();
+  if (nodes.empty())
+    file.refuse("node", R"(is missing; add [[node]] with name = "hub", servers = 1, workers = 4)");
+  if (last.peers.end() > 0 && last.servers.end() + last.workers.end() > 0)
+    file.refuse("node", "peers train without servers or workers; keep one kind of cluster");
+  if (last.peers.end() == 0 && last.servers.end() == 0)
+    file.refuse("node", "no node runs a server; add `servers = 1` to one");
+  if (last.peers.end() == 0 && last.workers.end() == 0)
+    file.refuse("node", "no node runs a worker; add `workers = 1` to one");
 }
 
 } // namespace
@@ -122,8 +149,6 @@ simulated_machine read_machine(const section& keys, const simulated_machine& def
 std::vector<node> read_nodes(document& file, const simulated_machine& machine) {
   std::vector<node> nodes;
   std::set<std::string> names;
-  int servers = 0;
-  int workers = 0;
   for (const auto& keys : file.tables("node")) {
     auto pattern = read_node(keys);
     const auto own_machine = file.table(keys.path_of("simulation")).per_node();
@@ -133,12 +158,9 @@ std::vector<node> read_nodes(document& file, const simulated_machine& machine) {
     if (count > 1 && pattern.reach_at)
       keys.refuse("address",
                   "cannot be shared by `count` nodes; remove it, as workers need none, or give "
-                  "each server's node its own table");
-    for (int index = 0; index < count.value_or(1); ++index) {
-      if (workers + pattern.workers.count > workers_max || nodes.size() > workers_max) {
-        keys.refuse("workers", fmt::format("makes over {} workers; use fewer", workers_max));
-        break;
-      }
+                  "each node with a server or peers its own table");
+    for (int index = 0; index < count.value_or(1) && nodes.size() <= 2 * size_t{workers_max};
+         ++index) {
       auto next = pattern;
       if (count) {
         next.group = pattern.name;
@@ -146,22 +168,11 @@ std::vector<node> read_nodes(document& file, const simulated_machine& machine) {
       }
       if (!names.insert(lower_case(next.name)).second)
         keys.refuse("name", fmt::format("there is another node {}; rename one", next.name));
-      next.servers.first = servers;
-      next.workers.first = workers;
-      workers = next.workers.end();
-      if (next.servers.end() > servers_max)
-        keys.refuse("servers", fmt::format("makes over {} servers; use fewer", servers_max));
-      else
-        servers = next.servers.end();
+      number(keys, nodes.empty() ? node{} : nodes.back(), next);
       nodes.push_back(std::move(next));
     }
   }
-  if (nodes.empty())
-    file.refuse("node", R"(is missing; add [[node]] with name = "hub", servers = 1, workers = 4)");
-  if (servers == 0)
-    file.refuse("node", "no node runs a server; add `servers = 1` to one");
-  if (workers == 0)
-    file.refuse("node", "no node runs a worker; add `workers = 1` to one");
+  check_roles(file, nodes);
   return nodes;
 }
 

@@ -11,6 +11,7 @@ namespace starling::config {
 
 constexpr int servers_max = 64;
 constexpr int workers_max = 65'536;
+constexpr int peers_max = 4096;
 
 struct address {
   std::string host; ///< A name, or an IPv4 or IPv6 address, without brackets.
@@ -53,10 +54,17 @@ struct node {
   std::string table; ///< Its path in the document, such as "node.1".
   rank_range servers;
   rank_range workers;
+  rank_range peers;
   std::optional<address> reach_at;
   std::optional<address> listen_at;
   device_request device;
   simulated_machine machine;
+
+  /// Its servers or peers: those who own a model, and so save and evaluate one. A node with any is
+  /// a hub, and listens.
+  rank_range owners() const { return peers.count > 0 ? peers : servers; }
+  /// Its workers or peers: those who compute gradients.
+  rank_range trainers() const { return peers.count > 0 ? peers : workers; }
 };
 
 std::vector<node> read_nodes(document& file, const simulated_machine& machine);

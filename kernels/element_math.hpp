@@ -21,6 +21,16 @@ STARLING_ELEMENT auto element(Lanes x, const sum_operation& op, size_t i) {
 }
 
 template <class Lanes>
+STARLING_ELEMENT auto element(Lanes x, const half_way_operation& op, size_t i) {
+  const auto own = x.load(op.own + i);
+  // Halved first, so that no two finite values overflow.
+  const auto their_change = x.all(0.5F) * own - x.all(0.5F) * x.load(op.theirs + i);
+  x.store(op.their_change + i, their_change);
+  x.store(op.next + i, own - their_change);
+  return their_change;
+}
+
+template <class Lanes>
 STARLING_ELEMENT auto element(Lanes x, const sgd_operation& op, size_t i) {
   const auto theta = x.load(op.theta + i);
   const auto gradient = x.all(op.gradient_factor) * x.load(op.gradient + i);

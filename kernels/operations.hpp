@@ -26,6 +26,14 @@ struct sum_operation {
   float* out;
 };
 
+/// δ = (theirs − own)/2; next = own + δ; their_change = −δ.
+struct half_way_operation {
+  const float* own;
+  const float* theirs;
+  float* next;
+  float* their_change;
+};
+
 /// What every update rule takes.
 struct update_operands {
   const float* theta;
@@ -61,8 +69,8 @@ struct blend_operation : update_operands {
   float* previous_change;
 };
 
-using operation =
-    std::variant<finite_operation, sum_operation, sgd_operation, adamw_operation, blend_operation>;
+using operation = std::variant<finite_operation, sum_operation, half_way_operation, sgd_operation,
+                               adamw_operation, blend_operation>;
 
 /// Applies `work` to the elements begin..end-1 on `where`. Returns whether all results are finite.
 bool run(const operation& work, size_t begin, size_t end, device where);

@@ -34,6 +34,12 @@ tensor tensor::of(std::span<const float> values) {
   return result;
 }
 
+tensor tensor::of(std::span<const int64_t> numbers) {
+  auto result = uninitialized(numbers.size(), {}, dtype::int64);
+  std::ranges::copy(numbers, result.mutable_data<int64_t>());
+  return result;
+}
+
 std::span<const float> tensor::values() const {
   invariant(empty() || (!where_.is_cuda() && type_ == dtype::float32),
             "the tensor is float32, on the host");

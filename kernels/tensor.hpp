@@ -27,6 +27,7 @@ public:
   static tensor uninitialized(size_t size, device where = {}, dtype type = dtype::float32);
   static tensor zeros(size_t size, device where = {});
   static tensor of(std::span<const float> values);
+  static tensor of(std::span<const int64_t> numbers);
 
   size_t size() const { return size_; }
   size_t size_bytes() const { return size_ * size_of(type_); }

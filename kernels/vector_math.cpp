@@ -51,4 +51,14 @@ tensor scaled(float factor, const tensor& values) {
   return weighted_sum(std::array{term{.factor = factor, .values = values}});
 }
 
+meeting meet_half_way(const tensor& own, const tensor& theirs) {
+  invariant(own.size() == theirs.size() && own.where() == theirs.where(), "the two are alike");
+  meeting result{.middle = tensor::uninitialized(own.size(), own.where()),
+                 .their_change = tensor::uninitialized(own.size(), own.where())};
+  run(half_way_operation{own.data(), theirs.data(), result.middle.mutable_data(),
+                         result.their_change.mutable_data()},
+      0, own.size(), own.where());
+  return result;
+}
+
 } // namespace starling::kernels

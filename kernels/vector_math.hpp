@@ -27,4 +27,12 @@ tensor weighted_sum(std::span<const term> terms);
 
 tensor scaled(float factor, const tensor& values);
 
+struct meeting {
+  tensor middle;
+  tensor their_change; ///< What takes the other vector there: the opposite of this one's move.
+};
+
+/// One pass over two vectors that are alike.
+meeting meet_half_way(const tensor& own, const tensor& theirs);
+
 } // namespace starling::kernels

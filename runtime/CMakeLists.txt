@@ -1,6 +1,6 @@
 starling_layer(runtime
   checkpoints/checkpoint_file.cpp checkpoints/checkpoint_store.cpp
-  checkpoints/server_checkpoints.cpp
+  checkpoints/owner_checkpoints.cpp
   data/dataset.cpp data/splits.cpp data/idx.cpp data/shards.cpp
   models/devices.cpp models/learner.cpp models/module_binding.cpp models/module_learner.cpp
   models/networks.cpp
@@ -9,7 +9,8 @@ starling_layer(runtime
   output/atomic_file.cpp output/file_lock.cpp output/recorder.cpp output/run_folder.cpp
   output/safetensors.cpp output/shared_results.cpp output/summary.cpp
   simulation/adversary.cpp simulation/network.cpp simulation/simulation.cpp
-  actor_system.cpp local_actors.cpp monitor.cpp node.cpp plan.cpp trainer_thread.cpp)
+  actor_system.cpp local_actors.cpp monitor.cpp node.cpp plan.cpp run_results.cpp
+  trainer_thread.cpp)
 target_compile_definitions(starling_runtime PUBLIC STARLING_VERSION="${PROJECT_VERSION}")
 target_link_libraries(starling_runtime
   PUBLIC Starling::actors CAF::io nlohmann_json::nlohmann_json spdlog::spdlog

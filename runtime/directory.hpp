@@ -17,12 +17,8 @@ public:
   bool holds(member who) const { return addresses_.contains(who); }
 
   void carry(packet message) override {
-    const auto to = head_of(message).to;
-    const auto& address = addresses_.at(to);
-    if (to.kind == role::server)
-      deliver(caf::actor_cast<server_actor>(address), std::move(message));
-    else
-      deliver(caf::actor_cast<worker_actor>(address), std::move(message));
+    const auto& address = addresses_.at(head_of(message).to);
+    deliver(address, std::move(message));
   }
 
 private:

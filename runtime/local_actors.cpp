@@ -3,11 +3,21 @@
 #include <caf/send.hpp>
 
 #include <starling/actors/faults/gate.hpp>
+#include <starling/actors/gossip/peer.hpp>
 #include <starling/actors/server.hpp>
 #include <starling/actors/worker.hpp>
 #include <starling/runtime/local_actors.hpp>
 
 namespace starling {
+namespace {
+
+weights first_model(const plan& run, device where) {
+  auto start = make_learner(run.task)->initial_weights();
+  start.parameters = start.parameters.to(where);
+  return start;
+}
+
+} // namespace
 
 local_actors::local_actors(caf::actor_system& system, const plan& run, surroundings around,
                            std::shared_ptr<directory> addresses)
@@ -21,6 +31,8 @@ local_actors::~local_actors() {
     caf::anon_send_exit(server, caf::exit_reason::user_shutdown);
   for (const auto& worker : workers_)
     caf::anon_send_exit(worker, caf::exit_reason::user_shutdown);
+  for (const auto& peer : peers_)
+    caf::anon_send_exit(peer, caf::exit_reason::user_shutdown);
 }
 
 void local_actors::add_server(int rank, device where) {
@@ -28,13 +40,11 @@ void local_actors::add_server(int rank, device where) {
       add(member::server(rank), nullptr,
           [&system = system_, &run = plan_, around = around_, rank, where](
               outlet out, const std::shared_ptr<trainer>& /*none*/) {
-            auto start = make_learner(run.task)->initial_weights();
-            start.parameters = start.parameters.to(where);
             return caf::actor_cast<caf::actor>(
                 spawn_server(system, {.out = std::move(out),
                                       .host = around.host,
                                       .training = run.training,
-                                      .start = std::move(start),
+                                      .start = first_model(run, where),
                                       .min_workers = run.cluster.protocol.min_workers,
                                       .beat = pace::of(run.cluster.network),
                                       .resume_from = around.checkpoints.newest(rank),
@@ -43,29 +53,56 @@ void local_actors::add_server(int rank, device where) {
           })));
 }
 
-worker_actor local_actors::add_worker(int rank, device where,
-                                      const std::shared_ptr<trainer>& computer) {
+caf::actor local_actors::add_trainer(member who, device where,
+                                     const std::shared_ptr<trainer>& computer) {
+  if (who.kind == role::peer)
+    return caf::actor_cast<caf::actor>(
+        peers_.emplace_back(caf::actor_cast<peer_actor>(add_peer(who.rank, where, computer))));
+  return caf::actor_cast<caf::actor>(
+      workers_.emplace_back(caf::actor_cast<worker_actor>(add_worker(who.rank, where, computer))));
+}
+
+caf::actor local_actors::add_peer(int rank, device where,
+                                  const std::shared_ptr<trainer>& computer) {
+  return add(member::peer(rank), computer,
+             [&system = system_, &run = plan_, around = around_, rank, where](
+                 outlet out, std::shared_ptr<trainer> way) {
+               return caf::actor_cast<caf::actor>(
+                   spawn_peer(system, {.out = std::move(out),
+                                       .host = around.host,
+                                       .computer = std::move(way),
+                                       .gossip = run.gossip,
+                                       .training = run.training,
+                                       .filter = run.cluster.worker,
+                                       .start = first_model(run, where),
+                                       .beat = pace::of(run.cluster.network),
+                                       .eval_every = run.eval_every,
+                                       .resume_from = around.checkpoints.newest(rank)}));
+             });
+}
+
+caf::actor local_actors::add_worker(int rank, device where,
+                                    const std::shared_ptr<trainer>& computer) {
   decltype(worker_setup::recall) recall;
   if (plan_.cluster.workers_keep_state())
     recall = std::bind_front(around_.checkpoints.recall, rank);
-  return workers_.emplace_back(caf::actor_cast<worker_actor>(
-      add(member::worker(rank), computer,
-          [&system = system_, &run = plan_, host = around_.host, where, recall](
-              outlet out, std::shared_ptr<trainer> way) {
-            return caf::actor_cast<caf::actor>(
-                spawn_worker(system, {.out = std::move(out),
-                                      .host = host,
-                                      .computer = std::move(way),
-                                      .sizes = sizes_of(run.tensors),
-                                      .filter = run.cluster.worker,
-                                      .beat = pace::of(run.cluster.network),
-                                      .servers = run.cluster.servers(),
-                                      .lying_servers = run.cluster.replication.byzantine,
-                                      .where = where,
-                                      .compressed = run.training.compressed,
-                                      .steps = run.training.steps,
-                                      .recall = recall}));
-          })));
+  return add(member::worker(rank), computer,
+             [&system = system_, &run = plan_, host = around_.host, where, recall](
+                 outlet out, std::shared_ptr<trainer> way) {
+               return caf::actor_cast<caf::actor>(
+                   spawn_worker(system, {.out = std::move(out),
+                                         .host = host,
+                                         .computer = std::move(way),
+                                         .sizes = sizes_of(run.tensors),
+                                         .filter = run.cluster.worker,
+                                         .beat = pace::of(run.cluster.network),
+                                         .servers = run.cluster.servers(),
+                                         .lying_servers = run.cluster.replication.byzantine,
+                                         .where = where,
+                                         .compressed = run.training.compressed,
+                                         .steps = run.training.steps,
+                                         .recall = recall}));
+             });
 }
 
 caf::actor local_actors::add(member who, std::shared_ptr<trainer> computer, spawner spawn) {
@@ -94,11 +131,15 @@ void local_actors::start() const {
     caf::anon_send(server, tick{});
   for (const auto& worker : workers_)
     caf::anon_send(worker, tick{});
+  for (const auto& peer : peers_)
+    caf::anon_send(peer, tick{});
 }
 
-void local_actors::halt_servers(const halt& order) const {
+void local_actors::halt_owners(const halt& order) const {
   for (const auto& server : servers_)
     caf::anon_send(server, order);
+  for (const auto& peer : peers_)
+    caf::anon_send(peer, order);
 }
 
 void local_actors::halt_workers(const ending& end) const {

@@ -7,7 +7,7 @@ namespace starling {
 
 /// Where actors find their checkpoints, if there are any.
 struct checkpoint_source {
-  /// A server's newest. It asks when it starts, and after a planned crash.
+  /// A server's or peer's newest. It asks when it starts, and after a planned crash.
   std::function<std::optional<saved_state>(int server)> newest;
   /// As in `worker_setup`.
   std::function<std::optional<saved_state>(int worker, int64_t kept_seq)> recall;
@@ -23,8 +23,8 @@ struct surroundings {
   std::shared_ptr<accomplice> helper; ///< Of attackers, in a simulation.
 };
 
-/// The servers and workers of this process, each behind a gate if the plan has faults for it. They
-/// are told to exit when this object goes.
+/// The servers, workers and peers of this process, each behind a gate if the plan has faults for
+/// it. They are told to exit when this object goes.
 class local_actors {
 public:
   /// Each is entered in `addresses`. The plan must outlive them.
@@ -35,12 +35,17 @@ public:
   ~local_actors();
 
   void add_server(int rank, device where);
-  worker_actor add_worker(int rank, device where, const std::shared_ptr<trainer>& computer);
+  /// A worker or a peer. Returns whom the trainer is to answer.
+  caf::actor add_trainer(member who, device where, const std::shared_ptr<trainer>& computer);
+
+  /// In the order of their ranks. They take `set_learning_rate` and `set_gossip` at any time.
+  const std::vector<peer_actor>& peers() const { return peers_; }
 
   /// Gives each its first tick.
   void start() const;
 
-  void halt_servers(const halt& order) const;
+  /// The servers, or the peers.
+  void halt_owners(const halt& order) const;
   void halt_workers(const ending& end) const;
 
   /// Waits, briefly, until gates have passed on what their actors have sent, such as a farewell.
@@ -52,6 +57,8 @@ public:
 private:
   using spawner = std::function<caf::actor(outlet, std::shared_ptr<trainer>)>;
 
+  caf::actor add_worker(int rank, device where, const std::shared_ptr<trainer>& computer);
+  caf::actor add_peer(int rank, device where, const std::shared_ptr<trainer>& computer);
   caf::actor add(member who, std::shared_ptr<trainer> computer, spawner spawn);
 
   caf::actor_system& system_;
@@ -62,6 +69,7 @@ private:
   std::vector<caf::actor> gates_;
   std::vector<server_actor> servers_;
   std::vector<worker_actor> workers_;
+  std::vector<peer_actor> peers_;
 };
 
 } // namespace starling

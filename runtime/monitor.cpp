@@ -27,6 +27,8 @@ void monitor::adopt(const saved_state& state) {
 
 void monitor::happened(event news) {
   const std::scoped_lock lock(mutex_);
+  if (news.kind == "started" && origin_ && settings_.gossip && !news.is_trouble)
+    return; // The first peer speaks for all.
   if (news.kind == "started" && !origin_)
     origin_ = settings_.clock() - latest_.time;
   if (settings_.servers_echo && !news.planned &&
@@ -46,6 +48,12 @@ void monitor::judged(const push_record& record) {
 
 bool monitor::stepped(const update_record& update, const weights& snapshot) {
   const std::scoped_lock lock(mutex_);
+  if (settings_.gossip) { // Measurements come from the collector.
+    latest_.time = now().time;
+    if (update.step > latest_.step)
+      latest_ = {update.step, latest_.time, update.examples, update.lr, latest_.train_loss};
+    return is_checkpoint_due(update.server, update.step);
+  }
   if (settings_.servers_echo && update.step <= latest_.step)
     return is_checkpoint_due(update.server, update.step);
   // A server that has caught up with others has skipped steps, and knows no loss or rate for them.
@@ -61,12 +69,27 @@ bool monitor::stepped(const update_record& update, const weights& snapshot) {
              .examples = update.examples,
              .lr = update.lr,
              .train_loss = loss_sum_ / static_cast<double>(losses_)};
-  if (is_measured && update.step != settings_.steps) {
-    const size_t room =
-        std::clamp<size_t>(snapshot_bytes_max / flat_sizes::of(snapshot).bytes(), 1, snapshots_max);
-    measure(snapshots_ < room ? std::optional(snapshot) : std::nullopt);
-  }
+  if (is_measured && update.step != settings_.steps)
+    measure(latest_, if_there_is_room(snapshot));
   return is_checkpoint_due(update.server, update.step);
+}
+
+std::optional<weights> monitor::if_there_is_room(const weights& snapshot) const {
+  const size_t room =
+      std::clamp<size_t>(snapshot_bytes_max / flat_sizes::of(snapshot).bytes(), 1, snapshots_max);
+  return snapshots_ < room ? std::optional(snapshot) : std::nullopt;
+}
+
+void monitor::surveyed(survey result, duration ago) {
+  const std::scoped_lock lock(mutex_);
+  latest_.train_loss = result.loss;
+  measure({.step = result.step,
+           .time = now().time - ago,
+           .examples = result.examples,
+           .lr = latest_.lr,
+           .train_loss = result.loss,
+           .consensus_distance = result.consensus_distance},
+          if_there_is_room(result.model));
 }
 
 bool monitor::copied(int server, const saved_state& state) {
@@ -109,7 +132,7 @@ void monitor::checkpointed(member who, saved_state state) {
     add(std::move(next));
 }
 
-void monitor::server_ended(server_result result) {
+void monitor::concluded(run_result result) {
   const std::scoped_lock lock(mutex_);
   results_.add(std::move(result));
   if (results_.is_complete())
@@ -118,7 +141,7 @@ void monitor::server_ended(server_result result) {
     add(run_finished{});
 }
 
-void monitor::conclude(server_result result) {
+void monitor::conclude(run_result result) {
   result.is_spare = result.is_spare && settings_.has_rivals;
   if (result.steps > 0 && !result.is_spare) {
     for (auto& item : reports_)
@@ -129,7 +152,16 @@ void monitor::conclude(server_result result) {
         reports_, [](const report& item) { return std::holds_alternative<checkpoint_due>(item); });
     reports_.emplace_front(final_model{result.final_model});
     latest_.step = result.steps;
-    measure(result.final_model, !settings_.has_rivals || result.end.status == run_status::finished);
+    auto last = latest_;
+    last.is_logged = !settings_.has_rivals || result.end.status == run_status::finished;
+    if (const auto& merged = result.merged) {
+      last.examples = merged->examples;
+      last.train_loss = std::isnan(merged->loss) ? last.train_loss : merged->loss;
+      last.consensus_distance = merged->consensus_distance;
+    }
+    measure(last, result.final_model);
+  } else if (result.merged) { // The collector may be far away, or not to be trusted.
+    add(final_model{result.final_model});
   }
   add(std::move(result));
 }
@@ -169,9 +201,7 @@ void monitor::add(report item) {
   arrived_.notify_one();
 }
 
-void monitor::measure(std::optional<weights> snapshot, bool is_logged) {
-  auto point = latest_;
-  point.is_logged = is_logged;
+void monitor::measure(measurement point, std::optional<weights> snapshot) {
   if (settings_.evaluates && snapshot) {
     point.snapshot = std::move(snapshot);
     ++snapshots_;

@@ -4,9 +4,10 @@
 #include <deque>
 #include <mutex>
 
+#include <starling/actors/gossip/settings.hpp>
 #include <starling/actors/observer.hpp>
 #include <starling/runtime/models/learner.hpp>
-#include <starling/runtime/server_results.hpp>
+#include <starling/runtime/run_results.hpp>
 
 namespace starling {
 
@@ -20,6 +21,7 @@ struct measurement {
   double train_loss = std::numeric_limits<double>::quiet_NaN();
   std::optional<weights> snapshot; ///< To evaluate, unless evaluation has fallen too far behind.
   std::optional<test_score> score;
+  std::optional<double> consensus_distance;
   bool is_logged = true; ///< Not the last of a server that leaves a run which may go on.
 };
 
@@ -51,7 +53,7 @@ struct worker_result {
 };
 
 using report = std::variant<timed_event, timed_push, measurement, checkpoint_due, run_finished,
-                            final_model, server_result, worker_result>;
+                            final_model, run_result, worker_result>;
 
 /// Takes the actors' reports without making them wait, and queues them for a thread that may:
 /// evaluating, printing and saving all happen there.
@@ -68,10 +70,13 @@ public:
     bool has_rivals = false;         ///< Whether there are servers elsewhere.
     bool servers_echo = false;       ///< Whether they all train, and so all report the same.
     std::set<member> attackers;      ///< By the fault plan.
+    std::shared_ptr<const gossip::settings> gossip; ///< With it, the servers above are peers.
   };
 
   explicit monitor(settings given)
-      : settings_(std::move(given)), results_(settings_.servers, settings_.attackers) {}
+      : settings_(std::move(given)),
+        results_(settings_.servers, settings_.attackers,
+                 settings_.gossip && settings_.gossip->distrusts()) {}
 
   /// Counts on from a checkpoint that this class has stamped.
   void resume_from(const saved_state& state);
@@ -79,14 +84,15 @@ public:
   void happened(event news) override;
   void judged(const push_record& record) override;
   bool stepped(const update_record& update, const weights& snapshot) override;
+  void surveyed(survey result, duration ago) override;
   void stamp(int server, saved_state& state) override;
   bool copied(int server, const saved_state& state) override;
   void checkpointed(member who, saved_state state) override;
-  void server_ended(server_result result) override;
+  void concluded(run_result result) override;
   void worker_ended(member worker, ending end) override;
 
   /// The next report, if there is one within `limit`. Only an actor's newest checkpoint waits. At
-  /// the end, what is to be saved jumps the queue. One `server_result` comes when all the servers
+  /// the end, what is to be saved jumps the queue. One `run_result` comes when all the servers
   /// have ended: right after the measurement of its model, unless it is spare.
   std::optional<report> next(duration limit);
   bool has_reports() const;
@@ -98,12 +104,13 @@ private:
   moment now() const;
   void adopt(const saved_state& state);
   bool is_checkpoint_due(int server, int64_t step);
-  void conclude(server_result result);
+  void conclude(run_result result);
   void add(report item);
-  void measure(std::optional<weights> snapshot, bool is_logged = true);
+  std::optional<weights> if_there_is_room(const weights& snapshot) const;
+  void measure(measurement point, std::optional<weights> snapshot);
 
   settings settings_;
-  server_results results_;
+  run_results results_;
   mutable std::mutex mutex_;
   std::condition_variable arrived_;
   std::deque<report> reports_;

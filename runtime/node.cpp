@@ -38,6 +38,8 @@ size_t tensor_bytes_max(const plan& run, const config::node& self, const config:
   const size_t model = sizes.bytes() - sizes.parameters * sizeof(float) +
                        std::max({sizes.parameters * sizeof(float), codecs.upload->usual_bytes(),
                                  codecs.download ? codecs.download->usual_bytes() : 0});
+  if (run.gossip)
+    return model + sizeof(int64_t) * static_cast<size_t>(run.cluster.peers());
   const size_t mask = run.training.compressed.sends_masks ? 2 * sizes.parameters + 64 : 0;
   if (run.cluster.replication.kind != config::replication_kind::failover ||
       self.servers.count == 0 || other.servers.count == 0)
@@ -61,7 +63,7 @@ node::node(caf::actor_system& system, const plan& run, node_role part,
            std::shared_ptr<observer> host, checkpoint_source checkpoints)
     : dials_(std::make_shared<dial_log>()),
       lying_servers_(run.cluster.replication.byzantine),
-      has_server_(part.hosted.front().servers.count > 0) {
+      has_server_(part.hosted.front().owners().count > 0) {
   if (part.hosted.size() < run.cluster.nodes.size())
     connect(system, run, part);
   actors_ =
@@ -74,12 +76,14 @@ node::node(caf::actor_system& system, const plan& run, node_role part,
   try {
     for (const auto& spec : part.hosted) {
       const auto where = run.place(spec);
-      for (int rank = spec.servers.first; rank < spec.servers.end(); ++rank)
-        actors_->add_server(rank, where.kernels);
-      for (int rank = spec.workers.first; rank < spec.workers.end(); ++rank) {
+      for (const auto who : members_of(spec)) {
+        if (who.kind == role::server) {
+          actors_->add_server(who.rank, where.kernels);
+          continue;
+        }
         const auto& loop = trainers_.emplace_back(
-            std::make_shared<trainer_thread>(rank, make_learner(run.task, where)));
-        loop->start(actors_->add_worker(rank, where.kernels, loop));
+            std::make_shared<trainer_thread>(who, make_learner(run.task, where)));
+        loop->start(actors_->add_trainer(who, where.kernels, loop));
       }
     }
   } catch (...) {
@@ -112,16 +116,19 @@ void node::connect(caf::actor_system& system, const plan& run, node_role& part) 
       .listeners = std::move(part.listeners),
       .beat = pace::of(run.cluster.network)};
   for (const auto& other : run.cluster.nodes) {
-    if (other.name == self.name || self.servers.count + other.servers.count == 0)
+    if (other.name == self.name || self.owners().count + other.owners().count == 0)
       continue;
-    // Workers dial servers, and a server those before it.
-    const bool dials = other.servers.count > 0 &&
-                       (self.servers.count == 0 || other.servers.first < self.servers.first);
+    // Workers dial servers, and a server those before it. A peer dials whom it has something for.
+    const bool is_before = other.owners().first < self.owners().first;
+    const bool dials =
+        run.gossip || (other.servers.count > 0 && (self.servers.count == 0 || is_before));
     settings.peers.push_back(
         {.name = other.name,
          .members = members_of(other),
          .dial_at = dials ? std::optional(part.addresses.at(other.name)) : std::nullopt,
-         .tensor_bytes_max = tensor_bytes_max(run, self, other)});
+         .tensor_bytes_max = tensor_bytes_max(run, self, other),
+         .is_on_demand = run.gossip != nullptr,
+         .yields = is_before});
   }
   settings.is_local = [local = local_](member who) { return local->holds(who); };
   settings.deliver = [local = local_](packet message) { local->carry(std::move(message)); };

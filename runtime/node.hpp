@@ -10,10 +10,10 @@ namespace starling {
 struct node_role {
   std::vector<config::node> hosted; ///< One node of the file, or all of them.
   std::vector<file_descriptor> listeners;
-  std::map<std::string, config::address> addresses; ///< Of the servers' nodes, by name.
+  std::map<std::string, config::address> addresses; ///< Of the hubs, by name.
 };
 
-/// The servers and workers of one process, with their trainers and their wire, inside any actor
+/// The actors of one process, with their trainers and their wire, inside any actor
 /// system. It starts at once, and reports to `host`.
 class node {
 public:

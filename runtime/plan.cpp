@@ -20,7 +20,7 @@ std::vector<std::vector<int64_t>> fixed_split(const config::document& file,
                                               const config::cluster& cluster,
                                               const workload& task) {
   const auto& keys = cluster.data;
-  const int workers = cluster.workers();
+  const int workers = cluster.trainers();
   auto split = keys.split == split_kind::by_class
                    ? class_split(*task.data, workers)
                    : dirichlet_split(*task.data, workers, keys.alpha, keys.batch, task.seed);
@@ -48,11 +48,11 @@ workload load_workload(const config::document& file, const config::cluster& clus
     throw file.error_at(cluster.data.path.empty() ? "data.kind" : "data.path", failure.what());
   }
   const int64_t examples = task.data->train.size();
-  if (examples < cluster.workers())
-    throw file.error_at(cluster.nodes.back().table + ".workers",
+  if (examples < cluster.trainers())
+    throw file.error_at(cluster.nodes.back().table + (cluster.is_gossip() ? ".peers" : ".workers"),
                         fmt::format("{} workers cannot share {} training examples; use fewer "
                                     "workers or more data",
-                                    cluster.workers(), examples));
+                                    cluster.trainers(), examples));
   const auto& shape = task.data->shape;
   if (task.model.kind == model_kind::cnn &&
       (shape.size() < 2 || shape.back() < 4 || shape.end()[-2] < 4))
@@ -60,7 +60,7 @@ workload load_workload(const config::document& file, const config::cluster& clus
         "model.kind",
         fmt::format(R"(needs images of at least 4 x 4, but the inputs are {}; use "mlp")",
                     fmt::join(shape, " x ")));
-  task.dealer.emplace(examples, cluster.workers(), cluster.data.batch, task.seed);
+  task.dealer.emplace(examples, cluster.trainers(), cluster.data.batch, task.seed);
   if (cluster.data.split != split_kind::iid)
     task.dealer->fix(fixed_split(file, cluster, task));
   return task;
@@ -85,11 +85,11 @@ int64_t count_steps(const config::cluster& cluster, const workload& task,
                     const admission_rule& rule) {
   if (!cluster.run.epochs || !task.dealer)
     return cluster.run.steps.value_or(1);
-  const int workers = cluster.workers();
+  const int workers = cluster.trainers();
   const auto gradients = std::llround(
       *cluster.run.epochs * static_cast<double>(workers * task.dealer->batches_per_epoch()));
-  return std::max<int64_t>(
-      1, gradients / (rule.gradients_per_update(workers) * cluster.worker.local_steps));
+  const int per_step = cluster.is_gossip() ? workers : rule.gradients_per_update(workers);
+  return std::max<int64_t>(1, gradients / (per_step * cluster.worker.local_steps));
 }
 
 void check_steps_are_reached(const config::document& file, const config::cluster& cluster,
@@ -128,10 +128,10 @@ void complete(pipeline::settings& training, const workload& task, const layout& 
 
 } // namespace
 
-std::vector<config::node> plan::server_nodes() const {
+std::vector<config::node> plan::hubs() const {
   std::vector<config::node> found;
   std::ranges::copy_if(cluster.nodes, std::back_inserter(found),
-                       [](const auto& node) { return node.servers.count > 0; });
+                       [](const auto& node) { return node.owners().count > 0; });
   return found;
 }
 
@@ -182,6 +182,7 @@ std::vector<wire::fact> plan::facts() const {
 plan make_plan(config::document file) {
   auto cluster = config::read_cluster(file);
   auto training = pipeline::settings::read(file, cluster);
+  auto peers = gossip::settings::read(file, cluster, training.guard.faulty());
   auto faults = read_faults(file, cluster);
   file.check();
   auto task = load_workload(file, cluster);
@@ -199,6 +200,7 @@ plan make_plan(config::document file) {
           .task = std::move(task),
           .tensors = std::move(tensors),
           .training = std::move(training),
+          .gossip = std::move(peers),
           .faults = std::move(faults),
           .eval_every = eval_every};
 }

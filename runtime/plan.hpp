@@ -1,6 +1,7 @@
 #pragma once
 
 #include <starling/actors/faults/liar.hpp>
+#include <starling/actors/gossip/settings.hpp>
 #include <starling/actors/pipeline.hpp>
 #include <starling/config/cluster.hpp>
 #include <starling/runtime/models/learner.hpp>
@@ -16,10 +17,12 @@ struct plan {
   workload task;
   layout tensors;
   pipeline::settings training;
+  std::shared_ptr<const gossip::settings> gossip; ///< Null with servers.
   fault_plan faults;
   int64_t eval_every = 1;
 
-  std::vector<config::node> server_nodes() const;
+  /// The nodes with servers or peers.
+  std::vector<config::node> hubs() const;
 
   /// The node of that name, or else those of that `count` group. Throws `config::error` for
   /// neither.
@@ -36,7 +39,7 @@ struct plan {
     return {.seed = task.seed,
             .guard = training.guard,
             .filter = {cluster.worker, training.compressed, sizes_of(tensors).parameters},
-            .has_local_steps = cluster.worker.local_steps > 1};
+            .sends_gradients = cluster.worker.local_steps == 1 && !gossip};
   }
 };
 

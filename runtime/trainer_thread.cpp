@@ -7,24 +7,24 @@
 
 namespace starling {
 
-void trainer_thread::start(worker_actor worker) {
-  thread_ = std::jthread([this, worker = std::move(worker)](const std::stop_token& stopped) {
+void trainer_thread::start(caf::actor client) {
+  thread_ = std::jthread([this, client = std::move(client)](const std::stop_token& stopped) {
     try {
       adopt_trainer_threads();
       while (auto work = next_assignment(stopped)) {
         const auto began = std::chrono::steady_clock::now();
-        auto result = learner_->compute(rank_, *work);
+        auto result = learner_->compute(who_.rank, *work);
         result.id = work->id;
         result.took = std::chrono::steady_clock::now() - began;
         work.reset(); // The server can then reuse this snapshot's memory for its next one.
-        caf::anon_send(worker, std::move(result));
+        caf::anon_send(client, std::move(result));
       }
     } catch (const std::exception& failure) {
       const std::string_view text = failure.what(); // LibTorch appends a stack trace.
-      caf::anon_send(worker, halt{{.status = run_status::failed,
-                                   .reason = fmt::format("{} could not compute a gradient: {}",
-                                                         to_string(member::worker(rank_)),
-                                                         text.substr(0, text.find('\n')))}});
+      caf::anon_send(
+          client, halt{{.status = run_status::failed,
+                        .reason = fmt::format("{} could not compute a gradient: {}",
+                                              to_string(who_), text.substr(0, text.find('\n')))}});
     }
   });
 }

@@ -4,6 +4,8 @@
 #include <mutex>
 #include <thread>
 
+#include <caf/actor.hpp>
+
 #include <starling/actors/interfaces.hpp>
 #include <starling/runtime/models/learner.hpp>
 
@@ -13,11 +15,11 @@ namespace starling {
 /// its own, so that its worker goes on answering however long a step takes.
 class trainer_thread : public trainer {
 public:
-  trainer_thread(int rank, std::unique_ptr<learner> model)
-      : rank_(rank), learner_(std::move(model)) {}
+  trainer_thread(member who, std::unique_ptr<learner> model)
+      : who_(who), learner_(std::move(model)) {}
 
-  /// If a step throws, the worker is halted with the reason.
-  void start(worker_actor worker);
+  /// If a step throws, the worker or peer is halted with the reason.
+  void start(caf::actor client);
 
   /// Waits for the step in progress.
   void stop() { thread_ = {}; }
@@ -27,7 +29,7 @@ public:
 private:
   std::optional<assignment> next_assignment(const std::stop_token& stopped);
 
-  int rank_;
+  member who_;
   std::unique_ptr<learner> learner_;
   std::mutex mutex_;
   std::condition_variable_any assigned_;

@@ -26,10 +26,11 @@ endfunction()
 
 starling_test(kernels kernels packing rows sketch sparse)
 starling_test(config cluster_file)
-starling_test(actors aggregator attack compression defence federated feedback median_contact
+starling_test(actors aggregator attack compression defence federated feedback gossip gossip_vectors
+  median_contact
   robust_vectors
   pipeline rules serialization server training vectors worker)
-starling_test(runtime attacks checkpoint compression_vectors data endpoint failover frames learner
+starling_test(runtime attacks checkpoint compression_vectors data endpoint failover frames gossip learner
   pairs scenarios simulation)
 target_compile_definitions(runtime_test PRIVATE STARLING_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 target_link_libraries(kernels_test PRIVATE hwy::hwy)

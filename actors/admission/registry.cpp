@@ -25,8 +25,10 @@ std::vector<config::choice<rule_reader>> staleness_rules() {
 
 rule_factory read_admission_rule(config::document& file, const config::cluster& cluster,
                                  const defence& guard) {
-  const bool sync = cluster.protocol.kind == config::protocol_kind::sync;
-  const auto staleness = file.table("staleness").only_with(!sync, R"(protocol.kind = "async")");
+  const bool sync = cluster.has_rounds();
+  const auto staleness =
+      file.table("staleness")
+          .only_with(!sync && !cluster.is_gossip(), R"(protocol.kind = "async")");
   // Both are read, so that the keys of the other protocol are known, and reported as such.
   const auto read_staleness = staleness.choose("rule", staleness_rules());
   auto weigher = read_staleness(staleness, cluster);

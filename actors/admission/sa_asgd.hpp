@@ -14,7 +14,7 @@ public:
   explicit sa_asgd_rule(int64_t softsync) : softsync_(softsync) {}
 
   static rule_factory read(const config::section& keys, const config::cluster& cluster) {
-    const auto softsync = keys.get("softsync", config::whole{.min = 1}, cluster.workers());
+    const auto softsync = keys.get("softsync", config::whole{.min = 1}, cluster.trainers());
     return [=] { return std::make_unique<sa_asgd_rule>(softsync); };
   }
 

@@ -109,6 +109,9 @@ void refuse_unsound(config::document& file, const config::cluster& cluster, cons
     file.refuse("worker.momentum",
                 "a change over local steps is sent as it is; use worker.optimizer.momentum for "
                 "those steps, or optimizer.momentum across rounds");
+  if (guard.rule().pivot() && cluster.is_gossip())
+    file.refuse("aggregation.rule",
+                "trusts one sender, and no peer is special; choose a rule without a pivot");
   if (const auto pivot = guard.rule().pivot(); pivot && cluster.is_sampled())
     file.refuse("aggregation.sample",
                 fmt::format("{} needs worker-{} in every round; remove this key, or choose a rule "
@@ -134,6 +137,8 @@ std::vector<caution> cautions_about(const config::cluster& cluster, const defenc
                                     const admission_rule& rule, size_t parameters) {
   const auto& keys = cluster.compression;
   std::vector<caution> all;
+  if (cluster.is_gossip())
+    return all;
   add_codec_cautions(all, cluster, guard, parameters);
   add_size_cautions(all, cluster, parameters);
   if (cluster.worker.local_steps > 1)

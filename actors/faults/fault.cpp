@@ -61,7 +61,7 @@ std::set<member> read_targets(const config::section& keys, const target_index& i
     std::erase_if(targets, [](member who) { return who.kind == role::server; });
   if (targets.empty())
     keys.refuse("targets", kind == slow
-                               ? "only a worker's computing can be slowed; name a worker"
+                               ? "only computing can be slowed; name a worker or a peer"
                                : "names nobody; name an actor or a node, or remove the key");
   if (kind == partition && targets == everyone)
     keys.refuse("targets",

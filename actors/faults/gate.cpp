@@ -65,32 +65,29 @@ public:
 
 protected:
   caf::behavior make_behavior() override {
-    return {
-        [this](model& message) { take_in(std::move(message)); },
-        [this](push& message) { take_in(std::move(message)); },
-        [this](const verdict& message) { take_in(message); },
-        [this](const pull& message) { take_in(message); },
-        [this](const heartbeat& message) { take_in(message); },
-        [this](const stop& message) { take_in(message); },
-        [this](const starling::leave& message) { take_in(message); },
-        [this](replica& message) { take_in(std::move(message)); },
-        [this](share& message) { take_in(std::move(message)); },
-        [this](assignment& work) {
-          setup_.computer->assign(liar_ ? liar_->corrupt(std::move(work)) : std::move(work));
-        },
+    const caf::message_handler local{
+        [this](assignment& work) { pass_on(std::move(work)); },
         [this](outbound& item) { give_out(item); },
         [this](contribution& result) { take_in(std::move(result)); },
         [this](const halt& order) { on_halt(order); },
         [this](const worker_gone& notice) { caf::anon_send(inner_, notice); },
+        [this](set_learning_rate order) { caf::anon_send(inner_, order); },
+        [this](set_gossip order) { caf::anon_send(inner_, order); },
         [this](tick) { on_tick(); },
         [](caf::flush_atom) { return caf::ok_atom::value; },
         [](const deferred& due) { due.action(); },
     };
+    return local.or_else(protocol_handler(static_cast<packet*>(nullptr)));
   }
 
 private:
   using time_point = caf::actor_clock::time_point;
   using fault_ptr = std::shared_ptr<const fault>;
+
+  template <class... Messages>
+  caf::message_handler protocol_handler(std::variant<Messages...>* /*types*/) {
+    return {[this](Messages& message) { take_in(packet(std::move(message))); }...};
+  }
 
   // -- When faults begin and end ------------------------------------------------------------------
 
@@ -108,14 +105,16 @@ private:
       begin(next);
   }
 
-  /// A model or a replica, in either direction, tells the time and the step.
+  /// A model or a replica, in either direction, tells the time and the step. So does a peer's work.
   void note(const packet& message) {
     if (const auto* passing = std::get_if<model>(&message))
-      step_ = passing->version;
+      note_step(passing->version);
     else if (const auto* copy = std::get_if<replica>(&message))
-      step_ = copy->state.number("step");
-    else
-      return;
+      note_step(copy->state.number("step"));
+  }
+
+  void note_step(int64_t step) {
+    step_ = step;
     if (!first_model_at_) {
       first_model_at_ = clock().now();
       for (const auto& next : pending_)
@@ -252,11 +251,19 @@ private:
     kill_inner();
     if (std::exchange(has_ended_, true))
       return;
-    if (setup_.self.kind == role::server)
-      setup_.host->server_ended(
-          {.end = std::move(end), .server = setup_.self.rank, .is_spare = true});
+    if (setup_.self.kind != role::worker)
+      setup_.host->concluded({.end = std::move(end), .server = setup_.self.rank, .is_spare = true});
     else
       setup_.host->worker_ended(setup_.self, std::move(end));
+  }
+
+  void pass_on(assignment work) {
+    if (setup_.self.kind == role::peer) {
+      if (first_model_.empty() && may_lie_)
+        first_model_ = work.values.parameters;
+      note_step(work.step);
+    }
+    setup_.computer->assign(liar_ ? liar_->corrupt(std::move(work)) : std::move(work));
   }
 
   void take_in(contribution result) {
@@ -324,7 +331,8 @@ private:
   }
 
   void give_out(outbound& item) {
-    if (item.generation != generation_)
+    // A peer has timers of its own, which go on under a freeze.
+    if (item.generation != generation_ || (setup_.self.kind == role::peer && is_under(freeze)))
       return;
     // From its farewell on, an actor is spared: a restart would begin the run again.
     has_ended_ |= std::holds_alternative<stop>(item.message) ||
@@ -351,15 +359,15 @@ private:
   void arrive(packet message) {
     if (inner_ && !is_under(freeze))
       note(message);
+    if (liar_)
+      liar_->overhear(message);
     const auto* order = std::get_if<stop>(&message);
     if (order != nullptr && (!inner_ || is_under(freeze)) && is_decisive(*order))
       report_end({.status = order->status, .reason = order->reason});
     else if (is_under(freeze))
       unread_.add({std::move(message)});
-    else if (setup_.self.kind == role::server)
-      deliver(caf::actor_cast<server_actor>(inner_), std::move(message));
-    else
-      deliver(caf::actor_cast<worker_actor>(inner_), std::move(message));
+    else if (inner_)
+      deliver(inner_.address(), std::move(message));
   }
 
   gate_setup setup_;

@@ -13,35 +13,44 @@ uint64_t seed_for(const attack_surface& known, member who, int64_t step) {
       .bits();
 }
 
-} // namespace
-
-tensor forged_gradient(const fault& plan, const attack_surface& known, const push& own,
-                       std::span<const tensor> honest) {
-  const auto& codecs = known.filter.codecs();
-  const auto where = own.gradient.where();
+/// `payloads.own` and `payloads.honest` are encoded, as is the result. A sketch is forged as a
+/// table.
+tensor forged_payload(const fault& plan, const attack_surface& known, const compression& codecs,
+                      attack::input payloads) {
+  const auto where = payloads.own.where();
   const auto seen = [&](const tensor& payload) {
     const auto values = codecs.upload->decode(payload, where);
     return values.result == outcome::accepted
                ? values.to_dense(where)
                : kernels::scaled(NAN, tensor::zeros(codecs.gradient_size, where));
   };
-  const auto own_row = seen(own.gradient);
-  std::vector<tensor> rows(honest.size());
-  std::ranges::transform(honest, rows.begin(), seen);
-  auto forged = plan.lie.forge({.own = own_row,
-                                .honest = rows.empty() ? std::span(&own_row, 1) : rows,
-                                .defence = &known.guard.rule(),
-                                .faulty = known.guard.faulty(),
-                                .copies = count_of(role::worker, plan.targets),
-                                .seed = seed_for(known, own.head.from, own.seq)});
+  const auto own = seen(payloads.own);
+  std::vector<tensor> rows(payloads.honest.size());
+  std::ranges::transform(payloads.honest, rows.begin(), seen);
+  auto forged = plan.lie.forge(
+      {.own = own,
+       .first = payloads.first,
+       .honest = rows.empty() ? std::span(&own, 1) : rows,
+       .defence = &known.guard.rule(),
+       .faulty = known.guard.faulty(),
+       .copies = static_cast<int>(plan.targets.size()) - count_of(role::server, plan.targets),
+       .seed = payloads.seed});
   return codecs.sketch ? forged : codecs.upload->encode(forged);
+}
+
+} // namespace
+
+tensor forged_gradient(const fault& plan, const attack_surface& known, const push& own,
+                       std::span<const tensor> honest) {
+  return forged_payload(
+      plan, known, known.filter.codecs(),
+      {.own = own.gradient, .honest = honest, .seed = seed_for(known, own.head.from, own.seq)});
 }
 
 liar::liar(std::shared_ptr<const fault> plan, attack_surface known,
            std::shared_ptr<accomplice> helper)
     : plan_(std::move(plan)), known_(std::move(known)), accomplice_(std::move(helper)) {
-  // Single gradients would say nothing of the honest workers' changes.
-  if (plan_->lie.needs_honest() && !accomplice_ && !known_.has_local_steps)
+  if (plan_->lie.needs_honest() && !accomplice_ && known_.sends_gradients)
     carries_.resize(std::max(known_.guard.faulty(), count_of(role::worker, plan_->targets)));
 }
 
@@ -73,22 +82,59 @@ std::optional<assignment> liar::study(contribution& result) {
   return std::nullopt;
 }
 
+void liar::overhear(const packet& message) {
+  const auto from = head_of(message).from;
+  if (!plan_->lie.needs_honest() || plan_->targets.contains(from))
+    return;
+  if (const auto* theirs = std::get_if<transfer>(&message); theirs && !theirs->values.empty())
+    overheard_[theirs->what][from.rank] = theirs->values;
+}
+
 std::optional<packet> liar::distort(packet message, const tensor& first) {
   if (auto* up = std::get_if<push>(&message))
     return distort(std::move(*up));
-  auto* down = std::get_if<model>(&message);
-  auto* across = std::get_if<share>(&message);
-  if (down == nullptr && across == nullptr)
-    return message;
-  if (plan_->lie.is_silent())
+  if (plan_->lie.is_silent() && has_tensors(message))
     return std::nullopt;
-  auto& values = (down != nullptr ? down->values : across->values).parameters;
-  if (down != nullptr && down->base != 0)
+  const auto head = head_of(message);
+  const auto forge_whole = [&](tensor& values, int64_t step) {
+    if (!values.empty())
+      values = forged_model(values, first, step, head.to);
+  };
+  using enum transfer::content;
+  if (auto* down = std::get_if<model>(&message); down && down->base != 0)
     forge_change(*down, first);
-  else if (!values.empty())
-    values = forged_model(values, first, down != nullptr ? down->seq : across->step,
-                          head_of(message).to);
+  else if (down != nullptr)
+    forge_whole(down->values.parameters, down->seq);
+  else if (auto* across = std::get_if<starling::share>(&message))
+    forge_whole(across->values.parameters, across->step);
+  else if (auto* posted = std::get_if<transfer>(&message))
+    forge_for_peer(posted->values, posted->what, head, posted->step, first);
+  else if (auto* answer = std::get_if<snapshot>(&message))
+    forge_for_peer(answer->values, seed, head, answer->id, first);
+  else if (auto* account = std::get_if<peer_report>(&message))
+    forge_for_peer(account->values.parameters, seed, head, account->step, first);
   return message;
+}
+
+void liar::forge_for_peer(tensor& values, transfer::content what, const envelope& head,
+                          int64_t step, const tensor& first) {
+  if (values.empty())
+    return;
+  const bool equivocates = plan_->lie.equivocates();
+  if (std::exchange(last_own_, values).data() != values.data() || equivocates) {
+    std::vector<tensor> honest;
+    for (const auto& [sender, theirs] : overheard_[what])
+      honest.push_back(theirs);
+    // Only a share is ever compressed.
+    last_forged_ = forged_payload(
+        *plan_, known_,
+        what == transfer::content::share ? known_.filter.codecs() : compression({}, values.size()),
+        {.own = values,
+         .first = first.empty() ? values : first,
+         .honest = honest,
+         .seed = seed_for(known_, equivocates ? head.to : head.from, step)});
+  }
+  values = last_forged_;
 }
 
 std::optional<packet> liar::distort(push message) {

@@ -13,7 +13,8 @@ struct attack_surface {
   uint64_t seed = 0;
   defence guard;
   gradient_filter filter;
-  bool has_local_steps = false;
+  /// Whether what the honest send is one gradient each, which an attacker can estimate by itself.
+  bool sends_gradients = true;
 };
 
 /// The payload that a worker under `plan` sends in place of that of `own`: it forges from what the
@@ -30,7 +31,7 @@ public:
   virtual void conspire(push own, std::shared_ptr<const fault> plan) = 0;
 };
 
-/// Carries out an `attack` fault for one worker or server, which itself stays honest.
+/// Carries out an `attack` fault for one worker, server or peer, which itself stays honest.
 class liar {
 public:
   liar(std::shared_ptr<const fault> plan, attack_surface known, std::shared_ptr<accomplice> helper);
@@ -44,12 +45,17 @@ public:
   /// batches: this returns the next to compute, or else leaves the worker's own in `result`.
   std::optional<assignment> study(contribution& result);
 
-  /// What is sent in place of `message`, if anything is now. `first` is a server's first model.
+  /// A peer knows of the honest only what its neighbours send it.
+  void overhear(const packet& message);
+
+  /// What is sent in place of `message`, if anything is now. `first` is the actor's first model.
   std::optional<packet> distort(packet message, const tensor& first);
 
 private:
   std::optional<packet> distort(push message);
   tensor forged_model(const tensor& own, const tensor& first, int64_t step, member receiver);
+  void forge_for_peer(tensor& values, transfer::content what, const envelope& head, int64_t step,
+                      const tensor& first);
   void forge_change(model& message, const tensor& first);
 
   std::shared_ptr<const fault> plan_;
@@ -60,6 +66,7 @@ private:
   contribution own_;
   std::vector<carry> carries_; ///< One for each batch, as each honest worker has its own.
   std::vector<tensor> estimates_;
+  std::map<transfer::content, std::map<int, tensor>> overheard_; ///< The newest, by sender.
 
   tensor last_own_; ///< With its forgery, which every receiver gets.
   tensor last_forged_;

@@ -129,10 +129,39 @@ std::optional<std::string> why_not_through(member server, const fault_plan& faul
   return std::nullopt;
 }
 
+std::optional<std::string> why_peers_may_fail(const fault_plan& faults,
+                                              const config::cluster& cluster,
+                                              const defence& guard) {
+  using enum config::gossip_kind;
+  const auto algorithm = cluster.protocol.algorithm;
+  auto astray = attackers_in(faults);
+  if (!astray.empty() && algorithm != clipped_gossip && algorithm != learn)
+    return R"(peers attack, and this algorithm trusts them; use "clipped_gossip" or "learn")";
+  if (std::ssize(astray) > guard.faulty() && algorithm == learn)
+    return fmt::format("{} of the peers attack, but aggregation.byzantine is {}; raise it",
+                       astray.size(), guard.faulty());
+  for (const auto& next : faults) {
+    const bool stops = next.kind == fault_kind::crash || next.kind == fault_kind::freeze;
+    const bool cuts = next.kind == fault_kind::partition ||
+                      (next.kind == fault_kind::drop && next.probability > loss_max);
+    if ((stops || cuts) && !next.lasts && next.is_from_start())
+      return "some peers never meet their neighbours, who wait network.join_timeout for them and "
+             "fail if they have no other; give that fault an `at`";
+    if (!next.lasts && (stops || (cuts && algorithm == learn)))
+      astray.insert(next.targets.begin(), next.targets.end());
+  }
+  if (const auto left = cluster.peers() - std::ssize(astray); left < guard.rows_needed())
+    return fmt::format("{} of {} peers may be left, and it takes {}; fault fewer", left,
+                       cluster.peers(), guard.rows_needed());
+  return std::nullopt;
+}
+
 } // namespace
 
 std::optional<std::string> why_not_tolerated(const fault_plan& faults,
                                              const config::cluster& cluster, const defence& guard) {
+  if (cluster.is_gossip())
+    return why_peers_may_fail(faults, cluster, guard);
   const auto attackers = attackers_in(faults);
   for (const auto& [kind, allowed] :
        {std::pair{role::worker, guard.faulty()}, {role::server, cluster.replication.byzantine}})

@@ -10,6 +10,8 @@
 
 namespace starling {
 
+constexpr auto divergence_advice = "lower optimizer.lr, or add optimizer.clip or optimizer.warmup";
+
 /// An update rule and its state, which it makes at the first step, on the device of the weights.
 class optimizer {
 public:

@@ -10,7 +10,7 @@ namespace fs = std::filesystem;
 
 /// A resumed run may be longer, and have other machines.
 bool may_change(std::string_view name) {
-  constexpr std::array<std::string_view, 11> prefixes{"run.steps",
+  constexpr std::array<std::string_view, 14> prefixes{"run.steps",
                                                       "run.epochs",
                                                       "node.",
                                                       "network.",
@@ -20,18 +20,22 @@ bool may_change(std::string_view name) {
                                                       "aggregation.quorum",
                                                       "aggregation.deadline",
                                                       "aggregation.sample",
-                                                      "staleness.softsync"};
+                                                      "staleness.softsync",
+                                                      "gossip.enabled",
+                                                      "gossip.gossip_",
+                                                      "gossip.resend_interval"};
   return std::ranges::any_of(prefixes, [&](auto prefix) { return name.starts_with(prefix); });
 }
 
 /// Checkpoints from before these keys existed were made under their defaults.
-void add_later_keys(std::vector<wire::fact>& facts) {
+void add_later_keys(std::vector<wire::fact>& facts, const std::vector<wire::fact>& ours) {
   for (const auto& [name, value] : {std::pair{"aggregation.pre", "[]"},
                                     {"aggregation.byzantine", "0"},
                                     {"worker.local_steps", "1"},
                                     {"compression.kind", R"("none")"},
                                     {"compression.download", R"("exact")"}})
-    if (std::ranges::count(facts, name, &wire::fact::name) == 0)
+    if (std::ranges::count(facts, name, &wire::fact::name) == 0 &&
+        std::ranges::count(ours, name, &wire::fact::name) > 0)
       facts.push_back({.name = name, .value = value});
 }
 
@@ -74,7 +78,7 @@ std::optional<saved_state> checkpoint_store::load(int64_t last_step) {
   for (size_t age = 0; age < all.size(); ++age) {
     try {
       auto content = read_checkpoint(all[age]);
-      add_later_keys(content.facts);
+      add_later_keys(content.facts, facts_);
       check_settings(all[age], content.facts);
       if (content.state.number("step") > last_step)
         throw config::error(fmt::format("{} is past this run's last step, {}; lengthen the run",

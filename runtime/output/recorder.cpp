@@ -33,7 +33,7 @@ void recorder::record(const final_model& trained) {
                        plan_.task.data ? plan_.task.data->scale : std::nullopt);
 }
 
-run_summary recorder::finish(server_result result, std::optional<std::string> trace_sha256) const {
+run_summary recorder::finish(run_result result, std::optional<std::string> trace_sha256) const {
   if (result.end.status == run_status::finished && last_.score && !std::isfinite(last_.score->loss))
     result.end = {.status = run_status::failed,
                   .reason = "training diverged: the test loss is not finite; lower optimizer.lr"};
@@ -41,6 +41,11 @@ run_summary recorder::finish(server_result result, std::optional<std::string> tr
                       .last = last_,
                       .model_sha256 = model_sha256_,
                       .trace_sha256 = std::move(trace_sha256)};
+  for (const auto& [rank, own] : summary.result.peers)
+    if (const auto score = own.values.parameters.empty()
+                               ? std::nullopt
+                               : evaluator_->evaluate(own.values, gives_up_))
+      summary.peer_scores.emplace(rank, *score);
   write_text_file(folder_.own_draft_of(folder_.summary()), to_json(summary));
   return summary;
 }

@@ -22,7 +22,7 @@ public:
   void record(const final_model& trained);
 
   /// Writes the summary.
-  run_summary finish(server_result result, std::optional<std::string> trace_sha256) const;
+  run_summary finish(run_result result, std::optional<std::string> trace_sha256) const;
 
 private:
   const plan& plan_;

@@ -2,7 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
-#include <starling/runtime/checkpoints/server_checkpoints.hpp>
+#include <starling/runtime/checkpoints/owner_checkpoints.hpp>
 #include <starling/runtime/output/shared_results.hpp>
 
 namespace starling {
@@ -29,14 +29,14 @@ run_folder::run_folder(const config::cluster& cluster, const std::vector<config:
     : root_(cluster.run.out), own_(root_ / "nodes" / nodes.front().name) {
   int servers_here = 0;
   for (const auto& spec : nodes) {
-    servers_here += spec.servers.count;
+    servers_here += spec.owners().count;
     if (!locks_.emplace_back(root_ / "nodes" / spec.name / "lock").try_take(exclusive))
       throw name_taken(fmt::format(
           "another process is running node {} in {}; stop it, or choose another folder with --out",
           spec.name, root_.string()));
   }
-  has_rivals_ = servers_here < cluster.servers();
-  for (int rank = 0; rank < cluster.servers(); ++rank)
+  has_rivals_ = servers_here < cluster.owners();
+  for (int rank = 0; rank < cluster.owners(); ++rank)
     checkpoints_.push_back(checkpoint_folder(cluster, rank));
 }
 

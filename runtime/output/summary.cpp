@@ -45,7 +45,7 @@ json losses_of(const measurement& point) {
           {"test_accuracy", point.score ? or_null(point.score->accuracy) : json()}};
 }
 
-void add_actors(json& out, const server_result& result) {
+void add_actors(json& out, const run_result& result) {
   staleness_statistics staleness;
   std::map<outcome, int64_t> rejected;
   size_t rank = 0;
@@ -80,6 +80,45 @@ void add_actors(json& out, const server_result& result) {
   out["actors"] = std::move(actors);
 }
 
+std::map<outcome, int64_t> rejections_in(const peer_tally& tally) {
+  return {{outcome::duplicate, tally.duplicate},
+          {outcome::non_finite, tally.non_finite},
+          {outcome::malformed, tally.malformed}};
+}
+
+void add_peers(json& out, const run_summary& summary) {
+  const auto& result = summary.result;
+  std::map<outcome, int64_t> rejected;
+  json::object_t actors;
+  actors.reserve(result.states.size());
+  for (int rank = 0; rank < std::ssize(result.states); ++rank) {
+    json own{{"state", name_of(result.states[rank])},
+             {"steps", nullptr},
+             {"rejected", nullptr},
+             {"test_accuracy", nullptr}};
+    if (const auto found = result.peers.find(rank); found != result.peers.end()) {
+      const auto& tally = found->second.tally;
+      for (const auto& [reason, count] : rejections_in(tally))
+        rejected[reason] += count;
+      own.update({{"steps", tally.steps},
+                  {"rejected", counts_of(rejections_in(tally))},
+                  {"exchanges", tally.exchanges},
+                  {"missed", tally.missed},
+                  {"bytes", tally.bytes},
+                  {"liveness_bytes", tally.liveness_bytes}});
+    }
+    if (const auto score = summary.peer_scores.find(rank); score != summary.peer_scores.end())
+      own.update(
+          {{"test_accuracy", or_null(score->second.accuracy)}, {"test_loss", score->second.loss}});
+    actors.push_back({to_string(member::peer(rank)), std::move(own)});
+  }
+  out["consensus_distance"] = or_null(summary.last.consensus_distance);
+  out["staleness"] = staleness_of({}, {});
+  out["staleness"]["histogram"] = json::array();
+  out["rejected"] = counts_of(rejected);
+  out["actors"] = std::move(actors);
+}
+
 } // namespace
 
 std::string to_json(const run_summary& summary) {
@@ -96,7 +135,10 @@ std::string to_json(const run_summary& summary) {
   out["trace_sha256"] = or_null(summary.trace_sha256);
   out["bytes_up"] = is_known ? json(result.bytes_up) : json();
   out["bytes_down"] = is_known ? json(result.bytes_down) : json();
-  add_actors(out, result);
+  if (result.peers.empty())
+    add_actors(out, result);
+  else
+    add_peers(out, summary);
   return text_of(out, 2);
 }
 
@@ -109,6 +151,8 @@ std::string to_json(const measurement& point) {
   for (const auto& [name, value] : losses.items())
     if (!value.is_null())
       out[name] = value;
+  if (point.consensus_distance)
+    out["consensus_distance"] = *point.consensus_distance;
   return text_of(out);
 }
 

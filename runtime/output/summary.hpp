@@ -9,10 +9,11 @@
 namespace starling {
 
 struct run_summary {
-  server_result result;
+  run_result result;
   measurement last;
   std::optional<std::string> model_sha256;
   std::optional<std::string> trace_sha256; ///< Of a simulation.
+  std::map<int, test_score> peer_scores;
 };
 
 /// summary.json.

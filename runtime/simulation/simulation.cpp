@@ -19,7 +19,7 @@ public:
         machine_(machine),
         draws_(seed, "step times", static_cast<uint64_t>(rank)) {}
 
-  void serve(const worker_actor& worker) { worker_ = worker.address(); }
+  void serve(const caf::actor& worker) { worker_ = worker.address(); }
 
   void assign(assignment work) override {
     auto result = learner_->compute(rank_, work);
@@ -28,7 +28,7 @@ public:
                                               (1 + machine_.jitter * draws_.uniform(-1, 1)));
     const auto pause = result.took;
     clock_.after(pause, [worker = worker_, result = std::move(result)] {
-      caf::anon_send(caf::actor_cast<worker_actor>(worker), result);
+      caf::anon_send(caf::actor_cast<caf::actor>(worker), result);
     });
   }
 
@@ -63,7 +63,7 @@ simulation::simulation(virtual_system& clock, const plan& run, std::shared_ptr<o
                .helper = adversary_},
               addresses_) {
   // All workers share one module, on the device that the first server's node asks for.
-  const auto where = run.place(run.server_nodes().front());
+  const auto where = run.place(run.hubs().front());
   const std::shared_ptr<learner> model = make_learner(run.task, where);
   for (int rank = 0; rank < run.cluster.servers(); ++rank)
     actors_.add_server(rank, where.kernels);
@@ -73,13 +73,15 @@ simulation::simulation(virtual_system& clock, const plan& run, std::shared_ptr<o
   // Not zero, or an attacker whose pushes are all rejected would keep the clock from moving.
   const auto rushed_step_time = std::max(duration(1), shortest_step_time / 20);
   for (const auto& spec : run.cluster.nodes) {
-    for (int rank = spec.workers.first; rank < spec.workers.end(); ++rank) {
+    for (const auto who : members_of(spec)) {
+      if (who.kind == role::server)
+        continue;
       auto machine = spec.machine;
-      if (adversary_->rushing().contains(member::worker(rank)))
+      if (adversary_->rushing().contains(who))
         machine.step_time = rushed_step_time;
       const auto computer =
-          std::make_shared<simulated_trainer>(clock, model, rank, machine, run.task.seed);
-      computer->serve(actors_.add_worker(rank, where.kernels, computer));
+          std::make_shared<simulated_trainer>(clock, model, who.rank, machine, run.task.seed);
+      computer->serve(actors_.add_trainer(who, where.kernels, computer));
     }
   }
   actors_.start();

@@ -57,6 +57,7 @@ constexpr int64_t contested_ticks_max = 3;
 
 struct connection {
   std::optional<size_t> peer; ///< Known at once if we dialled, else after its hello.
+  bool is_dialled = false;    ///< By us.
   bool is_established = false;
   bool is_refused = false;
   uint64_t instance = 0;
@@ -72,6 +73,7 @@ struct peer_state {
   outbox queue;
   std::optional<handle> line;
   duration dial_pause{};
+  bool is_dialling = false;
 };
 
 /// The state of the broker. It runs on CAF's I/O thread, so it only moves bytes.
@@ -102,20 +104,27 @@ public:
   }
 
   void on(outgoing& item) {
-    auto& to = peers_.at(homes_.at(head_of(item.message).to));
+    const size_t index = homes_.at(head_of(item.message).to);
+    auto& to = peers_.at(index);
     to.queue.add(std::move(item.message));
     if (to.line)
       pump(*to.line);
+    else if (to.settings.is_on_demand)
+      redial(index, "");
   }
 
   void on(const dial_result& result) {
-    if (!result.socket->is_open() || is_closing_) {
+    auto& other = peers_.at(result.peer);
+    if (!result.socket->is_open() || is_closing_ || other.line) {
+      other.is_dialling = false;
       redial(result.peer, result.failure);
       return;
     }
-    const auto line = self_->add_scribe(result.socket->release());
-    adopt(line).peer = result.peer;
-    write(line, frame_kind::hello, hello_);
+    const auto id = self_->add_scribe(result.socket->release());
+    auto& line = adopt(id);
+    line.peer = result.peer;
+    line.is_dialled = true;
+    write(id, frame_kind::hello, hello_);
   }
 
   void on(const caf::io::new_connection_msg& arrival) {
@@ -163,12 +172,15 @@ private:
   }
 
   void redial(size_t index, const std::string& failure) {
-    auto& [other, queue, line, pause] = peers_.at(index);
-    if (!other.dial_at || is_closing_)
+    auto& [other, queue, line, pause, is_dialling] = peers_.at(index);
+    if (!other.dial_at || is_closing_ || line || is_dialling)
       return;
     if (!failure.empty())
       settings_.dial_outcome(other.name, {fmt::format("node {} at {}: {}", other.name,
                                                       to_string(*other.dial_at), failure)});
+    if (other.is_on_demand && queue.size() == 0)
+      return;
+    is_dialling = true;
     dialer_.dial_after(
         pause, *other.dial_at, dial_limit,
         [index, us = self_->address()](file_descriptor socket, std::string why) {
@@ -198,10 +210,15 @@ private:
   void forget(handle line, const std::string& why) {
     const auto gone = connections_.extract(line);
     if (const auto index = gone ? gone.mapped().peer : std::nullopt) {
-      peers_.at(*index).line.reset();
-      peers_.at(*index).queue.abandon_transfer();
+      auto& other = peers_.at(*index);
+      if (other.line == line) {
+        other.line.reset();
+        other.queue.abandon_transfer();
+      } else {
+        other.is_dialling = false;
+      }
       if (gone.mapped().is_refused) // It may be set right and started again.
-        peers_.at(*index).dial_pause = settings_.beat.timeout;
+        other.dial_pause = settings_.beat.timeout;
       redial(*index, why);
     }
     if (is_closing_ && connections_.empty())
@@ -299,6 +316,8 @@ private:
       give_up(id, *difference);
     else if (theirs.node != peers_.at(index).settings.name)
       give_up(id, fmt::format("that address is node {}'s; correct it", theirs.node));
+    else if (has_better_line(peers_.at(index), theirs, true))
+      cut(id, "");
     else
       establish(id, index, theirs);
   }
@@ -315,7 +334,8 @@ private:
 
   void check_caller(handle id, const hello& theirs) {
     const auto caller = std::ranges::find_if(peers_, [&](const peer_state& other) {
-      return other.settings.name == theirs.node && !other.settings.dial_at;
+      return other.settings.name == theirs.node &&
+             (!other.settings.dial_at || other.settings.is_on_demand);
     });
     auto objection = first_difference(settings_.self, theirs);
     if (!objection && caller == peers_.end())
@@ -330,10 +350,21 @@ private:
       write(id, is_taken ? frame_kind::taken : frame_kind::refusal, *objection);
       return;
     }
-    if (const auto old = caller->line)
-      cut(*old, "");
+    if (has_better_line(*caller, theirs, false)) {
+      cut(id, "");
+      return;
+    }
     write(id, frame_kind::hello, hello_);
     establish(id, static_cast<size_t>(caller - peers_.begin()), theirs);
+  }
+
+  /// When two nodes have dialled each other, both must keep the same connection.
+  bool has_better_line(const peer_state& seat, const hello& theirs, bool is_dialled) const {
+    if (!seat.line)
+      return false;
+    const auto& holder = connections_.at(*seat.line);
+    return holder.instance == theirs.instance && holder.is_dialled != is_dialled &&
+           holder.is_dialled == seat.settings.yields;
   }
 
   bool is_held_by_another(const peer_state& seat, const hello& theirs) const {
@@ -344,7 +375,10 @@ private:
   }
 
   void establish(handle id, size_t index, const hello& theirs) {
+    if (const auto old = peers_.at(index).line)
+      cut(*old, "");
     auto& line = connections_.at(id);
+    peers_.at(index).is_dialling &= !line.is_dialled;
     line.peer = index;
     line.is_established = true;
     line.instance = theirs.instance;

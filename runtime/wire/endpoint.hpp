@@ -19,6 +19,8 @@ struct peer {
   std::vector<member> members;            ///< The actors that it may speak for.
   std::optional<config::address> dial_at; ///< Without one, it dials us.
   size_t tensor_bytes_max = 0;            ///< In one message from it.
+  bool is_on_demand = false; ///< Either end dials, and only once it has something to send.
+  bool yields = false;       ///< If both do at once, its connection gives way to ours.
 };
 
 /// How an attempt to reach a node has ended.

@@ -38,12 +38,7 @@ struct chaos : recorder {
         system.after(draws.below(1 + draws.below(60)) * 1ms, [this, message] { arrive(message); });
   }
 
-  void arrive(const packet& message) const {
-    if (const auto to = head_of(message).to; to.kind == role::server)
-      deliver(caf::actor_cast<server_actor>(addresses.at(to)), message);
-    else
-      deliver(caf::actor_cast<worker_actor>(addresses.at(to)), message);
-  }
+  void arrive(const packet& message) const { deliver(addresses.at(head_of(message).to), message); }
 
   bool stepped(const update_record& update, const weights& model) override {
     models.insert(values_of(model.parameters));

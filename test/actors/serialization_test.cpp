@@ -14,20 +14,21 @@ namespace {
 using limits = std::numeric_limits<double>;
 
 auto fields_of(const model& m) {
-  return std::tuple(m.seq, m.version, m.continues);
+  return std::tuple(m.seq, m.version, m.continues, m.turn, m.kept_seq, m.checkpoint, m.serial,
+                    m.base, m.mask_step);
 }
 auto fields_of(const push& m) {
   return std::tuple(m.server_incarnation, m.seq, m.version, m.examples,
-                    std::bit_cast<uint64_t>(m.loss.value));
+                    std::bit_cast<uint64_t>(m.loss.value), m.held);
 }
 auto fields_of(const verdict& m) {
-  return std::tuple(m.seq, m.result, m.model_seq);
+  return std::tuple(m.seq, m.result, m.model_seq, m.kept_seq);
 }
 auto fields_of(const pull& m) {
-  return std::tuple(m.seq, m.lacks_model);
+  return std::tuple(m.seq, m.lacks_model, m.held);
 }
 auto fields_of(const heartbeat& m) {
-  return std::tuple(m.version, m.is_served);
+  return std::tuple(m.version, m.is_served, m.checkpoint);
 }
 auto fields_of(const replica& m) {
   return std::tuple(m.seq, m.state.tensors().begin()->first);
@@ -40,6 +41,30 @@ auto fields_of(const stop& m) {
 }
 auto fields_of(const leave& m) {
   return std::tuple(m.status, m.reason);
+}
+auto fields_of(const beacon& m) {
+  return std::tuple(m.number, m.knows, m.phase, m.ready, m.anchor, m.sent, m.is_late, m.wants_model,
+                    m.is_mending, m.is_bridge);
+}
+auto fields_of(const transfer& m) {
+  return std::tuple(m.receiver, m.seq, m.oldest, m.what, m.step, m.tag,
+                    std::bit_cast<uint64_t>(m.weight.value));
+}
+auto fields_of(const transfer_ack& m) {
+  return std::tuple(m.receiver, m.received, m.consumed, m.answers, m.asks);
+}
+auto fields_of(const invitation& m) {
+  return std::tuple(m.says, m.id);
+}
+auto fields_of(const snapshot& m) {
+  return m.id;
+}
+auto fields_of(const peer_report& m) {
+  return std::tuple(m.mark, m.step, m.weight.value, std::bit_cast<uint64_t>(m.loss.value),
+                    std::bit_cast<std::array<int64_t, tally_fields.size()>>(m.tally));
+}
+auto fields_of(const roll_call& m) {
+  return std::tuple(m.is_answer, m.asks, m.has);
 }
 
 /// Everything in a message, bit for bit, found without the serialiser.

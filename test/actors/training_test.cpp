@@ -62,8 +62,8 @@ struct regression_trainer : trainer {
   int rank;
 };
 
-server_result train(const regression& problem, const strings& assignments, double unreliability,
-                    uint64_t seed = 1) {
+run_result train(const regression& problem, const strings& assignments, double unreliability,
+                 uint64_t seed = 1) {
   const settings given(workers, assignments);
   const auto beat = pace::of(given.cluster.network);
   const weights start{tensor::zeros(problem.rows[0].size())};
@@ -87,13 +87,13 @@ server_result train(const regression& problem, const strings& assignments, doubl
   }
   for (int minutes = 0; minutes < 1000 && !seen->result; ++minutes)
     system.pass(1min);
-  const auto result = seen->result.value_or(server_result{.end = {run_status::failed, "hung"}});
+  const auto result = seen->result.value_or(run_result{.end = {run_status::failed, "hung"}});
   REQUIRE(result.end.reason.empty());
   REQUIRE(result.steps == given.training.steps);
   return result;
 }
 
-double relative_error(const server_result& result, const floats& expected) {
+double relative_error(const run_result& result, const floats& expected) {
   double error = 0;
   double size = 0;
   for (size_t i = 0; const float value : result.final_model.parameters.values()) {

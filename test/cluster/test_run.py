@@ -19,7 +19,7 @@ both_modes = pytest.mark.parametrize("mode", [[], ["--processes"]], ids=["one", 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.toml")), ids=lambda p: p.name)
 def test_every_example_is_valid(lab, example):
     check = lab.start("check", example).ends()
-    assert "server-0" in check.stdout
+    assert re.search("(server|peer)-0", check.stdout)
     assert not check.stderr
     assert not (lab.folder / "runs").exists()
 

@@ -38,7 +38,7 @@ weights train(const plan& run) {
   const node all(system.get(), run, {.hosted = run.cluster.nodes}, reports,
                  {.newest = [](int /*server*/) { return std::nullopt; }});
   while (const auto item = reports->next(std::chrono::minutes(2))) {
-    if (const auto* result = std::get_if<server_result>(&*item)) {
+    if (const auto* result = std::get_if<run_result>(&*item)) {
       REQUIRE(result->end.reason.empty());
       return result->final_model;
     }

@@ -1,5 +1,7 @@
 // Random clusters under random faults. STARLING_SEEDS says how many; `make scenarios` runs 2,000.
 
+#include <regex>
+
 #include <starling/actors/faults/tolerance.hpp>
 #include <starling/kernels/random.hpp>
 #include <starling/test/support/catch.hpp>
@@ -15,15 +17,36 @@ public:
   explicit scenario_writer(int seed)
       : seed_(seed), draws_(static_cast<uint64_t>(seed), "scenario") {}
 
+  std::string gossip_file() {
+    const auto algorithm =
+        one_of({"adpsgd", "adpsgd", "sgp", "dpsgd", "choco", "clipped_gossip", "learn"});
+    servers_ = 1;
+    workers_ = algorithm == "learn" ? 4 + draws_.below(3) : 2 + draws_.below(6);
+    auto text = preamble() + "[gossip]\nalgorithm = '" + algorithm + "'\n";
+    if (algorithm == "sgp")
+      text += maybe("overlap = true\n");
+    if (algorithm == "learn")
+      text += maybe("non_iid = true\n") + "[aggregation]\nrule = 'median'\nbyzantine = 1\n";
+    else
+      text += "topology = " +
+              one_of({"'ring'", "'torus'", algorithm == "choco" ? "'complete'" : "'exponential'"}) +
+              "\n";
+    if (algorithm == "choco")
+      text += "[compression]\n" + one_of({"kind = 'sign'\n", "kind = 'local_topk'\nk = 5\n"});
+    if (algorithm == "learn" || algorithm == "clipped_gossip")
+      text +=
+          maybe(attack("worker-1", {"reverse", "alie", "nan", "silent", "equivocate", "stale"}));
+    text += "[protocol]\n" + maybe("min_workers = 3\n").substr(0, workers_ < 3 ? 0 : text.npos);
+    for (int rank = 0; rank < workers_; ++rank)
+      text += fmt::format("[[node]]\nname = 'n{}'\npeers = 1\n", rank) +
+              one_of({"", "", "simulation.step_time = '1ms'\n", "simulation.step_time = '50ms'\n"});
+    for (int count = draws_.below(5); count > 0; --count)
+      text += fault();
+    return std::regex_replace(text, std::regex("'(server|worker)-"), "'peer-");
+  }
+
   std::string cluster_file() {
-    auto text = fmt::format("[run]\nseed = {}\nsteps = {}\n", seed_, steps_);
-    text += maybe("checkpoint_every = 7\n");
-    text += "[model]\nkind = 'synthetic'\nparameters = 33\n";
-    text += "[worker]\n" + worker_and_codec();
-    text += "[network]\ntimeout = '200ms'\njoin_timeout = '10s'\n";
-    text += "[simulation]\n" + maybe("serialize = true\n");
-    text += "bandwidth = " + one_of({"'1Gbit'", "'200kbit'"}) + "\n";
-    text += "latency = " + one_of({"'0s'", "'1ms'", "'30ms'"}) + "\n";
+    auto text = preamble() + "[worker]\n" + worker_and_codec();
     text += protocol();
     text += nodes();
     for (int count = draws_.below(5); count > 0; --count)
@@ -32,6 +55,16 @@ public:
   }
 
 private:
+  std::string preamble() {
+    auto text = fmt::format("[run]\nseed = {}\nsteps = {}\n", seed_, steps_);
+    text += maybe("checkpoint_every = 7\n");
+    text += "[model]\nkind = 'synthetic'\nparameters = 33\n";
+    text += "[network]\ntimeout = '200ms'\njoin_timeout = '10s'\n";
+    text += "[simulation]\n" + maybe("serialize = true\n");
+    text += "bandwidth = " + one_of({"'1Gbit'", "'200kbit'"}) + "\n";
+    return text + "latency = " + one_of({"'0s'", "'1ms'", "'30ms'"}) + "\n";
+  }
+
   std::string one_of(const std::vector<std::string>& options) {
     return options[draws_.below(options.size())];
   }
@@ -141,11 +174,6 @@ private:
   int steps_ = 20 + draws_.below(60);
 };
 
-int seeds_wanted() {
-  const char* wanted = std::getenv("STARLING_SEEDS"); // NOLINT(concurrency-mt-unsafe)
-  return wanted != nullptr ? std::stoi(wanted) : 400;
-}
-
 /// Whether every round had every worker's gradient, and no state can have been lost with a worker.
 bool had_full_rounds(const simulated_run& run) {
   const auto& cluster = run.run.cluster;
@@ -189,6 +217,28 @@ TEST_CASE("random clusters keep their invariants under random faults", "[scenari
   // The checks above must not go unused.
   CHECK(tolerated > seeds / 2);
   CHECK(compared > seeds / 40);
+}
+
+TEST_CASE("random peers finish under random faults, and go on after an interruption",
+          "[scenarios]") {
+  int tolerated = 0;
+  for (int seed = 0; seed < seeds_wanted() / 2; ++seed) {
+    const auto text = scenario_writer(seed).gossip_file();
+    const bool is_calm = text.find("[[fault]]") == text.npos;
+    INFO("To replay it, give this file to `starling simulate`:\n" << text);
+    const simulated_run run(
+        text, {}, is_calm ? std::optional(std::chrono::milliseconds(seed % 300)) : std::nullopt);
+    CAPTURE(run.violations);
+    REQUIRE(run.violations.empty());
+    if (why_not_tolerated(run.run.faults, run.run.cluster, run.run.training.guard))
+      continue;
+    ++tolerated;
+    REQUIRE(run.result.end.reason.empty());
+    REQUIRE(run.result.steps == run.run.training.steps);
+    const auto start = make_learner(run.run.task)->initial_weights().parameters;
+    REQUIRE(kernels::norm(run.result.final_model.parameters) < kernels::norm(start));
+  }
+  CHECK(tolerated > seeds_wanted() / 4);
 }
 
 TEST_CASE("random clusters go on from wherever they were interrupted", "[scenarios]") {

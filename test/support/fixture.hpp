@@ -5,6 +5,7 @@
 
 #include <caf/send.hpp>
 
+#include <starling/actors/gossip/settings.hpp>
 #include <starling/actors/interfaces.hpp>
 #include <starling/actors/link.hpp>
 #include <starling/actors/virtual_system.hpp>
@@ -38,6 +39,7 @@ inline buffer_set buffers_of(float real, int64_t integer) {
 struct settings {
   config::cluster cluster;
   pipeline::settings training;
+  std::shared_ptr<const gossip::settings> gossip;
 
   explicit settings(int workers, const std::vector<std::string>& assignments = {});
 };
@@ -70,8 +72,9 @@ struct recorder : link, observer, trainer {
   std::vector<packet> sent;
   std::vector<event> events;
   std::vector<update_record> updates;
+  std::vector<survey> surveys;
   std::vector<assignment> assignments;
-  std::optional<server_result> result;
+  std::optional<run_result> result;
   std::map<int, ending> worker_endings;
   weights snapshot;
   std::optional<saved_state> checkpoint;
@@ -79,9 +82,10 @@ struct recorder : link, observer, trainer {
   void carry(packet message) override { sent.push_back(std::move(message)); }
   void assign(assignment work) override { assignments.push_back(std::move(work)); }
   void happened(event news) override { events.push_back(std::move(news)); }
-  void server_ended(server_result last) override { result = std::move(last); }
+  void concluded(run_result last) override { result = std::move(last); }
   void worker_ended(member worker, ending end) override { worker_endings[worker.rank] = end; }
 
+  void surveyed(survey next, duration /*ago*/) override { surveys.push_back(std::move(next)); }
   void judged(const push_record& /*record*/) override {}
   void stamp(int /*server*/, saved_state& /*state*/) override {}
   bool copied(int /*server*/, const saved_state& /*state*/) override { return false; }

@@ -32,7 +32,14 @@ inline std::vector<packet> one_of_each_message(double loss = 0.5) {
           stop{head, run_status::failed, std::string("a\0\xff", 3)},
           leave{head, run_status::failed, "why"},
           replica{head, 3, state},
-          share{head, share::content::gradient, 3, 4, {awkward, buffers}}};
+          share{head, share::content::gradient, 3, 4, {awkward, buffers}},
+          beacon{head, 1, 2, beacon::stage::done, 3, 4, 5, true, true, true, true},
+          transfer{head, 1, 2, 3, transfer::content::seed, 4, 5, {loss}, awkward, integers},
+          transfer_ack{head, 1, 2, 3, 4, 5},
+          invitation{head, invitation::word::recall, 1},
+          snapshot{head, 1, awkward, integers},
+          peer_report{head, 1, 2, {awkward, buffers}, {0.5}, {loss}, {1, 2, 3, 4, 5, 6, 7, 8, 9}},
+          roll_call{head, true, 1, 2}};
 }
 
 inline std::vector<char> encoded(const packet& message) {

@@ -32,7 +32,7 @@ inline attack attack_with(const std::vector<std::string>& keys) {
 
 inline std::vector<tensor> rows_of(const std::vector<floats>& values) {
   std::vector<tensor> rows(values.size());
-  std::ranges::transform(values, rows.begin(), tensor::of);
+  std::ranges::transform(values, rows.begin(), [](const auto& row) { return tensor::of(row); });
   return rows;
 }
 

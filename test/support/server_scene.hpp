@@ -84,12 +84,12 @@ struct server_scene {
     return text;
   }
 
-  server_result result() const {
+  run_result result() const {
     REQUIRE(seen->result);
-    return seen->result.value_or(server_result{});
+    return seen->result.value_or(run_result{});
   }
 
-  server_result interrupt() {
+  run_result interrupt() {
     local(halt{{.status = run_status::interrupted}});
     system.pass(std::chrono::seconds(1));
     return result();

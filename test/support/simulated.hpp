@@ -7,7 +7,7 @@
 #include <starling/actors/contribution/ledger.hpp>
 #include <starling/kernels/row_math.hpp>
 #include <starling/kernels/vector_math.hpp>
-#include <starling/runtime/server_results.hpp>
+#include <starling/runtime/run_results.hpp>
 #include <starling/runtime/simulation/simulation.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/fixture.hpp>
@@ -39,13 +39,14 @@ public:
   }
 
   plan run;
-  server_result result;
+  run_result result;
   std::string trace;
   int64_t updates = 0; ///< By all servers, those that were done again included.
   /// The furthest that two honest servers were apart after the same step, as a share of the norm.
   double spread = 0;
   double seconds = 0; ///< Until the last update.
   std::vector<std::pair<double, event>> events;
+  std::vector<survey> surveys;
   std::vector<std::string> violations;
 
 private:
@@ -76,7 +77,7 @@ private:
     bool stepped(const update_record& update, const weights& snapshot) override {
       // A server that only takes the others' model may skip steps.
       const int64_t before = std::exchange(histories_[update.server].step, update.step);
-      if (update.lr ? update.step != before + 1 : update.step <= before)
+      if (update.lr && !owner_.run.gossip ? update.step != before + 1 : update.step <= before)
         owner_.violations.push_back(fmt::format("step {} came out of turn", update.step));
       if (!kernels::all_finite(snapshot.parameters))
         owner_.violations.push_back(fmt::format("the model is not finite at step {}", update.step));
@@ -85,6 +86,10 @@ private:
       if (owner_.run.cluster.replication.byzantine > 0)
         compare_servers(update, snapshot.parameters);
       return is_checkpoint_due(update.step);
+    }
+
+    void surveyed(survey next, duration /*ago*/) override {
+      owner_.surveys.push_back(std::move(next));
     }
 
     void stamp(int server, saved_state& state) override {
@@ -101,7 +106,7 @@ private:
     }
 
     void checkpointed(member who, saved_state state) override {
-      if (who.kind == role::server)
+      if (who.kind != role::worker)
         checkpoints_[who.rank] = std::move(state);
       else
         worker_checkpoints_[who.rank].push_back(std::move(state));
@@ -114,10 +119,10 @@ private:
       return std::nullopt;
     }
 
-    void server_ended(server_result last) override { results.add(std::move(last)); }
+    void concluded(run_result last) override { results.add(std::move(last)); }
     void worker_ended(member /*worker*/, ending /*end*/) override {}
 
-    server_results results{0};
+    run_results results{0};
     virtual_system* clock = nullptr;
 
   private:
@@ -154,19 +159,19 @@ private:
   };
 
   void play(const std::shared_ptr<watcher>& seen, std::optional<duration> interrupt_at) {
-    const int servers = run.cluster.servers();
+    const int servers = run.cluster.owners();
     virtual_system clock;
     seen->clock = &clock;
-    seen->results = server_results(servers);
+    seen->results = run_results(servers, {}, run.gossip && run.gossip->distrusts());
     const simulation cluster(clock, run, seen,
                              {.newest = std::bind_front(&watcher::restart, seen.get()),
                               .recall = std::bind_front(&watcher::recall, seen.get())});
     if (interrupt_at)
       clock.after(*interrupt_at,
-                  [&] { cluster.actors().halt_servers({{run_status::interrupted}}); });
+                  [&] { cluster.actors().halt_owners({{run_status::interrupted}}); });
     while (!seen->results.is_complete() && clock.step(std::chrono::hours(1)))
       if (seen->results.has_finished())
-        cluster.actors().halt_servers({{run_status::interrupted}, true});
+        cluster.actors().halt_owners({{run_status::interrupted}, true});
     if (seen->results.is_complete())
       result = seen->results.take();
     else

@@ -56,13 +56,11 @@ def seconds_to_target(starling: Path, name: str, assignments: list[str]) -> floa
         summary = json.loads(Path(out, "summary.json").read_text())
         points = map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines())
         first = next(point for point in points if point.get("test_accuracy", 0) >= TARGET)
-    up, down = (
-        counters["stats64"][side]["bytes"] / summary[field]
-        for side, field in (("tx", "bytes_up"), ("rx", "bytes_down"))
-    )
+    up, down = (counters["stats64"][side]["bytes"] for side in ("tx", "rx"))
     print(
-        f"{name:<32}{first['seconds']:>9.1f} s, at step {first['step']}; "
-        f"the interface counted {up:.3f} x bytes_up and {down:.3f} x bytes_down"
+        f"{name:<24}{first['seconds']:>7.1f} s, at step {first['step']}; the interface counted "
+        f"{up / summary['bytes_up']:.3f} x bytes_up, {down / summary['bytes_down']:.3f} x "
+        f"bytes_down, {(up + down) / (summary['bytes_up'] + summary['bytes_down']):.3f} x both"
     )
     return float(first["seconds"])
 
@@ -76,6 +74,7 @@ def main() -> None:
         return
     print(f"time to {TARGET:.0%} over 100 Mbit/s")
     sparse = seconds_to_target(starling, "local_topk", [])
+    seconds_to_target(starling, "the same, topk down", ["compression.download=topk"])
     dense = seconds_to_target(starling, "dense", ["compression="])
     print(f"local_topk is {dense / sparse:.1f} times sooner")
 

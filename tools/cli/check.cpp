@@ -33,8 +33,9 @@ std::string describe_data(const dataset& data) {
 
 std::string describe_node(const config::node& spec) {
   std::vector<std::string> parts;
-  for (const auto& [kind, ranks] :
-       {std::pair{role::server, spec.servers}, {role::worker, spec.workers}}) {
+  for (const auto& [kind, ranks] : {std::pair{role::server, spec.servers},
+                                    {role::worker, spec.workers},
+                                    {role::peer, spec.peers}}) {
     if (ranks.count > 0)
       parts.push_back(to_string(member{.kind = kind, .rank = ranks.first}));
     if (ranks.count > 1)
@@ -159,6 +160,44 @@ void print_tolerance(const plan& run) {
         "", fmt::format("the loss of {} of {} servers", cluster.servers() - 1, cluster.servers()));
 }
 
+void print_gossip(const plan& run) {
+  using enum config::gossip_kind;
+  const auto& keys = *run.gossip;
+  const auto& graph = keys.graph;
+  print_row("protocol", "gossip, " + keys_under(run, "gossip").substr(0, 400));
+  const auto& guard = run.training.guard;
+  if (guard.is_on())
+    print_row("rule", fmt::format("{}, on the first {} of {}", guard.rule().name(),
+                                  run.training.make_rule()->gradients_per_update(graph.size()),
+                                  graph.size()));
+  if (keys.algorithm == choco)
+    print_row("codec", keys_under(run, "compression"));
+  size_t degree = 0;
+  size_t slots = 0;
+  for (int rank = 0; rank < (graph.is_circulant() ? 1 : graph.size()); ++rank) {
+    degree = std::max(degree, graph.neighbours(rank).size());
+    slots = std::max(slots, graph.out(rank, 0).size());
+  }
+  print_row("graph", fmt::format("{} peers, each with up to {} neighbours; spectral gap {:.3g}",
+                                 graph.size(), degree, spectral_gap(graph)));
+  print_row("steps",
+            fmt::format("{} for each peer{}; measured every {}", grouped(run.training.steps),
+                        keys.algorithm == adpsgd ? ", on average" : "", grouped(run.eval_every)));
+  const auto bytes =
+      static_cast<double>(encoded_size(transfer{}) + run.codecs().upload->usual_bytes());
+  const auto per_step =
+      in_bytes(bytes * static_cast<double>(slots) * (keys.algorithm == learn ? 2 : 1));
+  print_row("per step",
+            keys.algorithm == adpsgd
+                ? in_bytes(bytes) + " from a peer for each exchange, as often as its link allows"
+                : per_step + " from a peer" + (keys.is_non_iid ? ", and more for non_iid" : ""));
+  print_row("tolerates", fmt::format("the loss of any {} of {} peers",
+                                     graph.size() - guard.rows_needed(), graph.size()));
+  if (keys.algorithm == clipped_gossip || guard.faulty() > 0)
+    print_row("", keys.algorithm == learn ? fmt::format("lies from {} of them", guard.faulty())
+                                          : std::string("lies from one neighbour of each"));
+}
+
 } // namespace
 
 int check_command(const options& given) {
@@ -172,14 +211,18 @@ int check_command(const options& given) {
   print_row("optimizer", keys_under(run, "optimizer"));
   if (const int64_t steps = run.cluster.worker.local_steps; steps > 1)
     print_row("local", fmt::format("{} steps of {}", steps, keys_under(run, "worker.optimizer")));
-  print_protocol(run);
-  print_tolerance(run);
+  if (run.gossip) {
+    print_gossip(run);
+  } else {
+    print_protocol(run);
+    print_tolerance(run);
+  }
   print_nodes(run.cluster.nodes);
   print_row("kernels", fmt::format("{} on this CPU", kernels::cpu::instruction_set()));
   print_row("results", run.cluster.run.out.string());
   const int spare = run.cluster.replication.byzantine > 0 ? run.cluster.replication.byzantine
                                                           : run.cluster.servers() - 1;
-  for (const auto& spec : run.server_nodes())
+  for (const auto& spec : run.hubs())
     if (spec.servers.count > std::max(1, spare))
       spdlog::warn(
           "{}",
@@ -188,7 +231,7 @@ int check_command(const options& given) {
                         "the run cannot do without this one node; spread the servers over several")
               .what());
   // `run` uses no address, so this is no reason to refuse the file.
-  for (const auto& spec : run.server_nodes())
+  for (const auto& spec : run.hubs())
     if (const auto objection = objection_to_listening(run, spec))
       spdlog::warn("`starling node` would refuse {}", objection->what());
   return exit_finished;

@@ -44,7 +44,7 @@ std::string rate_of(int64_t examples, duration time) {
   return grouped(std::llround(static_cast<double>(examples) / seconds)) + " examples/s";
 }
 
-std::string pushes_of(const server_result& result) {
+std::string pushes_of(const run_result& result) {
   staleness_statistics staleness;
   std::map<outcome, int64_t> rejected;
   for (const auto& record : result.records) {
@@ -60,8 +60,21 @@ std::string pushes_of(const server_result& result) {
   return text;
 }
 
+std::string peers_of(const run_summary& summary) {
+  const auto& result = summary.result;
+  if (!result.merged)
+    return "";
+  auto text =
+      fmt::format("  peers          {} of {} in the model, at a consensus distance of {:.3g}",
+                  result.merged->peers, result.states.size(), result.merged->consensus_distance);
+  double worst = 2;
+  for (const auto& [rank, score] : summary.peer_scores)
+    worst = std::min(worst, score.accuracy.value_or(worst));
+  return text + (worst <= 1 ? fmt::format("; the worst has {:.2f}%\n", 100 * worst) : "\n");
+}
+
 /// Those who stand out, the worst first.
-std::string suspects_of(const server_result& result) {
+std::string suspects_of(const run_result& result) {
   constexpr double score_min = 0.5;
   std::vector<std::pair<double, int>> scores;
   scores.reserve(result.records.size());
@@ -158,7 +171,7 @@ void progress_display::finish(const run_summary& summary,
     return;
   if (on_terminal_)
     put(stderr, clear_line);
-  const auto& [result, last, model_sha256, trace_sha256] = summary;
+  const auto& [result, last, model_sha256, trace_sha256, peer_scores] = summary;
   if (result.steps == 0)
     return;
   auto text =
@@ -170,10 +183,11 @@ void progress_display::finish(const run_summary& summary,
   if (last.score)
     text += fmt::format("  loss           {:#.4g} train, {:#.4g} test\n", last.train_loss,
                         last.score->loss);
-  text += pushes_of(result) + suspects_of(result);
-  text += fmt::format("  sent           {} up, {} down\n",
-                      in_bytes(static_cast<double>(result.bytes_up)),
-                      in_bytes(static_cast<double>(result.bytes_down)));
+  text += pushes_of(result) + suspects_of(result) + peers_of(summary);
+  const auto up = in_bytes(static_cast<double>(result.bytes_up));
+  text += result.merged ? fmt::format("  sent           {}\n", up)
+                        : fmt::format("  sent           {} up, {} down\n", up,
+                                      in_bytes(static_cast<double>(result.bytes_down)));
   text += fmt::format("  results        {}\n", folder.string());
   put(stdout, text);
 }

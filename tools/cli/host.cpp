@@ -3,7 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include <starling/runtime/actor_system.hpp>
-#include <starling/runtime/checkpoints/server_checkpoints.hpp>
+#include <starling/runtime/checkpoints/owner_checkpoints.hpp>
 #include <starling/runtime/checkpoints/worker_checkpoints.hpp>
 #include <starling/runtime/output/recorder.hpp>
 #include <starling/runtime/output/shared_results.hpp>
@@ -36,7 +36,8 @@ public:
         worker_checkpoints_(run, part.hosted),
         // Children of one `run` share a folder, and so can all add to its metrics.
         own_metrics_(given.is_supervised() ? folder.metrics() : folder.own() / "metrics.jsonl"),
-        can_be_rejoined_(!part.listeners.empty() && !given.is_supervised()) {
+        can_be_rejoined_(!part.listeners.empty() && !given.is_supervised()),
+        shows_progress_(!given.is_supervised() || part.hosted.front().peers.first == 0) {
     for (const auto& spec : part.hosted)
       take_stock(run, spec);
     monitor_ = std::make_shared<monitor>(monitor::settings{
@@ -47,16 +48,17 @@ public:
         .logs_pushes = given.simulated && run.cluster.simulation.log_pushes,
         .clock =
             [this] { return virtual_ ? virtual_->now() : wall_clock::now().time_since_epoch(); },
-        .servers = servers_running_,
+        .servers = owners_running_,
         .has_rivals = folder.has_rivals(),
-        .servers_echo = run.cluster.replication.byzantine > 0,
-        .attackers = attackers_in(run.faults)});
+        .servers_echo = run.cluster.replication.byzantine > 0 || run.gossip,
+        .attackers = attackers_in(run.faults),
+        .gossip = run.gossip});
     if (recorder_ && (given.resume || given.joins_live_run))
-      resume(run.training.steps, given.resume);
+      resume(run, given.resume);
     if (given.is_supervised())
       parent_.emplace();
     const checkpoint_source saved{
-        .newest = std::bind_front(&server_checkpoints::take, &checkpoints_),
+        .newest = std::bind_front(&owner_checkpoints::take, &checkpoints_),
         .recall = std::bind_front(&worker_checkpoints::recall, &worker_checkpoints_)};
     if (given.simulated)
       actors_ = &simulation_.emplace(virtual_.emplace(), run, monitor_, saved).actors();
@@ -67,14 +69,15 @@ public:
 
   int run() {
     while (!is_over()) {
-      display_.refresh(monitor_->latest());
+      if (shows_progress_)
+        display_.refresh(monitor_->latest());
       attend_to_the_outside();
       auto item = next_report();
       try {
         if (item)
           std::visit([&](auto& typed) { on(typed); }, *item);
       } catch (const std::exception& failure) {
-        if (servers_running_ == 0 && recorder_)
+        if (owners_running_ == 0 && recorder_)
           throw;
         // Say, the disk is full. The server is stopped in good order, so that its model is tried.
         own_failure_ =
@@ -97,7 +100,7 @@ public:
 
 private:
   void take_stock(const plan& run, const config::node& spec) {
-    servers_running_ += spec.servers.count;
+    owners_running_ += spec.owners().count;
     workers_running_ += spec.workers.count;
     for (const auto who : members_of(spec))
       for (const auto& planned : run.faults)
@@ -107,31 +110,30 @@ private:
     const auto metrics = run.cluster.replication.byzantine > 0 && spec.servers.first > 0
                              ? folder_.own() / "metrics.jsonl"
                              : folder_.metrics();
-    if (spec.servers.count > 0 && !recorder_)
+    if (spec.owners().count > 0 && !recorder_)
       recorder_.emplace(run, run.place(spec), folder_, metrics,
                         [this] { return gives_up_evaluating(); });
   }
 
   /// Workers outlive the servers of their node as long as there are others to work for.
   bool is_over() const {
-    return servers_running_ == 0 && (workers_running_ == 0 || !folder_.has_rivals());
+    return owners_running_ == 0 && (workers_running_ == 0 || !folder_.has_rivals());
   }
 
-  void resume(int64_t steps, bool is_asked_for) {
+  void resume(const plan& run, bool is_asked_for) {
+    const int64_t steps = run.training.steps;
     const auto resumed = checkpoints_.resume();
     if (!resumed) {
       if (is_asked_for)
         spdlog::warn("there is no checkpoint in {}, so the run starts afresh{}",
                      folder_.own().string(),
-                     folder_.has_rivals() ? ", unless another server has one" : "");
+                     folder_.has_rivals() ? ", unless another node has one" : "");
       return;
     }
     spdlog::info("resuming from step {}", resumed->number("step"));
     if (const auto planned = resumed->number("last_step"); planned != steps)
-      spdlog::warn(
-          "the run now ends at step {}, not {}, and its schedule follows; to keep the length, set "
-          "run.steps",
-          steps, planned);
+      spdlog::warn("the run now ends at step {}, not {}, and its schedule follows{}", steps,
+                   planned, run.cluster.run.steps ? "" : "; to keep the length, set run.steps");
     monitor_->resume_from(*resumed);
   }
 
@@ -155,7 +157,7 @@ private:
             .spares_workers = can_be_rejoined_ && is_terminated()});
     }
     // A server that was frozen or cut off at the end would otherwise wait for a run that is over.
-    if (folder_.has_rivals() && servers_running_ > 0 && !halted_at_ &&
+    if (folder_.has_rivals() && owners_running_ > 0 && !halted_at_ &&
         recorded_status(folder_.summary()) == run_status::finished)
       halt({.spares_workers = true});
     const auto dialling = node_ ? node_->dialling() : wire::dial_status{};
@@ -170,8 +172,8 @@ private:
     if (halted_at_)
       return;
     halted_at_ = wall_clock::now();
-    if (servers_running_ > 0)
-      actors_->halt_servers(order);
+    if (owners_running_ > 0)
+      actors_->halt_owners(order);
     else
       actors_->halt_workers(order.end);
   }
@@ -187,7 +189,9 @@ private:
       return; // The server, being here, speaks for itself.
     // A crowd that joins at the start is no news.
     has_started_ |= news.kind == "started";
-    const bool is_routine = news.kind == "joined" && !has_started_;
+    const bool is_routine =
+        !news.is_trouble &&
+        (news.kind == "joined" ? !has_started_ : news.kind == "started" && !shows_progress_);
     const auto level = news.is_trouble ? spdlog::level::warn : spdlog::level::info;
     spdlog::log(is_routine ? spdlog::level::debug : level, "{} {}", to_string(news.subject),
                 news.text);
@@ -203,7 +207,7 @@ private:
       display_.measured(scored);
   }
   void on(checkpoint_due& due) {
-    if (due.who.kind == role::server)
+    if (due.who.kind != role::worker)
       checkpoints_.save(due.who.rank, std::move(due.state));
     else
       worker_checkpoints_.save(due.who.rank, std::move(due.state));
@@ -211,15 +215,17 @@ private:
   void on(const final_model& trained) { recorder_.value().record(trained); }
 
   void on(run_finished /*notice*/) {
-    actors_->halt_servers({.end = {.status = run_status::interrupted}, .spares_workers = true});
+    actors_->halt_owners({.end = {.status = run_status::interrupted}, .spares_workers = true});
   }
 
-  void on(server_result& result) {
-    servers_running_ = 0;
+  void on(run_result& result) {
+    owners_running_ = 0;
     // A server that crashes for good as planned is no failure, if there are others.
     if (result.is_known() || !result.is_spare)
       end_ = result.end;
     end_ = own_failure_.value_or(end_);
+    if (!result.peers.empty() && result.steps == 0)
+      explain_failed_dials();
     if (halted_at_ || (result.is_known() && end_.status == run_status::finished))
       actors_->halt_workers(end_);
     if (!result.is_spare) {
@@ -230,7 +236,7 @@ private:
     }
   }
 
-  void conclude(server_result result) {
+  void conclude(run_result result) {
     const auto summary = recorder_.value().finish(
         std::move(result), simulation_ ? std::optional(simulation_->trace()) : std::nullopt);
     end_ = summary.result.end;
@@ -252,18 +258,23 @@ private:
     --workers_running_;
     if (result.end.status == run_status::failed)
       actors_->report_gone({.rank = result.worker.rank, .reason = result.end.reason});
-    if (servers_running_ > 0 || has_result_)
+    if (owners_running_ > 0 || has_result_)
       return;
     if (end_.status == run_status::finished)
       end_ = result.end;
-    if (const auto dialling = node_.value().dialling();
-        is_over() && !dialling.is_refused && !dialling.failure.empty())
+    if (is_over())
+      explain_failed_dials();
+  }
+
+  void explain_failed_dials() {
+    if (const auto dialling = node_ ? node_->dialling() : wire::dial_status{};
+        !dialling.is_refused && !dialling.failure.empty())
       end_.reason += " (" + dialling.failure + ")";
   }
 
   run_folder& folder_;
   progress_display display_;
-  server_checkpoints checkpoints_;
+  owner_checkpoints checkpoints_;
   worker_checkpoints worker_checkpoints_;
   line_log own_metrics_; ///< For the faults of a node without a server.
   std::shared_ptr<monitor> monitor_;
@@ -278,9 +289,11 @@ private:
   const local_actors* actors_ = nullptr;
 
   std::multiset<std::pair<std::string, member>> faults_to_come_;
-  int servers_running_ = 0; ///< Until all have ended.
+  int owners_running_ = 0; ///< Until all have ended.
   int workers_running_ = 0;
   bool can_be_rejoined_;
+  bool shows_progress_; ///< Processes of peers share a terminal, and any may have the result to
+                        ///< print.
   bool has_started_ = false;
   bool has_result_ = false;
   std::optional<wall_clock::time_point> halted_at_;
@@ -292,7 +305,7 @@ private:
 
 int host(const plan& run, node_role part, run_folder& folder, const options& given) {
   const bool writes_results =
-      std::ranges::any_of(part.hosted, [](const auto& spec) { return spec.servers.count > 0; });
+      std::ranges::any_of(part.hosted, [](const auto& spec) { return spec.owners().count > 0; });
   try {
     return session(run, std::move(part), folder, given).run();
   } catch (const std::exception& failure) {

@@ -10,7 +10,7 @@
 #include <starling/actors/compression/soundness.hpp>
 #include <starling/actors/faults/tolerance.hpp>
 #include <starling/config/text.hpp>
-#include <starling/runtime/checkpoints/server_checkpoints.hpp>
+#include <starling/runtime/checkpoints/owner_checkpoints.hpp>
 #include <starling/runtime/output/recorder.hpp>
 #include <starling/runtime/wire/sockets.hpp>
 #include <starling/tools/cli/console.hpp>
@@ -44,10 +44,10 @@ void settle_threads(plan& run, int trainers) {
 
 /// How many trainers a node shares this machine with, its own included.
 int trainers_beside(const plan& run, const config::node& self) {
-  const auto hub = run.server_nodes().front().reach_at;
+  const auto hub = run.hubs().front().reach_at;
   const bool is_one_machine =
       hub && (hub->host == "localhost" || hub->host == "::1" || hub->host.starts_with("127."));
-  return is_one_machine ? run.cluster.workers() : self.workers.count;
+  return is_one_machine ? run.cluster.trainers() : self.trainers().count;
 }
 
 const config::node& node_at_launcher_rank(const plan& run) {
@@ -70,12 +70,14 @@ const config::node& node_at_launcher_rank(const plan& run) {
 
 std::map<std::string, config::address> server_addresses(const plan& run, const options& given) {
   std::map<std::string, config::address> addresses;
-  for (const auto& hub : run.server_nodes()) {
+  for (const auto& hub : run.hubs()) {
     if (!given.is_supervised() && !hub.reach_at)
       throw run.file.error_at(
           hub.table + ".address",
-          R"(is missing; the other nodes must know where the server is, so add )"
-          R"(address = "host:port")");
+          fmt::format(
+              R"(is missing; the other nodes must know where {}, so add address = "host:port"{})",
+              run.gossip ? "its peers are" : "the server is",
+              hub.group.empty() ? "" : ", in a table for each node"));
     addresses.emplace(
         hub.name, given.is_supervised()
                       ? config::address{"127.0.0.1", given.supervised_ports.at(addresses.size())}
@@ -106,7 +108,7 @@ bool prepare_results(const plan& run, const std::vector<config::node>& hubs, run
       return;
     folder.check_free(given.policy(), run.file.file());
     if (given.resume) // A checkpoint that does not fit is refused while the results are untouched.
-      server_checkpoints(run, hubs).resume();
+      owner_checkpoints(run, hubs).resume();
     folder.make_way(given.policy());
     if (!folder.has_foreign_settings()) // Else it is the very file that is being run.
       write_text_file(folder.settings(), settings_text(run));
@@ -166,9 +168,10 @@ void warn_of_weak_points(const plan& run) {
 }
 
 void describe(const plan& run, const std::string& how) {
-  spdlog::info("training {} parameters for {} steps on {} workers, {}",
+  spdlog::info("training {} parameters for {} steps on {} {}, {}",
                grouped(static_cast<int64_t>(sizes_of(run.tensors).parameters)),
-               grouped(run.training.steps), run.cluster.workers(), how);
+               grouped(run.training.steps), run.cluster.trainers(),
+               run.gossip ? "peers" : "workers", how);
 }
 
 } // namespace
@@ -206,9 +209,9 @@ int run_command(const options& given) {
   catch_signals(false);
   allow_many_sockets();
   auto run = load_plan(given);
-  const auto hubs = run.server_nodes();
+  const auto hubs = run.hubs();
   // A simulation's bits must not depend on how many cores there are.
-  settle_threads(run, given.simulated ? std::numeric_limits<int>::max() : run.cluster.workers());
+  settle_threads(run, given.simulated ? std::numeric_limits<int>::max() : run.cluster.trainers());
   for (const auto& spec : given.simulated ? std::vector{hubs.front()} : run.cluster.nodes)
     run.place(spec); // A missing GPU is reported once, and before any result is moved.
   std::optional<run_folder> folder(std::in_place, run.cluster, hubs);
@@ -235,7 +238,7 @@ int node_command(const options& given) {
   const auto& first = candidates.front();
   settle_threads(run, trainers_beside(run, first));
   run.place(first);
-  if (first.servers.count > 0)
+  if (first.owners().count > 0)
     return run_hub(run, first, given);
   // The server's node decides who holds a name, so a free place is found by asking for each.
   for (const auto& self : candidates) {

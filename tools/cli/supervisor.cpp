@@ -47,7 +47,7 @@ public:
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
     posix_spawn_file_actions_adddup2(&actions, its_input.get(), STDIN_FILENO);
-    if (spec_.servers.count > 0)
+    if (spec_.owners().count > 0)
       posix_spawn_file_actions_adddup2(&actions, listener, supervised_listener);
     const int failure = posix_spawn(&pid_, argv[0], &actions, nullptr, argv.data(), environ);
     posix_spawn_file_actions_destroy(&actions);
@@ -116,7 +116,7 @@ std::vector<std::string> arguments_for(const config::node& spec, const plan& run
                                      "--out=" + run.cluster.run.out.string()};
   if (given.resume)
     arguments.emplace_back("--resume");
-  if (given.quiet || spec.servers.count == 0 ||
+  if (given.quiet || spec.owners().count == 0 ||
       (run.cluster.replication.byzantine > 0 && spec.servers.first > 0))
     arguments.emplace_back("--quiet");
   return arguments;
@@ -157,7 +157,7 @@ bool watch(std::list<child>& hubs, std::list<child>& workers, const plan& run) {
   };
   std::set<std::string> dead;
   const auto has_no_workers = [&](const config::node& spec) {
-    return spec.workers.count == 0 || dead.contains(spec.name);
+    return spec.trainers().count == 0 || dead.contains(spec.name);
   };
   auto deadline = clock::time_point::max();
   for (bool has_passed_on = false; clock::now() < deadline;
@@ -179,7 +179,7 @@ bool watch(std::list<child>& hubs, std::list<child>& workers, const plan& run) {
 int supervise(const plan& run, const std::filesystem::path& settings, const options& given) {
   // If it were inherited as ignored, no child could be awaited.
   (void)std::signal(SIGCHLD, SIG_DFL);
-  const auto hub_specs = run.server_nodes();
+  const auto hub_specs = run.hubs();
   std::vector<file_descriptor> listeners;
   std::vector<uint16_t> ports;
   while (ports.size() < hub_specs.size())
@@ -188,7 +188,7 @@ int supervise(const plan& run, const std::filesystem::path& settings, const opti
   std::list<child> hubs;
   std::list<child> workers;
   for (const auto& spec : run.cluster.nodes) {
-    const bool is_hub = spec.servers.count > 0;
+    const bool is_hub = spec.owners().count > 0;
     const auto listener = is_hub ? std::move(listeners.at(hubs.size())) : file_descriptor();
     (is_hub ? hubs : workers)
         .emplace_back(spec, arguments_for(spec, run, settings, given, ports), listener.get());
@@ -212,7 +212,7 @@ int supervise(const plan& run, const std::filesystem::path& settings, const opti
   const auto& last = hubs.back();
   const auto reason =
       (is_frozen ? "node " + last.spec().name + " no longer answers" : last.fate()) +
-      ", and the run cannot go on without a server";
+      ", and the run cannot go on without " + (run.gossip ? "any peer" : "a server");
   record_failure(folder, reason);
   throw std::runtime_error(reason);
 }

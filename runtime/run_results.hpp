@@ -4,15 +4,17 @@
 
 namespace starling {
 
-/// Collects the results of a process's servers, and keeps the one that speaks for the run.
-class server_results {
+/// Collects the results of a process's servers or peers, and makes the one that speaks for the run.
+class run_results {
 public:
   /// Those that are planned to lie cannot see their own drift, and so come last.
-  explicit server_results(int servers, std::set<member> liars = {})
-      : awaited_(servers), liars_(std::move(liars)) {}
+  explicit run_results(int servers, std::set<member> liars = {}, bool distrusts_peers = false)
+      : awaited_(servers), liars_(std::move(liars)), distrusts_peers_(distrusts_peers) {}
 
-  void add(server_result next) {
+  void add(run_result next) {
     --awaited_;
+    if (const auto own = next.peers.find(next.server); own != next.peers.end())
+      local_peers_.insert(*own);
     if (!best_ || merit(next) > merit(*best_))
       best_ = std::move(next);
   }
@@ -24,21 +26,24 @@ public:
     return best_ && !best_->is_spare && best_->end.status == run_status::finished;
   }
 
-  server_result take() { return std::move(best_).value(); }
+  run_result take();
 
 private:
-  std::tuple<bool, bool, bool, int64_t, bool, int> merit(const server_result& result) const {
+  std::tuple<bool, bool, bool, int64_t, size_t, bool, int> merit(const run_result& result) const {
     return {result.is_known(),
             !result.is_spare,
             result.end.status == run_status::finished,
             result.steps,
+            result.peers.size(),
             !result.is_backup && !liars_.contains(member::server(result.server)),
             -result.server};
   }
 
   int awaited_;
   std::set<member> liars_;
-  std::optional<server_result> best_;
+  bool distrusts_peers_;
+  std::map<int, peer_report> local_peers_;
+  std::optional<run_result> best_;
 };
 
 } // namespace starling

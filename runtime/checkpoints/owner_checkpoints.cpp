@@ -2,25 +2,26 @@
 
 #include <spdlog/spdlog.h>
 
-#include <starling/runtime/checkpoints/server_checkpoints.hpp>
+#include <starling/runtime/checkpoints/owner_checkpoints.hpp>
 
 namespace starling {
 
 std::filesystem::path checkpoint_folder(const config::cluster& cluster, int server) {
   const auto& home = *std::ranges::find_if(
-      cluster.nodes, [&](const auto& spec) { return spec.servers.contains(server); });
+      cluster.nodes, [&](const auto& spec) { return spec.owners().contains(server); });
   const auto folder = cluster.run.out / "nodes" / home.name / "checkpoints";
-  return server == home.servers.first ? folder : folder / to_string(member::server(server));
+  const auto who = cluster.is_gossip() ? member::peer(server) : member::server(server);
+  return server == home.owners().first ? folder : folder / to_string(who);
 }
 
-server_checkpoints::server_checkpoints(const plan& run, const std::vector<config::node>& hosted)
+owner_checkpoints::owner_checkpoints(const plan& run, const std::vector<config::node>& hosted)
     : plan_(run) {
   for (const auto& spec : hosted)
-    for (int rank = spec.servers.first; rank < spec.servers.end(); ++rank)
+    for (int rank = spec.owners().first; rank < spec.owners().end(); ++rank)
       servers_.try_emplace(rank, checkpoint_folder(run.cluster, rank), run);
 }
 
-std::optional<saved_state> server_checkpoints::resume() {
+std::optional<saved_state> owner_checkpoints::resume() {
   std::optional<saved_state> furthest;
   const auto consider = [&](const std::optional<saved_state>& state) {
     if (state && (!furthest || state->number("step") > furthest->number("step")))
@@ -44,7 +45,7 @@ std::optional<saved_state> server_checkpoints::resume() {
   return furthest;
 }
 
-std::optional<saved_state> server_checkpoints::take(int server) {
+std::optional<saved_state> owner_checkpoints::take(int server) {
   auto& [store, resumed, has_started] = servers_.at(server);
   return std::exchange(has_started, true) ? store.load(plan_.training.steps)
                                           : std::exchange(resumed, std::nullopt);

@@ -4,13 +4,13 @@
 
 namespace starling {
 
-/// Where a server's checkpoints are, in the results of a run.
+/// Where a server's or peer's checkpoints are, in the results of a run.
 std::filesystem::path checkpoint_folder(const config::cluster& cluster, int server);
 
-/// The checkpoints of the servers that a process hosts.
-class server_checkpoints {
+/// The checkpoints of the servers or peers that a process hosts.
+class owner_checkpoints {
 public:
-  server_checkpoints(const plan& run, const std::vector<config::node>& hosted);
+  owner_checkpoints(const plan& run, const std::vector<config::node>& hosted);
 
   /// Loads the newest of each server, and returns the furthest on of those. Servers that trust each
   /// other all take the furthest that is in the folder, whoever wrote it. Throws as

@@ -1,0 +1,168 @@
+#include <utility>
+
+#include <starling/actors/gossip/collection.hpp>
+
+namespace starling::gossip {
+namespace {
+
+/// Each holds a model of every peer.
+constexpr size_t surveys_max = 3;
+/// Keeps the run's totals from overflowing.
+constexpr int64_t tally_max = INT64_MAX / config::peers_max;
+
+} // namespace
+
+// -- Reporting ------------------------------------------------------------------------------------
+
+void collection::submit(peer_report own) {
+  own.head.from = core_.setup.out.self();
+  own_ = std::move(own);
+  turn_to(collector_);
+  // Those before the collector may have come back.
+  for (int rank = 0; rank < collector_; ++rank)
+    core_.send(rank, roll_call{});
+}
+
+void collection::turn_to(int collector) {
+  if (std::exchange(collector_, collector) != collector)
+    silent_ticks_ = 0;
+  may_resend_ = false;
+  if (own_ && collector == core_.rank())
+    hear(*own_);
+  else if (own_)
+    core_.send(collector, *own_);
+  if (is_concluding())
+    call_the_roll();
+}
+
+void collection::hear(const roll_call& message) {
+  const int from = message.head.from.rank;
+  if (const auto called = called_ticks_.find(from); called != called_ticks_.end())
+    called->second = 0;
+  if (!message.is_answer) {
+    core_.send(from,
+               roll_call{.is_answer = true, .asks = message.asks, .has = newest_marks_[from]});
+    return;
+  }
+  if (from == collector_)
+    silent_ticks_ = 0;
+  const bool is_about_own = from == collector_ && own_ && message.asks == own_->mark;
+  if ((from < collector_ && !core_.others.is_gone(from)) ||
+      (is_about_own && message.has < own_->mark && may_resend_))
+    turn_to(from);
+  else if (is_about_own && message.has >= own_->mark && !is_final())
+    own_.reset();
+}
+
+void collection::tick() {
+  const auto& beat = core_.setup.beat;
+  for (auto& [mark, next] : surveys_)
+    ++next.ticks;
+  for (int rank = 0; is_final() && rank < collector_; ++rank)
+    core_.send(rank, roll_call{});
+  if (is_concluding()) {
+    ++concluding_ticks_;
+    for (auto& [rank, ticks] : called_ticks_)
+      ++ticks;
+    call_the_roll();
+  } else if (own_ && collector_ != core_.rank()) {
+    may_resend_ = true;
+    core_.send(collector_, roll_call{.asks = own_->mark});
+    if (beat.outlasts(++silent_ticks_, beat.timeout))
+      turn_to(collector_ + 1);
+  }
+}
+
+// -- Collecting -----------------------------------------------------------------------------------
+
+void collection::hear(peer_report theirs) {
+  const int from = theirs.head.from.rank;
+  const int64_t mark = theirs.mark;
+  newest_marks_[from] = std::max(newest_marks_[from], mark);
+  absent_.erase(from);
+  if (mark <= published_mark_ ||
+      !flat_sizes::of(core_.own.values).fit(theirs.values.parameters, theirs.values.buffers))
+    return;
+  theirs.values = screened(theirs.values, core_.own.where());
+  theirs.step = std::clamp<int64_t>(theirs.step, 0, core_.steps());
+  for (const auto field : tally_fields)
+    theirs.tally.*field = std::clamp<int64_t>(theirs.tally.*field, 0, tally_max);
+  if (!std::isnormal(theirs.weight.value) || theirs.weight.value < 0)
+    theirs.values = {};
+  auto& next = surveys_[mark];
+  next.reports.insert_or_assign(from, std::move(theirs));
+  next.completed = core_.now;
+  // A liar's marks must not push out the next real one, nor the last.
+  if (surveys_.size() > surveys_max + 1)
+    surveys_.erase(std::next(surveys_.begin(), surveys_max));
+}
+
+void collection::call_the_roll() {
+  const auto& reports = surveys_[peer_report::final_mark].reports;
+  for (int rank = 0; rank < core_.keys.graph.size(); ++rank) {
+    if (reports.contains(rank))
+      continue;
+    called_ticks_.try_emplace(rank);
+    core_.send(rank, roll_call{});
+  }
+}
+
+bool collection::is_there(int rank) const {
+  const auto& beat = core_.setup.beat;
+  const auto called = called_ticks_.find(rank);
+  return !core_.others.is_gone(rank) &&
+         (called == called_ticks_.end() || !beat.outlasts(called->second, beat.timeout));
+}
+
+std::optional<std::map<int, peer_report>> collection::final_reports() const {
+  if (!is_concluding())
+    return std::nullopt;
+  const auto& reports = surveys_.at(peer_report::final_mark).reports;
+  // An honest peer may be busy for as long as it likes. A liar could only pretend to be.
+  const auto& beat = core_.setup.beat;
+  if (core_.keys.distrusts() && beat.outlasts(concluding_ticks_, beat.join_timeout))
+    return reports;
+  for (int rank = core_.keys.graph.size() - 1; rank >= 0; --rank)
+    if (!reports.contains(rank) && is_there(rank))
+      return std::nullopt;
+  return reports;
+}
+
+bool collection::is_whole(const pending_survey& next) const {
+  const auto& beat = core_.setup.beat;
+  return std::ssize(next.reports) + std::ssize(absent_) >= core_.keys.graph.size() ||
+         beat.outlasts(next.ticks, beat.timeout) || surveys_.size() >= surveys_max;
+}
+
+void collection::advance() {
+  while (collector_ < core_.rank() && own_ && core_.others.is_gone(collector_))
+    turn_to(collector_ + 1);
+  const bool is_over = final_reports().has_value();
+  while (!surveys_.empty() && surveys_.begin()->first != peer_report::final_mark) {
+    const auto& [mark, next] = *surveys_.begin();
+    if (!is_over && (mark > core_.own.step || !is_whole(next)))
+      return;
+    if (next.reports.contains(core_.rank()))
+      publish(mark, next);
+    surveys_.erase(surveys_.begin());
+  }
+}
+
+void collection::publish(int64_t mark, const pending_survey& next) {
+  published_mark_ = mark;
+  std::vector<peer_report> sound;
+  for (int rank = 0; rank < core_.keys.graph.size(); ++rank) {
+    const auto found = next.reports.find(rank);
+    if (found == next.reports.end() && newest_marks_[rank] <= mark)
+      absent_.insert(rank);
+    else if (found != next.reports.end() && !found->second.values.parameters.empty())
+      sound.push_back(found->second);
+  }
+  if (sound.empty())
+    return;
+  auto result = survey_of(sound, core_.keys.distrusts());
+  result.step = mark;
+  core_.setup.host->surveyed(std::move(result), core_.now - next.completed);
+}
+
+} // namespace starling::gossip

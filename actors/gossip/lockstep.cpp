@@ -1,0 +1,206 @@
+// Peers that work in steps: compute, push to this step's neighbours, collect theirs, mix. Transfers
+// are reliable and sums go by rank, so unless a peer is lost or a wait expires, the link changes no
+// bit of the result.
+
+#include <set>
+
+#include <starling/actors/gossip/mixer.hpp>
+#include <starling/actors/gossip/mixing.hpp>
+
+namespace starling::gossip {
+namespace {
+
+class lockstep : public mixer {
+public:
+  explicit lockstep(peer_core& core)
+      : mixer(core),
+        rule_(make_mixing_rule(core.keys,
+                               {core.setup.training.compressed, core.own.values.parameters.size()},
+                               core.setup.training.compressed.keys.kind)) {}
+
+  void begin() override {
+    for (const auto& [rank, other] : core_.others.all())
+      if (other.state != presence::live || (other.said && other.said->is_late))
+        unawaited_.insert(rank);
+    begin_step();
+  }
+
+  void take(const tensor& gradient) override {
+    core_.own.descend(gradient);
+    enter(core_.keys.overlaps ? stage::collecting : stage::pushing);
+  }
+
+  void advance() override {
+    while (!core_.own.divergence() && try_next_stage()) {
+    }
+  }
+
+  void note(const neighbourhood::change& change) override {
+    if (change.has_restarted)
+      rule_->take_back(core_.own, change.rank, change.unsent);
+    else if (change.now != presence::live)
+      rule_->take_back(core_.own, change.rank, core_.others[change.rank].transfers.abandon());
+    unawaited_.insert(change.rank);
+  }
+
+  void tick() override { ++ticks_; }
+  bool is_done() const override { return stage_ == stage::done; }
+
+private:
+  enum class stage : uint8_t { computing, pushing, collecting, done };
+
+  void enter(stage next) {
+    stage_ = next;
+    ticks_ = 0;
+    if (next == stage::computing)
+      core_.assign(core_.own.step);
+  }
+
+  int64_t anchor() const { return core_.others.vouched(&beacon::anchor); }
+
+  void begin_step() {
+    if (anchor() > core_.own.step) {
+      core_.skip_to(anchor());
+      core_.others.anchor_all(core_.own.step);
+    }
+    if (core_.own.step == core_.steps())
+      enter(stage::done);
+    else
+      enter(core_.keys.overlaps ? stage::pushing : stage::computing);
+  }
+
+  bool try_next_stage() {
+    const bool is_overdue = core_.has_waited_too_long(ticks_) || anchor() > core_.own.step;
+    if (stage_ == stage::pushing) {
+      if (!push(is_overdue))
+        return false;
+      enter(core_.keys.overlaps ? stage::computing : stage::collecting);
+      return true;
+    }
+    if (stage_ == stage::done) {
+      gather();
+      rule_->mix(core_.own, {});
+    }
+    if (stage_ != stage::collecting || !collect(is_overdue))
+      return false;
+    ++core_.own.step;
+    begin_step();
+    return true;
+  }
+
+  /// Each partner once, by rank. What the others would have had stays at home, and is shared with
+  /// any bridges.
+  std::vector<edge> with_partners(const std::vector<edge>& slots) const {
+    std::map<int, double> weights;
+    double home = 1;
+    for (const auto& [peer, weight] : slots) {
+      if (!core_.others.is_partner(peer))
+        continue;
+      weights[peer] += weight;
+      home -= weight;
+    }
+    const auto bridges = core_.others.bridges();
+    for (const int peer : bridges)
+      weights[peer] += home / static_cast<double>(bridges.size() + 1);
+    std::vector<edge> edges;
+    edges.reserve(weights.size());
+    for (const auto& [peer, weight] : weights)
+      edges.push_back({peer, weight});
+    return edges;
+  }
+
+  bool push(bool is_overdue) {
+    auto to = with_partners(core_.keys.graph.out(core_.rank(), core_.own.step));
+    std::erase_if(to, [&](const edge& next) { return core_.others[next.peer].is_done(); });
+    const auto is_full = [&](const edge& next) {
+      return core_.others[next.peer].transfers.open() >= core_.keys.max_unacked;
+    };
+    if (!is_overdue && std::ranges::any_of(to, [&](const edge& next) {
+          return is_full(next) && !unawaited_.contains(next.peer);
+        }))
+      return false;
+    for (const auto& next : to) {
+      if (!is_full(next))
+        continue;
+      give_up_on(next.peer);
+      core_.others[next.peer].anchor = core_.own.step;
+    }
+    std::erase_if(to, is_full);
+    // With gossip off, empty transfers keep the peers in step.
+    auto transfers = rule_->push(core_.own, core_.is_mixing ? to : std::span<edge>());
+    transfers.resize(to.size());
+    for (size_t index = 0; index < to.size(); ++index) {
+      transfers[index].step = core_.own.step;
+      core_.others.post(to[index].peer, std::move(transfers[index]));
+    }
+    return true;
+  }
+
+  /// Takes the transfers up to this step. Later ones wait for theirs.
+  void gather() {
+    const int64_t step = core_.own.step;
+    for (auto& [rank, other] : core_.others.all()) {
+      const auto& inbox = other.transfers.inbox();
+      if (!inbox.empty())
+        unawaited_.erase(rank);
+      while (!inbox.empty() && (inbox.front().step <= step || is_done())) {
+        const auto arrival = other.transfers.take(inbox.begin());
+        if (arrival.step == step)
+          on_time_[rank] = !arrival.values.empty();
+        if (!arrival.values.empty())
+          rule_->take(core_.own, rank, arrival, arrival.step != step);
+      }
+    }
+  }
+
+  bool is_awaited(int rank) const {
+    const auto& other = core_.others[rank];
+    const bool is_through = other.is_done() && other.said->sent <= other.transfers.last_received();
+    // Transfers come in order, so one of a later step shows that there is none for this.
+    return !on_time_.contains(rank) && !unawaited_.contains(rank) && !is_through &&
+           other.transfers.inbox().empty();
+  }
+
+  bool collect(bool is_overdue) {
+    gather();
+    const auto slots = core_.keys.graph.in(core_.rank(), core_.own.step);
+    auto from = with_partners(slots);
+    for (const auto& [peer, weight] : from) {
+      if (is_awaited(peer) && !is_overdue)
+        return false;
+      if (is_awaited(peer) && core_.has_waited_too_long(ticks_))
+        give_up_on(peer);
+    }
+    core_.own.tally.missed += std::ranges::count_if(
+        slots, [&](const edge& next) { return !on_time_.contains(next.peer); });
+    std::erase_if(from, [&](const edge& next) { return !core_.is_mixing || !on_time_[next.peer]; });
+    on_time_.clear();
+    rule_->mix(core_.own, from);
+    return true;
+  }
+
+  /// It is not waited for again until it has been heard from.
+  void give_up_on(int rank) {
+    if (unawaited_.insert(rank).second && ++expired_waits_ == 3)
+      core_.announce(
+          member::peer(rank), "lags",
+          "keeps its neighbours waiting, and they go on without it; if a step or a model "
+          "just takes that long, raise gossip.gossip_timeout",
+          true);
+  }
+
+  std::unique_ptr<mixing_rule> rule_;
+  stage stage_ = stage::computing;
+  int64_t ticks_ = 0;
+  std::map<int, bool> on_time_; ///< Whose transfer for this step has come, and if it had values.
+  std::set<int> unawaited_;     ///< Those who may be at quite another step.
+  int expired_waits_ = 0;
+};
+
+} // namespace
+
+std::unique_ptr<mixer> make_lockstep_mixer(peer_core& core) {
+  return std::make_unique<lockstep>(core);
+}
+
+} // namespace starling::gossip

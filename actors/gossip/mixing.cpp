@@ -1,0 +1,214 @@
+#include <cmath>
+#include <map>
+#include <set>
+#include <utility>
+
+#include <starling/actors/gossip/mixing.hpp>
+#include <starling/kernels/row_math.hpp>
+
+namespace starling::gossip {
+namespace {
+
+using kernels::term;
+
+/// own + Σ factor·(values − base), in one pass. Whatever is missing leaves its weight at home.
+void move_towards(peer_model& own, std::vector<term> others, const tensor& base) {
+  if (others.empty())
+    return;
+  own.tally.exchanges += std::ssize(others);
+  double total = 0;
+  for (const auto& next : others)
+    total += next.factor;
+  auto& parameters = own.values.parameters;
+  if (base.data() == parameters.data())
+    others.push_back({static_cast<float>(1 - total), parameters});
+  else
+    others.insert(others.end(), {{static_cast<float>(-total), base}, {1, parameters}});
+  parameters = kernels::weighted_sum(others);
+}
+
+/// D-PSGD (Lian et al., NeurIPS 2017): the weighted mean of the neighbours' models.
+class averaging : public mixing_rule {
+public:
+  std::vector<transfer> push(peer_model& own, std::span<const edge> to) override {
+    return {to.size(), transfer{.values = own.values.parameters}};
+  }
+
+  void take(peer_model& own, int from, const transfer& arrival, bool is_late) override {
+    if (!is_late)
+      models_[from] = own.screen(arrival.values);
+  }
+
+  void mix(peer_model& own, std::span<const edge> from) override {
+    std::vector<term> others;
+    for (const auto& [peer, weight] : from)
+      if (const auto& theirs = models_[peer]; !theirs.empty())
+        others.push_back({static_cast<float>(weight), theirs});
+    models_.clear();
+    if (!others.empty())
+      temper(others, own.values.parameters);
+    move_towards(own, std::move(others), own.values.parameters);
+  }
+
+private:
+  virtual void temper(std::vector<term>& /*others*/, const tensor& /*own*/) const {}
+
+  std::map<int, tensor> models_;
+};
+
+/// ClippedGossip (He, Karimireddy and Jaggi, arXiv:2202.01545): no neighbour counts as further away
+/// than the radius. The adaptive one is the second-largest distance, which resists one liar.
+class clipping : public averaging {
+public:
+  explicit clipping(std::optional<double> radius) : radius_(radius) {}
+
+private:
+  void temper(std::vector<term>& others, const tensor& own) const override {
+    std::vector<tensor> models(others.size());
+    std::ranges::transform(others, models.begin(), &term::values);
+    const auto squares = kernels::squared_distances_to(models, own);
+    auto falling = squares;
+    std::ranges::sort(falling, std::greater{});
+    const double radius = radius_.value_or(std::sqrt(falling[falling.size() > 1 ? 1 : 0]));
+    for (size_t index = 0; index < others.size(); ++index)
+      if (const double distance = std::sqrt(squares[index]); distance > radius)
+        others[index].factor *= static_cast<float>(radius / distance);
+  }
+
+  std::optional<double> radius_;
+};
+
+/// Stochastic Gradient Push (Assran et al., ICML 2019). A share is the model and a part of its
+/// weight, and adding one is a mean by weight. Nothing is lost by a share that comes late.
+class push_sum : public mixing_rule {
+public:
+  explicit push_sum(double min_weight) : min_weight_(min_weight) {}
+
+  std::vector<transfer> push(peer_model& own, std::span<const edge> to) override {
+    std::vector<transfer> shares(to.size());
+    // A step moves the model by lr/w, so a peer that only gave would soon explode.
+    const double weight = own.weight;
+    for (size_t index = 0; weight >= min_weight_ && index < to.size(); ++index) {
+      shares[index] = {.weight = {weight * to[index].weight}, .values = own.values.parameters};
+      own.weight -= shares[index].weight.value;
+    }
+    return shares;
+  }
+
+  void take(peer_model& own, int from, const transfer& arrival, bool /*is_late*/) override {
+    const double weight = arrival.weight.value;
+    if (!std::isfinite(weight) || weight <= 0)
+      own.count_rejection(outcome::malformed);
+    else if (auto theirs = own.screen(arrival.values); !theirs.empty())
+      shares_.insert({from, {weight, std::move(theirs)}});
+  }
+
+  void mix(peer_model& own, std::span<const edge> /*from*/) override {
+    for (const auto& [from, share] : shares_)
+      own.weight += share.first;
+    std::vector<term> others;
+    for (auto& [from, share] : std::exchange(shares_, {}))
+      others.push_back({static_cast<float>(share.first / own.weight), std::move(share.second)});
+    move_towards(own, std::move(others), own.values.parameters);
+  }
+
+  // If the neighbour had one after all, a valid model counts twice, which harms nobody.
+  void take_back(peer_model& own, int to, std::span<const transfer> unsent) override {
+    for (const auto& share : unsent)
+      if (share.what == transfer::content::share && !share.values.empty())
+        take(own, to, share, true);
+  }
+
+private:
+  double min_weight_;
+  std::multimap<int, std::pair<double, tensor>> shares_; ///< By rank, which fixes the sum's order.
+};
+
+/// CHOCO-SGD (Koloskova, Stich and Jaggi, ICML 2019). Peers mix public copies of their models, and
+/// send only compressed changes to those. A neighbour that has missed one gets the whole copy.
+class choco : public mixing_rule {
+public:
+  choco(shared_codec coder, double step) : codec_(std::move(coder)), step_(step) {}
+
+  std::vector<transfer> push(peer_model& own, std::span<const edge> to) override {
+    const auto& parameters = own.values.parameters;
+    if (public_.empty())
+      public_ = parameters;
+    const auto change = codec_->encode(
+        kernels::weighted_sum(std::array<term, 2>{{{1, parameters}, {-1, public_}}}));
+    if (const auto sent = codec_->decode(change, own.where()); sent.result == outcome::accepted) {
+      public_ = sent.added_to(public_);
+    } else { // It is too large for the codec.
+      public_ = parameters;
+      up_to_date_.clear();
+    }
+    const auto were_up_to_date = std::exchange(up_to_date_, {});
+    std::vector<transfer> transfers;
+    for (const auto& [peer, weight] : to) {
+      up_to_date_.insert(peer);
+      transfers.push_back(
+          were_up_to_date.contains(peer)
+              ? transfer{.values = change}
+              : transfer{.what = transfer::content::public_copy, .values = public_});
+    }
+    return transfers;
+  }
+
+  void take(peer_model& own, int from, const transfer& arrival, bool /*is_late*/) override {
+    auto& copy = copies_[from];
+    if (arrival.what == transfer::content::public_copy) {
+      copy = own.screen(arrival.values);
+      return;
+    }
+    const auto change = codec_->decode(arrival.values, own.where());
+    own.count_rejection(change.result);
+    copy = copy.empty() || change.result != outcome::accepted ? tensor() : change.added_to(copy);
+  }
+
+  void mix(peer_model& own, std::span<const edge> from) override {
+    std::vector<term> others;
+    for (const auto& [peer, weight] : from)
+      if (const auto& copy = copies_[peer]; !copy.empty())
+        others.push_back({static_cast<float>(step_ * weight), copy});
+    move_towards(own, std::move(others), public_);
+  }
+
+  void take_back(peer_model& /*own*/, int to, std::span<const transfer> /*unsent*/) override {
+    up_to_date_.erase(to);
+  }
+
+private:
+  shared_codec codec_;
+  double step_;
+  tensor public_;
+  std::set<int> up_to_date_;
+  std::map<int, tensor> copies_;
+};
+
+/// The less of a change gets through, the more the copies lag, and the more gently peers must
+/// follow them. The curve goes through two steps that train: 0.4 at 10%, and 0.06 at 1%.
+double usual_consensus_step(const compression& codecs, config::codec_kind kind) {
+  const double kept = static_cast<double>(codecs.k) / static_cast<double>(codecs.gradient_size);
+  if (kind == config::codec_kind::local_topk)
+    return std::min(0.4, 0.06 * std::pow(kept / 0.01, 0.824));
+  return kind == config::codec_kind::sign ? 0.4 : 1;
+}
+
+} // namespace
+
+std::unique_ptr<mixing_rule> make_mixing_rule(const settings& given, const compression& codecs,
+                                              config::codec_kind kind) {
+  switch (given.algorithm) {
+    case config::gossip_kind::sgp:
+      return std::make_unique<push_sum>(given.min_weight);
+    case config::gossip_kind::clipped_gossip:
+      return std::make_unique<clipping>(given.clip_radius);
+    case config::gossip_kind::choco:
+      return std::make_unique<choco>(
+          codecs.upload, given.consensus_step.value_or(usual_consensus_step(codecs, kind)));
+    default:
+      return std::make_unique<averaging>();
+  }
+}
+
+} // namespace starling::gossip

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <starling/actors/gossip/peer_model.hpp>
+#include <starling/actors/gossip/settings.hpp>
+
+namespace starling::gossip {
+
+/// What peers that work in steps send each other, and what they make of it.
+class mixing_rule {
+public:
+  virtual ~mixing_rule() = default;
+
+  /// A transfer for each of these neighbours, all different, in their order.
+  virtual std::vector<transfer> push(peer_model& own, std::span<const edge> to) = 0;
+
+  /// Takes a neighbour's transfers in their order, each once. One of an earlier step `is_late`.
+  virtual void take(peer_model& own, int from, const transfer& arrival, bool is_late) = 0;
+
+  /// Ends a step. `from` are the neighbours that this peer is to be drawn towards.
+  virtual void mix(peer_model& own, std::span<const edge> from) = 0;
+
+  /// The neighbour has been lost or has restarted, and is not known to have had these.
+  virtual void take_back(peer_model& /*own*/, int /*to*/, std::span<const transfer> /*unsent*/) {}
+};
+
+/// For `dpsgd`, `sgp`, `clipped_gossip` or `choco`. Only the last uses the codec.
+std::unique_ptr<mixing_rule> make_mixing_rule(const settings& given, const compression& codecs,
+                                              config::codec_kind kind);
+
+} // namespace starling::gossip

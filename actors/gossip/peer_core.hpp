@@ -1,0 +1,37 @@
+#pragma once
+
+#include <starling/actors/gossip/neighbourhood.hpp>
+#include <starling/actors/gossip/peer.hpp>
+#include <starling/actors/gossip/peer_model.hpp>
+
+namespace starling::gossip {
+
+/// What a peer's behaviours share: its state, and its ways to the outside.
+struct peer_core {
+  explicit peer_core(peer_setup given);
+  peer_core(const peer_core&) = delete;
+  peer_core& operator=(const peer_core&) = delete;
+
+  peer_setup setup;
+  const settings& keys = *setup.gossip;
+  peer_model own;
+  neighbourhood others{keys, setup.out, setup.beat};
+  bool is_mixing = keys.is_enabled;
+  uint64_t assignment_id = setup.out.incarnation();
+  duration now{};       ///< When the message in hand arrived.
+  duration step_time{}; ///< How long the last gradient took.
+
+  int rank() const { return setup.out.self().rank; }
+  int64_t steps() const { return setup.training.steps; }
+
+  /// Has the trainer compute that batch at the model as it is now.
+  void assign(int64_t batch);
+  void send(int to, packet message) { setup.out.send(member::peer(to), std::move(message)); }
+  bool has_waited_too_long(int64_t ticks) const { return setup.beat.outlasts(ticks, keys.timeout); }
+  void announce(member subject, std::string kind, std::string text, bool is_trouble = false) const;
+
+  /// Moves on to a later step, or the end.
+  void skip_to(int64_t step) { own.step = std::clamp(step, own.step, steps()); }
+};
+
+} // namespace starling::gossip

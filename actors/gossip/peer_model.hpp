@@ -1,0 +1,67 @@
+#pragma once
+
+#include <starling/actors/contribution/gradient_filter.hpp>
+#include <starling/actors/optimizer/optimizer.hpp>
+#include <starling/actors/trainer.hpp>
+
+namespace starling::gossip {
+
+/// A peer's own model, and its optimizer. Mixing replaces the parameters and leaves the rest.
+class peer_model {
+public:
+  /// So many gradients in a row that are not finite mean that the peer has diverged.
+  static constexpr int skipped_max = 10;
+
+  peer_model(config::optimizer_table optimizer, const config::worker_table& filter, int64_t steps,
+             weights start);
+
+  weights values;
+  /// Push-sum's w. The parameters are always its x/w, so that a share needs no copy.
+  double weight = 1;
+  int64_t step = 0;               ///< Where the run is: the schedule goes by it.
+  std::optional<double> fixed_lr; ///< In place of the schedule.
+  std::vector<int64_t> counts;    ///< Under `adpsgd`: the steps of each peer, as far as is known.
+  peer_tally tally;
+
+  device where() const { return values.parameters.where(); }
+  double lr() const;
+
+  /// Takes a batch's buffers and loss, and returns its gradient after [worker]'s clip and momentum.
+  /// That is empty, and has been counted, if any of it is not finite.
+  tensor accept(const contribution& computed);
+
+  /// An optimizer step on x, with a gradient that is finite or empty.
+  void descend(const tensor& gradient);
+
+  /// A neighbour's vector on this device. Empty, and counted, if it is not sound.
+  tensor screen(const tensor& theirs);
+  void count_rejection(outcome reason);
+
+  /// Forgets the momentum, which led elsewhere, and takes these parameters.
+  void start_over(tensor parameters);
+
+  /// The mean since the last call.
+  double take_loss();
+
+  void diverge(std::string_view how);
+  /// Why it cannot go on, if so.
+  const std::optional<std::string>& divergence() const { return divergence_; }
+
+  saved_state save() const;
+  /// Throws `std::runtime_error` if the state is not of this model.
+  void restore(const saved_state& in);
+
+private:
+  config::optimizer_table keys_;
+  int64_t steps_;
+  std::unique_ptr<optimizer> optimizer_;
+  gradient_filter filter_;
+  shared_codec plain_;
+  carry carry_;
+  double loss_sum_ = 0;
+  int64_t losses_ = 0;
+  int skipped_ = 0;
+  std::optional<std::string> divergence_;
+};
+
+} // namespace starling::gossip

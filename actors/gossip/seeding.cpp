@@ -1,0 +1,69 @@
+#include <utility>
+
+#include <starling/actors/gossip/seeding.hpp>
+
+namespace starling::gossip {
+
+using content = transfer::content;
+
+/// Peers that are interrupted together save a few steps apart, and each then keeps its own model.
+constexpr int64_t steps_skipped_max = 32;
+
+bool seeding::is_wanted() const {
+  return !is_over_ && core_.others.vouched([&](const beacon& said) {
+    return said.anchor > core_.own.step + steps_skipped_max ||
+           (said.anchor > 0 && (said.is_late || !has_model_));
+  }) > 0;
+}
+
+void seeding::advance(bool may_adopt) {
+  is_over_ |= !may_adopt;
+  const auto& own = core_.own;
+  const bool is_asking = is_wanted();
+  for (auto& [rank, other] : core_.others.all()) {
+    if (!is_asking && own.step > 0 && other.is_met() && other.said->wants_model &&
+        std::exchange(served_[rank], other.incarnation) != other.incarnation)
+      core_.others.post(rank, {.what = content::seed,
+                               .step = own.step,
+                               .weight = {own.fixed_lr.value_or(NAN)},
+                               .values = own.values.parameters,
+                               .counts = tensor::of(own.counts)});
+    const auto& inbox = other.transfers.inbox();
+    for (auto next = inbox.begin();
+         (next = std::ranges::find(inbox, content::seed, &transfer::what)) != inbox.end();) {
+      auto seed = other.transfers.take(next);
+      if (is_asking && !(seed.values = core_.own.screen(seed.values)).empty())
+        seeds_.insert_or_assign(rank, std::move(seed));
+    }
+  }
+  const int enough = std::min(2 * core_.keys.liars + 1, core_.others.degree());
+  if (!seeds_.empty() && (std::ssize(seeds_) >= enough || core_.has_waited_too_long(ticks_)))
+    adopt();
+}
+
+void seeding::adopt() {
+  auto& own = core_.own;
+  std::vector<weights> models;
+  std::vector<int64_t> steps;
+  std::vector<double> rates;
+  for (const auto& [rank, seed] : seeds_) {
+    models.push_back({seed.values});
+    steps.push_back(seed.step);
+    rates.push_back(seed.weight.value);
+  }
+  // Between two, one of which lies, only its own model can decide.
+  if (core_.keys.liars > 0 && models.size() % 2 == 0)
+    models.push_back({own.values.parameters});
+  own.start_over(median_of(models, 0).value().parameters);
+  core_.skip_to(lower_median(steps));
+  if (const double lr = lower_median(rates); lr >= 0 && core_.keys.liars == 0)
+    own.fixed_lr = lr;
+  if (const auto& counts = seeds_.begin()->second.counts; counts.type() == dtype::int64)
+    own.counts.assign(counts.data<int64_t>(), counts.data<int64_t>() + counts.size());
+  core_.announce(core_.setup.out.self(), "copied",
+                 "has copied its neighbours' model at step " + std::to_string(own.step));
+  seeds_.clear();
+  is_over_ = true;
+}
+
+} // namespace starling::gossip

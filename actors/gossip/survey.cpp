@@ -1,0 +1,44 @@
+#include <numeric>
+
+#include <starling/actors/aggregation/rows.hpp>
+#include <starling/actors/gossip/survey.hpp>
+#include <starling/kernels/row_math.hpp>
+
+namespace starling {
+
+survey survey_of(std::span<const peer_report> reports, bool distrusts) {
+  const auto count = static_cast<double>(reports.size());
+  double total_weight = 0;
+  for (const auto& next : reports)
+    total_weight += next.weight.value;
+  survey result{.peers = static_cast<int>(reports.size())};
+  std::vector<weights> models;
+  std::vector<tensor> rows;
+  std::vector<double> losses;
+  std::vector<kernels::term> plain;
+  std::vector<kernels::term> weighted;
+  std::vector<kernels::term> reals;
+  for (const auto& next : reports) {
+    const auto& [parameters, buffers] = next.values;
+    result.step = std::max(result.step, next.step);
+    result.examples += next.tally.examples;
+    models.push_back(next.values);
+    rows.push_back(parameters);
+    if (!std::isnan(next.loss.value))
+      losses.push_back(next.loss.value);
+    plain.push_back({static_cast<float>(1 / count), parameters});
+    weighted.push_back({static_cast<float>(next.weight.value / total_weight), parameters});
+    reals.push_back({static_cast<float>(1 / count), buffers.reals});
+  }
+  const auto squares = kernels::squared_distances_to(rows, kernels::weighted_sum(plain));
+  result.consensus_distance = std::reduce(squares.begin(), squares.end()) / count;
+  result.loss = distrusts && !losses.empty() ? lower_median(losses)
+                                             : std::reduce(losses.begin(), losses.end()) /
+                                                   static_cast<double>(losses.size());
+  result.model = distrusts ? median_of(models, 0).value()
+                           : weights{kernels::weighted_sum(weighted),
+                                     {kernels::weighted_sum(reals), models[0].buffers.integers}};
+  return result;
+}
+
+} // namespace starling

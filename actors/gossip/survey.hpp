@@ -1,0 +1,24 @@
+#pragma once
+
+#include <span>
+
+#include <starling/actors/gossip/messages.hpp>
+
+namespace starling {
+
+/// The peers' models at one time, as one.
+struct survey {
+  int64_t step = 0;
+  int64_t examples = 0;
+  double loss = 0;
+  weights model;
+  double consensus_distance = 0; ///< The mean squared distance of the models from their mean.
+  int peers = 0;
+};
+
+/// The mean by push-sum's weights or, where peers may lie, the median of each value. Real buffers
+/// are averaged, and integer ones are those of the first. The reports are finite, on one device,
+/// and in the order of their ranks.
+survey survey_of(std::span<const peer_report> reports, bool distrusts);
+
+} // namespace starling

@@ -1,0 +1,165 @@
+"""Peers reach their reference accuracy without a server, and outlive any one of themselves."""
+
+import os
+import signal
+
+import pytest
+from conftest import ROOT, free_port, sets
+
+GOSSIP = ROOT / "examples/gossip.toml"
+IID = "data={batch=32}"
+RING = "gossip={algorithm='dpsgd', topology='ring'}"
+LIAR = "fault=[{kind='attack', targets=['peer-7'], attack='reverse'}]"
+CHOCO = ["gossip={algorithm='choco', topology='ring'}", "compression.kind=local_topk"]
+CLIPPED = "gossip={algorithm='clipped_gossip', topology='complete', clip_radius=0.03}"
+LEARN = [
+    "run.steps=500",
+    "data={batch=25}",
+    "optimizer.schedule=constant",
+    "worker={momentum=0.9, dampening=0.9}",
+    "gossip.algorithm=learn",
+    "aggregation={rule='trimmed_mean', pre=['nnm'], byzantine=1}",
+    "node.0.count=7",
+    "fault=[{kind='attack', targets=['peer-6'], attack='reverse'}]",
+]
+
+SMALL = """
+run = { steps = 300, threads = 1, checkpoint_every = 50 }
+model.kind = "linear"
+data = { kind = "regression", batch = 8 }
+optimizer = { lr = 0.001, momentum = 0.5 }
+gossip.algorithm = "sgp"
+network.timeout = "3s"
+node = [{ name = "a", peers = 2 }, { name = "b", peers = 1 }, { name = "c", peers = 1 }]
+"""
+
+
+def as_options(assignments):
+    return [f"--set={text}" for text in assignments]
+
+
+def simulate(lab, *assignments):
+    return lab.train(GOSSIP, *as_options(assignments), command="simulate")
+
+
+def worst(summary, *liars):
+    peers = [peer for name, peer in summary["actors"].items() if name not in liars]
+    return 100 * min(peer["test_accuracy"] for peer in peers if peer["state"] == "finished")
+
+
+def total(summary, field):
+    return sum(peer.get(field) or 0 for peer in summary["actors"].values())
+
+
+RUNS = {
+    "dpsgd": (78, RING),
+    "sgp": (78, "gossip.algorithm=sgp"),
+    "adpsgd": (73,),
+    "choco, 10%": (78, *CHOCO, "compression.k=0.1"),
+    "choco, 1%": (68, *CHOCO, "compression.k=0.01"),
+    "clipped": (72, CLIPPED, LIAR),
+    "clipped, iid": (81, CLIPPED, LIAR, IID, "gossip.topology=ring"),
+    "clipped, adaptive": (74, CLIPPED, LIAR, IID, "gossip.clip_radius=adaptive"),
+    "learn": (81.5, *LEARN),
+}
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_the_worst_honest_peer_is_accurate(lab, name):
+    percent, *assignments = RUNS[name]
+    summary = simulate(lab, *assignments)
+    accuracy = worst(summary, "peer-6" if name == "learn" else "peer-7" * (LIAR in assignments))
+    print(f"\n{name}: model {100 * summary['test_accuracy']:.1f}%, worst peer {accuracy:.1f}%")
+    assert min(accuracy, 100 * summary["test_accuracy"]) >= percent
+    assert total(summary, "exchanges") >= 0.2 * total(summary, "steps")
+
+
+def test_without_mixing_the_peers_fail_and_drift_apart(lab):
+    summary = simulate(lab, "gossip.enabled=false")
+    assert worst(summary) <= 45
+    assert total(summary, "exchanges") == 0
+    distances = [line["consensus_distance"] for line in lab.metrics() if "examples" in line]
+    assert len(distances) == 10
+    assert distances == sorted(distances)
+    assert distances[-1] == summary["consensus_distance"]
+
+
+def test_a_slow_peer_holds_up_nobody(lab):
+    slow = "fault=[{kind='slow', targets=['site-7'], factor=10}]"
+    gossip = simulate(lab, IID, slow)
+    nodes = "node=[{name='hub', servers=1}, {name='site', count=8, workers=1}]"
+    sync = simulate(lab, IID, slow, "gossip=", "protocol.kind=sync", nodes)
+    print(f"\n{[(run['seconds'], run['test_accuracy']) for run in (gossip, sync)]}")
+    assert 4 * gossip["seconds"] <= sync["seconds"]
+    assert gossip["test_accuracy"] >= sync["test_accuracy"] - 0.01
+
+
+@pytest.mark.parametrize("algorithm", ["adpsgd", "dpsgd"])
+def test_a_ring_of_processes_goes_on_after_peer_0_is_killed(lab, algorithm):
+    keys = [IID, f"gossip={{algorithm='{algorithm}', topology='ring'}}", "network.timeout=2s"]
+    calm = simulate(lab, *keys)
+    # It waits for nobody, and must not be over before the blow has been noticed.
+    slow = ["fault=[{kind='slow', factor=4}]"] if algorithm == "adpsgd" else []
+    run = lab.launch("run", GOSSIP, "--processes", "--overwrite", *as_options(keys + slow))
+    run.says("step 71/")
+    os.kill(run.child("site-0"), signal.SIGKILL)
+    assert "7 of 8 in the model" in run.ends().stdout
+    summary = lab.summary()
+    print(f"\n{algorithm}: {calm['test_accuracy']} calm, {summary['test_accuracy']} after the kill")
+    assert summary["actors"]["peer-0"]["state"] == "lost"
+    assert worst(summary) > 100 * calm["test_accuracy"] - 1
+    assert summary["consensus_distance"] < 1e-3
+
+
+def test_real_processes_learn_from_skewed_data_with_the_simulators_bits(lab):
+    keys = as_options([RING, "run.threads=1"])
+    summary = lab.train(GOSSIP, "--processes", *keys)
+    assert worst(summary) >= 78
+    assert summary["model_sha256"] == lab.train(GOSSIP, *keys, command="simulate")["model_sha256"]
+
+
+def addresses():
+    return sets(node={f"{index}.address": f"127.0.0.1:{free_port()}" for index in range(3)})
+
+
+def test_nodes_by_hand_give_the_same_bits_and_resume_to_them(lab):
+    file = lab.file(SMALL)
+    whole = lab.train(file)["model_sha256"]
+    lab.out = lab.folder / "by_hand"
+    where = addresses()
+    for arguments in (sets(run={"steps": 120}), ["--resume"]):
+        for node in [lab.node(file, name, *where, *arguments) for name in "cba"]:
+            node.ends()
+    assert lab.summary()["model_sha256"] == whole
+    assert lab.summary()["actors"]["peer-3"]["steps"] == 300
+    assert (lab.out / "nodes/c/model.safetensors").exists()
+
+
+def test_a_node_that_is_killed_comes_back_with_its_neighbours_model(lab):
+    file = lab.file(SMALL)
+    arguments = [*addresses(), *sets(run={"steps": 10**9, "eval_every": 200})]
+    nodes = {name: lab.node(file, name, *arguments) for name in "abc"}
+    lab.wait_for_progress()
+    nodes["a"].kill()
+    lab.wait_for_event("lost", "peer-0")
+    lab.wait_for_progress()
+    nodes["a"] = lab.node(file, "a", *arguments)
+    nodes["a"].says("peer-0 has copied")
+    nodes["a"].says("loss")
+    for node in nodes.values():
+        node.popen.send_signal(signal.SIGINT)
+    for node in nodes.values():
+        node.ends(130)
+    assert lab.summary()["status"] == "interrupted"
+    assert (lab.out / "model.safetensors").exists()
+
+
+def test_a_peer_that_nobody_joins_says_whom_it_waited_for(lab):
+    arguments = [*addresses(), *sets(network={"join_timeout": "1s"})]
+    lab.node(lab.file(SMALL), "c", *arguments).fails(1, "waited 1s for peer-0, peer-1", "refused")
+
+
+def test_check_prints_the_gap_and_refuses_a_split_graph(lab):
+    assert "spectral gap 0.195" in lab.start("check", GOSSIP, "--set", RING).ends().stdout
+    split = "gossip={topology='edges', edges=[[0, 1]]}"
+    lab.start("check", GOSSIP, "--set", split).fails(2, "not connected")

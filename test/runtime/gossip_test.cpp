@@ -1,0 +1,161 @@
+#include <starling/test/support/simulated.hpp>
+
+namespace starling::test {
+namespace {
+
+using namespace std::chrono_literals;
+using strings = std::vector<std::string>;
+
+/// Each peer has rows of its own, too few to find the answer alone.
+constexpr auto cluster = R"(
+  run = { steps = 200, checkpoint_every = 30 }
+  model.kind = "linear"
+  data = { kind = "regression", rows = 64, features = 12, batch = 8 }
+  optimizer.lr = 0.02
+  network = { timeout = "500ms", join_timeout = "5s" }
+  node = [{ name = "site", count = 8, peers = 1 }]
+)";
+
+int64_t total(const simulated_run& run, int64_t peer_tally::* field) {
+  int64_t sum = 0;
+  for (const auto& [rank, report] : run.result.peers)
+    sum += report.tally.*field;
+  return sum;
+}
+
+void require_trained(const simulated_run& run, size_t peers) {
+  REQUIRE(run.result.end.reason.empty());
+  REQUIRE(run.result.peers.size() == peers);
+  const auto judge = make_learner(run.run.task);
+  const auto loss_at = [&](const weights& model) {
+    return judge->evaluate(model, [] { return false; }).value().loss;
+  };
+  for (const auto& [rank, report] : run.result.peers)
+    CHECK(loss_at(report.values) < 1e-3 * loss_at(judge->initial_weights()));
+}
+
+std::string path_through(int peers) {
+  strings edges;
+  for (int rank = 1; rank < peers; ++rank)
+    edges.push_back(fmt::format("[{}, {}]", rank - 1, rank));
+  return fmt::format("gossip.edges=[{}]", fmt::join(edges, ", "));
+}
+
+} // namespace
+
+TEST_CASE("every topology trains at every small size, or is refused with its rule") {
+  const std::string topology =
+      GENERATE("ring", "exponential", "two_way_exponential", "bipartite_exponential", "linear",
+               "bipartite_linear", "static_exponential", "complete", "torus", "edges");
+  const std::string algorithm = GENERATE("adpsgd", "sgp", "dpsgd");
+  for (const int peers : {1, 2, 3, 5, 7, 8}) {
+    CAPTURE(topology, algorithm, peers);
+    strings keys{"gossip.algorithm=" + algorithm, "gossip.topology=" + topology, "run.steps=120",
+                 fmt::format("node.0.count={}", peers)};
+    if (topology == "edges")
+      keys.push_back(path_through(peers));
+    if (topology.starts_with("bipartite") && peers % 2 == 1 && peers > 1) {
+      require_mention(message_of<config::error>([&] { simulated_run(cluster, keys); }),
+                      "needs an even number of peers");
+      continue;
+    }
+    const auto run = simulate_soundly(cluster, "", keys);
+    require_trained(run, peers);
+    CHECK(total(run, &peer_tally::exchanges) >= (peers > 1 ? 12 * peers : 0));
+    CHECK(total(run, &peer_tally::steps) >= 120 * int64_t{peers});
+    CHECK(total(run, &peer_tally::steps) < 130 * int64_t{peers});
+  }
+}
+
+TEST_CASE("a bad link changes no bit of peers that work in steps") {
+  const auto keys =
+      GENERATE(strings{"gossip.algorithm=dpsgd"}, strings{"gossip={algorithm='sgp', overlap=true}"},
+               strings{"gossip.algorithm=clipped_gossip"},
+               strings{"gossip.algorithm=choco", "compression.kind=sign"});
+  CAPTURE(keys);
+  auto patient = keys;
+  patient.emplace_back("network={timeout='10s'}");
+  const auto troubled =
+      simulate_soundly(cluster,
+                       "{kind='drop', probability=0.2}, {kind='duplicate', probability=0.2}, "
+                       "{kind='slow', targets=['peer-3'], factor=5}",
+                       patient);
+  require_trained(troubled, 8);
+  CHECK(total(troubled, &peer_tally::duplicate) > 0);
+  CHECK(troubled.theta() == simulate_soundly(cluster, "", keys).theta());
+}
+
+TEST_CASE("peers mend their graph round those who die, and the lowest that is left collects") {
+  const std::string algorithm = GENERATE("adpsgd", "sgp", "dpsgd");
+  // Without bridges, either would fall apart.
+  const std::string graph =
+      GENERATE("topology='ring'",
+               "topology='edges', edges=[[0, 1], [0, 2], [0, 3], [0, 4], [4, 5], [4, 6], [4, 7]]");
+  CAPTURE(algorithm, graph);
+  const auto run =
+      simulate_soundly(cluster, "{kind='crash', targets=['peer-0', 'peer-4'], at_step=3}",
+                       {"gossip={" + graph + "}", "gossip.algorithm=" + algorithm, "run.steps=300",
+                        "optimizer.lr=0.002", "data.batch=1"});
+  REQUIRE(run.result.peers.size() == 6);
+  CHECK(run.result.server == 1);
+  CHECK(run.result.states[0] == presence::lost);
+  CHECK(run.surveys.size() >= 8);
+  for (const auto& [rank, report] : run.result.peers)
+    CHECK(report.tally.exchanges > 50);
+  const auto alone = simulate_soundly(
+      cluster, "", {"gossip.enabled=false", "run.steps=300", "optimizer.lr=0.002", "data.batch=1"});
+  CHECK(run.result.merged.value().consensus_distance <
+        alone.result.merged.value().consensus_distance / 2);
+}
+
+TEST_CASE("peers come together again after a partition, a freeze, a restart or a late start") {
+  const auto keys =
+      GENERATE(strings{"gossip.algorithm=adpsgd"}, strings{"gossip.algorithm=sgp"},
+               strings{"gossip={algorithm='dpsgd', topology='ring'}"},
+               strings{"gossip.algorithm=clipped_gossip"},
+               strings{"gossip.algorithm=choco", "compression.kind=int8"},
+               strings{"gossip.algorithm=learn", "aggregation={rule='median', byzantine=2}"});
+  const std::string fault = GENERATE("kind='partition', at_step=20", "kind='freeze', at_step=20",
+                                     "kind='crash', at_step=40", "kind='crash'");
+  CAPTURE(keys, fault);
+  auto longer = keys;
+  longer.insert(longer.end(), {"run.steps=400", "protocol.min_workers=6"});
+  const auto run = simulate_soundly(
+      cluster, "{" + fault + ", targets=['peer-0', 'peer-1'], duration='1500ms'}", longer);
+  require_trained(run, 8);
+  CHECK(run.times_of("copied", member::peer(0)).size() ==
+        (fault.starts_with("kind='crash'") ? 1 : 0));
+  CHECK(run.result.peers.at(0).tally.exchanges > 80);
+  CHECK(run.seconds < 12);
+}
+
+TEST_CASE("peers that are interrupted resume where they were") {
+  const std::string algorithm = GENERATE("adpsgd", "sgp", "dpsgd", "learn");
+  const simulated_run run(cluster, {"gossip.algorithm=" + algorithm}, 1s);
+  CAPTURE(algorithm, run.violations);
+  require_trained(run, 8);
+  CHECK(run.times_of("started", member::peer(0)).size() == 2);
+  CHECK(run.times_of("copied", member::peer(0)).empty());
+  CHECK(is_near(static_cast<double>(total(run, &peer_tally::steps)), 1600, 60));
+}
+
+TEST_CASE("every attack ruins or spares peers as their algorithm promises") {
+  const std::string attack = GENERATE("reverse", "random", "alie", "opt_ipm", "mimic", "gaussian",
+                                      "inf", "nan", "silent", "stale", "equivocate");
+  const auto keys = GENERATE(strings{"gossip={algorithm='clipped_gossip', topology='complete'}"},
+                             strings{"gossip={algorithm='learn', non_iid=true}",
+                                     "aggregation={rule='median', byzantine=1}"});
+  CAPTURE(attack, keys);
+  auto run = simulate_soundly(cluster,
+                              "{kind='attack', targets=['peer-2'], attack='" + attack + "'}", keys);
+  run.result.peers.erase(2);
+  require_trained(run, 7);
+  if (attack == "reverse")
+    require_mention(
+        simulate_soundly(cluster, "{kind='attack', targets=['peer-2'], attack='reverse'}",
+                         {"gossip={algorithm='dpsgd', topology='complete'}"})
+            .result.end.reason,
+        "diverged");
+}
+
+} // namespace starling::test
