@@ -67,6 +67,7 @@ struct run_result {
 
   /// False if the actor was not there to report.
   bool is_known() const { return !records.empty() || !peers.empty(); }
+  bool is_of_few_peers() const { return !peers.empty() && 2 * peers.size() <= states.size(); }
 };
 
 /// How actors report to whatever hosts them. It is called from their handlers, so it must not wait.
@@ -82,7 +83,8 @@ public:
   virtual void surveyed(survey result, duration ago) = 0;
   /// Adds the host's own account of the run, such as its time, to a state that is being saved.
   virtual void stamp(int server, saved_state& state) = 0;
-  /// A backup has taken over the primary's state. Returns whether a checkpoint is due.
+  /// A backup has taken over the primary's state, or a peer its neighbours'. Returns whether a
+  /// checkpoint is due.
   virtual bool copied(int server, const saved_state& state) = 0;
   /// Also comes before the end of an actor that could be resumed.
   virtual void checkpointed(member who, saved_state state) = 0;

@@ -46,7 +46,12 @@ bool is_other_name_for(std::string_view typed, std::string_view candidate) {
                                                               {"local_epochs", "local_steps"},
                                                               {"rounds", "steps"},
                                                               {"clients_per_round", "sample"},
-                                                              {"fraction_fit", "sample"}};
+                                                              {"fraction_fit", "sample"},
+                                                              {"gamma", "consensus_step"},
+                                                              {"tau", "clip_radius"},
+                                                              {"radius", "clip_radius"},
+                                                              {"graph", "topology"},
+                                                              {"timeout", "gossip_timeout"}};
   const auto words = fmt::format("_{}_", typed);
   return initials == candidate || words.find(fmt::format("_{}_", candidate)) != words.npos ||
          (synonyms.contains(typed) && synonyms.at(typed) == candidate);

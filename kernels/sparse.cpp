@@ -44,9 +44,12 @@ bool add_on_cpu(float* values, const float* base, float factor, const sparse_vec
   cpu::for_each_block(entries.size, [&](size_t first, size_t last) {
     if (base != nullptr)
       std::memcpy(values + first, base + first, (last - first) * sizeof(float));
-    for (auto [i, end] = places_within(entries.indices, first, last); i < end; ++i)
-      if (!std::isfinite(values[entries.indices[i]] += factor * entries.values[i]))
+    for (auto [i, end] = places_within(entries.indices, first, last); i < end; ++i) {
+      float& sum = values[entries.indices[i]];
+      sum += factor * entries.values[i];
+      if (!std::isfinite(sum))
         finite = false;
+    }
   });
   return finite;
 }

@@ -84,7 +84,7 @@ void monitor::surveyed(survey result, duration ago) {
   const std::scoped_lock lock(mutex_);
   latest_.train_loss = result.loss;
   measure({.step = result.step,
-           .time = now().time - ago,
+           .time = std::max(now().time - ago, duration{}),
            .examples = result.examples,
            .lr = latest_.lr,
            .train_loss = result.loss,
@@ -97,6 +97,8 @@ bool monitor::copied(int server, const saved_state& state) {
   const int64_t step = state.number("step");
   if (step > latest_.step) { // Else its primary is in this process, and has reported that step.
     adopt(state);
+    if (settings_.gossip)
+      latest_.train_loss = measurement{}.train_loss;
     origin_ = settings_.clock() - latest_.time;
   }
   return is_checkpoint_due(server, step);
@@ -160,7 +162,8 @@ void monitor::conclude(run_result result) {
       last.consensus_distance = merged->consensus_distance;
     }
     measure(last, result.final_model);
-  } else if (result.merged) { // The collector may be far away, or not to be trusted.
+  } else if (result.merged &&
+             result.steps > 0) { // The collector may be far away, or not to be trusted.
     add(final_model{result.final_model});
   }
   add(std::move(result));

@@ -62,7 +62,7 @@ struct node::dial_log {
 node::node(caf::actor_system& system, const plan& run, node_role part,
            std::shared_ptr<observer> host, checkpoint_source checkpoints)
     : dials_(std::make_shared<dial_log>()),
-      lying_servers_(run.cluster.replication.byzantine),
+      liars_(run.gossip ? run.gossip->liars : run.cluster.replication.byzantine),
       has_server_(part.hosted.front().owners().count > 0) {
   if (part.hosted.size() < run.cluster.nodes.size())
     connect(system, run, part);
@@ -152,7 +152,7 @@ wire::dial_status node::dialling() const {
     // replaced has nothing to lose.
     const bool is_final =
         status.is_refused && (!dials_->has_joined || (status.is_name_taken && !has_server_));
-    if (is_final && ++refusals > lying_servers_)
+    if (is_final && ++refusals > liars_)
       return status;
     if (!status.failure.empty())
       failures.push_back(status.failure);

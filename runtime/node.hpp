@@ -35,7 +35,7 @@ private:
 
   std::shared_ptr<directory> local_ = std::make_shared<directory>();
   std::shared_ptr<dial_log> dials_;
-  int lying_servers_;
+  int liars_; ///< So many of the nodes that it dials may refuse it for no reason.
   bool has_server_;
   std::shared_ptr<wire::endpoint> wire_;
   std::unique_ptr<local_actors> actors_;

@@ -3,16 +3,15 @@
 namespace starling {
 
 run_result run_results::take() {
-  const bool is_collected = has_finished();
   auto result = std::move(best_).value();
   if (result.peers.empty())
     return result;
   // Without a collector's word, the peers of this process are all that there is to go by.
-  if (!is_collected)
+  if (!is_collected(result))
     result.peers = std::move(local_peers_);
   std::vector<peer_report> sound;
   for (auto& [rank, report] : result.peers) {
-    result.states.at(rank) = presence::finished;
+    result.states.at(rank) = failed_.contains(rank) ? presence::lost : presence::finished;
     result.bytes_up += static_cast<uint64_t>(report.tally.bytes);
     report.values = screened(report.values, report.values.parameters.where());
     if (!report.values.parameters.empty())

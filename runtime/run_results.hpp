@@ -15,20 +15,25 @@ public:
     --awaited_;
     if (const auto own = next.peers.find(next.server); own != next.peers.end())
       local_peers_.insert(*own);
+    if (next.end.status == run_status::failed)
+      failed_.insert(next.server);
     if (!best_ || merit(next) > merit(*best_))
       best_ = std::move(next);
   }
 
   bool is_complete() const { return awaited_ == 0; }
 
-  /// Whether one has seen the run to its end, so that the rest need not go on.
-  bool has_finished() const {
-    return best_ && !best_->is_spare && best_->end.status == run_status::finished;
-  }
+  /// Whether one has seen the run to its end, so that the rest need not go on. A few peers that are
+  /// cut off may finish first, and do not speak for the others.
+  bool has_finished() const { return best_ && is_collected(*best_) && !best_->is_of_few_peers(); }
 
   run_result take();
 
 private:
+  static bool is_collected(const run_result& result) {
+    return !result.is_spare && result.end.status == run_status::finished;
+  }
+
   std::tuple<bool, bool, bool, int64_t, size_t, bool, int> merit(const run_result& result) const {
     return {result.is_known(),
             !result.is_spare,
@@ -43,6 +48,7 @@ private:
   std::set<member> liars_;
   bool distrusts_peers_;
   std::map<int, peer_report> local_peers_;
+  std::set<int> failed_;
   std::optional<run_result> best_;
 };
 

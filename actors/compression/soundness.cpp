@@ -1,3 +1,5 @@
+#include <utility>
+
 #include <fmt/format.h>
 
 #include <starling/actors/compression/soundness.hpp>
@@ -16,7 +18,7 @@ void add_codec_cautions(std::vector<caution>& all, const config::cluster& cluste
                    "what top-k leaves out is then lost, which costs accuracy; remove this key"});
   if (keys.kind == sketch && keys.rows % 2 == 0)
     all.push_back({"compression.rows", "the median of an even number is biased; use an odd one"});
-  if (keys.kind == sketch && static_cast<size_t>(keys.rows * keys.columns) >= parameters)
+  if (keys.kind == sketch && std::cmp_greater_equal(keys.rows * keys.columns, parameters))
     all.push_back({"compression.columns",
                    fmt::format("rows x columns is no less than the model's {} parameters, so "
                                "nothing is saved; lower it",
@@ -43,7 +45,7 @@ void add_size_cautions(std::vector<caution>& all, const config::cluster& cluster
   if ((keys.is_sparse() || keys.download == local_topk) && keys.k.amount == 1 &&
       keys.download_k.amount == 1)
     all.push_back({"compression.k", "is a count, and keeps one value; for 1%, give 0.01"});
-  if (keys.kind == sketch && static_cast<size_t>(keys.columns) < k)
+  if (keys.kind == sketch && std::cmp_less(keys.columns, k))
     all.push_back(
         {"compression.columns",
          fmt::format("cannot tell k = {} values apart; raise it to {} or more", k, 2 * k)});

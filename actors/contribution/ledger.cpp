@@ -11,8 +11,9 @@ void save_state(saved_state& out, const std::string& prefix, const worker_state&
   out.put(prefix + "counts", {state.kept_seq, state.version, state.filter.examples});
   out.share(prefix + "momentum", state.filter.momentum);
   out.share(prefix + "residual", state.filter.residual);
+  const auto inner = prefix + "optimizer.";
   for (const auto& [name, values] : state.optimizer.tensors())
-    out.share(prefix + "optimizer." + name, values);
+    out.share(inner + name, values);
 }
 
 std::optional<worker_state> load_state(const saved_state& in, const std::string& prefix,

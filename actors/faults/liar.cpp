@@ -16,7 +16,7 @@ uint64_t seed_for(const attack_surface& known, member who, int64_t step) {
 /// `payloads.own` and `payloads.honest` are encoded, as is the result. A sketch is forged as a
 /// table.
 tensor forged_payload(const fault& plan, const attack_surface& known, const compression& codecs,
-                      attack::input payloads) {
+                      const attack::input& payloads) {
   const auto where = payloads.own.where();
   const auto seen = [&](const tensor& payload) {
     const auto values = codecs.upload->decode(payload, where);

@@ -23,6 +23,8 @@ public:
   /// whole.
   void advance();
 
+  int collector() const { return collector_; }
+
   /// Whether this peer has finished, and is the collector.
   bool is_concluding() const { return is_final() && collector_ == core_.rank(); }
 

@@ -4,6 +4,8 @@
 
 #include <set>
 
+#include <fmt/format.h>
+
 #include <starling/actors/gossip/mixer.hpp>
 #include <starling/actors/gossip/mixing.hpp>
 
@@ -20,7 +22,7 @@ public:
 
   void begin() override {
     for (const auto& [rank, other] : core_.others.all())
-      if (other.state != presence::live || (other.said && other.said->is_late))
+      if (other.state != presence::live || other.said.is_late)
         unawaited_.insert(rank);
     begin_step();
   }
@@ -43,11 +45,21 @@ public:
     unawaited_.insert(change.rank);
   }
 
-  void tick() override { ++ticks_; }
+  void tick() override {
+    ++ticks_;
+    if (ticks_alone_)
+      ++*ticks_alone_;
+  }
+
   bool is_done() const override { return stage_ == stage::done; }
 
 private:
   enum class stage : uint8_t { computing, pushing, collecting, done };
+
+  struct lapses {
+    int count = 0;
+    int64_t shunned_until = 0;
+  };
 
   void enter(stage next) {
     stage_ = next;
@@ -59,9 +71,13 @@ private:
   int64_t anchor() const { return core_.others.vouched(&beacon::anchor); }
 
   void begin_step() {
-    if (anchor() > core_.own.step) {
+    if (const int64_t skipped = anchor() - core_.own.step; skipped > 0) {
       core_.skip_to(anchor());
       core_.others.anchor_all(core_.own.step);
+      if (skipped > steps_apart_max)
+        core_.announce(member::peer(core_.rank()), "skipped",
+                       fmt::format("skips {} steps, to catch up with its neighbours", skipped),
+                       true);
     }
     if (core_.own.step == core_.steps())
       enter(stage::done);
@@ -69,7 +85,32 @@ private:
       enter(core_.keys.overlaps ? stage::pushing : stage::computing);
   }
 
+  /// With nobody to wait for, a peer that is cut off would race ahead, and all the others would
+  /// then skip to its step. So it waits, for up to `join_timeout`.
+  bool waits_for_company() {
+    const auto& all = core_.others.all();
+    const bool is_cut_off =
+        core_.keys.graph.size() > 2 &&
+        std::ranges::none_of(
+            all, [&](const auto& item) { return core_.others.is_partner(item.first); }) &&
+        std::ranges::any_of(all,
+                            [](const auto& item) { return item.second.state == presence::lost; });
+    const auto& beat = core_.setup.beat;
+    if (!is_cut_off)
+      ticks_alone_.reset();
+    else if (!std::exchange(ticks_alone_, ticks_alone_.value_or(0)))
+      core_.announce(member::peer(core_.rank()), "paused",
+                     fmt::format("has lost all its neighbours, and waits {} before it trains alone",
+                                 config::to_string(beat.join_timeout)),
+                     true);
+    return ticks_alone_ && !beat.outlasts(*ticks_alone_, beat.join_timeout);
+  }
+
   bool try_next_stage() {
+    if (stage_ != stage::done && waits_for_company()) {
+      ticks_ = 0;
+      return false;
+    }
     const bool is_overdue = core_.has_waited_too_long(ticks_) || anchor() > core_.own.step;
     if (stage_ == stage::pushing) {
       if (!push(is_overdue))
@@ -141,10 +182,10 @@ private:
     const int64_t step = core_.own.step;
     for (auto& [rank, other] : core_.others.all()) {
       const auto& inbox = other.transfers.inbox();
-      if (!inbox.empty())
-        unawaited_.erase(rank);
       while (!inbox.empty() && (inbox.front().step <= step || is_done())) {
         const auto arrival = other.transfers.take(inbox.begin());
+        if (step >= lapses_[rank].shunned_until)
+          unawaited_.erase(rank);
         if (arrival.step == step)
           on_time_[rank] = !arrival.values.empty();
         if (!arrival.values.empty())
@@ -155,7 +196,7 @@ private:
 
   bool is_awaited(int rank) const {
     const auto& other = core_.others[rank];
-    const bool is_through = other.is_done() && other.said->sent <= other.transfers.last_received();
+    const bool is_through = other.is_done() && other.said.sent <= other.transfers.last_received();
     // Transfers come in order, so one of a later step shows that there is none for this.
     return !on_time_.contains(rank) && !unawaited_.contains(rank) && !is_through &&
            other.transfers.inbox().empty();
@@ -179,9 +220,14 @@ private:
     return true;
   }
 
-  /// It is not waited for again until it has been heard from.
+  /// It is not waited for again until it has been heard from, and for ever more steps each time, so
+  /// that a liar can cost only a few timeouts.
   void give_up_on(int rank) {
-    if (unawaited_.insert(rank).second && ++expired_waits_ == 3)
+    if (!unawaited_.insert(rank).second)
+      return;
+    auto& [count, shunned_until] = lapses_[rank];
+    shunned_until = core_.own.step + (int64_t{1} << std::min(2 * count, 40));
+    if (++count == 2)
       core_.announce(
           member::peer(rank), "lags",
           "keeps its neighbours waiting, and they go on without it; if a step or a model "
@@ -194,7 +240,8 @@ private:
   int64_t ticks_ = 0;
   std::map<int, bool> on_time_; ///< Whose transfer for this step has come, and if it had values.
   std::set<int> unawaited_;     ///< Those who may be at quite another step.
-  int expired_waits_ = 0;
+  std::map<int, lapses> lapses_;
+  std::optional<int64_t> ticks_alone_;
 };
 
 } // namespace

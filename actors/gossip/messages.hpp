@@ -45,7 +45,7 @@ struct transfer {
   int64_t oldest = 0; ///< Any before this one have been given up.
   content what = content::share;
   int64_t step = 0;
-  int64_t tag = 0;     ///< The invitation that it answers, or the exchange within a step.
+  int64_t tag = 0; ///< Its invitation, its exchange within a step, or for a seed the run's time.
   exact_double weight; ///< Of a push-sum share. In a seed, a learning rate that was set by hand.
   tensor values;
   tensor counts; ///< Under `adpsgd`: the steps of each peer, as far as the sender knows.

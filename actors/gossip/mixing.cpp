@@ -51,7 +51,7 @@ public:
   }
 
 private:
-  virtual void temper(std::vector<term>& /*others*/, const tensor& /*own*/) const {}
+  virtual void temper(std::vector<term>& /*others*/, const tensor& /*own*/) {}
 
   std::map<int, tensor> models_;
 };
@@ -63,19 +63,22 @@ public:
   explicit clipping(std::optional<double> radius) : radius_(radius) {}
 
 private:
-  void temper(std::vector<term>& others, const tensor& own) const override {
+  void temper(std::vector<term>& others, const tensor& own) override {
     std::vector<tensor> models(others.size());
     std::ranges::transform(others, models.begin(), &term::values);
     const auto squares = kernels::squared_distances_to(models, own);
     auto falling = squares;
     std::ranges::sort(falling, std::greater{});
-    const double radius = radius_.value_or(std::sqrt(falling[falling.size() > 1 ? 1 : 0]));
+    if (falling.size() > 1) // A lone model, which may be the liar's, must not set its own bound.
+      adaptive_ = std::sqrt(falling[1]);
+    const double radius = radius_.value_or(adaptive_);
     for (size_t index = 0; index < others.size(); ++index)
       if (const double distance = std::sqrt(squares[index]); distance > radius)
         others[index].factor *= static_cast<float>(radius / distance);
   }
 
   std::optional<double> radius_;
+  double adaptive_ = std::numeric_limits<double>::infinity();
 };
 
 /// Stochastic Gradient Push (Assran et al., ICML 2019). A share is the model and a part of its

@@ -55,7 +55,7 @@ neighbour* neighbourhood::hear(const envelope& head) {
 void neighbourhood::hear(const beacon& news) {
   watched_.try_emplace(news.head.from.rank); // It is looking for the next live rank, or has been.
   auto* other = hear(news.head);
-  if (other == nullptr || (other->said && news.number <= other->said->number))
+  if (other == nullptr || news.number <= other->said.number)
     return;
   if (news.knows != out_.incarnation()) {
     other->is_owed_beacon = true;
@@ -93,7 +93,8 @@ void neighbourhood::tick() {
   for (auto& [rank, other] : watched_) {
     other.is_owed_beacon = true;
     const bool is_expected =
-        other.state == presence::live || (other.state == presence::absent && own_.phase != waiting);
+        other.state == presence::live ||
+        (other.state == presence::absent && (own_.phase != waiting || is_mending_));
     if (is_expected && beat_.outlasts(++other.silent_ticks, beat_.timeout))
       drop(rank, presence::lost);
   }
@@ -122,7 +123,7 @@ void neighbourhood::mend() {
 
 void neighbourhood::speak(standing own) {
   own_ = own;
-  if (is_mending_ && own.phase != waiting)
+  if (is_mending_)
     mend();
   const int64_t ready = readiness();
   for (auto& [rank, other] : watched_) {
@@ -169,21 +170,22 @@ bool neighbourhood::is_bridged(int rank) const {
   // Only the nearest rank before this one can be right to ask, so a liar cannot push its way in.
   const int size = settings_.graph.size();
   const auto gap = [&](int other) { return (out_.self().rank - other + size) % size; };
-  const auto& said = watched_.at(rank).said;
-  return said && said->is_bridge && std::ranges::none_of(watched_, [&](const auto& item) {
+  return watched_.at(rank).said.is_bridge && std::ranges::none_of(watched_, [&](const auto& item) {
            return item.second.is_met() && gap(item.first) < gap(rank);
          });
 }
 
-bool neighbourhood::is_partner(int rank) const {
+bool neighbourhood::is_adjacent(int rank) const {
   const auto found = watched_.find(rank);
-  if (found == watched_.end() || found->second.state != presence::live)
+  return found != watched_.end() && found->second.state == presence::live &&
+         (found->second.is_in_graph || is_bridged(rank));
+}
+
+bool neighbourhood::is_partner(int rank) const {
+  if (!is_adjacent(rank))
     return false;
-  const auto& other = found->second;
-  const bool has_model =
-      other.said ? !other.said->wants_model && (!other.is_late || other.said->phase != waiting)
-                 : !other.is_late;
-  return has_model && (other.is_in_graph || is_bridged(rank));
+  const auto& other = watched_.at(rank);
+  return !other.said.wants_model && (!other.is_late || other.said.phase != waiting);
 }
 
 std::vector<int> neighbourhood::partners() const {
@@ -210,7 +212,7 @@ int64_t neighbourhood::readiness() const {
   for (const auto& [rank, other] : watched_)
     if (other.is_in_graph)
       ready =
-          std::min(ready, other.is_met() ? 1 + std::clamp<int64_t>(other.said->ready, 0, all) : 0);
+          std::min(ready, other.is_met() ? 1 + std::clamp<int64_t>(other.said.ready, 0, all) : 0);
   return ready;
 }
 
@@ -236,8 +238,8 @@ std::string neighbourhood::missing() const {
 int64_t neighbourhood::vouched(const std::function<int64_t(const beacon&)>& claim) const {
   std::vector<int64_t> claims;
   for (const auto& [rank, other] : watched_)
-    if (other.is_met() && (other.is_in_graph || is_bridged(rank)))
-      claims.push_back(claim(*other.said));
+    if (other.is_met() && is_adjacent(rank))
+      claims.push_back(claim(other.said));
   std::ranges::sort(claims, std::greater{});
   // With no more neighbours than may lie, there is nothing for it but to believe them all.
   const size_t place = std::clamp(degree_ - 1, 0, settings_.liars);

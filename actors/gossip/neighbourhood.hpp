@@ -18,15 +18,15 @@ struct neighbour {
   uint64_t incarnation = 0;
   uint64_t replaced_incarnation = 0;
   int64_t silent_ticks = 0;
-  std::optional<beacon> said; ///< Its newest that speaks of this incarnation of ours.
-  beacon told;                ///< Our last to it.
+  beacon said; ///< Its newest that speaks of this incarnation of ours. Number 0 is none.
+  beacon told; ///< Our last to it.
   bool is_owed_beacon = true;
   bool is_late = false;
   int64_t anchor = 0;
   channel transfers;
 
-  bool is_met() const { return state == presence::live && said; }
-  bool is_done() const { return is_met() && said->phase == beacon::stage::done; }
+  bool is_met() const { return state == presence::live && said.number > 0; }
+  bool is_done() const { return is_met() && said.phase == beacon::stage::done; }
 };
 
 /// The peers that one peer watches: its neighbours in the graph and, once a peer has been lost
@@ -75,6 +75,8 @@ public:
   std::vector<int> partners() const;
   /// The partners that a bridge joins.
   std::vector<int> bridges() const;
+  /// Whether it is live and in the graph or bridged, and so has a say.
+  bool is_adjacent(int rank) const;
   bool is_bridge_to(int rank) const { return rank == bridge_; }
 
   /// Whether enough peers are there to start. Some may be absent only once it `has_listened`, or a

@@ -106,9 +106,9 @@ private:
     work_->hear(message);
   }
 
-  // Only a peer that has reported can be told that the run is over, so no liar can cut it short.
+  // Only its collector can dismiss a peer, and only once that has reported.
   void on(const stop& message) {
-    if (phase_ == phase::reported && !reports_.is_concluding()) {
+    if (phase_ == phase::reported && message.head.from.rank == reports_.collector()) {
       core_.send(message.head.from.rank, starling::leave{});
       depart({});
     }
@@ -205,9 +205,14 @@ private:
     if (core_.keys.algorithm != config::gossip_kind::adpsgd && !seeds_.is_wanted())
       core_.skip_to(core_.others.vouched(&beacon::anchor));
     const bool is_ready = core_.others.is_ready(ticks_in_phase_ > 2);
-    // Alone, it would only train a model of its own.
-    if (!seeds_.is_wanted() &&
-        (is_ready || (has_lasted(limit) && !core_.others.partners().empty()))) {
+    // Alone, or unaware of a run that is under way, it would only train a model of its own.
+    const auto may_go_without = [&] {
+      return !core_.others.partners().empty() &&
+             std::ranges::none_of(core_.others.all(),
+                                  [](const auto& item) { return item.second.said.is_late; });
+    };
+    if (!seeds_.is_wanted() && (is_ready || (has_lasted(limit) && may_go_without()))) {
+      core_.others.anchor_all(core_.own.step);
       core_.announce(self(), "started",
                      is_ready ? "started" : "started without " + core_.others.missing(), !is_ready);
       enter(phase::training);
@@ -327,6 +332,8 @@ private:
       end = {};
     enter(phase::ended);
     farewell_ = {.status = end.status, .reason = end.reason_or_status()};
+    if (const auto name = to_string(self()) + ": "; farewell_->reason.starts_with(name))
+      farewell_->reason.erase(0, name.size());
     for (const auto& [rank, other] : core_.others.all())
       core_.send(rank, *farewell_);
     if (is_sound_ && core_.own.step > 0)

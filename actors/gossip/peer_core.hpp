@@ -6,6 +6,9 @@
 
 namespace starling::gossip {
 
+/// Peers that have trained together are seldom further apart, even if they are interrupted.
+constexpr int64_t steps_apart_max = 32;
+
 /// What a peer's behaviours share: its state, and its ways to the outside.
 struct peer_core {
   explicit peer_core(peer_setup given);

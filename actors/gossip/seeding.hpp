@@ -18,6 +18,7 @@ public:
   void tick() { ticks_ += is_wanted() ? 1 : 0; }
 
 private:
+  int64_t run_time() const;
   void adopt();
 
   peer_core& core_;

@@ -151,13 +151,16 @@ void topology::connect_as_torus() {
 
 void topology::connect_as_listed(const config::section& keys, bool is_directed) {
   const config::list_of<config::list_of<config::whole>> pairs{
-      .item = {.item = {.max = size_ - 1}, .size_max = 2}, .size_max = 100'000};
+      .item = {.item = {.max = INT32_MAX}, .size_max = 2}, .size_max = 100'000};
   if (!keys.has("edges") && size_ > 1)
     keys.refuse("edges", "is missing; list pairs of ranks, such as [[0, 1], [1, 2]]");
   for (const auto& ends : keys.get("edges", pairs, {})) {
     const auto from = static_cast<int>(ends.empty() ? 0 : ends.front());
     const auto to = static_cast<int>(ends.empty() ? 0 : ends.back());
-    if (!connect(from, to) || (!is_directed && !connect(to, from)))
+    if (std::max(from, to) >= size_)
+      keys.refuse("edges", fmt::format("there is no peer {}; use ranks from 0 to {}",
+                                       std::max(from, to), size_ - 1));
+    else if (!connect(from, to) || (!is_directed && !connect(to, from)))
       keys.refuse("edges", fmt::format("[{}] {}; remove it", fmt::join(ends, ", "),
                                        from == to ? "does not join two peers" : "is there twice"));
   }

@@ -14,10 +14,25 @@ nlohmann::json field_of(const fs::path& summary, const char* name) {
   return fields.contains(name) ? fields[name] : nlohmann::json();
 }
 
-std::pair<bool, int64_t> merit_of(const fs::path& summary) {
+struct merit {
+  bool is_finished = false;
+  int64_t steps = -1;
+  double share_of_peers = 1; ///< That went into the model.
+
+  auto operator<=>(const merit&) const = default;
+};
+
+merit merit_of(const fs::path& summary) {
   const auto steps = field_of(summary, "steps");
-  return {recorded_status(summary) == run_status::finished,
-          steps.is_number() ? steps.get<int64_t>() : -1};
+  const auto actors = field_of(summary, "actors");
+  merit found{recorded_status(summary) == run_status::finished,
+              steps.is_number() ? steps.get<int64_t>() : -1};
+  if (actors.contains(to_string(member::peer(0))))
+    found.share_of_peers = static_cast<double>(std::count_if(
+                               actors.begin(), actors.end(),
+                               [](const auto& own) { return own.contains("exchanges"); })) /
+                           static_cast<double>(actors.size());
+  return found;
 }
 
 } // namespace
@@ -30,6 +45,11 @@ std::optional<run_status> recorded_status(const fs::path& summary) {
   return std::nullopt;
 }
 
+bool has_finished(const fs::path& summary, int64_t steps) {
+  const auto found = merit_of(summary);
+  return found.is_finished && found.steps >= steps;
+}
+
 void publish_best_result(run_folder& folder) {
   folder.leave([&](bool is_last) {
     auto candidates = folder.in_all_nodes(folder.summary().filename());
@@ -37,7 +57,8 @@ void publish_best_result(run_folder& folder) {
       return;
     std::ranges::sort(candidates);
     const auto best = std::ranges::max(candidates, {}, merit_of);
-    if (!is_last && recorded_status(best) != run_status::finished)
+    if (const auto found = merit_of(best);
+        !is_last && !(found.is_finished && found.share_of_peers > 0.5))
       return;
     if (const auto model = best.parent_path() / folder.model().filename(); exists(model))
       rename(model, folder.model());

@@ -11,8 +11,12 @@ namespace starling {
 /// What a summary.json says, if it is there.
 std::optional<run_status> recorded_status(const std::filesystem::path& summary);
 
-/// Moves the best result to the top of the folder: one that is finished at once, and otherwise that
-/// with the most steps, when the last server leaves. This process has then left.
+/// Whether it is of a run that has finished, after so many steps or more.
+bool has_finished(const std::filesystem::path& summary, int64_t steps);
+
+/// Moves the best result to the top of the folder: at once if it is finished, and has most of the
+/// peers if there are any; otherwise the furthest on, when the last server or peer leaves. This
+/// process has then left.
 void publish_best_result(run_folder& folder);
 
 } // namespace starling

@@ -250,6 +250,8 @@ TEST_CASE("a graph or a setting that cannot work is refused with its reason") {
        {{"gossip={algorithm='dpsgd', topology='edges', mixing='uniform', edges=[[0, 1], [0, 2], "
          "[0, 3]]}"},
         "receive more than they give"},
+       {{"gossip={algorithm='clipped_gossip', topology='exponential'}"},
+        "nothing to adapt its radius to"},
        {{"gossip.mixing=metropolis"}, "needs a static graph"},
        {{"gossip={algorithm='choco', topology='exponential'}", "compression.kind=sign"},
         "choco needs a static graph"},

@@ -1,3 +1,5 @@
+#include <fmt/format.h>
+
 #include <starling/actors/gossip/channel.hpp>
 #include <starling/actors/gossip/mixing.hpp>
 #include <starling/test/support/catch.hpp>
@@ -11,16 +13,17 @@ using gossip::edge;
 using nlohmann::json;
 
 settings settings_for(const json& item, const std::string& algorithm) {
+  const std::map<std::string, std::string> tables{{"steps", "run"},
+                                                  {"lr", "optimizer"},
+                                                  {"momentum", "optimizer"},
+                                                  {"weight_decay", "optimizer"},
+                                                  {"nesterov", "optimizer"}};
   const auto& params = item["params"];
   std::vector<std::string> assignments{"gossip.algorithm=" + algorithm};
   for (const auto& [name, value] : params.items()) {
-    const bool is_optimizers =
-        name == "lr" || name == "momentum" || name == "weight_decay" || name == "nesterov";
+    const auto table = tables.contains(name) ? tables.at(name) : "gossip";
     if (name != "world_size")
-      assignments.push_back((name == "steps" ? "run."
-                             : is_optimizers ? "optimizer."
-                                             : "gossip.") +
-                            name + "=" + value.dump());
+      assignments.push_back(fmt::format("{}.{}={}", table, name, value.dump()));
   }
   return peer_settings(params.value("world_size", 2), assignments);
 }

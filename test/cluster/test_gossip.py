@@ -132,6 +132,8 @@ def test_nodes_by_hand_give_the_same_bits_and_resume_to_them(lab):
             node.ends()
     assert lab.summary()["model_sha256"] == whole
     assert lab.summary()["actors"]["peer-3"]["steps"] == 300
+    lab.node(file, "b", *where, "--resume").ends().says("finished already")
+    assert lab.summary()["model_sha256"] == whole
     assert (lab.out / "nodes/c/model.safetensors").exists()
 
 
@@ -146,6 +148,7 @@ def test_a_node_that_is_killed_comes_back_with_its_neighbours_model(lab):
     nodes["a"] = lab.node(file, "a", *arguments)
     nodes["a"].says("peer-0 has copied")
     nodes["a"].says("loss")
+    assert all(line["seconds"] > 3 for line in lab.metrics() if line.get("event") == "copied")
     for node in nodes.values():
         node.popen.send_signal(signal.SIGINT)
     for node in nodes.values():

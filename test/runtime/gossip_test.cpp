@@ -129,6 +129,37 @@ TEST_CASE("peers come together again after a partition, a freeze, a restart or a
   CHECK(run.seconds < 12);
 }
 
+TEST_CASE("a few peers that are cut off neither end the run nor make the rest skip it") {
+  const strings keys{"gossip={algorithm='sgp', topology='complete'}", "simulation.latency=30ms"};
+  const auto healed = simulate_soundly(
+      cluster, "{kind='partition', targets=['peer-5'], at_step=20, duration='4s'}", keys);
+  require_trained(healed, 8);
+  CHECK(healed.result.peers.at(0).tally.steps > 190);
+  CHECK(healed.times_of("skipped", member::peer(5)).size() == 1);
+  auto with_fast_pair = keys;
+  with_fast_pair.emplace_back("node=[{name='pair', peers=2}, {name='site', count=6, peers=1}]");
+  require_trained(
+      simulate_soundly(cluster, "{kind='partition', targets=['pair'], at_step=20}", with_fast_pair),
+      6);
+}
+
+TEST_CASE("a peer that restarts copies a model even if its own neighbours have none") {
+  const auto [algorithm, faults] = GENERATE(table<std::string, std::string>(
+      {{"adpsgd",
+        "{kind='crash', targets=['peer-2', 'peer-3', 'peer-4'], at_step=20, duration='200ms'}"},
+       {"dpsgd",
+        "{kind='crash', targets=['peer-2', 'peer-3', 'peer-4'], at_step=20, duration='200ms'}"},
+       {"clipped_gossip",
+        "{kind='crash', targets=['peer-4'], at_step=5}, {kind='crash', targets=['peer-3'], "
+        "at_step=20, duration='1s'}"}}));
+  CAPTURE(algorithm);
+  const auto run = simulate_soundly(
+      cluster, faults,
+      {"gossip={topology='ring'}", "gossip.algorithm=" + algorithm, "run.steps=400"});
+  CHECK(run.times_of("copied", member::peer(3)).size() == 1);
+  CHECK(run.result.peers.at(3).tally.exchanges > 80);
+}
+
 TEST_CASE("peers that are interrupted resume where they were") {
   const std::string algorithm = GENERATE("adpsgd", "sgp", "dpsgd", "learn");
   const simulated_run run(cluster, {"gossip.algorithm=" + algorithm}, 1s);

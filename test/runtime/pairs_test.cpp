@@ -117,7 +117,8 @@ void check_pair(const feature& first, const feature& second) {
   const bool resumes = second.name == "resume";
   const simulated_run run(base, assignments,
                           resumes ? std::optional<duration>(200ms) : std::nullopt);
-  CHECK(run.violations == strings{});
+  CAPTURE(run.violations);
+  CHECK(run.violations.empty());
   CHECK(run.result.end.reason.empty());
   CHECK(run.result.steps == run.run.training.steps);
   const auto starts = run.times_of("started", member::server(0)).size();

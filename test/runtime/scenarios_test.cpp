@@ -29,7 +29,8 @@ public:
       text += maybe("non_iid = true\n") + "[aggregation]\nrule = 'median'\nbyzantine = 1\n";
     else
       text += "topology = " +
-              one_of({"'ring'", "'torus'", algorithm == "choco" ? "'complete'" : "'exponential'"}) +
+              one_of({"'ring'", "'torus'",
+                      algorithm.starts_with('c') ? "'complete'" : "'exponential'"}) +
               "\n";
     if (algorithm == "choco")
       text += "[compression]\n" + one_of({"kind = 'sign'\n", "kind = 'local_topk'\nk = 5\n"});
@@ -78,7 +79,8 @@ private:
     auto text = one_of({"", kind == "sketch" ? "" : "momentum = 0.5\n",
                         "local_steps = 2\n" + maybe("optimizer.momentum = 0.5\n")});
     text += "[compression]\nkind = '" + kind + "'\n";
-    text += kind.ends_with("topk") ? "k = 3\n" : kind == "sketch" ? "k = 3\ncolumns = 9\n" : "";
+    text += kind.ends_with("topk") ? "k = 3\n" : "";
+    text += kind == "sketch" ? "k = 3\ncolumns = 9\n" : "";
     return text +
            one_of({"", "", "", "download = 'bf16'\n", "download = 'topk'\ndownload_k = 4\n"});
   }

@@ -77,7 +77,7 @@ public:
   }
 
   template <class Message>
-  void tell(int rank, Message order) {
+  void tell(int rank, const Message& order) {
     caf::anon_send(caf::actor_cast<peer_actor>(current.at(rank)->actor), order);
     system.settle();
   }

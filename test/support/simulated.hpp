@@ -101,7 +101,8 @@ private:
     }
 
     bool copied(int server, const saved_state& state) override {
-      histories_[server] = saved_histories_.at(state.number("history"));
+      if (!state.any("history").empty()) // A peer copies only the step and the time.
+        histories_[server] = saved_histories_.at(state.number("history"));
       return is_checkpoint_due(state.number("step"));
     }
 

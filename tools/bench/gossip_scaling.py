@@ -1,4 +1,4 @@
-"""Simulates ever more peers, and as many workers of one server, and draws docs/gossip_scaling.svg."""
+"""Simulates ever more peers, and as many workers of a server, and draws the plot in docs/."""
 
 import argparse
 import json
@@ -8,12 +8,12 @@ import tempfile
 from pathlib import Path
 
 SIZES = [16, 64, 256, 1024]
-STEPS = 30
+STEPS = 20
 PLOT = Path(__file__).parents[2] / "docs/gossip_scaling.svg"
 # A model of 100 kB on links of 1 Gbit/s. The heartbeats come twice in ten steps.
-COMMON = f"""
-run = {{ steps = {STEPS}, eval_every = {STEPS} }}
-model = {{ kind = "synthetic", parameters = 25_000 }}
+COMMON = """
+run.eval_every = 1000
+model = { kind = "synthetic", parameters = 25_000 }
 network.timeout = "5s"
 simulation.step_time = "100ms"
 """
@@ -34,18 +34,25 @@ TITLES = [
 Curves = dict[str, list[list[float]]]
 
 
-def measure(starling: Path, name: str, size: int) -> list[float]:
-    """The figures of TITLES; a server has only the first two."""
+def totals(starling: Path, name: str, size: int, steps: int) -> list[float]:
     with tempfile.TemporaryDirectory() as out:
         file = Path(out, "scaling.toml")
-        file.write_text(COMMON + RUNS[name].format(size))
+        file.write_text(f"run.steps = {steps}{COMMON}{RUNS[name].format(size)}")
         subprocess.run([starling, "simulate", file, "--quiet", "--out", out], check=True)
         summary = json.loads(Path(out, "summary.json").read_text())
-    rate = summary["examples"] / summary["seconds"]
-    if summary["bytes_down"] > 0:
-        return [summary["bytes_down"] / STEPS / 1e3, rate]
-    liveness = sum(peer["liveness_bytes"] for peer in summary["actors"].values())
-    return [summary["bytes_up"] / summary["examples"] / 1e3, rate, liveness / summary["examples"]]
+    liveness = sum(actor.get("liveness_bytes", 0) for actor in summary["actors"].values())
+    return [*(summary[key] for key in ("examples", "seconds", "bytes_up", "bytes_down")), liveness]
+
+
+def measure(starling: Path, name: str, size: int) -> list[float]:
+    """The figures of TITLES, over the steps by which a long run exceeds a short one."""
+    short, long = (
+        totals(starling, name, size, steps) for steps in (STEPS // 2, STEPS // 2 + STEPS)
+    )
+    gradients, seconds, up, down, liveness = (b - a for a, b in zip(short, long, strict=True))
+    if down > 0:
+        return [down / STEPS / 1e3, gradients / seconds]
+    return [up / gradients / 1e3, gradients / seconds, liveness / gradients]
 
 
 def panel(curves: Curves, figure: int) -> str:
@@ -84,12 +91,13 @@ def panel(curves: Curves, figure: int) -> str:
 
 def draw(curves: Curves) -> str:
     legend = [
-        f'<text x="{70 + 70 * index}" y="268" fill="{COLOURS[index]}" font-weight="bold">{name}</text>'
+        f'<text x="{70 + 70 * index}" y="268" fill="{COLOURS[index]}">{name}</text>'
         for index, name in enumerate(curves)
     ]
     return "\n".join(
         [
-            '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 960 280" font-family="sans-serif" font-size="12">',
+            '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 960 280"',
+            '     font-family="sans-serif" font-size="12">',
             '<rect width="960" height="280" fill="white"/>',
             *(panel(curves, figure) for figure in range(len(TITLES))),
             *legend,

@@ -241,6 +241,11 @@ private:
         std::move(result), simulation_ ? std::optional(simulation_->trace()) : std::nullopt);
     end_ = summary.result.end;
     has_result_ = true;
+    if (end_.status == run_status::finished && summary.result.is_of_few_peers())
+      spdlog::warn(
+          "only {} of {} peers reported here; if the others are only cut off, their result is the "
+          "better",
+          summary.result.peers.size(), summary.result.states.size());
     if (folder_.has_rivals())
       publish_best_result(folder_);
     const bool is_outdone =

@@ -12,6 +12,7 @@
 #include <starling/config/text.hpp>
 #include <starling/runtime/checkpoints/owner_checkpoints.hpp>
 #include <starling/runtime/output/recorder.hpp>
+#include <starling/runtime/output/shared_results.hpp>
 #include <starling/runtime/wire/sockets.hpp>
 #include <starling/tools/cli/console.hpp>
 #include <starling/tools/cli/host.hpp>
@@ -125,6 +126,12 @@ int run_hub(const plan& run, const config::node& self, options given) {
       throw config::error(*objection);
   run_folder folder(run.cluster, {self});
   copy_log_to(folder.log());
+  // Its neighbours have gone, so it could only replace their result with a lesser one.
+  if (run.gossip && given.resume && !is_alone &&
+      has_finished(folder.summary(), run.training.steps)) {
+    spdlog::info("the run in {} has finished already", folder.root().string());
+    return exit_finished;
+  }
   try {
     if (!is_alone)
       part.listeners = open_listeners(self, given);
@@ -155,6 +162,9 @@ void warn_of_weak_points(const plan& run) {
     warn("fault", "this is more than the cluster tolerates: " + *reason);
   if (guard.faulty() > 0 && !guard.rule().is_robust())
     warn("aggregation.byzantine", R"(one liar can ruin the mean; add rule = "trimmed_mean")");
+  if (run.gossip && run.cluster.has_rounds() && !guard.is_on())
+    warn("gossip.algorithm",
+         R"(resists no liar yet; add rule = "trimmed_mean" and byzantine = 1 under [aggregation])");
   if (guard.faulty() == 0 && guard.rule().is_robust())
     warn("aggregation.rule", "expects no liar; say how many there may be, as in byzantine = 1");
   if (const int needed = guard.rows_needed() + guard.faulty(); run.cluster.workers_asked() < needed)

@@ -19,7 +19,7 @@ BY_EXAMPLE = {
         "`int8` both ways": codec("kind='int8', download='int8'"),
         "`sign`, `int8` down": codec("kind='sign', download='int8'"),
         "`true_topk`, 1%": codec("kind='true_topk', k=500"),
-        "`sketch`, 5 × 1,000, 1%": codec("kind='sketch', k=500, columns=1000"),
+        "`sketch`, 5 x 1,000, 1%": codec("kind='sketch', k=500, columns=1000"),
         "`local_topk`, 1%": [],
         "the same, `topk` down": ["compression.download=topk"],
         "the same, `int8` values": ["compression.download=topk", "compression.values=int8"],
