@@ -19,6 +19,7 @@ void pending_masks::attach_to(model& message) const {
   if (by_step_.empty())
     return;
   std::vector<sparse_vector> masks;
+  masks.reserve(by_step_.size());
   for (const auto& [step, chosen] : by_step_)
     masks.push_back(*chosen);
   // Only the indices matter, so the values take the type with the fewest bits.

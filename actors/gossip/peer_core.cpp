@@ -7,8 +7,8 @@ namespace starling::gossip {
 peer_core::peer_core(peer_setup given)
     : setup(std::move(given)),
       own(setup.training.optimizer, setup.filter, setup.training.steps, std::move(setup.start)) {
-  if (setup.resume_from)
-    own.restore(*std::exchange(setup.resume_from, std::nullopt));
+  if (const auto saved = std::exchange(setup.resume_from, std::nullopt))
+    own.restore(*saved);
 }
 
 void peer_core::assign(int64_t batch) {

@@ -58,7 +58,7 @@ void publish_best_result(run_folder& folder) {
     std::ranges::sort(candidates);
     const auto best = std::ranges::max(candidates, {}, merit_of);
     if (const auto found = merit_of(best);
-        !is_last && !(found.is_finished && found.share_of_peers > 0.5))
+        !is_last && (!found.is_finished || found.share_of_peers <= 0.5))
       return;
     if (const auto model = best.parent_path() / folder.model().filename(); exists(model))
       rename(model, folder.model());

@@ -139,6 +139,23 @@ void check_non_finite_values(device where) {
   CHECK(!huge.run(rules[3], where));
 }
 
+void check_meetings(device where) {
+  for (const size_t size : odd_sizes) {
+    const auto own = random_values(size, 1);
+    const auto theirs = random_values(size, 2);
+    doubles middle(size);
+    doubles change(size);
+    for (size_t i = 0; i < size; ++i) {
+      middle[i] = (double{own[i]} + theirs[i]) / 2;
+      change[i] = middle[i] - theirs[i];
+    }
+    const auto met = meet_half_way(on(where, own), on(where, theirs));
+    require_near(fetched(met.middle), middle);
+    require_near(fetched(met.their_change), change);
+  }
+  CHECK(fetched(meet_half_way(on(where, {3e38F}), on(where, {-3e38F})).middle) == floats{0});
+}
+
 void check_sums_and_norms(device where) {
   for (const size_t size : odd_sizes) {
     std::vector<term> terms;
@@ -169,6 +186,10 @@ TEST_CASE("updates match their definitions at odd lengths") {
 
 TEST_CASE("sums and norms match their definitions at odd lengths") {
   check_sums_and_norms({});
+}
+
+TEST_CASE("two vectors meet half-way, however far apart they are") {
+  for_each_instruction_set([] { check_meetings({}); });
 }
 
 TEST_CASE("a non-finite value is found wherever it is") {
@@ -215,6 +236,7 @@ TEST_CASE("the CUDA kernels match the definitions, and the CPU's bits", "[cuda]"
   const device gpu{.gpu = 0};
   check_updates(gpu);
   check_sums_and_norms(gpu);
+  check_meetings(gpu);
   check_non_finite_values(gpu);
   const trial operands(odd_sizes.back());
   for (const auto& tested : rules)

@@ -139,6 +139,8 @@ void check_writes(device where) {
   CHECK(fetched(target) == floats{1.5, 9, 9, -3, 4.5});
   clear(target, std::vector<uint32_t>{1, 4});
   CHECK(fetched(target) == floats{1.5, 0, 9, -3, 0});
+  CHECK(fetched(plus(target, 2, entries).value()) == floats{3.5, 0, 9, -7, 6});
+  CHECK(!plus(target, FLT_MAX / 2.5F, entries));
   CHECK(!add(target, FLT_MAX / 2.5F, entries));
 }
 
