@@ -13,6 +13,10 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "tensors travel as their bytes");
 
+/// Set in the byte for a tensor's type, in place of its size. Most tensors of most messages are
+/// empty.
+constexpr unsigned empty_flag = 0x80;
+
 constexpr caf::execution_unit* no_context = nullptr;
 
 template <size_t Index = 0>
@@ -27,18 +31,22 @@ std::optional<packet> blank_packet(size_t type) {
 
 caf::error inspect(caf::serializer& sink, tensor& values) {
   auto host = values.to({});
-  auto type = host.type();
+  auto type =
+      static_cast<uint8_t>(static_cast<unsigned>(host.type()) | (host.empty() ? empty_flag : 0));
   uint64_t size = host.size();
-  if (auto failure = sink(type, size); failure || size == 0)
+  if (auto failure = size == 0 ? sink(type) : sink(type, size); failure || size == 0)
     return failure;
   return sink.apply_raw(host.size_bytes(), host.mutable_data<char>());
 }
 
 caf::error inspect(caf::deserializer& source, tensor& values) {
-  auto type = dtype::float32;
+  uint8_t flagged = 0;
   uint64_t size = 0;
-  if (auto failure = source(type, size))
+  if (auto failure = source(flagged))
     return failure;
+  if (auto failure = (flagged & empty_flag) == 0 ? source(size) : caf::none)
+    return failure;
+  const auto type = static_cast<dtype>(flagged & ~empty_flag);
   const auto* bytes = dynamic_cast<caf::binary_deserializer*>(&source);
   if (type > dtype::uint8 || bytes == nullptr || size > bytes->remaining() / size_of(type))
     return caf::sec::end_of_stream;
@@ -101,8 +109,10 @@ std::optional<packet> decode(std::span<const char> bytes) {
 
 size_t encoded_size(packet message) {
   size_t tensor_bytes = 0;
-  for_each_tensor(message,
-                  [&](tensor& values) { tensor_bytes += std::exchange(values, {}).size_bytes(); });
+  for_each_tensor(message, [&](tensor& values) {
+    if (!values.empty())
+      tensor_bytes += sizeof(uint64_t) + std::exchange(values, {}).size_bytes();
+  });
   std::vector<char> rest;
   rest.reserve(128);
   encode(std::move(message), rest);

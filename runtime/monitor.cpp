@@ -121,7 +121,7 @@ void monitor::stamp(int /*server*/, saved_state& state) {
 
 void monitor::checkpointed(member who, saved_state state) {
   const std::scoped_lock lock(mutex_);
-  if (who.kind == role::server)
+  if (who.kind != role::worker)
     checkpointed_at_[who.rank] = {.step = state.number("step"), .time = latest_.time};
   checkpoint_due next{.who = who, .state = std::move(state)};
   const auto waiting = std::ranges::find_if(reports_, [&](const report& item) {

@@ -32,7 +32,10 @@ void seeding::advance(bool may_adopt) {
       auto seed = other.transfers.take(next);
       seed.values =
           is_asking && core_.others.is_adjacent(rank) ? core_.own.screen(seed.values) : tensor();
-      if (!seed.values.empty())
+      // A neighbour that has restarted too may answer from its checkpoint, before it hears of the
+      // run.
+      if (!seed.values.empty() &&
+          seed.step >= core_.others.vouched(&beacon::anchor) - steps_apart_max)
         seeds_.insert_or_assign(rank, std::move(seed));
     }
   }

@@ -125,6 +125,8 @@ def addresses():
 def test_nodes_by_hand_give_the_same_bits_and_resume_to_them(lab):
     file = lab.file(SMALL)
     whole = lab.train(file)["model_sha256"]
+    saved = sorted((lab.out / "nodes/b/checkpoints").iterdir())
+    assert all(int(path.stem.removeprefix("step-")) % 50 == 0 for path in saved)
     lab.out = lab.folder / "by_hand"
     where = addresses()
     for arguments in (sets(run={"steps": 120}), ["--resume"]):
