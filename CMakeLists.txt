@@ -3,6 +3,8 @@ project(Starling VERSION 0.1.0 LANGUAGES CXX)
 
 option(STARLING_TESTS "Build the tests" ON)
 option(STARLING_CUDA "Build the CUDA kernels if nvcc is found" ON)
+option(STARLING_MODULE "Build the Python package" ON)
+option(STARLING_UNITY "Compile several sources at once, which shortens a full build" ON)
 option(STARLING_WERROR "Treat warnings as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -23,6 +25,10 @@ add_subdirectory(config)
 add_subdirectory(actors)
 add_subdirectory(runtime)
 add_subdirectory(tools)
+
+if(STARLING_MODULE)
+  add_subdirectory(runtime/python)
+endif()
 
 if(STARLING_TESTS)
   enable_testing()

@@ -14,10 +14,13 @@ starling_layer(actors
   gossip/neighbourhood.cpp gossip/pairwise.cpp gossip/peer.cpp gossip/peer_core.cpp
   gossip/peer_model.cpp gossip/seeding.cpp gossip/settings.cpp gossip/spectral_gap.cpp
   gossip/survey.cpp gossip/topology.cpp
+  handover/parcels.cpp handover/peer_handover.cpp handover/server_handover.cpp
+  handover/worker_handover.cpp
   liveness/roster.cpp
-  optimizer/optimizer.cpp optimizer/schedule.cpp optimizer/selection.cpp
+  optimizer/optimizer.cpp optimizer/recipe.cpp optimizer/schedule.cpp optimizer/selection.cpp
   replication/failover.cpp replication/median_replication.cpp replication/replication.cpp
   dispatcher.cpp interfaces.cpp link.cpp message_queue.cpp messages.cpp
   pipeline.cpp pipeline_state.cpp serialization.cpp server.cpp server_core.cpp virtual_system.cpp
   worker.cpp)
 target_link_libraries(starling_actors PUBLIC Starling::kernels Starling::config CAF::core)
+starling_join_by_folder(starling_actors)

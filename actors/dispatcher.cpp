@@ -31,6 +31,16 @@ bool dispatcher::is_over() const {
   return core_.training.divergence() || (core_.training.is_complete() && !others_.is_busy());
 }
 
+// The first who can, once it is due. The final model is scored when it is fetched.
+bool dispatcher::claims_score(int worker) {
+  const int64_t version = core_.training.version();
+  if (!core_.application || !core_.scorers.contains(worker) ||
+      version / core_.application->score_every <= scored_version_ / core_.application->score_every)
+    return false;
+  scored_version_ = version;
+  return true;
+}
+
 void dispatcher::hand_out(int worker) {
   const auto& training = core_.training;
   const int64_t seq = training.seq_due(worker);
@@ -52,7 +62,8 @@ void dispatcher::hand_out(int worker) {
              .continues = !sent.lacks_momentum,
              .turn = *turn,
              .kept_seq = record.kept_seq,
-             .checkpoint = core_.checkpoint_step};
+             .checkpoint = core_.checkpoint_step,
+             .wants_score = claims_score(worker)};
   record.masks.attach_to(next);
   if (training.given().compressed.sends_changes)
     sent.copy.offer(changes_.shrink(next, sent.copy.acknowledged()));

@@ -48,6 +48,7 @@ private:
   };
 
   std::optional<int64_t> turn_of(int worker) const;
+  bool claims_score(int worker);
   bool is_over() const;
   bool is_ours(const push& message) const;
   bool is_early(const push& message) const;
@@ -69,6 +70,7 @@ private:
   int64_t open_round_ = 0; ///< The last that its workers have been told of.
   bool may_take_held_ = false;
   int64_t overdue_round_ = 0;
+  int64_t scored_version_ = 0;
 };
 
 } // namespace starling

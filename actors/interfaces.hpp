@@ -53,18 +53,20 @@ CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::deadline_alarm)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::halt)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::worker_gone)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::contribution)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::note)
 
 namespace starling {
 
 template <class... Messages>
 using actor_for = caf::typed_actor<caf::reacts_to<Messages>...>;
 
-using server_actor = actor_for<pull, push, heartbeat, leave, verdict, stop, replica, share, tick,
-                               deadline_alarm, halt, worker_gone>;
-using worker_actor = actor_for<model, verdict, heartbeat, stop, tick, halt, contribution>;
+using server_actor = actor_for<pull, push, heartbeat, leave, verdict, stop, replica, share, inquiry,
+                               parcel, remark, tick, deadline_alarm, halt, worker_gone>;
+using worker_actor =
+    actor_for<model, verdict, heartbeat, stop, inquiry, parcel, tick, halt, contribution, note>;
 using peer_actor = actor_for<beacon, transfer, transfer_ack, invitation, snapshot, peer_report,
-                             roll_call, heartbeat, stop, leave, contribution, tick, deadline_alarm,
-                             halt, set_learning_rate, set_gossip>;
+                             roll_call, heartbeat, stop, leave, inquiry, parcel, contribution, note,
+                             tick, deadline_alarm, halt, set_learning_rate, set_gossip>;
 
 /// Sends `message` to the actor that it is addressed to, unless its role does not take that type.
 void deliver(const caf::actor_addr& receiver, packet message);

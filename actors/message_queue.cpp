@@ -3,6 +3,9 @@
 namespace starling {
 namespace {
 
+/// So many of a worker's remarks can wait for a link before one replaces another.
+constexpr uint64_t remarks_waiting_max = 1024;
+
 /// Sets apart the messages of one type that do not stand in for each other.
 int64_t lane_of(const packet& message) {
   if (const auto* shared = std::get_if<share>(&message))
@@ -13,6 +16,10 @@ int64_t lane_of(const packet& message) {
     return static_cast<int64_t>(word->says);
   if (const auto* answer = std::get_if<snapshot>(&message))
     return answer->id == 0 ? 0 : 1;
+  if (const auto* handed = std::get_if<parcel>(&message))
+    return handed->values.parameters.empty() ? 0 : 1;
+  if (const auto* logged = std::get_if<remark>(&message))
+    return static_cast<int64_t>(static_cast<uint64_t>(logged->number) % remarks_waiting_max);
   const auto* call = std::get_if<roll_call>(&message);
   return call != nullptr && call->is_answer ? 1 : 0;
 }
@@ -44,7 +51,10 @@ void message_queue::add(item next) {
   *content = std::move(next);
   // A pull or a verdict speaks of tensors sent before it, so it must stay behind them. Otherwise it
   // keeps the old one's place: going to the back at each repeat, it would never leave a busy link.
-  if (!has_tensors(content->message) && has_tensor_behind(found->first)) {
+  const auto* handed = std::get_if<parcel>(&content->message);
+  const bool is_question =
+      handed ? handed->values.parameters.empty() : !has_tensors(content->message);
+  if (is_question && has_tensor_behind(found->first)) {
     items_.splice(items_.end(), items_, content);
     ticket = ++tickets_;
   }

@@ -27,7 +27,8 @@ bool has_tensors(const packet& message) {
 
 bool overtakes(const packet& message) {
   return std::holds_alternative<heartbeat>(message) || std::holds_alternative<stop>(message) ||
-         std::holds_alternative<leave>(message) || std::holds_alternative<beacon>(message);
+         std::holds_alternative<leave>(message) || std::holds_alternative<beacon>(message) ||
+         std::holds_alternative<remark>(message);
 }
 
 } // namespace starling

@@ -7,6 +7,7 @@
 #include <variant>
 
 #include <starling/actors/gossip/messages.hpp>
+#include <starling/actors/handover/messages.hpp>
 #include <starling/actors/saved_state.hpp>
 #include <starling/actors/weights.hpp>
 
@@ -33,12 +34,13 @@ struct model {
   bool continues = false;
   /// In place of `seq`, this picks the batch if it is not 0: a sampled worker skips rounds.
   int64_t turn = 0;
-  int64_t kept_seq = 0;   ///< As in a verdict.
-  int64_t checkpoint = 0; ///< As in a heartbeat.
-  int64_t serial = 0;     ///< Not 0 if the worker is to hold on to this model, and say so.
-  int64_t base = 0;       ///< The serial number of the model that this one changes, if any.
-  tensor mask;            ///< The weights at which the worker is to drop its momentum, if any.
-  int64_t mask_step = 0;  ///< The last step that added to it.
+  int64_t kept_seq = 0;     ///< As in a verdict.
+  int64_t checkpoint = 0;   ///< As in a heartbeat.
+  int64_t serial = 0;       ///< Not 0 if the worker is to hold on to this model, and say so.
+  int64_t base = 0;         ///< The serial number of the model that this one changes, if any.
+  tensor mask;              ///< The weights at which the worker is to drop its momentum, if any.
+  int64_t mask_step = 0;    ///< The last step that added to it.
+  bool wants_score = false; ///< The application is to evaluate these weights.
 };
 
 /// Worker to server: the gradient.
@@ -52,6 +54,7 @@ struct push {
   int64_t examples = 0;
   exact_double loss;
   int64_t held = 0; ///< The serial number of the model that the worker holds.
+  tensor recipe;    ///< From an application's loop: see optimizer/recipe.hpp.
 };
 
 enum class outcome : uint8_t {
@@ -94,6 +97,7 @@ struct heartbeat {
   bool is_served = false; ///< From a worker: it has lately heard from the primary.
   /// From a server: the step of the last that it has taken. Workers follow each with their own.
   int64_t checkpoint = 0;
+  bool can_score = false; ///< From a worker: its application can evaluate a model.
 };
 
 enum class run_status : uint8_t { finished, failed, interrupted };
@@ -110,8 +114,9 @@ struct stop {
 /// To a server or a neighbour: I am going. It also acknowledges a stop.
 struct leave {
   envelope head;
-  run_status status = run_status::finished; ///< A worker that has failed counts as lost.
+  run_status status = run_status::finished; ///< A worker that has failed counts as lost…
   std::string reason;
+  bool has_quit = false; ///< …unless it is the application that has ended its loop.
 };
 
 /// Primary to backup: all that it would put in a checkpoint.
@@ -133,9 +138,9 @@ struct share {
 };
 
 /// Any message. The position in this list is its type on the wire.
-using packet =
-    std::variant<model, push, verdict, pull, heartbeat, stop, leave, replica, share, beacon,
-                 transfer, transfer_ack, invitation, snapshot, peer_report, roll_call>;
+using packet = std::variant<model, push, verdict, pull, heartbeat, stop, leave, replica, share,
+                            beacon, transfer, transfer_ack, invitation, snapshot, peer_report,
+                            roll_call, inquiry, parcel, remark>;
 
 const envelope& head_of(const packet& message);
 
@@ -158,8 +163,12 @@ void for_each_tensor(Packet& message, Visitor visit) {
     visit(down->worker_momentum);
     visit(down->mask);
   }
-  if (auto* up = std::get_if<push>(&message))
+  if (auto* up = std::get_if<push>(&message)) {
     visit_all(up->gradient, up->buffers);
+    visit(up->recipe);
+  }
+  if (auto* handed = std::get_if<parcel>(&message))
+    visit_all(handed->values.parameters, handed->values.buffers);
   if (auto* across = std::get_if<share>(&message))
     visit_all(across->values.parameters, across->values.buffers);
   const auto visit_gossip = [&](auto* typed) {

@@ -31,7 +31,8 @@ struct push_record {
 
 struct ending {
   run_status status = run_status::finished;
-  std::string reason; ///< For a failure: the cause, the place and the fix.
+  std::string reason;    ///< For a failure: the cause, the place and the fix.
+  bool has_quit = false; ///< As in a `leave`.
 
   std::string reason_or_status() const {
     return reason.empty() ? std::string(name_of(status)) : reason;
@@ -81,6 +82,8 @@ public:
   virtual bool stepped(const update_record& update, const weights& snapshot) = 0;
   /// A collecting peer has the peers' models for a measurement, since so long `ago`.
   virtual void surveyed(survey result, duration ago) = 0;
+  /// An application has measured something. A note from another node has been checked for size.
+  virtual void noted(member who, note content) = 0;
   /// Adds the host's own account of the run, such as its time, to a state that is being saved.
   virtual void stamp(int server, saved_state& state) = 0;
   /// A backup has taken over the primary's state, or a peer its neighbours'. Returns whether a

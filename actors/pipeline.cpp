@@ -18,6 +18,14 @@ namespace {
 /// Keeps the run's count of examples from overflowing.
 constexpr int64_t examples_max = int64_t{1} << 31U;
 
+recipe common_recipe(std::span<const admitted_row> rows, int faulty) {
+  std::vector<recipe> all;
+  for (const auto& row : rows)
+    if (row.is_finite())
+      all.push_back(row.how);
+  return all.empty() ? recipe{} : recipe::common(all, faulty);
+}
+
 } // namespace
 
 pipeline::settings pipeline::settings::read(config::document& file,
@@ -52,9 +60,6 @@ pipeline::pipeline(settings given, weights start)
       guard_(settings_.guard),
       codecs_(settings_.compressed, start.parameters.size()),
       optimizer_(rule_->make_optimizer(settings_.optimizer)),
-      segments_{{.size = start.parameters.size(),
-                 .weight_decay = static_cast<float>(settings_.optimizer.weight_decay) -
-                                 settings_.compressed.worker_decay}},
       model_(std::move(start)),
       records_(static_cast<size_t>(settings_.workers)) {
   if (settings_.compressed.keys.selects_at_server())
@@ -71,12 +76,13 @@ outcome pipeline::judge(const push& message, int live_workers) {
   const int worker = message.head.from.rank;
   auto& record = records_.at(worker);
   auto values = codecs_.upload->decode(message.gradient, model_.parameters.where());
+  auto how = recipe::decode(message.recipe, settings_.parts);
   outcome result = outcome::duplicate;
-  if (values.result == outcome::malformed || !flat_sizes::of(model_).fit(message.buffers) ||
+  if (values.result == outcome::malformed || !how || !flat_sizes::of(model_).fit(message.buffers) ||
       message.version < 0 || message.examples < 0 || message.examples > examples_max) {
     result = outcome::malformed;
   } else if (message.seq > record.last_seq) {
-    result = examine(message, std::move(values), live_workers);
+    result = examine(message, std::move(values), std::move(*how), live_workers);
     record.last_seq = message.seq;
     record.last_outcome = result;
     record.is_written_off = false;
@@ -89,7 +95,7 @@ outcome pipeline::judge(const push& message, int live_workers) {
   return result;
 }
 
-outcome pipeline::examine(const push& message, decoded values, int live_workers) {
+outcome pipeline::examine(const push& message, decoded values, recipe how, int live_workers) {
   const int worker = message.head.from.rank;
   const int64_t staleness = version_ - message.version;
   const bool in_rounds = rule_->runs_in_rounds();
@@ -117,7 +123,8 @@ outcome pipeline::examine(const push& message, decoded values, int live_workers)
         .buffers = message.buffers,
         .examples = message.examples,
         .loss = message.loss.value,
-        .sparse = std::move(values.sparse)});
+        .sparse = std::move(values.sparse),
+        .how = std::move(how)});
   if (!guard_.is_on()) // A rule can lose a round in spite of some finite gradients.
     lost_rounds_ = 0;
   return outcome::accepted;
@@ -169,6 +176,7 @@ std::optional<aggregate> pipeline::gather(attendance present) {
   }
   const auto rows = rows_by_rank();
   auto result = guard_.combine(rows, round_);
+  result.how = common_recipe(rows, guard_.faulty());
   if (guard_.is_on())
     suspect(rows, result.gradient,
             rows_.size() < rule_->gradients_per_update(present.live_workers));
@@ -219,9 +227,15 @@ std::string pipeline::why_round_is_lost() const {
 }
 
 std::optional<tensor> pipeline::optimize(const aggregate& result, double lr) {
+  auto segments = result.how.segments(settings_.parts, model_.parameters.size(),
+                                      settings_.optimizer.weight_decay);
+  if (settings_.compressed.decays_at_worker)
+    for (auto& part : segments)
+      part.weight_decay = 0;
+  optimizer_->tune(result.how.by_tensor(settings_.parts));
   kernels::update update{.theta = model_.parameters,
                          .gradient = result.gradient,
-                         .segments = segments_,
+                         .segments = segments,
                          .lr = lr,
                          .scale = static_cast<float>(result.scale)};
   if (const auto& clip = settings_.optimizer.clip)
@@ -230,7 +244,7 @@ std::optional<tensor> pipeline::optimize(const aggregate& result, double lr) {
   if (result.sparse && optimizer_->keeps_steps_sparse())
     return kernels::plus(update.theta,
                          static_cast<float>(-lr) * update.scale * update.gradient_factor,
-                         *result.sparse);
+                         paced(*result.sparse, segments));
   if (result.sparse) // The step touches every weight anyway.
     update.gradient = kernels::to_dense(*result.sparse, update.theta.where());
   return optimizer_->step(update);
@@ -247,8 +261,10 @@ void pipeline::credit(const admitted_row& row) {
 }
 
 std::optional<update_record> pipeline::step(const aggregate& result) {
-  const double lr = learning_rate(settings_.optimizer, version_, settings_.steps);
-  auto next = optimize(result, lr);
+  const auto& groups = result.how.groups;
+  const double lr = groups.empty() ? learning_rate(settings_.optimizer, version_, settings_.steps)
+                                   : groups.front().lr;
+  auto next = optimize(result, groups.empty() ? lr : 1);
   auto buffers = updated(model_.buffers, result.buffers, buffer_momentum(settings_.local_steps));
   if (!next || !kernels::all_finite(buffers.reals)) {
     divergence_ =

@@ -79,6 +79,7 @@ public:
     compression::settings compressed;
     int64_t local_steps = 1;
     std::optional<sampler::settings> sample;
+    model_parts parts;
 
     /// All but what depends on the data and the model: `steps`, turns and the sizes of tensors.
     static settings read(config::document& file, const config::cluster& cluster);
@@ -111,6 +112,9 @@ public:
   /// Takes the model that other servers agree on, as of this version or a later one.
   void adopt(weights agreed, int64_t version, int64_t examples);
 
+  /// Makes the last step so far the last of the run.
+  void end_here() { settings_.steps = version_; }
+
   /// The `seq` that this worker's next push must have, unless it has pushed that one already.
   int64_t seq_due(int worker) const;
 
@@ -139,7 +143,7 @@ public:
   const std::vector<worker_record>& records() const { return records_; }
 
 private:
-  outcome examine(const push& message, decoded values, int live_workers);
+  outcome examine(const push& message, decoded values, recipe how, int live_workers);
   void keep(admitted_row row);
   void note_non_finite(int worker);
   bool is_ready(attendance present);
@@ -156,7 +160,6 @@ private:
   defence guard_;
   compression codecs_;
   std::unique_ptr<optimizer> optimizer_;
-  std::vector<kernels::segment> segments_;
   weights model_;
   int64_t version_ = 0;
   int64_t round_ = 1; ///< Runs ahead of the version when rounds are lost, so the batch changes.

@@ -68,6 +68,7 @@ saved_state pipeline::save() const {
     }
     const auto prefix = fmt::format("row.{}.", fields.size() / row_fields);
     out.share(prefix, weights{row.gradient, row.buffers});
+    out.share(prefix + "recipe", row.how.encode());
     if (row.sparse)
       out.share(prefix + "sparse", encode_sparse(*row.sparse, {}));
     fields.insert(fields.end(), {row.worker, row.examples, std::bit_cast<int64_t>(row.weight),
@@ -103,14 +104,18 @@ void pipeline::restore(const saved_state& in) {
     const auto prefix = fmt::format("row.{}.", first / row_fields);
     const bool is_sparse = !in.any(prefix + "sparse").empty();
     auto values = in.like(prefix, row_like, !is_sparse);
-    keep({.worker = static_cast<int>(fields[first]),
-          .weight = std::bit_cast<double>(fields[first + 2]),
-          .gradient = std::move(values.parameters),
-          .buffers = std::move(values.buffers),
-          .examples = fields[first + 1],
-          .loss = std::bit_cast<double>(fields[first + 3]),
-          .sparse =
-              is_sparse ? saved_sparse(in, prefix + "sparse", codecs_.gradient_size) : nullptr});
+    auto how = recipe::decode(in.any(prefix + "recipe"), settings_.parts);
+    if (!how)
+      saved_state::refuse(prefix + "recipe");
+    keep(
+        {.worker = static_cast<int>(fields[first]),
+         .weight = std::bit_cast<double>(fields[first + 2]),
+         .gradient = std::move(values.parameters),
+         .buffers = std::move(values.buffers),
+         .examples = fields[first + 1],
+         .loss = std::bit_cast<double>(fields[first + 3]),
+         .sparse = is_sparse ? saved_sparse(in, prefix + "sparse", codecs_.gradient_size) : nullptr,
+         .how = std::move(*how)});
   }
   has_new_row_ = false;
 }

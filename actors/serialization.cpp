@@ -86,7 +86,10 @@ void register_message_types(caf::actor_system_config& config) {
       .add_message_type<invitation>("starling::invitation")
       .add_message_type<snapshot>("starling::snapshot")
       .add_message_type<peer_report>("starling::peer_report")
-      .add_message_type<roll_call>("starling::roll_call");
+      .add_message_type<roll_call>("starling::roll_call")
+      .add_message_type<inquiry>("starling::inquiry")
+      .add_message_type<parcel>("starling::parcel")
+      .add_message_type<remark>("starling::remark");
 }
 
 void encode(packet message, std::vector<char>& bytes) {

@@ -36,13 +36,13 @@ template <class Inspector>
 Inspector::result_type inspect(Inspector& f, model& x) {
   return f(caf::meta::type_name("model"), x.head, x.seq, x.version, x.values.parameters,
            x.values.buffers, x.worker_momentum, x.continues, x.turn, x.kept_seq, x.checkpoint,
-           x.serial, x.base, x.mask, x.mask_step);
+           x.serial, x.base, x.mask, x.mask_step, x.wants_score);
 }
 
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, push& x) {
   return f(caf::meta::type_name("push"), x.head, x.server_incarnation, x.seq, x.version, x.gradient,
-           x.buffers, x.examples, x.loss, x.held);
+           x.buffers, x.examples, x.loss, x.held, x.recipe);
 }
 
 template <class Inspector>
@@ -57,7 +57,8 @@ Inspector::result_type inspect(Inspector& f, pull& x) {
 
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, heartbeat& x) {
-  return f(caf::meta::type_name("heartbeat"), x.head, x.version, x.is_served, x.checkpoint);
+  return f(caf::meta::type_name("heartbeat"), x.head, x.version, x.is_served, x.checkpoint,
+           x.can_score);
 }
 
 template <class Inspector>
@@ -67,7 +68,7 @@ Inspector::result_type inspect(Inspector& f, stop& x) {
 
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, leave& x) {
-  return f(caf::meta::type_name("leave"), x.head, x.status, x.reason);
+  return f(caf::meta::type_name("leave"), x.head, x.status, x.reason, x.has_quit);
 }
 
 template <class Inspector>
@@ -117,12 +118,34 @@ Inspector::result_type inspect(Inspector& f, peer_tally& x) {
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, peer_report& x) {
   return f(caf::meta::type_name("peer_report"), x.head, x.mark, x.step, x.values.parameters,
-           x.values.buffers, x.weight, x.loss, x.tally);
+           x.values.buffers, x.weight, x.loss, x.tally, x.has_retired);
 }
 
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, roll_call& x) {
   return f(caf::meta::type_name("roll_call"), x.head, x.is_answer, x.asks, x.has);
+}
+
+template <class Inspector>
+Inspector::result_type inspect(Inspector& f, inquiry& x) {
+  return f(caf::meta::type_name("inquiry"), x.head, x.is_final, x.seen);
+}
+
+template <class Inspector>
+Inspector::result_type inspect(Inspector& f, parcel& x) {
+  return f(caf::meta::type_name("parcel"), x.head, x.is_final, x.serial, x.step, x.wants_score,
+           x.values.parameters, x.values.buffers);
+}
+
+template <class Inspector>
+Inspector::result_type inspect(Inspector& f, metric& x) {
+  return f(x.name, x.value);
+}
+
+template <class Inspector>
+Inspector::result_type inspect(Inspector& f, remark& x) {
+  return f(caf::meta::type_name("remark"), x.head, x.number, x.content.step, x.content.is_score,
+           x.content.metrics);
 }
 
 /// Lets CAF serialise the messages inside a `caf::message`. Starling's own wire does not need it.

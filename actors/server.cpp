@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include <starling/actors/dispatcher.hpp>
+#include <starling/actors/handover/server_handover.hpp>
 #include <starling/actors/liveness/round_timer.hpp>
 #include <starling/config/text.hpp>
 
@@ -38,6 +39,9 @@ protected:
         [this](const stop& message) { handle(message); },
         [this](const replica& message) { handle(message); },
         [this](const share& message) { handle(message); },
+        [this](const inquiry& message) { handle(message); },
+        [this](const parcel& message) { handle(message); },
+        [this](const remark& message) { handle(message); },
         [this](deadline_alarm) { guarded([&] { round_.ring(); }); },
         [this](tick beat) { guarded([&] { on_tick(beat); }); },
         [this](const halt& order) { guarded([&] { on_halt(order); }); },
@@ -132,6 +136,10 @@ private:
   void on(const auto& /*message*/) {}
 
   void on(const heartbeat& message) {
+    if (message.can_score)
+      core_.scorers.insert(message.head.from.rank);
+    else
+      core_.scorers.erase(message.head.from.rank);
     if (phase_ != phase::stopping)
       others_->overhear(message);
   }
@@ -139,18 +147,34 @@ private:
   /// From a worker, or from another server.
   void on(const leave& message) {
     const auto who = message.head.from;
+    const bool has_quit = message.has_quit && who.kind == role::worker;
     // Other servers may have finished the run a little sooner.
     if (phase_ == phase::stopping ||
-        (others_->has_rivals() && message.status == run_status::finished)) {
+        (others_->has_rivals() && message.status == run_status::finished && !has_quit)) {
       roster_of(who).dismiss(who.rank, presence::finished);
       return;
     }
-    const bool has_failed = message.status == run_status::failed && who.kind == role::worker;
+    const bool has_failed =
+        message.status == run_status::failed && who.kind == role::worker && !has_quit;
+    if (has_quit)
+      note_quitting(message);
     const auto state = has_failed ? presence::lost : presence::left;
-    drop(who, state, (has_failed ? "is lost: " : "left: ") + config::printable(message.reason));
+    drop(who, state, (has_failed ? "is lost: " : "left: ") + config::printable(message.reason),
+         !has_quit || message.status != run_status::finished);
     roster_of(who).dismiss(who.rank, state);
     if (!reign_ && who.kind == role::server && message.status == run_status::failed)
       core_.announce(who, "left", "left: " + config::printable(message.reason), true);
+  }
+
+  void note_quitting(const leave& message) {
+    const auto who = message.head.from;
+    core_.workers.note_quitting(who.rank);
+    if (message.status == run_status::finished)
+      early_end_ = ending{};
+    else if (!early_end_ || early_end_->status != run_status::finished)
+      early_end_ = {.status = run_status::failed,
+                    .reason = fmt::format("no worker is left to go on, and {} left since {}",
+                                          to_string(who), config::printable(message.reason))};
   }
 
   void on_gone(const worker_gone& notice) {
@@ -158,16 +182,17 @@ private:
     core_.workers.rule_out(who.rank);
     if (core_.workers.is_live(who.rank))
       drop(who, presence::lost, "is lost: " + notice.reason);
-    if (reign_ && core_.workers.possible() < core_.workers.needed(has_started_ || has_liars()))
+    if (reign_ && !core_.workers.is_deserted() &&
+        core_.workers.possible() < core_.workers.needed(has_started_ || has_liars()))
       fail(fmt::format("too few workers are left to go on without {}: {}", to_string(who),
                        notice.reason));
   }
 
-  void drop(member who, presence state, std::string text) {
+  void drop(member who, presence state, std::string text, bool is_trouble = true) {
     roster_of(who).set(who.rank, state);
     if (who.kind == role::worker && phase_ != phase::gathering && phase_ != phase::standby)
       work_.write_off(who.rank);
-    announce(who, std::string(name_of(state)), std::move(text), true);
+    announce(who, std::string(name_of(state)), std::move(text), is_trouble);
   }
 
   void on_tick(tick beat) {
@@ -181,6 +206,7 @@ private:
     ++core_.age;
     ++ticks_in_phase_;
     events_in_tick_.clear();
+    applications_.tick();
     if (phase_ == phase::stopping) {
       core_.tell_live(core_.workers, final_word());
       core_.tell_live(core_.servers, final_word());
@@ -191,6 +217,8 @@ private:
     if (reign_)
       core_.tell_live(core_.workers, alive);
     others_->tick();
+    if (phase_ == phase::gathering)
+      applications_.ask_for_first_values(true);
     if (phase_ == phase::gathering && ticks_in_phase_ == std::chrono::seconds(5) / pace.tick + 1)
       announce(core_.out.self(), "waiting", "is waiting for " + awaited());
     review(); // A wait that has just come to a good end is not to fail.
@@ -199,8 +227,11 @@ private:
 
   void limit_waits() {
     const auto& pace = core_.beat;
-    if ((phase_ == phase::gathering || phase_ == phase::paused) &&
-        pace.outlasts(ticks_in_phase_, pace.join_timeout))
+    const bool is_overdue = (phase_ == phase::gathering || phase_ == phase::paused) &&
+                            pace.outlasts(ticks_in_phase_, pace.join_timeout);
+    if (is_overdue && has_started_ && early_end_ && core_.workers.live() == 0)
+      end_early(*early_end_);
+    else if (is_overdue)
       fail(fmt::format(
           "waited {} for {}; start the missing nodes sooner, or raise network.join_timeout",
           config::to_string(pace.join_timeout), awaited()));
@@ -218,6 +249,8 @@ private:
 
   std::string awaited() const {
     const bool lacks_workers = core_.workers.live() < core_.workers.needed(is_under_way());
+    if (!lacks_workers && applications_.lacks_first_values())
+      return "the model's first values";
     return (lacks_workers ? core_.workers : core_.servers).missing();
   }
 
@@ -260,6 +293,10 @@ private:
   void review() {
     if (phase_ < phase::stopping)
       review_succession();
+    if (phase_ == phase::gathering)
+      applications_.ask_for_first_values(false);
+    if (phase_ < phase::stopping && reign_ && early_end_ && core_.workers.is_deserted())
+      end_early(*early_end_);
     const auto& workers = core_.workers;
     const int needed = workers.needed(is_under_way());
     const bool enough = (workers.live() >= needed && others_->has_enough_servers()) ||
@@ -272,7 +309,7 @@ private:
                            config::to_string(core_.beat.join_timeout), awaited()),
                true);
     } else if ((phase_ == phase::gathering || phase_ == phase::paused) && enough &&
-               others_->is_ready()) {
+               others_->is_ready() && !applications_.lacks_first_values()) {
       const auto* kind = std::exchange(has_started_, true) ? "resumed" : "started";
       announce(core_.out.self(), kind, fmt::format("{} with {} workers", kind, workers.live()));
       enter(phase::training);
@@ -281,9 +318,17 @@ private:
     }
     if (phase_ == phase::training)
       review_training();
-    if (phase_ == phase::stopping && ((workers.live() == 0 && core_.servers.live() == 1) ||
-                                      core_.beat.outlasts(ticks_in_phase_, core_.beat.timeout)))
+    if (phase_ == phase::stopping && has_said_farewell())
       report_result();
+  }
+
+  /// Applications take longer than others: they fetch the final model, and one of them scores it.
+  bool has_said_farewell() const {
+    const auto& pace = core_.beat;
+    const bool has_workers = core_.workers.live() > 0;
+    const bool is_patient = has_workers && core_.application && end_.status == run_status::finished;
+    return (!has_workers && core_.servers.live() == 1) ||
+           pace.outlasts(ticks_in_phase_, is_patient ? pace.join_timeout : pace.timeout);
   }
 
   void review_succession() {
@@ -331,12 +376,37 @@ private:
       work_.hold(message);
   }
 
+  void on(const parcel& message) {
+    if (const auto obstacle = applications_.take(message))
+      fail(*obstacle);
+  }
+
+  void on(const inquiry& message) {
+    if (phase_ == phase::stopping && core_.application && message.is_final)
+      applications_.lend_final_model(message);
+  }
+
+  void on(const remark& message) {
+    if (reign_)
+      applications_.take(message);
+  }
+
   // -- The end ------------------------------------------------------------------------------------
 
   stop final_word() const { return {.status = end_.status, .reason = end_.reason}; }
 
   void fail(std::string reason) {
     stop_run({.status = run_status::failed, .reason = std::move(reason)});
+  }
+
+  void end_early(ending end) {
+    if (end.status == run_status::finished && !core_.training.is_complete()) {
+      announce(core_.out.self(), "ended_early",
+               fmt::format("ends the run at step {} of {}, since the workers' loops have ended",
+                           core_.training.version(), core_.training.steps()));
+      core_.training.end_here();
+    }
+    stop_run(std::move(end));
   }
 
   void on_halt(const halt& order) {
@@ -396,6 +466,7 @@ private:
   server_core core_;
   std::unique_ptr<replication> others_;
   dispatcher work_{core_, *others_};
+  server_handover applications_{core_};
   std::optional<int64_t> reign_;
   phase phase_;
   int64_t ticks_in_phase_ = 0;
@@ -404,6 +475,8 @@ private:
   bool has_started_ = false;
   bool is_sound_ = true; ///< False after an exception, which may have left an update half done.
   ending end_;
+  /// How the run ends if all workers quit: as finished if any has come to the end of its loop.
+  std::optional<ending> early_end_;
 };
 
 } // namespace

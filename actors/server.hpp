@@ -5,6 +5,12 @@
 
 namespace starling {
 
+/// What a server knows of a run whose workers are applications' own loops.
+struct application_run {
+  bool has_first_values = false; ///< If not, those of `start` are only of the right size.
+  int64_t score_every = 1;
+};
+
 struct server_setup {
   outlet out;
   std::shared_ptr<observer> host;
@@ -15,6 +21,7 @@ struct server_setup {
   std::optional<saved_state> resume_from;
   int servers = 1;
   config::replication_table replication;
+  std::optional<application_run> application;
 };
 
 /// Spawns a server, which does nothing until its first `tick`. It waits for its workers, trains,

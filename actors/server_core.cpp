@@ -8,9 +8,15 @@ server_core::server_core(server_setup setup)
       beat(setup.beat),
       workers(setup.training.workers, setup.min_workers, beat, setup.training.guard.rows_needed()),
       servers(roster::of_servers(setup.servers, out.self(), beat)),
-      training(std::move(setup.training), std::move(setup.start)) {
+      training(std::move(setup.training), std::move(setup.start)),
+      application(setup.application) {
   if (setup.resume_from)
     restore(*setup.resume_from);
+}
+
+std::optional<int> server_core::first_scorer() const {
+  const auto found = std::ranges::find_if(scorers, [&](int rank) { return workers.is_live(rank); });
+  return found == scorers.end() ? std::nullopt : std::optional(*found);
 }
 
 void server_core::tell_live(const roster& whom, const packet& message) {

@@ -16,7 +16,9 @@ public:
   roster workers;
   roster servers;
   pipeline training;
-  int64_t age = 0; ///< In ticks.
+  std::optional<application_run> application;
+  std::set<int> scorers; ///< The workers whose applications can evaluate a model.
+  int64_t age = 0;       ///< In ticks.
   int64_t checkpoint_step = 0;
 
   int rank() const { return out.self().rank; }
@@ -26,6 +28,9 @@ public:
   bool has_listened() const {
     return beat.outlasts(age, std::min(beat.timeout, beat.join_timeout));
   }
+
+  /// The lowest of `scorers` that is live.
+  std::optional<int> first_scorer() const;
 
   void tell_live(const roster& whom, const packet& message);
   void announce(member subject, std::string kind, std::string text, bool is_trouble = false) const;

@@ -4,6 +4,7 @@
 #include <starling/actors/contact/median_contact.hpp>
 #include <starling/actors/contact/primary_contact.hpp>
 #include <starling/actors/contribution/contributor.hpp>
+#include <starling/actors/handover/worker_handover.hpp>
 
 namespace starling {
 namespace {
@@ -26,6 +27,9 @@ protected:
         [this](const verdict& message) { handle(message); },
         [this](const heartbeat& message) { handle(message); },
         [this](const stop& message) { handle(message); },
+        [this](const inquiry& message) { handle(message); },
+        [this](const parcel& message) { handle(message); },
+        [this](note& content) { guarded([&] { application_.pass_on(std::move(content)); }); },
         [this](tick beat) { guarded([&] { on_tick(beat); }); },
         [this](const halt& order) { guarded([&] { depart(order.end); }); },
         [this](contribution& result) { guarded([&] { on_contribution(result); }); },
@@ -53,33 +57,39 @@ private:
       return;
     if (farewell_)
       setup_.out.send(from, *farewell_); // It still counts on us, so the first one was lost.
-    guarded([&] { servers_->hear(std::move(message)); });
+    guarded([&] {
+      application_.hear(message);
+      servers_->hear(std::move(message));
+    });
   }
 
   void on_tick(tick beat) {
     if (beat.repeats)
       delayed_anon_send(worker_actor(this), setup_.beat.tick, beat);
     servers_->tick();
+    application_.tick();
   }
 
   void review() {
     auto next = servers_->outcome() ? std::nullopt : servers_->next_job();
-    if (servers_
-            ->take_checkpoint_notice()) // Before a new job leaves the state of that time behind.
+    // Before a new job leaves the state of that time behind.
+    if (servers_->take_checkpoint_notice())
       work_.checkpoint();
-    if (const auto& end = servers_->outcome())
-      depart(*end);
+    if (!end_)
+      end_ = servers_->outcome();
+    if (end_ && (end_->status != run_status::finished || application_.conclude()))
+      depart(*end_);
     else if (next)
       work_.begin(std::move(*next));
   }
 
   void on_contribution(contribution& result) {
-    if (auto up = servers_->is_computing() ? work_.take(std::move(result)) : std::nullopt)
+    if (auto up = servers_->is_computing() && !end_ ? work_.take(std::move(result)) : std::nullopt)
       servers_->submit(std::move(*up));
   }
 
   void depart(ending end) {
-    farewell_ = {.status = end.status, .reason = end.reason_or_status()};
+    farewell_ = {.status = end.status, .reason = end.reason_or_status(), .has_quit = end.has_quit};
     servers_->tell_all(*farewell_);
     work_.checkpoint();
     setup_.host->worker_ended(setup_.out.self(), std::move(end));
@@ -88,6 +98,8 @@ private:
   worker_setup setup_;
   contributor work_{setup_};
   std::unique_ptr<contact> servers_;
+  worker_handover application_{setup_};
+  std::optional<ending> end_;               ///< Once the servers have decided it.
   std::optional<starling::leave> farewell_; ///< Once it has ended.
 };
 

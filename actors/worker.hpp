@@ -21,6 +21,8 @@ struct worker_setup {
   /// For a worker that saves its own state: the checkpoint that goes with a server which has last
   /// kept this push of its, if there is one.
   std::function<std::optional<saved_state>(int64_t kept_seq)> recall;
+  model_parts parts;
+  std::optional<loop_traits> loop; ///< If the trainer is an application's.
 };
 
 /// Spawns a worker, which does nothing until its first `tick`. It passes the server's models to its

@@ -8,6 +8,19 @@ function(starling_expose_headers target)
   target_include_directories(${target} PUBLIC ${root})
 endfunction()
 
+# Compiles the sources of each folder as one file. Most of the time goes into headers and their
+# templates, for the compiler and clang-tidy alike.
+function(starling_join_by_folder target)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source ${sources})
+    get_filename_component(folder ${source} DIRECTORY)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP in_${folder})
+  endforeach()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${STARLING_UNITY} UNITY_BUILD_MODE GROUP)
+  # GCC takes a source that is included for a header.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+endfunction()
+
 # Declares the library Starling::NAME from the given sources.
 function(starling_layer name)
   add_library(starling_${name} STATIC ${ARGN})

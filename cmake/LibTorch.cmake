@@ -1,12 +1,22 @@
 # LibTorch, from the PyTorch that STARLING_PYTHON imports. Its own CMake package is not used,
 # because that of a CUDA build demands a CUDA toolkit.
 
+if(SKBUILD)
+  set(STARLING_PYTHON ${Python_EXECUTABLE})
+endif()
 find_program(STARLING_PYTHON python3 HINTS ${PROJECT_SOURCE_DIR}/.venv/bin REQUIRED
   DOC "A Python that has PyTorch 2.11 or later")
-execute_process(
-  COMMAND ${STARLING_PYTHON} -c
-    "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
-  OUTPUT_VARIABLE torch_root OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+set(find_torch
+  "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])")
+# pip hides the installed PyTorch from a build through PYTHONPATH, which -E ignores.
+if(SKBUILD)
+  execute_process(COMMAND ${STARLING_PYTHON} -E -c "${find_torch}"
+    OUTPUT_VARIABLE torch_root OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+endif()
+if(NOT torch_root)
+  execute_process(COMMAND ${STARLING_PYTHON} -c "${find_torch}"
+    OUTPUT_VARIABLE torch_root OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+endif()
 if(NOT EXISTS "${torch_root}/version.py")
   message(FATAL_ERROR "${STARLING_PYTHON} has no PyTorch. Run tools/setup to install it in .venv, "
     "or name a Python that has it with -DSTARLING_PYTHON=...")

@@ -1,3 +1,4 @@
 starling_layer(config
   cluster.cpp compression.cpp document.cpp forms.cpp nodes.cpp settings.cpp text.cpp toml_syntax.cpp)
 target_link_libraries(starling_config PUBLIC fmt::fmt PRIVATE tomlplusplus::tomlplusplus)
+starling_join_by_folder(starling_config)

@@ -46,7 +46,8 @@ model_table read_model(const section& keys) {
   model.kind = keys.choose<model_kind>("kind", {{"mlp", mlp, {"hidden"}},
                                                 {"linear", linear},
                                                 {"cnn", cnn},
-                                                {"synthetic", synthetic, {"parameters"}}});
+                                                {"synthetic", synthetic, {"parameters"}},
+                                                {"external", external, {"init"}}});
   if (model.kind == mlp) {
     const list_of<whole> widths{.item = {.min = 1, .max = 1'000'000}};
     model.hidden = keys.get("hidden", widths, {256, 128});
@@ -56,6 +57,10 @@ model_table read_model(const section& keys) {
     if (!keys.has("parameters"))
       keys.refuse("parameters", "is missing; give the model's size, such as parameters = 1000000");
   }
+  if (model.is_external())
+    model.init = keys.find_path("init").value_or("");
+  if (!model.init.empty())
+    keys.per_node().record("init", absolute(model.init).string());
   return model;
 }
 
@@ -135,8 +140,12 @@ void read_schedule(const section& keys, optimizer_table& optimizer) {
     keys.refuse("milestones", "list the steps at which the rate drops, such as [1000, 2000]");
 }
 
-optimizer_table read_optimizer(const section& keys, optimizer_table optimizer = {}) {
+optimizer_table read_optimizer(const section& table, const model_table& model,
+                               optimizer_table optimizer = {}) {
   using enum optimizer_kind;
+  optimizer.is_given = table.has_other_than("clip");
+  // An application may bring an optimizer of its own, and then these defaults are not in force.
+  const auto keys = table.only_with(optimizer.is_given || !model.is_external(), "a built-in model");
   optimizer.kind =
       keys.choose<optimizer_kind>("kind", {{"sgd", sgd, {"momentum", "dampening", "nesterov"}},
                                            {"adamw", adamw, {"betas", "beta1", "beta2", "eps"}}});
@@ -146,12 +155,12 @@ optimizer_table read_optimizer(const section& keys, optimizer_table optimizer = 
     read_adamw(keys, optimizer);
   optimizer.lr = keys.get("lr", non_negative, optimizer.lr);
   optimizer.weight_decay = keys.get("weight_decay", non_negative, optimizer.weight_decay);
-  optimizer.clip = keys.find("clip", positive);
+  optimizer.clip = table.find("clip", positive);
   read_schedule(keys, optimizer);
   return optimizer;
 }
 
-worker_table read_worker(document& file) {
+worker_table read_worker(document& file, const model_table& model) {
   const auto keys = file.table("worker");
   worker_table worker{.clip = keys.find("clip", positive),
                       .momentum = keys.get("momentum", below_one, 0),
@@ -159,7 +168,8 @@ worker_table read_worker(document& file) {
                       .local_steps = keys.get("local_steps", whole{.min = 1, .max = 1'000'000}, 1)};
   worker.optimizer =
       read_optimizer(file.table("worker.optimizer")
-                         .only_with(worker.local_steps > 1, "worker.local_steps above 1"));
+                         .only_with(worker.local_steps > 1, "worker.local_steps above 1"),
+                     model);
   return worker;
 }
 
@@ -236,6 +246,13 @@ network_table read_network(const section& keys) {
           .insecure = keys.per_node().get("insecure", boolean{}, defaults.insecure)};
 }
 
+void check_one_loop_each(document& file, const std::vector<node>& nodes) {
+  for (const auto& spec : nodes)
+    if (spec.trainers().count > 1)
+      file.refuse(spec.table + (spec.peers.count > 0 ? ".peers" : ".workers"),
+                  "a process has one training loop; make this 1, and add nodes with `count`");
+}
+
 /// `--set run.steps=10` shortens a run whose file gives epochs, and the other way round.
 void let_command_line_choose_length(document& file) {
   const auto run = file.table("run");
@@ -251,14 +268,18 @@ cluster read_cluster(document& file) {
   cluster result;
   result.run = read_run(file.table("run"), file.file());
   result.model = read_model(file.table("model"));
-  const bool has_data = result.model.kind != model_kind::synthetic;
+  const bool is_external = result.model.is_external();
+  const bool has_data = result.model.kind != model_kind::synthetic && !is_external;
   if (!has_data && result.run.epochs)
-    file.refuse("run.epochs", "a synthetic model has no data to pass over; use `steps`");
-  result.data = read_data(file.table("data").only_with(has_data, "a model that is not synthetic"));
-  result.worker = read_worker(file);
+    file.refuse("run.epochs", is_external
+                                  ? "only your loop knows its data; use `steps`"
+                                  : "a synthetic model has no data to pass over; use `steps`");
+  result.data = read_data(file.table("data").only_with(
+      has_data, is_external ? "a model that is not external" : "a model that is not synthetic"));
+  result.worker = read_worker(file, result.model);
   // After local steps, the plain thing to do with the workers' change is to take it whole.
   result.optimizer =
-      read_optimizer(file.table("optimizer"),
+      read_optimizer(file.table("optimizer"), result.model,
                      result.worker.local_steps > 1 ? optimizer_table{.lr = 1} : optimizer_table{});
   result.compression = read_compression(file.table("compression"));
   result.network = read_network(file.table("network"));
@@ -266,6 +287,8 @@ cluster read_cluster(document& file) {
   result.simulation = {.serialize = simulation.get("serialize", boolean{}, false),
                        .log_pushes = simulation.get("log_pushes", boolean{}, false)};
   result.nodes = read_nodes(file, read_machine(simulation, {}));
+  if (is_external)
+    check_one_loop_each(file, result.nodes);
   result.protocol = read_protocol(file, result);
   result.replication = read_replication(file.table("replication"), result);
   return result;

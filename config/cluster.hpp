@@ -29,12 +29,16 @@ struct run_table {
   interval checkpoint_every;
 };
 
-enum class model_kind : uint8_t { mlp, linear, cnn, synthetic };
+enum class model_kind : uint8_t { mlp, linear, cnn, synthetic, external };
 
 struct model_table {
   model_kind kind = model_kind::mlp;
   std::vector<int64_t> hidden; ///< Only `mlp` has any.
   int64_t parameters = 0;
+  std::filesystem::path init; ///< The first values of an external one, if not its workers' own.
+
+  /// Whether it lives in an application, which brings its own data and loop.
+  bool is_external() const { return kind == model_kind::external; }
 };
 
 enum class data_kind : uint8_t { fashion_mnist, idx, regression };
@@ -71,6 +75,8 @@ struct optimizer_table {
   int64_t warmup = 0;
   std::vector<int64_t> milestones;
   double gamma = 0.1;
+
+  bool is_given = false; ///< Whether the file has any of these keys, `clip` aside.
 
   bool has_state() const { return kind != optimizer_kind::sgd || momentum != 0; }
 };

@@ -211,6 +211,13 @@ bool section::has(std::string_view key) const {
   return unmet_condition_.empty() && owner_->find(path_of(key)) != nullptr;
 }
 
+bool section::has_other_than(std::string_view key) const {
+  return unmet_condition_.empty() &&
+         std::ranges::any_of(owner_->entries_ | std::views::keys, [&](const std::string& path) {
+           return parent_of(path) == path_ && last_part(path) != key;
+         });
+}
+
 bool section::is_from_command_line(std::string_view key) const {
   return has(key) && owner_->find(path_of(key))->line == 0;
 }

@@ -79,6 +79,7 @@ public:
   section only_with(bool holds, std::string condition) const;
 
   bool has(std::string_view key) const;
+  bool has_other_than(std::string_view key) const;
   bool is_from_command_line(std::string_view key) const;
 
   /// The key's value, if it is given and of that form.

@@ -1,4 +1,6 @@
 #include <cmath>
+#include <variant>
+#include <vector>
 
 #include <starling/kernels/invariant.hpp>
 #include <starling/kernels/operations.hpp>
@@ -21,60 +23,90 @@ sum_operation copy_of(const tensor& from, tensor& to) {
   return {.rows = {from.data()}, .factors = {1}, .row_count = 1, .out = to.mutable_data()};
 }
 
-template <class Operation>
-std::optional<tensor> over_segments(const update& step, Operation op) {
+/// `make` turns a segment's own parameters into its operation.
+template <class Parameters, class Maker>
+std::optional<tensor> over_segments(const update& step, std::span<const Parameters> own,
+                                    Maker make) {
   expect_like_theta(step, step.gradient);
+  invariant(own.size() == step.segments.size(), "each segment has its parameters");
   auto next =
       step.is_in_place ? step.theta : tensor::uninitialized(step.theta.size(), step.theta.where());
-  op.theta = step.theta.data();
-  op.gradient = step.gradient.data();
-  op.next = next.mutable_data();
-  op.gradient_factor = step.gradient_factor;
-  op.scale = step.scale;
   size_t begin = 0;
-  for (const auto& part : step.segments) {
-    invariant(part.size <= next.size() - begin, "the segments lie within the model");
+  size_t end = 0;
+  for (size_t index = 0; index < own.size(); ++index) {
+    auto part = step.segments[index];
+    invariant(part.size <= next.size() - end, "the segments lie within the model");
+    end += part.size;
+    // A model has hundreds of tensors, most of them like the next, and each pass has a fixed cost.
+    if (index + 1 < own.size()) {
+      part.size = step.segments[index + 1].size;
+      if (part == step.segments[index + 1] && own[index] == own[index + 1])
+        continue;
+    }
+    auto op = make(own[index]);
+    op.theta = step.theta.data();
+    op.gradient = step.gradient.data();
+    op.next = next.mutable_data();
+    op.gradient_factor = step.gradient_factor;
+    op.scale = step.scale;
     op.lr = static_cast<float>(step.lr * part.lr_factor);
     op.weight_decay = part.weight_decay;
     const auto work = part.active ? operation{op} : operation{copy_of(step.theta, next)};
-    if (!run(work, begin, begin + part.size, next.where()))
+    if (!run(work, begin, end, next.where()))
       return std::nullopt;
-    begin += part.size;
+    begin = end;
   }
-  invariant(begin == next.size(), "the segments cover the model");
+  invariant(end == next.size(), "the segments cover the model");
   return next;
 }
 
 } // namespace
 
 std::optional<tensor> sgd_step(const update& step, const sgd_parameters& sgd, tensor& velocity) {
-  sgd_operation op{};
-  op.velocity = sgd.momentum == 0 ? nullptr : state_data(step, velocity);
-  op.momentum = static_cast<float>(sgd.momentum);
-  op.gradient_share = static_cast<float>(1 - sgd.dampening);
-  op.nesterov = sgd.nesterov;
-  return over_segments(step, op);
+  return sgd_step(step, std::vector(step.segments.size(), sgd), velocity);
+}
+
+std::optional<tensor> sgd_step(const update& step, std::span<const sgd_parameters> sgd,
+                               tensor& velocity) {
+  return over_segments(step, sgd, [&](const sgd_parameters& own) {
+    sgd_operation op{};
+    op.velocity = own.momentum == 0 ? nullptr : state_data(step, velocity);
+    op.momentum = static_cast<float>(own.momentum);
+    op.gradient_share = static_cast<float>(1 - own.dampening);
+    op.nesterov = own.nesterov;
+    return op;
+  });
 }
 
 std::optional<tensor> adamw_step(const update& step, const adamw_parameters& adamw, tensor& mean,
                                  tensor& square_mean) {
-  adamw_operation op{};
-  op.mean = state_data(step, mean);
-  op.square_mean = state_data(step, square_mean);
-  op.beta1 = static_cast<float>(adamw.beta1);
-  op.beta2 = static_cast<float>(adamw.beta2);
-  op.one_minus_beta1 = static_cast<float>(1 - adamw.beta1);
-  op.one_minus_beta2 = static_cast<float>(1 - adamw.beta2);
-  op.mean_correction = static_cast<float>(1 - std::pow(adamw.beta1, adamw.count));
-  op.root_correction = static_cast<float>(std::sqrt(1 - std::pow(adamw.beta2, adamw.count)));
-  op.eps = static_cast<float>(adamw.eps);
-  return over_segments(step, op);
+  return adamw_step(step, std::vector(step.segments.size(), adamw), mean, square_mean);
+}
+
+std::optional<tensor> adamw_step(const update& step, std::span<const adamw_parameters> adamw,
+                                 tensor& mean, tensor& square_mean) {
+  return over_segments(step, adamw, [&](const adamw_parameters& own) {
+    adamw_operation op{};
+    op.mean = state_data(step, mean);
+    op.square_mean = state_data(step, square_mean);
+    op.beta1 = static_cast<float>(own.beta1);
+    op.beta2 = static_cast<float>(own.beta2);
+    op.one_minus_beta1 = static_cast<float>(1 - own.beta1);
+    op.one_minus_beta2 = static_cast<float>(1 - own.beta2);
+    op.mean_correction = static_cast<float>(1 - std::pow(own.beta1, own.count));
+    op.root_correction = static_cast<float>(std::sqrt(1 - std::pow(own.beta2, own.count)));
+    op.eps = static_cast<float>(own.eps);
+    return op;
+  });
 }
 
 std::optional<tensor> blend_step(const update& step, tensor& previous_change) {
-  blend_operation op{};
-  op.previous_change = state_data(step, previous_change);
-  return over_segments(step, op);
+  const std::vector<std::monostate> none(step.segments.size());
+  return over_segments(step, std::span(none), [&](std::monostate) {
+    blend_operation op{};
+    op.previous_change = state_data(step, previous_change);
+    return op;
+  });
 }
 
 } // namespace starling::kernels

@@ -19,6 +19,8 @@ struct segment {
   float lr_factor = 1;
   float weight_decay = 0;
   bool active = true; ///< If not, its values and their state stay as they are.
+
+  bool operator==(const segment&) const = default;
 };
 
 struct update {
@@ -35,22 +37,31 @@ struct sgd_parameters {
   double momentum = 0;
   double dampening = 0;
   bool nesterov = false;
+
+  bool operator==(const sgd_parameters&) const = default;
 };
 
 /// d = s·(g + decay·θ); b ← momentum·b + (1 − dampening)·d; θ − lr·b. Without momentum, `velocity`
 /// (b) is not used and may be empty.
 std::optional<tensor> sgd_step(const update& step, const sgd_parameters& sgd, tensor& velocity);
+/// With parameters for each segment.
+std::optional<tensor> sgd_step(const update& step, std::span<const sgd_parameters> sgd,
+                               tensor& velocity);
 
 struct adamw_parameters {
   double beta1 = 0;
   double beta2 = 0;
   double eps = 0;
   int64_t count = 1; ///< Of steps, this one included.
+
+  bool operator==(const adamw_parameters&) const = default;
 };
 
 /// AdamW (Loshchilov and Hutter, 2019), with s on the decay and on the first moment.
 std::optional<tensor> adamw_step(const update& step, const adamw_parameters& adamw, tensor& mean,
                                  tensor& square_mean);
+std::optional<tensor> adamw_step(const update& step, std::span<const adamw_parameters> adamw,
+                                 tensor& mean, tensor& square_mean);
 
 /// Δ ← (1 − s)·Δ − lr·s·(g + decay·θ); θ + Δ.
 std::optional<tensor> blend_step(const update& step, tensor& previous_change);

@@ -11,10 +11,26 @@
 namespace starling {
 namespace {
 
-weights first_model(const plan& run, device where) {
-  auto start = make_learner(run.task)->initial_weights();
+weights first_model(const plan& run, const std::optional<loop_traits>& loop, bool is_resumed,
+                    device where) {
+  weights start;
+  if (!run.external)
+    start = make_learner(run.task)->initial_weights();
+  else if (run.gossip)
+    start = loop.value().first;
+  else if (is_resumed || run.cluster.model.init.empty())
+    start = zeros_like(sizes_of(run.tensors));
+  else
+    start = run.read_init();
   start.parameters = start.parameters.to(where);
   return start;
+}
+
+std::optional<application_run> application_of(const plan& run) {
+  if (!run.external)
+    return std::nullopt;
+  return application_run{.has_first_values = !run.cluster.model.init.empty(),
+                         .score_every = run.eval_every};
 }
 
 } // namespace
@@ -40,16 +56,18 @@ void local_actors::add_server(int rank, device where) {
       add(member::server(rank), nullptr,
           [&system = system_, &run = plan_, around = around_, rank, where](
               outlet out, const std::shared_ptr<trainer>& /*none*/) {
-            return caf::actor_cast<caf::actor>(
-                spawn_server(system, {.out = std::move(out),
-                                      .host = around.host,
-                                      .training = run.training,
-                                      .start = first_model(run, where),
-                                      .min_workers = run.cluster.protocol.min_workers,
-                                      .beat = pace::of(run.cluster.network),
-                                      .resume_from = around.checkpoints.newest(rank),
-                                      .servers = run.cluster.servers(),
-                                      .replication = run.cluster.replication}));
+            auto saved = around.checkpoints.newest(rank);
+            return caf::actor_cast<caf::actor>(spawn_server(
+                system, {.out = std::move(out),
+                         .host = around.host,
+                         .training = run.training,
+                         .start = first_model(run, around.loop, saved.has_value(), where),
+                         .min_workers = run.cluster.protocol.min_workers,
+                         .beat = pace::of(run.cluster.network),
+                         .resume_from = std::move(saved),
+                         .servers = run.cluster.servers(),
+                         .replication = run.cluster.replication,
+                         .application = application_of(run)}));
           })));
 }
 
@@ -67,17 +85,19 @@ caf::actor local_actors::add_peer(int rank, device where,
   return add(member::peer(rank), computer,
              [&system = system_, &run = plan_, around = around_, rank, where](
                  outlet out, std::shared_ptr<trainer> way) {
-               return caf::actor_cast<caf::actor>(
-                   spawn_peer(system, {.out = std::move(out),
-                                       .host = around.host,
-                                       .computer = std::move(way),
-                                       .gossip = run.gossip,
-                                       .training = run.training,
-                                       .filter = run.cluster.worker,
-                                       .start = first_model(run, where),
-                                       .beat = pace::of(run.cluster.network),
-                                       .eval_every = run.eval_every,
-                                       .resume_from = around.checkpoints.newest(rank)}));
+               return caf::actor_cast<caf::actor>(spawn_peer(
+                   system, {.out = std::move(out),
+                            .host = around.host,
+                            .computer = std::move(way),
+                            .gossip = run.gossip,
+                            .training = run.training,
+                            .filter = run.cluster.worker,
+                            .start = first_model(run, around.loop, false, where),
+                            .beat = pace::of(run.cluster.network),
+                            .eval_every = run.eval_every,
+                            .resume_from = around.checkpoints.newest(rank),
+                            .loop = around.loop,
+                            .copies_first_values = run.external && run.first_values.empty()}));
              });
 }
 
@@ -87,8 +107,8 @@ caf::actor local_actors::add_worker(int rank, device where,
   if (plan_.cluster.workers_keep_state())
     recall = std::bind_front(around_.checkpoints.recall, rank);
   return add(member::worker(rank), computer,
-             [&system = system_, &run = plan_, host = around_.host, where, recall](
-                 outlet out, std::shared_ptr<trainer> way) {
+             [&system = system_, &run = plan_, host = around_.host, loop = around_.loop, where,
+              recall](outlet out, std::shared_ptr<trainer> way) {
                return caf::actor_cast<caf::actor>(
                    spawn_worker(system, {.out = std::move(out),
                                          .host = host,
@@ -101,7 +121,9 @@ caf::actor local_actors::add_worker(int rank, device where,
                                          .where = where,
                                          .compressed = run.training.compressed,
                                          .steps = run.training.steps,
-                                         .recall = recall}));
+                                         .recall = recall,
+                                         .parts = run.training.parts,
+                                         .loop = loop}));
              });
 }
 

@@ -21,6 +21,7 @@ struct surroundings {
   std::function<uint64_t()> next_incarnation;
   checkpoint_source checkpoints;
   std::shared_ptr<accomplice> helper; ///< Of attackers, in a simulation.
+  std::optional<loop_traits> loop;    ///< If the trainer here is an application's.
 };
 
 /// The servers, workers and peers of this process, each behind a gate if the plan has faults for

@@ -92,6 +92,11 @@ void monitor::surveyed(survey result, duration ago) {
           if_there_is_room(result.model));
 }
 
+void monitor::noted(member who, note content) {
+  const std::scoped_lock lock(mutex_);
+  add(timed_note{.who = who, .content = std::move(content), .time = now().time});
+}
+
 bool monitor::copied(int server, const saved_state& state) {
   const std::scoped_lock lock(mutex_);
   const int64_t step = state.number("step");

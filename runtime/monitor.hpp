@@ -35,6 +35,12 @@ struct timed_push {
   moment when;
 };
 
+struct timed_note {
+  member who;
+  note content;
+  duration time{};
+};
+
 struct checkpoint_due {
   member who;
   saved_state state;
@@ -52,8 +58,8 @@ struct worker_result {
   ending end;
 };
 
-using report = std::variant<timed_event, timed_push, measurement, checkpoint_due, run_finished,
-                            final_model, run_result, worker_result>;
+using report = std::variant<timed_event, timed_push, timed_note, measurement, checkpoint_due,
+                            run_finished, final_model, run_result, worker_result>;
 
 /// Takes the actors' reports without making them wait, and queues them for a thread that may:
 /// evaluating, printing and saving all happen there.
@@ -85,6 +91,7 @@ public:
   void judged(const push_record& record) override;
   bool stepped(const update_record& update, const weights& snapshot) override;
   void surveyed(survey result, duration ago) override;
+  void noted(member who, note content) override;
   void stamp(int server, saved_state& state) override;
   bool copied(int server, const saved_state& state) override;
   void checkpointed(member who, saved_state state) override;

@@ -36,6 +36,7 @@ size_t tensor_bytes_max(const plan& run, const config::node& self, const config:
   const auto codecs = run.codecs();
   // A codec can be set up to take more than the values do.
   const size_t model = sizes.bytes() - sizes.parameters * sizeof(float) +
+                       recipe::bytes_max(run.training.parts) +
                        std::max({sizes.parameters * sizeof(float), codecs.upload->usual_bytes(),
                                  codecs.download ? codecs.download->usual_bytes() : 0});
   if (run.gossip)
@@ -63,29 +64,21 @@ node::node(caf::actor_system& system, const plan& run, node_role part,
            std::shared_ptr<observer> host, checkpoint_source checkpoints)
     : dials_(std::make_shared<dial_log>()),
       liars_(run.gossip ? run.gossip->liars : run.cluster.replication.byzantine),
-      has_server_(part.hosted.front().owners().count > 0) {
+      has_server_(part.hosted.front().owners().count > 0),
+      loop_(part.loop ? part.loop->mailbox : nullptr) {
   if (part.hosted.size() < run.cluster.nodes.size())
     connect(system, run, part);
-  actors_ =
-      std::make_unique<local_actors>(system, run,
-                                     surroundings{.out = std::make_shared<router>(local_, wire_),
-                                                  .host = std::move(host),
-                                                  .next_incarnation = fresh_identity,
-                                                  .checkpoints = std::move(checkpoints)},
-                                     local_);
+  actors_ = std::make_unique<local_actors>(
+      system, run,
+      surroundings{.out = std::make_shared<router>(local_, wire_),
+                   .host = std::move(host),
+                   .next_incarnation = fresh_identity,
+                   .checkpoints = std::move(checkpoints),
+                   .loop = part.loop ? std::optional(part.loop->traits) : std::nullopt},
+      local_);
   try {
-    for (const auto& spec : part.hosted) {
-      const auto where = run.place(spec);
-      for (const auto who : members_of(spec)) {
-        if (who.kind == role::server) {
-          actors_->add_server(who.rank, where.kernels);
-          continue;
-        }
-        const auto& loop = trainers_.emplace_back(
-            std::make_shared<trainer_thread>(who, make_learner(run.task, where)));
-        loop->start(actors_->add_trainer(who, where.kernels, loop));
-      }
-    }
+    for (const auto& spec : part.hosted)
+      add_actors(run, spec);
   } catch (...) {
     stop();
     throw;
@@ -99,14 +92,34 @@ node::~node() {
   stop();
 }
 
+void node::add_actors(const plan& run, const config::node& spec) {
+  const auto where = run.place(spec);
+  caf::actor served;
+  for (const auto who : members_of(spec)) {
+    if (who.kind == role::server) {
+      actors_->add_server(who.rank, where.kernels);
+    } else if (loop_) {
+      served = actors_->add_trainer(who, where.kernels, loop_);
+    } else {
+      const auto& thread = trainers_.emplace_back(
+          std::make_shared<trainer_thread>(who, make_learner(run.task, where)));
+      thread->start(actors_->add_trainer(who, where.kernels, thread));
+    }
+  }
+  if (loop_)
+    loop_->attach({spec.name, served ? spec.trainers().first : 0, where.kernels}, served);
+}
+
 // The actors share the wire and the trainers, so dropping our hold on them would stop neither.
 void node::stop() {
   if (wire_) {
     actors_->flush_gates();
     wire_->close();
   }
-  for (const auto& loop : trainers_)
-    loop->stop();
+  for (const auto& thread : trainers_)
+    thread->stop();
+  if (loop_)
+    loop_->detach();
 }
 
 void node::connect(caf::actor_system& system, const plan& run, node_role& part) {

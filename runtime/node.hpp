@@ -1,16 +1,24 @@
 #pragma once
 
+#include <starling/runtime/external/loop_mailbox.hpp>
 #include <starling/runtime/local_actors.hpp>
 #include <starling/runtime/trainer_thread.hpp>
 #include <starling/runtime/wire/endpoint.hpp>
 
 namespace starling {
 
+/// An application's own training loop, in place of the built-in one.
+struct application_loop {
+  std::shared_ptr<loop_mailbox> mailbox;
+  loop_traits traits;
+};
+
 /// Which part of a cluster a process runs, and how it meets the rest.
 struct node_role {
   std::vector<config::node> hosted; ///< One node of the file, or all of them.
   std::vector<file_descriptor> listeners;
   std::map<std::string, config::address> addresses; ///< Of the hubs, by name.
+  std::optional<application_loop> loop;
 };
 
 /// The actors of one process, with their trainers and their wire, inside any actor
@@ -31,6 +39,7 @@ private:
   struct dial_log;
 
   void connect(caf::actor_system& system, const plan& run, node_role& part);
+  void add_actors(const plan& run, const config::node& spec);
   void stop();
 
   std::shared_ptr<directory> local_ = std::make_shared<directory>();
@@ -40,6 +49,7 @@ private:
   std::shared_ptr<wire::endpoint> wire_;
   std::unique_ptr<local_actors> actors_;
   std::vector<std::shared_ptr<trainer_thread>> trainers_;
+  std::shared_ptr<loop_mailbox> loop_;
 };
 
 } // namespace starling

@@ -8,6 +8,7 @@
 #include <starling/actors/compression/soundness.hpp>
 #include <starling/config/text.hpp>
 #include <starling/runtime/data/splits.hpp>
+#include <starling/runtime/output/safetensors.hpp>
 #include <starling/runtime/plan.hpp>
 
 namespace starling {
@@ -40,7 +41,7 @@ std::vector<std::vector<int64_t>> fixed_split(const config::document& file,
 
 workload load_workload(const config::document& file, const config::cluster& cluster) {
   workload task{.model = cluster.model, .seed = static_cast<uint64_t>(cluster.run.seed)};
-  if (task.model.kind == model_kind::synthetic)
+  if (task.model.kind == model_kind::synthetic || task.model.is_external())
     return task;
   try {
     task.data = std::make_shared<dataset>(load_dataset(cluster.data, task.seed));
@@ -67,18 +68,21 @@ workload load_workload(const config::document& file, const config::cluster& clus
 }
 
 /// Refuses a size that is surely a slip, before the kernel kills the process for it.
+void check_model_fits(const config::document& file, const char* key, double parameters) {
+  const double needed = 3 * parameters * sizeof(float); // Two snapshots and a gradient.
+  const auto memory = static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  if (needed > memory)
+    throw file.error_at(key, fmt::format("needs at least {:.0f} GB to train, and this machine has "
+                                         "{:.0f} GB; use a smaller model",
+                                         needed / 1e9, memory / 1e9));
+}
+
 void check_model_fits(const config::document& file, const workload& task) {
   auto parameters = static_cast<double>(task.model.parameters);
   double width = task.data ? static_cast<double>(task.data->features()) : 0;
   for (const int64_t next : task.model.hidden)
     parameters += std::exchange(width, static_cast<double>(next)) * static_cast<double>(next);
-  const double needed = 3 * parameters * sizeof(float); // Two snapshots and a gradient.
-  const auto memory = static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
-  if (needed > memory)
-    throw file.error_at(task.data ? "model.hidden" : "model.parameters",
-                        fmt::format("needs at least {:.0f} GB to train, and this machine has "
-                                    "{:.0f} GB; use a smaller model",
-                                    needed / 1e9, memory / 1e9));
+  check_model_fits(file, task.data ? "model.hidden" : "model.parameters", parameters);
 }
 
 int64_t count_steps(const config::cluster& cluster, const workload& task,
@@ -126,7 +130,46 @@ void complete(pipeline::settings& training, const workload& task, const layout& 
         std::max<int64_t>(1, task.dealer->batches_of(rank) / training.local_steps);
 }
 
+wire::fact fact_about(const named_tensor& item, bool is_external) {
+  auto text = fmt::format("{}[{}]", item.type->name, fmt::join(item.shape, ", "));
+  if (is_external && item.home != storage::parameters)
+    text += ", a buffer";
+  if (item.group > 0)
+    text += fmt::format(", in group {}", item.group);
+  if (!item.aliases.empty())
+    text += ", tied to " + config::listed(item.aliases, "and");
+  return {.name = "the tensor " + item.name, .value = std::move(text)};
+}
+
 } // namespace
+
+void plan::adopt(model_description described) {
+  own_optimizer = settle_optimizer(file, cluster, training.guard, described.optimizer());
+  auto again = file; // Reading it would record each key a second time.
+  auto settled = pipeline::settings::read(again, cluster);
+  again.check();
+  settled.steps = training.steps;
+  training = std::move(settled);
+  tensors = described.tensors();
+  const auto sizes = sizes_of(tensors);
+  check_model_fits(file, "model.kind", static_cast<double>(sizes.bytes()) / sizeof(float));
+  check_compression_fits(file, cluster, sizes.parameters);
+  complete(training, task, tensors);
+  for (const auto& item : tensors)
+    if (item.home == storage::parameters)
+      training.parts.tensors.push_back({.size = item.size(), .group = item.group});
+  if (own_optimizer == optimizer_role::carried)
+    training.parts.groups = described.optimizer().value().groups;
+  external = std::move(described);
+}
+
+weights plan::read_init() const {
+  try {
+    return load_safetensors(cluster.model.init, tensors);
+  } catch (const std::runtime_error& failure) {
+    throw file.error_at("model.init", failure.what());
+  }
+}
 
 std::vector<config::node> plan::hubs() const {
   std::vector<config::node> found;
@@ -172,10 +215,11 @@ std::vector<wire::fact> plan::facts() const {
                    .value = fmt::format("{} examples with checksum {:08x}", task.data->train.size(),
                                         task.data->fingerprint())});
   for (const auto& item : tensors)
-    all.push_back(
-        {.name = "the tensor " + item.name,
-         .value = fmt::format("{}[{}]", item.home == storage::integer_buffers ? "int64" : "float32",
-                              fmt::join(item.shape, ", "))});
+    all.push_back(fact_about(item, external.has_value()));
+  if (external)
+    std::ranges::copy(external->facts(), std::back_inserter(all));
+  if (!first_values.empty())
+    all.push_back({.name = "the model's first values", .value = first_values});
   return all;
 }
 
@@ -192,9 +236,12 @@ plan make_plan(config::document file) {
   const int64_t eval_every = cluster.run.eval_every.value_or((training.steps + 9) / 10);
   if (!cluster.run.eval_every)
     file.table("run").per_node().record("eval_every", eval_every);
-  auto tensors = make_learner(task)->tensors();
-  check_compression_fits(file, cluster, sizes_of(tensors).parameters);
-  complete(training, task, tensors);
+  layout tensors;
+  if (!cluster.model.is_external()) {
+    tensors = make_learner(task)->tensors();
+    check_compression_fits(file, cluster, sizes_of(tensors).parameters);
+    complete(training, task, tensors);
+  }
   return {.file = std::move(file),
           .cluster = std::move(cluster),
           .task = std::move(task),

@@ -4,6 +4,7 @@
 #include <starling/actors/gossip/settings.hpp>
 #include <starling/actors/pipeline.hpp>
 #include <starling/config/cluster.hpp>
+#include <starling/runtime/external/optimizer_role.hpp>
 #include <starling/runtime/models/learner.hpp>
 #include <starling/runtime/wire/hello.hpp>
 
@@ -20,6 +21,20 @@ struct plan {
   std::shared_ptr<const gossip::settings> gossip; ///< Null with servers.
   fault_plan faults;
   int64_t eval_every = 1;
+  std::optional<model_description> external;
+  optimizer_role own_optimizer = optimizer_role::none;
+  /// Where peers cannot take them from each other: a digest of the values that this one starts
+  /// from.
+  std::string first_values;
+
+  /// Whether its model is external, and not described yet. It then has no tensors.
+  bool lacks_model() const { return tensors.empty(); }
+
+  /// Completes such a plan. Throws `config::error`.
+  void adopt(model_description described);
+
+  /// What model.init holds. Throws `config::error`.
+  weights read_init() const;
 
   /// The nodes with servers or peers.
   std::vector<config::node> hubs() const;
@@ -39,7 +54,7 @@ struct plan {
     return {.seed = task.seed,
             .guard = training.guard,
             .filter = {cluster.worker, training.compressed, sizes_of(tensors).parameters},
-            .sends_gradients = cluster.worker.local_steps == 1 && !gossip};
+            .sends_gradients = cluster.worker.local_steps == 1 && !gossip && !external};
   }
 };
 

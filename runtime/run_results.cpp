@@ -9,23 +9,24 @@ run_result run_results::take() {
   // Without a collector's word, the peers of this process are all that there is to go by.
   if (!is_collected(result))
     result.peers = std::move(local_peers_);
-  std::vector<peer_report> sound;
-  for (auto& [rank, report] : result.peers) {
-    result.states.at(rank) = failed_.contains(rank) ? presence::lost : presence::finished;
-    result.bytes_up += static_cast<uint64_t>(report.tally.bytes);
-    report.values = screened(report.values, report.values.parameters.where());
-    if (!report.values.parameters.empty())
-      sound.push_back(report);
+  for (auto& [rank, own] : result.peers) {
+    result.states.at(rank) = own.has_retired ? presence::left : presence::finished;
+    if (failed_.contains(rank))
+      result.states.at(rank) = presence::lost;
+    result.bytes_up += static_cast<uint64_t>(own.tally.bytes);
+    own.values = screened(own.values, own.values.parameters.where());
   }
-  if (sound.empty()) {
+  result.merged = final_survey(result.peers, distrusts_peers_);
+  if (!result.merged) {
     result.steps = 0;
     return result;
   }
-  for (auto& report : sound) // The peers of one process may each have a GPU of their own.
-    report.values.parameters = report.values.parameters.to(sound.front().values.parameters.where());
-  const auto& merged = result.merged.emplace(survey_of(sound, distrusts_peers_));
-  result.final_model = merged.model;
-  result.examples = merged.examples;
+  // A collector whose loop has ended early is behind the rest.
+  if (const auto own = result.peers.find(result.server);
+      own != result.peers.end() && own->second.has_retired)
+    result.steps = result.merged->step;
+  result.final_model = result.merged->model;
+  result.examples = result.merged->examples;
   return result;
 }
 

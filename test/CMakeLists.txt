@@ -13,6 +13,9 @@ function(starling_test folder)
   list(TRANSFORM ARGN APPEND _test.cpp)
   add_executable(${folder}_test ${ARGN})
   target_link_libraries(${folder}_test PRIVATE starling_test_support)
+  set_target_properties(${folder}_test PROPERTIES UNITY_BUILD ${STARLING_UNITY} UNITY_BUILD_BATCH_SIZE 6)
+  target_compile_options(${folder}_test PRIVATE $<$<CONFIG:Release>:-O1>
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
   add_test(NAME ${folder} COMMAND ${folder}_test "~[cuda]~[vectors]")
   set_tests_properties(${folder} PROPERTIES TIMEOUT 600)
 endfunction()
@@ -33,6 +36,8 @@ starling_test(actors aggregator attack compression defence federated feedback go
 starling_test(runtime attacks checkpoint compression_vectors data endpoint failover frames gossip learner
   pairs scenarios simulation)
 target_compile_definitions(runtime_test PRIVATE STARLING_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
+# It includes LibTorch, which must come before Catch2.
+set_source_files_properties(runtime/learner_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(kernels_test PRIVATE hwy::hwy)
 target_link_libraries(runtime_test PRIVATE Starling::runtime LibTorch ZLIB::ZLIB)
 starling_optional_test(kernels cuda)
@@ -42,13 +47,16 @@ starling_optional_test(actors vectors)
 starling_optional_test(runtime vectors)
 
 file(GLOB cluster_tests CONFIGURE_DEPENDS cluster/test_*.py)
+if(STARLING_MODULE) # As one, since importing PyTorch takes longer than most of its tests.
+  list(APPEND cluster_tests ${CMAKE_CURRENT_SOURCE_DIR}/cluster/python)
+endif()
 foreach(script ${cluster_tests})
-  string(REGEX REPLACE ".*/test_(.*)\\.py" "cluster.\\1" name ${script})
+  string(REGEX REPLACE ".*/(test_)?([a-z_]+)(\\.py)?$" "cluster.\\2" name ${script})
   add_test(NAME ${name} COMMAND ${STARLING_PYTHON} -m pytest ${script}
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(${name} PROPERTIES LABELS cluster TIMEOUT 900
     SKIP_REGULAR_EXPRESSION "=+ [0-9]+ skipped"
-    ENVIRONMENT "STARLING=$<TARGET_FILE:starling>;PYTHONPATH=${PROJECT_SOURCE_DIR}/.tools/test")
+    ENVIRONMENT "STARLING=$<TARGET_FILE:starling>;PYTHONPATH=${PROJECT_SOURCE_DIR}/.tools/test:${PROJECT_BINARY_DIR}/site")
 endforeach()
 # Its trainers take every core, and OpenMP's threads crawl when they must share one.
 set_tests_properties(cluster.accuracy PROPERTIES RUN_SERIAL ON)

@@ -23,6 +23,9 @@ public:
   /// The fewest rows that the rule may be applied to.
   int rows_needed() const { return rule_.rows_needed(faulty_); }
 
+  /// How many of so many workers must say the same for it to be believed.
+  int votes_needed(int workers) const { return is_on() ? std::max(faulty_, workers / 2) + 1 : 1; }
+
   /// The rows are in the order of their workers, and include that of the rule's pivot.
   aggregate combine(std::span<const admitted_row> rows, int64_t round);
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <starling/actors/compression/payload.hpp>
+#include <starling/actors/optimizer/recipe.hpp>
 #include <starling/actors/weights.hpp>
 
 // From the gradients of an update, or the models of several servers, to one.
@@ -22,6 +23,7 @@ struct admitted_row {
   int64_t examples = 0;
   double loss = 0;
   shared_sparse sparse; ///< In place of `gradient`. Never under a defence.
+  recipe how;
 
   /// If not, it only takes its sender's seat.
   bool is_finite() const { return !gradient.empty() || sparse; }
@@ -34,6 +36,7 @@ struct aggregate {
   int64_t examples = 0;
   double loss = 0;
   shared_sparse sparse; ///< In place of `gradient`, if the rows were.
+  recipe how;
 
   /// To rows that were not finite.
   bool is_lost() const { return gradient.empty() && !sparse; }

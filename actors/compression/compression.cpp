@@ -44,6 +44,7 @@ compression::settings compression::settings::of(const config::cluster& cluster) 
       keys.is_sparse() && cluster.optimizer.kind == config::optimizer_kind::sgd;
   return {.keys = keys,
           .seed = static_cast<uint64_t>(cluster.run.seed),
+          .decays_at_worker = moves_decay,
           .worker_decay = moves_decay ? static_cast<float>(cluster.optimizer.weight_decay) : 0,
           // A client that is seldom sampled would hold a model only to find it out of date.
           .sends_changes =

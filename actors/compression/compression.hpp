@@ -12,7 +12,8 @@ struct compression {
     config::compression_table keys;
     uint64_t seed = 0;
     /// Weight decay at the server would make a sparse step dense, so it joins the gradient.
-    float worker_decay = 0;
+    bool decays_at_worker = false;
+    float worker_decay = 0; ///< The cluster file's, if so.
     /// Whether a worker holds on to its model, and is sent only what has changed.
     bool sends_changes = false;
     /// Whether workers must be told which weights the server chose, to drop their momentum there.

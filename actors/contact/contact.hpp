@@ -18,6 +18,7 @@ public:
     weights values;
     std::optional<tensor> momentum; ///< To go on from, in place of the worker's own.
     std::vector<uint32_t> mask;
+    bool wants_score = false;
   };
 
   /// `setup` must outlive it.
@@ -52,6 +53,8 @@ protected:
     outcome_ = {.status = run_status::failed,
                 .reason = to_string(setup_.out.self()) + ": " + reason};
   }
+
+  bool can_score() const { return setup_.loop && setup_.loop->can_score; }
 
   void note_checkpoint(int64_t step) {
     has_checkpoint_notice_ |= step > checkpoint_step_;

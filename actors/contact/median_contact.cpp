@@ -91,7 +91,8 @@ std::optional<contact::job> median_contact::next_job() {
       .version = seq_ - 1,
       .turn = median_of(offers, &model::turn),
       .values = std::move(*agreed),
-      .mask = agreed_mask(offers, last_version, setup_.sizes.parameters, setup_.lying_servers)};
+      .mask = agreed_mask(offers, last_version, setup_.sizes.parameters, setup_.lying_servers),
+      .wants_score = std::ranges::count(offers, true, &model::wants_score) > setup_.lying_servers};
 }
 
 void median_contact::submit(push result) {
@@ -106,7 +107,7 @@ void median_contact::submit(push result) {
 
 void median_contact::tick() {
   const auto& beat = setup_.beat;
-  tell_all(heartbeat{});
+  tell_all(heartbeat{.can_score = can_score()});
   for (const int server : servers_.tick())
     setup_.host->happened({.kind = "lost",
                            .subject = member::server(server),

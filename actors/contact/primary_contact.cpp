@@ -105,7 +105,8 @@ std::optional<contact::job> primary_contact::next_job() {
            .turn = next.turn,
            .values = std::move(next.values),
            .mask = agreed_mask({&next, 1}, std::exchange(session_.version, next.version),
-                               setup_.sizes.parameters, 0)};
+                               setup_.sizes.parameters, 0),
+           .wants_score = next.wants_score};
   // The server's copy is the one that belongs to its model, whichever of us has restarted.
   if (!std::exchange(session_.has_computed, true))
     work.momentum = std::move(next.worker_momentum);
@@ -126,7 +127,8 @@ void primary_contact::submit(push result) {
 void primary_contact::tick() {
   const auto& beat = setup_.beat;
   tell_all(heartbeat{.is_served = session_.incarnation != 0 && !is_server_lost_ &&
-                                  !beat.outlasts(silent_ticks_, beat.timeout / 2)});
+                                  !beat.outlasts(silent_ticks_, beat.timeout / 2),
+                     .can_score = can_score()});
   // A wait counts as long once it spans a whole tick.
   if (!session_.preparing && (++idle_ticks_ > 1 || session_.incarnation == 0))
     ask(false);

@@ -15,10 +15,14 @@ void contributor::begin(contact::job work) {
   seq_ = work.known.next_seq;
   version_ = work.version;
   turn_ = work.turn > 0 ? work.turn : seq_;
-  if (filter_.needs_parameters())
+  if (work.wants_score && setup_.loop)
+    setup_.computer->assign(
+        {.values = work.values, .step = version_, .what = assignment::purpose::score});
+  if (filter_.needs_parameters() || (setup_.compressed.decays_at_worker && setup_.parts.groups > 0))
     parameters_ = work.values.parameters;
-  if (setup_.filter.local_steps > 1)
-    steps_.emplace(setup_.filter, version_, setup_.steps, work.values, ledger_.settled().optimizer);
+  if (setup_.filter.local_steps > 1 && !(setup_.loop && setup_.loop->takes_steps))
+    steps_.emplace(setup_.filter, setup_.parts, version_, setup_.steps, work.values,
+                   ledger_.settled().optimizer);
   assign(std::move(work.values));
 }
 
@@ -55,7 +59,12 @@ void contributor::recall(const contact::job& work) {
 
 void contributor::assign(weights values) {
   const int64_t batch = (turn_ - 1) * setup_.filter.local_steps + (steps_ ? steps_->taken() : 0);
-  setup_.computer->assign({.batch = batch, .values = std::move(values), .id = ++assignment_id_});
+  setup_.computer->assign({.batch = batch,
+                           .values = std::move(values),
+                           .id = ++assignment_id_,
+                           .step = version_,
+                           .checkpoints = checkpoints_,
+                           .bytes_sent = setup_.out.bytes_sent()});
 }
 
 std::optional<push> contributor::take(contribution result) {
@@ -75,20 +84,26 @@ std::optional<push> contributor::take(contribution result) {
   // The server will reject it, so nothing of it may stay behind.
   if (std::isinf(result.loss) || !kernels::all_finite(result.buffers.reals))
     result.gradient = kernels::scaled(NAN, result.gradient);
+  std::vector<kernels::segment> decay;
+  if (!parameters_.empty() && !setup_.parts.tensors.empty())
+    decay = result.how.segments(setup_.parts, parameters_.size(), setup_.compressed.worker_decay);
   auto [payload, carried] =
       filter_.apply(ledger_.settled().filter, {.gradient = std::move(result.gradient),
                                                .parameters = std::exchange(parameters_, {}),
-                                               .examples = result.examples});
+                                               .examples = result.examples,
+                                               .decay = decay});
   after.filter = std::move(carried);
   ledger_.record(std::move(after), payload);
   is_saved_ = false;
   return push{.gradient = std::move(payload),
               .buffers = std::move(result.buffers),
               .examples = result.examples,
-              .loss = {result.loss}};
+              .loss = {result.loss},
+              .recipe = result.how.encode()};
 }
 
 void contributor::checkpoint() {
+  ++checkpoints_;
   if (setup_.recall && !std::exchange(is_saved_, true))
     setup_.host->checkpointed(setup_.out.self(), ledger_.save());
 }

@@ -37,6 +37,7 @@ private:
   int64_t version_ = 0;
   int64_t turn_ = 0;
   uint64_t assignment_id_;
+  int64_t checkpoints_ = 0;
 };
 
 } // namespace starling

@@ -17,10 +17,14 @@ tensor gradient_filter::direction(const carry& before, const input& given, float
   const bool clips = keys_.clip && !codecs_.sketch;
   const float clip = clips ? kernels::clip_factor(gradient, *keys_.clip) : 1.0F;
   const auto share = static_cast<float>(1 - keys_.dampening);
-  if (clip * share == 1 && decay_ == 0 && keys_.momentum == 0)
+  const bool decays_by_part =
+      std::ranges::any_of(given.decay, [](const auto& part) { return part.weight_decay != 0; });
+  if (clip * share == 1 && decay_ == 0 && !decays_by_part && keys_.momentum == 0)
     return gradient;
   std::vector<kernels::term> terms{{.factor = clip * share, .values = gradient}};
-  if (decay_ != 0)
+  if (decays_by_part)
+    terms.push_back({share, decay_of(given.parameters.to(gradient.where()), given.decay)});
+  else if (decay_ != 0)
     terms.push_back({.factor = decay_ * share, .values = given.parameters.to(gradient.where())});
   if (!before.momentum.empty())
     terms.push_back({.factor = static_cast<float>(keys_.momentum) * rescale,

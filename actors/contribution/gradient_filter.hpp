@@ -1,6 +1,7 @@
 #pragma once
 
 #include <starling/actors/compression/compression.hpp>
+#include <starling/actors/optimizer/recipe.hpp>
 
 namespace starling {
 
@@ -21,6 +22,7 @@ public:
     tensor gradient;
     tensor parameters; ///< Only if the filter `needs_parameters`.
     int64_t examples = 0;
+    std::span<const kernels::segment> decay; ///< If any, in place of one rate for all.
   };
 
   struct result {

@@ -7,9 +7,10 @@
 
 namespace starling {
 
-local_steps::local_steps(config::worker_table keys, int64_t round, int64_t rounds, weights start,
-                         saved_state optimizer)
+local_steps::local_steps(config::worker_table keys, const model_parts& parts, int64_t round,
+                         int64_t rounds, weights start, saved_state optimizer)
     : keys_(std::move(keys)),
+      parts_(parts),
       round_(round),
       rounds_(rounds),
       current_(std::move(start)),
@@ -23,14 +24,10 @@ std::optional<contribution> local_steps::take(const contribution& computed) {
     start_ = current_.parameters = current_.parameters.to(gradient.where());
     optimizer_->restore(state_, start_);
   }
-  const kernels::segment whole{.size = start_.size(),
-                               .weight_decay = static_cast<float>(inner.weight_decay)};
-  auto next = optimizer_->step(
-      {.theta = current_.parameters,
-       .gradient = gradient,
-       .segments = {&whole, 1},
-       .lr = learning_rate(inner, round_ * keys_.local_steps + taken_, rounds_ * keys_.local_steps),
-       .gradient_factor = inner.clip ? kernels::clip_factor(gradient, *inner.clip) : 1.0F});
+  const double lr =
+      learning_rate(inner, round_ * keys_.local_steps + taken_, rounds_ * keys_.local_steps);
+  auto next = own_step(*optimizer_, inner, parts_, computed.how,
+                       {.theta = current_.parameters, .gradient = gradient, .lr = lr});
   add_to_total(computed);
   if (!next || std::isinf(computed.loss)) {
     total_.gradient = kernels::scaled(std::numeric_limits<float>::quiet_NaN(), start_);
@@ -52,6 +49,7 @@ void local_steps::add_to_total(const contribution& computed) {
   total_.buffers = taken_ == 1 ? computed.buffers
                                : updated(total_.buffers, computed.buffers,
                                          buffer_momentum(1) / buffer_momentum(taken_));
+  total_.how = taken_ == 1 ? computed.how : recipe::common(std::array{total_.how, computed.how});
   total_.examples += computed.examples;
   total_.loss += (computed.loss - total_.loss) / static_cast<double>(taken_);
 }

@@ -10,9 +10,10 @@ namespace starling {
 /// AISTATS 2017), local SGD, and DiLoCo (Douillard et al., arXiv:2311.08105).
 class local_steps {
 public:
-  /// The schedule runs over the steps of all `rounds`, of which `round` are done.
-  local_steps(config::worker_table keys, int64_t round, int64_t rounds, weights start,
-              saved_state optimizer);
+  /// The schedule runs over the steps of all `rounds`, of which `round` are done. `parts` must
+  /// outlive it.
+  local_steps(config::worker_table keys, const model_parts& parts, int64_t round, int64_t rounds,
+              weights start, saved_state optimizer);
 
   /// Where the next gradient is to be computed.
   const weights& current() const { return current_; }
@@ -29,6 +30,7 @@ private:
   void add_to_total(const contribution& computed);
 
   config::worker_table keys_;
+  const model_parts& parts_;
   int64_t round_;
   int64_t rounds_;
   tensor start_;

@@ -88,6 +88,9 @@ void read_attack(const config::section& table, const config::cluster& cluster, f
     keys.refuse("attack", "is for workers only; take the servers out of `targets`");
   if (has_any(role::worker) && !result.lie.suits_workers())
     keys.refuse("attack", "is for servers only; take the workers out of `targets`");
+  if (result.lie.flips_labels() && cluster.model.is_external())
+    keys.refuse("attack",
+                "only your loop sees its labels; flip them there, or choose another attack");
   if (result.lie.flips_labels() && (cluster.model.kind == config::model_kind::synthetic ||
                                     cluster.data.kind == config::data_kind::regression))
     keys.refuse("attack", "needs data with classes; choose another attack");

@@ -71,6 +71,7 @@ protected:
         [this](contribution& result) { take_in(std::move(result)); },
         [this](const halt& order) { on_halt(order); },
         [this](const worker_gone& notice) { caf::anon_send(inner_, notice); },
+        [this](const starling::note& content) { caf::anon_send(inner_, content); },
         [this](set_learning_rate order) { caf::anon_send(inner_, order); },
         [this](set_gossip order) { caf::anon_send(inner_, order); },
         [this](tick) { on_tick(); },

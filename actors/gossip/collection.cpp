@@ -47,7 +47,7 @@ void collection::hear(const roll_call& message) {
   if (from == collector_)
     silent_ticks_ = 0;
   const bool is_about_own = from == collector_ && own_ && message.asks == own_->mark;
-  if ((from < collector_ && !core_.others.is_gone(from)) ||
+  if ((from < collector_ && !core_.others.has_vanished(from)) ||
       (is_about_own && message.has < own_->mark && may_resend_))
     turn_to(from);
   else if (is_about_own && message.has >= own_->mark && !is_final())
@@ -110,7 +110,7 @@ void collection::call_the_roll() {
 bool collection::is_there(int rank) const {
   const auto& beat = core_.setup.beat;
   const auto called = called_ticks_.find(rank);
-  return !core_.others.is_gone(rank) &&
+  return !core_.others.has_vanished(rank) &&
          (called == called_ticks_.end() || !beat.outlasts(called->second, beat.timeout));
 }
 
@@ -135,14 +135,15 @@ bool collection::is_whole(const pending_survey& next) const {
 }
 
 void collection::advance() {
-  while (collector_ < core_.rank() && own_ && core_.others.is_gone(collector_))
+  while (collector_ < core_.rank() && own_ && core_.others.has_vanished(collector_))
     turn_to(collector_ + 1);
   const bool is_over = final_reports().has_value();
   while (!surveys_.empty() && surveys_.begin()->first != peer_report::final_mark) {
     const auto& [mark, next] = *surveys_.begin();
-    if (!is_over && (mark > core_.own.step || !is_whole(next)))
+    const bool has_retired = own_ && own_->has_retired;
+    if (!is_over && ((mark > core_.own.step && !has_retired) || !is_whole(next)))
       return;
-    if (next.reports.contains(core_.rank()))
+    if (next.reports.contains(core_.rank()) || (has_retired && !core_.keys.distrusts()))
       publish(mark, next);
     surveys_.erase(surveys_.begin());
   }
@@ -162,6 +163,7 @@ void collection::publish(int64_t mark, const pending_survey& next) {
     return;
   auto result = survey_of(sound, core_.keys.distrusts());
   result.step = mark;
+  core_.have_scored(result);
   core_.setup.host->surveyed(std::move(result), core_.now - next.completed);
 }
 

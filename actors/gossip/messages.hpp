@@ -12,7 +12,9 @@ namespace starling {
 
 /// To a neighbour: I am alive, and this is how things stand between us.
 struct beacon {
-  enum class stage : uint8_t { waiting, training, done };
+  /// A peer has `retired` if its application's loop has ended early. It then only awaits the
+  /// result.
+  enum class stage : uint8_t { waiting, training, done, retired };
 
   envelope head;
   int64_t number = 0; ///< Rises, so that an old one is known as such.
@@ -113,6 +115,7 @@ struct peer_report {
   exact_double weight; ///< Push-sum's.
   exact_double loss;   ///< The mean since its last report.
   peer_tally tally;
+  bool has_retired = false;
 };
 
 /// Between a collector and any peer: are you there, and have you got my report?

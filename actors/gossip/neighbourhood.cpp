@@ -63,6 +63,10 @@ void neighbourhood::hear(const beacon& news) {
   }
   other->said = news;
   is_mending_ |= news.is_mending;
+  if (news.phase == retired) {
+    other->has_retired = true;
+    drop(news.head.from.rank, presence::left);
+  }
 }
 
 void neighbourhood::hear(const transfer_ack& news) {
@@ -80,6 +84,9 @@ bool neighbourhood::hear(transfer arrival) {
 void neighbourhood::hear_farewell(const envelope& head, presence state) {
   if (hear(head) != nullptr)
     drop(head.from.rank, state);
+  else if (const auto other = watched_.find(head.from.rank);
+           other != watched_.end() && other->second.incarnation == head.incarnation)
+    other->second.has_retired = false;
 }
 
 void neighbourhood::drop(int rank, presence state) {
@@ -208,7 +215,7 @@ int64_t neighbourhood::readiness() const {
   const int64_t all = settings_.diameter + 1;
   if (own_.phase != waiting)
     return all;
-  int64_t ready = own_.wants_model ? 0 : all;
+  int64_t ready = own_.wants_model || own_.lacks_first_values ? 0 : all;
   for (const auto& [rank, other] : watched_)
     if (other.is_in_graph)
       ready =

@@ -22,6 +22,7 @@ struct neighbour {
   beacon told; ///< Our last to it.
   bool is_owed_beacon = true;
   bool is_late = false;
+  bool has_retired = false; ///< It counts as having left, but still takes part in the result.
   int64_t anchor = 0;
   channel transfers;
 
@@ -46,6 +47,7 @@ public:
     beacon::stage phase = beacon::stage::waiting;
     int64_t step = 0;
     bool wants_model = false;
+    bool lacks_first_values = false;
   };
 
   /// Both references must outlive it.
@@ -96,6 +98,8 @@ public:
   const std::map<int, neighbour>& all() const { return watched_; }
   neighbour& operator[](int rank) { return watched_.at(rank); }
   bool is_gone(int rank) const;
+  /// Gone, and not merely retired.
+  bool has_vanished(int rank) const { return is_gone(rank) && !watched_.at(rank).has_retired; }
 
 private:
   void drop(int rank, presence state);

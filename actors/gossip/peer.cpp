@@ -7,6 +7,7 @@
 #include <starling/actors/gossip/collection.hpp>
 #include <starling/actors/gossip/mixer.hpp>
 #include <starling/actors/gossip/seeding.hpp>
+#include <starling/actors/handover/peer_handover.hpp>
 
 namespace starling {
 namespace {
@@ -44,10 +45,13 @@ protected:
         [this](const heartbeat& message) { handle(message); },
         [this](const stop& message) { handle(message); },
         [this](const starling::leave& message) { handle(message); },
+        [this](const inquiry& message) { handle(message); },
+        [this](const parcel& message) { handle(message); },
+        [this](note& content) { guarded([&] { application_.pass_on(std::move(content)); }); },
         [this](const contribution& result) { guarded([&] { on_contribution(result); }); },
         [this](tick beat) { guarded([&] { on_tick(beat); }); },
         [this](deadline_alarm) { guarded([] {}); },
-        [this](const halt& order) { guarded([&] { depart(order.end); }); },
+        [this](const halt& order) { guarded([&] { on_halt(order.end); }); },
         [this](set_learning_rate order) { guarded([&] { on_rate(order.lr); }); },
         [this](set_gossip order) { guarded([&] { core_.is_mixing = order.is_on; }); },
     };
@@ -81,6 +85,7 @@ private:
       return;
     if (farewell_ && std::is_same_v<Message, stop>) // Ours was lost.
       core_.send(from.rank, *farewell_);
+    application_.overhear(from.rank);
     guarded([&] { on(message); });
   }
 
@@ -98,9 +103,17 @@ private:
     reports_.hear(message);
   }
 
+  void on(const inquiry& message) { application_.hear(message); }
+
+  void on(const parcel& message) {
+    application_.hear(message);
+    if (phase_ == phase::reported && application_.has_result())
+      obey(message.head.from.rank);
+  }
+
   /// An invitation or a snapshot.
   void on(const auto& message) {
-    if (core_.others.hear(message.head) == nullptr || phase_ == phase::waiting)
+    if (core_.others.hear(message.head) == nullptr || !is_mixing())
       return;
     note_changes();
     work_->hear(message);
@@ -108,9 +121,23 @@ private:
 
   // Only its collector can dismiss a peer, and only once that has reported.
   void on(const stop& message) {
-    if (phase_ == phase::reported && message.head.from.rank == reports_.collector()) {
-      core_.send(message.head.from.rank, starling::leave{});
-      depart({});
+    const int from = message.head.from.rank;
+    if (phase_ == phase::reported && from == reports_.collector() &&
+        application_.fetch_result(from))
+      obey(from);
+  }
+
+  void obey(int collector) {
+    core_.send(collector, starling::leave{});
+    depart({});
+  }
+
+  void on_halt(const ending& end) {
+    if (!end.has_quit || end.status != run_status::finished || phase_ == phase::waiting) {
+      depart(end);
+    } else if (phase_ == phase::training) {
+      has_retired_ = true;
+      enter(phase::draining);
     }
   }
 
@@ -144,9 +171,10 @@ private:
     core_.others.tick();
     seeds_.tick();
     reports_.tick();
+    application_.tick();
     if (phase_ == phase::waiting && ticks_in_phase_ == 5s / pace.tick + 1)
       core_.announce(self(), "waiting", "is waiting for " + core_.others.missing());
-    if (phase_ != phase::waiting)
+    if (is_mixing())
       work_->tick();
     for (const int rank : unstopped_)
       core_.send(rank, stop{});
@@ -155,6 +183,16 @@ private:
   // -- Phases -------------------------------------------------------------------------------------
 
   member self() const { return core_.setup.out.self(); }
+
+  bool is_mixing() const { return phase_ != phase::waiting && !has_retired_; }
+
+  beacon::stage stage() const {
+    if (phase_ == phase::waiting)
+      return beacon::stage::waiting;
+    if (has_retired_)
+      return beacon::stage::retired;
+    return phase_ == phase::training ? beacon::stage::training : beacon::stage::done;
+  }
 
   void enter(phase next) {
     phase_ = next;
@@ -168,12 +206,14 @@ private:
   void note_changes() {
     for (const auto& change : core_.others.take_changes()) {
       const auto who = member::peer(change.rank);
-      if (phase_ == phase::waiting)
+      if (!is_mixing())
         continue;
       work_->note(change);
       if (change.now == presence::lost)
         core_.announce(who, "lost",
                        "is lost: silent for " + config::to_string(core_.setup.beat.timeout), true);
+      else if (core_.others[change.rank].has_retired)
+        core_.announce(who, "left", "left: its loop has ended");
       else if (change.now == presence::left)
         core_.announce(who, "left", "left: " + farewell_reasons_[change.rank], true);
       else if (change.now == presence::live && core_.others[change.rank].is_in_graph)
@@ -187,24 +227,25 @@ private:
     seeds_.advance(phase_ == phase::waiting);
     if (phase_ == phase::waiting)
       review_start();
-    if (phase_ != phase::waiting && phase_ != phase::ended)
+    if (is_mixing() && phase_ != phase::ended)
       review_training();
     reports_.advance();
     if (phase_ > phase::training && phase_ != phase::ended)
       review_end();
     if (phase_ == phase::ended)
       return;
-    const auto stage = phase_ == phase::training ? beacon::stage::training : beacon::stage::done;
-    core_.others.speak({.phase = phase_ == phase::waiting ? beacon::stage::waiting : stage,
+    core_.others.speak({.phase = stage(),
                         .step = core_.own.step,
-                        .wants_model = seeds_.is_wanted()});
+                        .wants_model = seeds_.is_wanted(),
+                        .lacks_first_values = application_.lacks_first_values()});
   }
 
   void review_start() {
     const auto& limit = core_.setup.beat.join_timeout;
     if (core_.keys.algorithm != config::gossip_kind::adpsgd && !seeds_.is_wanted())
       core_.skip_to(core_.others.vouched(&beacon::anchor));
-    const bool is_ready = core_.others.is_ready(ticks_in_phase_ > 2);
+    const bool is_ready =
+        core_.others.is_ready(ticks_in_phase_ > 2) && !application_.expects_first_values();
     // Alone, or unaware of a run that is under way, it would only train a model of its own.
     const auto may_go_without = [&] {
       return !core_.others.partners().empty() &&
@@ -212,6 +253,7 @@ private:
                                   [](const auto& item) { return item.second.said.is_late; });
     };
     if (!seeds_.is_wanted() && (is_ready || (has_lasted(limit) && may_go_without()))) {
+      application_.do_without_first_values();
       core_.others.anchor_all(core_.own.step);
       core_.announce(self(), "started",
                      is_ready ? "started" : "started without " + core_.others.missing(), !is_ready);
@@ -269,7 +311,8 @@ private:
 
   void review_end() {
     const auto& pace = core_.setup.beat;
-    if (phase_ == phase::draining && (is_drained() || has_lasted(core_.keys.timeout))) {
+    if (phase_ == phase::draining &&
+        (has_retired_ || is_drained() || has_lasted(core_.keys.timeout))) {
       enter(phase::reported);
       reports_.submit(report(peer_report::final_mark));
       reports_.advance();
@@ -277,15 +320,23 @@ private:
     if (auto reports = phase_ == phase::reported ? reports_.final_reports() : std::nullopt) {
       enter(phase::stopping);
       collected_ = std::move(*reports);
+      application_.offer_result(collected_);
       for (const auto& [rank, theirs] : collected_)
-        if (rank != core_.rank() && !core_.others.is_gone(rank) && unstopped_.insert(rank).second)
+        if (rank != core_.rank() && !core_.others.has_vanished(rank) &&
+            unstopped_.insert(rank).second)
           core_.send(rank, stop{});
     }
     const bool is_forgotten = phase_ == phase::reported && !reports_.is_concluding() &&
                               core_.keys.distrusts() && has_lasted(2 * pace.join_timeout);
-    if (is_forgotten ||
-        (phase_ == phase::stopping && (unstopped_.empty() || has_lasted(pace.timeout))))
+    if ((is_forgotten && !has_retired_) || (phase_ == phase::stopping && has_said_farewell()))
       depart({});
+  }
+
+  bool has_said_farewell() const {
+    const auto& pace = core_.setup.beat;
+    if (application_.awaits_score() || (!unstopped_.empty() && application_.is_asked()))
+      return has_lasted(pace.join_timeout);
+    return unstopped_.empty() || has_lasted(pace.timeout);
   }
 
   bool is_drained() const {
@@ -312,11 +363,13 @@ private:
             .values = own.values,
             .weight = {own.weight},
             .loss = {own.take_loss()},
-            .tally = own.tally};
+            .tally = own.tally,
+            .has_retired = has_retired_};
   }
 
   void checkpoint() {
     count_bytes();
+    ++core_.checkpoints;
     auto state = core_.own.save();
     core_.setup.host->stamp(core_.rank(), state);
     core_.setup.host->checkpointed(self(), std::move(state));
@@ -366,7 +419,9 @@ private:
   std::unique_ptr<mixer> work_ = make_mixer(core_);
   seeding seeds_;
   collection reports_{core_};
+  peer_handover application_{core_};
   phase phase_ = phase::waiting;
+  bool has_retired_ = false;
   int64_t ticks_in_phase_ = 0;
   int64_t last_step_;
   peer_tally resumed_;

@@ -17,6 +17,8 @@ struct peer_setup {
   pace beat;
   int64_t eval_every = 1;
   std::optional<saved_state> resume_from;
+  std::optional<loop_traits> loop;  ///< If the trainer is an application's.
+  bool copies_first_values = false; ///< From peer-0, in place of `start`.
 };
 
 /// Spawns a peer, which does nothing until its first `tick`. It waits for the others, trains its

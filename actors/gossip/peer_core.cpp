@@ -6,14 +6,27 @@ namespace starling::gossip {
 
 peer_core::peer_core(peer_setup given)
     : setup(std::move(given)),
-      own(setup.training.optimizer, setup.filter, setup.training.steps, std::move(setup.start)) {
+      own(setup.training.optimizer, setup.filter, setup.training.steps, std::move(setup.start),
+          setup.training.parts) {
   if (const auto saved = std::exchange(setup.resume_from, std::nullopt))
     own.restore(*saved);
 }
 
 void peer_core::assign(int64_t batch) {
+  setup.computer->assign({.batch = batch * setup.filter.local_steps,
+                          .values = own.values,
+                          .id = ++assignment_id,
+                          .step = own.step,
+                          .checkpoints = checkpoints,
+                          .bytes_sent = setup.out.bytes_sent()});
+}
+
+bool peer_core::have_scored(const survey& shared) const {
+  if (!setup.loop || !setup.loop->can_score)
+    return false;
   setup.computer->assign(
-      {.batch = batch, .values = own.values, .id = ++assignment_id, .step = own.step});
+      {.values = shared.model, .step = shared.step, .what = assignment::purpose::score});
+  return true;
 }
 
 void peer_core::announce(member subject, std::string kind, std::string text,

@@ -21,6 +21,7 @@ struct peer_core {
   neighbourhood others{keys, setup.out, setup.beat};
   bool is_mixing = keys.is_enabled;
   uint64_t assignment_id = setup.out.incarnation();
+  int64_t checkpoints = 0;
   duration now{};       ///< When the message in hand arrived.
   duration step_time{}; ///< How long the last gradient took.
 
@@ -29,6 +30,8 @@ struct peer_core {
 
   /// Has the trainer compute that batch at the model as it is now.
   void assign(int64_t batch);
+  /// Has it evaluate the peers' shared model. Returns false if it cannot.
+  bool have_scored(const survey& shared) const;
   void send(int to, packet message) { setup.out.send(member::peer(to), std::move(message)); }
   bool has_waited_too_long(int64_t ticks) const { return setup.beat.outlasts(ticks, keys.timeout); }
   void announce(member subject, std::string kind, std::string text, bool is_trouble = false) const;

@@ -10,10 +10,11 @@
 namespace starling::gossip {
 
 peer_model::peer_model(config::optimizer_table optimizer, const config::worker_table& filter,
-                       int64_t steps, weights start)
+                       int64_t steps, weights start, model_parts parts)
     : values(std::move(start)),
       keys_(std::move(optimizer)),
       steps_(steps),
+      parts_(std::move(parts)),
       optimizer_(make_optimizer(keys_)),
       filter_(filter, {}, values.parameters.size()),
       plain_(filter_.codecs().upload) {}
@@ -34,6 +35,7 @@ tensor peer_model::accept(const contribution& computed) {
   }
   skipped_ = 0;
   carry_ = std::move(after);
+  how_ = computed.how;
   values.buffers = updated(values.buffers, computed.buffers, buffer_momentum(1));
   ++tally.steps;
   tally.examples += computed.examples;
@@ -45,14 +47,8 @@ tensor peer_model::accept(const contribution& computed) {
 void peer_model::descend(const tensor& gradient) {
   if (gradient.empty())
     return;
-  const kernels::segment whole{.size = gradient.size(),
-                               .weight_decay = static_cast<float>(keys_.weight_decay)};
-  auto next = optimizer_->step(
-      {.theta = values.parameters,
-       .gradient = gradient,
-       .segments = {&whole, 1},
-       .lr = lr() / weight,
-       .gradient_factor = keys_.clip ? kernels::clip_factor(gradient, *keys_.clip) : 1.0F});
+  auto next = own_step(*optimizer_, keys_, parts_, how_,
+                       {.theta = values.parameters, .gradient = gradient, .lr = lr() / weight});
   if (next)
     values.parameters = std::move(*next);
   else

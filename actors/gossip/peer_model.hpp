@@ -13,7 +13,7 @@ public:
   static constexpr int skipped_max = 10;
 
   peer_model(config::optimizer_table optimizer, const config::worker_table& filter, int64_t steps,
-             weights start);
+             weights start, model_parts parts = {});
 
   weights values;
   /// Push-sum's w. The parameters are always its x/w, so that a share needs no copy.
@@ -54,6 +54,8 @@ public:
 private:
   config::optimizer_table keys_;
   int64_t steps_;
+  model_parts parts_;
+  recipe how_; ///< Of the last gradient.
   std::unique_ptr<optimizer> optimizer_;
   gradient_filter filter_;
   shared_codec plain_;

@@ -89,7 +89,7 @@ void refuse_other_tables(config::document& file, const config::cluster& cluster)
       compression.refuse(key, "has no effect under gossip; remove it");
   if (keys.download != config::codec_kind::none)
     compression.refuse("download", "has no effect, since there is no server; remove it");
-  if (cluster.worker.local_steps > 1)
+  if (cluster.worker.local_steps > 1 && !cluster.model.is_external())
     file.refuse("worker.local_steps",
                 "a peer's steps are all local; remove it, and under adpsgd "
                 "raise gossip.gossip_pause to mix less often");

@@ -41,4 +41,28 @@ survey survey_of(std::span<const peer_report> reports, bool distrusts) {
   return result;
 }
 
+std::optional<survey> final_survey(const std::map<int, peer_report>& reports, bool distrusts) {
+  std::vector<peer_report> sound;
+  std::vector<int64_t> steps;
+  int64_t examples = 0;
+  for (const auto& [rank, next] : reports) {
+    if (next.values.parameters.empty())
+      continue;
+    steps.push_back(next.step);
+    examples += next.tally.examples;
+    // The peers of one process may each have a GPU of their own.
+    auto& own = sound.emplace_back(next).values.parameters;
+    own = own.to(sound.front().values.parameters.where());
+  }
+  if (sound.empty())
+    return std::nullopt;
+  const int64_t end = distrusts ? lower_median(steps) : std::ranges::max(steps);
+  std::erase_if(sound, [&](const peer_report& next) {
+    return next.has_retired && next.step < end - end / 10;
+  });
+  auto result = survey_of(sound, distrusts);
+  result.examples = examples;
+  return result;
+}
+
 } // namespace starling

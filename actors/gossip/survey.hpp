@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+#include <optional>
 #include <span>
 
 #include <starling/actors/gossip/messages.hpp>
@@ -20,5 +22,9 @@ struct survey {
 /// are averaged, and integer ones are those of the first. The reports are finite, on one device,
 /// and in the order of their ranks.
 survey survey_of(std::span<const peer_report> reports, bool distrusts);
+
+/// The result of a run, from reports that have been screened; nothing if none has passed. A peer
+/// that retired before the last tenth of the run is left out of the model.
+std::optional<survey> final_survey(const std::map<int, peer_report>& reports, bool distrusts);
 
 } // namespace starling

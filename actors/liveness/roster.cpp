@@ -34,6 +34,7 @@ roster::news roster::hear(const envelope& head, std::optional<uint64_t> size) {
     bytes_of_past_incarnations_ += std::exchange(place.bytes_sent, 0);
     place.replaced_incarnation = std::exchange(place.incarnation, head.incarnation);
     place.is_dismissed = false;
+    place.has_quit = false;
   }
   place.bytes_sent = size ? place.bytes_sent + *size : std::max(place.bytes_sent, head.bytes_sent);
   place.silent_ticks = 0;
@@ -90,7 +91,12 @@ std::vector<presence> roster::final_states() const {
 }
 
 int roster::possible() const {
-  return static_cast<int>(std::ranges::count(seats_, false, &seat::ruled_out));
+  return static_cast<int>(std::ranges::count_if(
+      seats_, [](const seat& place) { return !place.ruled_out && !place.has_quit; }));
+}
+
+bool roster::is_deserted() const {
+  return live_ < floor_ && possible() < floor_ && std::ranges::any_of(seats_, &seat::has_quit);
 }
 
 std::string roster::missing() const {

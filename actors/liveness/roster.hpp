@@ -48,6 +48,12 @@ public:
   /// Notes that a worker can never come back, so that nobody waits for it.
   void rule_out(int rank) { seats_.at(rank).ruled_out = true; }
 
+  /// The same until it starts again, for one whose application has ended its loop.
+  void note_quitting(int rank) { seats_.at(rank).has_quit = true; }
+
+  /// Whether some have quit, and too few are left for the run ever to go on.
+  bool is_deserted() const;
+
   int size() const { return static_cast<int>(seats_.size()); }
   presence state(int rank) const { return seats_.at(rank).state; }
   bool is_live(int rank) const { return state(rank) == presence::live; }
@@ -75,6 +81,7 @@ private:
   struct seat {
     presence state = presence::absent;
     bool ruled_out = false;
+    bool has_quit = false;
     bool is_dismissed = false;
     uint64_t incarnation = 0;
     uint64_t replaced_incarnation = 0;

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include <starling/actors/compression/payload.hpp>
+#include <starling/actors/optimizer/recipe.hpp>
 #include <starling/actors/saved_state.hpp>
 #include <starling/config/cluster.hpp>
 #include <starling/kernels/update.hpp>
@@ -16,6 +17,9 @@ constexpr auto divergence_advice = "lower optimizer.lr, or add optimizer.clip or
 class optimizer {
 public:
   virtual ~optimizer() = default;
+
+  /// From now on, each segment has these settings in place of the cluster file's, if there are any.
+  virtual void tune(std::vector<group_settings> /*by_segment*/) {}
 
   /// The new parameters, or nothing if they overflowed.
   virtual std::optional<tensor> step(const kernels::update& update) = 0;
@@ -35,6 +39,10 @@ public:
 };
 
 std::unique_ptr<optimizer> make_optimizer(const config::optimizer_table& settings);
+
+/// A step of a worker's or peer's own optimizer, with the decay and the clip of its `keys`.
+std::optional<tensor> own_step(optimizer& stepper, const config::optimizer_table& keys,
+                               const model_parts& parts, const recipe& how, kernels::update update);
 
 /// Fills the share of a step that staleness took from the gradient with the previous step.
 std::unique_ptr<optimizer> make_blending_optimizer();

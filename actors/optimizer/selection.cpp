@@ -10,6 +10,12 @@ public:
   selecting(std::unique_ptr<optimizer> inner, compression codecs)
       : inner_(std::move(inner)), codecs_(std::move(codecs)) {}
 
+  /// The error is stepped whole, so all groups have one momentum.
+  void tune(std::vector<group_settings> by_segment) override {
+    by_segment.resize(std::min<size_t>(by_segment.size(), 1));
+    inner_->tune(std::move(by_segment));
+  }
+
   std::optional<tensor> step(const kernels::update& update) override {
     const auto& sketch = codecs_.sketch;
     if (error_.empty())
@@ -29,7 +35,8 @@ public:
     const auto spent = sketch ? kernels::sketch(*chosen_, *sketch).indices : chosen_->indices;
     kernels::clear(error_, spent);
     inner_->forget(spent);
-    return kernels::plus(update.theta, static_cast<float>(-update.lr), *chosen_);
+    return kernels::plus(update.theta, static_cast<float>(-update.lr),
+                         paced(*chosen_, update.segments));
   }
 
   shared_sparse chosen() const override { return chosen_; }

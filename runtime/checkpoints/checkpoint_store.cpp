@@ -10,7 +10,7 @@ namespace fs = std::filesystem;
 
 /// A resumed run may be longer, and have other machines.
 bool may_change(std::string_view name) {
-  constexpr std::array<std::string_view, 14> prefixes{"run.steps",
+  constexpr std::array<std::string_view, 15> prefixes{"run.steps",
                                                       "run.epochs",
                                                       "node.",
                                                       "network.",
@@ -23,7 +23,8 @@ bool may_change(std::string_view name) {
                                                       "staleness.softsync",
                                                       "gossip.enabled",
                                                       "gossip.gossip_",
-                                                      "gossip.resend_interval"};
+                                                      "gossip.resend_interval",
+                                                      "the model's first values"};
   return std::ranges::any_of(prefixes, [&](auto prefix) { return name.starts_with(prefix); });
 }
 

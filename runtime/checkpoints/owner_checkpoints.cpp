@@ -2,6 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include <starling/runtime/checkpoints/checkpoint_file.hpp>
 #include <starling/runtime/checkpoints/owner_checkpoints.hpp>
 
 namespace starling {
@@ -12,6 +13,20 @@ std::filesystem::path checkpoint_folder(const config::cluster& cluster, int serv
   const auto folder = cluster.run.out / "nodes" / home.name / "checkpoints";
   const auto who = cluster.is_gossip() ? member::peer(server) : member::server(server);
   return server == home.owners().first ? folder : folder / to_string(who);
+}
+
+std::optional<model_description> checkpointed_model(const config::cluster& cluster) {
+  for (int rank = 0; rank < cluster.owners(); ++rank) {
+    for (const auto& file : checkpoints_in(checkpoint_folder(cluster, rank))) {
+      try {
+        if (auto text = model_description::text_among(read_checkpoint(file).facts))
+          return model_description(std::move(*text));
+      } catch (const damaged_checkpoint& damage) {
+        spdlog::debug("{}: {}", file.string(), damage.what()); // Resuming will warn of it.
+      }
+    }
+  }
+  return std::nullopt;
 }
 
 owner_checkpoints::owner_checkpoints(const plan& run, const std::vector<config::node>& hosted)

@@ -7,6 +7,9 @@ namespace starling {
 /// Where a server's or peer's checkpoints are, in the results of a run.
 std::filesystem::path checkpoint_folder(const config::cluster& cluster, int server);
 
+/// The external model that the checkpoints in the run's folder are of, if there are any.
+std::optional<model_description> checkpointed_model(const config::cluster& cluster);
+
 /// The checkpoints of the servers or peers that a process hosts.
 class owner_checkpoints {
 public:

@@ -35,7 +35,8 @@ placement place(const config::device_request& request) {
   using enum config::device_request::kind;
   if (request.wanted == cpu)
     return {};
-  const device gpu{.gpu = request.gpu};
+  const device gpu{.gpu = request.wanted == cuda ? request.gpu
+                                                 : request.gpu % std::max(1, gpus_of_libtorch())};
   const placement found{.modules = gpu.gpu < gpus_of_libtorch() ? gpu : device{},
                         .kernels = gpu.gpu < kernels::cuda::device_count() ? gpu : device{}};
   if (request.wanted == cuda && !found.modules.is_cuda())

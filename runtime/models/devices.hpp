@@ -12,7 +12,8 @@ struct placement {
   device kernels; ///< Starling's own: parameters, gradients and optimizer state.
 };
 
-/// Throws `std::runtime_error` if a GPU that is asked for cannot be used.
+/// For `auto`, the GPU's number wraps round. Throws `std::runtime_error` if a GPU that is asked for
+/// cannot be used.
 placement place(const config::device_request& request);
 
 /// Loads LibTorch's CUDA half, if this machine has a driver for it. LibTorch looks for that half

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include <starling/actors/weights.hpp>
+#include <starling/runtime/models/element_type.hpp>
 
 namespace starling {
 
@@ -16,6 +17,11 @@ struct named_tensor {
   std::string name; ///< As in the model's `state_dict`.
   std::vector<int64_t> shape;
   storage home = storage::parameters;
+  /// The model's own. Its flat tensor is float32 or int64 all the same.
+  const element_type* type =
+      element_type::named(home == storage::integer_buffers ? "int64" : "float32");
+  std::vector<std::string> aliases; ///< The names that are tied to it.
+  size_t group = 0;                 ///< Of an application's optimizer.
 
   size_t size() const {
     return std::accumulate(shape.begin(), shape.end(), size_t{1}, std::multiplies{});
@@ -35,6 +41,25 @@ inline const tensor& flat_tensor(const weights& model, storage home) {
   if (home == storage::parameters)
     return model.parameters;
   return home == storage::real_buffers ? model.buffers.reals : model.buffers.integers;
+}
+
+/// Where each tensor begins in its flat one, in bytes.
+inline std::vector<size_t> offsets_of(const layout& tensors) {
+  std::vector<size_t> offsets;
+  offsets.reserve(tensors.size());
+  flat_sizes filled;
+  for (const auto& item : tensors) {
+    auto& size = size_in(filled, item.home);
+    offsets.push_back(size * (item.type->is_real ? sizeof(float) : sizeof(int64_t)));
+    size += item.size();
+  }
+  return offsets;
+}
+
+inline weights zeros_like(const flat_sizes& sizes) {
+  return {
+      tensor::zeros(sizes.parameters),
+      {tensor::zeros(sizes.real_buffers), tensor::of(std::vector<int64_t>(sizes.integer_buffers))}};
 }
 
 inline flat_sizes sizes_of(const layout& tensors) {

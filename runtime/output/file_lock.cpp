@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include <starling/config/error.hpp>
+#include <starling/runtime/fork_guard.hpp>
 #include <starling/runtime/output/file_lock.hpp>
 
 namespace starling {
@@ -23,6 +24,7 @@ file_lock::file_lock(std::filesystem::path path) : path_(std::move(path)) {
   file_ = file_descriptor(open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
   if (!file_.is_open())
     refuse(path_, failure ? failure : std::error_code(errno, std::generic_category()));
+  keep_from_forks(file_.get());
 }
 
 bool file_lock::try_take(access kind) {

@@ -16,7 +16,23 @@ recorder::recorder(const plan& run, placement where, const run_folder& folder,
       gives_up_(std::move(gives_up)),
       metrics_(std::move(metrics)),
       pushes_(folder.pushes()),
-      evaluator_(make_learner(run.task, where)) {}
+      evaluator_(run.external ? nullptr : make_learner(run.task, where)) {}
+
+std::optional<test_score> recorder::record(const timed_note& item) {
+  metrics_.append(to_json(item));
+  if (!item.content.is_score)
+    return std::nullopt;
+  test_score score{.loss = NAN};
+  for (const auto& [name, number] : item.content.metrics) {
+    if (name == "test_loss")
+      score.loss = number.value;
+    if (name == "test_accuracy")
+      score.accuracy = number.value;
+  }
+  if (!reported_score_ || item.content.step >= reported_score_->first)
+    reported_score_ = {item.content.step, score};
+  return score;
+}
 
 const measurement& recorder::record(measurement point) {
   last_ = std::move(point);
@@ -41,8 +57,10 @@ run_summary recorder::finish(run_result result, std::optional<std::string> trace
                       .last = last_,
                       .model_sha256 = model_sha256_,
                       .trace_sha256 = std::move(trace_sha256)};
+  if (reported_score_ && reported_score_->first == summary.result.steps)
+    summary.last.score = reported_score_->second;
   for (const auto& [rank, own] : summary.result.peers)
-    if (const auto score = own.values.parameters.empty()
+    if (const auto score = own.values.parameters.empty() || !evaluator_
                                ? std::nullopt
                                : evaluator_->evaluate(own.values, gives_up_))
       summary.peer_scores.emplace(rank, *score);
@@ -55,12 +73,10 @@ std::string settings_text(const plan& run) {
                      to_cluster_file(run.file.in_force()));
 }
 
-void record_failure(run_folder& folder, const std::string& reason) {
+void record_ending(run_folder& folder, const ending& end) {
   const auto file = folder.own_draft_of(folder.summary());
   if (!exists(folder.summary()) && !exists(file))
-    write_text_file(
-        file,
-        to_json(run_summary{.result = {.end = {.status = run_status::failed, .reason = reason}}}));
+    write_text_file(file, to_json(run_summary{.result = {.end = end}}));
   if (folder.has_rivals())
     publish_best_result(folder);
 }

@@ -17,6 +17,8 @@ public:
 
   void record(const timed_event& item) { metrics_.append(to_json(item)); }
   void record(const timed_push& item) { pushes_.append(to_json(item)); }
+  /// Returns the score in it, if it has one.
+  std::optional<test_score> record(const timed_note& item);
   /// Returns the measurement with its score in place of its snapshot.
   const measurement& record(measurement point);
   void record(const final_model& trained);
@@ -30,7 +32,8 @@ private:
   std::function<bool()> gives_up_;
   line_log metrics_;
   line_log pushes_;
-  std::unique_ptr<learner> evaluator_;
+  std::unique_ptr<learner> evaluator_; ///< Null for an external model, which its workers score.
+  std::optional<std::pair<int64_t, test_score>> reported_score_; ///< With its step.
   measurement last_;
   std::optional<std::string> model_sha256_;
 };
@@ -38,7 +41,11 @@ private:
 /// The settings in force, as a cluster file.
 std::string settings_text(const plan& run);
 
-/// Leaves a summary for a run that failed with no server to report on it, unless there is one.
-void record_failure(run_folder& folder, const std::string& reason);
+/// Leaves a summary for a run that has ended with no server to report on it, unless there is one.
+void record_ending(run_folder& folder, const ending& end);
+
+inline void record_failure(run_folder& folder, std::string reason) {
+  record_ending(folder, {.status = run_status::failed, .reason = std::move(reason)});
+}
 
 } // namespace starling

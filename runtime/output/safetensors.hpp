@@ -22,9 +22,13 @@ std::string safetensors_type(dtype type);
 std::string safetensors_header(const std::vector<safetensors_entry>& entries,
                                const std::map<std::string, std::string>& metadata);
 
-/// Saves a model under its `state_dict` names, and returns the file's SHA-256. The file depends on
-/// nothing but the names, shapes and values, and the `scale` that its inputs need.
+/// Saves a model under its `state_dict` names and in its own types, and returns the file's SHA-256.
+/// The file depends on nothing but the names, shapes and values, and the `scale` that its inputs
+/// need.
 std::string save_safetensors(const std::filesystem::path& path, const layout& tensors,
                              const weights& model, const std::optional<pixel_scale>& scale);
+
+/// A model in host memory, from a file that may hold more. Throws `std::runtime_error`.
+weights load_safetensors(const std::filesystem::path& path, const layout& tensors);
 
 } // namespace starling

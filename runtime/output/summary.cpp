@@ -5,23 +5,25 @@
 namespace starling {
 namespace {
 
-using json = nlohmann::ordered_json;
+using nlohmann::ordered_json;
 
 constexpr int64_t histogram_bins_max = 10'000;
 
 template <class T>
-json or_null(const std::optional<T>& value) {
-  return value ? json(*value) : json();
+ordered_json or_null(const std::optional<T>& value) {
+  return value ? ordered_json(*value) : ordered_json();
 }
 
 /// A peer's text may not be UTF-8.
-std::string text_of(const json& value, int indent = -1) {
-  return value.dump(indent, ' ', false, json::error_handler_t::replace) + "\n";
+std::string text_of(const ordered_json& value, int indent = -1) {
+  return value.dump(indent, ' ', false, ordered_json::error_handler_t::replace) + "\n";
 }
 
-json staleness_of(const staleness_statistics& samples, std::optional<int64_t> bound) {
+ordered_json staleness_of(const staleness_statistics& samples, std::optional<int64_t> bound) {
   const auto summary = samples.summarise(bound);
-  const auto field = [&](auto member) { return summary ? json((*summary).*member) : json(); };
+  const auto field = [&](auto member) {
+    return summary ? ordered_json((*summary).*member) : ordered_json();
+  };
   return {{"count", summary ? summary->count : 0},
           {"mean", field(&staleness_summary::mean)},
           {"std", field(&staleness_summary::deviation)},
@@ -29,27 +31,32 @@ json staleness_of(const staleness_statistics& samples, std::optional<int64_t> bo
           {"p90", field(&staleness_summary::p90)},
           {"p99", field(&staleness_summary::p99)},
           {"max", field(&staleness_summary::max)},
-          {"pct_over_bound", summary ? or_null(summary->pct_over_bound) : json()}};
+          {"pct_over_bound", summary ? or_null(summary->pct_over_bound) : ordered_json()}};
 }
 
-json counts_of(const std::map<outcome, int64_t>& rejected) {
-  json counts;
+ordered_json counts_of(const std::map<outcome, int64_t>& rejected) {
+  ordered_json counts;
   for (const auto reason : rejections)
     counts[std::string(name_of(reason))] = rejected.contains(reason) ? rejected.at(reason) : 0;
   return counts;
 }
 
-json losses_of(const measurement& point) {
-  return {{"train_loss", point.train_loss},
-          {"test_loss", point.score ? json(point.score->loss) : json()},
-          {"test_accuracy", point.score ? or_null(point.score->accuracy) : json()}};
+/// An application need not count them.
+ordered_json examples_after(int64_t steps, int64_t examples) {
+  return steps > 0 && examples == 0 ? ordered_json() : ordered_json(examples);
 }
 
-void add_actors(json& out, const run_result& result) {
+ordered_json losses_of(const measurement& point) {
+  return {{"train_loss", point.train_loss},
+          {"test_loss", point.score ? ordered_json(point.score->loss) : ordered_json()},
+          {"test_accuracy", point.score ? or_null(point.score->accuracy) : ordered_json()}};
+}
+
+void add_actors(ordered_json& out, const run_result& result) {
   staleness_statistics staleness;
   std::map<outcome, int64_t> rejected;
   size_t rank = 0;
-  json::object_t actors; // Appended to directly: a lookup by name takes linear time.
+  ordered_json::object_t actors; // Appended to directly: a lookup by name takes linear time.
   const auto servers = result.is_known() ? result.server_states : std::vector{presence::lost};
   actors.reserve(result.records.size() + servers.size());
   for (const auto state : servers)
@@ -86,16 +93,16 @@ std::map<outcome, int64_t> rejections_in(const peer_tally& tally) {
           {outcome::malformed, tally.malformed}};
 }
 
-void add_peers(json& out, const run_summary& summary) {
+void add_peers(ordered_json& out, const run_summary& summary) {
   const auto& result = summary.result;
   std::map<outcome, int64_t> rejected;
-  json::object_t actors;
+  ordered_json::object_t actors;
   actors.reserve(result.states.size());
   for (int rank = 0; rank < std::ssize(result.states); ++rank) {
-    json own{{"state", name_of(result.states[rank])},
-             {"steps", nullptr},
-             {"rejected", nullptr},
-             {"test_accuracy", nullptr}};
+    ordered_json own{{"state", name_of(result.states[rank])},
+                     {"steps", nullptr},
+                     {"rejected", nullptr},
+                     {"test_accuracy", nullptr}};
     if (const auto found = result.peers.find(rank); found != result.peers.end()) {
       const auto& tally = found->second.tally;
       for (const auto& [reason, count] : rejections_in(tally))
@@ -114,7 +121,7 @@ void add_peers(json& out, const run_summary& summary) {
   }
   out["consensus_distance"] = or_null(summary.last.consensus_distance);
   out["staleness"] = staleness_of({}, {});
-  out["staleness"]["histogram"] = json::array();
+  out["staleness"]["histogram"] = ordered_json::array();
   out["rejected"] = counts_of(rejected);
   out["actors"] = std::move(actors);
 }
@@ -123,18 +130,18 @@ void add_peers(json& out, const run_summary& summary) {
 
 std::string to_json(const run_summary& summary) {
   const auto& result = summary.result;
-  json out{{"status", name_of(result.end.status)}};
+  ordered_json out{{"status", name_of(result.end.status)}};
   if (result.end.status == run_status::failed)
     out["error"] = result.end.reason;
   const bool is_known = result.is_known();
-  out["steps"] = is_known ? json(result.steps) : json();
-  out["examples"] = is_known ? json(result.examples) : json();
-  out["seconds"] = result.steps > 0 ? json(seconds_in(summary.last.time)) : json();
+  out["steps"] = is_known ? ordered_json(result.steps) : ordered_json();
+  out["examples"] = is_known ? examples_after(result.steps, result.examples) : ordered_json();
+  out["seconds"] = result.steps > 0 ? ordered_json(seconds_in(summary.last.time)) : ordered_json();
   out.update(losses_of(summary.last));
   out["model_sha256"] = or_null(summary.model_sha256);
   out["trace_sha256"] = or_null(summary.trace_sha256);
-  out["bytes_up"] = is_known ? json(result.bytes_up) : json();
-  out["bytes_down"] = is_known ? json(result.bytes_down) : json();
+  out["bytes_up"] = is_known ? ordered_json(result.bytes_up) : ordered_json();
+  out["bytes_down"] = is_known ? ordered_json(result.bytes_down) : ordered_json();
   if (result.peers.empty())
     add_actors(out, result);
   else
@@ -143,10 +150,10 @@ std::string to_json(const run_summary& summary) {
 }
 
 std::string to_json(const measurement& point) {
-  json out{{"step", point.step},
-           {"seconds", seconds_in(point.time)},
-           {"examples", point.examples},
-           {"lr", or_null(point.lr)}};
+  ordered_json out{{"step", point.step},
+                   {"seconds", seconds_in(point.time)},
+                   {"examples", examples_after(point.step, point.examples)},
+                   {"lr", or_null(point.lr)}};
   const auto losses = losses_of(point);
   for (const auto& [name, value] : losses.items())
     if (!value.is_null())
@@ -162,6 +169,16 @@ std::string to_json(const timed_event& item) {
                   {"event", item.news.kind},
                   {"actor", to_string(item.news.subject)},
                   {"text", item.news.text}});
+}
+
+std::string to_json(const timed_note& item) {
+  ordered_json out{{"step", item.content.step},
+                   {"seconds", seconds_in(item.time)},
+                   {"actor", to_string(item.who)}};
+  for (const auto& [name, number] : item.content.metrics)
+    if (name != "event")
+      out.emplace(name, number.value);
+  return text_of(out);
 }
 
 std::string to_json(const timed_push& item) {

@@ -12,6 +12,7 @@
 #include <spdlog/spdlog.h>
 
 #include <starling/config/text.hpp>
+#include <starling/runtime/fork_guard.hpp>
 #include <starling/runtime/wire/dialer.hpp>
 #include <starling/runtime/wire/endpoint.hpp>
 #include <starling/runtime/wire/frame_reader.hpp>
@@ -195,6 +196,7 @@ private:
     // The kernel would otherwise queue megabytes, which nothing could overtake or replace.
     const int unsent_max = 2 * chunk_bytes;
     setsockopt(socket_of(line), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &unsent_max, sizeof(unsent_max));
+    keep_from_forks(socket_of(line));
     self_->ack_writes(line, true);
     self_->configure_read(line, caf::io::receive_policy::at_most(greeting_read_bytes));
     return connections_[line];

@@ -36,6 +36,11 @@ std::string_view value_in(const fact_index& index, std::string_view name) {
 
 } // namespace
 
+bool is_about_model(std::string_view name) {
+  return name.starts_with("the tensor ") || name.starts_with("the frozen tensor ") ||
+         name.starts_with("the model");
+}
+
 std::vector<char> encode_hello(const hello& greeting) {
   std::vector<char> bytes;
   auto mark = magic;
@@ -65,7 +70,7 @@ std::optional<std::string> first_difference(const std::vector<fact>& ours, std::
     for (const auto& [name, value] : *side)
       if (value_in(our_index, name) != value_in(their_index, name))
         return fmt::format("{} is {} {} but {} {}", config::printable(name),
-                           value_in(our_index, name), here,
+                           config::printable(value_in(our_index, name)), here,
                            config::printable(value_in(their_index, name)), there);
   return std::nullopt;
 }
@@ -80,7 +85,10 @@ std::optional<std::string> first_difference(const hello& ours, const hello& thei
       first_difference(ours.facts, "on " + ours.node, theirs.facts, "on " + theirs.node);
   if (!difference)
     return std::nullopt;
-  return *difference + "; give all nodes the same cluster file, --set options and data";
+  return *difference +
+         (is_about_model(*difference)
+              ? "; build the model alike on all nodes, after torch.manual_seed with one seed"
+              : "; give all nodes the same cluster file, --set options and data");
 }
 
 } // namespace starling::wire

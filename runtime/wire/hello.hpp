@@ -9,13 +9,16 @@
 namespace starling::wire {
 
 /// Raised with any change to the frames or the messages.
-constexpr uint32_t protocol_version = 3;
+constexpr uint32_t protocol_version = 4;
 
 /// Something that the nodes of a run must agree on: a setting, the data, or a tensor of the model.
 struct fact {
   std::string name;
   std::string value;
 };
+
+/// Whether a fact of this name, or a text that begins with one, is about the model.
+bool is_about_model(std::string_view name);
 
 /// What each end of a connection says first.
 struct hello {

@@ -11,12 +11,13 @@
 
 #include <fmt/format.h>
 
+#include <starling/runtime/fork_guard.hpp>
 #include <starling/runtime/wire/sockets.hpp>
 
 namespace starling::wire {
 namespace {
 
-struct endpoint {
+struct socket_address {
   sockaddr_storage storage{};
   socklen_t size = sizeof(storage);
 
@@ -30,12 +31,12 @@ struct endpoint {
                    : ntohl(v4().sin_addr.s_addr) >> 24U == IN_LOOPBACKNET;
   }
 
-  bool operator==(const endpoint& other) const {
+  bool operator==(const socket_address& other) const {
     return size == other.size && std::memcmp(&storage, &other.storage, size) == 0;
   }
 };
 
-std::vector<endpoint> resolve(const config::address& where) {
+std::vector<socket_address> resolve(const config::address& where) {
   const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* first = nullptr;
   const auto port = std::to_string(where.port);
@@ -43,9 +44,9 @@ std::vector<endpoint> resolve(const config::address& where) {
     throw std::runtime_error(
         fmt::format("cannot resolve {}: {}", where.host, gai_strerror(status)));
   const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(first, freeaddrinfo);
-  std::vector<endpoint> found;
+  std::vector<socket_address> found;
   for (const addrinfo* item = first; item != nullptr; item = item->ai_next) {
-    endpoint next{.size = item->ai_addrlen};
+    socket_address next{.size = item->ai_addrlen};
     std::memcpy(&next.storage, item->ai_addr, item->ai_addrlen);
     if (std::ranges::find(found, next) == found.end())
       found.push_back(next);
@@ -53,16 +54,17 @@ std::vector<endpoint> resolve(const config::address& where) {
   return found;
 }
 
-file_descriptor open_socket(const endpoint& place) {
+file_descriptor open_socket(const socket_address& place) {
   file_descriptor result(
       socket(place.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  keep_from_forks(result.get());
   const int on = 1; // A restarted node gets its port back at once.
   setsockopt(result.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
   return result;
 }
 
 /// 0, or why not.
-int connect_within(const file_descriptor& socket, endpoint place, duration limit) {
+int connect_within(const file_descriptor& socket, socket_address place, duration limit) {
   if (!socket.is_open())
     return EAFNOSUPPORT;
   if (connect(socket.get(), place.generic(), place.size) != 0 && errno != EINPROGRESS)
@@ -74,7 +76,7 @@ int connect_within(const file_descriptor& socket, endpoint place, duration limit
   socklen_t size = sizeof(failure);
   getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &failure, &size);
   // With nobody listening on a local port, TCP can pick that port as its own and meet itself.
-  endpoint own;
+  socket_address own;
   getsockname(socket.get(), own.generic(), &own.size);
   return failure == 0 && own == place ? ECONNREFUSED : failure;
 }
@@ -82,7 +84,7 @@ int connect_within(const file_descriptor& socket, endpoint place, duration limit
 } // namespace
 
 bool is_loopback(const config::address& where) {
-  return std::ranges::all_of(resolve(where), &endpoint::is_loopback);
+  return std::ranges::all_of(resolve(where), &socket_address::is_loopback);
 }
 
 std::vector<file_descriptor> listen_on(const config::address& where) {
@@ -107,7 +109,7 @@ std::vector<file_descriptor> listen_on(const config::address& where) {
 }
 
 uint16_t port_of(const file_descriptor& listener) {
-  endpoint own;
+  socket_address own;
   getsockname(listener.get(), own.generic(), &own.size);
   return ntohs(own.is_v6() ? own.v6().sin6_port : own.v4().sin_port);
 }

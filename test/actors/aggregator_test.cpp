@@ -3,7 +3,7 @@
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/robust.hpp>
 
-namespace starling::test {
+namespace starling::test::aggregator_tests {
 namespace {
 
 using strings = std::vector<std::string>;
@@ -282,4 +282,4 @@ TEST_CASE("every chain gives on a GPU what it gives on the CPU", "[cuda]") {
   }
 }
 
-} // namespace starling::test
+} // namespace starling::test::aggregator_tests

@@ -3,7 +3,7 @@
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/robust.hpp>
 
-namespace starling::test {
+namespace starling::test::attack_tests {
 namespace {
 
 using strings = std::vector<std::string>;
@@ -143,4 +143,4 @@ TEST_CASE("a mistake in the keys of an attack is named") {
   require_mention(complaint_about({"attack=label_flip", "classes=10"}), "unknown key");
 }
 
-} // namespace starling::test
+} // namespace starling::test::attack_tests

@@ -6,7 +6,7 @@
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/fixture.hpp>
 
-namespace starling::test {
+namespace starling::test::compression_tests {
 namespace {
 
 using strings = std::vector<std::string>;
@@ -266,4 +266,4 @@ TEST_CASE("a mask is sent until it has arrived, and needs more servers than may 
   CHECK(agreed_mask(offers, 6, 9, 0).empty());
 }
 
-} // namespace starling::test
+} // namespace starling::test::compression_tests

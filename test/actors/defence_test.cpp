@@ -4,7 +4,7 @@
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/server_scene.hpp>
 
-namespace starling::test {
+namespace starling::test::defence_tests {
 namespace {
 
 using namespace std::chrono_literals;
@@ -263,4 +263,4 @@ TEST_CASE("a checkpoint keeps the rule's centre, the seats and the suspicion") {
   CHECK(resumed.records()[2].suspected.score() > 0.1);
 }
 
-} // namespace starling::test
+} // namespace starling::test::defence_tests

@@ -3,7 +3,7 @@
 #include <starling/actors/contribution/contributor.hpp>
 #include <starling/test/support/server_scene.hpp>
 
-namespace starling::test {
+namespace starling::test::federated_tests {
 namespace {
 
 using namespace std::chrono_literals;
@@ -178,4 +178,4 @@ TEST_CASE("a residual that is older than max_error_age is dropped") {
   CHECK(b.sent({1, 0}) == (rounds_missed == 3 ? floats{0, 2} : floats{1, 0}));
 }
 
-} // namespace starling::test
+} // namespace starling::test::federated_tests

@@ -7,7 +7,7 @@
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/fixture.hpp>
 
-namespace starling::test {
+namespace starling::test::feedback_tests {
 namespace {
 
 using namespace std::chrono_literals;
@@ -141,4 +141,4 @@ TEST_CASE("whatever the link does, applied + in flight + residual is the sum of 
   }
 }
 
-} // namespace starling::test
+} // namespace starling::test::feedback_tests

@@ -4,7 +4,7 @@
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/peer_scene.hpp>
 
-namespace starling::test {
+namespace starling::test::gossip_tests {
 namespace {
 
 using namespace std::chrono_literals;
@@ -266,4 +266,4 @@ TEST_CASE("a graph or a setting that cannot work is refused with its reason") {
                   mention);
 }
 
-} // namespace starling::test
+} // namespace starling::test::gossip_tests

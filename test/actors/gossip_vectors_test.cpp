@@ -6,7 +6,7 @@
 #include <starling/test/support/peer_scene.hpp>
 #include <starling/test/support/vectors.hpp>
 
-namespace starling::test {
+namespace starling::test::gossip_vectors_tests {
 namespace {
 
 using gossip::edge;
@@ -187,4 +187,4 @@ TEST_CASE("gossip matches its reference vectors", "[vectors]") {
   }
 }
 
-} // namespace starling::test
+} // namespace starling::test::gossip_vectors_tests

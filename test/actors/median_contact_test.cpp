@@ -4,7 +4,7 @@
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/fixture.hpp>
 
-namespace starling::test {
+namespace starling::test::median_contact_tests {
 namespace {
 
 using namespace std::chrono_literals;
@@ -106,4 +106,4 @@ TEST_CASE("a worker gives up when too few servers are left") {
   require_mention(s.seen->worker_endings.at(0).reason, "waited 30s for server-3 and server-4");
 }
 
-} // namespace starling::test
+} // namespace starling::test::median_contact_tests

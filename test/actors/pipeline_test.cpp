@@ -2,7 +2,7 @@
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/fixture.hpp>
 
-namespace starling::test {
+namespace starling::test::pipeline_tests {
 namespace {
 
 using strings = std::vector<std::string>;
@@ -214,4 +214,4 @@ TEST_CASE("an update that overflows is divergence, and leaves the last finite mo
   CHECK(run.server.version() == 0);
 }
 
-} // namespace starling::test
+} // namespace starling::test::pipeline_tests

@@ -3,7 +3,7 @@
 #include <starling/test/support/robust.hpp>
 #include <starling/test/support/vectors.hpp>
 
-namespace starling::test {
+namespace starling::test::robust_vectors_tests {
 namespace {
 
 using nlohmann::json;
@@ -189,4 +189,4 @@ TEST_CASE("the attacks reproduce the reference vectors", "[vectors]") {
   }
 }
 
-} // namespace starling::test
+} // namespace starling::test::robust_vectors_tests

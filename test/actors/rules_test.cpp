@@ -7,7 +7,7 @@
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/fixture.hpp>
 
-namespace starling::test {
+namespace starling::test::rules_tests {
 namespace {
 
 using doubles = std::vector<double>;
@@ -105,4 +105,4 @@ TEST_CASE("a worker clips, then applies momentum, which a NaN never enters") {
   require_near(values_of(apply({1, 0})), floats{1.25, 1});
 }
 
-} // namespace starling::test
+} // namespace starling::test::rules_tests

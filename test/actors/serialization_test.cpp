@@ -8,14 +8,14 @@
 #include <starling/test/support/fixture.hpp>
 #include <starling/test/support/messages.hpp>
 
-namespace starling::test {
+namespace starling::test::serialization_tests {
 namespace {
 
 using limits = std::numeric_limits<double>;
 
 auto fields_of(const model& m) {
   return std::tuple(m.seq, m.version, m.continues, m.turn, m.kept_seq, m.checkpoint, m.serial,
-                    m.base, m.mask_step);
+                    m.base, m.mask_step, m.wants_score);
 }
 auto fields_of(const push& m) {
   return std::tuple(m.server_incarnation, m.seq, m.version, m.examples,
@@ -28,7 +28,7 @@ auto fields_of(const pull& m) {
   return std::tuple(m.seq, m.lacks_model, m.held);
 }
 auto fields_of(const heartbeat& m) {
-  return std::tuple(m.version, m.is_served, m.checkpoint);
+  return std::tuple(m.version, m.is_served, m.checkpoint, m.can_score);
 }
 auto fields_of(const replica& m) {
   return std::tuple(m.seq, m.state.tensors().begin()->first);
@@ -40,7 +40,7 @@ auto fields_of(const stop& m) {
   return std::tuple(m.status, m.reason);
 }
 auto fields_of(const leave& m) {
-  return std::tuple(m.status, m.reason);
+  return std::tuple(m.status, m.reason, m.has_quit);
 }
 auto fields_of(const beacon& m) {
   return std::tuple(m.number, m.knows, m.phase, m.ready, m.anchor, m.sent, m.is_late, m.wants_model,
@@ -61,10 +61,22 @@ auto fields_of(const snapshot& m) {
 }
 auto fields_of(const peer_report& m) {
   return std::tuple(m.mark, m.step, m.weight.value, std::bit_cast<uint64_t>(m.loss.value),
-                    std::bit_cast<std::array<int64_t, tally_fields.size()>>(m.tally));
+                    std::bit_cast<std::array<int64_t, tally_fields.size()>>(m.tally),
+                    m.has_retired);
 }
 auto fields_of(const roll_call& m) {
   return std::tuple(m.is_answer, m.asks, m.has);
+}
+auto fields_of(const inquiry& m) {
+  return std::tuple(m.is_final, m.seen);
+}
+auto fields_of(const parcel& m) {
+  return std::tuple(m.is_final, m.serial, m.step, m.wants_score);
+}
+auto fields_of(const remark& m) {
+  const auto& [name, number] = m.content.metrics.at(0);
+  return std::tuple(m.number, m.content.step, m.content.is_score, m.content.metrics.size(), name,
+                    std::bit_cast<uint64_t>(number.value));
 }
 
 /// Everything in a message, bit for bit, found without the serialiser.
@@ -130,4 +142,4 @@ TEST_CASE("damaged bytes never make a message larger than themselves") {
   }
 }
 
-} // namespace starling::test
+} // namespace starling::test::serialization_tests

@@ -1,6 +1,6 @@
 #include <starling/test/support/server_scene.hpp>
 
-namespace starling::test {
+namespace starling::test::server_tests {
 namespace {
 
 using namespace std::chrono_literals;
@@ -304,4 +304,4 @@ TEST_CASE("nobody waits for a worker that is known to be gone") {
   require_mention(s.result().end.reason, "so was this one");
 }
 
-} // namespace starling::test
+} // namespace starling::test::server_tests

@@ -8,7 +8,7 @@
 #include <starling/test/support/fixture.hpp>
 #include <starling/test/support/regression.hpp>
 
-namespace starling::test {
+namespace starling::test::training_tests {
 namespace {
 
 using namespace std::chrono_literals;
@@ -144,4 +144,4 @@ TEST_CASE("loss, repeats and reordering do not keep an asynchronous run from its
   CHECK(relative_error(result, problem.nearest_solution(floats(201))) < 1e-3);
 }
 
-} // namespace starling::test
+} // namespace starling::test::training_tests

@@ -5,7 +5,7 @@
 #include <starling/test/support/regression.hpp>
 #include <starling/test/support/vectors.hpp>
 
-namespace starling::test {
+namespace starling::test::vectors_tests {
 namespace {
 
 using nlohmann::json;
@@ -145,4 +145,4 @@ TEST_CASE("the rules and optimizers reproduce the reference vectors", "[vectors]
   }
 }
 
-} // namespace starling::test
+} // namespace starling::test::vectors_tests

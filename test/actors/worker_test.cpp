@@ -2,7 +2,7 @@
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/fixture.hpp>
 
-namespace starling::test {
+namespace starling::test::worker_tests {
 namespace {
 
 using namespace std::chrono_literals;
@@ -198,4 +198,4 @@ TEST_CASE("a worker obeys only its server") {
   CHECK(s.seen->worker_endings.empty());
 }
 
-} // namespace starling::test
+} // namespace starling::test::worker_tests

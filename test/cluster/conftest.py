@@ -39,13 +39,13 @@ def sets(**tables):
 
 
 class Process:
-    """A starling command, in a process group of its own."""
+    """A starling command, or another program, in a process group of its own."""
 
-    def __init__(self, folder, number, arguments, prefix=(), env=None):
+    def __init__(self, folder, number, arguments, prefix=(), env=None, program=STARLING):
         self.logs = [folder / f"{number}.{stream}" for stream in ("stdout", "stderr")]
         with self.logs[0].open("w") as out, self.logs[1].open("w") as err:
             self.popen = subprocess.Popen(
-                [*prefix, STARLING, *map(str, arguments)],
+                [*prefix, program, *map(str, arguments)],
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
                 stdout=out,
@@ -155,6 +155,16 @@ def lab(tmp_path):
     yield lab
     for process in lab.processes:
         process.kill()
+
+
+@pytest.fixture
+def crew(lab):
+    from crew import Crew  # Only python/ has it, and only its tests need PyTorch.
+
+    crew = Crew(lab)
+    yield crew
+    for job in crew.jobs:
+        job.kill()
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ import pty
 import re
 import signal
 import subprocess
-import tomllib
 
 import pytest
+import tomllib
 from conftest import PATIENCE, ROOT, STARLING, sets, wait_until
 
 SMALL = ROOT / "examples/regression.toml"

@@ -7,7 +7,7 @@
 #include <starling/kernels/vector_math.hpp>
 #include <starling/test/kernels/support.hpp>
 
-namespace starling::test {
+namespace starling::test::kernels_tests {
 namespace {
 
 using namespace kernels;
@@ -24,7 +24,8 @@ constexpr float scale = 0.25F;
 constexpr float clip = 0.5F;
 
 constexpr std::array<rule, 5> rules{{
-    {"sgd", [](const update& step, tensor& b, tensor&) { return sgd_step(step, {}, b); },
+    {"sgd",
+     [](const update& step, tensor& b, tensor&) { return sgd_step(step, sgd_parameters{}, b); },
      [](double theta, double g, double lr, double decay, double&, double&) {
        return theta - lr * scale * (g + decay * theta);
      }},
@@ -214,7 +215,8 @@ TEST_CASE("an inactive segment keeps every bit") {
   const floats theta{-0.0F, 1e-42F, 3};
   const std::array frozen{segment{.size = 3, .weight_decay = 0.5F, .active = false}};
   tensor unused;
-  const auto next = sgd_step({on({}, theta), on({}, {1, 1, 1}), frozen, 0.1}, {}, unused);
+  const auto next =
+      sgd_step({on({}, theta), on({}, {1, 1, 1}), frozen, 0.1}, sgd_parameters{}, unused);
   const auto values = fetched(next.value_or(tensor::zeros(3)));
   for (size_t i = 0; i < theta.size(); ++i)
     CHECK(std::bit_cast<uint32_t>(values[i]) == std::bit_cast<uint32_t>(theta[i]));
@@ -243,4 +245,4 @@ TEST_CASE("the CUDA kernels match the definitions, and the CPU's bits", "[cuda]"
     CHECK((operands.run(tested, gpu) == operands.run(tested, {})));
 }
 
-} // namespace starling::test
+} // namespace starling::test::kernels_tests

@@ -7,7 +7,7 @@
 #include <starling/kernels/packing.hpp>
 #include <starling/test/kernels/support.hpp>
 
-namespace starling::test {
+namespace starling::test::packing_tests {
 namespace {
 
 using namespace kernels;
@@ -288,4 +288,4 @@ TEST_CASE("packing on CUDA matches the definitions", "[cuda]") {
   check_unsound_bytes(gpu);
 }
 
-} // namespace starling::test
+} // namespace starling::test::packing_tests

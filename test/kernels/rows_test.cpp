@@ -8,7 +8,7 @@
 #include <starling/kernels/row_math.hpp>
 #include <starling/test/kernels/support.hpp>
 
-namespace starling::test {
+namespace starling::test::rows_tests {
 namespace {
 
 using namespace kernels;
@@ -249,4 +249,4 @@ TEST_CASE("the CUDA kernels across rows match the definitions, and the CPU's bit
   CHECK((column_bits(given.rows(gpu).mixed(mixes)) == column_bits(given.rows({}).mixed(mixes))));
 }
 
-} // namespace starling::test
+} // namespace starling::test::rows_tests

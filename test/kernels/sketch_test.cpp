@@ -5,7 +5,7 @@
 #include <starling/kernels/vector_math.hpp>
 #include <starling/test/kernels/support.hpp>
 
-namespace starling::test {
+namespace starling::test::sketch_tests {
 namespace {
 
 using namespace kernels;
@@ -165,4 +165,4 @@ TEST_CASE("the CUDA sketch matches the definitions, and its estimates the CPU's 
   check_linearity(gpu);
 }
 
-} // namespace starling::test
+} // namespace starling::test::sketch_tests

@@ -8,7 +8,7 @@
 #include <starling/kernels/vector_math.hpp>
 #include <starling/test/kernels/support.hpp>
 
-namespace starling::test {
+namespace starling::test::sparse_tests {
 namespace {
 
 using namespace kernels;
@@ -209,4 +209,4 @@ TEST_CASE("the sparse CUDA kernels match the definitions", "[cuda]") {
   check_writes(gpu);
 }
 
-} // namespace starling::test
+} // namespace starling::test::sparse_tests

@@ -5,7 +5,7 @@
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/simulated.hpp>
 
-namespace starling::test {
+namespace starling::test::attacks_tests {
 namespace {
 
 using strings = std::vector<std::string>;
@@ -127,4 +127,4 @@ TEST_CASE("servers that may lie do not train on with too few") {
   CHECK(run.result.steps <= 6);
 }
 
-} // namespace starling::test
+} // namespace starling::test::attacks_tests

@@ -10,7 +10,7 @@
 #include <starling/test/support/fixture.hpp>
 #include <starling/test/support/scratch_folder.hpp>
 
-namespace starling::test {
+namespace starling::test::checkpoint_tests {
 namespace {
 
 namespace fs = std::filesystem;
@@ -136,4 +136,4 @@ TEST_CASE("a write that runs out of room is an error, and leaves the older check
   CHECK(newest_step(folder.path) == 1);
 }
 
-} // namespace starling::test
+} // namespace starling::test::checkpoint_tests

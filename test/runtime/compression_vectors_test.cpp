@@ -12,7 +12,7 @@
 #include <starling/test/support/fixture.hpp>
 #include <starling/test/support/vectors.hpp>
 
-namespace starling::test {
+namespace starling::test::compression_vectors_tests {
 namespace {
 
 using kernels::number_type;
@@ -396,4 +396,4 @@ TEST_CASE("compression matches its reference vectors", "[vectors]") {
   }
 }
 
-} // namespace starling::test
+} // namespace starling::test::compression_vectors_tests

@@ -10,7 +10,7 @@
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/scratch_folder.hpp>
 
-namespace starling::test {
+namespace starling::test::data_tests {
 namespace {
 
 namespace fs = std::filesystem;
@@ -196,4 +196,4 @@ TEST_CASE("Fashion-MNIST has its published size and scale") {
   CHECK(data.scale.value_or(pixel_scale{}).deviation == 0.3530);
 }
 
-} // namespace starling::test
+} // namespace starling::test::data_tests

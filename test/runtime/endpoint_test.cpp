@@ -11,7 +11,7 @@
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/messages.hpp>
 
-namespace starling::test {
+namespace starling::test::endpoint_tests {
 namespace {
 
 using namespace std::chrono_literals;
@@ -181,4 +181,4 @@ TEST_CASE("only loopback addresses count as loopback") {
     CHECK(!wire::is_loopback({host, 1}));
 }
 
-} // namespace starling::test
+} // namespace starling::test::endpoint_tests

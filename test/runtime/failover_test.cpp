@@ -1,7 +1,7 @@
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/simulated.hpp>
 
-namespace starling::test {
+namespace starling::test::failover_tests {
 namespace {
 
 using strings = std::vector<std::string>;
@@ -118,4 +118,4 @@ TEST_CASE("a backup with no primary and no workers fails, and has the model") {
   CHECK(run.result.steps > 100);
 }
 
-} // namespace starling::test
+} // namespace starling::test::failover_tests

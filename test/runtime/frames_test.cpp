@@ -5,7 +5,7 @@
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/messages.hpp>
 
-namespace starling::test {
+namespace starling::test::frames_tests {
 namespace {
 
 using namespace wire;
@@ -158,4 +158,4 @@ TEST_CASE("a handshake names the first difference") {
   CHECK_THROWS_AS(decode_hello(bytes(40, 'x')), protocol_error);
 }
 
-} // namespace starling::test
+} // namespace starling::test::frames_tests

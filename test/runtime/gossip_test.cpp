@@ -1,6 +1,6 @@
 #include <starling/test/support/simulated.hpp>
 
-namespace starling::test {
+namespace starling::test::gossip_tests {
 namespace {
 
 using namespace std::chrono_literals;
@@ -189,4 +189,4 @@ TEST_CASE("every attack ruins or spares peers as their algorithm promises") {
         "diverged");
 }
 
-} // namespace starling::test
+} // namespace starling::test::gossip_tests

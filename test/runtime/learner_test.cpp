@@ -15,7 +15,7 @@
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/fixture.hpp>
 
-namespace starling::test {
+namespace starling::test::learner_tests {
 namespace {
 
 namespace nn = torch::nn;
@@ -195,4 +195,4 @@ TEST_CASE("on a GPU the model stays there, and training agrees with the CPU", "[
   require_near(values_of(on_gpu.parameters), values_of(on_cpu.parameters), 1e-4);
 }
 
-} // namespace starling::test
+} // namespace starling::test::learner_tests

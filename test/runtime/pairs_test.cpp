@@ -3,7 +3,7 @@
 #include <starling/kernels/memory_pool.hpp>
 #include <starling/test/support/simulated.hpp>
 
-namespace starling::test {
+namespace starling::test::pairs_tests {
 namespace {
 
 using namespace std::chrono_literals;
@@ -183,4 +183,4 @@ TEST_CASE("of a thousand clients without state, only the sampled take memory") {
   CHECK(borrowed < 50 * model_bytes);
 }
 
-} // namespace starling::test
+} // namespace starling::test::pairs_tests

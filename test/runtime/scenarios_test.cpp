@@ -7,7 +7,7 @@
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/simulated.hpp>
 
-namespace starling::test {
+namespace starling::test::scenarios_tests {
 namespace {
 
 using strings = std::vector<std::string>;
@@ -257,4 +257,4 @@ TEST_CASE("random clusters go on from wherever they were interrupted", "[scenari
   }
 }
 
-} // namespace starling::test
+} // namespace starling::test::scenarios_tests

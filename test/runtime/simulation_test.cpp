@@ -2,7 +2,7 @@
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/simulated.hpp>
 
-namespace starling::test {
+namespace starling::test::simulation_tests {
 namespace {
 
 using strings = std::vector<std::string>;
@@ -131,4 +131,4 @@ TEST_CASE("a plan that the cluster cannot survive is warned of, and the run fail
   require_mention(run.result.end.reason, error);
 }
 
-} // namespace starling::test
+} // namespace starling::test::simulation_tests

@@ -73,6 +73,7 @@ struct recorder : link, observer, trainer {
   std::vector<event> events;
   std::vector<update_record> updates;
   std::vector<survey> surveys;
+  std::vector<note> notes;
   std::vector<assignment> assignments;
   std::optional<run_result> result;
   std::map<int, ending> worker_endings;
@@ -86,6 +87,7 @@ struct recorder : link, observer, trainer {
   void worker_ended(member worker, ending end) override { worker_endings[worker.rank] = end; }
 
   void surveyed(survey next, duration /*ago*/) override { surveys.push_back(std::move(next)); }
+  void noted(member /*who*/, note content) override { notes.push_back(std::move(content)); }
   void judged(const push_record& /*record*/) override {}
   void stamp(int /*server*/, saved_state& /*state*/) override {}
   bool copied(int /*server*/, const saved_state& /*state*/) override { return false; }

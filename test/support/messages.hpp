@@ -24,22 +24,26 @@ inline std::vector<packet> one_of_each_message(double loss = 0.5) {
   saved_state state;
   state.share("reals", awkward);
   state.share("integers", integers);
-  return {model{head, 3, 4, {awkward, buffers}, awkward, true, 5, 6, 7, 8, 9, bytes, 10},
-          push{head, 9, 3, 4, awkward, buffers, 64, {loss}, 5},
-          verdict{head, 3, outcome::non_finite, 5, 6},
-          pull{head, 3, true, 4},
-          heartbeat{head, 8, true, 9},
-          stop{head, run_status::failed, std::string("a\0\xff", 3)},
-          leave{head, run_status::failed, "why"},
-          replica{head, 3, state},
-          share{head, share::content::gradient, 3, 4, {awkward, buffers}},
-          beacon{head, 1, 2, beacon::stage::done, 3, 4, 5, true, true, true, true},
-          transfer{head, 1, 2, 3, transfer::content::seed, 4, 5, {loss}, awkward, integers},
-          transfer_ack{head, 1, 2, 3, 4, 5},
-          invitation{head, invitation::word::recall, 1},
-          snapshot{head, 1, awkward, integers},
-          peer_report{head, 1, 2, {awkward, buffers}, {0.5}, {loss}, {1, 2, 3, 4, 5, 6, 7, 8, 9}},
-          roll_call{head, true, 1, 2}};
+  return {
+      model{head, 3, 4, {awkward, buffers}, awkward, true, 5, 6, 7, 8, 9, bytes, 10, true},
+      push{head, 9, 3, 4, awkward, buffers, 64, {loss}, 5, integers},
+      verdict{head, 3, outcome::non_finite, 5, 6},
+      pull{head, 3, true, 4},
+      heartbeat{head, 8, true, 9, true},
+      stop{head, run_status::failed, std::string("a\0\xff", 3)},
+      leave{head, run_status::failed, "why", true},
+      replica{head, 3, state},
+      share{head, share::content::gradient, 3, 4, {awkward, buffers}},
+      beacon{head, 1, 2, beacon::stage::done, 3, 4, 5, true, true, true, true},
+      transfer{head, 1, 2, 3, transfer::content::seed, 4, 5, {loss}, awkward, integers},
+      transfer_ack{head, 1, 2, 3, 4, 5},
+      invitation{head, invitation::word::recall, 1},
+      snapshot{head, 1, awkward, integers},
+      peer_report{head, 1, 2, {awkward, buffers}, {0.5}, {loss}, {1, 2, 3, 4, 5, 6, 7, 8, 9}, true},
+      roll_call{head, true, 1, 2},
+      inquiry{head, true, 1},
+      parcel{head, true, 1, 2, true, {awkward, buffers}},
+      remark{head, 1, {2, true, {{"loss", {loss}}, {"", {1}}}}}};
 }
 
 inline std::vector<char> encoded(const packet& message) {

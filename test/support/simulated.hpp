@@ -121,6 +121,7 @@ private:
     }
 
     void concluded(run_result last) override { results.add(std::move(last)); }
+    void noted(member /*who*/, note /*content*/) override {}
     void worker_ended(member /*worker*/, ending /*end*/) override {}
 
     run_results results{0};

@@ -3,8 +3,10 @@
 #include <starling/actors/liveness/roster.hpp>
 #include <starling/actors/serialization.hpp>
 #include <starling/kernels/cpu/backend.hpp>
+#include <starling/runtime/hosting/console.hpp>
+#include <starling/runtime/hosting/launch.hpp>
+#include <starling/runtime/hosting/loading.hpp>
 #include <starling/tools/cli/commands.hpp>
-#include <starling/tools/cli/console.hpp>
 
 namespace starling::cli {
 namespace {
@@ -133,6 +135,8 @@ void print_protocol(const plan& run) {
   if (const auto& keys = run.cluster.compression;
       keys.kind != config::codec_kind::none || keys.download != config::codec_kind::none)
     print_row("codec", keys_under(run, "compression"));
+  if (run.lacks_model())
+    return;
   if (run.cluster.compression.is_sparse())
     print_row("",
               fmt::format("keeps {} of {} values", grouped(static_cast<int64_t>(run.codecs().k)),
@@ -160,6 +164,45 @@ void print_tolerance(const plan& run) {
         "", fmt::format("the loss of {} of {} servers", cluster.servers() - 1, cluster.servers()));
 }
 
+void print_gossip_traffic(const plan& run, size_t slots) {
+  using enum config::gossip_kind;
+  const auto& keys = *run.gossip;
+  const auto bytes =
+      static_cast<double>(encoded_size(transfer{}) + run.codecs().upload->usual_bytes());
+  const auto per_step =
+      in_bytes(bytes * static_cast<double>(slots) * (keys.algorithm == learn ? 2 : 1));
+  print_row("per step",
+            keys.algorithm == adpsgd
+                ? in_bytes(bytes) + " from a peer for each exchange, as often as its link allows"
+                : per_step + " from a peer" + (keys.is_non_iid ? ", and more for non_iid" : ""));
+}
+
+void print_model(const plan& run) {
+  const auto sizes = sizes_of(run.tensors);
+  const auto& cluster = run.cluster;
+  print_row("model",
+            keys_under(run, "model") + ": " +
+                (run.lacks_model() ? "its size, and so the bytes per step, depend on your script"
+                                   : fmt::format("{} parameters, {}",
+                                                 grouped(static_cast<int64_t>(sizes.parameters)),
+                                                 in_bytes(static_cast<double>(sizes.bytes())))));
+  if (run.task.data)
+    print_row("data", describe_data(*run.task.data));
+  const int64_t steps = cluster.worker.local_steps;
+  const auto describe = [&](const std::string& table, const config::optimizer_table& keys,
+                            const char* usual) {
+    const auto given = keys_under(run, table);
+    return keys.is_given || !run.lacks_model() ? given
+                                               : usual + (given.empty() ? "" : "; " + given);
+  };
+  constexpr auto own = "your script's, or else SGD at 0.01";
+  print_row("optimizer", describe("optimizer", cluster.optimizer,
+                                  steps > 1 ? "SGD at 1, which takes the change whole" : own));
+  if (steps > 1)
+    print_row("local", fmt::format("{} steps of {}", steps,
+                                   describe("worker.optimizer", cluster.worker.optimizer, own)));
+}
+
 void print_gossip(const plan& run) {
   using enum config::gossip_kind;
   const auto& keys = *run.gossip;
@@ -183,14 +226,8 @@ void print_gossip(const plan& run) {
   print_row("steps",
             fmt::format("{} for each peer{}; measured every {}", grouped(run.training.steps),
                         keys.algorithm == adpsgd ? ", on average" : "", grouped(run.eval_every)));
-  const auto bytes =
-      static_cast<double>(encoded_size(transfer{}) + run.codecs().upload->usual_bytes());
-  const auto per_step =
-      in_bytes(bytes * static_cast<double>(slots) * (keys.algorithm == learn ? 2 : 1));
-  print_row("per step",
-            keys.algorithm == adpsgd
-                ? in_bytes(bytes) + " from a peer for each exchange, as often as its link allows"
-                : per_step + " from a peer" + (keys.is_non_iid ? ", and more for non_iid" : ""));
+  if (!run.lacks_model())
+    print_gossip_traffic(run, slots);
   print_row("tolerates", fmt::format("the loss of any {} of {} peers",
                                      graph.size() - guard.rows_needed(), graph.size()));
   if (keys.algorithm == clipped_gossip || guard.faulty() > 0)
@@ -202,15 +239,7 @@ void print_gossip(const plan& run) {
 
 int check_command(const options& given) {
   const auto run = load_plan(given);
-  const auto sizes = sizes_of(run.tensors);
-  print_row("model", fmt::format("{}: {} parameters, {}", keys_under(run, "model"),
-                                 grouped(static_cast<int64_t>(sizes.parameters)),
-                                 in_bytes(static_cast<double>(sizes.bytes()))));
-  if (run.task.data)
-    print_row("data", describe_data(*run.task.data));
-  print_row("optimizer", keys_under(run, "optimizer"));
-  if (const int64_t steps = run.cluster.worker.local_steps; steps > 1)
-    print_row("local", fmt::format("{} steps of {}", steps, keys_under(run, "worker.optimizer")));
+  print_model(run);
   if (run.gossip) {
     print_gossip(run);
   } else {

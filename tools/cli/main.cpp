@@ -1,9 +1,10 @@
 #include <CLI/CLI.hpp>
 #include <spdlog/spdlog.h>
 
+#include <starling/runtime/hosting/console.hpp>
 #include <starling/tools/bench/bench.hpp>
 #include <starling/tools/cli/commands.hpp>
-#include <starling/tools/cli/console.hpp>
+#include <starling/tools/cli/signals.hpp>
 
 namespace starling::cli {
 namespace {
@@ -37,12 +38,18 @@ int dispatch(int argc, char** argv) {
   options given;
   auto& run = add_training_command(app, "run", "Run the whole cluster on this machine", given);
   run.add_flag("--processes", given.processes, "Give each node a process, on loopback ports");
+  run.footer(
+      "For an external model, add -- COMMAND, as in `-- python train.py`. It is run for each node "
+      "that trains.");
   auto& node = add_training_command(app, "node", "Run one node of the cluster", given);
   node.add_option(
           "--name", given.name,
           "Which, or a group to take any free place in; by default, that at the launcher's rank")
       ->type_name("NODE");
-  node.add_option("--supervised", given.supervised_ports)->delimiter(',')->group("");
+  node.add_option_function<std::string>(
+          "--supervised",
+          [&](const std::string& ports) { given.parent = std::make_shared<parent_process>(ports); })
+      ->group("");
   auto& simulate =
       add_training_command(app, "simulate", "Run the whole cluster in virtual time", given);
   auto& check = add_file_command(app, "check", "Validate a cluster file and print its plan", given);
@@ -55,12 +62,20 @@ int dispatch(int argc, char** argv) {
   size->check(CLI::Range(int64_t{1}, int64_t{250'000'000}));
   bench.add_flag("--cuda", measured.cuda, "Run the kernels on the first GPU");
   bench.add_flag("--json", measured.json, "Print JSON in place of a table");
+  char** const dashes = std::find(argv, argv + argc, std::string_view("--"));
+  const bool has_command = argc > 1 && argv[1] == run.get_name() && dashes != argv + argc;
+  if (has_command)
+    given.command.assign(dashes + 1, argv + argc);
   try {
-    app.parse(argc, argv);
+    app.parse(has_command ? static_cast<int>(dashes - argv) : argc, argv);
   } catch (const CLI::ParseError& failure) {
     return app.exit(failure) == 0 ? exit_finished : exit_usage;
   }
   start_logging(given.quiet);
+  given.stop_requested = signalled_stop;
+  given.on_end = [](const ending& end) {
+    exit_within(std::chrono::seconds(3), code_of(end.status));
+  };
   given.simulated = simulate.parsed();
   if (run.parsed() || simulate.parsed())
     return run_command(given);

@@ -41,12 +41,10 @@ void catch_signals(bool supervised) {
   }).detach();
 }
 
-bool is_interrupted() {
-  return first_signal != 0;
-}
-
-bool is_terminated() {
-  return first_signal == SIGTERM;
+std::optional<stop_request> signalled_stop() {
+  if (first_signal == 0)
+    return std::nullopt;
+  return stop_request{.may_be_back = first_signal == SIGTERM};
 }
 
 void exit_within(duration limit, int code) {

@@ -1,19 +1,14 @@
 #include <csignal>
-#include <cstring>
 #include <list>
 #include <thread>
 #include <utility>
-
-#include <fcntl.h>
-#include <poll.h>
-#include <spawn.h>
-#include <sys/wait.h>
 
 #include <spdlog/spdlog.h>
 
 #include <starling/runtime/output/recorder.hpp>
 #include <starling/runtime/output/shared_results.hpp>
 #include <starling/runtime/wire/sockets.hpp>
+#include <starling/tools/cli/child.hpp>
 #include <starling/tools/cli/signals.hpp>
 #include <starling/tools/cli/supervisor.hpp>
 
@@ -29,97 +24,34 @@ constexpr duration worker_grace = 1500ms;
 /// For a server to save its model after a failure, however short `join_timeout` is.
 constexpr duration saving_time = 15s;
 
-/// A node's process. It is killed, if need be, when this object goes.
-class child {
-public:
-  child(config::node spec, std::vector<std::string> arguments, int listener)
-      : spec_(std::move(spec)) {
-    std::array<int, 2> ends{};
-    if (pipe2(ends.data(), O_CLOEXEC) != 0)
-      throw std::system_error(errno, std::generic_category(), "cannot start node " + spec_.name);
-    const file_descriptor its_input(ends[0]);
-    input_ = file_descriptor(ends[1]);
-    std::vector<char*> argv;
-    argv.reserve(arguments.size() + 1);
-    for (auto& argument : arguments)
-      argv.push_back(argument.data());
-    argv.push_back(nullptr);
-    posix_spawn_file_actions_t actions;
-    posix_spawn_file_actions_init(&actions);
-    posix_spawn_file_actions_adddup2(&actions, its_input.get(), STDIN_FILENO);
-    if (spec_.owners().count > 0)
-      posix_spawn_file_actions_adddup2(&actions, listener, supervised_listener);
-    const int failure = posix_spawn(&pid_, argv[0], &actions, nullptr, argv.data(), environ);
-    posix_spawn_file_actions_destroy(&actions);
-    if (failure != 0)
-      throw std::system_error(failure, std::generic_category(), "cannot start node " + spec_.name);
-  }
-
-  child(const child&) = delete;
-  child& operator=(const child&) = delete;
-
-  ~child() { finish(); }
-
-  void finish() {
-    if (!status_ && kill(pid_, SIGKILL) == 0)
-      waitpid(pid_, &status_.emplace(), 0);
-  }
-
-  const config::node& spec() const { return spec_; }
-
-  bool has_ended() {
-    int status = 0;
-    if (!status_ && waitpid(pid_, &status, WNOHANG) == pid_)
-      status_ = status;
-    return status_.has_value();
-  }
-
-  /// Nothing while it runs, or if a signal killed it.
-  std::optional<int> exit_code() const {
-    return status_ && WIFEXITED(*status_) ? std::optional(WEXITSTATUS(*status_)) : std::nullopt;
-  }
-
-  std::string fate() const {
-    if (const auto code = exit_code())
-      return fmt::format("node {} exited with status {}", spec_.name, *code);
-    const int number = WTERMSIG(status_.value_or(0));
-    return fmt::format("node {} was killed by SIG{}{}", spec_.name, sigabbrev_np(number),
-                       number == SIGKILL ? ", as happens when memory runs out" : "");
-  }
-
-  void interrupt() const {
-    if (!status_ && kill(pid_, SIGTERM) == 0)
-      kill(pid_, SIGCONT);
-  }
-
-  void tell(const std::string& line) const {
-    [[maybe_unused]] const auto written = write(input_.get(), line.data(), line.size());
-  }
-
-private:
-  config::node spec_;
-  pid_t pid_ = 0;
-  file_descriptor input_;
-  std::optional<int> status_;
-};
-
-std::vector<std::string> arguments_for(const config::node& spec, const plan& run,
-                                       const std::filesystem::path& settings, const options& given,
-                                       const std::vector<uint16_t>& ports) {
-  std::vector<std::string> arguments{std::filesystem::read_symlink("/proc/self/exe"),
-                                     "node",
-                                     settings,
-                                     "--name",
-                                     spec.name,
-                                     "--supervised",
-                                     fmt::to_string(fmt::join(ports, ",")),
-                                     "--out=" + run.cluster.run.out.string()};
+program program_for(const config::node& spec, const plan& run,
+                    const std::filesystem::path& settings, const options& given,
+                    const std::vector<uint16_t>& ports) {
+  const auto port_list = fmt::to_string(fmt::join(ports, ","));
+  const bool is_quiet = given.quiet || spec.owners().count == 0 ||
+                        (run.cluster.replication.byzantine > 0 && spec.servers.first > 0);
+  const auto set = [](const char* name, const auto& value) {
+    return fmt::format("{}={}", name, value);
+  };
+  const auto local_rank = set("LOCAL_RANK", spec.trainers().count > 0 ? spec.trainers().first : 0);
+  if (!given.command.empty() && spec.trainers().count > 0)
+    return {.arguments = given.command,
+            .variables = {local_rank, set(supervised_variable::file, settings.string()),
+                          set(supervised_variable::out, absolute(run.cluster.run.out).string()),
+                          set(supervised_variable::node, spec.name),
+                          set(supervised_variable::ports, port_list),
+                          set(supervised_variable::resume, given.resume ? "1" : ""),
+                          set(supervised_variable::quiet, is_quiet ? "1" : "")},
+            .is_users = true};
+  program node{
+      .arguments = {std::filesystem::read_symlink("/proc/self/exe"), "node", settings, "--name",
+                    spec.name, "--supervised", port_list, "--out=" + run.cluster.run.out.string()},
+      .variables = {local_rank}};
   if (given.resume)
-    arguments.emplace_back("--resume");
-  if (given.quiet || spec.owners().count == 0 ||
-      (run.cluster.replication.byzantine > 0 && spec.servers.first > 0))
-    arguments.emplace_back("--quiet");
-  return arguments;
+    node.arguments.emplace_back("--resume");
+  if (is_quiet)
+    node.arguments.emplace_back("--quiet");
+  return node;
 }
 
 void wait_for(std::list<child>& nodes, duration limit) {
@@ -133,11 +65,22 @@ void interrupt(const std::list<child>& nodes) {
     node.interrupt();
 }
 
-/// Tells the servers of the nodes that have died, each once.
+/// After a finished run, a user's script may go on for as long as it likes, as it would in a shell.
+void let_scripts_end(std::list<child>& nodes) {
+  const auto is_busy = [](child& node) { return node.is_users() && !node.has_ended(); };
+  while (!signalled_stop() && std::ranges::any_of(nodes, is_busy))
+    std::this_thread::sleep_for(poll_interval);
+  for (const auto& node : nodes)
+    if (node.is_users() && node.exit_code() != 0 && !signalled_stop())
+      spdlog::warn("the run has finished, but {}", node.fate());
+}
+
+/// Tells the servers of the nodes that have died, each once. A script may also end without joining.
 void report_deaths(std::list<child>& nodes, const std::list<child>& hubs,
                    std::set<std::string>& dead) {
   for (auto& node : nodes) {
-    if (!node.has_ended() || node.exit_code() == 0 || !dead.insert(node.spec().name).second)
+    if (!node.has_ended() || (node.exit_code() == 0 && !node.is_users()) ||
+        !dead.insert(node.spec().name).second)
       continue;
     const auto ranks = node.spec().workers;
     for (const auto& hub : hubs)
@@ -162,7 +105,7 @@ bool watch(std::list<child>& hubs, std::list<child>& workers, const plan& run) {
   auto deadline = clock::time_point::max();
   for (bool has_passed_on = false; clock::now() < deadline;
        std::this_thread::sleep_for(poll_interval)) {
-    if (is_interrupted() && !std::exchange(has_passed_on, true))
+    if (signalled_stop() && !std::exchange(has_passed_on, true))
       interrupt(hubs);
     report_deaths(workers, hubs, dead);
     report_deaths(hubs, hubs, dead);
@@ -191,15 +134,21 @@ int supervise(const plan& run, const std::filesystem::path& settings, const opti
     const bool is_hub = spec.owners().count > 0;
     const auto listener = is_hub ? std::move(listeners.at(hubs.size())) : file_descriptor();
     (is_hub ? hubs : workers)
-        .emplace_back(spec, arguments_for(spec, run, settings, given, ports), listener.get());
+        .emplace_back(spec, program_for(spec, run, settings, given, ports), listener.get());
   }
   const bool is_frozen = !watch(hubs, workers, run);
+  if (recorded_status(run.cluster.run.out / "summary.json") == run_status::finished) {
+    let_scripts_end(hubs);
+    let_scripts_end(workers);
+  } else if (!given.command.empty()) {
+    wait_for(workers, worker_grace); // So that they tell of a failure, not of an interruption.
+  }
   interrupt(workers);
   if (!is_frozen) {
     interrupt(hubs);
     wait_for(hubs, saving_time);
   }
-  wait_for(workers, worker_grace);
+  wait_for(workers, given.command.empty() ? worker_grace : saving_time);
   for (auto& hub : hubs)
     hub.finish();
   run_folder folder(run.cluster, hub_specs);
@@ -207,31 +156,16 @@ int supervise(const plan& run, const std::filesystem::path& settings, const opti
   if (const auto status = recorded_status(folder.summary()))
     return code_of(*status);
   for (const auto& hub : hubs)
-    if (const int code = hub.exit_code().value_or(0); code != 0)
+    if (const int code = hub.exit_code().value_or(0); code != 0 && !hub.is_users())
       return code;
+  if (signalled_stop() && !given.command.empty()) // Before any script had joined.
+    return exit_interrupted;
   const auto& last = hubs.back();
   const auto reason =
       (is_frozen ? "node " + last.spec().name + " no longer answers" : last.fate()) +
       ", and the run cannot go on without " + (run.gossip ? "any peer" : "a server");
   record_failure(folder, reason);
   throw std::runtime_error(reason);
-}
-
-std::vector<worker_gone> parent_process::take_notices() {
-  pollfd input{.fd = STDIN_FILENO, .events = POLLIN};
-  while (!has_died_ && poll(&input, 1, 0) > 0) {
-    std::array<char, 4096> block{};
-    const ssize_t count = read(STDIN_FILENO, block.data(), block.size());
-    has_died_ = count <= 0;
-    unread_.append(block.data(), static_cast<size_t>(std::max<ssize_t>(count, 0)));
-  }
-  std::vector<worker_gone> notices;
-  for (size_t end = unread_.find('\n'); end != unread_.npos; end = unread_.find('\n')) {
-    const auto line = unread_.substr(0, end);
-    notices.push_back({.rank = std::stoi(line), .reason = line.substr(line.find(' ') + 1)});
-    unread_.erase(0, end + 1);
-  }
-  return notices;
 }
 
 } // namespace starling::cli

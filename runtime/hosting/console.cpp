@@ -5,13 +5,14 @@
 #include <unistd.h>
 
 #include <spdlog/sinks/basic_file_sink.h>
+#include <spdlog/sinks/dist_sink.h>
 #include <spdlog/sinks/stdout_sinks.h>
 #include <spdlog/spdlog.h>
 
 #include <starling/config/text.hpp>
-#include <starling/tools/cli/console.hpp>
+#include <starling/runtime/hosting/console.hpp>
 
-namespace starling::cli {
+namespace starling {
 namespace {
 
 using namespace std::chrono_literals;
@@ -39,9 +40,20 @@ std::string in_clock_time(double seconds) {
                       : fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
 }
 
-std::string rate_of(int64_t examples, duration time) {
+std::string rate_of(int64_t steps, int64_t examples, duration time) {
   const double seconds = std::max(seconds_in(time), 1e-6);
+  if (examples == 0)
+    return fmt::format("{:.2f} steps/s", static_cast<double>(steps) / seconds);
   return grouped(std::llround(static_cast<double>(examples) / seconds)) + " examples/s";
+}
+
+std::string losses_of(const measurement& last) {
+  std::vector<std::string> known;
+  if (!std::isnan(last.train_loss))
+    known.push_back(fmt::format("{:#.4g} train", last.train_loss));
+  if (last.score && !std::isnan(last.score->loss))
+    known.push_back(fmt::format("{:#.4g} test", last.score->loss));
+  return known.empty() ? "" : fmt::format("  loss           {}\n", fmt::join(known, ", "));
 }
 
 std::string pushes_of(const run_result& result) {
@@ -96,23 +108,37 @@ std::string suspects_of(const run_result& result) {
   return names.empty() ? "" : fmt::format("  suspects       {}\n", config::listed(names, "and"));
 }
 
+struct log_sinks {
+  spdlog::sink_ptr screen = std::make_shared<spdlog::sinks::stderr_sink_mt>();
+  std::shared_ptr<spdlog::sinks::dist_sink_mt> file =
+      std::make_shared<spdlog::sinks::dist_sink_mt>();
+
+  log_sinks() {
+    screen->set_pattern(fmt::format("{}%l: %v", is_terminal() ? clear_line : ""));
+    spdlog::set_default_logger(
+        std::make_shared<spdlog::logger>("", spdlog::sinks_init_list{screen, file}));
+    spdlog::set_level(spdlog::level::debug);
+    spdlog::flush_on(spdlog::level::debug);
+  }
+};
+
+/// An application may join one run after another.
+const log_sinks& sinks() {
+  static const log_sinks once;
+  return once;
+}
+
 } // namespace
 
 void start_logging(bool quiet) {
-  const auto screen = std::make_shared<spdlog::sinks::stderr_sink_mt>();
-  screen->set_pattern(fmt::format("{}%l: %v", is_terminal() ? clear_line : ""));
-  screen->set_level(quiet ? spdlog::level::warn : spdlog::level::info);
-  spdlog::set_default_logger(std::make_shared<spdlog::logger>("", screen));
-  spdlog::set_level(spdlog::level::debug);
-  spdlog::flush_on(spdlog::level::debug);
+  sinks().screen->set_level(quiet ? spdlog::level::warn : spdlog::level::info);
+  sinks().file->set_sinks({});
 }
 
 void copy_log_to(const std::filesystem::path& file) {
   const auto sink = std::make_shared<spdlog::sinks::basic_file_sink_mt>(file.string());
   sink->set_pattern("%Y-%m-%d %T.%e %l: %v");
-  auto& sinks = spdlog::default_logger()->sinks();
-  sinks.resize(2);
-  sinks.back() = sink;
+  sinks().file->set_sinks({sink});
 }
 
 std::string grouped(int64_t number) {
@@ -137,6 +163,16 @@ void progress_display::measured(const measurement& point) {
     show(point);
 }
 
+void progress_display::scored(int64_t step, const test_score& score) {
+  score_ = score;
+  if (quiet_ || on_terminal_ || (std::isnan(score.loss) && !score.accuracy))
+    return;
+  put(stderr,
+      fmt::format("step {}/{}{}{}\n", step, steps_,
+                  std::isnan(score.loss) ? "" : fmt::format("  test loss {:#.4g}", score.loss),
+                  score.accuracy ? fmt::format("  accuracy {:.1f}%", 100 * *score.accuracy) : ""));
+}
+
 void progress_display::refresh(const measurement& latest) {
   if (std::chrono::steady_clock::now() - shown_at_ > (on_terminal_ ? 100ms : 30s))
     show(latest);
@@ -153,7 +189,7 @@ void progress_display::show(const measurement& point) {
     line += fmt::format("  accuracy {:.1f}%", 100 * *score_->accuracy);
   const double share_left =
       static_cast<double>(steps_ - point.step) / static_cast<double>(point.step);
-  line += fmt::format("  {}  {} left", rate_of(point.examples, point.time),
+  line += fmt::format("  {}  {} left", rate_of(point.step, point.examples, point.time),
                       in_clock_time(seconds_in(point.time) * share_left));
   // A line that wraps cannot be redrawn.
   put(stderr, on_terminal_ ? fmt::format("{}{:.{}}", clear_line, line, terminal_columns() - 1)
@@ -162,11 +198,11 @@ void progress_display::show(const measurement& point) {
 
 void progress_display::finish(const run_summary& summary,
                               const std::filesystem::path& folder) const {
-  if (summary.result.end.status == run_status::finished && first_loss_ &&
-      summary.last.train_loss > 10 * *first_loss_)
+  if (summary.result.end.status == run_status::finished && first_loss_ > 0 &&
+      summary.last.train_loss > 10 * first_loss_.value())
     spdlog::warn(
         "the loss rose from {:.3g} to {:.3g}, so training is diverging; lower optimizer.lr",
-        *first_loss_, summary.last.train_loss);
+        first_loss_.value(), summary.last.train_loss);
   if (quiet_)
     return;
   if (on_terminal_)
@@ -174,16 +210,13 @@ void progress_display::finish(const run_summary& summary,
   const auto& [result, last, model_sha256, trace_sha256, peer_scores] = summary;
   if (result.steps == 0)
     return;
-  auto text =
-      fmt::format("{} after {} of {} steps in {:.1f} {}, at {}\n", name_of(result.end.status),
-                  grouped(result.steps), grouped(steps_), seconds_in(last.time),
-                  trace_sha256 ? "virtual seconds" : "s", rate_of(result.examples, last.time));
+  auto text = fmt::format("{} after {} of {} steps in {:.1f} {}, at {}\n",
+                          name_of(result.end.status), grouped(result.steps), grouped(steps_),
+                          seconds_in(last.time), trace_sha256 ? "virtual seconds" : "s",
+                          rate_of(result.steps, result.examples, last.time));
   if (last.score && last.score->accuracy)
     text += fmt::format("  test accuracy  {:.2f}%\n", 100 * *last.score->accuracy);
-  if (last.score)
-    text += fmt::format("  loss           {:#.4g} train, {:#.4g} test\n", last.train_loss,
-                        last.score->loss);
-  text += pushes_of(result) + suspects_of(result) + peers_of(summary);
+  text += losses_of(last) + pushes_of(result) + suspects_of(result) + peers_of(summary);
   const auto up = in_bytes(static_cast<double>(result.bytes_up));
   text += result.merged ? fmt::format("  sent           {}\n", up)
                         : fmt::format("  sent           {} up, {} down\n", up,
@@ -192,4 +225,4 @@ void progress_display::finish(const run_summary& summary,
   put(stdout, text);
 }
 
-} // namespace starling::cli
+} // namespace starling

@@ -5,32 +5,30 @@
 #include <starling/runtime/actor_system.hpp>
 #include <starling/runtime/checkpoints/owner_checkpoints.hpp>
 #include <starling/runtime/checkpoints/worker_checkpoints.hpp>
+#include <starling/runtime/hosting/console.hpp>
+#include <starling/runtime/hosting/session.hpp>
 #include <starling/runtime/output/recorder.hpp>
 #include <starling/runtime/output/shared_results.hpp>
 #include <starling/runtime/simulation/simulation.hpp>
-#include <starling/tools/cli/console.hpp>
-#include <starling/tools/cli/host.hpp>
-#include <starling/tools/cli/signals.hpp>
-#include <starling/tools/cli/supervisor.hpp>
 
-namespace starling::cli {
+namespace starling {
 namespace {
 
 using namespace std::chrono_literals;
 using wall_clock = std::chrono::steady_clock;
 
 constexpr duration poll_interval = 50ms;
-constexpr duration shutdown_limit = 3s;
 /// From an interruption until an evaluation, even of the last model, is given up.
 constexpr duration evaluation_grace = 2s;
 /// How far a simulation runs before signals and the progress line get a turn.
 constexpr int events_in_slice = 64;
 
-/// The main thread's side of a node: all that its actors must not wait for.
+/// The hosting thread's side of a node: all that its actors must not wait for.
 class session {
 public:
-  session(const plan& run, node_role part, run_folder& folder, const options& given)
-      : folder_(folder),
+  session(const plan& run, node_role part, run_folder& folder, const host_options& given)
+      : given_(given),
+        folder_(folder),
         display_(run.training.steps, given.quiet),
         checkpoints_(run, part.hosted),
         worker_checkpoints_(run, part.hosted),
@@ -55,8 +53,7 @@ public:
         .gossip = run.gossip});
     if (recorder_ && (given.resume || given.joins_live_run))
       resume(run, given.resume);
-    if (given.is_supervised())
-      parent_.emplace();
+    part.loop = given.loop;
     const checkpoint_source saved{
         .newest = std::bind_front(&owner_checkpoints::take, &checkpoints_),
         .recall = std::bind_front(&worker_checkpoints::recall, &worker_checkpoints_)};
@@ -67,7 +64,7 @@ public:
           &node_.emplace(real_.emplace().get(), run, std::move(part), monitor_, saved).actors();
   }
 
-  int run() {
+  ending run() {
     while (!is_over()) {
       if (shows_progress_)
         display_.refresh(monitor_->latest());
@@ -89,16 +86,21 @@ public:
         missed != faults_to_come_.end() && end_.status == run_status::finished)
       spdlog::warn("the run was over before the planned {} of {}; lower that fault's `at`",
                    missed->first, to_string(missed->second));
-    // Under a supervisor, the user hears of a failure from the server that has the result.
-    if (end_.status == run_status::failed && (has_result_ || own_failure_ || !parent_))
-      spdlog::error("{}", end_.reason);
-    else if (!has_result_ && !parent_)
-      spdlog::info("{}", name_of(end_.status));
-    exit_within(shutdown_limit, code_of(end_.status));
-    return code_of(end_.status);
+    if (!given_.loop) // An application tells of the end in its own way.
+      tell_of_the_end();
+    given_.on_end(end_);
+    return end_;
   }
 
 private:
+  // Under a supervisor, the user hears of a failure from the server that has the result.
+  void tell_of_the_end() const {
+    if (end_.status == run_status::failed && (has_result_ || own_failure_ || !given_.parent))
+      spdlog::error("{}", end_.reason);
+    else if (!has_result_ && !given_.parent)
+      spdlog::info("{}", name_of(end_.status));
+  }
+
   void take_stock(const plan& run, const config::node& spec) {
     owners_running_ += spec.owners().count;
     workers_running_ += spec.workers.count;
@@ -147,14 +149,16 @@ private:
   }
 
   void attend_to_the_outside() {
-    if (parent_)
-      for (const auto& notice : parent_->take_notices())
-        actors_->report_gone(notice);
-    if (!halted_at_ && (is_interrupted() || (parent_ && parent_->has_died()))) {
+    auto request = given_.stop_requested();
+    if (const auto& parent = given_.parent) {
+      for (const auto& all = parent->notices(); notices_passed_ < all.size(); ++notices_passed_)
+        actors_->report_gone(all[notices_passed_]);
+      if (!request && parent->has_died())
+        request.emplace();
+    }
+    if (!halted_at_ && request) {
       spdlog::info("stopping");
-      // SIGTERM takes a machine away, not the run: the workers wait for its server to be resumed.
-      halt({.end = {.status = run_status::interrupted},
-            .spares_workers = can_be_rejoined_ && is_terminated()});
+      halt({.end = request->end, .spares_workers = can_be_rejoined_ && request->may_be_back});
     }
     // A server that was frozen or cut off at the end would otherwise wait for a run that is over.
     if (folder_.has_rivals() && owners_running_ > 0 && !halted_at_ &&
@@ -179,7 +183,8 @@ private:
   }
 
   bool gives_up_evaluating() const {
-    return is_interrupted() && (!halted_at_ || wall_clock::now() - *halted_at_ > evaluation_grace);
+    return given_.stop_requested() &&
+           (!halted_at_ || wall_clock::now() - *halted_at_ > evaluation_grace);
   }
 
   void on(const timed_event& item) {
@@ -202,6 +207,10 @@ private:
   }
 
   void on(const timed_push& item) { recorder_.value().record(item); }
+  void on(const timed_note& item) {
+    if (const auto score = recorder_.value().record(item))
+      display_.scored(item.content.step, *score);
+  }
   void on(measurement& point) {
     if (const auto& scored = recorder_.value().record(std::move(point)); scored.is_logged)
       display_.measured(scored);
@@ -226,8 +235,14 @@ private:
     end_ = own_failure_.value_or(end_);
     if (!result.peers.empty() && result.steps == 0)
       explain_failed_dials();
-    if (halted_at_ || (result.is_known() && end_.status == run_status::finished))
+    // An application's worker may still be fetching the final model from another server.
+    if (halted_at_ || (result.is_known() && end_.status == run_status::finished && !given_.loop))
       actors_->halt_workers(end_);
+    if (given_.loop && end_.status == run_status::finished && result.steps > 0 &&
+        (!result.is_spare || workers_running_ == 0))
+      given_.loop->mailbox->assign({.values = result.final_model,
+                                    .step = result.steps,
+                                    .what = assignment::purpose::finish});
     if (!result.is_spare) {
       result.end = end_;
       conclude(std::move(result));
@@ -253,7 +268,7 @@ private:
         (summary.result.is_backup || recorded_status(folder_.summary()) == run_status::finished);
     const bool is_published = !exists(folder_.own() / folder_.summary().filename());
     if (!is_outdone || is_published)
-      display_.finish(summary, is_published || parent_ ? folder_.root() : folder_.own());
+      display_.finish(summary, is_published || given_.parent ? folder_.root() : folder_.own());
     else if (summary.result.steps > 0)
       spdlog::info("left the run at step {}; its model is in {}", summary.result.steps,
                    folder_.own().string());
@@ -277,6 +292,7 @@ private:
       end_.reason += " (" + dialling.failure + ")";
   }
 
+  const host_options& given_;
   run_folder& folder_;
   progress_display display_;
   owner_checkpoints checkpoints_;
@@ -284,7 +300,7 @@ private:
   line_log own_metrics_; ///< For the faults of a node without a server.
   std::shared_ptr<monitor> monitor_;
   std::optional<recorder> recorder_; ///< If a server is here.
-  std::optional<parent_process> parent_;
+  size_t notices_passed_ = 0;
 
   // One pair or the other.
   std::optional<own_actor_system> real_;
@@ -308,7 +324,7 @@ private:
 
 } // namespace
 
-int host(const plan& run, node_role part, run_folder& folder, const options& given) {
+ending host(const plan& run, node_role part, run_folder& folder, const host_options& given) {
   const bool writes_results =
       std::ranges::any_of(part.hosted, [](const auto& spec) { return spec.owners().count > 0; });
   try {
@@ -320,4 +336,4 @@ int host(const plan& run, node_role part, run_folder& folder, const options& giv
   }
 }
 
-} // namespace starling::cli
+} // namespace starling

@@ -6,7 +6,7 @@
 
 // What a person sees: logs and progress on stderr, results on stdout.
 
-namespace starling::cli {
+namespace starling {
 
 void start_logging(bool quiet);
 /// From now on, the log also goes to `file`, however quiet the screen is.
@@ -24,6 +24,8 @@ public:
   progress_display(int64_t steps, bool quiet);
 
   void measured(const measurement& point);
+  /// By an application, some time after the measurement.
+  void scored(int64_t step, const test_score& score);
   void refresh(const measurement& latest);
   void finish(const run_summary& summary, const std::filesystem::path& folder) const;
 
@@ -38,4 +40,4 @@ private:
   std::chrono::steady_clock::time_point shown_at_ = std::chrono::steady_clock::now();
 };
 
-} // namespace starling::cli
+} // namespace starling

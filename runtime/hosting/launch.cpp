@@ -1,0 +1,208 @@
+#include <charconv>
+#include <ranges>
+
+#include <spdlog/spdlog.h>
+
+#include <starling/config/text.hpp>
+#include <starling/runtime/checkpoints/owner_checkpoints.hpp>
+#include <starling/runtime/external/lobby.hpp>
+#include <starling/runtime/hosting/console.hpp>
+#include <starling/runtime/hosting/launch.hpp>
+#include <starling/runtime/hosting/loading.hpp>
+#include <starling/runtime/hosting/session.hpp>
+#include <starling/runtime/output/recorder.hpp>
+#include <starling/runtime/output/safetensors.hpp>
+#include <starling/runtime/output/shared_results.hpp>
+#include <starling/runtime/wire/sockets.hpp>
+
+namespace starling {
+namespace {
+
+std::optional<uint16_t> rank_in(std::string_view text) {
+  uint16_t rank = 0;
+  const auto [rest, status] = std::from_chars(text.begin(), text.end(), rank);
+  return status == std::errc{} && rest == text.end() ? std::optional(rank) : std::nullopt;
+}
+
+const config::node& node_at_launcher_rank(const plan& run) {
+  for (const char* variable : {"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"}) {
+    const char* value = std::getenv(variable); // NOLINT(concurrency-mt-unsafe): nothing sets any.
+    if (value == nullptr)
+      continue;
+    const auto rank = rank_in(value);
+    if (!rank || *rank >= run.cluster.nodes.size())
+      throw config::error(fmt::format(
+          "{}={}: {} has the nodes 0 to {}; launch one process for each, or give --name", variable,
+          config::printable(value), run.file.file().string(), run.cluster.nodes.size() - 1));
+    return run.cluster.nodes[*rank];
+  }
+  throw config::error("no launcher has set a rank; say which node to run with --name, such as " +
+                      run.cluster.nodes[0].name);
+}
+
+std::map<std::string, config::address> server_addresses(const plan& run,
+                                                        const host_options& given) {
+  std::map<std::string, config::address> addresses;
+  for (const auto& hub : run.hubs()) {
+    if (!given.is_supervised() && !hub.reach_at)
+      throw run.file.error_at(
+          hub.table + ".address",
+          fmt::format(
+              R"(is missing; the other nodes must know where {}, so add address = "host:port"{})",
+              run.gossip ? "its peers are" : "the server is",
+              hub.group.empty() ? "" : ", in a table for each node"));
+    addresses.emplace(
+        hub.name, given.is_supervised()
+                      ? config::address{"127.0.0.1", given.parent->port_of_hub(addresses.size())}
+                      : hub.reach_at.value());
+  }
+  return addresses;
+}
+
+std::vector<file_descriptor> open_listeners(const config::node& self, const host_options& given) {
+  std::vector<file_descriptor> listeners;
+  if (given.is_supervised()) {
+    listeners.push_back(given.parent->take_listener());
+    return listeners;
+  }
+  const auto where = self.listen_at.value_or(self.reach_at.value());
+  listeners = wire::listen_on(where);
+  spdlog::info("node {} listens on {}{}", self.name, to_string(where),
+               wire::is_loopback(where) ? ", which only this machine can reach" : "");
+  return listeners;
+}
+
+/// Returns how the wait has ended, if not with a model.
+std::optional<ending> learn_model(plan& run, const node_role& part, const host_options& given) {
+  if (given.resume)
+    if (auto saved = checkpointed_model(run.cluster)) {
+      run.adopt(std::move(*saved));
+      return std::nullopt;
+    }
+  if (const auto& init = run.cluster.model.init; !init.empty() && !exists(init))
+    run.read_init(); // It says what is wrong, before any worker is kept waiting.
+  auto heard = await_description(run, part, given);
+  if (auto* end = std::get_if<ending>(&heard))
+    return std::move(*end);
+  run.adopt(std::get<model_description>(std::move(heard)));
+  return std::nullopt;
+}
+
+ending run_hub(plan& run, const config::node& self, host_options given) {
+  node_role part{.hosted = {self}};
+  const bool is_alone = run.cluster.nodes.size() == 1;
+  if (!is_alone)
+    part.addresses = server_addresses(run, given);
+  if (!is_alone && !given.is_supervised())
+    if (const auto objection = objection_to_listening(run, self))
+      throw config::error(*objection);
+  run_folder folder(run.cluster, {self});
+  copy_log_to(folder.log());
+  // Its neighbours have gone, so it could only replace their result with a lesser one.
+  if (run.gossip && given.resume && !is_alone &&
+      has_finished(folder.summary(), run.training.steps)) {
+    spdlog::info("the run in {} has finished already", folder.root().string());
+    if (given.loop)
+      given.loop->mailbox->assign({.values = load_safetensors(folder.model(), run.tensors),
+                                   .step = run.training.steps,
+                                   .what = assignment::purpose::finish});
+    return {};
+  }
+  try {
+    if (!is_alone)
+      part.listeners = open_listeners(self, given);
+  } catch (const std::runtime_error& failure) {
+    record_failure(folder, failure.what());
+    throw;
+  }
+  given.joins_live_run = prepare_results(run, {self}, folder, given);
+  if (const auto end = run.lacks_model() ? learn_model(run, part, given) : std::nullopt) {
+    record_ending(folder, *end);
+    if (end->status == run_status::failed)
+      throw std::runtime_error(end->reason);
+    return *end;
+  }
+  if (run.external)
+    warn_of_cautions(run);
+  return host(run, std::move(part), folder, given);
+}
+
+ending run_workers(const plan& run, const config::node& self, const host_options& given) {
+  const auto addresses = server_addresses(run, given);
+  run_folder folder(run.cluster, {self});
+  copy_log_to(folder.log());
+  for (const auto& [name, where] : addresses)
+    spdlog::info("node {} dials {}, for up to {}", self.name, to_string(where),
+                 config::to_string(run.cluster.network.join_timeout));
+  return host(run, {.hosted = {self}, .addresses = addresses}, folder, given);
+}
+
+} // namespace
+
+std::vector<config::node> nodes_to_try(const plan& run, const host_options& given) {
+  auto nodes = given.name ? run.nodes_named(*given.name) : std::vector{node_at_launcher_rank(run)};
+  for (auto& [wanted, gpu] : nodes | std::views::transform(&config::node::device))
+    gpu = wanted == config::device_request::kind::automatic ? local_rank() : gpu;
+  return nodes;
+}
+
+int local_rank() {
+  const char* value = std::getenv("LOCAL_RANK"); // NOLINT(concurrency-mt-unsafe): as above.
+  return value != nullptr ? rank_in(value).value_or(0) : 0;
+}
+
+std::optional<config::error> objection_to_listening(const plan& run, const config::node& spec) {
+  const auto& where = spec.listen_at ? spec.listen_at : spec.reach_at;
+  if (!where || run.cluster.network.insecure)
+    return std::nullopt;
+  const auto key = spec.table + (spec.listen_at ? ".listen" : ".address");
+  try {
+    if (wire::is_loopback(*where))
+      return std::nullopt;
+  } catch (const std::runtime_error& failure) {
+    return run.file.error_at(key, fmt::format("{}; correct the name", failure.what()));
+  }
+  return run.file.error_at(key,
+                           "other machines can reach this port, and whoever does can read and "
+                           "poison the model; on a network that you trust, allow it with "
+                           "`insecure = true` under [network]");
+}
+
+bool prepare_results(plan& run, const std::vector<config::node>& hubs, run_folder& folder,
+                     const host_options& given) {
+  return folder.enter([&] {
+    if (given.is_supervised())
+      return;
+    folder.check_free(given.policy(), run.file.file());
+    if (auto saved =
+            given.resume && run.lacks_model() ? checkpointed_model(run.cluster) : std::nullopt)
+      run.adopt(std::move(*saved));
+    if (given.resume) // A checkpoint that does not fit is refused while the results are untouched.
+      owner_checkpoints(run, hubs).resume();
+    folder.make_way(given.policy());
+    if (!folder.has_foreign_settings()) // Else it is the very file that is being run.
+      write_text_file(folder.settings(), settings_text(run));
+  });
+}
+
+ending run_node(plan& run, const std::vector<config::node>& candidates, const host_options& given) {
+  const auto& first = candidates.front();
+  run.place(first);
+  if (first.owners().count > 0)
+    return run_hub(run, first, given);
+  // The server's node decides who holds a name, so a free place is found by asking for each.
+  for (const auto& self : candidates) {
+    try {
+      return run_workers(run, self, given);
+    } catch (const name_taken& refusal) {
+      if (candidates.size() == 1)
+        throw std::runtime_error(refusal.what());
+    }
+  }
+  throw std::runtime_error(
+      fmt::format("all {} nodes of {} are running already; stop one or, if one is frozen and locks "
+                  "its folder, choose another --out",
+                  candidates.size(), first.group));
+}
+
+} // namespace starling

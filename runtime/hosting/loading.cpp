@@ -1,0 +1,60 @@
+#include <spdlog/spdlog.h>
+
+#include <starling/actors/compression/soundness.hpp>
+#include <starling/actors/faults/tolerance.hpp>
+#include <starling/runtime/hosting/loading.hpp>
+
+namespace starling {
+namespace {
+
+void warn(const plan& run, const std::string& key, const std::string& text) {
+  spdlog::warn("{}", run.file.error_at(key, text).what());
+}
+
+void warn_of_weak_points(const plan& run) {
+  const auto& guard = run.training.guard;
+  if (const auto reason = why_not_tolerated(run.faults, run.cluster, guard))
+    warn(run, "fault", "this is more than the cluster tolerates: " + *reason);
+  if (guard.faulty() > 0 && !guard.rule().is_robust())
+    warn(run, "aggregation.byzantine", R"(one liar can ruin the mean; add rule = "trimmed_mean")");
+  if (run.gossip && run.cluster.has_rounds() && !guard.is_on())
+    warn(run, "gossip.algorithm",
+         R"(resists no liar yet; add rule = "trimmed_mean" and byzantine = 1 under [aggregation])");
+  if (guard.faulty() == 0 && guard.rule().is_robust())
+    warn(run, "aggregation.rule",
+         "expects no liar; say how many there may be, as in byzantine = 1");
+  if (const int needed = guard.rows_needed() + guard.faulty(); run.cluster.workers_asked() < needed)
+    warn(run, "aggregation.quorum",
+         fmt::format("liars can stop the run by staying silent, since the rule needs {} gradients; "
+                     "use {} workers",
+                     guard.rows_needed(), needed));
+  if (!run.lacks_model())
+    warn_of_cautions(run);
+}
+
+} // namespace
+
+void warn_of_cautions(const plan& run) {
+  for (const auto& [key, text] :
+       cautions_about(run.cluster, run.training.guard, *run.training.make_rule(),
+                      sizes_of(run.tensors).parameters))
+    warn(run, key, text);
+}
+
+plan load_plan(const host_options& given) {
+  auto file = config::document::read(given.file);
+  for (const auto& assignment : given.assignments)
+    file.set(assignment);
+  if (given.out)
+    file.set("run.out=" + config::to_toml(*given.out));
+  if (auto probe = file;
+      given.loop && probe.table("model").get("kind", config::one_of{{"external"}}, "").empty())
+    throw file.error_at(
+        "model.kind", R"(the model is your script's; say so with kind = "external" under [model])");
+  auto run = make_plan(std::move(file));
+  if (!given.is_supervised())
+    warn_of_weak_points(run);
+  return run;
+}
+
+} // namespace starling

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <starling/runtime/hosting/options.hpp>
+
+// From a cluster file to a plan, with warnings of what is legal but unwise.
+
+namespace starling {
+
+/// Throws `config::error`.
+plan load_plan(const host_options& given);
+
+/// Those that depend on the model. `load_plan` gives them unless that is external.
+void warn_of_cautions(const plan& run);
+
+} // namespace starling

@@ -1,0 +1,33 @@
+"""Train one PyTorch model on machines that are slow, flaky, badly connected or untrusted.
+
+```python
+with starling.join("cluster.toml", model, optimizer=optimizer) as worker:
+    for x, y in worker.batches(loader):
+        loss_fn(model(x), y).backward()
+        worker.step()
+```
+"""
+
+import _starling_launcher
+
+# With another PyTorch, the compiled module would fail to load, or crash later.
+_starling_launcher.torch_folder()
+
+import torch  # noqa: E402, F401 (It loads the libraries that the compiled module needs.)
+
+from starling._batches import cycle  # noqa: E402
+from starling._errors import Error, RunFailed, RunInterrupted, SetupError  # noqa: E402
+from starling._join import device, join  # noqa: E402
+from starling._worker import Worker  # noqa: E402
+
+__all__ = [
+    "Error",
+    "RunFailed",
+    "RunInterrupted",
+    "SetupError",
+    "Worker",
+    "cycle",
+    "device",
+    "join",
+]
+__version__ = _starling_launcher.BUILT_WITH["starling"]

@@ -1,0 +1,50 @@
+"""How a process leaves its run, whatever ends its loop."""
+
+import signal
+import threading
+import traceback
+
+from starling import _core
+
+
+class Departure:
+    """Meanwhile SIGTERM raises SystemExit, unless the program has a handler of its own."""
+
+    def __init__(self, membership: _core.Membership) -> None:
+        self._membership = membership
+        self._is_stopping = False
+        self._has_handler = (
+            threading.current_thread() is threading.main_thread()
+            and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        )
+        if self._has_handler:
+            signal.signal(signal.SIGTERM, self._terminate)
+
+    def announce(self, error: BaseException | None) -> bool:
+        """Returns whether the loop has simply ended. A server or peer here then carries on."""
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self._membership.retire()
+            return True
+        # A DataLoader whose processes got the signal too may raise an error of its own on top.
+        is_terminated = self._is_stopping
+        self._is_stopping = True
+        if is_terminated or isinstance(error, KeyboardInterrupt):
+            self._membership.interrupt(is_terminated)
+        else:
+            summary = traceback.format_exception_only(error)[0].strip()[:300]
+            self._membership.fail(f"its loop raised {summary}".encode(errors="replace"))
+        return False
+
+    def complete(self) -> None:
+        """Waits until the node has said its farewells and saved what it has."""
+        try:
+            while not self._membership.is_over():
+                self._membership.next(0.1)
+        finally:
+            if self._has_handler and signal.getsignal(signal.SIGTERM) == self._terminate:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def _terminate(self, *_: object) -> None:
+        if not self._is_stopping:  # Launchers often send it twice.
+            self._is_stopping = True
+            raise SystemExit(128 + signal.SIGTERM)

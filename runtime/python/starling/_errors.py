@@ -1,0 +1,53 @@
+"""What goes wrong, as exceptions and warnings."""
+
+import logging
+import re
+
+from starling import _core
+
+log = logging.getLogger("starling")
+
+
+class Error(Exception):
+    """The base of Starling's exceptions."""
+
+
+class SetupError(Error, ValueError):
+    """The cluster file, the model or the loop is not one that Starling can train with."""
+
+
+class RunFailed(Error, RuntimeError):
+    """The run cannot go on, or this process cannot in it."""
+
+
+class RunInterrupted(Error):
+    """The run was stopped from elsewhere, and can be resumed."""
+
+
+for _kind in (Error, SetupError, RunFailed, RunInterrupted):
+    _kind.__module__ = "starling"
+
+_ARGUMENT_FOR_FLAG = {
+    "--name": "node=",
+    "--out": "out=",
+    "--overwrite": "overwrite=True",
+    "--resume": "resume=True",
+    "--set": "settings=",
+}
+
+
+def raise_unless_finished(membership: _core.Membership) -> None:
+    status, encoded = membership.outcome()
+    reason = encoded.decode(errors="replace")
+    is_supervised = membership.terms().is_supervised
+    if not is_supervised:
+        flags = rf"(?<!\S)({'|'.join(_ARGUMENT_FOR_FLAG)})\b"
+        reason = re.sub(flags, lambda found: _ARGUMENT_FOR_FLAG[found[0]], reason)
+    if status == "mistake":
+        raise SetupError(reason)
+    if status == "failed":
+        raise RunFailed(reason)
+    if status == "interrupted" and is_supervised:  # `starling run` has said so already.
+        raise SystemExit(130)
+    if status == "interrupted":
+        raise RunInterrupted("the run was interrupted; start its nodes again to resume it")

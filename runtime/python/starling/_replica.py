@@ -1,0 +1,70 @@
+"""This process's copy of the shared model."""
+
+import json
+
+import torch
+
+from starling import _core, _flat, _updates
+from starling._buffers import Buffers
+from starling._errors import SetupError
+from starling._inventory import take_inventory
+
+Values = tuple[_core.Flat, _core.Flat, _core.Flat]
+
+
+class Replica:
+    def __init__(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
+        self.module = _unwrapped(model)
+        self.optimizer = optimizer
+        self._inventory = take_inventory(self.module, optimizer)
+        self.parameters = [entry.tensor for entry in self._inventory.parameters]
+        self.buffers = Buffers(self.module, self._inventory.buffers)
+        self._locked = [own for own in self._inventory.frozen if not own.tensor.requires_grad]
+        self._held_by_optimizer = self._count_held()
+
+    def describe(self) -> str:
+        optimizer = _updates.describe(self.optimizer) if self.optimizer else None
+        return json.dumps(
+            {**self._inventory.describe(), "optimizer": optimizer}, separators=(",", ":")
+        )
+
+    def flatten(self) -> Values:
+        return (_flat.flatten(self.parameters), *self.buffers.flatten())
+
+    def load(self, values: Values) -> None:
+        _flat.copy(self.parameters, _flat.views_of(values[0], self.parameters))
+        self.buffers.load(values[1], values[2])
+
+    def check_gradients(self) -> None:
+        """Raises SetupError if the loop means to train anything other than what was agreed."""
+        for entry in self._locked:
+            if entry.tensor.requires_grad:
+                raise SetupError(
+                    f"{entry.name} was frozen at join, and so is not shared; "
+                    "join with it unfrozen, and freeze it inside the block until its time"
+                )
+        if self._count_held() != self._held_by_optimizer:
+            raise SetupError("the optimizer's groups have changed; give it all of them before join")
+        if all(parameter.grad is None for parameter in self.parameters):
+            raise SetupError(
+                "no parameter has a gradient; call backward() before step(), and no zero_grad() "
+                "between them"
+            )
+
+    def zero_grad(self) -> None:
+        for entry in self._inventory.parameters + self._inventory.frozen:
+            entry.tensor.grad = None
+        # It would otherwise go on with its casts of the old parameters.
+        torch.clear_autocast_cache()
+
+    def _count_held(self) -> list[int]:
+        groups = self.optimizer.param_groups if self.optimizer else []
+        return [len(group["params"]) for group in groups]
+
+
+def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+    """Wrappers put a prefix on every name, which the saved model is better without."""
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+        return _unwrapped(model.module)
+    compiled = getattr(model, "_orig_mod", None)
+    return model if compiled is None else _unwrapped(compiled)

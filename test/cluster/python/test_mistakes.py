@@ -1,0 +1,105 @@
+"""A loop that would silently train otherwise than it reads is refused."""
+
+import pytest
+import torch
+from crew import backward, join, mlp, train
+
+import starling
+
+LIARS = '[protocol]\nkind = "sync"\n[aggregation]\nrule = "median"\nbyzantine = 1\n'
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), 0.1)
+
+
+def joins_with(make):
+    return lambda model: join(0, model, optimizer=make(model))
+
+
+def hides_its_scheduler(model):
+    scheduler = torch.optim.lr_scheduler.StepLR(sgd(model), 1)
+    with join(0, model) as worker:
+        worker.step(backward(model, worker))
+        scheduler.step()
+
+
+def does(action):
+    def loop(model):
+        optimizer = sgd(model)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        model[0].bias.requires_grad_(False)
+        with join(0, model, optimizer=optimizer, scheduler=scheduler) as worker:
+            backward(model, worker)
+            action(model, optimizer, scheduler, worker)
+            train(model, worker)
+
+    return loop
+
+
+CASES = {
+    "RMSprop cannot be carried": (
+        joins_with(lambda own: torch.optim.RMSprop(own.parameters())),
+        {},
+    ),
+    "AdamW with amsgrad cannot": (
+        joins_with(lambda own: torch.optim.AdamW(own.parameters(), amsgrad=True)),
+        {},
+    ),
+    "cannot set the server's learning rate": (joins_with(sgd), {"tables": LIARS, "workers": 4}),
+    "has no effect, since your own": (joins_with(sgd), {"tables": "[optimizer]\nlr = 0.5"}),
+    "that is not the model's": (joins_with(lambda _: sgd(mlp())), {}),
+    "would do nothing": (hides_its_scheduler, {}),
+    "takes the place of optimizer.step": (does(lambda m, optimizer, s, w: optimizer.step()), {}),
+    "Starling steps the scheduler": (does(lambda m, o, scheduler, w: scheduler.step()), {}),
+    "0.bias was frozen at join": (does(lambda model, o, s, w: model.requires_grad_()), {}),
+    "no parameter has a gradient": (
+        does(lambda m, o, s, worker: [worker.step(), worker.step()]),
+        {},
+    ),
+    "cannot be named 'step'": (does(lambda m, o, s, worker: worker.log(step=1)), {}),
+    "nowhere": (lambda model: starling.join("cluster.toml", model, node="nowhere"), {}),
+    "run.stpes": (lambda model: join(0, model, settings={"run.stpes": 3}), {}),
+}
+
+
+def attempt(message):
+    with pytest.raises(starling.SetupError, match=message):
+        CASES[message][0](mlp())
+
+
+@pytest.mark.parametrize("message", CASES)
+def test_it_is_refused(crew, message):
+    crew.file(5, **{"workers": 1} | CASES[message][1])
+    crew.start(attempt, message).ends()
+
+
+def again():
+    model = mlp()
+    with join(0, model) as worker:
+        train(model, worker)
+    with pytest.raises(starling.SetupError, match="overwrite=True"):
+        join(0, model)
+    with join(0, model, resume=True, settings={"run.steps": 8}) as worker:
+        assert worker.steps == 5
+        train(model, worker)
+    return worker.steps
+
+
+def test_a_finished_run_is_kept_and_can_be_lengthened(crew):
+    crew.file(5, workers=1)
+    assert crew.start(again).result() == 8
+
+
+def diverge():
+    model = mlp()
+    with pytest.raises(starling.RunFailed, match="diverged"), join(0, model) as worker:  # noqa: PT012
+        while worker.running:
+            model(torch.full((1, 8), torch.nan)).sum().backward()
+            worker.step()
+
+
+def test_a_failed_run_is_an_exception(crew, lab):
+    crew.file(5, workers=1)
+    crew.start(diverge).ends()
+    assert lab.summary()["status"] == "failed"

@@ -1,0 +1,111 @@
+#include <csignal>
+#include <cstring>
+
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/wait.h>
+
+#include <fmt/format.h>
+
+#include <starling/config/text.hpp>
+#include <starling/runtime/hosting/parent_process.hpp>
+#include <starling/tools/cli/child.hpp>
+
+namespace starling::cli {
+namespace {
+
+void inherit_environment(std::vector<std::string>& variables) {
+  const auto own = variables;
+  for (char** next = environ; *next != nullptr; ++next) {
+    const std::string_view inherited = *next;
+    const auto name = inherited.substr(0, inherited.find('=') + 1);
+    if (std::ranges::none_of(own, [&](const auto& other) { return other.starts_with(name); }))
+      variables.emplace_back(inherited);
+  }
+}
+
+std::vector<char*> pointers_to(std::vector<std::string>& words) {
+  std::vector<char*> pointers(words.size() + 1);
+  std::ranges::transform(words, pointers.begin(), [](std::string& word) { return word.data(); });
+  return pointers;
+}
+
+/// The terminal's signals stay blocked, since this process passes them on, as SIGTERM. Only a
+/// `starling node` waits for that one while it is blocked.
+void let_terminate(posix_spawnattr_t& attributes) {
+  sigset_t signals;
+  pthread_sigmask(SIG_BLOCK, nullptr, &signals);
+  sigdelset(&signals, SIGTERM);
+  posix_spawnattr_setsigmask(&attributes, &signals);
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGPIPE);
+  posix_spawnattr_setsigdefault(&attributes, &signals);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
+}
+
+} // namespace
+
+child::child(config::node spec, program what, int listener)
+    : spec_(std::move(spec)), is_users_(what.is_users) {
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0)
+    throw std::system_error(errno, std::generic_category(), "cannot start node " + spec_.name);
+  const file_descriptor its_input(ends[0]);
+  input_ = file_descriptor(ends[1]);
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_adddup2(&actions, its_input.get(), STDIN_FILENO);
+  if (spec_.owners().count > 0)
+    posix_spawn_file_actions_adddup2(&actions, listener, supervised_listener);
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  if (is_users_)
+    let_terminate(attributes);
+  inherit_environment(what.variables);
+  const auto arguments = pointers_to(what.arguments);
+  const int failure = posix_spawnp(&pid_, arguments[0], &actions, &attributes, arguments.data(),
+                                   pointers_to(what.variables).data());
+  posix_spawnattr_destroy(&attributes);
+  posix_spawn_file_actions_destroy(&actions);
+  if (failure != 0 && is_users_)
+    throw config::error(
+        fmt::format("cannot run `{}`: {}; after --, give a command such as `python train.py`",
+                    config::printable(arguments[0]), std::generic_category().message(failure)));
+  if (failure != 0)
+    throw std::system_error(failure, std::generic_category(), "cannot start node " + spec_.name);
+}
+
+bool child::has_ended() {
+  int status = 0;
+  if (!status_ && waitpid(pid_, &status, WNOHANG) == pid_)
+    status_ = status;
+  return status_.has_value();
+}
+
+std::optional<int> child::exit_code() const {
+  return status_ && WIFEXITED(*status_) ? std::optional(WEXITSTATUS(*status_)) : std::nullopt;
+}
+
+std::string child::fate() const {
+  if (const auto code = exit_code())
+    return fmt::format("node {} exited with status {}", spec_.name, *code);
+  const int number = WTERMSIG(status_.value_or(0));
+  return fmt::format("node {} was killed by SIG{}{}", spec_.name, sigabbrev_np(number),
+                     number == SIGKILL ? ", as happens when memory runs out" : "");
+}
+
+void child::tell(const std::string& line) const {
+  [[maybe_unused]] const auto written = write(input_.get(), line.data(), line.size());
+}
+
+void child::interrupt() const {
+  if (!status_ && kill(pid_, SIGTERM) == 0)
+    kill(pid_, SIGCONT);
+}
+
+void child::finish() {
+  if (!status_ && kill(pid_, SIGKILL) == 0)
+    waitpid(pid_, &status_.emplace(), 0);
+}
+
+} // namespace starling::cli
