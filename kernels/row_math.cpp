@@ -48,6 +48,17 @@ tensor sum_of(const row_set& rows, const mix& shares) {
   return reduce_columns(rows.mixed({&shares, 1}), first_value_operation{});
 }
 
+tensor blend_of(std::span<const tensor> rows, std::span<const double> factors) {
+  if (rows.front().empty())
+    return rows.front();
+  mix shares(factors.size());
+  for (int row = 0; auto& next : shares) {
+    next = {.row = row, .factor = factors[row]};
+    ++row;
+  }
+  return sum_of(row_set(rows), shares);
+}
+
 tensor mean_of_rows(const row_set& rows) {
   std::vector<int> all(rows.count());
   std::iota(all.begin(), all.end(), 0);

@@ -20,6 +20,10 @@ using matrix = std::vector<std::vector<double>>;
 /// Σ factor·row. Where a row with a share in it is not finite, neither is the result.
 tensor sum_of(const row_set& rows, const mix& shares);
 
+/// The same, with a factor for each of these rows, which may be empty. It is summed in double, so
+/// if the factors add up to 1, a value that all rows have comes out with the same bits.
+tensor blend_of(std::span<const tensor> rows, std::span<const double> factors);
+
 tensor mean_of_rows(const row_set& rows);
 
 /// For each coordinate, the sample standard deviation; zero for one row.

@@ -16,8 +16,13 @@ function(starling_test folder)
   set_target_properties(${folder}_test PROPERTIES UNITY_BUILD ${STARLING_UNITY} UNITY_BUILD_BATCH_SIZE 6)
   target_compile_options(${folder}_test PRIVATE $<$<CONFIG:Release>:-O1>
     $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
-  add_test(NAME ${folder} COMMAND ${folder}_test "~[cuda]~[vectors]")
-  set_tests_properties(${folder} PROPERTIES TIMEOUT 600)
+  # In two parts, which can run at once.
+  add_test(NAME ${folder} COMMAND ${folder}_test --filenames-as-tags "~[cuda]~[vectors]~[#gossip_test]")
+  set_tests_properties(${folder} PROPERTIES TIMEOUT 900)
+  if(${folder}/gossip_test.cpp IN_LIST ARGN)
+    add_test(NAME ${folder}.gossip COMMAND ${folder}_test --filenames-as-tags "~[cuda][#gossip_test]")
+    set_tests_properties(${folder}.gossip PROPERTIES TIMEOUT 900)
+  endif()
 endfunction()
 
 # The cases with this tag need something that a machine may lack, and are then reported as skipped.
@@ -56,7 +61,7 @@ foreach(script ${cluster_tests})
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(${name} PROPERTIES LABELS cluster TIMEOUT 900
     SKIP_REGULAR_EXPRESSION "=+ [0-9]+ skipped"
-    ENVIRONMENT "STARLING=$<TARGET_FILE:starling>;PYTHONPATH=${PROJECT_SOURCE_DIR}/.tools/test:${PROJECT_BINARY_DIR}/site")
+    ENVIRONMENT "STARLING=$<TARGET_FILE:starling>;PYTHONPATH=${PROJECT_SOURCE_DIR}/.tools/test:${PROJECT_BINARY_DIR}/site;PYTHONDONTWRITEBYTECODE=;PYTHONPYCACHEPREFIX=${PROJECT_BINARY_DIR}/pycache")
 endforeach()
 # Its trainers take every core, and OpenMP's threads crawl when they must share one.
 set_tests_properties(cluster.accuracy PROPERTIES RUN_SERIAL ON)

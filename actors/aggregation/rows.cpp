@@ -83,17 +83,19 @@ aggregate mean_of(std::span<const admitted_row> rows) {
   }
   mean.scale = total_weight / total_size;
   std::vector<float> shares;
-  std::vector<kernels::term> reals;
+  std::vector<tensor> reals;
+  std::vector<double> plain_shares;
   for (const auto& row : finite) {
     const double plain_share = size_of(row) / total_size;
     shares.push_back(static_cast<float>(total_weight > 0 ? size_of(row) * row.weight / total_weight
                                                          : plain_share));
-    reals.push_back({.factor = static_cast<float>(plain_share), .values = row.buffers.reals});
+    reals.push_back(row.buffers.reals);
+    plain_shares.push_back(plain_share);
     mean.loss += row.loss * plain_share;
   }
   if (finite.size() > 1) {
     sum_gradients(finite, shares, mean);
-    mean.buffers.reals = kernels::weighted_sum(reals);
+    mean.buffers.reals = kernels::blend_of(reals, plain_shares);
   }
   return mean;
 }

@@ -323,8 +323,9 @@ private:
         return;
       copies = 2;
     }
-    // A farewell that waited would be lost with its process.
-    if (head.from == setup_.self && std::holds_alternative<starling::leave>(message))
+    // A farewell that waited would be lost with its process, and must not pass the last score.
+    if (head.from == setup_.self && (std::holds_alternative<starling::leave>(message) ||
+                                     std::holds_alternative<remark>(message)))
       send_on(message);
     else
       while (copies-- > 0)

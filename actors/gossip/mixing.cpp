@@ -16,15 +16,14 @@ void move_towards(peer_model& own, std::vector<term> others, const tensor& base)
   if (others.empty())
     return;
   own.tally.exchanges += std::ssize(others);
-  double total = 0;
-  for (const auto& next : others)
-    total += next.factor;
-  auto& parameters = own.values.parameters;
-  if (base.data() == parameters.data())
-    others.push_back({static_cast<float>(1 - total), parameters});
-  else
-    others.insert(others.end(), {{static_cast<float>(-total), base}, {1, parameters}});
-  parameters = kernels::weighted_sum(others);
+  std::vector<tensor> rows{own.values.parameters, base};
+  std::vector<double> factors{1, 0};
+  for (auto& next : others) {
+    rows.push_back(std::move(next.values));
+    factors.push_back(next.factor);
+    factors[base.data() == rows[0].data() ? 0 : 1] -= next.factor;
+  }
+  own.values.parameters = kernels::blend_of(rows, factors);
 }
 
 /// D-PSGD (Lian et al., NeurIPS 2017): the weighted mean of the neighbours' models.

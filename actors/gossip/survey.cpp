@@ -15,9 +15,9 @@ survey survey_of(std::span<const peer_report> reports, bool distrusts) {
   std::vector<weights> models;
   std::vector<tensor> rows;
   std::vector<double> losses;
-  std::vector<kernels::term> plain;
-  std::vector<kernels::term> weighted;
-  std::vector<kernels::term> reals;
+  const std::vector<double> plain(reports.size(), 1 / count);
+  std::vector<double> weighted;
+  std::vector<tensor> reals;
   for (const auto& next : reports) {
     const auto& [parameters, buffers] = next.values;
     result.step = std::max(result.step, next.step);
@@ -26,18 +26,17 @@ survey survey_of(std::span<const peer_report> reports, bool distrusts) {
     rows.push_back(parameters);
     if (!std::isnan(next.loss.value))
       losses.push_back(next.loss.value);
-    plain.push_back({static_cast<float>(1 / count), parameters});
-    weighted.push_back({static_cast<float>(next.weight.value / total_weight), parameters});
-    reals.push_back({static_cast<float>(1 / count), buffers.reals});
+    weighted.push_back(next.weight.value / total_weight);
+    reals.push_back(buffers.reals);
   }
-  const auto squares = kernels::squared_distances_to(rows, kernels::weighted_sum(plain));
+  const auto squares = kernels::squared_distances_to(rows, kernels::blend_of(rows, plain));
   result.consensus_distance = std::reduce(squares.begin(), squares.end()) / count;
   result.loss = distrusts && !losses.empty() ? lower_median(losses)
                                              : std::reduce(losses.begin(), losses.end()) /
                                                    static_cast<double>(losses.size());
   result.model = distrusts ? median_of(models, 0).value()
-                           : weights{kernels::weighted_sum(weighted),
-                                     {kernels::weighted_sum(reals), models[0].buffers.integers}};
+                           : weights{kernels::blend_of(rows, weighted),
+                                     {kernels::blend_of(reals, plain), models[0].buffers.integers}};
   return result;
 }
 

@@ -83,7 +83,7 @@ void check_aggregator(const json& item, aggregator aggregate) {
     aggregate.restore(state, rows[0]);
   }
   if (!aggregate.is_plain_mean())
-    std::ranges::transform(rows, rows.begin(), screened);
+    std::ranges::transform(rows, rows.begin(), [](tensor row) { return screened(std::move(row)); });
   given_draws draws(input);
   const auto result = aggregate(
       {.rows = rows, .faulty = faulty, .trusted_row = aggregate.pivot().value_or(0)}, draws);

@@ -12,7 +12,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 STARLING = Path(os.environ.get("STARLING", ROOT / "build/bin/starling"))
 # Long enough for a loaded machine: it only turns a hang into a failure.
-PATIENCE = 240
+PATIENCE = int(os.environ.get("STARLING_PATIENCE", "240"))
 
 
 def wait_until(condition, what):

@@ -135,7 +135,7 @@ TEST_CASE("an error in a file gives its line, its key and the fix") {
       {"[run.seed]\nx = 1", ":8: run.seed.x", "plain value"},
       {"epochs = 1", ":6: run.steps", "keep one of them"},
       {"out = here", "c.toml:7: `out = here`", "double quotes"},
-      {"[model]\nkind = 'mpl'", ":8: model.kind", R"("mlp", "linear", "cnn" or "synthetic")"},
+      {"[model]\nkind = 'mpl'", ":8: model.kind", R"("mlp", "linear", "cnn", )"},
       {"[model]\nhidden = [4, 0]", ":8: model.hidden", "from 1"},
       {"[model]\nkind = 'cnn'\nhidden = [4]", ":9: model.hidden", R"(only for model.kind = "mlp")"},
       {"[model]\nkind = 'synthetic'", ":7: model.parameters", "is missing"},

@@ -46,14 +46,15 @@ def train_stateful(rank):
     [
         ('[compression]\nkind = "local_topk"\nk = 0.3', {}),
         (SYNC + '[worker]\nlocal_steps = 2\n[compression]\nkind = "int8"', {}),
+        (SYNC, {"workers": 3}),
         ('[gossip]\nalgorithm = "adpsgd"', {"peers": 2}),
         ('[gossip]\nalgorithm = "sgp"', {"peers": 3}),
     ],
-    ids=["async", "rounds", "adpsgd", "sgp"],
+    ids=["async", "rounds", "sync", "adpsgd", "sgp"],
 )
 def test_buffers_and_idle_parameters(crew, lab, tables, layout):
     crew.file(120, tables, **layout)
-    crew.results(layout.get("peers", 2), train_stateful)
+    crew.results(max(layout.values(), default=2), train_stateful)
     saved, start, model = (
         load_file(lab.out / "model.safetensors"),
         stateful().state_dict(),

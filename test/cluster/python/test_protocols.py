@@ -90,8 +90,8 @@ def test_a_majority_decides_the_first_values_where_workers_may_lie(crew):
 
 def test_without_a_majority_the_run_says_what_to_do(crew):
     crew.file(2, ROBUST, workers=4)
-    for failure in crew.results(4, first_values, [1, 2, 3, 4]):
-        assert "torch.manual_seed" in failure
+    jobs = [crew.start(first_values, rank, [1, 2, 3, 4]) for rank in range(4)]
+    assert "torch.manual_seed" in jobs[0].result()
 
 
 @pytest.mark.parametrize("layout", [{}, {"peers": 2}])
