@@ -26,6 +26,10 @@ add_subdirectory(actors)
 add_subdirectory(runtime)
 add_subdirectory(tools)
 
+if(NOT SKBUILD)
+  add_subdirectory(runtime/embedding)
+endif()
+
 if(STARLING_MODULE)
   add_subdirectory(runtime/python)
 endif()

@@ -39,6 +39,7 @@ bench: build/bin/starling
 
 tables: build/bin/starling
 	for script in tools/tables/[a-z]*.py; do "$$(cat build/python)" $$script build/bin/starling || exit; done
+	rm -r build/tables
 
 clean:
 	rm -rf build

@@ -9,6 +9,7 @@ starling_layer(actors
   contribution/contributor.cpp contribution/gradient_filter.cpp contribution/ledger.cpp
   contribution/local_steps.cpp
   contact/median_contact.cpp contact/primary_contact.cpp
+  extensions/adapters.cpp extensions/registration.cpp
   faults/attack.cpp faults/fault.cpp faults/gate.cpp faults/liar.cpp faults/tolerance.cpp
   gossip/all_to_all.cpp gossip/channel.cpp gossip/collection.cpp gossip/lockstep.cpp gossip/mixing.cpp
   gossip/neighbourhood.cpp gossip/pairwise.cpp gossip/peer.cpp gossip/peer_core.cpp

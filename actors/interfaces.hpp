@@ -6,6 +6,7 @@
 #include <starling/actors/observer.hpp>
 #include <starling/actors/serialization.hpp>
 #include <starling/actors/trainer.hpp>
+#include <starling/control.hpp>
 
 // What servers, workers and peers accept: the protocol, and the messages below, which never leave a
 // node.
@@ -33,21 +34,8 @@ struct worker_gone {
   std::string reason;
 };
 
-/// Tells a peer to leave its schedule for this rate, from its next gradient on. Momentum is kept.
-struct set_learning_rate {
-  double lr = 0;
-};
-
-/// Tells a peer to stop mixing, or to go on with it. It keeps training, and what is under way
-/// arrives.
-struct set_gossip {
-  bool is_on = true;
-};
-
 } // namespace starling
 
-CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::set_learning_rate)
-CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::set_gossip)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::tick)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::deadline_alarm)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::halt)
@@ -60,8 +48,9 @@ namespace starling {
 template <class... Messages>
 using actor_for = caf::typed_actor<caf::reacts_to<Messages>...>;
 
-using server_actor = actor_for<pull, push, heartbeat, leave, verdict, stop, replica, share, inquiry,
-                               parcel, remark, tick, deadline_alarm, halt, worker_gone>;
+using server_actor =
+    actor_for<pull, push, heartbeat, leave, verdict, stop, replica, share, inquiry, parcel, remark,
+              tick, deadline_alarm, halt, worker_gone, set_learning_rate>;
 using worker_actor =
     actor_for<model, verdict, heartbeat, stop, inquiry, parcel, tick, halt, contribution, note>;
 using peer_actor = actor_for<beacon, transfer, transfer_ack, invitation, snapshot, peer_report,

@@ -25,6 +25,15 @@ bool has_tensors(const packet& message) {
   return found;
 }
 
+std::string_view type_name(const packet& message) {
+  constexpr std::array names{"model",     "push",         "verdict",    "pull",     "heartbeat",
+                             "stop",      "leave",        "replica",    "share",    "beacon",
+                             "transfer",  "transfer_ack", "invitation", "snapshot", "peer_report",
+                             "roll_call", "inquiry",      "parcel",     "remark"};
+  static_assert(names.size() == std::variant_size_v<packet>);
+  return names.at(message.index());
+}
+
 bool overtakes(const packet& message) {
   return std::holds_alternative<heartbeat>(message) || std::holds_alternative<stop>(message) ||
          std::holds_alternative<leave>(message) || std::holds_alternative<beacon>(message) ||

@@ -142,6 +142,9 @@ using packet = std::variant<model, push, verdict, pull, heartbeat, stop, leave, 
                             beacon, transfer, transfer_ack, invitation, snapshot, peer_report,
                             roll_call, inquiry, parcel, remark>;
 
+/// Such as "push".
+std::string_view type_name(const packet& message);
+
 const envelope& head_of(const packet& message);
 
 /// Whether it is of a type that has any.

@@ -262,8 +262,10 @@ void pipeline::credit(const admitted_row& row) {
 
 std::optional<update_record> pipeline::step(const aggregate& result) {
   const auto& groups = result.how.groups;
-  const double lr = groups.empty() ? learning_rate(settings_.optimizer, version_, settings_.steps)
-                                   : groups.front().lr;
+  const double lr =
+      groups.empty()
+          ? fixed_lr_.value_or(learning_rate(settings_.optimizer, version_, settings_.steps))
+          : groups.front().lr;
   auto next = optimize(result, groups.empty() ? lr : 1);
   auto buffers = updated(model_.buffers, result.buffers, buffer_momentum(settings_.local_steps));
   if (!next || !kernels::all_finite(buffers.reals)) {

@@ -112,6 +112,9 @@ public:
   /// Takes the model that other servers agree on, as of this version or a later one.
   void adopt(weights agreed, int64_t version, int64_t examples);
 
+  /// In place of the schedule, from the next update on. It has no effect on a carried optimizer.
+  void fix_learning_rate(double lr) { fixed_lr_ = lr; }
+
   /// Makes the last step so far the last of the run.
   void end_here() { settings_.steps = version_; }
 
@@ -164,6 +167,7 @@ private:
   int64_t version_ = 0;
   int64_t round_ = 1; ///< Runs ahead of the version when rounds are lost, so the batch changes.
   int64_t examples_ = 0;
+  std::optional<double> fixed_lr_;
   std::vector<worker_record> records_;
   first_q<admitted_row> rows_;
   std::set<int> non_finite_; ///< Without seats: workers whose gradient this round was not finite.

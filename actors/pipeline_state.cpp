@@ -54,6 +54,8 @@ saved_state pipeline::save() const {
   out.put("round", {round_});
   out.put("examples", {examples_});
   out.put("lost_rounds", {lost_rounds_});
+  if (fixed_lr_)
+    out.put("fixed_lr", {std::bit_cast<int64_t>(*fixed_lr_)});
   optimizer_->save(out);
   rule_->save(out);
   guard_.save(out);
@@ -85,6 +87,8 @@ void pipeline::restore(const saved_state& in) {
   round_ = in.number("round");
   examples_ = in.number("examples");
   lost_rounds_ = static_cast<int>(in.number("lost_rounds"));
+  if (const auto lr = in.numbers("fixed_lr"); !lr.empty())
+    fixed_lr_ = std::bit_cast<double>(lr.front());
   optimizer_->restore(in, model_.parameters);
   rule_->restore(in);
   const weights row_like{tensor::uninitialized(codecs_.gradient_size, model_.parameters.where()),

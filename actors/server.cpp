@@ -46,6 +46,7 @@ protected:
         [this](tick beat) { guarded([&] { on_tick(beat); }); },
         [this](const halt& order) { guarded([&] { on_halt(order); }); },
         [this](const worker_gone& notice) { guarded([&] { on_gone(notice); }); },
+        [this](set_learning_rate order) { guarded([&] { on_rate(order.lr); }); },
     };
   }
 
@@ -374,6 +375,13 @@ private:
       work_.take(message);
     else if (phase_ == phase::paused)
       work_.hold(message);
+  }
+
+  void on_rate(double lr) {
+    if (const auto reason = why_not_rate(lr, core_.training.given().parts))
+      core_.announce(core_.out.self(), "refused", *reason, true);
+    else
+      core_.training.fix_learning_rate(lr);
   }
 
   void on(const parcel& message) {

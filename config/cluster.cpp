@@ -40,6 +40,21 @@ run_table read_run(const section& keys, const std::filesystem::path& file) {
   return run;
 }
 
+/// Nodes may keep it in different places.
+std::filesystem::path read_path(const section& keys, std::string_view key) {
+  auto path = keys.find_path(key).value_or("");
+  if (!path.empty())
+    keys.per_node().record(key, absolute(path).string());
+  return path;
+}
+
+std::filesystem::path require_path(const section& keys, std::string_view key,
+                                   std::string_view what) {
+  if (!keys.has(key))
+    keys.refuse(key, fmt::format("is missing; give {}", what));
+  return read_path(keys, key);
+}
+
 model_table read_model(const section& keys) {
   using enum model_kind;
   model_table model;
@@ -47,7 +62,9 @@ model_table read_model(const section& keys) {
                                                 {"linear", linear},
                                                 {"cnn", cnn},
                                                 {"synthetic", synthetic, {"parameters"}},
-                                                {"external", external, {"init"}}});
+                                                {"external", external, {"init"}},
+                                                {"torchscript", torchscript, {"path"}},
+                                                {"python", python}});
   if (model.kind == mlp) {
     const list_of<whole> widths{.item = {.min = 1, .max = 1'000'000}};
     model.hidden = keys.get("hidden", widths, {256, 128});
@@ -58,9 +75,9 @@ model_table read_model(const section& keys) {
       keys.refuse("parameters", "is missing; give the model's size, such as parameters = 1000000");
   }
   if (model.is_external())
-    model.init = keys.find_path("init").value_or("");
-  if (!model.init.empty())
-    keys.per_node().record("init", absolute(model.init).string());
+    model.init = read_path(keys, "init");
+  if (model.kind == torchscript)
+    model.path = require_path(keys, "path", "the file that torch.jit.save has written");
   return model;
 }
 
@@ -69,7 +86,9 @@ data_table read_data(const section& keys) {
   data_table data;
   data.kind = keys.choose<data_kind>("kind", {{"fashion_mnist", fashion_mnist},
                                               {"idx", idx, {"path"}},
-                                              {"regression", regression, {"rows", "features"}}});
+                                              {"regression", regression, {"rows", "features"}},
+                                              {"safetensors", safetensors, {"train", "test"}},
+                                              {"python", python}});
   data.batch = keys.get("batch", whole{.min = 1}, data.batch);
   data.split = keys.choose<split_kind>("split", {{"iid", split_kind::iid},
                                                  {"dirichlet", split_kind::dirichlet, {"alpha"}},
@@ -78,12 +97,11 @@ data_table read_data(const section& keys) {
     data.alpha = keys.get("alpha", real{.min = 1e-3, .max = 1e6}, data.alpha);
   if (data.split != split_kind::iid && data.kind == regression)
     keys.refuse("split", R"(needs classes, which regression has none of; use "iid")");
-  if (data.kind == idx) {
-    data.path = keys.find_path("path").value_or("");
-    if (!data.path.empty())
-      keys.per_node().record("path", absolute(data.path).string());
-    if (!keys.has("path"))
-      keys.refuse("path", "is missing; give the folder that holds the four IDX files");
+  if (data.kind == idx)
+    data.path = require_path(keys, "path", "the folder that holds the four IDX files");
+  if (data.kind == safetensors) {
+    data.train = require_path(keys, "train", "a file with the tensors x and y");
+    data.test = read_path(keys, "test");
   }
   if (data.kind == regression) {
     constexpr int64_t values_max = 1'000'000'000;

@@ -29,19 +29,23 @@ struct run_table {
   interval checkpoint_every;
 };
 
-enum class model_kind : uint8_t { mlp, linear, cnn, synthetic, external };
+enum class model_kind : uint8_t { mlp, linear, cnn, synthetic, external, torchscript, python };
 
 struct model_table {
   model_kind kind = model_kind::mlp;
   std::vector<int64_t> hidden; ///< Only `mlp` has any.
   int64_t parameters = 0;
   std::filesystem::path init; ///< The first values of an external one, if not its workers' own.
+  std::filesystem::path path; ///< Of a TorchScript file.
 
   /// Whether it lives in an application, which brings its own data and loop.
   bool is_external() const { return kind == model_kind::external; }
+  bool is_users() const {
+    return is_external() || kind == model_kind::torchscript || kind == model_kind::python;
+  }
 };
 
-enum class data_kind : uint8_t { fashion_mnist, idx, regression };
+enum class data_kind : uint8_t { fashion_mnist, idx, regression, safetensors, python };
 enum class split_kind : uint8_t { iid, dirichlet, by_class };
 
 struct data_table {
@@ -50,6 +54,8 @@ struct data_table {
   split_kind split = split_kind::iid;
   double alpha = 0.5;
   std::filesystem::path path;
+  std::filesystem::path train; ///< With `test`, for safetensors.
+  std::filesystem::path test;
   int64_t rows = 80;
   int64_t features = 200;
 };
@@ -151,6 +157,11 @@ struct cluster {
   bool server_keeps_momentum() const {
     return worker.momentum != 0 && compression.kind == codec_kind::none &&
            replication.byzantine == 0;
+  }
+
+  /// Whether what reaches a tensor in a step can come from earlier gradients.
+  bool pushes_have_memory() const {
+    return worker.momentum != 0 || compression.keeps_residual || compression.selects_at_server();
   }
 
   /// Whether workers have state that they must save themselves.

@@ -57,6 +57,11 @@ void read_feedback(const section& keys, compression_table& table) {
                             .find("max_error_age", whole{.min = 1});
 }
 
+std::vector<choice<codec_kind>> or_rounded(std::vector<choice<codec_kind>> choices) {
+  choices.insert(choices.end(), {{"int8", int8}, {"bf16", bf16}, {"fp16", fp16}});
+  return choices;
+}
+
 } // namespace
 
 size_t portion::of(size_t size) const {
@@ -65,17 +70,20 @@ size_t portion::of(size_t size) const {
   return std::max<size_t>(1, static_cast<size_t>(count));
 }
 
+std::vector<choice<codec_kind>> built_in_codecs() {
+  return or_rounded({{"none", none},
+                     {"local_topk", local_topk},
+                     {"true_topk", true_topk},
+                     {"sketch", sketch, {"rows", "columns"}},
+                     {"sign", sign}});
+}
+
 compression_table read_compression(const section& keys) {
-  const auto or_rounded = [](std::vector<choice<codec_kind>> choices) {
-    choices.insert(choices.end(), {{"int8", int8}, {"bf16", bf16}, {"fp16", fp16}});
-    return choices;
-  };
   compression_table table;
-  table.kind = keys.choose("kind", or_rounded({{"none", none},
-                                               {"local_topk", local_topk},
-                                               {"true_topk", true_topk},
-                                               {"sketch", sketch, {"rows", "columns"}},
-                                               {"sign", sign}}));
+  const auto upload = keys.pick("kind", registered<custom_codec>::after(built_in_codecs(), custom));
+  table.kind = upload.meaning;
+  if (table.kind == custom)
+    table.custom = registered<custom_codec>::read(keys, upload.name);
   table.download = keys.choose("download", or_rounded({{"exact", none}, {"topk", local_topk}}));
   read_portions(keys, table);
   table.values = keys.only_with(table.kind == local_topk || table.download == local_topk,

@@ -2,11 +2,21 @@
 
 #include <optional>
 
-#include <starling/config/document.hpp>
+#include <starling/config/registered.hpp>
 
 namespace starling::config {
 
-enum class codec_kind : uint8_t { none, local_topk, true_topk, sketch, sign, int8, bf16, fp16 };
+enum class codec_kind : uint8_t {
+  none,
+  local_topk,
+  true_topk,
+  sketch,
+  sign,
+  int8,
+  bf16,
+  fp16,
+  custom
+};
 
 /// How many values to keep: below 1 a fraction of them, else a count.
 struct portion {
@@ -19,6 +29,7 @@ struct compression_table {
   codec_kind kind = codec_kind::none;
   codec_kind download = codec_kind::none; ///< "exact" is none, and "topk" is local_topk.
   codec_kind values = codec_kind::none;   ///< Of those that top-k sends; none is float32.
+  chosen<custom_codec> custom;
   portion k;
   portion download_k;
   int64_t rows = 5;
@@ -34,6 +45,9 @@ struct compression_table {
   /// Whether a step changes few weights.
   bool is_sparse() const { return kind == codec_kind::local_topk || selects_at_server(); }
 };
+
+/// Without those that are registered.
+std::vector<choice<codec_kind>> built_in_codecs();
 
 compression_table read_compression(const section& keys);
 

@@ -30,11 +30,6 @@ std::string pattern_of(std::string_view path) {
   return parent.empty() ? part : pattern_of(parent) + "." + (is_index(part) ? "*" : part);
 }
 
-std::string_view trimmed(std::string_view text) {
-  text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
-  return text.substr(0, text.find_last_not_of(' ') + 1);
-}
-
 bool is_table(const entry& given) {
   return given.content.as<table_mark>() != nullptr ||
          given.content.as<table_list_mark>() != nullptr;

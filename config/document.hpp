@@ -109,6 +109,11 @@ public:
   /// The meaning of the name that `key` gives; by default, of the first.
   template <class T>
   T choose(std::string_view key, const std::vector<choice<T>>& choices) const {
+    return pick(key, choices).meaning;
+  }
+
+  template <class T>
+  choice<T> pick(std::string_view key, const std::vector<choice<T>>& choices) const {
     one_of form;
     std::map<std::string, one_of> users;
     for (const auto& option : choices) {
@@ -119,7 +124,7 @@ public:
     for (const auto& [own_key, names] : users)
       only_with(false, path_of(key) + " = " + names.expected()).ask(own_key);
     const auto name = get(key, form, form.names.front());
-    return std::ranges::find(choices, name, &choice<T>::name)->meaning;
+    return *std::ranges::find(choices, name, &choice<T>::name);
   }
 
   /// A path: relative to the file or, if it comes from `--set`, to the working directory. It is

@@ -1,4 +1,5 @@
 #include <map>
+#include <set>
 #include <vector>
 
 #include <fmt/format.h>
@@ -23,7 +24,10 @@ std::string header_of(std::string table) {
 std::string to_cluster_file(std::span<const setting> settings) {
   std::vector<std::string> tables;
   std::map<std::string, std::string> bodies;
+  std::set<std::string_view> written; // An extension may share a key with its table.
   for (const auto& next : settings) {
+    if (!written.insert(next.path).second)
+      continue;
     const size_t dot = next.path.rfind('.');
     const auto [body, is_new] = bodies.try_emplace(next.path.substr(0, dot));
     if (is_new)

@@ -66,6 +66,11 @@ std::string lower_case(std::string_view text) {
   return result;
 }
 
+std::string_view trimmed(std::string_view text) {
+  text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
+  return text.substr(0, text.find_last_not_of(' ') + 1);
+}
+
 std::string printable(std::string_view text, size_t length_max) {
   std::string result(text.substr(0, length_max));
   std::ranges::replace_if(result, [](unsigned char c) { return std::iscntrl(c) != 0; }, '?');

@@ -11,6 +11,9 @@ namespace starling::config {
 
 std::string lower_case(std::string_view text);
 
+/// Without the spaces at its ends.
+std::string_view trimmed(std::string_view text);
+
 /// Text from outside, made safe to print: cut to `length_max` bytes, with no control characters.
 std::string printable(std::string_view text, size_t length_max = 400);
 

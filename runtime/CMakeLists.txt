@@ -1,20 +1,21 @@
 starling_layer(runtime
   checkpoints/checkpoint_file.cpp checkpoints/checkpoint_store.cpp
   checkpoints/owner_checkpoints.cpp
-  data/dataset.cpp data/splits.cpp data/idx.cpp data/shards.cpp
+  data/dataset.cpp data/splits.cpp data/idx.cpp data/safetensors_reader.cpp data/shards.cpp
+  data/tensor_files.cpp
   external/description.cpp external/lobby.cpp external/loop_mailbox.cpp external/membership.cpp
   external/optimizer_role.cpp
   hosting/console.cpp hosting/launch.cpp hosting/loading.cpp hosting/parent_process.cpp
   hosting/session.cpp
   models/devices.cpp models/element_type.cpp models/learner.cpp models/module_binding.cpp
-  models/module_learner.cpp models/networks.cpp
+  models/module_learner.cpp models/networks.cpp models/torchscript.cpp
   wire/dialer.cpp wire/endpoint.cpp wire/frame_reader.cpp wire/hello.cpp wire/outbox.cpp
   wire/sockets.cpp
   output/atomic_file.cpp output/file_lock.cpp output/recorder.cpp output/run_folder.cpp
   output/safetensors.cpp output/shared_results.cpp output/summary.cpp
   simulation/adversary.cpp simulation/network.cpp simulation/simulation.cpp
-  actor_system.cpp fork_guard.cpp local_actors.cpp monitor.cpp node.cpp plan.cpp run_results.cpp
-  trainer_thread.cpp)
+  actor_system.cpp fork_guard.cpp local_actors.cpp log.cpp monitor.cpp node.cpp plan.cpp
+  run_results.cpp trainer_thread.cpp workload.cpp)
 target_compile_definitions(starling_runtime PUBLIC STARLING_VERSION="${PROJECT_VERSION}")
 target_link_libraries(starling_runtime
   PUBLIC Starling::actors CAF::io nlohmann_json::nlohmann_json spdlog::spdlog

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include <caf/actor_addr.hpp>
+#include <caf/actor.hpp>
 
 #include <starling/actors/interfaces.hpp>
 #include <starling/actors/link.hpp>
@@ -15,6 +15,7 @@ class directory : public link {
 public:
   void add(member who, caf::actor_addr address) { addresses_[who] = std::move(address); }
   bool holds(member who) const { return addresses_.contains(who); }
+  caf::actor find(member who) const { return caf::actor_cast<caf::actor>(addresses_.at(who)); }
 
   void carry(packet message) override {
     const auto& address = addresses_.at(head_of(message).to);

@@ -39,8 +39,8 @@ public:
   /// A worker or a peer. Returns whom the trainer is to answer.
   caf::actor add_trainer(member who, device where, const std::shared_ptr<trainer>& computer);
 
-  /// In the order of their ranks. They take `set_learning_rate` and `set_gossip` at any time.
-  const std::vector<peer_actor>& peers() const { return peers_; }
+  /// One that is here, or its gate.
+  caf::actor find(member who) const { return addresses_->find(who); }
 
   /// Gives each its first tick.
   void start() const;

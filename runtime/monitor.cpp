@@ -47,6 +47,8 @@ void monitor::judged(const push_record& record) {
 }
 
 bool monitor::stepped(const update_record& update, const weights& snapshot) {
+  if (settings_.on_step)
+    settings_.on_step(update, snapshot);
   const std::scoped_lock lock(mutex_);
   if (settings_.gossip) { // Measurements come from the collector.
     latest_.time = now().time;

@@ -77,6 +77,8 @@ public:
     bool servers_echo = false;       ///< Whether they all train, and so all report the same.
     std::set<member> attackers;      ///< By the fault plan.
     std::shared_ptr<const gossip::settings> gossip; ///< With it, the servers above are peers.
+    /// Hears of every server's and peer's step, from its handler.
+    std::function<void(const update_record&, const weights&)> on_step;
   };
 
   explicit monitor(settings given)

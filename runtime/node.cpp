@@ -1,8 +1,7 @@
 #include <random>
 #include <utility>
 
-#include <spdlog/spdlog.h>
-
+#include <starling/runtime/log.hpp>
 #include <starling/runtime/node.hpp>
 
 namespace starling {
@@ -150,7 +149,7 @@ void node::connect(caf::actor_system& system, const plan& run, node_role& part) 
     log->has_joined |= status.failure.empty();
     if (status.is_refused && log->has_joined &&
         std::exchange(log->last_refusal, status.failure) != status.failure)
-      spdlog::warn("{}", status.failure);
+      logger().warn("{}", status.failure);
     log->by_node[other] = std::move(status);
   };
   wire_ = std::make_shared<wire::endpoint>(system, std::move(settings));

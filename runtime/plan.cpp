@@ -1,89 +1,17 @@
 #include <cmath>
 #include <utility>
 
-#include <unistd.h>
-
 #include <fmt/format.h>
 
 #include <starling/actors/compression/soundness.hpp>
 #include <starling/config/text.hpp>
-#include <starling/runtime/data/splits.hpp>
+#include <starling/runtime/output/atomic_file.hpp>
 #include <starling/runtime/output/safetensors.hpp>
 #include <starling/runtime/plan.hpp>
+#include <starling/runtime/workload.hpp>
 
 namespace starling {
 namespace {
-
-using config::model_kind;
-using config::split_kind;
-
-std::vector<std::vector<int64_t>> fixed_split(const config::document& file,
-                                              const config::cluster& cluster,
-                                              const workload& task) {
-  const auto& keys = cluster.data;
-  const int workers = cluster.trainers();
-  auto split = keys.split == split_kind::by_class
-                   ? class_split(*task.data, workers)
-                   : dirichlet_split(*task.data, workers, keys.alpha, keys.batch, task.seed);
-  if (split)
-    return std::move(*split);
-  if (keys.split == split_kind::dirichlet)
-    throw file.error_at("data.alpha",
-                        fmt::format("every draw leaves one of the {} workers with under a batch "
-                                    "of {}; raise it, or lower data.batch",
-                                    workers, keys.batch));
-  throw file.error_at(
-      "data.split",
-      fmt::format("cuts each of the {0} classes among equally many workers, each with an example "
-                  "or more, which {1} workers do not allow; use {0}, or a small multiple of it",
-                  task.data->classes, workers));
-}
-
-workload load_workload(const config::document& file, const config::cluster& cluster) {
-  workload task{.model = cluster.model, .seed = static_cast<uint64_t>(cluster.run.seed)};
-  if (task.model.kind == model_kind::synthetic || task.model.is_external())
-    return task;
-  try {
-    task.data = std::make_shared<dataset>(load_dataset(cluster.data, task.seed));
-  } catch (const std::runtime_error& failure) {
-    throw file.error_at(cluster.data.path.empty() ? "data.kind" : "data.path", failure.what());
-  }
-  const int64_t examples = task.data->train.size();
-  if (examples < cluster.trainers())
-    throw file.error_at(cluster.nodes.back().table + (cluster.is_gossip() ? ".peers" : ".workers"),
-                        fmt::format("{} workers cannot share {} training examples; use fewer "
-                                    "workers or more data",
-                                    cluster.trainers(), examples));
-  const auto& shape = task.data->shape;
-  if (task.model.kind == model_kind::cnn &&
-      (shape.size() < 2 || shape.back() < 4 || shape.end()[-2] < 4))
-    throw file.error_at(
-        "model.kind",
-        fmt::format(R"(needs images of at least 4 x 4, but the inputs are {}; use "mlp")",
-                    fmt::join(shape, " x ")));
-  task.dealer.emplace(examples, cluster.trainers(), cluster.data.batch, task.seed);
-  if (cluster.data.split != split_kind::iid)
-    task.dealer->fix(fixed_split(file, cluster, task));
-  return task;
-}
-
-/// Refuses a size that is surely a slip, before the kernel kills the process for it.
-void check_model_fits(const config::document& file, const char* key, double parameters) {
-  const double needed = 3 * parameters * sizeof(float); // Two snapshots and a gradient.
-  const auto memory = static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
-  if (needed > memory)
-    throw file.error_at(key, fmt::format("needs at least {:.0f} GB to train, and this machine has "
-                                         "{:.0f} GB; use a smaller model",
-                                         needed / 1e9, memory / 1e9));
-}
-
-void check_model_fits(const config::document& file, const workload& task) {
-  auto parameters = static_cast<double>(task.model.parameters);
-  double width = task.data ? static_cast<double>(task.data->features()) : 0;
-  for (const int64_t next : task.model.hidden)
-    parameters += std::exchange(width, static_cast<double>(next)) * static_cast<double>(next);
-  check_model_fits(file, task.data ? "model.hidden" : "model.parameters", parameters);
-}
 
 int64_t count_steps(const config::cluster& cluster, const workload& task,
                     const admission_rule& rule) {
@@ -122,9 +50,13 @@ void check_steps_are_reached(const config::document& file, const config::cluster
 
 /// Tells the pipeline's settings what they need to know of the data and the model.
 void complete(pipeline::settings& training, const workload& task, const layout& tensors) {
-  for (const auto& item : tensors)
-    if (item.home == storage::parameters)
-      training.compressed.tensor_sizes.push_back(item.size());
+  for (const auto& item : tensors) {
+    if (item.home != storage::parameters)
+      continue;
+    training.compressed.tensor_sizes.push_back(item.size());
+    if (task.model.is_users())
+      training.parts.tensors.push_back({.size = item.size(), .group = item.group});
+  }
   for (int rank = 0; training.sample && task.dealer && rank < training.workers; ++rank)
     training.sample->turns.at(rank) =
         std::max<int64_t>(1, task.dealer->batches_of(rank) / training.local_steps);
@@ -155,9 +87,6 @@ void plan::adopt(model_description described) {
   check_model_fits(file, "model.kind", static_cast<double>(sizes.bytes()) / sizeof(float));
   check_compression_fits(file, cluster, sizes.parameters);
   complete(training, task, tensors);
-  for (const auto& item : tensors)
-    if (item.home == storage::parameters)
-      training.parts.tensors.push_back({.size = item.size(), .group = item.group});
   if (own_optimizer == optimizer_role::carried)
     training.parts.groups = described.optimizer().value().groups;
   external = std::move(described);
@@ -218,19 +147,20 @@ std::vector<wire::fact> plan::facts() const {
     all.push_back(fact_about(item, external.has_value()));
   if (external)
     std::ranges::copy(external->facts(), std::back_inserter(all));
+  if (!script_digest.empty())
+    all.push_back({.name = "the TorchScript file", .value = "of checksum " + script_digest});
   if (!first_values.empty())
     all.push_back({.name = "the model's first values", .value = first_values});
   return all;
 }
 
-plan make_plan(config::document file) {
+plan make_plan(config::document file, const brought_task& brought) {
   auto cluster = config::read_cluster(file);
   auto training = pipeline::settings::read(file, cluster);
   auto peers = gossip::settings::read(file, cluster, training.guard.faulty());
   auto faults = read_faults(file, cluster);
   file.check();
-  auto task = load_workload(file, cluster);
-  check_model_fits(file, task);
+  auto task = load_workload(file, cluster, faults, brought);
   training.steps = count_steps(cluster, task, *training.make_rule());
   check_steps_are_reached(file, cluster, training.steps, faults);
   const int64_t eval_every = cluster.run.eval_every.value_or((training.steps + 9) / 10);
@@ -238,10 +168,12 @@ plan make_plan(config::document file) {
     file.table("run").per_node().record("eval_every", eval_every);
   layout tensors;
   if (!cluster.model.is_external()) {
-    tensors = make_learner(task)->tensors();
+    tensors = tensors_of(file, task);
     check_compression_fits(file, cluster, sizes_of(tensors).parameters);
     complete(training, task, tensors);
   }
+  const bool is_scripted = cluster.model.kind == config::model_kind::torchscript;
+  auto script_digest = is_scripted ? sha256_of_file(cluster.model.path).substr(0, 16) : "";
   return {.file = std::move(file),
           .cluster = std::move(cluster),
           .task = std::move(task),
@@ -249,7 +181,8 @@ plan make_plan(config::document file) {
           .training = std::move(training),
           .gossip = std::move(peers),
           .faults = std::move(faults),
-          .eval_every = eval_every};
+          .eval_every = eval_every,
+          .script_digest = std::move(script_digest)};
 }
 
 } // namespace starling

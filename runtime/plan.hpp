@@ -26,6 +26,7 @@ struct plan {
   /// Where peers cannot take them from each other: a digest of the values that this one starts
   /// from.
   std::string first_values;
+  std::string script_digest; ///< Of a TorchScript file, whose code no tensor shows.
 
   /// Whether its model is external, and not described yet. It then has no tensors.
   bool lacks_model() const { return tensors.empty(); }
@@ -59,6 +60,6 @@ struct plan {
 };
 
 /// Loads the data too. Throws `config::error`.
-plan make_plan(config::document file);
+plan make_plan(config::document file, const brought_task& brought = {});
 
 } // namespace starling

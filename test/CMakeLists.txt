@@ -37,19 +37,28 @@ starling_test(config cluster_file)
 starling_test(actors aggregator attack compression defence federated feedback gossip gossip_vectors
   median_contact
   robust_vectors
-  pipeline rules serialization server training vectors worker)
+  pipeline rules serialization server vectors worker)
 starling_test(runtime attacks checkpoint compression_vectors data endpoint failover frames gossip learner
   pairs scenarios simulation)
+starling_test(library extensions node stepping training)
 target_compile_definitions(runtime_test PRIVATE STARLING_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 # It includes LibTorch, which must come before Catch2.
 set_source_files_properties(runtime/learner_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(kernels_test PRIVATE hwy::hwy)
 target_link_libraries(runtime_test PRIVATE Starling::runtime LibTorch ZLIB::ZLIB)
+# The library's objects, since the support has the actors too. cluster.installed runs libstarling.so.
+target_link_libraries(library_test PRIVATE $<TARGET_OBJECTS:starling_library> Starling::runtime LibTorch)
+add_dependencies(library_test starling_library)
 starling_optional_test(kernels cuda)
 starling_optional_test(actors cuda)
 starling_optional_test(runtime cuda)
 starling_optional_test(actors vectors)
 starling_optional_test(runtime vectors)
+
+# Only so that the linter knows how to read them. cluster.installed builds them.
+file(GLOB examples CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/examples/cpp/*.cpp)
+add_library(starling_examples OBJECT EXCLUDE_FROM_ALL ${examples})
+target_link_libraries(starling_examples PRIVATE starling_library CAF::io LibTorch)
 
 file(GLOB cluster_tests CONFIGURE_DEPENDS cluster/test_*.py)
 if(STARLING_MODULE) # As one, since importing PyTorch takes longer than most of its tests.

@@ -4,6 +4,7 @@
 #include <starling/actors/admission/quorum.hpp>
 #include <starling/actors/admission/registry.hpp>
 #include <starling/actors/admission/sa_asgd.hpp>
+#include <starling/actors/extensions/adapters.hpp>
 
 namespace starling {
 namespace {
@@ -23,6 +24,10 @@ std::vector<config::choice<rule_reader>> staleness_rules() {
 
 } // namespace
 
+std::vector<std::string> staleness_rule_names() {
+  return names_of(staleness_rules());
+}
+
 rule_factory read_admission_rule(config::document& file, const config::cluster& cluster,
                                  const defence& guard) {
   const bool sync = cluster.has_rounds();
@@ -30,8 +35,11 @@ rule_factory read_admission_rule(config::document& file, const config::cluster& 
       file.table("staleness")
           .only_with(!sync && !cluster.is_gossip(), R"(protocol.kind = "async")");
   // Both are read, so that the keys of the other protocol are known, and reported as such.
-  const auto read_staleness = staleness.choose("rule", staleness_rules());
-  auto weigher = read_staleness(staleness, cluster);
+  using customs = config::registered<custom_staleness_rule>;
+  const auto chosen = staleness.pick("rule", customs::after(staleness_rules(), rule_reader{}));
+  const auto read_staleness = chosen.meaning;
+  auto weigher = read_staleness != nullptr ? read_staleness(staleness, cluster)
+                                           : adapted(customs::read(staleness, chosen.name));
   const auto seats = quorum::read(
       file.table("aggregation")
           .only_with(sync || guard.is_on(), R"(protocol.kind = "sync", or a robust rule)"),

@@ -21,6 +21,9 @@ public:
   /// With mean 0 and deviation 1.
   virtual tensor normal(size_t size);
 
+  /// For whoever has a generator of their own.
+  uint64_t seed() { return stream_.bits(); }
+
 private:
   random_stream stream_;
 };

@@ -8,6 +8,7 @@
 #include <starling/actors/aggregation/pre_aggregators.hpp>
 #include <starling/actors/aggregation/registry.hpp>
 #include <starling/actors/aggregation/spread_rules.hpp>
+#include <starling/actors/extensions/adapters.hpp>
 
 namespace starling::robust {
 namespace {
@@ -57,13 +58,6 @@ std::vector<config::choice<reader<pre_aggregator>>> pre_aggregators() {
   };
 }
 
-template <class Reader>
-std::vector<std::string> names_of(const std::vector<config::choice<Reader>>& choices) {
-  std::vector<std::string> names(choices.size());
-  std::ranges::transform(choices, names.begin(), &config::choice<Reader>::name);
-  return names;
-}
-
 } // namespace
 
 std::vector<std::string> rule_names() {
@@ -75,10 +69,11 @@ std::vector<std::string> pre_aggregator_names() {
 }
 
 named<rule> read_rule(const config::section& keys) {
-  const auto choices = rules();
-  const auto read = keys.choose("rule", choices);
-  const auto chosen = std::ranges::find(choices, read, &config::choice<reader<rule>>::meaning);
-  return {.name = chosen->name, .stage = read(keys)};
+  using customs = config::registered<custom_rule>;
+  const auto chosen = keys.pick("rule", customs::after(rules(), reader<rule>{}));
+  return {.name = chosen.name,
+          .stage = chosen.meaning != nullptr ? chosen.meaning(keys)
+                                             : adapted(customs::read(keys, chosen.name))};
 }
 
 std::vector<named<pre_aggregator>> read_pre_aggregators(const config::section& keys) {

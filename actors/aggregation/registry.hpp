@@ -17,6 +17,7 @@ struct named {
   const Stage* operator->() const { return stage.get(); }
 };
 
+/// Those that are built in.
 std::vector<std::string> rule_names();
 std::vector<std::string> pre_aggregator_names();
 

@@ -1,4 +1,5 @@
 #include <starling/actors/compression/compression.hpp>
+#include <starling/actors/extensions/adapters.hpp>
 #include <starling/kernels/vector_math.hpp>
 
 namespace starling {
@@ -23,6 +24,8 @@ shared_codec codec_for(codec_kind kind, config::portion k, const compression::se
     return make_plain_codec(size);
   if (kind == codec_kind::local_topk)
     return make_top_k_codec(size, k.of(size), packing_for(given.keys.values, given));
+  if (kind == codec_kind::custom)
+    return adapted(given.keys.custom, size);
   return make_rounding_codec(size, packing_for(kind, given));
 }
 

@@ -2,6 +2,7 @@
 #include <array>
 #include <limits>
 
+#include <starling/actors/extensions/adapters.hpp>
 #include <starling/actors/faults/attack.hpp>
 #include <starling/kernels/invariant.hpp>
 #include <starling/kernels/vector_math.hpp>
@@ -97,8 +98,14 @@ attack attack::read(const config::section& keys) {
   if (!keys.has("attack"))
     keys.refuse("attack", R"(is missing; name one, such as "sign_flip" or "random")");
   attack result;
-  result.kind_ = keys.choose("attack", kinds());
+  using customs = config::registered<custom_attack>;
+  const auto chosen = keys.pick("attack", customs::after(kinds(), kind::custom));
+  result.name_ = chosen.name;
+  result.kind_ = chosen.meaning;
   switch (result.kind_) {
+    case kind::custom:
+      result.custom_ = customs::read(keys, chosen.name);
+      break;
     case kind::reverse:
       result.scale_ = keys.get("scale", any_number, result.scale_);
       break;
@@ -129,11 +136,6 @@ attack attack::read(const config::section& keys) {
   return result;
 }
 
-std::string attack::name() const {
-  const auto all = kinds();
-  return std::ranges::find(all, kind_, &config::choice<kind>::meaning)->name;
-}
-
 bool attack::suits_workers() const {
   return kind_ != kind::stale && kind_ != kind::equivocate;
 }
@@ -144,6 +146,8 @@ bool attack::suits_servers() const {
 
 bool attack::needs_honest() const {
   using enum kind;
+  if (kind_ == custom)
+    return custom_.code->needs_honest;
   return std::ranges::count(std::array{sign_flip, ipm, alie, opt_ipm, opt_alie, mimic}, kind_) > 0;
 }
 
@@ -180,6 +184,8 @@ tensor attack::vector_for(const input& given, random_draws& draws) const {
       return filled(given.own.size(), limits::infinity());
     case kind::nan:
       return filled(given.own.size(), limits::quiet_NaN());
+    case kind::custom:
+      return forge_with(custom_, given.own, given.honest, given.faulty, draws.seed());
     case kind::stale:
       return given.first;
     case kind::label_flip:

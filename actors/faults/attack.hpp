@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <starling/actors/aggregation/aggregator.hpp>
+#include <starling/config/registered.hpp>
 
 namespace starling {
 
@@ -27,7 +28,10 @@ public:
   /// The key `attack`, which is required, and that attack's own keys.
   static attack read(const config::section& keys);
 
-  std::string name() const;
+  /// Those that are built in.
+  static std::vector<std::string> names() { return names_of(kinds()); }
+
+  const std::string& name() const { return name_; }
 
   bool suits_workers() const;
   bool suits_servers() const;
@@ -63,6 +67,7 @@ private:
     silent,     ///< `own`.
     stale,      ///< `first`.
     equivocate, ///< As `random`.
+    custom,
   };
 
   /// A line search for tau. Its step doubles until one fails, and shrinks from then on.
@@ -81,7 +86,9 @@ private:
   tensor vector_for(const input& given, random_draws& draws) const;
   tensor from_honest(const input& given) const;
 
+  std::string name_ = "reverse";
   kind kind_ = kind::reverse;
+  config::chosen<custom_attack> custom_;
   double scale_ = 100;
   double p_ = 0.3;
   double tau_ = 1; ///< For an `opt_` attack, what it falls back on if the defence refuses H.
@@ -91,8 +98,8 @@ private:
   tau_search search_;
 };
 
-/// The label that `label_flip` trains on.
-constexpr int64_t flipped_label(int64_t label, int64_t classes) {
+/// What `label_flip` trains on, in place of a label or of a tensor of them.
+constexpr auto flipped_label(const auto& label, int64_t classes) {
   return classes - 1 - label;
 }
 

@@ -91,9 +91,6 @@ void read_attack(const config::section& table, const config::cluster& cluster, f
   if (result.lie.flips_labels() && cluster.model.is_external())
     keys.refuse("attack",
                 "only your loop sees its labels; flip them there, or choose another attack");
-  if (result.lie.flips_labels() && (cluster.model.kind == config::model_kind::synthetic ||
-                                    cluster.data.kind == config::data_kind::regression))
-    keys.refuse("attack", "needs data with classes; choose another attack");
 }
 
 fault read_fault(const config::section& keys, const target_index& index,

@@ -65,6 +65,15 @@ public:
 
 protected:
   caf::behavior make_behavior() override {
+    // Such as from an attack that an application has registered. CAF would end this actor unheard.
+    set_exception_handler([this](const std::exception_ptr& thrown) {
+      try {
+        std::rethrow_exception(thrown);
+      } catch (const std::exception& failure) {
+        report_end({.status = run_status::failed, .reason = failure.what()});
+      }
+      return caf::make_error(caf::sec::runtime_error);
+    });
     const caf::message_handler local{
         [this](assignment& work) { pass_on(std::move(work)); },
         [this](outbound& item) { give_out(item); },

@@ -156,11 +156,10 @@ private:
   }
 
   void on_rate(double lr) {
-    if (std::isfinite(lr) && lr >= 0)
-      core_.own.fixed_lr = lr;
+    if (const auto reason = why_not_rate(lr, core_.setup.training.parts))
+      core_.announce(self(), "refused", *reason, true);
     else
-      core_.announce(self(), "refused",
-                     fmt::format("keeps its learning rate, since {} is none", lr), true);
+      core_.own.fixed_lr = lr;
   }
 
   void on_tick(tick beat) {

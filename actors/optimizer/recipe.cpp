@@ -4,6 +4,8 @@
 #include <cmath>
 #include <map>
 
+#include <fmt/format.h>
+
 #include <starling/actors/optimizer/recipe.hpp>
 
 namespace starling {
@@ -87,6 +89,14 @@ std::vector<group_settings> recipe::by_tensor(const model_parts& parts) const {
   for (size_t index = 0; index < all.size(); ++index)
     all[index] = groups.at(parts.tensors[index].group);
   return all;
+}
+
+std::optional<std::string> why_not_rate(double lr, const model_parts& parts) {
+  if (!std::isfinite(lr) || lr < 0)
+    return fmt::format("keeps its learning rate, since {} is none", lr);
+  if (parts.groups > 0)
+    return "takes its learning rates from the workers' own optimizer; set them there";
+  return std::nullopt;
 }
 
 sparse_vector paced(const sparse_vector& step, std::span<const kernels::segment> segments) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <vector>
 
 #include <starling/kernels/sparse.hpp>
@@ -53,6 +54,9 @@ struct recipe {
   /// The group of each of those, or none.
   std::vector<group_settings> by_tensor(const model_parts& parts) const;
 };
+
+/// Why an order to set the learning rate cannot be followed, if so.
+std::optional<std::string> why_not_rate(double lr, const model_parts& parts);
 
 /// Each value times its segment's `lr_factor`, and without those of inactive segments.
 sparse_vector paced(const sparse_vector& step, std::span<const kernels::segment> segments);

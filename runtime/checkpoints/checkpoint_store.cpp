@@ -1,7 +1,6 @@
-#include <spdlog/spdlog.h>
-
 #include <starling/runtime/checkpoints/checkpoint_file.hpp>
 #include <starling/runtime/checkpoints/checkpoint_store.hpp>
+#include <starling/runtime/log.hpp>
 
 namespace starling {
 namespace {
@@ -89,7 +88,7 @@ std::optional<saved_state> checkpoint_store::load(int64_t last_step) {
         fs::rename(damaged, damaged.string() + ".damaged");
       return std::move(content.state);
     } catch (const damaged_checkpoint& damage) {
-      spdlog::warn("the checkpoint {} is damaged: {}", all[age].string(), damage.what());
+      logger().warn("the checkpoint {} is damaged: {}", all[age].string(), damage.what());
     }
   }
   if (!all.empty())
@@ -118,7 +117,7 @@ std::optional<saved_state> checkpoint_store::find(
       if (!first_difference(facts_, "", content.facts, "") && is_wanted(content.state))
         return std::move(content.state);
     } catch (const damaged_checkpoint& damage) {
-      spdlog::warn("the checkpoint {} is damaged: {}", file.string(), damage.what());
+      logger().warn("the checkpoint {} is damaged: {}", file.string(), damage.what());
     }
   }
   return std::nullopt;

@@ -1,9 +1,8 @@
 #include <utility>
 
-#include <spdlog/spdlog.h>
-
 #include <starling/runtime/checkpoints/checkpoint_file.hpp>
 #include <starling/runtime/checkpoints/owner_checkpoints.hpp>
+#include <starling/runtime/log.hpp>
 
 namespace starling {
 
@@ -22,7 +21,7 @@ std::optional<model_description> checkpointed_model(const config::cluster& clust
         if (auto text = model_description::text_among(read_checkpoint(file).facts))
           return model_description(std::move(*text));
       } catch (const damaged_checkpoint& damage) {
-        spdlog::debug("{}: {}", file.string(), damage.what()); // Resuming will warn of it.
+        logger().debug("{}: {}", file.string(), damage.what()); // Resuming will warn of it.
       }
     }
   }
@@ -52,7 +51,7 @@ std::optional<saved_state> owner_checkpoints::resume() {
         consider(checkpoint_store(checkpoint_folder(plan_.cluster, rank), lasting_facts(plan_))
                      .load(plan_.training.steps));
     } catch (const config::error& obstacle) {
-      spdlog::warn("{}", obstacle.what()); // Its owner may be running, and have just replaced it.
+      logger().warn("{}", obstacle.what()); // Its owner may be running, and have just replaced it.
     }
   }
   for (auto& [rank, server] : servers_)

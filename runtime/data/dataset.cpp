@@ -61,8 +61,9 @@ void dataset::gather(const example_set& from, std::span<const int64_t> rows, flo
   const auto [mean, deviation] = scale.value_or(pixel_scale{});
   std::array<float, 256> scaled{};
   for (size_t pixel = 0; pixel < scaled.size(); ++pixel)
-    scaled[pixel] = (static_cast<float>(pixel) / 255 - static_cast<float>(mean)) /
-                    static_cast<float>(deviation);
+    scaled[pixel] = scale ? (static_cast<float>(pixel) / 255 - static_cast<float>(mean)) /
+                                static_cast<float>(deviation)
+                          : static_cast<float>(pixel);
   for (const int64_t row : rows) {
     if (const auto* pixels = std::get_if<std::vector<uint8_t>>(&from.inputs))
       inputs = std::ranges::transform(std::span(*pixels).subspan(row * width, width), inputs,

@@ -29,6 +29,7 @@ struct dataset {
   std::optional<pixel_scale> scale;
   example_set train;
   example_set test;
+  bool has_integer_inputs = false; ///< Such as tokens, which a model of the user's gets as int64.
 
   int64_t features() const;
 
@@ -40,7 +41,8 @@ struct dataset {
   uint64_t fingerprint() const;
 };
 
-/// Throws `std::runtime_error` for files that are missing or damaged.
+/// Of the kinds that are built in. Throws `std::runtime_error` for files that are missing or
+/// damaged.
 dataset load_dataset(const config::data_table& settings, uint64_t seed);
 
 } // namespace starling

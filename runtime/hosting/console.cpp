@@ -4,24 +4,14 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include <spdlog/sinks/basic_file_sink.h>
-#include <spdlog/sinks/dist_sink.h>
-#include <spdlog/sinks/stdout_sinks.h>
-#include <spdlog/spdlog.h>
-
 #include <starling/config/text.hpp>
 #include <starling/runtime/hosting/console.hpp>
+#include <starling/runtime/log.hpp>
 
 namespace starling {
 namespace {
 
 using namespace std::chrono_literals;
-
-constexpr std::string_view clear_line = "\r\033[K";
-
-bool is_terminal() {
-  return isatty(STDERR_FILENO) == 1;
-}
 
 /// Unlike fmt::print, it does not throw if the reader has gone.
 void put(std::FILE* stream, std::string_view text) {
@@ -108,38 +98,7 @@ std::string suspects_of(const run_result& result) {
   return names.empty() ? "" : fmt::format("  suspects       {}\n", config::listed(names, "and"));
 }
 
-struct log_sinks {
-  spdlog::sink_ptr screen = std::make_shared<spdlog::sinks::stderr_sink_mt>();
-  std::shared_ptr<spdlog::sinks::dist_sink_mt> file =
-      std::make_shared<spdlog::sinks::dist_sink_mt>();
-
-  log_sinks() {
-    screen->set_pattern(fmt::format("{}%l: %v", is_terminal() ? clear_line : ""));
-    spdlog::set_default_logger(
-        std::make_shared<spdlog::logger>("", spdlog::sinks_init_list{screen, file}));
-    spdlog::set_level(spdlog::level::debug);
-    spdlog::flush_on(spdlog::level::debug);
-  }
-};
-
-/// An application may join one run after another.
-const log_sinks& sinks() {
-  static const log_sinks once;
-  return once;
-}
-
 } // namespace
-
-void start_logging(bool quiet) {
-  sinks().screen->set_level(quiet ? spdlog::level::warn : spdlog::level::info);
-  sinks().file->set_sinks({});
-}
-
-void copy_log_to(const std::filesystem::path& file) {
-  const auto sink = std::make_shared<spdlog::sinks::basic_file_sink_mt>(file.string());
-  sink->set_pattern("%Y-%m-%d %T.%e %l: %v");
-  sinks().file->set_sinks({sink});
-}
 
 std::string grouped(int64_t number) {
   return fmt::to_string(fmt::group_digits(number));
@@ -200,7 +159,7 @@ void progress_display::finish(const run_summary& summary,
                               const std::filesystem::path& folder) const {
   if (summary.result.end.status == run_status::finished && first_loss_ > 0 &&
       summary.last.train_loss > 10 * first_loss_.value())
-    spdlog::warn(
+    logger().warn(
         "the loss rose from {:.3g} to {:.3g}, so training is diverging; lower optimizer.lr",
         first_loss_.value(), summary.last.train_loss);
   if (quiet_)

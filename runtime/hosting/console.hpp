@@ -2,15 +2,12 @@
 
 #include <filesystem>
 
+#include <starling/runtime/log.hpp>
 #include <starling/runtime/output/summary.hpp>
 
-// What a person sees: logs and progress on stderr, results on stdout.
+// What a person sees: progress on stderr, results on stdout.
 
 namespace starling {
-
-void start_logging(bool quiet);
-/// From now on, the log also goes to `file`, however quiet the screen is.
-void copy_log_to(const std::filesystem::path& file);
 
 /// "1,234,567".
 std::string grouped(int64_t number);

@@ -1,7 +1,7 @@
 #include <charconv>
 #include <ranges>
 
-#include <spdlog/spdlog.h>
+#include <sched.h>
 
 #include <starling/config/text.hpp>
 #include <starling/runtime/checkpoints/owner_checkpoints.hpp>
@@ -10,6 +10,7 @@
 #include <starling/runtime/hosting/launch.hpp>
 #include <starling/runtime/hosting/loading.hpp>
 #include <starling/runtime/hosting/session.hpp>
+#include <starling/runtime/log.hpp>
 #include <starling/runtime/output/recorder.hpp>
 #include <starling/runtime/output/safetensors.hpp>
 #include <starling/runtime/output/shared_results.hpp>
@@ -67,8 +68,8 @@ std::vector<file_descriptor> open_listeners(const config::node& self, const host
   }
   const auto where = self.listen_at.value_or(self.reach_at.value());
   listeners = wire::listen_on(where);
-  spdlog::info("node {} listens on {}{}", self.name, to_string(where),
-               wire::is_loopback(where) ? ", which only this machine can reach" : "");
+  logger().info("node {} listens on {}{}", self.name, to_string(where),
+                wire::is_loopback(where) ? ", which only this machine can reach" : "");
   return listeners;
 }
 
@@ -101,7 +102,7 @@ ending run_hub(plan& run, const config::node& self, host_options given) {
   // Its neighbours have gone, so it could only replace their result with a lesser one.
   if (run.gossip && given.resume && !is_alone &&
       has_finished(folder.summary(), run.training.steps)) {
-    spdlog::info("the run in {} has finished already", folder.root().string());
+    logger().info("the run in {} has finished already", folder.root().string());
     if (given.loop)
       given.loop->mailbox->assign({.values = load_safetensors(folder.model(), run.tensors),
                                    .step = run.training.steps,
@@ -132,8 +133,8 @@ ending run_workers(const plan& run, const config::node& self, const host_options
   run_folder folder(run.cluster, {self});
   copy_log_to(folder.log());
   for (const auto& [name, where] : addresses)
-    spdlog::info("node {} dials {}, for up to {}", self.name, to_string(where),
-                 config::to_string(run.cluster.network.join_timeout));
+    logger().info("node {} dials {}, for up to {}", self.name, to_string(where),
+                  config::to_string(run.cluster.network.join_timeout));
   return host(run, {.hosted = {self}, .addresses = addresses}, folder, given);
 }
 
@@ -183,6 +184,39 @@ bool prepare_results(plan& run, const std::vector<config::node>& hubs, run_folde
     if (!folder.has_foreign_settings()) // Else it is the very file that is being run.
       write_text_file(folder.settings(), settings_text(run));
   });
+}
+
+int usable_cores() {
+  cpu_set_t cores;
+  sched_getaffinity(0, sizeof(cores), &cores);
+  return CPU_COUNT(&cores);
+}
+
+void settle_threads(plan& run, int trainers) {
+  auto& threads = run.cluster.run.threads;
+  if (!threads) {
+    threads = std::max(1, usable_cores() / std::max(1, trainers));
+    run.file.table("run").per_node().record("threads", *threads);
+  }
+  configure_libtorch(static_cast<int>(*threads));
+}
+
+void settle_resuming(const plan& run, host_options& given) {
+  const auto& out = run.cluster.run.out;
+  given.resume |= given.resumes_if_unfinished && exists(out / "cluster.toml") &&
+                  recorded_status(out / "summary.json") != run_status::finished;
+}
+
+std::unique_ptr<run_folder> prepare_cluster(plan& run, const host_options& given) {
+  const auto hubs = run.hubs();
+  // A simulation's bits must not depend on how many cores there are.
+  settle_threads(run, given.simulated ? std::numeric_limits<int>::max() : run.cluster.trainers());
+  for (const auto& spec : given.simulated ? std::vector{hubs.front()} : run.cluster.nodes)
+    run.place(spec); // A missing GPU is reported once, and before any result is moved.
+  auto folder = std::make_unique<run_folder>(run.cluster, hubs);
+  copy_log_to(folder->log());
+  prepare_results(run, hubs, *folder, given);
+  return folder;
 }
 
 ending run_node(plan& run, const std::vector<config::node>& candidates, const host_options& given) {

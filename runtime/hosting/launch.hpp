@@ -21,6 +21,19 @@ std::optional<config::error> objection_to_listening(const plan& run, const confi
 bool prepare_results(plan& run, const std::vector<config::node>& hubs, run_folder& folder,
                      const host_options& given);
 
+/// Those that this process may run on.
+int usable_cores();
+
+/// Shares out the cores among so many trainers, unless the file says how many threads each gets.
+/// That holds for all of LibTorch in this process.
+void settle_threads(plan& run, int trainers);
+
+/// Settles `resume`, for one who `resumes_if_unfinished`.
+void settle_resuming(const plan& run, host_options& given);
+
+/// For a whole cluster on this machine: settles its threads, and makes its folder ready.
+std::unique_ptr<run_folder> prepare_cluster(plan& run, const host_options& given);
+
 /// Runs the first of `candidates` that no other process does, to its end.
 ending run_node(plan& run, const std::vector<config::node>& candidates, const host_options& given);
 

@@ -1,14 +1,13 @@
-#include <spdlog/spdlog.h>
-
 #include <starling/actors/compression/soundness.hpp>
 #include <starling/actors/faults/tolerance.hpp>
 #include <starling/runtime/hosting/loading.hpp>
+#include <starling/runtime/log.hpp>
 
 namespace starling {
 namespace {
 
 void warn(const plan& run, const std::string& key, const std::string& text) {
-  spdlog::warn("{}", run.file.error_at(key, text).what());
+  logger().warn("{}", run.file.error_at(key, text).what());
 }
 
 void warn_of_weak_points(const plan& run) {
@@ -32,6 +31,15 @@ void warn_of_weak_points(const plan& run) {
     warn_of_cautions(run);
 }
 
+/// The file's own model and data give way to an application's. How data is dealt out stays.
+void make_room_for_brought_task(config::document& file) {
+  file.set("model={kind='python'}");
+  for (const std::string key : {"path", "rows", "features", "train", "test"})
+    if (auto probe = file; probe.table("data").has(key))
+      file.set("data." + key + "=");
+  file.set("data.kind=python");
+}
+
 } // namespace
 
 void warn_of_cautions(const plan& run) {
@@ -42,16 +50,24 @@ void warn_of_cautions(const plan& run) {
 }
 
 plan load_plan(const host_options& given) {
-  auto file = config::document::read(given.file);
+  auto file =
+      given.text ? config::document(*given.text, given.file) : config::document::read(given.file);
+  if (given.brought.describe_data)
+    make_room_for_brought_task(file);
   for (const auto& assignment : given.assignments)
     file.set(assignment);
-  if (given.out)
-    file.set("run.out=" + config::to_toml(*given.out));
+  if (auto probe = file; given.out || (given.spare_out && !probe.table("run").has("out")))
+    file.set("run.out=" + config::to_toml(given.out ? *given.out : given.spare_out.value_or("")));
   if (auto probe = file;
       given.loop && probe.table("model").get("kind", config::one_of{{"external"}}, "").empty())
     throw file.error_at(
         "model.kind", R"(the model is your script's; say so with kind = "external" under [model])");
-  auto run = make_plan(std::move(file));
+  for (auto probe = file; const auto* table : {"model", "data"})
+    if (given.brought.describe_data &&
+        probe.table(table).get("kind", config::one_of{{"python"}}, "").empty())
+      throw file.error_at(table + std::string(".kind"),
+                          "model= and dataset= take its place; remove it");
+  auto run = make_plan(std::move(file), given.brought);
   if (!given.is_supervised())
     warn_of_weak_points(run);
   return run;

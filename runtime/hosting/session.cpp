@@ -1,12 +1,11 @@
 #include <utility>
 
-#include <spdlog/spdlog.h>
-
 #include <starling/runtime/actor_system.hpp>
 #include <starling/runtime/checkpoints/owner_checkpoints.hpp>
 #include <starling/runtime/checkpoints/worker_checkpoints.hpp>
 #include <starling/runtime/hosting/console.hpp>
 #include <starling/runtime/hosting/session.hpp>
+#include <starling/runtime/log.hpp>
 #include <starling/runtime/output/recorder.hpp>
 #include <starling/runtime/output/shared_results.hpp>
 #include <starling/runtime/simulation/simulation.hpp>
@@ -38,7 +37,7 @@ public:
         shows_progress_(!given.is_supervised() || part.hosted.front().peers.first == 0) {
     for (const auto& spec : part.hosted)
       take_stock(run, spec);
-    monitor_ = std::make_shared<monitor>(monitor::settings{
+    monitor::settings watching{
         .steps = run.training.steps,
         .eval_every = run.eval_every,
         .checkpoint_every = run.cluster.run.checkpoint_every,
@@ -50,7 +49,10 @@ public:
         .has_rivals = folder.has_rivals(),
         .servers_echo = run.cluster.replication.byzantine > 0 || run.gossip,
         .attackers = attackers_in(run.faults),
-        .gossip = run.gossip});
+        .gossip = run.gossip};
+    if (given.watcher)
+      watching.on_step = std::bind_front(&node_watcher::stepped, given.watcher);
+    monitor_ = std::make_shared<monitor>(std::move(watching));
     if (recorder_ && (given.resume || given.joins_live_run))
       resume(run, given.resume);
     part.loop = given.loop;
@@ -60,8 +62,12 @@ public:
     if (given.simulated)
       actors_ = &simulation_.emplace(virtual_.emplace(), run, monitor_, saved).actors();
     else
-      actors_ =
-          &node_.emplace(real_.emplace().get(), run, std::move(part), monitor_, saved).actors();
+      actors_ = &node_
+                     .emplace(given.system != nullptr ? *given.system : real_.emplace().get(), run,
+                              std::move(part), monitor_, saved)
+                     .actors();
+    if (given.watcher)
+      given.watcher->started(*actors_);
   }
 
   ending run() {
@@ -84,9 +90,9 @@ public:
     }
     if (const auto missed = faults_to_come_.begin();
         missed != faults_to_come_.end() && end_.status == run_status::finished)
-      spdlog::warn("the run was over before the planned {} of {}; lower that fault's `at`",
-                   missed->first, to_string(missed->second));
-    if (!given_.loop) // An application tells of the end in its own way.
+      logger().warn("the run was over before the planned {} of {}; lower that fault's `at`",
+                    missed->first, to_string(missed->second));
+    if (given_.prints_the_end)
       tell_of_the_end();
     given_.on_end(end_);
     return end_;
@@ -96,9 +102,9 @@ private:
   // Under a supervisor, the user hears of a failure from the server that has the result.
   void tell_of_the_end() const {
     if (end_.status == run_status::failed && (has_result_ || own_failure_ || !given_.parent))
-      spdlog::error("{}", end_.reason);
+      logger().error("{}", end_.reason);
     else if (!has_result_ && !given_.parent)
-      spdlog::info("{}", name_of(end_.status));
+      logger().info("{}", name_of(end_.status));
   }
 
   void take_stock(const plan& run, const config::node& spec) {
@@ -127,15 +133,15 @@ private:
     const auto resumed = checkpoints_.resume();
     if (!resumed) {
       if (is_asked_for)
-        spdlog::warn("there is no checkpoint in {}, so the run starts afresh{}",
-                     folder_.own().string(),
-                     folder_.has_rivals() ? ", unless another node has one" : "");
+        logger().warn("there is no checkpoint in {}, so the run starts afresh{}",
+                      folder_.own().string(),
+                      folder_.has_rivals() ? ", unless another node has one" : "");
       return;
     }
-    spdlog::info("resuming from step {}", resumed->number("step"));
+    logger().info("resuming from step {}", resumed->number("step"));
     if (const auto planned = resumed->number("last_step"); planned != steps)
-      spdlog::warn("the run now ends at step {}, not {}, and its schedule follows{}", steps,
-                   planned, run.cluster.run.steps ? "" : "; to keep the length, set run.steps");
+      logger().warn("the run now ends at step {}, not {}, and its schedule follows{}", steps,
+                    planned, run.cluster.run.steps ? "" : "; to keep the length, set run.steps");
     monitor_->resume_from(*resumed);
   }
 
@@ -157,7 +163,7 @@ private:
         request.emplace();
     }
     if (!halted_at_ && request) {
-      spdlog::info("stopping");
+      logger().info("stopping");
       halt({.end = request->end, .spares_workers = can_be_rejoined_ && request->may_be_back});
     }
     // A server that was frozen or cut off at the end would otherwise wait for a run that is over.
@@ -190,6 +196,8 @@ private:
   void on(const timed_event& item) {
     const auto& news = item.news;
     faults_to_come_.extract({news.kind, news.subject});
+    if (given_.watcher)
+      given_.watcher->happened(news);
     if (recorder_ && news.kind == "found")
       return; // The server, being here, speaks for itself.
     // A crowd that joins at the start is no news.
@@ -198,8 +206,8 @@ private:
         !news.is_trouble &&
         (news.kind == "joined" ? !has_started_ : news.kind == "started" && !shows_progress_);
     const auto level = news.is_trouble ? spdlog::level::warn : spdlog::level::info;
-    spdlog::log(is_routine ? spdlog::level::debug : level, "{} {}", to_string(news.subject),
-                news.text);
+    logger().log(is_routine ? spdlog::level::debug : level, "{} {}", to_string(news.subject),
+                 news.text);
     if (recorder_)
       recorder_->record(item);
     else if (news.planned)
@@ -257,7 +265,7 @@ private:
     end_ = summary.result.end;
     has_result_ = true;
     if (end_.status == run_status::finished && summary.result.is_of_few_peers())
-      spdlog::warn(
+      logger().warn(
           "only {} of {} peers reported here; if the others are only cut off, their result is the "
           "better",
           summary.result.peers.size(), summary.result.states.size());
@@ -270,8 +278,8 @@ private:
     if (!is_outdone || is_published)
       display_.finish(summary, is_published || given_.parent ? folder_.root() : folder_.own());
     else if (summary.result.steps > 0)
-      spdlog::info("left the run at step {}; its model is in {}", summary.result.steps,
-                   folder_.own().string());
+      logger().info("left the run at step {}; its model is in {}", summary.result.steps,
+                    folder_.own().string());
   }
 
   void on(const worker_result& result) {

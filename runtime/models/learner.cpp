@@ -42,7 +42,15 @@ private:
 
 } // namespace
 
+uint64_t workload::seed_of(int rank, int64_t batch) const {
+  return random_stream(seed, "draws of trainer " + std::to_string(rank),
+                       static_cast<uint64_t>(batch))
+      .bits();
+}
+
 std::unique_ptr<learner> make_learner(const workload& task, placement where) {
+  if (task.make_own)
+    return task.make_own(task, where);
   if (task.model.kind == config::model_kind::synthetic)
     return std::make_unique<synthetic_learner>(task, where.kernels);
   load_cuda_support();

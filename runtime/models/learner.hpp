@@ -12,12 +12,28 @@
 
 namespace starling {
 
+class learner;
+
 /// What is being learnt, and from what.
 struct workload {
   config::model_table model;
   uint64_t seed = 0;
   std::shared_ptr<const dataset> data; ///< Null for a synthetic model.
   std::optional<shards> dealer;
+  /// Not if what is left of an earlier gradient may still be on its way to such a tensor.
+  bool reports_unused = false;
+  std::function<std::unique_ptr<learner>(const workload&, placement)>
+      make_own; ///< In place of `model`.
+
+  /// For whatever a model draws while it computes a batch, such as dropout.
+  uint64_t seed_of(int rank, int64_t batch) const;
+};
+
+/// What an application gives a simulation in place of the file's model, and maybe of its data.
+struct brought_task {
+  decltype(workload::make_own) make_learner;
+  /// It need have only as many targets as examples, which matter only if `needs_classes`.
+  std::function<dataset(bool needs_classes)> describe_data;
 };
 
 struct test_score {

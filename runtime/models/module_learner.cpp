@@ -3,7 +3,6 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include <starling/actors/faults/attack.hpp>
-#include <starling/runtime/models/module_binding.hpp>
 #include <starling/runtime/models/module_learner.hpp>
 #include <starling/runtime/models/networks.hpp>
 
@@ -15,42 +14,42 @@ constexpr int64_t test_batch_size = 250;
 class module_learner : public learner {
 public:
   module_learner(workload task, placement where) : task_(std::move(task)), where_(where) {
-    network_ = make_network(task_);
-    network_->to(to_torch(where_.modules));
-    for (const auto& item : network_->named_parameters())
-      binding_.add(item.key(), item.value(), storage::parameters);
-    for (const auto& item : network_->named_buffers())
-      binding_.add(item.key(), item.value(),
-                   item->is_floating_point() ? storage::real_buffers : storage::integer_buffers);
+    network_ = is_scripted()
+                   ? load_torchscript(
+                         task_, batch_of(task_.data->train, task_.dealer.value().batch(0, 0)).first)
+                   : make_network(task_, to_torch(where_.modules));
+    binding_ = network_->bind();
   }
 
   layout tensors() const override { return binding_.tensors(); }
 
-  weights initial_weights() override {
-    const module_learner unused(task_, {});
-    return {.parameters = module_binding::flatten(unused.binding_.parameters(), {}),
-            .buffers = unused.binding_.buffers()};
-  }
+  weights initial_weights() override { return module_learner(task_, {}).binding_.values(); }
 
   contribution compute(int rank, const assignment& work) override {
     binding_.load(work.values);
-    binding_.clear_counters();
-    network_->train();
     const auto rows = task_.dealer.value().batch(rank, work.batch);
-    const auto loss = predict(task_.data->train, rows, work.flips_labels).loss;
-    const auto gradients = torch::autograd::grad({loss}, binding_.parameters());
-    return {.gradient = module_binding::flatten(gradients, where_.kernels),
-            .buffers = binding_.buffers(),
-            .examples = std::ssize(rows),
-            .loss = loss.item<double>()};
+    auto [inputs, targets] = batch_of(task_.data->train, rows);
+    if (work.flips_labels)
+      targets = flipped_label(targets, task_.data->classes);
+    const auto loss =
+        loss_of(network_->predict(inputs, true, task_.seed_of(rank, work.batch)), targets);
+    const auto gradients =
+        torch::autograd::grad({loss}, binding_.parameters(), {}, {}, false, true);
+    auto result = binding_.contribution_of(gradients, work.values.buffers, where_.kernels);
+    result.examples = std::ssize(rows);
+    result.loss = loss.item<double>();
+    if (!task_.reports_unused)
+      result.how.unused.clear();
+    return result;
   }
 
   std::optional<test_score> evaluate(const weights& model,
                                      const std::function<bool()>& gives_up) override {
     const torch::NoGradGuard no_gradients;
     binding_.load(model);
-    network_->eval();
     const auto& test = task_.data->test;
+    if (test.size() == 0)
+      return std::nullopt;
     const bool has_classes = task_.data->classes > 0;
     double loss_sum = 0;
     double correct = 0;
@@ -60,10 +59,11 @@ public:
       std::vector<int64_t> rows(
           static_cast<size_t>(std::min(test_batch_size, test.size() - first)));
       std::iota(rows.begin(), rows.end(), first);
-      const auto batch = predict(test, rows);
-      loss_sum += batch.loss.item<double>() * static_cast<double>(rows.size());
+      const auto [inputs, targets] = batch_of(test, rows);
+      const auto outputs = network_->predict(inputs, false, task_.seed_of(-1, first));
+      loss_sum += loss_of(outputs, targets).item<double>() * static_cast<double>(rows.size());
       if (has_classes)
-        correct += batch.outputs.argmax(1).eq(batch.targets).sum().item<double>();
+        correct += outputs.argmax(1).eq(targets).sum().item<double>();
     }
     const auto count = static_cast<double>(test.size());
     return test_score{.loss = loss_sum / count,
@@ -71,28 +71,26 @@ public:
   }
 
 private:
-  struct prediction {
-    at::Tensor outputs;
-    at::Tensor targets;
-    at::Tensor loss; ///< The mean cross-entropy, or the mean squared error.
-  };
+  bool is_scripted() const { return task_.model.kind == config::model_kind::torchscript; }
 
-  prediction predict(const example_set& from, std::span<const int64_t> rows,
-                     bool flips_labels = false) {
+  /// The inputs and the targets.
+  std::pair<at::Tensor, at::Tensor> batch_of(const example_set& from,
+                                             std::span<const int64_t> rows) const {
     const auto& data = *task_.data;
-    const auto inputs = torch::empty({std::ssize(rows), data.features()});
-    auto targets = torch::empty({std::ssize(rows)});
+    auto shape = data.shape;
+    shape.insert(shape.begin(), std::ssize(rows));
+    const auto inputs = torch::empty(shape);
+    const auto targets = torch::empty({std::ssize(rows)});
     data.gather(from, rows, inputs.mutable_data_ptr<float>(), targets.mutable_data_ptr<float>());
-    for (float& label :
-         std::span(targets.mutable_data_ptr<float>(), flips_labels ? rows.size() : 0))
-      label = static_cast<float>(flipped_label(static_cast<int64_t>(label), data.classes));
     const auto where = to_torch(where_.modules);
-    const auto outputs = network_->forward(inputs.to(where));
-    targets = targets.to(where, data.classes > 0 ? at::kLong : at::kFloat);
-    return {.outputs = outputs,
-            .targets = targets,
-            .loss = data.classes > 0 ? at::cross_entropy_loss(outputs, targets)
-                                     : at::mse_loss(outputs.squeeze(1), targets)};
+    return {inputs.to(where, data.has_integer_inputs && is_scripted() ? at::kLong : at::kFloat),
+            targets.to(where, data.classes > 0 ? at::kLong : at::kFloat)};
+  }
+
+  /// The mean cross-entropy, or the mean squared error.
+  at::Tensor loss_of(const at::Tensor& outputs, const at::Tensor& targets) const {
+    return task_.data->classes > 0 ? at::cross_entropy_loss(outputs, targets)
+                                   : at::mse_loss(outputs.reshape({-1}), targets);
   }
 
   workload task_;

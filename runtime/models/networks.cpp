@@ -14,6 +14,19 @@ namespace {
 
 namespace nn = torch::nn;
 
+class built_in_network : public network, public nn::Module {
+public:
+  module_binding bind() override { return module_binding(*this); }
+
+  at::Tensor predict(const at::Tensor& inputs, bool trains, uint64_t /*seed*/) override {
+    train(trains);
+    return forward(inputs);
+  }
+
+private:
+  virtual at::Tensor forward(const at::Tensor& inputs) = 0;
+};
+
 /// Redraws a layer's weight and bias, uniform in ±1/√fan_in, from `draws` in place of LibTorch's
 /// global generator.
 template <class Layer>
@@ -26,7 +39,7 @@ Layer drawn(Layer layer, random_stream& draws) {
 }
 
 /// Linear layers with ReLU between them. With no hidden layer, it is the model `linear`.
-class perceptron : public network {
+class perceptron : public built_in_network {
 public:
   perceptron(int64_t width, const std::vector<int64_t>& next_widths, random_stream& draws) {
     nn::ModuleList list;
@@ -36,19 +49,19 @@ public:
     register_module("layers", list);
   }
 
-  at::Tensor forward(at::Tensor inputs) override {
+private:
+  at::Tensor forward(const at::Tensor& inputs) override {
     auto x = layers_.front()(inputs.flatten(1));
     for (auto& layer : std::span(layers_).subspan(1))
       x = layer(x.relu());
     return x;
   }
 
-private:
   std::vector<nn::Linear> layers_;
 };
 
 /// Twice a 3×3 convolution, BatchNorm, ReLU and 2×2 max-pooling; then a linear layer.
-class convolutional : public network {
+class convolutional : public built_in_network {
 public:
   convolutional(const std::vector<int64_t>& shape, int64_t outputs, random_stream& draws)
       : image_{-1, shape.size() == 3 ? shape[0] : 1, shape.end()[-2], shape.back()} {
@@ -68,14 +81,14 @@ public:
         "head", drawn(nn::Linear(channels * (image_[2] / 4) * (image_[3] / 4), outputs), draws));
   }
 
-  at::Tensor forward(at::Tensor inputs) override {
+private:
+  at::Tensor forward(const at::Tensor& inputs) override {
     auto x = inputs.view(image_);
     for (size_t block = 0; block < norms_.size(); ++block)
       x = at::max_pool2d(norms_[block](convolutions_[block](x)).relu(), 2);
     return head_(x.flatten(1));
   }
 
-private:
   std::vector<int64_t> image_;
   std::vector<nn::Conv2d> convolutions_;
   std::vector<nn::BatchNorm2d> norms_;
@@ -84,14 +97,18 @@ private:
 
 } // namespace
 
-std::shared_ptr<network> make_network(const workload& task) {
+std::shared_ptr<network> make_network(const workload& task, at::Device where) {
   random_stream draws(task.seed, "initial weights");
   const int64_t outputs = std::max<int64_t>(1, task.data->classes);
-  if (task.model.kind == config::model_kind::cnn)
-    return std::make_shared<convolutional>(task.data->shape, outputs, draws);
   auto widths = task.model.hidden;
   widths.push_back(outputs);
-  return std::make_shared<perceptron>(task.data->features(), widths, draws);
+  std::shared_ptr<built_in_network> made;
+  if (task.model.kind == config::model_kind::cnn)
+    made = std::make_shared<convolutional>(task.data->shape, outputs, draws);
+  else
+    made = std::make_shared<perceptron>(task.data->features(), widths, draws);
+  made->to(where);
+  return made;
 }
 
 } // namespace starling

@@ -1,5 +1,7 @@
 #include <array>
 #include <cerrno>
+#include <fstream>
+#include <vector>
 
 #include <fcntl.h>
 
@@ -86,6 +88,15 @@ std::string atomic_file::commit() {
   const file_descriptor folder(open(absolute(path_).parent_path().c_str(), O_RDONLY | O_CLOEXEC));
   fsync(folder.get());
   return digest_.digest();
+}
+
+std::string sha256_of_file(const std::filesystem::path& path) {
+  sha256 digest;
+  std::vector<char> block(size_t{1} << 20U);
+  for (std::ifstream in(path, std::ios::binary);
+       in.read(block.data(), std::ssize(block)).gcount() > 0;)
+    digest.add({block.data(), static_cast<size_t>(in.gcount())});
+  return digest.digest();
 }
 
 void write_text_file(const std::filesystem::path& path, const std::string& text) {

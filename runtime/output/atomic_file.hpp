@@ -38,6 +38,9 @@ private:
   std::shared_ptr<evp_md_ctx_st> context_;
 };
 
+/// A file that cannot be read counts as empty.
+std::string sha256_of_file(const std::filesystem::path& path);
+
 /// A file that appears under its name whole or not at all. Failures throw `std::runtime_error`.
 class atomic_file {
 public:

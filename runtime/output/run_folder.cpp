@@ -1,8 +1,7 @@
 #include <fstream>
 
-#include <spdlog/spdlog.h>
-
 #include <starling/runtime/checkpoints/owner_checkpoints.hpp>
+#include <starling/runtime/log.hpp>
 #include <starling/runtime/output/shared_results.hpp>
 
 namespace starling {
@@ -139,8 +138,8 @@ void run_folder::make_way(earlier_results policy) const {
   if (keeps && exists(settings()))
     copy_file(settings(), shelf / settings().filename());
   if (keeps)
-    spdlog::warn("moved the earlier run in {0} to {1}; to go on with it, use --out {1} --resume",
-                 root_.string(), shelf.string());
+    logger().warn("moved the earlier run in {0} to {1}; to go on with it, use --out {1} --resume",
+                  root_.string(), shelf.string());
 }
 
 } // namespace starling

@@ -1,5 +1,4 @@
 #include <bit>
-#include <fstream>
 #include <utility>
 
 #include <fmt/format.h>
@@ -7,6 +6,7 @@
 
 #include <starling/actors/aggregation/rows.hpp>
 #include <starling/config/text.hpp>
+#include <starling/runtime/data/safetensors_reader.hpp>
 #include <starling/runtime/output/atomic_file.hpp>
 #include <starling/runtime/output/safetensors.hpp>
 
@@ -15,60 +15,26 @@ namespace {
 
 using nlohmann::json;
 
-constexpr uint64_t header_bytes_max = 100'000'000; // The format's own limit.
-
-class safetensors_reader {
-public:
-  explicit safetensors_reader(const std::filesystem::path& path) : in_(path, std::ios::binary) {
-    uint64_t length = 0;
-    in_.read(reinterpret_cast<char*>(&length), sizeof(length));
-    if (!in_.is_open() || in_.bad())
-      throw std::runtime_error(fmt::format("cannot read {}: {}; correct the path", path.string(),
-                                           std::generic_category().message(errno)));
-    data_begin_ = sizeof(length) + length;
-    std::string text(length <= header_bytes_max ? length : 0, '\0');
-    in_.read(text.data(), std::ssize(text));
-    header_ = json::parse(text, nullptr, false);
-    if (!header_.is_object())
-      throw std::runtime_error(
-          "it is not a safetensors file; write one with safetensors.torch.save_model");
-  }
-
-  /// Of tied tensors, a file may have any one.
-  void read(const named_tensor& item, char* to) {
-    auto entry = header_.find(item.name);
-    for (const auto& alias : item.aliases)
-      entry = entry != header_.end() ? entry : header_.find(alias);
-    if (entry == header_.end())
-      refuse(item, "is missing");
-    const auto* type = element_type::coded(entry->at("dtype").get<std::string>());
-    if (const auto shape = entry->at("shape").get<std::vector<int64_t>>(); shape != item.shape)
-      refuse(item,
-             config::printable(fmt::format("has the shape [{}], not [{}]", fmt::join(shape, ", "),
-                                           fmt::join(item.shape, ", "))));
-    if (type == nullptr || type->is_real != item.type->is_real)
-      refuse(item, fmt::format("is {}, not {}",
-                               config::printable(entry->at("dtype").get<std::string>(), 20),
-                               item.type->code));
-    const auto [begin, end] = entry->at("data_offsets").get<std::array<uint64_t, 2>>();
-    std::vector<char> bytes(item.size() * type->bytes);
-    if (end - begin != bytes.size() || !in_.seekg(static_cast<std::streamoff>(data_begin_ + begin))
-                                            .read(bytes.data(), std::ssize(bytes)))
-      refuse(item, "is cut off");
-    type->load(bytes.data(), item.size(), to);
-  }
-
-private:
-  [[noreturn]] static void refuse(const named_tensor& item, const std::string& flaw) {
-    throw std::runtime_error(
+/// Of tied tensors, a file may have any one.
+const safetensors_reader::entry& entry_for(const safetensors_reader& file,
+                                           const named_tensor& item) {
+  const auto flawed = [&](const std::string& flaw) {
+    return std::runtime_error(
         fmt::format("its tensor {} {}; save it again, from the model that is to be trained",
-                    config::printable(item.name), flaw));
-  }
-
-  std::ifstream in_;
-  uint64_t data_begin_ = 0;
-  json header_;
-};
+                    config::printable(item.name), config::printable(flaw)));
+  };
+  const auto* entry = file.find(item.name);
+  for (const auto& alias : item.aliases)
+    entry = entry != nullptr ? entry : file.find(alias);
+  if (entry == nullptr)
+    throw flawed("is missing");
+  if (entry->shape != item.shape)
+    throw flawed(fmt::format("has the shape [{}], not [{}]", fmt::join(entry->shape, ", "),
+                             fmt::join(item.shape, ", ")));
+  if (entry->type == nullptr || entry->type->is_real != item.type->is_real)
+    throw flawed(fmt::format("is {}, not {}", entry->code, item.type->code));
+  return *entry;
+}
 
 } // namespace
 
@@ -136,12 +102,9 @@ weights load_safetensors(const std::filesystem::path& path, const layout& tensor
   safetensors_reader file(path);
   const auto model = zeros_like(sizes_of(tensors));
   const auto offsets = offsets_of(tensors);
-  try {
-    for (auto offset = offsets.begin(); const auto& item : tensors)
-      file.read(item, tensor(flat_tensor(model, item.home)).mutable_data<char>() + *offset++);
-  } catch (const json::exception&) {
-    throw std::runtime_error("its header is damaged; save it again");
-  }
+  for (auto offset = offsets.begin(); const auto& item : tensors)
+    file.read(entry_for(file, item),
+              tensor(flat_tensor(model, item.home)).mutable_data<char>() + *offset++);
   if (screened(model, {}).parameters.empty())
     throw std::runtime_error("some of its values are not finite; use an earlier model");
   return model;

@@ -14,7 +14,8 @@ file(CONFIGURE OUTPUT ${package}/built_with.json
   CONTENT [[{"starling": "@PROJECT_VERSION@", "torch": "@torch_version@"}]] @ONLY)
 
 # pybind11 and DLPack are among PyTorch's headers.
-Python_add_library(starling_python MODULE WITH_SOABI module.cpp)
+Python_add_library(starling_python MODULE WITH_SOABI experiments.cpp extensions.cpp module.cpp)
+starling_join_by_folder(starling_python)
 target_link_libraries(starling_python PRIVATE Starling::runtime LibTorch)
 target_link_options(starling_python PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(starling_python PROPERTIES

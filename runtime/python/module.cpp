@@ -1,15 +1,12 @@
-// starling._core: `membership`, as Python sees it. starling/_core.pyi describes each name.
+// starling._core, with `membership` as Python sees it.
 
 #include <ATen/dlpack.h>
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
 
 #include <starling/runtime/external/membership.hpp>
+#include <starling/runtime/python/bindings.hpp>
 
 namespace starling {
 namespace {
-
-namespace py = pybind11;
 
 constexpr auto capsule_name = "dltensor"; // Whoever takes the tensor over renames it.
 
@@ -50,8 +47,6 @@ duration in_time(double seconds) {
   return std::chrono::duration_cast<duration>(std::chrono::duration<double>(seconds));
 }
 
-using flat_triple = std::tuple<tensor, tensor, tensor>;
-
 void bind_values(py::module_& module) {
   py::class_<tensor>(module, "Flat")
       .def(py::init([](size_t size, bool is_integer, std::optional<int> gpu) {
@@ -71,10 +66,8 @@ void bind_values(py::module_& module) {
       .def_readonly("step", &assignment::step)
       .def_readonly("checkpoints", &assignment::checkpoints)
       .def_readonly("bytes_sent", &assignment::bytes_sent)
-      .def("take_values", [](assignment& work) {
-        auto [parameters, buffers] = std::exchange(work.values, {});
-        return flat_triple(parameters, buffers.reals, buffers.integers);
-      });
+      .def("take_values",
+           [](assignment& work) { return triple_of(std::exchange(work.values, {})); });
 }
 
 void bind_terms(py::module_& module) {
@@ -108,7 +101,6 @@ std::unique_ptr<membership> join(std::string file, std::optional<std::string> no
                                  std::optional<std::string> out, std::optional<bool> resume,
                                  bool overwrite, bool quiet, std::string description,
                                  const flat_triple& first, bool can_score, std::optional<int> gpu) {
-  const auto& [parameters, reals, integers] = first;
   return std::make_unique<membership>(
       membership::request{.options = {.file = std::move(file),
                                       .assignments = std::move(assignments),
@@ -116,10 +108,10 @@ std::unique_ptr<membership> join(std::string file, std::optional<std::string> no
                                       .name = std::move(node),
                                       .quiet = quiet,
                                       .overwrite = overwrite,
-                                      .resume = resume.value_or(false)},
-                          .resumes_if_unfinished = !resume && !overwrite,
+                                      .resume = resume.value_or(false),
+                                      .resumes_if_unfinished = !resume && !overwrite},
                           .description = std::move(description),
-                          .first = {parameters, {reals, integers}},
+                          .first = weights_of(first),
                           .can_score = can_score,
                           .model_device = device_at(gpu)});
 }
@@ -190,4 +182,6 @@ PYBIND11_MODULE(_core, module) { // NOLINT: none of what it expands to is ours.
   starling::bind_values(module);
   starling::bind_terms(module);
   starling::bind_membership(module);
+  starling::bind_experiments(module);
+  starling::bind_extensions(module);
 }

@@ -50,8 +50,9 @@ std::function<uint64_t()> incarnations_from(uint64_t seed) {
 } // namespace
 
 simulation::simulation(virtual_system& clock, const plan& run, std::shared_ptr<observer> host,
-                       checkpoint_source checkpoints)
+                       checkpoint_source checkpoints, std::function<void(packet)> postman)
     : clock_(clock),
+      postman_(std::move(postman)),
       adversary_(std::make_shared<adversary>(run, std::bind_front(&simulation::deliver, this))),
       network_(std::make_shared<simulated_network>(clock, run.cluster, adversary_->rushing(),
                                                    std::bind_front(&simulation::deliver, this))),
@@ -89,13 +90,17 @@ simulation::simulation(virtual_system& clock, const plan& run, std::shared_ptr<o
 
 void simulation::deliver(packet message) {
   adversary_->overhear(message);
+  if (postman_) {
+    postman_(std::move(message));
+    return;
+  }
   auto outline = message;
   for_each_tensor(outline, [](tensor& values) { values = {}; });
   std::vector<char> bytes;
   encode(std::move(outline), bytes);
   trace_.add(std::bit_cast<std::array<char, sizeof(duration)>>(clock_.now()));
   trace_.add(bytes);
-  addresses_->carry(std::move(message));
+  hand_over(std::move(message));
 }
 
 } // namespace starling

@@ -11,9 +11,12 @@ namespace starling {
 /// plan gives the same run, bit for bit.
 class simulation {
 public:
-  /// Nothing happens until `clock` is stepped.
+  /// Nothing happens until `clock` is stepped. Messages that have crossed the network go to the
+  /// `postman`, if there is one, who may `hand_over` each.
   simulation(virtual_system& clock, const plan& run, std::shared_ptr<observer> host,
-             checkpoint_source checkpoints);
+             checkpoint_source checkpoints, std::function<void(packet)> postman = {});
+
+  void hand_over(packet message) const { addresses_->carry(std::move(message)); }
 
   const local_actors& actors() const { return actors_; }
   const simulated_network& network() const { return *network_; }
@@ -25,6 +28,7 @@ private:
   void deliver(packet message);
 
   virtual_system& clock_;
+  std::function<void(packet)> postman_;
   sha256 trace_;
   std::shared_ptr<directory> addresses_ = std::make_shared<directory>();
   std::shared_ptr<adversary> adversary_;

@@ -9,10 +9,10 @@
 #include <caf/io/middleman.hpp>
 #include <caf/send.hpp>
 #include <fmt/format.h>
-#include <spdlog/spdlog.h>
 
 #include <starling/config/text.hpp>
 #include <starling/runtime/fork_guard.hpp>
+#include <starling/runtime/log.hpp>
 #include <starling/runtime/wire/dialer.hpp>
 #include <starling/runtime/wire/endpoint.hpp>
 #include <starling/runtime/wire/frame_reader.hpp>
@@ -417,7 +417,7 @@ private:
   /// Something that keeps knocking is reported once.
   void warn(const std::string& text) {
     if (std::exchange(last_warning_, text) != text)
-      spdlog::warn("{}", text);
+      logger().warn("{}", text);
   }
 
   caf::io::broker* self_;

@@ -117,11 +117,12 @@ void check_minimum_norm(const json& item) {
   for (int64_t t = 0; t < params["pushes"]; ++t) {
     const auto rank = static_cast<int>(t % workers);
     auto& [version, theta] = pulled[rank];
-    server.judge({.head = {.from = member::worker(rank)},
-                  .seq = t + 1,
-                  .version = version,
-                  .gradient = problem.gradient(theta, t, params["batch_size"])},
-                 workers);
+    server.judge(
+        {.head = {.from = member::worker(rank)},
+         .seq = t + 1,
+         .version = version,
+         .gradient = tensor::of(problem.gradient(theta.values(), t, params["batch_size"]))},
+        workers);
     server.advance(workers);
     pulled[rank] = {server.version(), server.model().parameters};
   }

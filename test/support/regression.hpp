@@ -2,10 +2,10 @@
 
 #include <cmath>
 #include <numeric>
+#include <span>
 #include <vector>
 
 #include <starling/kernels/random.hpp>
-#include <starling/kernels/tensor.hpp>
 
 namespace starling::test {
 
@@ -29,14 +29,15 @@ struct regression {
   }
 
   /// Of the mean squared error on a batch. Batches follow one another, and wrap round.
-  tensor gradient(const tensor& theta, int64_t batch, int64_t batch_size) const {
+  std::vector<float> gradient(std::span<const float> theta, int64_t batch,
+                              int64_t batch_size) const {
     vector sum(theta.size());
     for (int64_t j = 0; j < batch_size; ++j) {
       const auto row = static_cast<size_t>(batch * batch_size + j) % rows.size();
-      const double residual = dot(rows[row], theta.values()) - targets[row];
+      const double residual = dot(rows[row], theta) - targets[row];
       add(sum, 2 * residual / static_cast<double>(batch_size), rows[row]);
     }
-    return tensor::of(std::vector<float>(sum.begin(), sum.end()));
+    return {sum.begin(), sum.end()};
   }
 
   /// By Gram-Schmidt: along each new orthogonal direction, move just far enough to fit its row.

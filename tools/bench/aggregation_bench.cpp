@@ -50,7 +50,7 @@ aggregation_timings time_aggregation(const options& given) {
   const auto stacked = at::randn({aggregation_rows, given.parameters}, to_torch(where));
   std::vector<tensor> rows(aggregation_rows);
   for (int row = 0; row < aggregation_rows; ++row)
-    rows[row] = module_binding::flatten({stacked[row]}, where);
+    rows[row] = flat_copy(stacked[row], where);
   aggregation_timings results{.kernels = time_kernels(stacked, kernels::row_set(rows))};
   for (const auto& name : robust::rule_names())
     results.stages.push_back(time_stage("rule = '" + name + "'", rows));

@@ -47,9 +47,8 @@ std::vector<timing> time_inputs(const at::Tensor& random, device where, size_t k
   std::vector<contender> contenders;
   contenders.reserve(inputs.size());
   for (const auto& [name, values] : inputs)
-    contenders.push_back({"top-k, " + name, [k, flat = module_binding::flatten({values}, where)] {
-                            kernels::top_k(flat, k);
-                          }});
+    contenders.push_back(
+        {"top-k, " + name, [k, flat = flat_copy(values, where)] { kernels::top_k(flat, k); }});
   return race(contenders);
 }
 
@@ -78,7 +77,7 @@ std::vector<timing> time_codecs(const tensor& values, size_t k) {
 compression_timings time_compression(const options& given) {
   const auto where = device_for(given);
   const auto random = at::randn({given.parameters}, to_torch(where));
-  const auto flat = module_binding::flatten({random}, where);
+  const auto flat = flat_copy(random, where);
   const int64_t k = std::max<int64_t>(1, given.parameters / 100);
   const auto magnitudes = random.abs(); // Outside the race, in PyTorch's favour.
   const auto pytorch = [&] { (void)std::get<0>(magnitudes.topk(k, 0, true, false))[0].item(); };

@@ -1,11 +1,10 @@
-#include <spdlog/spdlog.h>
-
 #include <starling/actors/liveness/roster.hpp>
 #include <starling/actors/serialization.hpp>
 #include <starling/kernels/cpu/backend.hpp>
 #include <starling/runtime/hosting/console.hpp>
 #include <starling/runtime/hosting/launch.hpp>
 #include <starling/runtime/hosting/loading.hpp>
+#include <starling/runtime/log.hpp>
 #include <starling/tools/cli/commands.hpp>
 
 namespace starling::cli {
@@ -27,9 +26,11 @@ std::string keys_under(const plan& run, const std::string& table) {
 std::string describe_data(const dataset& data) {
   auto text = fmt::format("{} training and {} test examples of {}", grouped(data.train.size()),
                           grouped(data.test.size()), fmt::join(data.shape, " x "));
+  if (data.classes > 0)
+    text += fmt::format(" in {} classes", data.classes);
   if (data.scale)
-    text += fmt::format(" in {} classes, scaled as (x/255 - {:.4f})/{:.4f}", data.classes,
-                        data.scale->mean, data.scale->deviation);
+    text +=
+        fmt::format(", scaled as (x/255 - {:.4f})/{:.4f}", data.scale->mean, data.scale->deviation);
   return text;
 }
 
@@ -253,7 +254,7 @@ int check_command(const options& given) {
                                                           : run.cluster.servers() - 1;
   for (const auto& spec : run.hubs())
     if (spec.servers.count > std::max(1, spare))
-      spdlog::warn(
+      logger().warn(
           "{}",
           run.file
               .error_at(spec.table + ".servers",
@@ -262,7 +263,7 @@ int check_command(const options& given) {
   // `run` uses no address, so this is no reason to refuse the file.
   for (const auto& spec : run.hubs())
     if (const auto objection = objection_to_listening(run, spec))
-      spdlog::warn("`starling node` would refuse {}", objection->what());
+      logger().warn("`starling node` would refuse {}", objection->what());
   return exit_finished;
 }
 

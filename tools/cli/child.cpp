@@ -7,6 +7,7 @@
 
 #include <fmt/format.h>
 
+#include <starling/config/error.hpp>
 #include <starling/config/text.hpp>
 #include <starling/runtime/hosting/parent_process.hpp>
 #include <starling/tools/cli/child.hpp>
@@ -45,17 +46,27 @@ void let_terminate(posix_spawnattr_t& attributes) {
 
 } // namespace
 
-child::child(config::node spec, program what, int listener)
-    : spec_(std::move(spec)), is_users_(what.is_users) {
+std::string own_executable() {
+  return std::filesystem::read_symlink("/proc/self/exe");
+}
+
+child::child(std::string name, program what, int listener)
+    : name_(std::move(name)), is_users_(what.is_users) {
+  (void)std::signal(SIGCHLD, SIG_DFL); // If it were inherited as ignored, none could be awaited.
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0)
-    throw std::system_error(errno, std::generic_category(), "cannot start node " + spec_.name);
+    throw std::system_error(errno, std::generic_category(), "cannot start " + name_);
   const file_descriptor its_input(ends[0]);
   input_ = file_descriptor(ends[1]);
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_adddup2(&actions, its_input.get(), STDIN_FILENO);
-  if (spec_.owners().count > 0)
+  if (!what.log.empty()) {
+    posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, what.log.c_str(), O_WRONLY | O_CREAT,
+                                     0666);
+    posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
+  }
+  if (listener >= 0)
     posix_spawn_file_actions_adddup2(&actions, listener, supervised_listener);
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
@@ -72,7 +83,7 @@ child::child(config::node spec, program what, int listener)
         fmt::format("cannot run `{}`: {}; after --, give a command such as `python train.py`",
                     config::printable(arguments[0]), std::generic_category().message(failure)));
   if (failure != 0)
-    throw std::system_error(failure, std::generic_category(), "cannot start node " + spec_.name);
+    throw std::system_error(failure, std::generic_category(), "cannot start " + name_);
 }
 
 bool child::has_ended() {
@@ -88,9 +99,9 @@ std::optional<int> child::exit_code() const {
 
 std::string child::fate() const {
   if (const auto code = exit_code())
-    return fmt::format("node {} exited with status {}", spec_.name, *code);
+    return fmt::format("{} exited with status {}", name_, *code);
   const int number = WTERMSIG(status_.value_or(0));
-  return fmt::format("node {} was killed by SIG{}{}", spec_.name, sigabbrev_np(number),
+  return fmt::format("{} was killed by SIG{}{}", name_, sigabbrev_np(number),
                      number == SIGKILL ? ", as happens when memory runs out" : "");
 }
 

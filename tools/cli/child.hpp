@@ -1,8 +1,10 @@
 #pragma once
 
+#include <filesystem>
 #include <optional>
+#include <string>
+#include <vector>
 
-#include <starling/config/nodes.hpp>
 #include <starling/runtime/file_descriptor.hpp>
 
 namespace starling::cli {
@@ -11,18 +13,22 @@ struct program {
   std::vector<std::string> arguments;
   std::vector<std::string> variables; ///< NAME=VALUE, over those of this process.
   bool is_users = false;
+  std::filesystem::path log; ///< For all that it prints, in place of the terminal.
 };
 
-/// A node's process. It is killed, if need be, when this object goes.
+/// The `starling` command itself.
+std::string own_executable();
+
+/// A process. It is killed, if need be, when this object goes.
 class child {
 public:
-  /// Throws `config::error` if the user's program cannot be started.
-  child(config::node spec, program what, int listener);
+  /// `name` is for messages. It inherits `listener`, unless that is -1. Throws `config::error` if
+  /// the user's program cannot be started.
+  child(std::string name, program what, int listener = -1);
   child(const child&) = delete;
   child& operator=(const child&) = delete;
   ~child() { finish(); }
 
-  const config::node& spec() const { return spec_; }
   bool is_users() const { return is_users_; }
 
   bool has_ended();
@@ -35,7 +41,7 @@ public:
   void finish();
 
 private:
-  config::node spec_;
+  std::string name_;
   bool is_users_;
   pid_t pid_ = 0;
   file_descriptor input_;

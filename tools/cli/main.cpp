@@ -1,10 +1,11 @@
 #include <CLI/CLI.hpp>
-#include <spdlog/spdlog.h>
 
 #include <starling/runtime/hosting/console.hpp>
+#include <starling/runtime/log.hpp>
 #include <starling/tools/bench/bench.hpp>
 #include <starling/tools/cli/commands.hpp>
 #include <starling/tools/cli/signals.hpp>
+#include <starling/tools/sweep/sweep.hpp>
 
 namespace starling::cli {
 namespace {
@@ -26,6 +27,34 @@ CLI::App& add_training_command(CLI::App& app, const char* name, const char* purp
   command.add_flag("--overwrite", given.overwrite, "Replace the results that are there")
       ->excludes(resume);
   command.add_flag("--quiet", given.quiet, "Print only warnings and errors");
+  return command;
+}
+
+CLI::App& add_sweep_command(CLI::App& app, options& given, sweep::options& wanted) {
+  auto& command =
+      add_file_command(app, "sweep", "Simulate a grid of settings, and compare them", given);
+  command.add_option("--over", wanted.over, "An axis, as in optimizer.lr=0.1,0.01; repeatable")
+      ->type_name("KEY=A,B")
+      ->allow_extra_args(false);
+  command
+      .add_option("--grid", wanted.grid_file, "Axes whose cases have names, and set several keys")
+      ->type_name("FILE");
+  command.add_option("--seeds", wanted.seeds, "Repeat each with the seeds 1 to N")
+      ->type_name("N")
+      ->check(CLI::Range(1, 10'000));
+  command.add_option("--metric", wanted.metrics, "A number in summary.json to show; repeatable")
+      ->type_name("NAME")
+      ->allow_extra_args(false);
+  command.add_option("--jobs", wanted.jobs, "How many run at once")
+      ->type_name("N")
+      ->check(CLI::Range(1, 1000));
+  command.add_flag("--real", wanted.is_real, "Use `starling run` in place of the simulator");
+  command.add_option("--out", given.out, "Where to write the results")->type_name("DIR");
+  command.add_flag("--overwrite", given.overwrite, "Repeat the cells that are done too");
+  command.add_flag("--quiet", given.quiet, "Print only the table, warnings and errors");
+  command.footer(
+      "For a model or a rule in Python, add -- COMMAND, as in `-- python study.py`. It is "
+      "run for each cell, and calls starling.simulate.");
   return command;
 }
 
@@ -53,6 +82,8 @@ int dispatch(int argc, char** argv) {
   auto& simulate =
       add_training_command(app, "simulate", "Run the whole cluster in virtual time", given);
   auto& check = add_file_command(app, "check", "Validate a cluster file and print its plan", given);
+  sweep::options swept;
+  auto& sweep = add_sweep_command(app, given, swept);
   bench::options measured;
   auto& bench = *app.add_subcommand("bench", "Measure the kernels and the wire");
   bench.add_option("PART", measured.part, "What to measure; by default, updates and wire")
@@ -63,7 +94,8 @@ int dispatch(int argc, char** argv) {
   bench.add_flag("--cuda", measured.cuda, "Run the kernels on the first GPU");
   bench.add_flag("--json", measured.json, "Print JSON in place of a table");
   char** const dashes = std::find(argv, argv + argc, std::string_view("--"));
-  const bool has_command = argc > 1 && argv[1] == run.get_name() && dashes != argv + argc;
+  const bool has_command =
+      dashes != argv + argc && (argv[1] == run.get_name() || argv[1] == sweep.get_name());
   if (has_command)
     given.command.assign(dashes + 1, argv + argc);
   try {
@@ -72,6 +104,7 @@ int dispatch(int argc, char** argv) {
     return app.exit(failure) == 0 ? exit_finished : exit_usage;
   }
   start_logging(given.quiet);
+  given.prints_the_end = true;
   given.stop_requested = signalled_stop;
   given.on_end = [](const ending& end) {
     exit_within(std::chrono::seconds(3), code_of(end.status));
@@ -83,6 +116,8 @@ int dispatch(int argc, char** argv) {
     return node_command(given);
   if (check.parsed())
     return check_command(given);
+  if (sweep.parsed())
+    return sweep::run(given, swept);
   if (bench.parsed()) {
     if (measured.part == "aggregation" && size->empty())
       measured.parameters = bench::aggregation_parameters;
@@ -101,10 +136,10 @@ int main(int argc, char** argv) {
   try {
     return cli::dispatch(argc, argv);
   } catch (const config::error& mistake) {
-    spdlog::error("{}", mistake.what());
+    logger().error("{}", mistake.what());
     return cli::exit_usage;
   } catch (const std::exception& failure) {
-    spdlog::error("{}", failure.what());
+    logger().error("{}", failure.what());
     return cli::exit_failed;
   }
 }

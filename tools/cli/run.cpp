@@ -1,14 +1,12 @@
 // `starling run`, `simulate` and `node`: from the options to this process's part of the cluster.
 
-#include <sched.h>
 #include <sys/resource.h>
-
-#include <spdlog/spdlog.h>
 
 #include <starling/runtime/hosting/console.hpp>
 #include <starling/runtime/hosting/launch.hpp>
 #include <starling/runtime/hosting/loading.hpp>
 #include <starling/runtime/hosting/session.hpp>
+#include <starling/runtime/log.hpp>
 #include <starling/runtime/output/recorder.hpp>
 #include <starling/tools/cli/signals.hpp>
 #include <starling/tools/cli/supervisor.hpp>
@@ -25,18 +23,6 @@ void allow_many_sockets() {
   }
 }
 
-/// Shares out the cores among so many trainers, unless the file says how many threads each gets.
-void settle_threads(plan& run, int trainers) {
-  cpu_set_t cores;
-  sched_getaffinity(0, sizeof(cores), &cores);
-  auto& threads = run.cluster.run.threads;
-  if (!threads) {
-    threads = std::max(1, CPU_COUNT(&cores) / std::max(1, trainers));
-    run.file.table("run").per_node().record("threads", *threads);
-  }
-  configure_libtorch(static_cast<int>(*threads));
-}
-
 /// How many trainers a node shares this machine with, its own included.
 int trainers_beside(const plan& run, const config::node& self) {
   const auto hub = run.hubs().front().reach_at;
@@ -49,9 +35,10 @@ int trainers_beside(const plan& run, const config::node& self) {
 void check_who_trains(const plan& run, const options& given) {
   const bool is_external = run.cluster.model.is_external();
   if (is_external && given.simulated)
-    throw run.file.error_at("model.kind",
-                            "the simulator cannot run your script; to try this cluster in it, add "
-                            "--set model.kind=synthetic --set model.parameters=N");
+    throw run.file.error_at(
+        "model.kind",
+        "the simulator cannot run your script; give starling.simulate your model in Python, or add "
+        "--set model.kind=synthetic --set model.parameters=N");
   if (is_external && given.command.empty())
     throw run.file.error_at(
         "model.kind",
@@ -63,7 +50,7 @@ void check_who_trains(const plan& run, const options& given) {
 }
 
 void describe(const plan& run, const std::string& how) {
-  spdlog::info(
+  logger().info(
       "training {} for {} steps on {} {}, {}",
       run.lacks_model()
           ? "your model"
@@ -78,14 +65,7 @@ int run_command(const options& given) {
   allow_many_sockets();
   auto run = load_plan(given);
   check_who_trains(run, given);
-  const auto hubs = run.hubs();
-  // A simulation's bits must not depend on how many cores there are.
-  settle_threads(run, given.simulated ? std::numeric_limits<int>::max() : run.cluster.trainers());
-  for (const auto& spec : given.simulated ? std::vector{hubs.front()} : run.cluster.nodes)
-    run.place(spec); // A missing GPU is reported once, and before any result is moved.
-  std::optional<run_folder> folder(std::in_place, run.cluster, hubs);
-  copy_log_to(folder->log());
-  prepare_results(run, hubs, *folder, given);
+  auto folder = prepare_cluster(run, given);
   if (!given.processes && given.command.empty()) {
     describe(run, given.simulated ? "in virtual time" : "in one process");
     return code_of(host(run, {.hosted = run.cluster.nodes}, *folder, given).status);

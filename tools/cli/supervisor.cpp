@@ -1,10 +1,8 @@
-#include <csignal>
 #include <list>
 #include <thread>
 #include <utility>
 
-#include <spdlog/spdlog.h>
-
+#include <starling/runtime/log.hpp>
 #include <starling/runtime/output/recorder.hpp>
 #include <starling/runtime/output/shared_results.hpp>
 #include <starling/runtime/wire/sockets.hpp>
@@ -23,6 +21,13 @@ constexpr duration poll_interval = 20ms;
 constexpr duration worker_grace = 1500ms;
 /// For a server to save its model after a failure, however short `join_timeout` is.
 constexpr duration saving_time = 15s;
+
+struct node_process : child {
+  node_process(config::node own, program what, int listener)
+      : child("node " + own.name, std::move(what), listener), spec(std::move(own)) {}
+
+  config::node spec;
+};
 
 program program_for(const config::node& spec, const plan& run,
                     const std::filesystem::path& settings, const options& given,
@@ -43,10 +48,9 @@ program program_for(const config::node& spec, const plan& run,
                           set(supervised_variable::resume, given.resume ? "1" : ""),
                           set(supervised_variable::quiet, is_quiet ? "1" : "")},
             .is_users = true};
-  program node{
-      .arguments = {std::filesystem::read_symlink("/proc/self/exe"), "node", settings, "--name",
-                    spec.name, "--supervised", port_list, "--out=" + run.cluster.run.out.string()},
-      .variables = {local_rank}};
+  program node{.arguments = {own_executable(), "node", settings, "--name", spec.name,
+                             "--supervised", port_list, "--out=" + run.cluster.run.out.string()},
+               .variables = {local_rank}};
   if (given.resume)
     node.arguments.emplace_back("--resume");
   if (is_quiet)
@@ -54,35 +58,35 @@ program program_for(const config::node& spec, const plan& run,
   return node;
 }
 
-void wait_for(std::list<child>& nodes, duration limit) {
+void wait_for(std::list<node_process>& nodes, duration limit) {
   for (const auto deadline = clock::now() + limit;
        !std::ranges::all_of(nodes, &child::has_ended) && clock::now() < deadline;)
     std::this_thread::sleep_for(poll_interval);
 }
 
-void interrupt(const std::list<child>& nodes) {
+void interrupt(const std::list<node_process>& nodes) {
   for (const auto& node : nodes)
     node.interrupt();
 }
 
 /// After a finished run, a user's script may go on for as long as it likes, as it would in a shell.
-void let_scripts_end(std::list<child>& nodes) {
-  const auto is_busy = [](child& node) { return node.is_users() && !node.has_ended(); };
+void let_scripts_end(std::list<node_process>& nodes) {
+  const auto is_busy = [](node_process& node) { return node.is_users() && !node.has_ended(); };
   while (!signalled_stop() && std::ranges::any_of(nodes, is_busy))
     std::this_thread::sleep_for(poll_interval);
   for (const auto& node : nodes)
     if (node.is_users() && node.exit_code() != 0 && !signalled_stop())
-      spdlog::warn("the run has finished, but {}", node.fate());
+      logger().warn("the run has finished, but {}", node.fate());
 }
 
 /// Tells the servers of the nodes that have died, each once. A script may also end without joining.
-void report_deaths(std::list<child>& nodes, const std::list<child>& hubs,
+void report_deaths(std::list<node_process>& nodes, const std::list<node_process>& hubs,
                    std::set<std::string>& dead) {
   for (auto& node : nodes) {
     if (!node.has_ended() || (node.exit_code() == 0 && !node.is_users()) ||
-        !dead.insert(node.spec().name).second)
+        !dead.insert(node.spec.name).second)
       continue;
-    const auto ranks = node.spec().workers;
+    const auto ranks = node.spec.workers;
     for (const auto& hub : hubs)
       for (int rank = ranks.first; rank < ranks.end(); ++rank)
         hub.tell(fmt::format("{} {}\n", rank, node.fate()));
@@ -92,9 +96,9 @@ void report_deaths(std::list<child>& nodes, const std::list<child>& hubs,
 /// Waits until a server's process has finished the run or all have ended, passing on Ctrl-C and the
 /// deaths of workers. Returns false if they have outlived the failure of all workers for long,
 /// and so must be frozen.
-bool watch(std::list<child>& hubs, std::list<child>& workers, const plan& run) {
+bool watch(std::list<node_process>& hubs, std::list<node_process>& workers, const plan& run) {
   const auto patience = std::max(run.cluster.network.join_timeout, saving_time);
-  const auto has_finished = [&](child& hub) {
+  const auto has_finished = [&](node_process& hub) {
     return hub.exit_code() == 0 &&
            recorded_status(run.cluster.run.out / "summary.json") == run_status::finished;
   };
@@ -120,16 +124,14 @@ bool watch(std::list<child>& hubs, std::list<child>& workers, const plan& run) {
 } // namespace
 
 int supervise(const plan& run, const std::filesystem::path& settings, const options& given) {
-  // If it were inherited as ignored, no child could be awaited.
-  (void)std::signal(SIGCHLD, SIG_DFL);
   const auto hub_specs = run.hubs();
   std::vector<file_descriptor> listeners;
   std::vector<uint16_t> ports;
   while (ports.size() < hub_specs.size())
     ports.push_back(wire::port_of(
         listeners.emplace_back(std::move(wire::listen_on({.host = "127.0.0.1"}).front()))));
-  std::list<child> hubs;
-  std::list<child> workers;
+  std::list<node_process> hubs;
+  std::list<node_process> workers;
   for (const auto& spec : run.cluster.nodes) {
     const bool is_hub = spec.owners().count > 0;
     const auto listener = is_hub ? std::move(listeners.at(hubs.size())) : file_descriptor();
@@ -161,9 +163,9 @@ int supervise(const plan& run, const std::filesystem::path& settings, const opti
   if (signalled_stop() && !given.command.empty()) // Before any script had joined.
     return exit_interrupted;
   const auto& last = hubs.back();
-  const auto reason =
-      (is_frozen ? "node " + last.spec().name + " no longer answers" : last.fate()) +
-      ", and the run cannot go on without " + (run.gossip ? "any peer" : "a server");
+  const auto reason = (is_frozen ? "node " + last.spec.name + " no longer answers" : last.fate()) +
+                      ", and the run cannot go on without " +
+                      (run.gossip ? "any peer" : "a server");
   record_failure(folder, reason);
   throw std::runtime_error(reason);
 }

@@ -1,18 +1,16 @@
 """What the scripts that fill the manual's tables have in common."""
 
 import argparse
+import csv
 import json
-import os
 import subprocess
-import tempfile
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 ROOT = Path(__file__).parents[2]
 
-Summary = dict[str, Any]
+Cases = dict[str, list[str]]
+Cell = dict[str, str]
 
 
 def starling_command(purpose: str | None) -> Path:
@@ -21,37 +19,36 @@ def starling_command(purpose: str | None) -> Path:
     return Path(parser.parse_args().starling)
 
 
-def simulate(starling: Path, example: str, assignments: list[str]) -> Summary | None:
-    """None if the run diverges."""
-    with tempfile.TemporaryDirectory() as out:
-        command = [str(starling), "simulate", str(ROOT / "examples" / example), "--out", out]
-        command += [f"--set={text}" for text in [*assignments, "run.eval_every=1000000"]]
-        run = subprocess.run(command, capture_output=True, text=True, check=False)
-        if run.returncode == 0:
-            return Summary(json.loads(Path(out, "summary.json").read_text()))
-    if "diverged" in run.stderr:
-        return None
-    raise SystemExit(run.stderr)
+def sweep(starling: Path, example: str, axes: dict[str, Cases], *common: str) -> list[Cell]:
+    """The rows of results.csv. An interrupted call goes on from the cells in build/tables."""
+    out = ROOT / "build/tables" / Path(example).stem
+    out.mkdir(parents=True, exist_ok=True)
+    with (out / "grid.toml").open("w") as grid:
+        for axis, cases in axes.items():
+            print(f"[[axis]]\nname = {json.dumps(axis)}", file=grid)
+            for name, keys in cases.items():
+                print(
+                    f"[[axis.case]]\nname = {json.dumps(name)}\nset = {json.dumps(keys)}", file=grid
+                )
+    command = [str(starling), "sweep", str(ROOT / "examples" / example), f"--out={out}"]
+    command += [f"--grid={grid.name}", *(f"--set={text}" for text in common)]
+    subprocess.run([*command, "--set=run.eval_every=1000000"], check=True)
+    with (out / "results.csv").open(newline="") as results:
+        return list(csv.DictReader(results))
 
 
-def accuracy_of(summary: Summary | None) -> str:
-    return f"{100 * summary['test_accuracy']:.1f}" if summary else "diverges"
-
-
-def all_cores() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+def accuracy_of(cell: Cell) -> str:
+    finished = cell["status"] == "finished"
+    return f"{100 * float(cell['test_accuracy']):.1f}" if finished else cell["status"]
 
 
 def rewrite_table(page: str, titles: list[str], rows: Iterable[list[str]]) -> None:
-    """Replaces the table whose first two titles are the same, and prints its rows as they come."""
+    """Replaces the table whose first two titles are the same."""
 
     def line(cells: list[str]) -> str:
         return f"| {' | '.join(cells)} |"
 
-    lines = [line(titles), line(["---"] * len(titles))]
-    for cells in rows:
-        lines.append(line(cells))
-        print(lines[-1], flush=True)
+    lines = map(line, [titles, ["---"] * len(titles), *rows])
     path = ROOT / "docs" / page
     before, _, rest = path.read_text().partition(line(titles[:2]))
     path.write_text(before + "\n".join(lines) + "\n\n" + rest.partition("\n\n")[2])

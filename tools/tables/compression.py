@@ -1,11 +1,9 @@
 """Simulates each way to send less, and rewrites the table in docs/compression.md."""
 
-from pathlib import Path
-
-from _pages import accuracy_of, all_cores, rewrite_table, simulate, starling_command
+from _pages import Cell, accuracy_of, rewrite_table, starling_command, sweep
 
 LOCAL_SGD = ["worker.optimizer={lr=0.1, schedule='cosine'}"]
-LINK = ["simulation={step_time='1ms', bandwidth='100Mbit'}"]
+LINK = "simulation={step_time='1ms', bandwidth='100Mbit'}"
 
 
 def codec(keys: str) -> list[str]:
@@ -39,20 +37,19 @@ BY_EXAMPLE = {
 }
 
 
-def row(starling: Path, example: str, name: str) -> list[str]:
-    summary = simulate(starling, example, LINK + BY_EXAMPLE[example][name])
-    if not summary:
-        raise SystemExit(f"{name} diverged")
-    megabytes = [f"{summary[field] / 1e6:,.1f}" for field in ("bytes_up", "bytes_down")]
-    return [name, accuracy_of(summary), *megabytes, f"{summary['seconds']:.1f}"]
+def row(cell: Cell) -> list[str]:
+    megabytes = [f"{float(cell[field]) / 1e6:,.1f}" for field in ("bytes_up", "bytes_down")]
+    return [cell["Run"], accuracy_of(cell), *megabytes, f"{float(cell['seconds']):.1f}"]
 
 
 def main() -> None:
     starling = starling_command(__doc__)
-    cases = [(example, name) for example, runs in BY_EXAMPLE.items() for name in runs]
-    with all_cores() as pool:
-        rows = pool.map(lambda case: row(starling, *case), cases)
-        rewrite_table("compression.md", ["Run", "Accuracy, %", "MB up", "MB down", "Seconds"], rows)
+    rows = [
+        row(cell)
+        for example, cases in BY_EXAMPLE.items()
+        for cell in sweep(starling, example, {"Run": cases}, LINK)
+    ]
+    rewrite_table("compression.md", ["Run", "Accuracy, %", "MB up", "MB down", "Seconds"], rows)
 
 
 if __name__ == "__main__":

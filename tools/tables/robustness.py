@@ -2,9 +2,8 @@
 
 import itertools
 import json
-from pathlib import Path
 
-from _pages import accuracy_of, all_cores, rewrite_table, simulate, starling_command
+from _pages import accuracy_of, rewrite_table, starling_command, sweep
 
 ATTACKS = {
     "No attack": ["fault="],
@@ -35,19 +34,18 @@ RULES = [
 ]
 
 
-def accuracy(starling: Path, rule: str, attack: list[str]) -> str:
+def keys_of(rule: str) -> list[str]:
     *pre, last = rule.split(" + ")
-    assignments = [f"aggregation.rule={last}", f"aggregation.pre={json.dumps(pre)}", *attack]
-    return accuracy_of(simulate(starling, "liars.toml", [*assignments, "aggregation.quorum=15"]))
+    return [f"aggregation.rule={last}", f"aggregation.pre={json.dumps(pre)}"]
 
 
 def main() -> None:
-    starling = starling_command(__doc__)
-    with all_cores() as pool:
-        cases = itertools.product(RULES, ATTACKS.values())
-        cells = pool.map(lambda case: accuracy(starling, *case), cases)
-        rows = ([f"`{rule}`", *itertools.islice(cells, len(ATTACKS))] for rule in RULES)
-        rewrite_table("byzantine.md", ["Rule", *ATTACKS], rows)
+    rules = {f"`{rule}`": keys_of(rule) for rule in RULES}
+    axes = {"Rule": rules, "Attack": ATTACKS}
+    cells = sweep(starling_command(__doc__), "liars.toml", axes, "aggregation.quorum=15")
+    accuracies = map(accuracy_of, cells)
+    rows = ([rule, *itertools.islice(accuracies, len(ATTACKS))] for rule in rules)
+    rewrite_table("byzantine.md", ["Rule", *ATTACKS], rows)
 
 
 if __name__ == "__main__":

@@ -17,11 +17,14 @@ import torch  # noqa: E402, F401 (It loads the libraries that the compiled modul
 
 from starling._batches import cycle  # noqa: E402
 from starling._errors import Error, RunFailed, RunInterrupted, SetupError  # noqa: E402
+from starling._experiments import Result, run, simulate  # noqa: E402
+from starling._extensions import register_attack, register_rule  # noqa: E402
 from starling._join import device, join  # noqa: E402
 from starling._worker import Worker  # noqa: E402
 
 __all__ = [
     "Error",
+    "Result",
     "RunFailed",
     "RunInterrupted",
     "SetupError",
@@ -29,5 +32,9 @@ __all__ = [
     "cycle",
     "device",
     "join",
+    "register_attack",
+    "register_rule",
+    "run",
+    "simulate",
 ]
 __version__ = _starling_launcher.BUILT_WITH["starling"]

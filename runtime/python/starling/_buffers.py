@@ -29,10 +29,10 @@ class Buffers:
             for buffer in buffers:
                 buffer.batches_at_load = buffer.batches_tracked()
 
-    def changes(self, terms: _core.Terms) -> tuple[_core.Flat, _core.Flat]:
+    def changes(self, momentum: float, may_be_stale: bool) -> tuple[_core.Flat, _core.Flat]:
         """Since `load`, in the form of actors/weights.hpp."""
         return (
-            _flat.flatten([buffer.target(terms) for buffer in self._reals]),
+            _flat.flatten([buffer.target(momentum, may_be_stale) for buffer in self._reals]),
             _flat.flatten([buffer.increment() for buffer in self._integers], is_integer=True),
         )
 
@@ -69,16 +69,14 @@ class _Buffer:
         now = self.current().cpu()
         return torch.where(now != self.as_loaded(), now.long() - self.shared, 0)
 
-    def target(self, terms: _core.Terms) -> torch.Tensor:
-        """The value that the shared one is to move towards, by `terms.buffer_momentum`.
+    def target(self, momentum: float, may_be_stale: bool) -> torch.Tensor:
+        """The value that the shared one is to move towards, by `momentum`.
 
         It is placed so that the shared one moves just as this one has. But if that may have moved
         since, it is no further than what the batches measured, or a variance could fall below 0.
         """
         change = self.current().cpu().float() - self.as_loaded().float()
-        share = terms.buffer_momentum
-        if terms.may_be_stale:
-            share = max(share, self._share_replaced())
+        share = max(momentum, self._share_replaced()) if may_be_stale else momentum
         return self.shared + change / share
 
     def _share_replaced(self) -> float:

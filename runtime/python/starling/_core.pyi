@@ -1,7 +1,7 @@
-"""The compiled module: runtime/external/membership.hpp, with the same meanings."""
+"""The compiled module. Names mean what they do in the C++ beside it."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 METRICS_MAX: int
 METRIC_NAME_BYTES_MAX: int
@@ -92,3 +92,44 @@ class Membership:
     def retire(self) -> None: ...
     def interrupt(self, may_be_back: bool, /) -> None: ...
     def fail(self, reason: bytes, /) -> None: ...
+
+class Outcome:
+    status: str
+    reason: bytes
+    out: bytes
+    def tensors(self) -> list[tuple[list[str], list[int], str, Flat, int]]:
+        """Of a finished run: names, shape, dtype, and where in which flat tensor each begins."""
+
+def train(
+    *,
+    file: bytes,
+    text: str | None,
+    assignments: Sequence[str],
+    out: bytes | None,
+    spare_out: bytes | None,
+    resume: bool,
+    overwrite: bool,
+    quiet: bool,
+    simulated: bool,
+    task: object,
+    should_stop: Callable[[], bool],
+) -> Outcome:
+    """Runs a whole cluster. It holds the GIL only while it calls back."""
+
+_Keys = dict[str, float]
+
+def register_rule(
+    name: str,
+    aggregate: Callable[[Flat, int, int, int, _Keys], Flat],
+    keys: _Keys,
+    rows_per_liar: int,
+    rows_beyond: int,
+    /,
+) -> None: ...
+def register_attack(
+    name: str,
+    forge: Callable[[Flat, Flat, int, int, _Keys], Flat],
+    keys: _Keys,
+    needs_honest: bool,
+    /,
+) -> None: ...

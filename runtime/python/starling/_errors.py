@@ -3,8 +3,6 @@
 import logging
 import re
 
-from starling import _core
-
 log = logging.getLogger("starling")
 
 
@@ -36,10 +34,9 @@ _ARGUMENT_FOR_FLAG = {
 }
 
 
-def raise_unless_finished(membership: _core.Membership) -> None:
-    status, encoded = membership.outcome()
+def raise_unless_finished(status: str, encoded: bytes, *, is_supervised: bool = False) -> None:
+    """`status` is as in summary.json, or "mistake"."""
     reason = encoded.decode(errors="replace")
-    is_supervised = membership.terms().is_supervised
     if not is_supervised:
         flags = rf"(?<!\S)({'|'.join(_ARGUMENT_FOR_FLAG)})\b"
         reason = re.sub(flags, lambda found: _ARGUMENT_FOR_FLAG[found[0]], reason)

@@ -1,12 +1,11 @@
 """The way into a run."""
 
-import json
 import os
 from collections.abc import Mapping
 
 import torch
 
-from starling import _core
+from starling import _core, _toml
 from starling._errors import SetupError
 from starling._metrics import Evaluator
 from starling._replica import Replica
@@ -68,7 +67,7 @@ def join(
     membership = _core.Membership(
         file=os.fsencode(cluster or ""),
         node=node,
-        assignments=[f"{key}={_in_toml(value)}" for key, value in (settings or {}).items()],
+        assignments=_toml.assignments(settings),
         out=None if out is None else os.fsencode(out),
         resume=resume,
         overwrite=overwrite,
@@ -104,11 +103,3 @@ def _check_arguments(
             raise SetupError(f"state[{name!r}] lacks state_dict or load_state_dict; add them")
         if own is scheduler or (own is optimizer and scheduler is not None):
             raise SetupError(f"scheduler= keeps state[{name!r}] in step already; take it out")
-
-
-def _in_toml(value: object) -> str:
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{key} = {_in_toml(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_in_toml, value)) + "]"
-    return "" if value is None else json.dumps(value, default=os.fspath, ensure_ascii=False)

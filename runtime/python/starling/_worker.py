@@ -231,7 +231,12 @@ class Worker:
             self._used |= set(range(len(self._replica.parameters))) - update.unused
         self._membership.contribute(
             work.id,
-            (update.values, *self._replica.buffers.changes(self._terms)),
+            (
+                update.values,
+                *self._replica.buffers.changes(
+                    self._terms.buffer_momentum, self._terms.may_be_stale
+                ),
+            ),
             update.examples,
             update.loss,
             time.monotonic() - self._loaded_at,
@@ -262,7 +267,9 @@ class Worker:
                 return work.take_values()
             self._result = work.take_values()
             self._replica.load(self._result)
-        raise_unless_finished(self._membership)
+        raise_unless_finished(
+            *self._membership.outcome(), is_supervised=self._membership.terms().is_supervised
+        )
         return None
 
     def _begin(self, values: Values) -> None:

@@ -44,6 +44,12 @@ def test_the_tutorial_shows_the_files():
     assert blocks("README.md", "python")[0] in "".join(after)
 
 
+def test_the_manual_quotes_the_study():
+    quoted = blocks("docs/experiments.md", "python") + blocks("docs/extending.md", "python")
+    for part in "\n\n\n".join(quoted).split("\n\n\n"):
+        assert part.strip() in (EXAMPLES / "study.py").read_text()
+
+
 def test_the_tutorial_trains_as_ddp_does_under_both_launchers(examples):
     expected = scores(python(examples, *TORCHRUN, "ddp.py"))
     assert expected[0]["accuracy"] > 0.84

@@ -1,0 +1,154 @@
+#include <fstream>
+
+#include <unistd.h>
+
+#include <fmt/format.h>
+
+#include <starling/config/text.hpp>
+#include <starling/runtime/output/atomic_file.hpp>
+#include <starling/tools/cli/commands.hpp>
+#include <starling/tools/sweep/cell.hpp>
+
+namespace starling::sweep {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+constexpr auto draft_extension = ".draft";
+constexpr auto record_name = "cell.json";
+constexpr auto log_name = "log";
+
+std::string text_of(const json& value) {
+  return value.dump(-1, ' ', false, json::error_handler_t::replace);
+}
+
+std::string digest_of(const json& value) {
+  sha256 digest;
+  digest.add(text_of(value));
+  return digest.digest().substr(0, 16);
+}
+
+/// An empty one if the file has none.
+json object_in(const fs::path& file) {
+  std::ifstream in(file);
+  auto value = json::parse(in, nullptr, false);
+  return value.is_object() ? value : json::object();
+}
+
+std::vector<std::string> joined(std::vector<std::string> first,
+                                const std::vector<std::string>& rest) {
+  first.insert(first.end(), rest.begin(), rest.end());
+  return first;
+}
+
+cli::program program_of(const experiment& common, const std::vector<std::string>& assignments,
+                        const fs::path& out) {
+  create_directories(out);
+  cli::program what{.log = out / log_name};
+  if (!common.command.empty() && !common.is_real) {
+    // runtime/python/starling/_experiments.py reads it.
+    const json cell{
+        {"file", absolute(common.file)}, {"assignments", assignments}, {"out", absolute(out)}};
+    what.arguments = common.command;
+    what.variables = {"STARLING_CELL=" + text_of(cell)};
+    what.is_users = true;
+    return what;
+  }
+  what.arguments = {cli::own_executable(), common.is_real ? "run" : "simulate",
+                    fs::path(".") / common.file, "--quiet", "--out=" + out.string()};
+  for (const auto& assignment : assignments)
+    what.arguments.push_back("--set=" + assignment);
+  if (!common.command.empty())
+    what.arguments = joined(joined(what.arguments, {"--"}), common.command);
+  return what;
+}
+
+/// The last error or, from a script, the last line.
+std::string last_words_in(const fs::path& log) {
+  constexpr std::string_view prefix = "error: ";
+  std::ifstream in(log);
+  std::string error;
+  std::string last;
+  for (std::string line; std::getline(in, line);) {
+    if (line.starts_with(prefix))
+      error = line.substr(prefix.size());
+    else if (!line.empty())
+      last = line;
+  }
+  return config::printable(error.empty() ? last : error, 1000);
+}
+
+std::pair<std::string, std::string> verdict_on(const cli::child& process, const fs::path& out) {
+  const auto summary = object_in(out / "summary.json");
+  const auto error = summary.value("error", "");
+  if (summary.value("status", "") == "finished")
+    return {"finished", ""};
+  if (error.find("training diverged") != error.npos)
+    return {"diverged", error};
+  if (process.exit_code() == cli::exit_usage)
+    return {"refused", last_words_in(out / log_name)};
+  if (!error.empty())
+    return {"failed", error};
+  if (process.exit_code() == 0)
+    return {"failed",
+            "the command has not called starling.simulate; for starling.join, add --real"};
+  return {"failed", process.fate() + ": " + last_words_in(out / log_name)};
+}
+
+} // namespace
+
+std::string experiment::digest() const {
+  json all{STARLING_VERSION, sha256_of_file(file), assignments, command, is_real};
+  for (const auto& word : command)
+    if (std::error_code ignored; fs::is_regular_file(word, ignored))
+      all.push_back(sha256_of_file(word));
+  return digest_of(all);
+}
+
+fs::path folder_of(const fs::path& cells, const std::string& digest,
+                   const std::vector<std::string>& assignments) {
+  return cells / digest_of(joined({digest}, assignments));
+}
+
+std::optional<cell_result> recorded_in(const fs::path& folder) {
+  const auto record = object_in(folder / record_name);
+  if (!record.contains("status"))
+    return std::nullopt;
+  auto summary = object_in(folder / "summary.json");
+  summary.erase("actors");
+  return cell_result{record.value("status", ""), record.value("reason", ""), folder,
+                     std::move(summary)};
+}
+
+void remove_drafts(const fs::path& cells) {
+  for (const auto& entry : fs::directory_iterator(cells))
+    if (std::error_code still_written_to; entry.path().extension() == draft_extension)
+      remove_all(entry.path(), still_written_to);
+}
+
+// The process's id keeps a draft apart from that of an orphan, which may still be running.
+cell_run::cell_run(const experiment& common, const std::vector<std::string>& assignments,
+                   fs::path folder)
+    : assignments_(joined(common.assignments, assignments)),
+      folder_(std::move(folder)),
+      draft_(fmt::format("{}.{}{}", folder_.string(), getpid(), draft_extension)),
+      process_("its process", program_of(common, assignments_, draft_)) {}
+
+cell_run::~cell_run() {
+  process_.finish();
+  std::error_code ignored;
+  remove_all(draft_, ignored);
+}
+
+cell_result cell_run::keep() {
+  const auto [status, reason] = verdict_on(process_, draft_);
+  write_text_file(draft_ / record_name,
+                  text_of({{"status", status}, {"reason", reason}, {"set", assignments_}}) + "\n");
+  remove_all(draft_ / "nodes"); // Checkpoints would take several times the model's room.
+  remove_all(folder_);
+  fs::rename(draft_, folder_);
+  return recorded_in(folder_).value();
+}
+
+} // namespace starling::sweep

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+
+#include <starling/tools/cli/child.hpp>
+
+namespace starling::sweep {
+
+/// What all cells of a sweep have in common.
+struct experiment {
+  std::filesystem::path file;
+  std::vector<std::string> assignments;
+  std::vector<std::string> command; ///< The user's, if any.
+  bool is_real = false;
+
+  /// Changes with any of these, with Starling's version, and with the contents of the file and of
+  /// any file that the command names.
+  std::string digest() const;
+};
+
+struct cell_result {
+  std::string status; ///< "finished", "diverged", "refused" or "failed".
+  std::string reason;
+  std::filesystem::path folder;
+  nlohmann::json summary; ///< Without what is of each actor.
+
+  /// The cause of a refusal or a failure may be gone by the next time.
+  bool is_final() const { return status == "finished" || status == "diverged"; }
+};
+
+/// The folder in `cells` for the run with these further assignments.
+std::filesystem::path folder_of(const std::filesystem::path& cells, const std::string& digest,
+                                const std::vector<std::string>& assignments);
+
+std::optional<cell_result> recorded_in(const std::filesystem::path& folder);
+
+/// Removes what sweeps that were killed have left.
+void remove_drafts(const std::filesystem::path& cells);
+
+/// One cell's process. It writes to a draft of `folder`, which takes that name only in `keep`, so a
+/// cell is there whole or not at all.
+class cell_run {
+public:
+  cell_run(const experiment& common, const std::vector<std::string>& assignments,
+           std::filesystem::path folder);
+  cell_run(const cell_run&) = delete;
+  cell_run& operator=(const cell_run&) = delete;
+  ~cell_run();
+
+  cli::child& process() { return process_; }
+
+  /// Once the process has ended.
+  cell_result keep();
+
+private:
+  std::vector<std::string> assignments_;
+  std::filesystem::path folder_;
+  std::filesystem::path draft_;
+  cli::child process_;
+};
+
+} // namespace starling::sweep
