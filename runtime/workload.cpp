@@ -89,6 +89,8 @@ workload load_workload(const config::document& file, const config::cluster& clus
   workload task{.model = cluster.model,
                 .seed = static_cast<uint64_t>(cluster.run.seed),
                 .reports_unused = !cluster.pushes_have_memory(),
+                .may_be_stale =
+                    cluster.protocol.kind == config::protocol_kind::async && cluster.trainers() > 1,
                 .make_own = brought.make_learner};
   if (task.model.kind == model_kind::python && !task.make_own)
     throw file.error_at("model.kind", only_in_python);

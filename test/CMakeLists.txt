@@ -1,4 +1,5 @@
 find_package(Catch2 REQUIRED)
+configure_file(.clang-tidy .clang-tidy COPYONLY) # The joined sources are in the build folder.
 
 add_library(starling_test_support STATIC support/fixture.cpp support/vectors.cpp)
 starling_expose_headers(starling_test_support)

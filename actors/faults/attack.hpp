@@ -31,6 +31,9 @@ public:
   /// Those that are built in.
   static std::vector<std::string> names() { return names_of(kinds()); }
 
+  /// Whether all attackers of one fault send the same, where they know the same.
+  bool is_collusive() const { return kind_ != kind::custom; }
+
   const std::string& name() const { return name_; }
 
   bool suits_workers() const;

@@ -71,6 +71,8 @@ protected:
         std::rethrow_exception(thrown);
       } catch (const std::exception& failure) {
         report_end({.status = run_status::failed, .reason = failure.what()});
+      } catch (...) {
+        report_end({.status = run_status::failed, .reason = "its attack has thrown"});
       }
       return caf::make_error(caf::sec::runtime_error);
     });

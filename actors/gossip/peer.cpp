@@ -302,6 +302,7 @@ private:
     if (core_.setup.host->stepped({.server = core_.rank(),
                                    .step = own.step,
                                    .examples = own.tally.examples * core_.keys.graph.size(),
+                                   .loss = own.last_loss(),
                                    .lr = own.lr()},
                                   own.values) &&
         own.step < core_.steps())

@@ -39,6 +39,7 @@ tensor peer_model::accept(const contribution& computed) {
   values.buffers = updated(values.buffers, computed.buffers, buffer_momentum(1));
   ++tally.steps;
   tally.examples += computed.examples;
+  last_loss_ = computed.loss;
   loss_sum_ += computed.loss;
   ++losses_;
   return gradient;

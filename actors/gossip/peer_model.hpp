@@ -42,6 +42,7 @@ public:
 
   /// The mean since the last call.
   double take_loss();
+  double last_loss() const { return last_loss_; }
 
   void diverge(std::string_view how);
   /// Why it cannot go on, if so.
@@ -60,6 +61,7 @@ private:
   gradient_filter filter_;
   shared_codec plain_;
   carry carry_;
+  double last_loss_ = std::numeric_limits<double>::quiet_NaN();
   double loss_sum_ = 0;
   int64_t losses_ = 0;
   int skipped_ = 0;

@@ -4,8 +4,6 @@
 
 namespace starling::gossip {
 
-using content = transfer::content;
-
 bool seeding::is_wanted() const {
   return !is_over_ && core_.others.vouched([&](const beacon& said) {
     return said.anchor > core_.own.step + steps_apart_max ||
@@ -20,15 +18,15 @@ void seeding::advance(bool may_adopt) {
   for (auto& [rank, other] : core_.others.all()) {
     if (!is_asking && own.step > 0 && other.is_met() && other.said.wants_model &&
         std::exchange(served_[rank], other.incarnation) != other.incarnation)
-      core_.others.post(rank, {.what = content::seed,
+      core_.others.post(rank, {.what = transfer::content::seed,
                                .step = own.step,
                                .tag = run_time(),
                                .weight = {own.fixed_lr.value_or(NAN)},
                                .values = own.values.parameters,
                                .counts = tensor::of(own.counts)});
     const auto& inbox = other.transfers.inbox();
-    for (auto next = inbox.begin();
-         (next = std::ranges::find(inbox, content::seed, &transfer::what)) != inbox.end();) {
+    for (auto next = inbox.begin(); (next = std::ranges::find(inbox, transfer::content::seed,
+                                                              &transfer::what)) != inbox.end();) {
       auto seed = other.transfers.take(next);
       seed.values =
           is_asking && core_.others.is_adjacent(rank) ? core_.own.screen(seed.values) : tensor();

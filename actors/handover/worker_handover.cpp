@@ -10,8 +10,9 @@ void worker_handover::hear(const packet& message) {
     first_.answer(setup_.out, *question, {.values = setup_.loop->first});
   else if (const auto* answer = std::get_if<parcel>(&message))
     take(*answer);
-  else if (const auto* order = std::get_if<stop>(&message);
-           order && order->status == run_status::finished && finishers_.insert(from).second)
+  else if (const auto* order = std::get_if<stop>(&message); order != nullptr &&
+                                                            order->status == run_status::finished &&
+                                                            finishers_.insert(from).second)
     final_.ask(setup_.out, from);
   if (finishers_.contains(from))
     silent_ticks_ = 0;
@@ -63,11 +64,11 @@ void worker_handover::pass_on(note content) {
 bool worker_handover::conclude() {
   if (!setup_.loop)
     return true;
-  ticks_ = ticks_.value_or(0);
+  const auto ticks = ticks_.emplace(ticks_.value_or(0));
   if (std::ssize(models_) > 2 * int64_t{setup_.lying_servers})
     hand_over();
   const auto& beat = setup_.beat;
-  if (!beat.outlasts(silent_ticks_, beat.timeout) && !beat.outlasts(*ticks_, beat.join_timeout))
+  if (!beat.outlasts(silent_ticks_, beat.timeout) && !beat.outlasts(ticks, beat.join_timeout))
     return has_handed_over_ && !awaited_score_;
   if (!has_handed_over_)
     setup_.host->happened({.kind = "incomplete",

@@ -19,6 +19,7 @@ public:
   virtual ~optimizer() = default;
 
   /// From now on, each segment has these settings in place of the cluster file's, if there are any.
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): those that override it keep them.
   virtual void tune(std::vector<group_settings> /*by_segment*/) {}
 
   /// The new parameters, or nothing if they overflowed.

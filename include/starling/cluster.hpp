@@ -8,6 +8,8 @@
 
 namespace starling {
 
+// NOLINTBEGIN(readability-redundant-member-init): or -Wextra warns whoever leaves a member out.
+
 /// A cluster file, and what the command line would say beside it.
 struct cluster_source {
   std::filesystem::path file;
@@ -19,6 +21,8 @@ struct cluster_source {
   bool overwrite = false;
   bool quiet = true; ///< Whether to print only warnings.
 };
+
+// NOLINTEND(readability-redundant-member-init)
 
 /// The file, the model and the arguments do not go together.
 class setup_error : public std::invalid_argument {

@@ -29,6 +29,8 @@ struct row_matrix {
   }
 };
 
+// NOLINTBEGIN(readability-redundant-member-init): or -Wextra warns whoever leaves a member out.
+
 /// For aggregation.rule.
 struct custom_rule {
   struct input {
@@ -90,6 +92,8 @@ struct custom_codec {
       decode;
   extension_keys keys{};
 };
+
+// NOLINTEND(readability-redundant-member-init)
 
 // Each replaces an earlier one of its name. They throw `setup_error` for a built-in name, or unless
 // the name and the keys are made of lower-case letters, digits and underscores.

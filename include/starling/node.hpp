@@ -29,11 +29,11 @@ struct model_snapshot {
 struct model_update {
   std::string actor;
   int64_t step = 0;
-  double loss = 0;
+  double loss = 0; ///< Of the batches of that step, or NaN if it is not known.
 };
 
-/// Is answered with the model after the newest step, and so not before the first. If the node ends
-/// without one, the answer is an error.
+/// Is answered with the model after the newest step, and so not before the first, nor by a backup.
+/// If the node ends without one, the answer is an error.
 struct get_snapshot {};
 
 /// `listener` gets each `run_event` of the node, a `model_update` for every so many steps of this

@@ -39,7 +39,7 @@ struct message {
 class cluster {
 public:
   /// The file has no [model] or [data]: the model is `start`. `settings` are as for --set. Throws
-  /// `setup_error`. Whatever the script or an attack throws comes out of the call that has run it.
+  /// `setup_error`. Whatever the script throws comes out of the call that has run it.
   cluster(std::string_view toml, std::vector<float> start, trainer_script script,
           const std::vector<std::string>& settings = {});
   cluster(const cluster&) = delete;

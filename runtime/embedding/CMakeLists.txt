@@ -19,7 +19,7 @@ set_target_properties(starling_library starling PROPERTIES INSTALL_RPATH_USE_LIN
   INSTALL_RPATH ${STARLING_TORCH_LIBRARY_DIR})
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/Starling)
 configure_file(${PROJECT_SOURCE_DIR}/cmake/StarlingConfig.cmake.in StarlingConfig.cmake @ONLY)
-write_basic_package_version_file(StarlingConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+write_basic_package_version_file(StarlingConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(TARGETS starling)
 install(TARGETS starling_library EXPORT StarlingTargets)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/starling TYPE INCLUDE)

@@ -1,4 +1,5 @@
 #include <atomic>
+#include <cmath>
 #include <condition_variable>
 #include <thread>
 
@@ -57,7 +58,7 @@ public:
       newest->step = update.step;
       newest->values = snapshot;
     }
-    caf::anon_send(front, model_update{to_string(who), update.step, update.loss});
+    caf::anon_send(front, model_update{to_string(who), update.step, update.lr ? update.loss : NAN});
   }
 
   void happened(const event& news) override { tell_all(published(news)); }

@@ -50,7 +50,8 @@ public:
     std::vector<at::Tensor> gradients(binding_.parameters().size());
     std::ranges::transform(binding_.parameters(), gradients.begin(),
                            [](const at::Tensor& own) { return own.grad(); });
-    auto result = binding_.contribution_of(gradients, work.values.buffers, seat.kernels);
+    auto result = binding_.contribution_of(gradients, work.values.buffers, seat.kernels,
+                                           terms().may_be_stale);
     auto& unused = result.how.unused;
     if (unused.size() == gradients.size())
       throw setup_error("no parameter has a gradient; call backward() before step()");

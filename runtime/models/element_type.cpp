@@ -36,7 +36,7 @@ constexpr element_type type(std::string_view name, std::string_view code) {
           convert<Wide, Own>};
 }
 
-constexpr std::array all{
+constexpr std::array element_types{
     type<float, float>("float32", "F32"),     type<c10::BFloat16, float>("bfloat16", "BF16"),
     type<c10::Half, float>("float16", "F16"), type<int64_t, int64_t>("int64", "I64"),
     type<int32_t, int64_t>("int32", "I32"),   type<int16_t, int64_t>("int16", "I16"),
@@ -44,8 +44,8 @@ constexpr std::array all{
     type<bool, int64_t>("bool", "BOOL")};
 
 const element_type* find(std::string_view text, std::string_view element_type::* field) {
-  const auto* found = std::ranges::find(all, text, field);
-  return found == all.end() ? nullptr : found;
+  const auto* found = std::ranges::find(element_types, text, field);
+  return found == element_types.end() ? nullptr : found;
 }
 
 } // namespace

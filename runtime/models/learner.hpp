@@ -22,6 +22,7 @@ struct workload {
   std::optional<shards> dealer;
   /// Not if what is left of an earlier gradient may still be on its way to such a tensor.
   bool reports_unused = false;
+  bool may_be_stale = false; ///< Whether the model may move while a gradient is computed.
   std::function<std::unique_ptr<learner>(const workload&, placement)>
       make_own; ///< In place of `model`.
 

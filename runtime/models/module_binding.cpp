@@ -104,7 +104,9 @@ void module_binding::add(const std::string& name, const at::Tensor& values, stor
   }
   if (!values.isfinite().all().item<bool>())
     throw std::runtime_error(
-        fmt::format("the tensor {} has values that are not finite; mend them", name));
+        fmt::format("the tensor {} has values that are not finite; mend them or, for a mask, use "
+                    "bool or finfo.min",
+                    name));
   layout_.push_back({.name = name, .shape = values.sizes().vec(), .home = home, .type = type});
   bound_[static_cast<size_t>(home)].push_back(values);
 }
@@ -149,21 +151,23 @@ void module_binding::load(const weights& model) {
 }
 
 contribution module_binding::contribution_of(const std::vector<at::Tensor>& gradients,
-                                             const buffer_set& loaded, device where) const {
+                                             const buffer_set& loaded, device where,
+                                             bool may_be_stale) const {
   contribution result{.gradient = flatten(gradients, parameters(), where),
-                      .buffers = changes_since(loaded)};
+                      .buffers = changes_since(loaded, may_be_stale)};
   for (size_t index = 0; index < gradients.size(); ++index)
     if (!gradients[index].defined())
       result.how.unused.push_back(static_cast<int64_t>(index));
   return result;
 }
 
-// The shared statistics move a tenth of the way to what is sent. That is the batch's own or, for a
-// module that forgets more slowly, so much short of it.
-buffer_set module_binding::changes_since(const buffer_set& loaded) const {
+// The shared values move a tenth of the way to what is sent, so that is placed where they move just
+// as these have. But if they may have moved since, it is no further than what the batches measured,
+// or a variance could fall below 0.
+buffer_set module_binding::changes_since(const buffer_set& loaded, bool may_be_stale) const {
   auto reals = of(storage::real_buffers);
   auto integers = of(storage::integer_buffers);
-  std::map<std::string, double> batches;
+  std::map<std::string, double> replaced; // The share of each norm's statistics.
   const auto counts = slices_of(loaded.integers, integers);
   for (size_t index = 0; const auto& item : layout_) {
     if (item.home != storage::integer_buffers)
@@ -172,20 +176,23 @@ buffer_set module_binding::changes_since(const buffer_set& loaded) const {
     const auto& before = counts[index];
     const auto& increment = integers[index++] =
         (now.to(at::kLong) - before) * now.ne(as_loaded(before, now).to(now.scalar_type()));
-    if (item.name.ends_with("num_batches_tracked") && increment.numel() == 1)
-      batches[prefix_of(item.name)] = increment.item<double>();
+    if (!item.name.ends_with("num_batches_tracked") || increment.numel() != 1)
+      continue;
+    const double batches = std::max(1.0, increment.item<double>());
+    const auto own = momenta_.find(prefix_of(item.name));
+    replaced[prefix_of(item.name)] = own != momenta_.end() && own->second > 0
+                                         ? 1 - std::pow(1 - own->second, batches)
+                                         : batches / std::max(batches, now.item<double>());
   }
   const auto starts = slices_of(loaded.reals, reals);
   for (size_t index = 0; const auto& item : layout_) {
     if (item.home != storage::real_buffers)
       continue;
-    const auto prefix = prefix_of(item.name);
-    if (const auto own = momenta_.find(prefix); own != momenta_.end() && own->second < 1) {
-      const double replaced = 1 - std::pow(1 - own->second, std::max(1.0, batches[prefix]));
-      const auto now = reals[index].cpu();
-      reals[index] = starts[index] + (now.to(at::kFloat) - starts[index].to(now.scalar_type())) /
-                                         std::max<double>(replaced, buffer_momentum(1));
-    }
+    const double measured = replaced.try_emplace(prefix_of(item.name), 1).first->second;
+    const double share = std::max<double>(buffer_momentum(1), may_be_stale ? measured : 0);
+    const auto now = reals[index].cpu();
+    reals[index] =
+        starts[index] + (now.to(at::kFloat) - starts[index].to(now.scalar_type())) / share;
     ++index;
   }
   return {flatten(reals, reals), flatten(integers, integers, {}, dtype::int64)};

@@ -24,6 +24,7 @@ public:
   void add_parameter(const std::string& name, const at::Tensor& values);
   void add_buffer(const std::string& name, const at::Tensor& values);
   /// The share of its running statistics that the module with this prefix replaces in a batch.
+  /// Without one, or with 0, they are taken to be the mean of all batches.
   void set_momentum(const std::string& prefix, double share) { momenta_[prefix] = share; }
 
   const layout& tensors() const { return layout_; }
@@ -37,9 +38,10 @@ public:
   void load(const weights& model);
 
   /// With a gradient for each parameter, undefined if it was not used, and with what forward passes
-  /// have done to the buffers since `loaded`.
+  /// have done to the buffers since `loaded`. `may_be_stale` if the shared ones may have moved
+  /// meanwhile.
   contribution contribution_of(const std::vector<at::Tensor>& gradients, const buffer_set& loaded,
-                               device where) const;
+                               device where, bool may_be_stale) const;
 
 private:
   const std::vector<at::Tensor>& of(storage home) const {
@@ -47,7 +49,7 @@ private:
   }
 
   void add(const std::string& name, const at::Tensor& values, storage home);
-  buffer_set changes_since(const buffer_set& loaded) const;
+  buffer_set changes_since(const buffer_set& loaded, bool may_be_stale) const;
 
   layout layout_;
   std::array<std::vector<at::Tensor>, 3> bound_;

@@ -35,7 +35,8 @@ public:
         loss_of(network_->predict(inputs, true, task_.seed_of(rank, work.batch)), targets);
     const auto gradients =
         torch::autograd::grad({loss}, binding_.parameters(), {}, {}, false, true);
-    auto result = binding_.contribution_of(gradients, work.values.buffers, where_.kernels);
+    auto result = binding_.contribution_of(gradients, work.values.buffers, where_.kernels,
+                                           task_.may_be_stale);
     result.examples = std::ssize(rows);
     result.loss = loss.item<double>();
     if (!task_.reports_unused)

@@ -132,6 +132,8 @@ private:
       for (const auto& [name, values] : buffers)
         if (name.ends_with(suffix))
           values.fill_(start);
+        else if (name.ends_with("num_batches_tracked"))
+          values.fill_(1'000'000); // A mean of all batches then shows as no momentum.
       check_outputs(call(sample_, true, 0), data);
       for (const auto& [name, values] : buffers)
         if (name.ends_with(suffix))

@@ -22,6 +22,18 @@ inline weights weights_of(const flat_triple& values) {
   return {parameters, {reals, integers}};
 }
 
+/// From any thread. What Python raises comes out as one line, which can go into a message.
+template <class Answer>
+Answer from_python(auto call) {
+  const py::gil_scoped_acquire gil;
+  try {
+    return call().template cast<Answer>();
+  } catch (const py::error_already_set& raised) {
+    const std::string text = raised.what();
+    throw std::runtime_error(text.substr(0, text.find('\n')));
+  }
+}
+
 void bind_experiments(py::module_& module);
 void bind_extensions(py::module_& module);
 

@@ -26,7 +26,8 @@ public:
     const auto rows = task_.dealer.value().batch(rank, work.batch);
     auto [values, loss, unused] = ask<std::tuple<flat_triple, double, std::vector<int64_t>>>(
         "compute", triple_of(work.values), rows, task_.seed_of(rank, work.batch),
-        work.flips_labels ? task_.data->classes : 0);
+        work.flips_labels ? task_.data->classes : 0,
+        std::pair(buffer_momentum(1), task_.may_be_stale));
     const auto [gradient, buffers] = weights_of(values);
     return {.gradient = gradient.to(where_),
             .buffers = buffers,
@@ -45,8 +46,7 @@ public:
 private:
   template <class Answer>
   Answer ask(const char* method, const auto&... arguments) const {
-    const py::gil_scoped_acquire gil;
-    return own_.attr(method)(arguments...).template cast<Answer>();
+    return from_python<Answer>([&] { return own_.attr(method)(arguments...); });
   }
 
   py::handle own_;
@@ -96,18 +96,15 @@ struct run_outcome {
   saved_model model;
 };
 
-run_outcome run_cluster(host_options given, py::handle task) {
+run_outcome run_cluster(const host_options& given) {
   start_logging(given.quiet);
   auto run = load_plan(given);
   if (run.cluster.model.is_external())
     throw run.file.error_at("model.kind",
                             "the model is not here; give starling.simulate model= and "
                             "dataset=, or train it with starling.join");
-  if (!task.is_none()) {
-    const py::gil_scoped_acquire gil;
-    task.attr("settle")(buffer_momentum(1),
-                        run.cluster.protocol.kind == config::protocol_kind::async);
-  }
+  if (auto probe = run.file; given.resume && !probe.table("run").has("out"))
+    throw config::error("resume=True needs the folder of the earlier run; give it as out=");
   const auto folder = prepare_cluster(run, given);
   const auto end = host(run, {.hosted = run.cluster.nodes}, *folder, given);
   run_outcome result{std::string(name_of(end.status)), end.reason, absolute(folder->root())};
@@ -132,8 +129,7 @@ run_outcome train(std::string file, std::optional<std::string> text,
                         .resume = resume,
                         .simulated = simulated,
                         .brought = task.is_none() ? brought_task{} : task_of(task),
-                        .stop_requested = asking(should_stop)},
-                       task);
+                        .stop_requested = asking(should_stop)});
   } catch (const config::error& mistake) {
     return {"mistake", mistake.what()};
   } catch (const std::exception& failure) {

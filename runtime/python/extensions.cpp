@@ -13,10 +13,8 @@ tensor copy_of(std::span<const float> values) {
   return copy;
 }
 
-/// From whichever thread the actor is on.
 std::vector<float> call(py::handle function, const auto&... arguments) {
-  const py::gil_scoped_acquire gil;
-  const auto result = function(arguments...).template cast<tensor>();
+  const auto result = from_python<tensor>([&] { return function(arguments...); });
   return {result.values().begin(), result.values().end()};
 }
 

@@ -14,7 +14,7 @@ constexpr auto capsule_name = "dltensor"; // Whoever takes the tensor over renam
 struct loan {
   tensor values;
   int64_t size = 0;
-  DLManagedTensor view{};
+  DLManagedTensor view{.dl_tensor = {.device = {kDLCPU, 0}}};
 };
 
 void end_unclaimed_loan(PyObject* capsule) {

@@ -69,7 +69,7 @@ void adversary::strike(ambush& scene, plot attempt) {
   auto& [own, plan] = attempt;
   // Those of one fault all send the same vector, and a search for it is costly.
   auto& [round, forged] = scene.forged[plan.get()];
-  if (std::exchange(round, own.seq) != own.seq)
+  if (std::exchange(round, own.seq) != own.seq || !plan->lie.is_collusive())
     forged = forged_gradient(*plan, known_, own, honest_rows(scene, own.seq));
   own.gradient = forged;
   deliver_(std::move(own));

@@ -78,8 +78,8 @@ def test_refused_and_diverged_cells_are_recorded(lab):
     assert "| diverged" in table
     assert "optimizer.lr = -1: expected" in cells[2]["reason"]
     assert "refused: --set optimizer.lr=-1" in table
-    assert "2 are done" in sweep(lab, *grid).ends().stderr
-    assert "0 are done" in sweep(lab, *grid, "--overwrite").ends().stderr
+    assert "done: 2 of 3" in sweep(lab, *grid).ends().stderr
+    assert "done: 0 of 3" in sweep(lab, *grid, "--overwrite").ends().stderr
 
 
 def test_a_changed_file_is_another_experiment(lab):
@@ -89,9 +89,8 @@ def test_a_changed_file_is_another_experiment(lab):
 
 
 def test_named_cases_stay_text(lab):
-    (lab.folder / "grid.toml").write_bytes(
-        b"""\xef\xbb\xbf[[Axis]]\r\nname = "Rule"\r\ncase = [{name = '=a|"b", c', set = ["aggregation.rule=krum"]}]"""
-    )
+    case = """{name = '=a|"b", c', set = ["aggregation.rule=krum"]}"""
+    (lab.folder / "grid.toml").write_text(f'\ufeff[[Axis]]\r\nname = "Rule"\r\ncase = [{case}]')
     table = sweep(lab, "--grid", "grid.toml", "--real", "--metric", "staleness.max").ends().stdout
     assert '| =a\\|"b", c | 0 ' in table
     assert rows(lab, "table.csv")[0]["Rule"] == '\'=a|"b", c'

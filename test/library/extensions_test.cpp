@@ -102,10 +102,8 @@ TEST_CASE("an extension that goes wrong ends the run with its name or its words"
   register_attack({.name = "throws", .forge = [](const auto& /*known*/) -> floats {
                      throw std::runtime_error("no idea");
                    }});
-  require_mention(cluster_with({"fault=[{kind='attack', attack='throws', targets=['worker-2']}]"})
-                      .finish()
-                      .reason,
-                  "no idea");
+  auto attacked = cluster_with({"fault=[{kind='attack', attack='throws', targets=['worker-2']}]"});
+  require_mention(message_of<std::runtime_error>([&] { attacked.finish(); }), "no idea");
   auto codec = truncating();
   codec.bytes_max = [](size_t /*size*/, const auto& /*keys*/) { return 1; };
   register_codec(codec);

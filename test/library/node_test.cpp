@@ -102,6 +102,14 @@ TEST_CASE("embedded peers finish, and a late subscriber hears so") {
   CHECK(host.snapshot_of(node.peers().at(1)).tensors.at("weight").shape == std::vector<int64_t>{3});
 }
 
+TEST_CASE("a peer's updates have its loss") {
+  application host;
+  const auto node = host.spawn({"model={kind='linear'}", "data.kind=regression",
+                                "protocol.kind=gossip", "node=[{name='all', peers=2}]"});
+  host.listen_to(node.peers().at(0), 1);
+  CHECK(host.await<model_update>().loss > 0);
+}
+
 TEST_CASE("spawn_node names what stands in its way") {
   application host;
   require_mention(message_of<setup_error>([&] { host.spawn({}, "nobody"); }), "no such node");

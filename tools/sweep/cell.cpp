@@ -106,9 +106,32 @@ std::string experiment::digest() const {
   return digest_of(all);
 }
 
-fs::path folder_of(const fs::path& cells, const std::string& digest,
-                   const std::vector<std::string>& assignments) {
-  return cells / digest_of(joined({digest}, assignments));
+cell_folders::cell_folders(const experiment& common, fs::path root)
+    : common_(common),
+      digest_(common.digest()),
+      file_(config::document::read(common.file)),
+      root_(std::move(root)) {}
+
+fs::path cell_folders::of(const std::vector<std::string>& assignments) {
+  return root_ / digest_of(json::array({digest_, assignments, digests_of_inputs(assignments)}));
+}
+
+std::vector<std::string> cell_folders::digests_of_inputs(
+    const std::vector<std::string>& assignments) try {
+  auto keys = file_;
+  for (const auto& assignment : joined(common_.assignments, assignments))
+    keys.set(assignment);
+  std::vector<std::string> digests;
+  for (const auto& [table, key] :
+       {std::pair{"model", "path"}, {"model", "init"}, {"data", "train"}, {"data", "test"}})
+    if (const auto path = keys.table(table).find_path(key)) {
+      if (!inputs_.contains(*path))
+        inputs_[*path] = sha256_of_file(*path);
+      digests.push_back(inputs_[*path]);
+    }
+  return digests;
+} catch (const config::error&) {
+  return {}; // The cell's own process will say what is wrong.
 }
 
 std::optional<cell_result> recorded_in(const fs::path& folder) {

@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include <starling/config/document.hpp>
 #include <starling/tools/cli/child.hpp>
 
 namespace starling::sweep {
@@ -28,9 +29,24 @@ struct cell_result {
   bool is_final() const { return status == "finished" || status == "diverged"; }
 };
 
-/// The folder in `cells` for the run with these further assignments.
-std::filesystem::path folder_of(const std::filesystem::path& cells, const std::string& digest,
-                                const std::vector<std::string>& assignments);
+/// Gives each cell a folder that is named for all that its result depends on.
+class cell_folders {
+public:
+  cell_folders(const experiment& common, std::filesystem::path root);
+
+  std::filesystem::path of(const std::vector<std::string>& assignments);
+  bool has_experiment_changed() const { return common_.digest() != digest_; }
+
+private:
+  /// Of the files that such a cell's keys name.
+  std::vector<std::string> digests_of_inputs(const std::vector<std::string>& assignments);
+
+  const experiment& common_;
+  std::string digest_;
+  config::document file_;
+  std::filesystem::path root_;
+  std::map<std::filesystem::path, std::string> inputs_;
+};
 
 std::optional<cell_result> recorded_in(const std::filesystem::path& folder);
 

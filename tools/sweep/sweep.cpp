@@ -32,11 +32,7 @@ grid grid_of(const options& wanted) {
 class runner {
 public:
   runner(const experiment& common, const grid& cells, fs::path folder, bool starts_afresh)
-      : common_(common),
-        digest_(common.digest()),
-        grid_(cells),
-        folder_(std::move(folder)),
-        results_(cells.size()) {
+      : common_(common), grid_(cells), folders_(common, std::move(folder)), results_(cells.size()) {
     std::map<fs::path, size_t> cells_by_folder;
     for (size_t cell = 0; cell < cells.size(); ++cell) {
       if (const auto [other, is_new] = cells_by_folder.emplace(place_of(cell), cell); !is_new)
@@ -53,8 +49,7 @@ public:
 
   /// The results of all cells, or nothing if it is interrupted.
   std::optional<std::vector<cell_result>> run(size_t jobs) {
-    logger().info("{} cells, of which {} are done; running {} at a time", grid_.size(), done(),
-                  jobs);
+    logger().info("cells done: {} of {}; running {} at a time", done(), grid_.size(), jobs);
     for (; done() < grid_.size(); std::this_thread::sleep_for(poll_interval)) {
       if (cli::signalled_stop()) {
         stop();
@@ -70,9 +65,7 @@ public:
   }
 
 private:
-  fs::path place_of(size_t cell) const {
-    return folder_of(folder_, digest_, grid_.assignments_of(cell));
-  }
+  fs::path place_of(size_t cell) { return folders_.of(grid_.assignments_of(cell)); }
 
   size_t done() const { return grid_.size() - waiting_.size() - running_.size(); }
 
@@ -81,7 +74,7 @@ private:
         running_, [](auto& next) { return next.second.process().has_ended(); });
     if (ended == running_.end())
       return;
-    if (common_.digest() != digest_)
+    if (folders_.has_experiment_changed())
       throw config::error(
           "the cluster file or the script has changed while its cells were running; "
           "change it back to go on, or run the sweep again to start afresh");
@@ -104,9 +97,8 @@ private:
   }
 
   const experiment& common_;
-  std::string digest_;
   const grid& grid_;
-  fs::path folder_;
+  cell_folders folders_;
   std::vector<cell_result> results_;
   std::deque<size_t> waiting_;
   std::map<size_t, cell_run> running_;
@@ -125,9 +117,8 @@ cli::exit_code code_of(const std::vector<cell_result>& results) {
 
 int run(const cli::options& given, const options& wanted) {
   cli::catch_signals(false);
-  config::document::read(given.file); // What would refuse every cell is said once.
-  if (!fs::is_regular_file(given.file))
-    throw config::error(given.file + ": each cell must read it afresh; save it as a file");
+  if (!fs::is_regular_file(given.file)) // Each cell reads it, so a pipe will not do.
+    throw config::error(given.file + ": there is no such file; give the path of a cluster file");
   const auto cells = grid_of(wanted);
   const fs::path out =
       given.out.value_or("runs/" + fs::path(given.file).stem().string() + "-sweep");

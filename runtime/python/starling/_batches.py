@@ -17,11 +17,16 @@ def cycle(loader: Iterable[Batch], start: int = 0) -> Iterator[Batch]:
     length = len(loader) if isinstance(loader, Sized) and not is_stream else 0
     first_epoch, skipped = divmod(start, length) if length else (0, start)
     for epoch in itertools.count(first_epoch):
-        for part in ("sampler", "batch_sampler", "dataset"):
-            if set_epoch := getattr(getattr(loader, part, None), "set_epoch", None):
+        for part in _parts_of(loader):
+            if set_epoch := getattr(part, "set_epoch", None):
                 set_epoch(epoch)
         batches = loader
-        if skipped and type(loader) is DataLoader and length and loader.batch_sampler:
+        if (
+            skipped
+            and type(loader) is DataLoader
+            and length
+            and getattr(loader, "batch_sampler", None)
+        ):
             batches, skipped = _without_first(loader, skipped), 0
         is_empty = True
         for batch in batches:
@@ -35,6 +40,12 @@ def cycle(loader: Iterable[Batch], start: int = 0) -> Iterator[Batch]:
                 f"the loader has no batches in epoch {epoch}; give this worker more data, "
                 "remove drop_last, or pass something that can be gone through again"
             )
+
+
+def _parts_of(loader: object) -> Iterable[object]:
+    parts = [getattr(loader, name, None) for name in ("sampler", "batch_sampler", "dataset")]
+    parts.append(getattr(parts[1], "sampler", None))
+    return {id(part): part for part in parts}.values()
 
 
 def _without_first(loader: DataLoader[Any], count: int) -> Iterable[Any]:

@@ -3,7 +3,7 @@
 import torch
 
 from starling import _core, _flat
-from starling._errors import SetupError
+from starling._errors import SetupError, log
 from starling._inventory import Entry
 
 
@@ -47,6 +47,7 @@ class _Buffer:
         self.shared = getattr(self._owner, self._attribute)
         self._shape, self._type = self.shared.shape, self.shared.dtype
         self._is_statistic = hasattr(self._owner, "track_running_stats")
+        self._has_warned = False
         self.batches_at_load: torch.Tensor | None = None
 
     def current(self) -> torch.Tensor:
@@ -76,6 +77,13 @@ class _Buffer:
         since, it is no further than what the batches measured, or a variance could fall below 0.
         """
         change = self.current().cpu().float() - self.as_loaded().float()
+        if may_be_stale and not self._is_statistic and not self._has_warned and change.any():
+            self._has_warned = True
+            log.warning(
+                "under async, the buffer %s moves only part of the way to each worker's value; "
+                'if it counts or averages by itself, use kind = "sync" under [protocol]',
+                self._name,
+            )
         share = max(momentum, self._share_replaced()) if may_be_stale else momentum
         return self.shared + change / share
 

@@ -68,7 +68,7 @@ def simulate(
 ) -> Result:
     """Runs a cluster in virtual time. The same arguments give the same result, bit for bit.
 
-    Under `starling sweep FILE -- COMMAND`, that decides `cluster` and `out`, and adds to `settings`.
+    Under `starling sweep FILE -- COMMAND`, that gives `cluster`, `out` and more `settings`.
 
     Args:
         cluster: A cluster file, or its tables as a dict.

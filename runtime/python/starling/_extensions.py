@@ -88,7 +88,10 @@ def _typed(given: dict[str, float], defaults: dict[str, float]) -> dict[str, flo
 
 def _checked(name: str, result: object, length: int) -> _core.Flat:
     if not isinstance(result, torch.Tensor):
-        raise SetupError(f"{name} has returned a {type(result).__name__}; return one tensor")
+        raise SetupError(
+            f"{name} has returned a {type(result).__name__}; "
+            "return one tensor, such as the .values of torch.median"
+        )
     if result.shape != (length,):
         raise SetupError(
             f"{name} has returned the shape {list(result.shape)}; return [{length}], as of one row"

@@ -25,7 +25,7 @@ class Entry:
         return self.names[0]
 
     def describe(self) -> dict[str, object]:
-        described = {
+        described: dict[str, object] = {
             "name": self.name,
             "aliases": self.names[1:],
             "shape": list(self.tensor.shape),

@@ -59,6 +59,8 @@ def join(
     if optimizer is None and scheduler is not None:
         optimizer = getattr(scheduler, "optimizer", None)
     _check_arguments(model, optimizer, scheduler, state)
+    if "STARLING_CELL" in os.environ:
+        raise SetupError("`starling sweep` runs a script that calls join only with --real; add it")
     if resume and overwrite:
         raise SetupError("resume=True goes on with the run that overwrite=True removes; keep one")
     replica = Replica(model, optimizer)

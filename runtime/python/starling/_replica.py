@@ -6,7 +6,7 @@ import torch
 
 from starling import _core, _flat, _updates
 from starling._buffers import Buffers
-from starling._errors import SetupError
+from starling._errors import SetupError, log
 from starling._inventory import take_inventory
 
 Values = tuple[_core.Flat, _core.Flat, _core.Flat]
@@ -21,6 +21,7 @@ class Replica:
         self.buffers = Buffers(self.module, self._inventory.buffers)
         self._locked = [own for own in self._inventory.frozen if not own.tensor.requires_grad]
         self._held_by_optimizer = self._count_held()
+        self._warn_of_large_buffers()
 
     def describe(self) -> str:
         optimizer = _updates.describe(self.optimizer) if self.optimizer else None
@@ -56,6 +57,15 @@ class Replica:
             entry.tensor.grad = None
         # It would otherwise go on with its casts of the old parameters.
         torch.clear_autocast_cache()
+
+    def _warn_of_large_buffers(self) -> None:
+        sizes = {entry.name: entry.tensor.numel() for entry in self._inventory.buffers}
+        if sum(sizes.values()) > max(100_000, sum(own.numel() for own in self.parameters)):
+            log.warning(
+                "buffers travel whole with every step, and yours, such as %s, outweigh what "
+                "trains; make constant ones frozen Parameters, or give them persistent=False",
+                max(sizes, key=sizes.__getitem__),
+            )
 
     def _count_held(self) -> list[int]:
         groups = self.optimizer.param_groups if self.optimizer else []

@@ -2,7 +2,7 @@
 
 import copy
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -35,7 +35,7 @@ class Follower:
         self._scheduler = scheduler
         self._first_state = copy.deepcopy(scheduler.state_dict(), self._keeping_optimizer())
         self._first_settings = settings_of(scheduler.optimizer)
-        self._position = 0
+        self._first_position = self._position = self._count() or 0
         self._left_at = self._count()
 
     def move_to(self, position: int) -> None:
@@ -44,11 +44,16 @@ class Follower:
                 "Starling steps the scheduler that join was given; take scheduler.step() out of "
                 'the loop, or pass it as state={"scheduler": scheduler} instead'
             )
+        if position < self._first_position:
+            raise SetupError(
+                f"the scheduler has taken {self._first_position} steps already, and the run only "
+                f"{position}; give join a new one, which it steps to where the run is"
+            )
         if position < self._position:  # The server has gone back to a checkpoint.
             first = copy.deepcopy(self._first_state, self._keeping_optimizer())
             self._scheduler.load_state_dict(first)
             apply_settings(self._scheduler.optimizer, self._first_settings)
-            self._position = 0
+            self._position = self._first_position
         for _ in range(position - self._position):
             self._scheduler.step()
         self._position = position
@@ -61,26 +66,53 @@ class Follower:
         return {id(self._scheduler.optimizer): self._scheduler.optimizer}
 
 
+def warn_unless_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """For when the loop has taken some steps, and has a scheduler that Starling was not given."""
+    counts = [
+        getattr(other, "last_epoch", 1)
+        for other in gc.get_objects()
+        if issubclass(type(other), LRScheduler) and getattr(other, "optimizer", None) is optimizer
+    ]
+    if all(count <= 0 for count in counts):
+        log.warning(
+            "nothing steps your scheduler, so the learning rate stays at %g; pass it as "
+            "scheduler= or, if you step it once an epoch, in state=",
+            optimizer.param_groups[0]["lr"],
+        )
+
+
 def check_for_strays(
-    parameters: Sequence[torch.Tensor], optimizer: torch.optim.Optimizer | None
-) -> None:
-    """Looks for an optimizer of these parameters that Starling was not given, and so ignores."""
-    own = {id(parameter) for parameter in parameters}
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer | None
+) -> list[torch.optim.Optimizer]:
+    """Returns the optimizers of this model that Starling was not given, if it can ignore them."""
+    names = {id(own): name for name, own in model.named_parameters() if own.requires_grad}
+
+    def held_by(holder: torch.optim.Optimizer) -> set[str]:
+        groups = getattr(holder, "param_groups", [])
+        return {names[id(own)] for group in groups for own in group["params"] if id(own) in names}
 
     def strays() -> Iterator[torch.optim.Optimizer]:
         for other in gc.get_objects():
-            if issubclass(type(other), torch.optim.Optimizer) and other is not optimizer:
-                groups = getattr(other, "param_groups", [])
-                if any(id(tensor) in own for group in groups for tensor in group["params"]):
-                    yield other
+            if (
+                issubclass(type(other), torch.optim.Optimizer)
+                and other is not optimizer
+                and held_by(other)
+            ):
+                yield other
 
     if not any(strays()):
-        return
+        return []
     gc.collect()
+    ignored = []
     for stray in strays():
         name = type(stray).__name__
         if optimizer is not None and stray.param_groups is optimizer.param_groups:
             continue  # One wraps the other.
+        if optimizer is not None and (left_out := held_by(stray) - held_by(optimizer)):
+            raise SetupError(
+                f"{min(left_out)} is in a second optimizer, a {name}, and so would not be shared; "
+                "use one optimizer with a group for each part, or delete the second"
+            )
         if any("initial_lr" in group for group in stray.param_groups):
             raise SetupError(
                 f"a scheduler drives a {name} over this model that join was not given, and so "
@@ -88,3 +120,5 @@ def check_for_strays(
             )
         if optimizer is None:
             log.warning("your %s is not used, since join was not given it as optimizer=", name)
+            ignored.append(stray)
+    return ignored

@@ -1,11 +1,11 @@
 """A model, its data and its loss, as the simulator calls on them in runtime/python/experiments.cpp.
 
-One module computes for every worker in turn, since each call begins by loading that worker's values.
+One module computes for every worker in turn, since each call first loads that worker's values.
 """
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -15,7 +15,7 @@ from starling import _flat, _hosting
 from starling._errors import SetupError
 from starling._replica import Replica, Values
 
-Model = torch.nn.Module | Callable[[], torch.nn.Module]
+Model: TypeAlias = torch.nn.Module | Callable[[], torch.nn.Module]
 Loss = Callable[[Any, Any], torch.Tensor]
 Collate = Callable[[list[Any]], Any]
 
@@ -60,23 +60,29 @@ class Task:
             if not isinstance(model, torch.nn.Module):
                 raise SetupError(f"model= has returned a {type(model).__name__}; return a Module")
             self.replica = Replica(model, None)
+            # Parts that are in eval mode stay so, unless all of it is.
+            module = self.replica.module
+            self._modes = {part: part.training or not module.training for part in module.modules()}
             self._first = self.replica.flatten()
             return self.replica.describe()
-
-    def settle(self, buffer_momentum: float, may_be_stale: bool) -> None:
-        self._buffer_terms = (buffer_momentum, may_be_stale)
 
     def first(self) -> Values:
         return self._first
 
     def compute(
-        self, values: Values, rows: list[int], seed: int, flipped_classes: int
+        self,
+        values: Values,
+        rows: list[int],
+        seed: int,
+        flipped_classes: int,
+        buffer_terms: tuple[float, bool],
     ) -> tuple[Values, float, list[int]]:
         """The gradient with the buffers' changes, the loss, and which parameters went unused."""
         parameters = self.replica.parameters
         with _hosting.callback(seed), torch.enable_grad():
             self.replica.load(values)
-            self.replica.module.train()
+            for module, mode in self._modes.items():
+                module.training = mode
             outputs, targets = self._predict(self._dataset, rows)
             if flipped_classes:
                 targets = flipped_classes - 1 - targets
@@ -90,7 +96,7 @@ class Task:
             )
             unused = [index for index, own in enumerate(found) if own is None]
             return (
-                (gradient, *self.replica.buffers.changes(*self._buffer_terms)),
+                (gradient, *self.replica.buffers.changes(*buffer_terms)),
                 loss.item(),
                 unused,
             )
@@ -138,6 +144,8 @@ def _check_indexable(name: str, dataset: Dataset[Any]) -> None:
             f"{name}= is a {type(dataset).__name__}, which cannot be dealt out by index; give a "
             "Dataset with __len__ and __getitem__, or a list of examples"
         )
+    if isinstance(dataset, tuple) and all(isinstance(part, torch.Tensor) for part in dataset):
+        raise SetupError(f"{name}= is a tuple of tensors; give TensorDataset(x, y)")
     if len(dataset) == 0:
         raise SetupError(f"{name}= is empty; give it examples")
 

@@ -1,7 +1,8 @@
 """What a worker sends for its parameters: their gradient, or their change over local steps."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -50,6 +51,12 @@ class Updater(Protocol):
     def take(self, loss: float, examples: int) -> Update | None:
         """Uses the parameters' gradients. Returns what to send, if it is time."""
 
+    def cut_short(self) -> Update | None:
+        """What there is to send of a round that will not be finished."""
+
+    def on_masters(self) -> contextlib.AbstractContextManager[None]:
+        """Within it, the optimizer holds the tensors that it steps."""
+
     def close(self) -> None:
         """Gives the optimizer back."""
 
@@ -69,13 +76,24 @@ class Gradients:
         self._size = sum(parameter.numel() for parameter in parameters)
         self._optimizer = optimizer
         self._gpu = gpu
+        self._versions: list[int] = []
+        self._has_warned = False
         if optimizer is not None and any(optimizer.state.values()):
             log.warning("the server keeps the optimizer's moments, so those in yours are not used")
 
     def begin(self, parameters: _core.Flat) -> None:
-        pass
+        self._versions = self._count_changes()
+
+    def _count_changes(self) -> list[int]:
+        return [parameter._version for parameter in self._parameters]
 
     def take(self, loss: float, examples: int) -> Update:
+        if not self._has_warned and self._versions != self._count_changes():
+            self._has_warned = True
+            log.warning(
+                "your loop changes parameters itself, and that is lost, since only gradients are "
+                "sent; load weights before join, or use worker.local_steps"
+            )
         flat = _core.Flat(self._size, False, self._gpu)
         views = _flat.views_of(flat, self._parameters)
         gradients = [parameter.grad for parameter in self._parameters]
@@ -89,6 +107,12 @@ class Gradients:
         groups = self._optimizer.param_groups if self._optimizer else []
         unused = {index for index, gradient in enumerate(gradients) if gradient is None}
         return Update(flat, [_settings_of(group) for group in groups], unused, examples, loss)
+
+    def cut_short(self) -> None:
+        pass
+
+    def on_masters(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def close(self) -> None:
         pass
@@ -128,7 +152,8 @@ class LocalSteps:
         ]
         pairs = zip(parameters, self._masters, strict=True)
         self._master_of = {own: master for own, master in pairs if own is not master}
-        self._replace_in_optimizer(self._master_of)
+        with self.on_masters():
+            self._cast_moments()
         self._start = _core.Flat(0, False, None)
         self._unused: set[int] = set()
         self._losses: list[float] = []
@@ -153,14 +178,28 @@ class LocalSteps:
         # As a GradScaler does, so that one bad batch cannot ruin the optimizer's moments.
         values = [own._values() if own.is_sparse else own for own in gradients.values()]
         if torch.nn.utils.get_total_norm(values).isfinite():
-            self._optimizer.step()
+            with self.on_masters():
+                self._optimizer.step()
             _flat.copy(list(self._master_of), list(self._master_of.values()))
             self._unused -= gradients.keys()
             self._losses.append(loss)
             self._examples += examples
-        self._optimizer.zero_grad()
+        for master in self._masters:
+            master.grad = None
         self.taken += 1
         return self._change() if self.taken == self._count else None
+
+    def cut_short(self) -> Update | None:
+        return self._change() if self._losses else None
+
+    # Between steps it holds the model's own, for whatever reaches their gradients through it.
+    @contextlib.contextmanager
+    def on_masters(self) -> Iterator[None]:
+        self._replace_in_optimizer(self._master_of)
+        try:
+            yield
+        finally:
+            self._replace_in_optimizer({master: own for own, master in self._master_of.items()})
 
     def _change(self) -> Update:
         flat = _flat.flatten(self._masters, gpu=self._gpu)
@@ -173,12 +212,17 @@ class LocalSteps:
         return Update(flat, [], self._unused, self._examples, loss)
 
     def close(self) -> None:
-        self._replace_in_optimizer({master: own for own, master in self._master_of.items()})
+        self._cast_moments()
+
+    def _cast_moments(self) -> None:
+        """To the types of the tensors that the optimizer holds."""
+        if self._master_of:
+            self._optimizer.load_state_dict(self._optimizer.state_dict())
 
     def _replace_in_optimizer(self, replacements: dict[torch.Tensor, torch.Tensor]) -> None:
         if not replacements:
             return
-        state = self._optimizer.state_dict()
         for group in self._optimizer.param_groups:
             group["params"] = [replacements.get(tensor, tensor) for tensor in group["params"]]
-        self._optimizer.load_state_dict(state)  # It casts the moments to their new parameters.
+        state = self._optimizer.state
+        state.update({new: state.pop(old) for old, new in replacements.items() if old in state})

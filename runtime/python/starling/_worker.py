@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import itertools
 import math
 import os
 import sys
@@ -20,6 +21,10 @@ from starling._replica import Replica, Values
 from starling._state import LoopState, Stateful
 
 _POLL_SECONDS = 0.1  # How soon a wait answers a signal.
+
+
+def _refuse_stray_step(*_: object) -> None:
+    raise SetupError("join was not given this optimizer; pass it as optimizer=, and do not step it")
 
 
 class Worker:
@@ -44,6 +49,8 @@ class Worker:
         self._work: _core.Assignment | None = None  # What to train on, while the run is on.
         self._result: Values | None = None
         self._state: LoopState | None = None
+        self._put_off: _core.Assignment | None = None  # To score.
+        self._scored_step: int | None = None
         self._used: set[int] = set()
         self._step = self._batch = self._checkpoints = self._bytes_sent = self._staleness = 0
         self._calls = self._idle_calls = 0
@@ -71,12 +78,12 @@ class Worker:
     @property
     def running(self) -> bool:
         """False once the run has finished, or this process has left it."""
-        return self._work is not None
+        return self._work is not None or self._scored_step is not None
 
     @property
     def steps(self) -> int:
         """Where the run is: how many updates the model has had, from all workers."""
-        return self._step
+        return self._step if self._scored_step is None else self._scored_step
 
     @property
     def total_steps(self) -> int:
@@ -113,7 +120,10 @@ class Worker:
         if examples is not None and not 0 < examples < 2**31:
             raise SetupError(f"examples={examples}: give the size of the batch, or leave it out")
         if self._calls == 0:
-            _schedules.check_for_strays(self._replica.parameters, self._replica.optimizer)
+            for stray in _schedules.check_for_strays(self._replica.module, self._replica.optimizer):
+                self._cleanup.enter_context(stray.register_step_pre_hook(_refuse_stray_step))
+        if self._calls == 2 and self._has_unknown_scheduler:
+            _schedules.warn_unless_stepped(self._replica.optimizer)
         self._replica.check_gradients()
         self._calls += 1
         self._is_stepping = True
@@ -149,13 +159,19 @@ class Worker:
         """
         source = _batches.cycle(loader, self._batch * per_step)
         while self.running:
-            yield next(source)
+            calls = self._calls
+            for unused in itertools.count():
+                if not self.running or self._calls != calls:
+                    break
+                if unused == 100 * per_step:
+                    log.warning("%d batches have gone by without worker.step(); call it", unused)
+                yield next(source)
 
     def log(
         self, metrics: Mapping[str, SupportsFloat] | None = None, /, **more: SupportsFloat
     ) -> None:
         """Adds a line to the run's metrics.jsonl, while it is `running`. It never waits."""
-        self._membership.note(self._step, False, _metrics.checked({**(metrics or {}), **more}))
+        self._membership.note(self.steps, False, _metrics.checked({**(metrics or {}), **more}))
 
     def close(self) -> None:
         """Leaves the run, as the end of the `with` block does.
@@ -200,7 +216,8 @@ class Worker:
         self._state = LoopState(
             node / "checkpoints" / "loop", state, optimizer, optimizer_has_state=takes_steps
         )
-        self._state.restore(self._step, self._batch)
+        with self._updater.on_masters():
+            self._state.restore(self._step, self._batch)
         self._warn_of_restarted_schedule(state)
         self._replica.zero_grad()
         self._begin(values)
@@ -217,7 +234,8 @@ class Worker:
         optimizer = self._replica.optimizer
         is_scheduled = optimizer is not None and "initial_lr" in optimizer.param_groups[0]
         is_known = self._follower or any(hasattr(own, "optimizer") for own in state.values())
-        if self._batch > 0 and is_scheduled and not is_known:
+        self._has_unknown_scheduler = is_scheduled and not is_known
+        if self._batch > 0 and self._has_unknown_scheduler:
             log.warning(
                 "the run is at step %d, and your scheduler is where your script has put it; "
                 "pass it as scheduler= to have it follow the run",
@@ -254,6 +272,9 @@ class Worker:
     def _receive(self) -> Values | None:
         """Waits for values to train from. If the run is over instead, it loads the result."""
         self._work = None
+        if (put_off := self._put_off) is not None:
+            self._put_off = None
+            self._score(put_off)
         while not self._membership.is_over():
             if (work := self._membership.next(_POLL_SECONDS)) is None:
                 continue
@@ -278,11 +299,20 @@ class Worker:
         self._loaded_at = time.monotonic()
 
     def _score(self, work: _core.Assignment) -> None:
-        if self._evaluate is not None:
-            self._replica.load(work.take_values())
+        if self._evaluate is None:
+            return
+        # Inside `join`, what the function uses may not be there yet.
+        if self._calls == 0 and work.step < self._membership.terms().steps:
+            self._put_off = work
+            return
+        self._replica.load(work.take_values())
+        self._scored_step = work.step
+        try:
             scores = _metrics.score(self._replica.module, self._evaluate)
-            self._replica.zero_grad()
-            self._membership.note(work.step, True, scores)
+        finally:
+            self._scored_step = None
+        self._replica.zero_grad()
+        self._membership.note(work.step, True, scores)
 
     def _follow_schedule(self) -> None:
         if self._follower and self.running:
@@ -301,6 +331,11 @@ class Worker:
     def _leave_at_exit(self) -> None:
         self._leave(getattr(sys, "last_value", None))
 
+    def _send_rest(self) -> None:
+        if self._work is not None and (update := self._updater.cut_short()) is not None:
+            self._send(self._work, update)
+            self._exchange()
+
     def _leave(self, error: BaseException | None) -> None:
         if self._has_left or os.getpid() != self._pid:
             return
@@ -309,6 +344,8 @@ class Worker:
         with self._cleanup:
             self._cleanup.callback(self._departure.complete)
             try:
+                if error is None:
+                    self._send_rest()
                 has_simply_ended = self._departure.announce(error)
                 if self._state:
                     self._state.save(self._step, self._batch)

@@ -140,6 +140,19 @@ def test_one_worker_trains_as_a_plain_loop_does():
     torch.testing.assert_close(result.state_dict, dict(model.state_dict()))
 
 
+def test_a_norm_in_eval_mode_stays_frozen():
+    model = net()
+    model[1].eval()
+    assert not simulate(model=model).state_dict["1.running_mean"].any()
+    assert simulate(model=model.eval()).state_dict["1.running_mean"].any()
+
+
+def test_each_attacker_forges_from_its_own_gradient():
+    starling.register_attack("as_told", lambda honest, own, f: own)
+    fault = {"kind": "attack", "targets": ["worker-2", "worker-3"], "attack": "as_told"}
+    assert same(simulate(settings={"fault": [fault]}), simulate())
+
+
 def test_a_batch_that_is_a_dict_goes_in_by_name():
     examples = [{"input": x} for x in blobs().tensors[0]]
     result = simulate(
@@ -205,6 +218,7 @@ def test_divergence_raises_unless_it_is_expected():
 @pytest.mark.parametrize(
     ("keywords", "mention"),
     [
+        ({"resume": True}, "give it as out="),
         ({"dataset": None}, "both model= and dataset="),
         ({"dataset": DataLoader(blobs())}, "is a DataLoader"),
         ({"dataset": blobs(3)}, "4 workers cannot share 3"),

@@ -69,14 +69,26 @@ def test_dropout_is_on_and_follows_the_seed(lab, exported):
     assert len(set(losses)) == 4
 
 
-def test_batchnorm_keeps_a_slower_momentum(lab, exported):
-    model = cnn(momentum=0.01)
+@pytest.mark.parametrize("momentum", [0.01, 0.5, None])
+def test_batchnorm_keeps_its_momentum(lab, exported, momentum):
+    model = cnn(momentum)
     torch.jit.script(model).save(lab.folder / "model.pt")
     lab.train(exported, *sets(run={"steps": 1}, data={"batch": 1024}), "--set=node.1.count=1")
     model(load_file(lab.folder / "train.safetensors")["x"])
     saved = load_file(lab.out / "model.safetensors")
     torch.testing.assert_close(saved["1.running_mean"], model[1].running_mean)
     torch.testing.assert_close(saved["1.running_var"], model[1].running_var)
+
+
+def test_a_sweep_repeats_a_cell_whose_data_has_changed(lab, exported):
+    def table():
+        return (
+            lab.launch("sweep", exported, "--set=run.steps=2", "--metric=test_loss").ends().stdout
+        )
+
+    before = table()
+    save_file(stripes(300), lab.folder / "test.safetensors")
+    assert table() != before
 
 
 def test_tokens_reach_an_embedding_as_integers(lab, exported):
