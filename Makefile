@@ -5,7 +5,7 @@ PYTHON ?= $(shell cat build/python 2>/dev/null)
 CMAKE_FLAGS ?=
 SEEDS ?= 2000
 
-.PHONY: demo build test scenarios lint format bench tables clean FORCE
+.PHONY: demo build test test-full scenarios lint format bench tables clean FORCE
 .NOTPARALLEL:
 
 demo: build/bin/starling
@@ -17,6 +17,9 @@ build:
 
 test: build
 	ctest --test-dir build --output-on-failure --parallel 2
+
+test-full: build
+	STARLING_FULL=1 STARLING_SEEDS=400 ctest --test-dir build --output-on-failure --parallel 2 -C full
 
 scenarios: build
 	STARLING_SEEDS=$(SEEDS) build/bin/actors_test '[scenarios]'

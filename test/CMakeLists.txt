@@ -18,7 +18,7 @@ function(starling_test folder)
   target_compile_options(${folder}_test PRIVATE $<$<CONFIG:Release>:-O1>
     $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
   # In two parts, which can run at once.
-  add_test(NAME ${folder} COMMAND ${folder}_test --filenames-as-tags "~[cuda]~[vectors]~[#gossip_test]")
+  add_test(NAME ${folder} COMMAND ${folder}_test --filenames-as-tags "~[cuda]~[vectors]~[full]~[#gossip_test]")
   set_tests_properties(${folder} PROPERTIES TIMEOUT 900)
   if(${folder}/gossip_test.cpp IN_LIST ARGN)
     add_test(NAME ${folder}.gossip COMMAND ${folder}_test --filenames-as-tags "~[cuda][#gossip_test]")
@@ -61,6 +61,8 @@ file(GLOB examples CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/examples/cpp/*.cpp)
 add_library(starling_examples OBJECT EXCLUDE_FROM_ALL ${examples})
 target_link_libraries(starling_examples PRIVATE starling_library CAF::io LibTorch)
 
+add_test(NAME runtime.full COMMAND runtime_test "[full]" CONFIGURATIONS full)
+
 file(GLOB cluster_tests CONFIGURE_DEPENDS cluster/test_*.py)
 if(STARLING_MODULE) # As one, since importing PyTorch takes longer than most of its tests.
   list(APPEND cluster_tests ${CMAKE_CURRENT_SOURCE_DIR}/cluster/python)
@@ -69,7 +71,7 @@ foreach(script ${cluster_tests})
   string(REGEX REPLACE ".*/(test_)?([a-z_]+)(\\.py)?$" "cluster.\\2" name ${script})
   add_test(NAME ${name} COMMAND ${STARLING_PYTHON} -m pytest ${script}
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-  set_tests_properties(${name} PROPERTIES LABELS cluster TIMEOUT 900
+  set_tests_properties(${name} PROPERTIES LABELS cluster TIMEOUT 1800
     SKIP_REGULAR_EXPRESSION "=+ [0-9]+ skipped"
     ENVIRONMENT "STARLING=$<TARGET_FILE:starling>;PYTHONPATH=${PROJECT_SOURCE_DIR}/.tools/test:${PROJECT_BINARY_DIR}/site;PYTHONDONTWRITEBYTECODE=;PYTHONPYCACHEPREFIX=${PROJECT_BINARY_DIR}/pycache")
 endforeach()

@@ -72,8 +72,7 @@ public:
       const auto options = nn::Conv2dOptions(std::exchange(channels, next), next, 3);
       convolutions->push_back(convolutions_.emplace_back(
           drawn(nn::Conv2d(nn::Conv2dOptions(options).padding(1).bias(false)), draws)));
-      // The buffers then hold just the last batch's statistics, which the server averages.
-      norms->push_back(norms_.emplace_back(nn::BatchNorm2dOptions(next).momentum(1)));
+      norms->push_back(norms_.emplace_back(next));
     }
     register_module("convolutions", convolutions);
     register_module("norms", norms);

@@ -14,6 +14,15 @@ STARLING = Path(os.environ.get("STARLING", ROOT / "build/bin/starling"))
 # Long enough for a loaded machine: it only turns a hang into a failure.
 PATIENCE = int(os.environ.get("STARLING_PATIENCE", "240"))
 
+IS_FULL = bool(os.environ.get("STARLING_FULL"))
+full = pytest.mark.skipif(not IS_FULL, reason="a long run, for `make test-full`")
+
+
+def always(kept, cases):
+    """Parameters, of which those that are not `kept` are for `make test-full`."""
+    assert set(kept) <= set(cases)
+    return [pytest.param(case, marks=[] if case in kept else full) for case in cases]
+
 
 def wait_until(condition, what):
     deadline = time.monotonic() + PATIENCE

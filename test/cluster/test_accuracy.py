@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, sets
+from conftest import ROOT, full, sets
 from safetensors.torch import load_file
 from torch import nn
 
@@ -80,6 +80,7 @@ def test_the_cnn_works_in_eval_mode(lab):
     assert model.norms[1].num_batches_tracked == 200
 
 
+@full
 @pytest.mark.parametrize("mode", [[], ["--processes"]], ids=["one process", "processes"])
 @pytest.mark.parametrize(
     ("arguments", "steps", "threshold"),

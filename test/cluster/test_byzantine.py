@@ -7,7 +7,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from conftest import PATIENCE, ROOT, Lab, sets
+from conftest import IS_FULL, PATIENCE, ROOT, Lab, always, full, sets
 from numpy.linalg import norm
 from safetensors.numpy import load_file
 
@@ -98,9 +98,9 @@ DEFENDED = {
 }
 
 
-@pytest.mark.parametrize("group", DEFENDED)
+@pytest.mark.parametrize("group", always(["first 12", "async"], DEFENDED))
 def test_the_defence_holds(lab, group):
-    cases = DEFENDED[group]
+    cases = DEFENDED[group] if IS_FULL else {"reverse": DEFENDED[group]["reverse"]}
     summaries = simulate_all(lab, LIARS, {name: case[0] for name, case in cases.items()})
     for name, summary in summaries.items():
         assert summary["steps"] == 500, name
@@ -117,7 +117,7 @@ def test_the_mean_is_ruined(lab):
         f"{quorum}, {name}": MEAN + arguments + lie
         for quorum, arguments in {"all 15": EVERYONE, "first 12": [], "async": ASYNC}.items()
         for name, lie in {"reverse": REVERSE, "ipm": IPM, "strong alie": ALIE}.items()
-        if (quorum, name) != ("async", "strong alie")
+        if (quorum, name) != ("async", "strong alie") and (IS_FULL or name == "reverse")
     }
     for name, summary in simulate_all(lab, LIARS, cases).items():
         limit = 0.76 if "alie" in name else 0.30
@@ -144,19 +144,17 @@ def assert_servers_agree(summary, out):
     assert spread_in(out) <= 0.005
 
 
+@full
 def test_one_of_five_servers_lies(lab):
-    """test/runtime/attacks_test.cpp has every pair, on a smaller model, as has STARLING_FULL=1."""
+    """test/runtime/attacks_test.cpp has every pair, on a smaller model."""
     lies = ["reverse", "random", "stale", "equivocate", "drop", "nan", "inf", "silent"]
     exchanges = ["models", "gradients"]
-    pairs = zip(lies[:4], exchanges * 2, strict=True)
-    if os.environ.get("STARLING_FULL"):
-        pairs = itertools.product(lies, exchanges)
     # Without losses, all servers would see the same gradients first, and could not differ.
     lossy = sets(fault={"2.kind": "drop", "2.targets": ["honest"], "2.probability": 0.03})
     lossy += SAVING
     cases = {
         f"{lie}, {exchange}": attack(lie) + lossy + sets(replication={"exchange": exchange})
-        for lie, exchange in pairs
+        for lie, exchange in itertools.product(lies, exchanges)
     }
     cases["never merged"] = lossy + sets(replication={"gather_every": 500})
     summaries = simulate_all(lab, SERVERS, cases)
@@ -171,6 +169,7 @@ def test_one_of_five_servers_lies(lab):
         )
 
 
+@full
 def test_real_processes_with_a_lying_server(lab):
     summary = lab.train(SERVERS, "--processes", *SAVING, *sets(run={"eval_every": 250}))
     print(summary["test_accuracy"])

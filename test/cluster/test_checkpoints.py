@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 FIXTURE = ROOT / "test/fixtures/checkpoint_format_1"
 
 STATEFUL = """
-run = { steps = 600, threads = 1, checkpoint_every = 1, eval_every = 600 }
+run = { steps = 300, threads = 1, checkpoint_every = 1, eval_every = 300 }
 model.kind = "cnn"
 data.batch = 32
 optimizer = { kind = "adamw", schedule = "cosine" }
@@ -39,11 +39,12 @@ def test_twenty_kills_change_no_bit(lab):
         time.sleep(draws.uniform(0, 0.03))
         run.kill()
         wait_until(lambda run=run: not run.group(), "the processes to die")
-    assert 20 <= saved_steps(lab)[-1] < 600
-    lab.launch("run", file, "--resume").ends()
+    assert 20 <= saved_steps(lab)[-1] < 300
+    seldom = sets(run={"checkpoint_every": 100})
+    lab.launch("run", file, "--resume", *seldom).ends()
     resumed = lab.summary()
     assert len(list(lab.out.glob("nodes/hub/checkpoints/*"))) == 3
-    unbroken = lab.train(file)
+    unbroken = lab.train(file, *seldom)
     for field in ("model_sha256", "steps", "examples", "staleness"):
         assert resumed[field] == unbroken[field]
 

@@ -5,7 +5,7 @@ import re
 import subprocess
 
 import pytest
-from conftest import ROOT, free_port, sets
+from conftest import ROOT, always, free_port, full, sets
 
 THIN = ROOT / "examples/thin_link.toml"
 FEDERATED = ROOT / "examples/federated.toml"
@@ -57,7 +57,7 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", always(["local_topk both ways", "diloco"], RUNS))
 def test_accuracy_and_the_bytes_that_check_predicts(lab, name):
     file, percent, *assignments = RUNS[name]
     summary = simulate(lab, file, *assignments)
@@ -71,6 +71,7 @@ def test_accuracy_and_the_bytes_that_check_predicts(lab, name):
         assert summary["bytes_down"] == pytest.approx(down, rel=0.1)
 
 
+@full
 def test_a_thousandth_is_enough_but_only_with_error_feedback(lab):
     summary = simulate(lab, THIN, "compression.k=0.001")
     assert summary["test_accuracy"] >= 0.825

@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from conftest import ROOT, free_port, sets
+from conftest import ROOT, always, free_port, full, sets
 
 GOSSIP = ROOT / "examples/gossip.toml"
 IID = "data={batch=32}"
@@ -64,7 +64,7 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", always(["sgp", "clipped"], RUNS))
 def test_the_worst_honest_peer_is_accurate(lab, name):
     percent, *assignments = RUNS[name]
     summary = simulate(lab, *assignments)
@@ -94,7 +94,7 @@ def test_a_slow_peer_holds_up_nobody(lab):
     assert gossip["test_accuracy"] >= sync["test_accuracy"] - 0.01
 
 
-@pytest.mark.parametrize("algorithm", ["adpsgd", "dpsgd"])
+@pytest.mark.parametrize("algorithm", always(["dpsgd"], ["adpsgd", "dpsgd"]))
 def test_a_ring_of_processes_goes_on_after_peer_0_is_killed(lab, algorithm):
     keys = [IID, f"gossip={{algorithm='{algorithm}', topology='ring'}}", "network.timeout=2s"]
     calm = simulate(lab, *keys)
@@ -111,6 +111,7 @@ def test_a_ring_of_processes_goes_on_after_peer_0_is_killed(lab, algorithm):
     assert summary["consensus_distance"] < 1e-3
 
 
+@full
 def test_real_processes_learn_from_skewed_data_with_the_simulators_bits(lab):
     keys = as_options([RING, "run.threads=1"])
     summary = lab.train(GOSSIP, "--processes", *keys)

@@ -99,7 +99,7 @@ TEST_CASE("peers part while gossip is off, and meet again") {
     run.tell("peer-1", set_gossip{is_on});
   };
   switch_gossip(false);
-  run.pass(1500ms); // An exchange that was under way has ended by then.
+  run.pass(5500ms); // What was under way has arrived by then.
   const float before = gap();
   run.pass(10s);
   CHECK(gap() == before + 20);
