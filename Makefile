@@ -4,8 +4,9 @@
 PYTHON ?= $(shell cat build/python 2>/dev/null)
 CMAKE_FLAGS ?=
 SEEDS ?= 2000
+BENCH_FLAGS ?=
 
-.PHONY: demo build test test-full scenarios lint format bench tables clean FORCE
+.PHONY: demo build test test-full scenarios lint format bench measurements tables clean FORCE
 .NOTPARALLEL:
 
 demo: build/bin/starling
@@ -34,11 +35,17 @@ format:
 	@tools/setup lint
 	@tools/lint --fix
 
-bench: build/bin/starling
+bench:
+	@tools/setup --python "$(PYTHON)" build bench
+	@tools/build --target "starling starling_python" $(CMAKE_FLAGS)
+	PYTHONPATH=.tools/bench:build/site "$$(cat build/python)" tools/bench/side_by_side.py build/bin/starling $(BENCH_FLAGS)
+
+measurements: build/bin/starling
 	build/bin/starling bench updates
 	build/bin/starling bench aggregation
 	build/bin/starling bench compression
-	for script in tools/bench/*.py; do "$$(cat build/python)" $$script build/bin/starling || exit; done
+	for script in failures gossip_scaling memory simulator thin_link; do \
+	  "$$(cat build/python)" tools/bench/$$script.py build/bin/starling || exit; done
 
 tables: build/bin/starling
 	for script in tools/tables/[a-z]*.py; do "$$(cat build/python)" $$script build/bin/starling || exit; done

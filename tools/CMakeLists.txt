@@ -1,7 +1,8 @@
 add_executable(starling
   cli/check.cpp cli/child.cpp cli/main.cpp cli/run.cpp cli/signals.cpp cli/supervisor.cpp
+  cli/torch_memory.cpp
   bench/aggregation_bench.cpp bench/bench.cpp bench/compression_bench.cpp
-  bench/update_bench.cpp bench/wire_bench.cpp
+  bench/kernel_bench.cpp bench/update_bench.cpp bench/wire_bench.cpp
   sweep/cell.cpp sweep/grid.cpp sweep/sweep.cpp sweep/tables.cpp)
 starling_expose_headers(starling)
 starling_join_by_folder(starling)

@@ -11,7 +11,7 @@ model.kind = "linear"
 data = {kind = "regression", rows = 140, features = 5, batch = 4}
 optimizer.lr = 0.01
 protocol.kind = "sync"
-aggregation.byzantine = 1
+aggregation = {rule = "median", byzantine = 1}
 node = [{name = "hub", servers = 1}, {name = "trainer", count = 7, workers = 1}]
 fault = [{kind = "attack", targets = ["worker-6"], attack = "reverse"}]
 """
@@ -61,17 +61,15 @@ def test_an_interrupted_sweep_does_only_what_is_missing_and_gives_the_same_table
 
 
 def test_a_cell_is_the_run_with_those_settings(lab):
-    sweep(
-        lab, "--set", "aggregation.rule=median", "--over", "aggregation.pre=[],['nnm', 'nnm']"
-    ).ends()
+    sweep(lab, "--over", "aggregation.pre=[],['nnm', 'nnm']").ends()
     cells = rows(lab, "results.csv")
     assert [cell["aggregation.pre"] for cell in cells] == ["[]", "['nnm', 'nnm']"]
-    alone = lab.train("cluster.toml", "--set", "aggregation.rule=median", command="simulate")
+    alone = lab.train("cluster.toml", command="simulate")
     assert float(cells[0]["test_loss"]) == alone["test_loss"]
 
 
 def test_refused_and_diverged_cells_are_recorded(lab):
-    grid = ["--set", "aggregation.rule=median", "--over", "optimizer.lr=0.01,1e9,-1"]
+    grid = ["--over", "optimizer.lr=0.01,1e9,-1"]
     table = sweep(lab, *grid).ends().stdout
     cells = rows(lab, "results.csv")
     assert [cell["status"] for cell in cells] == ["finished", "diverged", "refused"]
@@ -91,7 +89,7 @@ def test_a_changed_file_is_another_experiment(lab):
 def test_named_cases_stay_text(lab):
     case = """{name = '=a|"b", c', set = ["aggregation.rule=krum"]}"""
     (lab.folder / "grid.toml").write_text(f'\ufeff[[Axis]]\r\nname = "Rule"\r\ncase = [{case}]')
-    table = sweep(lab, "--grid", "grid.toml", "--real", "--metric", "staleness.max").ends().stdout
+    table = sweep(lab, "--grid", "grid.toml", "--real", "--metric", "rejected.future").ends().stdout
     assert '| =a\\|"b", c | 0 ' in table
     assert rows(lab, "table.csv")[0]["Rule"] == '\'=a|"b", c'
 

@@ -106,7 +106,8 @@ TEST_CASE("a server that restarts with nothing, or was cut off, joins the others
   CHECK(has_learnt(run));
 }
 
-TEST_CASE("on Fashion-MNIST, honest servers stay within 0.5% of each other at every step", "[.][full]") {
+TEST_CASE("on Fashion-MNIST, honest servers stay within 0.5% of each other at every step",
+          "[.][full]") {
   configure_libtorch(1); // As `starling simulate` does.
   std::ifstream example(STARLING_FIXTURES "/../../examples/lying_servers.toml");
   const std::string exchange = GENERATE("models", "gradients");

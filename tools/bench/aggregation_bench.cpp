@@ -34,16 +34,20 @@ std::vector<duel> time_kernels(const at::Tensor& stacked, const kernels::row_set
 }
 
 aggregation_timings::stage time_stage(const std::string& keys, std::span<const tensor> rows) {
-  config::document file("[aggregation]\n" + keys, "bench");
-  auto aggregate = aggregator::read(file.table("aggregation"));
-  file.check();
-  const auto work = [&] { aggregate({.rows = rows, .faulty = aggregation_faulty}); };
-  const auto scratch_bytes = static_cast<double>(kernels::bytes_borrowed_by(work));
-  return {.time = race({{aggregate.name(), work}}).front(),
+  const auto step = aggregation_step(keys, rows);
+  const auto scratch_bytes = static_cast<double>(kernels::bytes_borrowed_by(step.work));
+  return {.time = race({step}).front(),
           .scratch_gradients = scratch_bytes / static_cast<double>(rows[0].size_bytes())};
 }
 
 } // namespace
+
+contender aggregation_step(const std::string& keys, std::span<const tensor> rows) {
+  config::document file("[aggregation]\n" + keys, "bench");
+  const auto aggregate = std::make_shared<aggregator>(aggregator::read(file.table("aggregation")));
+  file.check();
+  return {aggregate->name(), [=] { (*aggregate)({.rows = rows, .faulty = aggregation_faulty}); }};
+}
 
 aggregation_timings time_aggregation(const options& given) {
   const auto where = device_for(given);

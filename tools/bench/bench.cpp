@@ -77,9 +77,8 @@ std::vector<timing> race(const std::vector<contender>& contenders, rounds count)
 
 void run(const options& given) {
   if (!given.json)
-    fmt::print("{} parameters on {}; the median and range of {} rounds\n",
-               fmt::group_digits(given.parameters),
-               given.cuda ? "CUDA" : kernels::cpu::instruction_set(), rounds{}.timed);
+    fmt::print("{} parameters on {}; medians and ranges\n", fmt::group_digits(given.parameters),
+               given.cuda ? "CUDA" : kernels::cpu::instruction_set());
   auto rows = nlohmann::json::array();
   if (given.part.empty() || given.part == "updates") {
     const auto results = time_updates(given);
@@ -91,6 +90,9 @@ void run(const options& given) {
     const double gigabytes = 2e-9 * sizeof(float) * static_cast<double>(given.parameters);
     rows.push_back(present(given, result, "GB/s", gigabytes / result.median()));
   }
+  if (given.part == "kernels")
+    for (const auto& result : time_headline_kernels(given))
+      rows.push_back(present(given, result, "a second", 1 / result.median()));
   if (given.part == "aggregation")
     present_aggregation(given, rows);
   if (given.part == "compression")

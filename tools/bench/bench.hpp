@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include <starling/kernels/device.hpp>
+#include <starling/kernels/tensor.hpp>
 
 namespace starling::bench {
 
@@ -14,8 +14,7 @@ constexpr int aggregation_rows = 16;
 constexpr int aggregation_faulty = 3;
 
 struct options {
-  std::string
-      part; ///< "updates", "wire", "aggregation", "compression", or empty for the first two.
+  std::string part; ///< Empty for "updates" and "wire".
   int64_t parameters = 25'000'000;
   bool cuda = false;
   bool json = false;
@@ -64,6 +63,12 @@ struct duel {
   timing pytorch;
   timing starling;
 };
+
+/// What `keys` of [aggregation] make of `rows`, which must outlive it.
+contender aggregation_step(const std::string& keys, std::span<const tensor> rows);
+
+/// Those that side_by_side.py sets against their peers.
+std::vector<timing> time_headline_kernels(const options& given);
 
 struct aggregation_timings {
   struct stage {

@@ -1,13 +1,13 @@
 """Trains between two network namespaces over 100 Mbit/s, dense and with top-k. It takes root."""
 
 import argparse
-import contextlib
 import json
 import os
 import subprocess
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
+
+from _links import shaped_hosts
 
 EXAMPLE = Path(__file__).parents[2] / "examples/thin_link.toml"
 TARGET = 0.84
@@ -19,40 +19,20 @@ SETTINGS = [
 ]
 
 
-def run(words: str) -> bytes:
-    return subprocess.check_output(words.split())
-
-
-@contextlib.contextmanager
-def shaped_link() -> Iterator[dict[str, str]]:
-    """The namespace of each node."""
-    spaces = {node: f"starling-{os.getpid()}-{node}" for node in ("hub", "edge")}
-    try:
-        for space in spaces.values():
-            run(f"ip netns add {space}")
-        run(f"ip -n {spaces['hub']} link add eth0 type veth peer eth0 netns {spaces['edge']}")
-        for number, space in enumerate(spaces.values(), start=1):
-            run(f"ip -n {space} address add 10.78.0.{number}/24 dev eth0")
-            run(f"ip -n {space} link set eth0 up")
-            run(f"tc -n {space} qdisc add dev eth0 root tbf rate 100mbit burst 16kb latency 200ms")
-        yield spaces
-    finally:
-        for space in spaces.values():
-            subprocess.run(["ip", "netns", "delete", space], check=False)
-
-
 def seconds_to_target(starling: Path, name: str, assignments: list[str]) -> float:
-    with shaped_link() as spaces, tempfile.TemporaryDirectory() as out:
+    with shaped_hosts(2) as (hub, edge), tempfile.TemporaryDirectory() as out:
         command = [str(starling), "node", str(EXAMPLE), "--quiet", "--out", out]
         command += [f"--set={text}" for text in SETTINGS + assignments]
         nodes = [
-            subprocess.Popen(["ip", "netns", "exec", space, *command, "--name", node])
-            for node, space in spaces.items()
+            subprocess.Popen([*host.prefix, *command, "--name", node])
+            for node, host in (("hub", hub), ("edge", edge))
         ]
         statuses = [node.wait() for node in nodes]
         if any(statuses):
             raise SystemExit("a node failed")
-        counters = json.loads(run(f"ip -n {spaces['edge']} -json -stats link show eth0"))[0]
+        counters = json.loads(
+            subprocess.check_output([*edge.prefix, "ip", "-json", "-stats", "link", "show", "eth0"])
+        )[0]
         summary = json.loads(Path(out, "summary.json").read_text())
         points = map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines())
         first = next(point for point in points if point.get("test_accuracy", 0) >= TARGET)

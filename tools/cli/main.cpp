@@ -87,7 +87,7 @@ int dispatch(int argc, char** argv) {
   bench::options measured;
   auto& bench = *app.add_subcommand("bench", "Measure the kernels and the wire");
   bench.add_option("PART", measured.part, "What to measure; by default, updates and wire")
-      ->check(CLI::IsMember({"updates", "wire", "aggregation", "compression"}));
+      ->check(CLI::IsMember({"updates", "wire", "aggregation", "compression", "kernels"}));
   auto* size = bench.add_option("--parameters", measured.parameters,
                                 "The size of the model: 25 million, or 4 million for aggregation");
   size->check(CLI::Range(int64_t{1}, int64_t{250'000'000}));

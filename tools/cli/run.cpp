@@ -10,6 +10,7 @@
 #include <starling/runtime/output/recorder.hpp>
 #include <starling/tools/cli/signals.hpp>
 #include <starling/tools/cli/supervisor.hpp>
+#include <starling/tools/cli/torch_memory.hpp>
 
 namespace starling::cli {
 namespace {
@@ -62,6 +63,7 @@ void describe(const plan& run, const std::string& how) {
 
 int run_command(const options& given) {
   catch_signals(false);
+  pool_torch_memory();
   allow_many_sockets();
   auto run = load_plan(given);
   check_who_trains(run, given);
@@ -80,6 +82,7 @@ int run_command(const options& given) {
 
 int node_command(const options& given) {
   catch_signals(given.is_supervised());
+  pool_torch_memory();
   allow_many_sockets();
   auto run = load_plan(given);
   const auto candidates = nodes_to_try(run, given);

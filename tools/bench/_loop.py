@@ -1,0 +1,128 @@
+"""One process of a Python training loop, under DDP or under starling.join. _launch.py starts it."""
+
+import itertools
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import fashion
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook, powerSGD_hook
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+
+JOB: dict[str, Any] = json.loads(sys.argv[1])  # The fields of `Job`, and its folder.
+FOLDER = Path(JOB["folder"])
+RANK = int(os.environ["RANK"])
+
+torch.set_num_threads(1)
+torch.manual_seed(JOB["seed"])
+widths = [784, *JOB["hidden"], 10]
+layers = [part for shape in itertools.pairwise(widths) for part in (nn.Linear(*shape), nn.ReLU())]
+model = nn.Sequential(nn.Flatten(), *layers[:-1])
+optimizer = torch.optim.SGD(model.parameters(), JOB["lr"], JOB["momentum"], fused=True)
+images, labels = (part[RANK :: JOB["workers"]] for part in fashion.dataset("train").tensors)
+test_images, test_labels = fashion.dataset("t10k").tensors
+
+
+def backward(module: nn.Module, step: int) -> None:
+    first = step * 64 % (len(labels) - 63)
+    nn.functional.cross_entropy(
+        module(images[first : first + 64]), labels[first : first + 64]
+    ).backward()
+
+
+def under_starling() -> None:
+    import starling
+
+    with starling.join(
+        FOLDER / "cluster.toml", model, optimizer=optimizer, out=FOLDER, quiet=True
+    ) as worker:
+        while worker.running:
+            backward(model, worker.steps)
+            worker.step(examples=64)
+
+
+def lag() -> float:
+    """What the last worker sleeps in each step, so that its gradient takes `slow` times as long."""
+    if JOB["workers"] > RANK + 1 or JOB["slow"] == 1:
+        return 0
+    start = time.process_time()
+    for step in range(50):
+        backward(model, step)
+        optimizer.zero_grad()
+    return float((JOB["slow"] - 1) * (time.process_time() - start) / 50)
+
+
+def accuracy() -> float:
+    with torch.no_grad():
+        return float(model(test_images).argmax(1).eq(test_labels).float().mean())
+
+
+def report(**figures: float) -> None:
+    if RANK == 0:
+        with (FOLDER / "metrics.jsonl").open("a") as log:
+            print(json.dumps(figures), file=log)
+
+
+def restored_step() -> int:
+    if not (FOLDER / "saved.pt").exists():
+        return 0
+    step, weights, moments = torch.load(FOLDER / "saved.pt")
+    model.load_state_dict(weights)
+    optimizer.load_state_dict(moments)
+    return int(step)
+
+
+def under_ddp() -> None:
+    pause = lag()
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+    (FOLDER / f"rank-{RANK}.pid").write_text(str(os.getpid()))
+    dist.init_process_group(
+        "gloo", (FOLDER / f"rendezvous-{attempt}").as_uri(), world_size=JOB["workers"], rank=RANK
+    )
+    first = restored_step()
+    ddp = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    averager = None
+    if JOB["hook"] == "PowerSGD":
+        state = powerSGD_hook.PowerSGDState(
+            None, matrix_approximation_rank=2, start_powerSGD_iter=2
+        )
+        ddp.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    if JOB["hook"] == "post-local SGD":
+        state = post_localSGD_hook.PostLocalSGDState(
+            None, None, 0, post_local_gradient_allreduce=False
+        )
+        ddp.register_comm_hook(state, post_localSGD_hook.post_localSGD_hook)
+        averager = PeriodicModelAverager(
+            period=JOB["score_every"], warmup_steps=JOB["score_every"] - 1
+        )
+    dist.barrier()
+    report(step=first, seconds=0)
+    seconds, start = 0.0, time.perf_counter()
+    for step in range(first + 1, JOB["steps"] + 1):
+        if pause:
+            time.sleep(pause)
+        backward(ddp, step)
+        optimizer.step()
+        optimizer.zero_grad()
+        if averager:
+            averager.average_parameters(model.parameters())
+        if attempt is not None and step % 100 == 0 and RANK == 0:
+            torch.save((step, model.state_dict(), optimizer.state_dict()), FOLDER / "next.pt")
+            (FOLDER / "next.pt").replace(FOLDER / "saved.pt")
+        if step % JOB["score_every"] == 0 or step == JOB["steps"]:
+            seconds += time.perf_counter() - start  # The clock stands still while it is scored.
+            is_scored = JOB["target"] is not None and RANK == 0
+            report(step=step, seconds=seconds, test_accuracy=accuracy() if is_scored else 0)
+            if JOB["target"] is not None:
+                dist.barrier()
+            start = time.perf_counter()
+    dist.destroy_process_group()
+
+
+under_starling() if JOB["hook"] == "join" else under_ddp()
