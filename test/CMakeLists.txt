@@ -75,5 +75,10 @@ foreach(script ${cluster_tests})
     SKIP_REGULAR_EXPRESSION "=+ [0-9]+ skipped"
     ENVIRONMENT "STARLING=$<TARGET_FILE:starling>;PYTHONPATH=${PROJECT_SOURCE_DIR}/.tools/test:${PROJECT_BINARY_DIR}/site;PYTHONDONTWRITEBYTECODE=;PYTHONPYCACHEPREFIX=${PROJECT_BINARY_DIR}/pycache")
 endforeach()
+# The longest start first, or one core would idle at the end.
+set_tests_properties(runtime runtime.gossip cluster.failover cluster.gossip cluster.run PROPERTIES COST 1)
+if(STARLING_MODULE)
+  set_tests_properties(cluster.python PROPERTIES COST 2)
+endif()
 # Its trainers take every core, and OpenMP's threads crawl when they must share one.
 set_tests_properties(cluster.accuracy PROPERTIES RUN_SERIAL ON)
