@@ -21,7 +21,7 @@ constexpr auto two_workers = R"(
 constexpr auto two_peers = R"(
   run.steps = 40
   optimizer.lr = 1
-  protocol.kind = "gossip"
+  gossip.algorithm = "dpsgd"
   simulation = {step_time = "1s", jitter = 0}
   node = [{name = "site", count = 2, peers = 1}]
 )";

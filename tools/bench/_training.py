@@ -119,7 +119,7 @@ def _starling_rate(bench: Bench, periods: int, kills: bool) -> float:
 
 def _kill_last_rank(run: Run) -> None:
     """Its file goes too, so a restart that is still under way is left alone."""
-    with contextlib.suppress(FileNotFoundError):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         file = run.folder / "rank-3.pid"
         os.kill(int(file.read_text()), signal.SIGKILL)
         file.unlink()
