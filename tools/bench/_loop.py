@@ -109,9 +109,9 @@ def under_ddp() -> None:
             time.sleep(pause)
         backward(ddp, step)
         optimizer.step()
-        optimizer.zero_grad()
-        if averager:
+        if averager:  # It skips any parameter that has no gradient.
             averager.average_parameters(model.parameters())
+        optimizer.zero_grad()
         if attempt is not None and step % 100 == 0 and RANK == 0:
             torch.save((step, model.state_dict(), optimizer.state_dict()), FOLDER / "next.pt")
             (FOLDER / "next.pt").replace(FOLDER / "saved.pt")
