@@ -35,12 +35,13 @@ public:
       : common_(common), grid_(cells), folders_(common, std::move(folder)), results_(cells.size()) {
     std::map<fs::path, size_t> cells_by_folder;
     for (size_t cell = 0; cell < cells.size(); ++cell) {
-      if (const auto [other, is_new] = cells_by_folder.emplace(place_of(cell), cell); !is_new)
+      const auto place = place_of(cell);
+      if (const auto [other, is_new] = cells_by_folder.emplace(place, cell); !is_new)
         throw config::error(fmt::format("{} sets just what {} does; remove one",
                                         cells.describe(cell), cells.describe(other->second)));
       if (starts_afresh)
-        remove_all(place_of(cell));
-      if (auto found = recorded_in(place_of(cell)); found && found->is_final())
+        remove_all(place);
+      if (auto found = recorded_in(place); found && found->is_final())
         results_[cell] = std::move(*found);
       else
         waiting_.push_back(cell);

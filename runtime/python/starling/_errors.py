@@ -34,6 +34,11 @@ _ARGUMENT_FOR_FLAG = {
 }
 
 
+def check_not_both(resume: bool | None, overwrite: bool) -> None:
+    if resume and overwrite:
+        raise SetupError("resume=True goes on with the run that overwrite=True removes; keep one")
+
+
 def raise_unless_finished(status: str, encoded: bytes, *, is_supervised: bool = False) -> None:
     """`status` is as in summary.json, or "mistake"."""
     reason = encoded.decode(errors="replace")

@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import Dataset
 
 from starling import _core, _flat, _hosting, _toml
-from starling._errors import SetupError, raise_unless_finished
+from starling._errors import SetupError, check_not_both, raise_unless_finished
 from starling._task import Collate, Loss, Model, Task
 
 Cluster = str | os.PathLike[str] | Mapping[str, object]
@@ -127,10 +127,7 @@ class _Request:
             sys.exit(2)
 
     def _host(self, is_simulated: bool, task: Task | None) -> Result:
-        if self.resume and self.overwrite:
-            raise SetupError(
-                "resume=True goes on with the run that overwrite=True removes; keep one"
-            )
+        check_not_both(self.resume, self.overwrite)
         cluster = self.cluster
         with tempfile.TemporaryDirectory(prefix="starling-") as spare:
             with _hosting.hosting(is_simulated=is_simulated):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 
 from starling import _core, _toml
-from starling._errors import SetupError
+from starling._errors import SetupError, check_not_both
 from starling._metrics import Evaluator
 from starling._replica import Replica
 from starling._schedules import Follower
@@ -61,8 +61,7 @@ def join(
     _check_arguments(model, optimizer, scheduler, state)
     if "STARLING_CELL" in os.environ:
         raise SetupError("`starling sweep` runs a script that calls join only with --real; add it")
-    if resume and overwrite:
-        raise SetupError("resume=True goes on with the run that overwrite=True removes; keep one")
+    check_not_both(resume, overwrite)
     replica = Replica(model, optimizer)
     follower = Follower(scheduler) if scheduler is not None else None
     home = replica.parameters[0].device
