@@ -1,0 +1,246 @@
+#include <algorithm>
+#include <fstream>
+#include <sstream>
+#include <tuple>
+#include <utility>
+
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include <starling/config/error.hpp>
+#include <starling/config/text.hpp>
+#include <starling/runtime/report/markup.hpp>
+#include <starling/runtime/report/run_files.hpp>
+
+namespace starling::reporting {
+namespace {
+
+using nlohmann::json; // Not ordered_json, which takes quadratic time to read many actors.
+using actor_records = std::map<std::string, actor_record>;
+
+const json& field_of(const json& object, const char* key) {
+  static const json null;
+  const auto found = object.find(key);
+  return found == object.end() ? null : *found;
+}
+
+/// Bounded, so that sums and differences stay finite.
+double number_of(const json& value) {
+  return value.is_number() ? std::clamp(value.get<double>(), -1e300, 1e300) : NAN;
+}
+
+double number_at(const json& object, const char* key) {
+  return number_of(field_of(object, key));
+}
+
+std::string text_at(const json& object, const char* key) {
+  const auto& value = field_of(object, key);
+  return value.is_string() ? value.get<std::string>() : "";
+}
+
+std::ifstream opened(const std::filesystem::path& file) {
+  std::ifstream stream(file, std::ios::binary);
+  if (!stream)
+    throw config::error(
+        fmt::format("{}: cannot be read; check its permissions", config::printable(file.string())));
+  return stream;
+}
+
+/// Reads metrics.jsonl a line at a time.
+class metrics_reader {
+public:
+  metrics_reader(run_files& run, actor_records& actors) : run_(run), actors_(actors) {}
+
+  void read(std::ifstream stream) {
+    for (std::string text; std::getline(stream, text);) {
+      const auto line = json::parse(as_utf8(text), nullptr, false);
+      if (line.contains("event"))
+        add_event(line);
+      else if (line.is_object())
+        add_numbers(line);
+      else if (!stream.eof() && text.size() > 1) // A last line may be half written.
+        ++run_.lines_skipped;
+    }
+    for (size_t metric = 0; metric < metric_names.size(); ++metric) {
+      auto& samples = run_.samples.at(metric);
+      if (samples.empty()) {
+        samples = std::move(from_loops_.at(metric));
+        for (auto& next : samples)
+          next.bytes = bytes_at(next.step);
+      }
+      run_.finals.at(metric) = samples.empty() ? NAN : samples.back().value;
+    }
+    for (auto& [actor, item] : events_) {
+      // A backup's word for the loss of its primary is in the text alone.
+      if (const size_t start = item.text.find("server-"); item.kind == "took_over" &&
+                                                          start != std::string::npos &&
+                                                          item.text.ends_with(" is silent"))
+        actors_[item.text.substr(start, item.text.find(' ', start) - start)].events.push_back(
+            {item.seconds, "lost", "is silent"});
+      actor->events.push_back(std::move(item));
+    }
+  }
+
+private:
+  void add_numbers(const json& line) {
+    const double step = number_at(line, "step");
+    const double seconds = number_at(line, "seconds");
+    const double up = number_at(line, "bytes_up");
+    const double down = number_at(line, "bytes_down");
+    const double bytes = up + std::fmax(down, 0);
+    const bool is_measurement = !line.contains("actor");
+    for (size_t metric = 0; metric < metric_names.size(); ++metric)
+      if (const double value = number_at(line, metric_names.at(metric)); !std::isnan(value))
+        (is_measurement ? run_.samples : from_loops_)
+            .at(metric)
+            .push_back({step, seconds, bytes, value});
+    run_.latest_seconds = std::fmax(run_.latest_seconds, seconds);
+    if (!is_measurement || !(step > 0))
+      return;
+    std::tie(run_.steps, run_.seconds, run_.bytes_up, run_.bytes_down) =
+        std::tie(step, seconds, up, down);
+    early_events_ = 0;
+    while (traffic_.back().first >= step)
+      traffic_.pop_back();
+    if (!std::isnan(bytes))
+      traffic_.emplace_back(step, bytes);
+  }
+
+  void add_event(const json& line) {
+    const double seconds = std::fmax(number_at(line, "seconds"), 0);
+    const auto kind = text_at(line, "event");
+    const bool is_early = seconds < run_.latest_seconds;
+    const bool follows_early = seconds == run_.latest_seconds && early_events_ > 0;
+    early_events_ = is_early || follows_early ? early_events_ + 1 : 0;
+    run_.latest_seconds = std::max(run_.latest_seconds, seconds);
+    events_.push_back({&actors_[text_at(line, "actor")], {seconds, kind, text_at(line, "text")}});
+    if (kind == "started" && early_events_ > 0)
+      rewind_to(seconds);
+  }
+
+  /// A resumed run counts on from its checkpoint, so what happened after that is undone.
+  void rewind_to(double seconds) {
+    const auto first = events_.end() - static_cast<ptrdiff_t>(std::exchange(early_events_, 0));
+    for (auto next = first; next != events_.end(); ++next)
+      next->second.seconds = seconds;
+    auto undone = first;
+    while (undone != events_.begin() && std::prev(undone)->second.seconds > seconds)
+      --undone;
+    events_.erase(undone, first);
+    run_.latest_seconds = seconds;
+    run_.resumed_at.erase(run_.resumed_at.upper_bound(seconds), run_.resumed_at.end());
+    run_.resumed_at.insert(seconds);
+  }
+
+  /// Between the measurements on either side.
+  double bytes_at(double step) const {
+    const auto after =
+        std::ranges::lower_bound(traffic_, step, {}, &std::pair<double, double>::first);
+    if (after == traffic_.end() || traffic_.size() == 1 || !(step >= 0))
+      return NAN;
+    if (after == traffic_.begin())
+      return 0;
+    const auto [step_before, bytes_before] = *std::prev(after);
+    return std::lerp(bytes_before, after->second,
+                     (step - step_before) / (after->first - step_before));
+  }
+
+  run_files& run_;
+  actor_records& actors_;
+  decltype(run_files::samples) from_loops_;
+  std::vector<std::pair<double, double>> traffic_{{0, 0}}; ///< Bytes by step.
+  std::vector<std::pair<actor_record*, logged_event>> events_;
+  size_t early_events_ = 0; ///< How many of the last events lie before the time already reached.
+};
+
+void read_actor(const json& own, actor_record& actor) {
+  actor.state = text_at(own, "state");
+  actor.steps = number_at(own, "steps");
+  for (const auto& count : field_of(own, "rejected"))
+    actor.rejected = std::fmax(actor.rejected, 0) + number_of(count);
+  actor.staleness_mean = number_at(field_of(own, "staleness"), "mean");
+  actor.staleness_max = number_at(field_of(own, "staleness"), "max");
+  actor.suspicion = number_at(own, "suspicion");
+  actor.test_accuracy = number_at(own, "test_accuracy");
+}
+
+void read_summary(const std::filesystem::path& file, run_files& run, actor_records& actors) {
+  std::ostringstream text;
+  text << opened(file).rdbuf();
+  const auto summary = json::parse(as_utf8(text.view()), nullptr, false);
+  if (!summary.is_object())
+    throw config::error(
+        fmt::format("{}: is not a JSON object; restore it, or remove it to see the metrics alone",
+                    config::printable(file.string())));
+  run.status = text_at(summary, "status");
+  run.error = text_at(summary, "error");
+  run.steps = number_at(summary, "steps");
+  run.seconds = number_at(summary, "seconds");
+  run.latest_seconds = std::fmax(run.latest_seconds, run.seconds);
+  run.bytes_up = number_at(summary, "bytes_up");
+  run.bytes_down = number_at(summary, "bytes_down");
+  for (size_t metric = 0; metric < metric_names.size(); ++metric)
+    run.finals.at(metric) = number_at(summary, metric_names.at(metric));
+  for (const auto& count : field_of(field_of(summary, "staleness"), "histogram"))
+    run.staleness_histogram.push_back(std::fmax(number_of(count), 0));
+  if (const auto& all = field_of(summary, "actors"); all.is_object())
+    for (const auto& [name, own] : all.items())
+      read_actor(own, actors[name]);
+}
+
+std::map<std::string, std::string> read_settings(std::ifstream stream) {
+  std::map<std::string, std::string> settings;
+  std::map<std::string, int> counts; // Of each [[table]] so far.
+  std::string table;
+  for (std::string text; std::getline(stream, text);) {
+    std::erase(text, '\r');
+    const auto line = config::trimmed(text.starts_with("\uFEFF") ? text.erase(0, 3) : text);
+    if (line.starts_with('[')) {
+      const size_t depth = line.starts_with("[[") ? 2 : 1;
+      table = line.substr(depth, std::min<size_t>(line.find(']') - depth, 100));
+      const auto head = table.substr(0, table.find('.'));
+      if (depth == 2)
+        ++counts[head];
+      if (counts.contains(head))
+        table.insert(head.size(), fmt::format(".{}", counts[head] - 1));
+      table += '.';
+    } else if (const size_t equals = line.find('='); equals != line.npos && line[0] != '#') {
+      settings[table + std::string(config::trimmed(line.substr(0, equals)))] =
+          config::trimmed(line.substr(equals + 1));
+    }
+  }
+  return settings;
+}
+
+} // namespace
+
+run_files read_run(const std::filesystem::path& folder) {
+  std::error_code ignored;
+  const auto has = [&](const char* name) { return is_regular_file(folder / name, ignored); };
+  if (!has("summary.json") && !has("metrics.jsonl"))
+    throw config::error(
+        fmt::format("{}: {}; give the --out folder of a run", config::printable(folder.string()),
+                    is_directory(folder, ignored) ? "has neither summary.json nor metrics.jsonl"
+                                                  : "is not a folder"));
+  run_files run;
+  actor_records actors;
+  if (has("metrics.jsonl"))
+    metrics_reader(run, actors).read(opened(folder / "metrics.jsonl"));
+  if (has("summary.json"))
+    read_summary(folder / "summary.json", run, actors);
+  if (has("cluster.toml"))
+    run.settings = read_settings(std::ifstream(folder / "cluster.toml"));
+  for (auto& [name, actor] : actors) {
+    actor.name = name;
+    std::ranges::stable_sort(actor.events, {}, &logged_event::seconds);
+    run.actors.push_back(std::move(actor));
+  }
+  // The shorter name first, so that worker-2 comes before worker-10.
+  std::ranges::stable_sort(run.actors, {}, [](const actor_record& actor) {
+    return std::pair(std::string_view(actor.name).substr(0, actor.name.find('-')),
+                     actor.name.size());
+  });
+  return run;
+}
+
+} // namespace starling::reporting
