@@ -193,6 +193,8 @@ void dispatcher::update() {
   if (auto done = others_.advance(
           {.live_workers = attending(), .is_overdue = overdue_round_ == training.round()})) {
     done->server = core_.rank();
+    done->bytes_up = core_.workers.bytes_sent();
+    done->bytes_down = core_.bytes_down();
     if (core_.host->stepped(*done, training.model()) && !training.is_complete())
       core_.checkpoint();
     others_.stepped();

@@ -34,8 +34,18 @@ struct worker_gone {
   std::string reason;
 };
 
+/// Has a server or a peer take a checkpoint out of turn.
+struct checkpoint_now {};
+
+/// An actor only lets go of it, which shows that it has dealt with the messages before.
+struct mailbox_token {
+  std::shared_ptr<void> held;
+};
+
 } // namespace starling
 
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::checkpoint_now)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::mailbox_token)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::tick)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::deadline_alarm)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::halt)
@@ -48,14 +58,15 @@ namespace starling {
 template <class... Messages>
 using actor_for = caf::typed_actor<caf::reacts_to<Messages>...>;
 
-using server_actor =
-    actor_for<pull, push, heartbeat, leave, verdict, stop, replica, share, inquiry, parcel, remark,
-              tick, deadline_alarm, halt, worker_gone, set_learning_rate>;
-using worker_actor =
-    actor_for<model, verdict, heartbeat, stop, inquiry, parcel, tick, halt, contribution, note>;
-using peer_actor = actor_for<beacon, transfer, transfer_ack, invitation, snapshot, peer_report,
-                             roll_call, heartbeat, stop, leave, inquiry, parcel, contribution, note,
-                             tick, deadline_alarm, halt, set_learning_rate, set_gossip>;
+using server_actor = actor_for<pull, push, heartbeat, leave, verdict, stop, replica, share, inquiry,
+                               parcel, remark, tick, deadline_alarm, halt, worker_gone,
+                               set_learning_rate, checkpoint_now, mailbox_token>;
+using worker_actor = actor_for<model, verdict, heartbeat, stop, inquiry, parcel, tick, halt,
+                               contribution, note, mailbox_token>;
+using peer_actor =
+    actor_for<beacon, transfer, transfer_ack, invitation, snapshot, peer_report, roll_call,
+              heartbeat, stop, leave, inquiry, parcel, contribution, note, tick, deadline_alarm,
+              halt, set_learning_rate, set_gossip, checkpoint_now, mailbox_token>;
 
 /// Sends `message` to the actor that it is addressed to, unless its role does not take that type.
 void deliver(const caf::actor_addr& receiver, packet message);

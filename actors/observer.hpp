@@ -3,6 +3,7 @@
 #include <starling/actors/gossip/survey.hpp>
 #include <starling/actors/liveness/roster.hpp>
 #include <starling/actors/pipeline.hpp>
+#include <starling/actors/status.hpp>
 #include <starling/config/text.hpp>
 
 namespace starling {
@@ -93,6 +94,10 @@ public:
   virtual void checkpointed(member who, saved_state state) = 0;
   virtual void concluded(run_result result) = 0;
   virtual void worker_ended(member worker, ending end) = 0;
+
+  /// If so, servers and peers give a report at each tick.
+  virtual bool is_watched() const { return false; }
+  virtual void reported(const status_report& /*report*/) {}
 };
 
 } // namespace starling

@@ -53,6 +53,8 @@ struct update_record {
   int64_t examples = 0;     ///< In all updates so far.
   double loss = 0;          ///< What its workers reported.
   std::optional<double> lr; ///< None, and no loss, if the model was only taken from other servers.
+  uint64_t bytes_up = 0;    ///< So far.
+  uint64_t bytes_down = 0;
 };
 
 /// Who an update may wait for.

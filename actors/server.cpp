@@ -47,6 +47,8 @@ protected:
         [this](const halt& order) { guarded([&] { on_halt(order); }); },
         [this](const worker_gone& notice) { guarded([&] { on_gone(notice); }); },
         [this](set_learning_rate order) { guarded([&] { on_rate(order.lr); }); },
+        [this](checkpoint_now) { guarded([&] { checkpoint_if_sound(); }); },
+        [](const mailbox_token& /*token*/) {},
     };
   }
 
@@ -208,6 +210,8 @@ private:
     ++ticks_in_phase_;
     events_in_tick_.clear();
     applications_.tick();
+    if (core_.host->is_watched())
+      core_.host->reported(core_.status(phase_name(), !reign_));
     if (phase_ == phase::stopping) {
       core_.tell_live(core_.workers, final_word());
       core_.tell_live(core_.servers, final_word());
@@ -274,6 +278,11 @@ private:
   }
 
   // -- Phases -------------------------------------------------------------------------------------
+
+  std::string_view phase_name() const {
+    constexpr std::array names{"backup", "waiting", "training", "paused", "finishing", "finished"};
+    return names.at(static_cast<size_t>(phase_));
+  }
 
   void enter(phase next) {
     phase_ = next;
@@ -448,10 +457,14 @@ private:
     report_result();
   }
 
+  void checkpoint_if_sound() {
+    if (is_sound_ && !core_.training.divergence() && core_.training.version() > 0)
+      core_.checkpoint();
+  }
+
   void report_result() {
     const auto& training = core_.training;
-    if (is_sound_ && !training.divergence() && training.version() > 0)
-      core_.checkpoint();
+    checkpoint_if_sound();
     const bool has_missed_the_end = end_.status == run_status::finished &&
                                     (!reign_ || !training.is_complete() || others_->is_busy());
     enter(phase::ended);

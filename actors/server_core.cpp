@@ -32,6 +32,30 @@ void server_core::announce(member subject, std::string kind, std::string text,
                   .is_trouble = is_trouble});
 }
 
+status_report server_core::status(std::string_view own_state, bool is_backup) const {
+  status_report report{.own = {.who = out.self(),
+                               .state = own_state,
+                               .steps = training.version(),
+                               .bytes = static_cast<int64_t>(bytes_down())},
+                       .step = training.version(),
+                       .is_backup = is_backup};
+  for (int other = 0; other < servers.size(); ++other)
+    if (other != rank())
+      report.others.push_back(servers.status(other));
+  for (int worker = 0; const auto& record : training.records()) {
+    auto& own = report.others.emplace_back(workers.status(worker++));
+    own.steps = record.applied;
+    own.suspicion = record.suspected.score();
+    int64_t rejected = 0;
+    for (const auto& [reason, count] : record.rejected)
+      rejected += count;
+    own.rejected = rejected;
+    if (const auto summary = record.staleness.summarise({}))
+      own.staleness = summary->mean;
+  }
+  return report;
+}
+
 saved_state server_core::save() const {
   auto state = training.save();
   workers.save(state);

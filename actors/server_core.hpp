@@ -35,6 +35,8 @@ public:
   void tell_live(const roster& whom, const packet& message);
   void announce(member subject, std::string kind, std::string text, bool is_trouble = false) const;
 
+  status_report status(std::string_view own_state, bool is_backup) const;
+
   saved_state save() const;
   void restore(const saved_state& in);
   void checkpoint();

@@ -33,6 +33,7 @@ protected:
         [this](tick beat) { guarded([&] { on_tick(beat); }); },
         [this](const halt& order) { guarded([&] { depart(order.end); }); },
         [this](contribution& result) { guarded([&] { on_contribution(result); }); },
+        [](const mailbox_token& /*token*/) {},
     };
   }
 

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <starling/config/cluster.hpp>
+#include <starling/config/text.hpp>
 
 namespace starling::config {
 namespace {
@@ -255,13 +256,35 @@ replication_table read_replication(const section& table, const cluster& shape) {
   return shape.servers() > 1 ? replication : replication_table{};
 }
 
-network_table read_network(const section& keys) {
+std::optional<std::filesystem::path> read_tls(document& file) {
+  const bool is_on = file.table("network").has("tls");
+  const auto keys = file.table("network.tls").only_with(is_on, "its table").per_node();
+  const auto folder = keys.find_path("dir").value_or(file.file().parent_path() / "certs");
+  keys.record("dir", absolute(folder).string());
+  return is_on ? std::optional(folder) : std::nullopt;
+}
+
+void check_names_suit_certificates(document& file, const std::vector<node>& nodes) {
+  constexpr size_t common_name_max = 64;
+  for (const auto& spec : nodes) {
+    const auto name = lower_case(spec.name);
+    if (name == authority_name || name == operator_name || name.ends_with(".group"))
+      file.refuse(spec.table + ".name", "under TLS, another certificate has that name; rename it");
+    if (name.size() > common_name_max)
+      file.refuse(spec.table + ".name",
+                  "with its number, it is over a certificate's 64 characters; shorten it");
+  }
+}
+
+network_table read_network(document& file) {
+  const auto keys = file.table("network");
   const network_table defaults;
   const time_span wait{.min = 10ms};
   // Heartbeats are paced by the timeout, so a node with a shorter one would give up on the others.
   return {.timeout = keys.get("timeout", wait, defaults.timeout),
           .join_timeout = keys.per_node().get("join_timeout", wait, defaults.join_timeout),
-          .insecure = keys.per_node().get("insecure", boolean{}, defaults.insecure)};
+          .insecure = keys.per_node().get("insecure", boolean{}, defaults.insecure),
+          .certificates = read_tls(file)};
 }
 
 void check_one_loop_each(document& file, const std::vector<node>& nodes) {
@@ -280,6 +303,12 @@ void let_command_line_choose_length(document& file) {
 }
 
 } // namespace
+
+log_table read_log(document& file) {
+  const auto keys = file.table("log").per_node();
+  return {.level = keys.find("level", one_of{{"debug", "info", "warning", "error"}}),
+          .is_json = keys.find("format", one_of{{"text", "json"}}) == "json"};
+}
 
 cluster read_cluster(document& file) {
   let_command_line_choose_length(file);
@@ -300,11 +329,15 @@ cluster read_cluster(document& file) {
       read_optimizer(file.table("optimizer"), result.model,
                      result.worker.local_steps > 1 ? optimizer_table{.lr = 1} : optimizer_table{});
   result.compression = read_compression(file.table("compression"));
-  result.network = read_network(file.table("network"));
+  result.network = read_network(file);
+  result.metrics_at = address_key(file.table("metrics"), "listen").at();
+  result.log = read_log(file);
   const auto simulation = file.table("simulation").per_node();
   result.simulation = {.serialize = simulation.get("serialize", boolean{}, false),
                        .log_pushes = simulation.get("log_pushes", boolean{}, false)};
   result.nodes = read_nodes(file, read_machine(simulation, {}));
+  if (result.network.certificates)
+    check_names_suit_certificates(file, result.nodes);
   if (is_external)
     check_one_loop_each(file, result.nodes);
   result.protocol = read_protocol(file, result);

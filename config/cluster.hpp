@@ -118,6 +118,12 @@ struct network_table {
   duration timeout = std::chrono::seconds(10);
   duration join_timeout = std::chrono::minutes(5);
   bool insecure = false;
+  std::optional<std::filesystem::path> certificates; ///< Their folder, if TLS is on.
+};
+
+struct log_table {
+  std::optional<std::string> level; ///< As spdlog names it.
+  bool is_json = false;
 };
 
 struct simulation_table {
@@ -135,6 +141,8 @@ struct cluster {
   replication_table replication;
   compression_table compression;
   network_table network;
+  std::optional<address> metrics_at;
+  log_table log;
   simulation_table simulation;
   std::vector<node> nodes;
 
@@ -173,5 +181,7 @@ struct cluster {
 
 /// Reads those tables. The result counts only once `file.check()` has passed.
 cluster read_cluster(document& file);
+
+log_table read_log(document& file);
 
 } // namespace starling::config

@@ -123,14 +123,23 @@ void document::check() const {
     if (!known_.contains(pattern_of(path)))
       throw error_at(path, advice_for_unknown(path));
   }
-  if (first_refusal_)
-    throw error(*first_refusal_);
+  check_values();
   if (!unused.empty())
     throw error_at(
         unused[0],
         fmt::format(
             "has no effect, since it is only for {}; remove it{}", conditions_.at(unused[0]),
             find(unused[0])->line > 0 && is_changed_ ? ", or add --set " + unused[0] + "=" : ""));
+}
+
+void document::check_values() const {
+  if (first_refusal_)
+    throw error(*first_refusal_);
+}
+
+bool document::says(std::string_view path, const std::string& choice) const {
+  const auto* given = find(path);
+  return given != nullptr && one_of{{choice}}.parse(given->content).has_value();
 }
 
 std::string document::advice_for_unknown(const std::string& path) const {

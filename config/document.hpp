@@ -31,12 +31,20 @@ public:
 
   /// Throws for an unknown key, else for the first refused value, else for a key with no effect.
   void check() const;
+  /// The same for a reader of only some tables, to whom the other keys are unknown.
+  void check_values() const;
+
+  /// Whether `path` is given as this choice. That does not count as reading it.
+  bool says(std::string_view path, const std::string& choice) const;
+  bool has(std::string_view path) const { return find(path) != nullptr; }
 
   /// An error about `path`, placed at its line, or at its table's if it was not given.
   error error_at(std::string_view path, std::string_view message) const;
   void refuse(std::string_view path, std::string_view message);
 
   const std::filesystem::path& file() const { return file_; }
+  /// Every table and key that a reader knows, with "*" for the index in a list of tables.
+  const std::set<std::string>& known() const { return known_; }
   const std::vector<setting>& in_force() const { return in_force_; }
 
 private:
@@ -50,7 +58,7 @@ private:
 
   std::filesystem::path file_;
   entry_map entries_;
-  std::set<std::string> known_; ///< With "*" for the index in a list of tables.
+  std::set<std::string> known_;
   std::set<std::string> used_;
   std::map<std::string, std::string> conditions_;
   bool is_changed_ = false; ///< By the command line.

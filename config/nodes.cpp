@@ -1,6 +1,3 @@
-#include <cctype>
-#include <charconv>
-
 #include <fmt/format.h>
 
 #include <starling/config/nodes.hpp>
@@ -8,19 +5,6 @@
 
 namespace starling::config {
 namespace {
-
-bool is_made_of(std::string_view text, std::string_view punctuation) {
-  return !text.empty() && std::ranges::all_of(text, [&](char letter) {
-    return std::isalnum(static_cast<unsigned char>(letter)) != 0 ||
-           punctuation.find(letter) != punctuation.npos;
-  });
-}
-
-std::optional<uint16_t> small_number(std::string_view digits) {
-  uint16_t number = 0;
-  const auto [rest, status] = std::from_chars(digits.begin(), digits.end(), number);
-  return status == std::errc{} && rest == digits.end() ? std::optional(number) : std::nullopt;
-}
 
 /// A node's name is also the name of its folder.
 struct name_form : any_text {
@@ -35,31 +19,6 @@ struct name_form : any_text {
     return "a name of up to 64 ASCII letters, digits, '-', '_' and '.', starting with a letter or "
            "digit";
   }
-};
-
-struct address_form {
-  using type = address;
-
-  static std::optional<type> parse(const value& given) {
-    const auto text = any_text::parse(given).value_or("");
-    const size_t colon = text.rfind(':');
-    if (colon == text.npos)
-      return std::nullopt;
-    auto host = text.substr(0, colon);
-    const bool bracketed = host.starts_with('[') && host.ends_with(']');
-    if (bracketed)
-      host = host.substr(1, host.size() - 2);
-    const auto port = small_number(std::string_view(text).substr(colon + 1)).value_or(0);
-    if (port == 0 || !is_made_of(host, bracketed ? ":.%-_" : ".-_"))
-      return std::nullopt;
-    return address{.host = host, .port = port};
-  }
-
-  static std::string expected() {
-    return R"("host:port" with a port from 1 to 65535, such as "hub:7000" or "[::1]:7000")";
-  }
-
-  static value show(const type& where) { return to_string(where); }
 };
 
 struct device_form {
@@ -94,15 +53,13 @@ node read_node(const section& keys) {
   result.servers.count = static_cast<int>(keys.get("servers", actors, 0));
   result.workers.count = static_cast<int>(keys.get("workers", actors, 0));
   result.peers.count = static_cast<int>(keys.get("peers", whole{.max = peers_max}, 0));
-  result.reach_at = keys.per_node().find("address", address_form{});
-  result.listen_at = keys.per_node().find("listen", address_form{});
   result.device = keys.per_node().get("device", device_form{}, {});
   if (!keys.has("name"))
     keys.refuse("name", R"(is missing; give each node one, such as name = "hub")");
   if (result.servers.count + result.workers.count + result.peers.count == 0)
     keys.refuse("workers",
                 "this node runs nothing; give it `servers = 1`, `workers = 1` or `peers = 1`");
-  if (result.listen_at && !result.reach_at)
+  if (keys.has("listen") && !keys.has("address"))
     keys.refuse("listen", "needs `address` too, which is where the other nodes dial; add it");
   return result;
 }
@@ -134,11 +91,6 @@ void check_roles(document& file, const std::vector<node>& nodes) {
 
 } // namespace
 
-std::string to_string(const address& where) {
-  return where.host.find(':') == where.host.npos ? fmt::format("{}:{}", where.host, where.port)
-                                                 : fmt::format("[{}]:{}", where.host, where.port);
-}
-
 simulated_machine read_machine(const section& keys, const simulated_machine& defaults) {
   return {.step_time = keys.get("step_time", time_span{}, defaults.step_time),
           .jitter = keys.get("jitter", below_one, defaults.jitter),
@@ -151,17 +103,21 @@ std::vector<node> read_nodes(document& file, const simulated_machine& machine) {
   std::set<std::string> names;
   for (const auto& keys : file.tables("node")) {
     auto pattern = read_node(keys);
+    const address_key reach_at(keys, "address");
+    const address_key listen_at(keys, "listen");
     const auto own_machine = file.table(keys.path_of("simulation")).per_node();
     pattern.machine =
         read_machine(own_machine.only_with(keys.has("simulation"), "its table"), machine);
     const auto count = keys.find("count", whole{.min = 1, .max = workers_max});
-    if (count > 1 && pattern.reach_at)
+    if (count > 1 && keys.has("address") && !reach_at.has_index())
       keys.refuse("address",
-                  "cannot be shared by `count` nodes; remove it, as workers need none, or give "
-                  "each node with a server or peers its own table");
+                  "cannot be shared by `count` nodes; remove it, as workers need none, or number "
+                  "it, as in \"host-{index}:7400\"");
     for (int index = 0; index < count.value_or(1) && nodes.size() <= 2 * size_t{workers_max};
          ++index) {
       auto next = pattern;
+      next.reach_at = reach_at.at(count ? std::optional(index) : std::nullopt);
+      next.listen_at = listen_at.at(count ? std::optional(index) : std::nullopt);
       if (count) {
         next.group = pattern.name;
         next.name = fmt::format("{}-{}", pattern.name, index);

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include <starling/config/document.hpp>
+#include <starling/config/address.hpp>
 
 namespace starling::config {
 
@@ -13,12 +13,10 @@ constexpr int servers_max = 64;
 constexpr int workers_max = 65'536;
 constexpr int peers_max = 4096;
 
-struct address {
-  std::string host; ///< A name, or an IPv4 or IPv6 address, without brackets.
-  uint16_t port = 0;
-};
-
-std::string to_string(const address& where);
+/// Under TLS, these stand for the authority and for whoever watches and steers, so no node has
+/// them.
+constexpr auto authority_name = "ca";
+constexpr auto operator_name = "operator";
 
 struct device_request {
   enum class kind : uint8_t { automatic, cpu, cuda };
@@ -65,6 +63,8 @@ struct node {
   rank_range owners() const { return peers.count > 0 ? peers : servers; }
   /// Its workers or peers: those who compute gradients.
   rank_range trainers() const { return peers.count > 0 ? peers : workers; }
+  /// The group whose certificate may stand in for its own, if any. Only workers are alike.
+  std::string shared_identity() const { return owners().count == 0 ? group : ""; }
 };
 
 std::vector<node> read_nodes(document& file, const simulated_machine& machine);

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cctype>
+#include <charconv>
 #include <map>
 #include <vector>
 
@@ -64,6 +65,19 @@ std::string lower_case(std::string_view text) {
   for (char& letter : result)
     letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
   return result;
+}
+
+bool is_made_of(std::string_view text, std::string_view punctuation) {
+  return !text.empty() && std::ranges::all_of(text, [&](char letter) {
+    return std::isalnum(static_cast<unsigned char>(letter)) != 0 ||
+           punctuation.find(letter) != punctuation.npos;
+  });
+}
+
+std::optional<uint16_t> small_number(std::string_view digits) {
+  uint16_t number = 0;
+  const auto [rest, status] = std::from_chars(digits.begin(), digits.end(), number);
+  return status == std::errc{} && rest == digits.end() ? std::optional(number) : std::nullopt;
 }
 
 std::string_view trimmed(std::string_view text) {

@@ -1,15 +1,22 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 
-// Wording for messages.
+// Small pieces of text: reading them, and wording messages.
 
 namespace starling::config {
 
 std::string lower_case(std::string_view text);
+
+/// Whether it is not empty, and has only ASCII letters, digits and that punctuation.
+bool is_made_of(std::string_view text, std::string_view punctuation);
+
+/// The number, if that is all there is.
+std::optional<uint16_t> small_number(std::string_view digits);
 
 /// Without the spaces at its ends.
 std::string_view trimmed(std::string_view text);

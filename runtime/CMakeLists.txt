@@ -5,19 +5,22 @@ starling_layer(runtime
   data/tensor_files.cpp
   external/description.cpp external/lobby.cpp external/loop_mailbox.cpp external/membership.cpp
   external/optimizer_role.cpp
-  hosting/console.cpp hosting/launch.cpp hosting/loading.cpp hosting/parent_process.cpp
-  hosting/session.cpp
+  hosting/console.cpp hosting/credentials.cpp hosting/launch.cpp hosting/launcher.cpp
+  hosting/loading.cpp hosting/parent_process.cpp hosting/session.cpp
   models/devices.cpp models/element_type.cpp models/learner.cpp models/module_binding.cpp
   models/module_learner.cpp models/networks.cpp models/torchscript.cpp
-  wire/dialer.cpp wire/endpoint.cpp wire/frame_reader.cpp wire/hello.cpp wire/outbox.cpp
-  wire/sockets.cpp
+  watch/desk.cpp watch/exposition.cpp watch/metrics_server.cpp watch/status_board.cpp
+  wire/broker.cpp wire/certificates.cpp wire/dialer.cpp wire/endpoint.cpp wire/frame_reader.cpp
+  wire/handshake.cpp wire/hello.cpp wire/outbox.cpp wire/scribe_stream.cpp wire/sockets.cpp
+  wire/tls.cpp
   output/atomic_file.cpp output/file_lock.cpp output/recorder.cpp output/run_folder.cpp
   output/safetensors.cpp output/shared_results.cpp output/summary.cpp
+  report/chart.cpp report/markup.cpp report/report.cpp report/run_files.cpp report/timeline.cpp
   simulation/adversary.cpp simulation/network.cpp simulation/simulation.cpp
   actor_system.cpp fork_guard.cpp local_actors.cpp log.cpp monitor.cpp node.cpp plan.cpp
   run_results.cpp trainer_thread.cpp workload.cpp)
 target_compile_definitions(starling_runtime PUBLIC STARLING_VERSION="${PROJECT_VERSION}")
 target_link_libraries(starling_runtime
   PUBLIC Starling::actors CAF::io nlohmann_json::nlohmann_json spdlog::spdlog
-  PRIVATE LibTorch OpenSSL::Crypto ZLIB::ZLIB ${CMAKE_DL_LIBS})
+  PRIVATE LibTorch OpenSSL::SSL ZLIB::ZLIB ${CMAKE_DL_LIBS})
 starling_join_by_folder(starling_runtime)

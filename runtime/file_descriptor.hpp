@@ -9,7 +9,8 @@ namespace starling {
 /// Owns an open file, pipe or socket.
 class file_descriptor {
 public:
-  explicit file_descriptor(int number = -1) : number_(number) {}
+  file_descriptor() = default;
+  explicit file_descriptor(int number) : number_(number) {}
   file_descriptor(file_descriptor&& other) noexcept : number_(other.release()) {}
 
   file_descriptor& operator=(file_descriptor&& other) noexcept {
@@ -27,7 +28,7 @@ public:
   int release() { return std::exchange(number_, -1); }
 
 private:
-  int number_;
+  int number_ = -1;
 };
 
 } // namespace starling

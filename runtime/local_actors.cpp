@@ -157,11 +157,11 @@ void local_actors::start() const {
     caf::anon_send(peer, tick{});
 }
 
-void local_actors::halt_owners(const halt& order) const {
+void local_actors::tell_owners(const caf::message& order) const {
   for (const auto& server : servers_)
-    caf::anon_send(server, order);
+    caf::anon_send(caf::actor_cast<caf::actor>(server), order);
   for (const auto& peer : peers_)
-    caf::anon_send(peer, order);
+    caf::anon_send(caf::actor_cast<caf::actor>(peer), order);
 }
 
 void local_actors::halt_workers(const ending& end) const {

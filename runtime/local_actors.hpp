@@ -46,7 +46,8 @@ public:
   void start() const;
 
   /// The servers, or the peers.
-  void halt_owners(const halt& order) const;
+  void tell_owners(const caf::message& order) const;
+  void halt_owners(const halt& order) const { tell_owners(caf::make_message(order)); }
   void halt_workers(const ending& end) const;
 
   /// Waits, briefly, until gates have passed on what their actors have sent, such as a farewell.

@@ -4,17 +4,23 @@
 
 #include <spdlog/logger.h>
 
+#include <starling/config/cluster.hpp>
+
 namespace starling {
 
 /// Starling's own, since spdlog's default logger belongs to the application. It writes to stderr.
 spdlog::logger& logger();
 
 void start_logging(bool quiet);
-/// From now on, the log also goes to `file`, however quiet the screen is.
+/// A level that is given there takes the place of `quiet`.
+void shape_log(const config::log_table& keys);
+/// From now on, the whole log also goes to `file`, which is in the folder of this process's node.
 void copy_log_to(const std::filesystem::path& file);
 
+/// Writes a line on stderr alone, unless the level is above `info`. On a `terminal` it takes the
+/// place of the last.
+void show_progress(std::string_view line);
+/// Whether stderr is a terminal that gets text.
 bool is_terminal();
-/// Of a progress line that the terminal shows.
-constexpr std::string_view clear_line = "\r\033[K";
 
 } // namespace starling

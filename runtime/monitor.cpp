@@ -70,7 +70,9 @@ bool monitor::stepped(const update_record& update, const weights& snapshot) {
              .time = now().time,
              .examples = update.examples,
              .lr = update.lr,
-             .train_loss = loss_sum_ / static_cast<double>(losses_)};
+             .train_loss = loss_sum_ / static_cast<double>(losses_),
+             .bytes_up = update.bytes_up,
+             .bytes_down = update.bytes_down};
   if (is_measured && update.step != settings_.steps)
     measure(latest_, if_there_is_room(snapshot));
   return is_checkpoint_due(update.server, update.step);
@@ -90,7 +92,8 @@ void monitor::surveyed(survey result, duration ago) {
            .examples = result.examples,
            .lr = latest_.lr,
            .train_loss = result.loss,
-           .consensus_distance = result.consensus_distance},
+           .consensus_distance = result.consensus_distance,
+           .bytes_up = result.bytes},
           if_there_is_room(result.model));
 }
 
@@ -162,6 +165,8 @@ void monitor::conclude(run_result result) {
     reports_.emplace_front(final_model{result.final_model});
     latest_.step = result.steps;
     auto last = latest_;
+    last.bytes_up = result.bytes_up;
+    last.bytes_down = result.bytes_down;
     last.is_logged = !settings_.has_rivals || result.end.status == run_status::finished;
     if (const auto& merged = result.merged) {
       last.examples = merged->examples;

@@ -22,6 +22,8 @@ struct measurement {
   std::optional<weights> snapshot; ///< To evaluate, unless evaluation has fallen too far behind.
   std::optional<test_score> score;
   std::optional<double> consensus_distance;
+  uint64_t bytes_up = 0;
+  uint64_t bytes_down = 0;
   bool is_logged = true; ///< Not the last of a server that leaves a run which may go on.
 };
 
@@ -79,6 +81,7 @@ public:
     std::shared_ptr<const gossip::settings> gossip; ///< With it, the servers above are peers.
     /// Hears of every server's and peer's step, from its handler.
     std::function<void(const update_record&, const weights&)> on_step;
+    std::function<void(const status_report&)> on_status;
   };
 
   explicit monitor(settings given)
@@ -99,6 +102,8 @@ public:
   void checkpointed(member who, saved_state state) override;
   void concluded(run_result result) override;
   void worker_ended(member worker, ending end) override;
+  bool is_watched() const override { return settings_.on_status != nullptr; }
+  void reported(const status_report& status) override { settings_.on_status(status); }
 
   /// The next report, if there is one within `limit`. Only an actor's newest checkpoint waits. At
   /// the end, what is to be saved jumps the queue. One `run_result` comes when all the servers

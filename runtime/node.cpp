@@ -1,6 +1,8 @@
 #include <random>
 #include <utility>
 
+#include <caf/send.hpp>
+
 #include <starling/runtime/log.hpp>
 #include <starling/runtime/node.hpp>
 
@@ -65,7 +67,7 @@ node::node(caf::actor_system& system, const plan& run, node_role part,
       liars_(run.gossip ? run.gossip->liars : run.cluster.replication.byzantine),
       has_server_(part.hosted.front().owners().count > 0),
       loop_(part.loop ? part.loop->mailbox : nullptr) {
-  if (part.hosted.size() < run.cluster.nodes.size())
+  if (part.hosted.size() < run.cluster.nodes.size() || part.local_listener.is_open())
     connect(system, run, part);
   actors_ = std::make_unique<local_actors>(
       system, run,
@@ -123,12 +125,17 @@ void node::stop() {
 
 void node::connect(caf::actor_system& system, const plan& run, node_role& part) {
   const auto& self = part.hosted.front();
-  wire::endpoint_settings settings{
-      .self = {.node = self.name, .instance = fresh_identity(), .facts = run.facts()},
-      .listeners = std::move(part.listeners),
-      .beat = pace::of(run.cluster.network)};
+  const bool is_whole = part.hosted.size() == run.cluster.nodes.size();
+  wire::endpoint_settings settings{.self = {.node = self.name, .instance = fresh_identity()},
+                                   .listeners = std::move(part.listeners),
+                                   .local_listener = std::move(part.local_listener),
+                                   .tls = part.tls,
+                                   .beat = pace::of(run.cluster.network),
+                                   .answer = part.answer};
+  if (!is_whole)
+    settings.self.facts = run.facts();
   for (const auto& other : run.cluster.nodes) {
-    if (other.name == self.name || self.owners().count + other.owners().count == 0)
+    if (is_whole || other.name == self.name || self.owners().count + other.owners().count == 0)
       continue;
     // Workers dial servers, and a server those before it. A peer dials whom it has something for.
     const bool is_before = other.owners().first < self.owners().first;
@@ -140,10 +147,14 @@ void node::connect(caf::actor_system& system, const plan& run, node_role& part) 
          .dial_at = dials ? std::optional(part.addresses.at(other.name)) : std::nullopt,
          .tensor_bytes_max = tensor_bytes_max(run, self, other),
          .is_on_demand = run.gossip != nullptr,
-         .yields = is_before});
+         .yields = is_before,
+         .group = other.shared_identity()});
   }
   settings.is_local = [local = local_](member who) { return local->holds(who); };
   settings.deliver = [local = local_](packet message) { local->carry(std::move(message)); };
+  settings.send_token = [local = local_](member to, std::shared_ptr<void> token) {
+    caf::anon_send(local->find(to), mailbox_token{std::move(token)});
+  };
   settings.dial_outcome = [log = dials_](const std::string& other, wire::dial_status status) {
     const std::scoped_lock lock(log->mutex);
     log->has_joined |= status.failure.empty();

@@ -18,6 +18,9 @@ struct node_role {
   std::vector<config::node> hosted; ///< One node of the file, or all of them.
   std::vector<file_descriptor> listeners;
   std::map<std::string, config::address> addresses; ///< Of the hubs, by name.
+  std::shared_ptr<const wire::tls_context> tls;
+  file_descriptor local_listener;
+  std::function<std::string(std::string_view)> answer; ///< For an operator's request.
   std::optional<application_loop> loop;
 };
 

@@ -1,6 +1,6 @@
 add_executable(starling
-  cli/check.cpp cli/child.cpp cli/main.cpp cli/run.cpp cli/signals.cpp cli/supervisor.cpp
-  cli/torch_memory.cpp
+  cli/certs.cpp cli/check.cpp cli/child.cpp cli/control.cpp cli/main.cpp cli/report.cpp cli/run.cpp
+  cli/signals.cpp cli/status.cpp cli/supervisor.cpp cli/switchboard.cpp cli/torch_memory.cpp
   bench/aggregation_bench.cpp bench/bench.cpp bench/compression_bench.cpp
   bench/kernel_bench.cpp bench/update_bench.cpp bench/wire_bench.cpp
   sweep/cell.cpp sweep/grid.cpp sweep/sweep.cpp sweep/tables.cpp)

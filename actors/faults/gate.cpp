@@ -85,6 +85,8 @@ protected:
         [this](const starling::note& content) { caf::anon_send(inner_, content); },
         [this](set_learning_rate order) { caf::anon_send(inner_, order); },
         [this](set_gossip order) { caf::anon_send(inner_, order); },
+        [this](checkpoint_now order) { caf::anon_send(inner_, order); },
+        [this](const mailbox_token& token) { caf::anon_send(inner_, token); },
         [this](tick) { on_tick(); },
         [](caf::flush_atom) { return caf::ok_atom::value; },
         [](const deferred& due) { due.action(); },

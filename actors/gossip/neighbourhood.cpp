@@ -102,7 +102,8 @@ void neighbourhood::tick() {
     const bool is_expected =
         other.state == presence::live ||
         (other.state == presence::absent && (own_.phase != waiting || is_mending_));
-    if (is_expected && beat_.outlasts(++other.silent_ticks, beat_.timeout))
+    other.silent_ticks += is_expected || other.state != presence::absent ? 1 : 0;
+    if (is_expected && beat_.outlasts(other.silent_ticks, beat_.timeout))
       drop(rank, presence::lost);
   }
 }

@@ -54,6 +54,8 @@ protected:
         [this](const halt& order) { guarded([&] { on_halt(order.end); }); },
         [this](set_learning_rate order) { guarded([&] { on_rate(order.lr); }); },
         [this](set_gossip order) { guarded([&] { core_.is_mixing = order.is_on; }); },
+        [this](checkpoint_now) { guarded([&] { checkpoint_if_sound(); }); },
+        [](const mailbox_token& /*token*/) {},
     };
   }
 
@@ -177,11 +179,21 @@ private:
       work_->tick();
     for (const int rank : unstopped_)
       core_.send(rank, stop{});
+    if (core_.setup.host->is_watched()) {
+      count_bytes();
+      core_.setup.host->reported(core_.status(phase_name()));
+    }
   }
 
   // -- Phases -------------------------------------------------------------------------------------
 
   member self() const { return core_.setup.out.self(); }
+
+  std::string_view phase_name() const {
+    if (phase_ > phase::training)
+      return "finishing";
+    return phase_ == phase::training ? "training" : "waiting";
+  }
 
   bool is_mixing() const { return phase_ != phase::waiting && !has_retired_; }
 
@@ -375,6 +387,11 @@ private:
     core_.setup.host->checkpointed(self(), std::move(state));
   }
 
+  void checkpoint_if_sound() {
+    if (is_sound_ && core_.own.step > 0)
+      checkpoint();
+  }
+
   void fail(const std::string& reason) {
     depart({.status = run_status::failed, .reason = to_string(self()) + ": " + reason});
   }
@@ -389,8 +406,7 @@ private:
       farewell_->reason.erase(0, name.size());
     for (const auto& [rank, other] : core_.others.all())
       core_.send(rank, *farewell_);
-    if (is_sound_ && core_.own.step > 0)
-      checkpoint();
+    checkpoint_if_sound();
     run_result result{.is_spare = end.status == run_status::finished && !has_result};
     result.end = std::move(end);
     result.server = core_.rank();

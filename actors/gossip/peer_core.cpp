@@ -37,4 +37,21 @@ void peer_core::announce(member subject, std::string kind, std::string text,
                         .is_trouble = is_trouble});
 }
 
+status_report peer_core::status(std::string_view own_state) const {
+  const auto& tally = own.tally;
+  status_report report{.own = {.who = setup.out.self(),
+                               .state = own_state,
+                               .steps = tally.steps,
+                               .bytes = tally.bytes,
+                               .rejected = tally.non_finite + tally.malformed},
+                       .step = own.step,
+                       .is_mixing = is_mixing};
+  for (const auto& [other, known] : others.all())
+    report.others.push_back(
+        {.who = member::peer(other),
+         .state = name_of(known.state),
+         .silence = setup.beat.tick * std::max<int64_t>(0, known.silent_ticks - 1)});
+  return report;
+}
+
 } // namespace starling::gossip

@@ -35,6 +35,7 @@ struct peer_core {
   void send(int to, packet message) { setup.out.send(member::peer(to), std::move(message)); }
   bool has_waited_too_long(int64_t ticks) const { return setup.beat.outlasts(ticks, keys.timeout); }
   void announce(member subject, std::string kind, std::string text, bool is_trouble = false) const;
+  status_report status(std::string_view own_state) const;
 
   /// Moves on to a later step, or the end.
   void skip_to(int64_t step) { own.step = std::clamp(step, own.step, steps()); }

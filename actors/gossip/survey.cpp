@@ -22,6 +22,7 @@ survey survey_of(std::span<const peer_report> reports, bool distrusts) {
     const auto& [parameters, buffers] = next.values;
     result.step = std::max(result.step, next.step);
     result.examples += next.tally.examples;
+    result.bytes += static_cast<uint64_t>(next.tally.bytes);
     models.push_back(next.values);
     rows.push_back(parameters);
     if (!std::isnan(next.loss.value))

@@ -16,6 +16,7 @@ struct survey {
   weights model;
   double consensus_distance = 0; ///< The mean squared distance of the models from their mean.
   int peers = 0;
+  uint64_t bytes = 0; ///< That they have sent.
 };
 
 /// The mean by push-sum's weights or, where peers may lie, the median of each value. Real buffers

@@ -31,12 +31,14 @@ roster::news roster::hear(const envelope& head, std::optional<uint64_t> size) {
     return news::ignored;
   const bool restarted = head.incarnation != place.incarnation;
   if (restarted) {
-    bytes_of_past_incarnations_ += std::exchange(place.bytes_sent, 0);
+    place.bytes_sent = 0;
     place.replaced_incarnation = std::exchange(place.incarnation, head.incarnation);
     place.is_dismissed = false;
     place.has_quit = false;
   }
-  place.bytes_sent = size ? place.bytes_sent + *size : std::max(place.bytes_sent, head.bytes_sent);
+  const auto fresh = size.value_or(head.bytes_sent - std::min(head.bytes_sent, place.bytes_sent));
+  place.bytes_sent += fresh;
+  bytes_sent_ += fresh;
   place.silent_ticks = 0;
   if (place.ruled_out || place.is_dismissed)
     return news::ignored;
@@ -49,8 +51,8 @@ roster::news roster::hear(const envelope& head, std::optional<uint64_t> size) {
 std::vector<int> roster::tick() {
   std::vector<int> lost;
   for (int rank = 0; rank < size(); ++rank) {
-    if (is_live(rank) && rank != own_rank_ &&
-        beat_.outlasts(++seats_.at(rank).silent_ticks, beat_.timeout)) {
+    if (rank != own_rank_ && beat_.outlasts(++seats_.at(rank).silent_ticks, beat_.timeout) &&
+        is_live(rank)) {
       set(rank, presence::lost);
       lost.push_back(rank);
     }
@@ -112,11 +114,12 @@ int roster::needed(bool started) const {
                   started ? min_workers_.value_or(1) - left_ : min_workers_.value_or(size()));
 }
 
-uint64_t roster::bytes_sent() const {
-  uint64_t total = bytes_of_past_incarnations_;
-  for (const auto& place : seats_)
-    total += place.bytes_sent;
-  return total;
+actor_status roster::status(int rank) const {
+  const auto& place = seats_.at(rank);
+  return {.who = {.kind = kind_, .rank = rank},
+          .state = name_of(place.state),
+          .silence = beat_.tick * std::max<int64_t>(0, place.silent_ticks - 1),
+          .bytes = static_cast<int64_t>(place.bytes_sent)};
 }
 
 void roster::save(saved_state& out) const {
@@ -129,17 +132,19 @@ void roster::save(saved_state& out) const {
 }
 
 void roster::restore(const saved_state& in) {
-  bytes_of_past_incarnations_ = static_cast<uint64_t>(in.number("bytes_up"));
+  bytes_sent_ = static_cast<uint64_t>(in.number("bytes_up"));
   const auto pairs = in.numbers("bytes_up.by_incarnation", 2);
-  for (size_t rank = 0; rank < std::min(seats_.size(), pairs.size() / 2); ++rank) {
+  for (size_t rank = 0; rank < seats_.size(); ++rank) {
     auto& place = seats_[rank];
-    const auto incarnation = static_cast<uint64_t>(pairs[2 * rank]);
-    const auto bytes = static_cast<uint64_t>(pairs[2 * rank + 1]);
-    if (place.state != presence::absent && place.incarnation != incarnation)
-      continue; // A backup hears the workers itself, and may know better.
-    place.incarnation = incarnation;
-    place.bytes_sent = std::max(place.bytes_sent, bytes);
-    bytes_of_past_incarnations_ -= bytes;
+    // A backup hears the workers itself, and may know better.
+    if (2 * rank < pairs.size() && (place.state == presence::absent ||
+                                    place.incarnation == static_cast<uint64_t>(pairs[2 * rank]))) {
+      const auto bytes = static_cast<uint64_t>(pairs[2 * rank + 1]);
+      place.incarnation = static_cast<uint64_t>(pairs[2 * rank]);
+      place.bytes_sent = std::max(place.bytes_sent, bytes);
+      bytes_sent_ -= bytes;
+    }
+    bytes_sent_ += place.bytes_sent;
   }
 }
 

@@ -6,6 +6,7 @@
 #include <starling/actors/liveness/pace.hpp>
 #include <starling/actors/messages.hpp>
 #include <starling/actors/saved_state.hpp>
+#include <starling/actors/status.hpp>
 
 namespace starling {
 
@@ -37,7 +38,7 @@ public:
   /// be believed, `size` is that of this message.
   news hear(const envelope& head, std::optional<uint64_t> size = {});
 
-  /// Counts a tick of silence for everyone live. Returns those whom that makes lost.
+  /// Counts a tick of silence for everyone. Returns those whom that makes lost.
   std::vector<int> tick();
 
   void set(int rank, presence state);
@@ -71,7 +72,9 @@ public:
   int needed(bool started) const;
 
   /// What all workers have sent, by their own count.
-  uint64_t bytes_sent() const;
+  uint64_t bytes_sent() const { return bytes_sent_; }
+
+  actor_status status(int rank) const;
 
   /// Only that count: who is there has to be heard afresh.
   void save(saved_state& out) const;
@@ -97,7 +100,7 @@ private:
   pace beat_;
   int live_ = 0;
   int left_ = 0;
-  uint64_t bytes_of_past_incarnations_ = 0;
+  uint64_t bytes_sent_ = 0; ///< Past incarnations included.
 };
 
 } // namespace starling

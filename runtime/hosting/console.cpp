@@ -13,21 +13,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// Unlike fmt::print, it does not throw if the reader has gone.
-void put(std::FILE* stream, std::string_view text) {
-  (void)std::fwrite(text.data(), 1, text.size(), stream);
-  (void)std::fflush(stream);
-}
-
 size_t terminal_columns() {
   winsize size{};
   return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
-}
-
-std::string in_clock_time(double seconds) {
-  const auto whole = std::llround(seconds);
-  return whole < 3600 ? fmt::format("{}:{:02}", whole / 60, whole % 60)
-                      : fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
 }
 
 std::string rate_of(int64_t steps, int64_t examples, duration time) {
@@ -111,6 +99,12 @@ std::string in_bytes(double count) {
   return fmt::format("{:.0f} B", count);
 }
 
+std::string in_clock_time(double seconds) {
+  const auto whole = std::llround(seconds);
+  return whole < 3600 ? fmt::format("{}:{:02}", whole / 60, whole % 60)
+                      : fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
+}
+
 progress_display::progress_display(int64_t steps, bool quiet)
     : steps_(steps), quiet_(quiet), on_terminal_(is_terminal()) {}
 
@@ -126,8 +120,8 @@ void progress_display::scored(int64_t step, const test_score& score) {
   score_ = score;
   if (quiet_ || on_terminal_ || (std::isnan(score.loss) && !score.accuracy))
     return;
-  put(stderr,
-      fmt::format("step {}/{}{}{}\n", step, steps_,
+  show_progress(
+      fmt::format("step {}/{}{}{}", step, steps_,
                   std::isnan(score.loss) ? "" : fmt::format("  test loss {:#.4g}", score.loss),
                   score.accuracy ? fmt::format("  accuracy {:.1f}%", 100 * *score.accuracy) : ""));
 }
@@ -151,8 +145,7 @@ void progress_display::show(const measurement& point) {
   line += fmt::format("  {}  {} left", rate_of(point.step, point.examples, point.time),
                       in_clock_time(seconds_in(point.time) * share_left));
   // A line that wraps cannot be redrawn.
-  put(stderr, on_terminal_ ? fmt::format("{}{:.{}}", clear_line, line, terminal_columns() - 1)
-                           : line + "\n");
+  show_progress(on_terminal_ ? line.substr(0, terminal_columns() - 1) : line);
 }
 
 void progress_display::finish(const run_summary& summary,
@@ -165,7 +158,7 @@ void progress_display::finish(const run_summary& summary,
   if (quiet_)
     return;
   if (on_terminal_)
-    put(stderr, clear_line);
+    show_progress("");
   const auto& [result, last, model_sha256, trace_sha256, peer_scores] = summary;
   if (result.steps == 0)
     return;
@@ -181,7 +174,8 @@ void progress_display::finish(const run_summary& summary,
                         : fmt::format("  sent           {} up, {} down\n", up,
                                       in_bytes(static_cast<double>(result.bytes_down)));
   text += fmt::format("  results        {}\n", folder.string());
-  put(stdout, text);
+  (void)std::fputs(text.c_str(), stdout); // fmt would throw if the reader has gone.
+  (void)std::fflush(stdout);
 }
 
 } // namespace starling

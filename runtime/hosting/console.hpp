@@ -13,6 +13,8 @@ namespace starling {
 std::string grouped(int64_t number);
 /// "940.6 kB".
 std::string in_bytes(double count);
+/// "2:05" or "1:02:05".
+std::string in_clock_time(double seconds);
 
 /// One line that is redrawn on a terminal. Elsewhere, a plain line for each measurement, and one
 /// every half minute between them.

@@ -1,12 +1,12 @@
-#include <charconv>
-#include <ranges>
-
 #include <sched.h>
+
+#include <caf/actor_system.hpp>
 
 #include <starling/config/text.hpp>
 #include <starling/runtime/checkpoints/owner_checkpoints.hpp>
 #include <starling/runtime/external/lobby.hpp>
 #include <starling/runtime/hosting/console.hpp>
+#include <starling/runtime/hosting/credentials.hpp>
 #include <starling/runtime/hosting/launch.hpp>
 #include <starling/runtime/hosting/loading.hpp>
 #include <starling/runtime/hosting/session.hpp>
@@ -19,28 +19,6 @@
 namespace starling {
 namespace {
 
-std::optional<uint16_t> rank_in(std::string_view text) {
-  uint16_t rank = 0;
-  const auto [rest, status] = std::from_chars(text.begin(), text.end(), rank);
-  return status == std::errc{} && rest == text.end() ? std::optional(rank) : std::nullopt;
-}
-
-const config::node& node_at_launcher_rank(const plan& run) {
-  for (const char* variable : {"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"}) {
-    const char* value = std::getenv(variable); // NOLINT(concurrency-mt-unsafe): nothing sets any.
-    if (value == nullptr)
-      continue;
-    const auto rank = rank_in(value);
-    if (!rank || *rank >= run.cluster.nodes.size())
-      throw config::error(fmt::format(
-          "{}={}: {} has the nodes 0 to {}; launch one process for each, or give --name", variable,
-          config::printable(value), run.file.file().string(), run.cluster.nodes.size() - 1));
-    return run.cluster.nodes[*rank];
-  }
-  throw config::error("no launcher has set a rank; say which node to run with --name, such as " +
-                      run.cluster.nodes[0].name);
-}
-
 std::map<std::string, config::address> server_addresses(const plan& run,
                                                         const host_options& given) {
   std::map<std::string, config::address> addresses;
@@ -51,11 +29,11 @@ std::map<std::string, config::address> server_addresses(const plan& run,
           fmt::format(
               R"(is missing; the other nodes must know where {}, so add address = "host:port"{})",
               run.gossip ? "its peers are" : "the server is",
-              hub.group.empty() ? "" : ", in a table for each node"));
+              hub.group.empty() ? "" : ", with {index} in it for each node's number"));
     addresses.emplace(
         hub.name, given.is_supervised()
                       ? config::address{"127.0.0.1", given.parent->port_of_hub(addresses.size())}
-                      : hub.reach_at.value());
+                      : settled(hub.reach_at.value(), run.file, hub.table + ".address"));
   }
   return addresses;
 }
@@ -71,6 +49,20 @@ std::vector<file_descriptor> open_listeners(const config::node& self, const host
   logger().info("node {} listens on {}{}", self.name, to_string(where),
                 wire::is_loopback(where) ? ", which only this machine can reach" : "");
   return listeners;
+}
+
+/// For `starling status` and `control`, where no other node is to be reached. A file with TLS can
+/// be tried out before it has certificates, but then takes no orders.
+node_role lone_role(const plan& run, std::vector<config::node> hosted, const run_folder& folder,
+                    const host_options& given) {
+  node_role part{.hosted = std::move(hosted)};
+  const auto first = run.hubs().front();
+  if (given.simulated || (given.system != nullptr && !given.system->has_middleman()) ||
+      !has_certificate(run.cluster, first))
+    return part;
+  part.tls = credentials_of(run.file, run.cluster, first);
+  part.local_listener = wire::listen_locally(folder.own());
+  return part;
 }
 
 /// Returns how the wait has ended, if not with a model.
@@ -92,13 +84,19 @@ std::optional<ending> learn_model(plan& run, const node_role& part, const host_o
 ending run_hub(plan& run, const config::node& self, host_options given) {
   node_role part{.hosted = {self}};
   const bool is_alone = run.cluster.nodes.size() == 1;
-  if (!is_alone)
+  if (!is_alone) {
     part.addresses = server_addresses(run, given);
-  if (!is_alone && !given.is_supervised())
-    if (const auto objection = objection_to_listening(run, self))
+    if (const auto objection =
+            given.is_supervised() ? std::nullopt : objection_to_listening(run, self))
       throw config::error(*objection);
+    part.tls = credentials_of(run.file, run.cluster, self);
+  }
   run_folder folder(run.cluster, {self});
   copy_log_to(folder.log());
+  if (is_alone)
+    part = lone_role(run, {self}, folder, given);
+  else
+    part.local_listener = wire::listen_locally(folder.own());
   // Its neighbours have gone, so it could only replace their result with a lesser one.
   if (run.gossip && given.resume && !is_alone &&
       has_finished(folder.summary(), run.training.steps)) {
@@ -130,43 +128,35 @@ ending run_hub(plan& run, const config::node& self, host_options given) {
 
 ending run_workers(const plan& run, const config::node& self, const host_options& given) {
   const auto addresses = server_addresses(run, given);
+  const auto tls = credentials_of(run.file, run.cluster, self);
   run_folder folder(run.cluster, {self});
   copy_log_to(folder.log());
   for (const auto& [name, where] : addresses)
     logger().info("node {} dials {}, for up to {}", self.name, to_string(where),
                   config::to_string(run.cluster.network.join_timeout));
-  return host(run, {.hosted = {self}, .addresses = addresses}, folder, given);
+  return host(run, {.hosted = {self}, .addresses = addresses, .tls = tls}, folder, given);
 }
 
 } // namespace
 
-std::vector<config::node> nodes_to_try(const plan& run, const host_options& given) {
-  auto nodes = given.name ? run.nodes_named(*given.name) : std::vector{node_at_launcher_rank(run)};
-  for (auto& [wanted, gpu] : nodes | std::views::transform(&config::node::device))
-    gpu = wanted == config::device_request::kind::automatic ? local_rank() : gpu;
-  return nodes;
-}
-
-int local_rank() {
-  const char* value = std::getenv("LOCAL_RANK"); // NOLINT(concurrency-mt-unsafe): as above.
-  return value != nullptr ? rank_in(value).value_or(0) : 0;
-}
-
 std::optional<config::error> objection_to_listening(const plan& run, const config::node& spec) {
   const auto& where = spec.listen_at ? spec.listen_at : spec.reach_at;
-  if (!where || run.cluster.network.insecure)
-    return std::nullopt;
   const auto key = spec.table + (spec.listen_at ? ".listen" : ".address");
+  const auto& network = run.cluster.network;
   try {
-    if (wire::is_loopback(*where))
+    if (where)
+      settled(*where, run.file, key);
+    if (!where || network.insecure || network.certificates || wire::is_loopback(*where))
       return std::nullopt;
+  } catch (const config::error& unsettled) {
+    return unsettled;
   } catch (const std::runtime_error& failure) {
     return run.file.error_at(key, fmt::format("{}; correct the name", failure.what()));
   }
   return run.file.error_at(key,
                            "other machines can reach this port, and whoever does can read and "
-                           "poison the model; on a network that you trust, allow it with "
-                           "`insecure = true` under [network]");
+                           "poison the model; add [network.tls] and run `starling certs` or, on a "
+                           "network that you trust, add `insecure = true` under [network]");
 }
 
 bool prepare_results(plan& run, const std::vector<config::node>& hubs, run_folder& folder,
@@ -217,6 +207,10 @@ std::unique_ptr<run_folder> prepare_cluster(plan& run, const host_options& given
   copy_log_to(folder->log());
   prepare_results(run, hubs, *folder, given);
   return folder;
+}
+
+ending run_cluster(const plan& run, run_folder& folder, const host_options& given) {
+  return host(run, lone_role(run, run.cluster.nodes, folder, given), folder, given);
 }
 
 ending run_node(plan& run, const std::vector<config::node>& candidates, const host_options& given) {

@@ -6,13 +6,6 @@
 
 namespace starling {
 
-/// The node that `given` names, all those of a group, or else the one at the launcher's rank.
-/// Throws `config::error`.
-std::vector<config::node> nodes_to_try(const plan& run, const host_options& given);
-
-/// The launcher's LOCAL_RANK, or 0.
-int local_rank();
-
 /// Why the node may not listen where its table says, if so.
 std::optional<config::error> objection_to_listening(const plan& run, const config::node& spec);
 
@@ -33,6 +26,9 @@ void settle_resuming(const plan& run, host_options& given);
 
 /// For a whole cluster on this machine: settles its threads, and makes its folder ready.
 std::unique_ptr<run_folder> prepare_cluster(plan& run, const host_options& given);
+
+/// Runs all of it in this process, to its end.
+ending run_cluster(const plan& run, run_folder& folder, const host_options& given);
 
 /// Runs the first of `candidates` that no other process does, to its end.
 ending run_node(plan& run, const std::vector<config::node>& candidates, const host_options& given);

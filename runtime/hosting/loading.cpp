@@ -35,7 +35,7 @@ void warn_of_weak_points(const plan& run) {
 void make_room_for_brought_task(config::document& file) {
   file.set("model={kind='python'}");
   for (const std::string key : {"path", "rows", "features", "train", "test"})
-    if (auto probe = file; probe.table("data").has(key))
+    if (file.has("data." + key))
       file.set("data." + key + "=");
   file.set("data.kind=python");
 }
@@ -49,24 +49,28 @@ void warn_of_cautions(const plan& run) {
     warn(run, key, text);
 }
 
-plan load_plan(const host_options& given) {
+config::document load_file(const host_options& given) {
   auto file =
       given.text ? config::document(*given.text, given.file) : config::document::read(given.file);
   if (given.brought.describe_data)
     make_room_for_brought_task(file);
   for (const auto& assignment : given.assignments)
     file.set(assignment);
-  if (auto probe = file; given.out || (given.spare_out && !probe.table("run").has("out")))
+  if (given.out || (given.spare_out && !file.has("run.out")))
     file.set("run.out=" + config::to_toml(given.out ? *given.out : given.spare_out.value_or("")));
-  if (auto probe = file;
-      given.loop && probe.table("model").get("kind", config::one_of{{"external"}}, "").empty())
+  return file;
+}
+
+plan load_plan(const host_options& given) {
+  auto file = load_file(given);
+  auto probe = file; // So that a mistake elsewhere in it is logged in the form that it asks for.
+  shape_log(config::read_log(probe));
+  if (given.loop && !file.says("model.kind", "external"))
     throw file.error_at(
         "model.kind", R"(the model is your script's; say so with kind = "external" under [model])");
-  for (auto probe = file; const auto* table : {"model", "data"})
-    if (given.brought.describe_data &&
-        probe.table(table).get("kind", config::one_of{{"python"}}, "").empty())
-      throw file.error_at(table + std::string(".kind"),
-                          "model= and dataset= take its place; remove it");
+  for (const auto* kind : {"model.kind", "data.kind"})
+    if (given.brought.describe_data && !file.says(kind, "python"))
+      throw file.error_at(kind, "model= and dataset= take its place; remove it");
   auto run = make_plan(std::move(file), given.brought);
   if (!given.is_supervised())
     warn_of_weak_points(run);

@@ -6,7 +6,10 @@
 
 namespace starling {
 
-/// Throws `config::error`.
+/// The file, as the options change it. Throws `config::error`.
+config::document load_file(const host_options& given);
+
+/// Also shapes the log as the file asks. Throws `config::error`.
 plan load_plan(const host_options& given);
 
 /// Those that depend on the model. `load_plan` gives them unless that is external.

@@ -9,6 +9,8 @@
 #include <starling/runtime/output/recorder.hpp>
 #include <starling/runtime/output/shared_results.hpp>
 #include <starling/runtime/simulation/simulation.hpp>
+#include <starling/runtime/watch/desk.hpp>
+#include <starling/runtime/watch/metrics_server.hpp>
 
 namespace starling {
 namespace {
@@ -52,6 +54,8 @@ public:
         .gossip = run.gossip};
     if (given.watcher)
       watching.on_step = std::bind_front(&node_watcher::stepped, given.watcher);
+    if (recorder_ && !given.simulated)
+      watching.on_status = open_desk(run, part);
     monitor_ = std::make_shared<monitor>(std::move(watching));
     if (recorder_ && (given.resume || given.joins_live_run))
       resume(run, given.resume);
@@ -123,6 +127,33 @@ private:
                         [this] { return gives_up_evaluating(); });
   }
 
+  std::function<void(const status_report&)> open_desk(const plan& run, node_role& part) {
+    desk_ = std::make_shared<desk>(
+        run, part.hosted, given_.is_supervised() || part.hosted.size() == run.cluster.nodes.size());
+    part.answer = std::bind_front(&desk::answer, desk_);
+    const auto first = std::ranges::find_if(
+        part.hosted, [](const config::node& spec) { return spec.owners().count > 0; });
+    first_owner_ = {.kind = run.gossip ? role::peer : role::server, .rank = first->owners().first};
+    if (!given_.is_supervised() || first_owner_.rank == 0)
+      scraped_ = serve_metrics(run, desk_->board, folder_.has_rivals());
+    return [own = desk_](const status_report& status) { own->board.note(status); };
+  }
+
+  void obey(const operator_order& order) {
+    const auto now = monitor_->latest();
+    on(timed_event{
+        .news = {.kind = "ordered", .subject = first_owner_, .text = "is told " + to_string(order)},
+        .when = {now.step, now.time}});
+    std::visit(
+        [&]<class Order>(const Order& typed) {
+          if constexpr (std::is_same_v<Order, stop_order>)
+            halt({.end = stop_request{}.end});
+          else
+            actors_->tell_owners(caf::make_message(typed));
+        },
+        order);
+  }
+
   /// Workers outlive the servers of their node as long as there are others to work for.
   bool is_over() const {
     return owners_running_ == 0 && (workers_running_ == 0 || !folder_.has_rivals());
@@ -155,6 +186,11 @@ private:
   }
 
   void attend_to_the_outside() {
+    if (desk_) {
+      desk_->board.note(monitor_->latest());
+      for (const auto& order : desk_->take_orders())
+        obey(order);
+    }
     auto request = given_.stop_requested();
     if (const auto& parent = given_.parent) {
       for (const auto& all = parent->notices(); notices_passed_ < all.size(); ++notices_passed_)
@@ -216,18 +252,30 @@ private:
 
   void on(const timed_push& item) { recorder_.value().record(item); }
   void on(const timed_note& item) {
-    if (const auto score = recorder_.value().record(item))
+    const auto score = recorder_.value().record(item);
+    if (score)
       display_.scored(item.content.step, *score);
+    post(score);
   }
   void on(measurement& point) {
-    if (const auto& scored = recorder_.value().record(std::move(point)); scored.is_logged)
+    const auto& scored = recorder_.value().record(std::move(point));
+    if (scored.is_logged)
       display_.measured(scored);
+    post(scored.score);
+  }
+  void post(const std::optional<test_score>& score) {
+    if (desk_ && score)
+      desk_->board.note(*score);
   }
   void on(checkpoint_due& due) {
-    if (due.who.kind != role::worker)
-      checkpoints_.save(due.who.rank, std::move(due.state));
-    else
+    if (due.who.kind == role::worker) {
       worker_checkpoints_.save(due.who.rank, std::move(due.state));
+      return;
+    }
+    const int64_t step = due.state.number("step");
+    checkpoints_.save(due.who.rank, std::move(due.state));
+    if (desk_)
+      desk_->board.note_checkpoint(due.who, step);
   }
   void on(const final_model& trained) { recorder_.value().record(trained); }
 
@@ -308,6 +356,9 @@ private:
   line_log own_metrics_; ///< For the faults of a node without a server.
   std::shared_ptr<monitor> monitor_;
   std::optional<recorder> recorder_; ///< If a server is here.
+  std::shared_ptr<desk> desk_;       ///< The same, unless it is simulated.
+  std::unique_ptr<metrics_server> scraped_;
+  member first_owner_;
   size_t notices_passed_ = 0;
 
   // One pair or the other.

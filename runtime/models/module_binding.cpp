@@ -140,14 +140,28 @@ weights module_binding::values() const {
           {flatten(reals, reals), flatten(integers, integers, {}, dtype::int64)}};
 }
 
-void module_binding::load(const weights& model) {
+void module_binding::load(const weights& model, storage home) {
   const c10::NoGradGuard outside_the_graph;
+  for (auto part = of(home).begin();
+       const auto& slice : slices_of(flat_tensor(model, home), of(home))) {
+    part->copy_(as_loaded(slice, *part));
+    ++part;
+  }
+}
+
+void module_binding::load(const weights& model) {
   for (const auto home : {storage::parameters, storage::real_buffers, storage::integer_buffers})
-    for (auto part = of(home).begin();
-         const auto& slice : slices_of(flat_tensor(model, home), of(home))) {
-      part->copy_(as_loaded(slice, *part));
-      ++part;
-    }
+    load(model, home);
+}
+
+void module_binding::borrow(const weights& model) {
+  for (auto part = parameters().begin();
+       const auto& slice : slices_of(model.parameters, parameters())) {
+    part->set_data(slice.to(part->device()));
+    ++part;
+  }
+  load(model, storage::real_buffers);
+  load(model, storage::integer_buffers);
 }
 
 contribution module_binding::contribution_of(const std::vector<at::Tensor>& gradients,

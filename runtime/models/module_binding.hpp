@@ -36,6 +36,9 @@ public:
   /// In host memory.
   weights values() const;
   void load(const weights& model);
+  /// The same, but float32 parameters on the CPU become views of `model`. They must not be written
+  /// to, nor be used once it is gone.
+  void borrow(const weights& model);
 
   /// With a gradient for each parameter, undefined if it was not used, and with what forward passes
   /// have done to the buffers since `loaded`. `may_be_stale` if the shared ones may have moved
@@ -48,6 +51,7 @@ private:
     return bound_[static_cast<size_t>(home)];
   }
 
+  void load(const weights& model, storage home);
   void add(const std::string& name, const at::Tensor& values, storage home);
   buffer_set changes_since(const buffer_set& loaded, bool may_be_stale) const;
 

@@ -26,7 +26,7 @@ public:
   weights initial_weights() override { return module_learner(task_, {}).binding_.values(); }
 
   contribution compute(int rank, const assignment& work) override {
-    binding_.load(work.values);
+    take(work.values);
     const auto rows = task_.dealer.value().batch(rank, work.batch);
     auto [inputs, targets] = batch_of(task_.data->train, rows);
     if (work.flips_labels)
@@ -47,7 +47,7 @@ public:
   std::optional<test_score> evaluate(const weights& model,
                                      const std::function<bool()>& gives_up) override {
     const torch::NoGradGuard no_gradients;
-    binding_.load(model);
+    take(model);
     const auto& test = task_.data->test;
     if (test.size() == 0)
       return std::nullopt;
@@ -73,6 +73,15 @@ public:
 
 private:
   bool is_scripted() const { return task_.model.kind == config::model_kind::torchscript; }
+
+  /// A script may write to its parameters, as an embedding with max_norm does. And a GPU may still
+  /// be reading them when their memory has gone back to the pool.
+  void take(const weights& model) {
+    if (is_scripted() || where_.modules.is_cuda())
+      binding_.load(model);
+    else
+      binding_.borrow(model);
+  }
 
   /// The inputs and the targets.
   std::pair<at::Tensor, at::Tensor> batch_of(const example_set& from,

@@ -65,6 +65,8 @@ run_summary recorder::finish(run_result result, std::optional<std::string> trace
                                : evaluator_->evaluate(own.values, gives_up_))
       summary.peer_scores.emplace(rank, *score);
   write_text_file(folder_.own_draft_of(folder_.summary()), to_json(summary));
+  if (!folder_.has_rivals())
+    write_report(folder_);
   return summary;
 }
 
@@ -79,6 +81,8 @@ void record_ending(run_folder& folder, const ending& end) {
     write_text_file(file, to_json(run_summary{.result = {.end = end}}));
   if (folder.has_rivals())
     publish_best_result(folder);
+  else if (!exists(folder.report()))
+    write_report(folder);
 }
 
 } // namespace starling

@@ -114,6 +114,7 @@ void run_folder::make_way(earlier_results policy) const {
     for (const auto& draft : in_all_nodes(result.filename()))
       fs::remove(draft); // Another server's result was the better, or it is in a checkpoint too.
   if (can_resume(policy)) {
+    fs::remove(report());
     fs::remove(summary()); // The rest goes on growing, or is replaced at the end.
     drop_torn_line(metrics());
     drop_torn_line(pushes());
@@ -126,7 +127,7 @@ void run_folder::make_way(earlier_results policy) const {
   auto shelf = root_ / "previous" / "1";
   for (int number = 2; keeps && !create_directories(shelf); ++number)
     shelf.replace_filename(std::to_string(number));
-  files.insert(files.end(), {summary(), metrics(), pushes(), model()});
+  files.insert(files.end(), {summary(), metrics(), pushes(), model(), report()});
   for (const auto& file : files) {
     if (keeps && exists(file)) {
       const auto place = shelf / file.lexically_relative(root_);

@@ -56,6 +56,7 @@ public:
   std::filesystem::path summary() const { return root_ / "summary.json"; }
   std::filesystem::path metrics() const { return root_ / "metrics.jsonl"; }
   std::filesystem::path pushes() const { return root_ / "pushes.jsonl"; }
+  std::filesystem::path report() const { return root_ / "report.html"; }
   std::filesystem::path settings() const { return root_ / "cluster.toml"; }
   /// Where this process writes one of the above that only one server can have the last word on.
   std::filesystem::path own_draft_of(const std::filesystem::path& file) const {

@@ -2,7 +2,10 @@
 
 #include <nlohmann/json.hpp>
 
+#include <starling/runtime/log.hpp>
+#include <starling/runtime/output/atomic_file.hpp>
 #include <starling/runtime/output/shared_results.hpp>
+#include <starling/runtime/report/report.hpp>
 
 namespace starling {
 namespace {
@@ -50,6 +53,14 @@ bool has_finished(const fs::path& summary, int64_t steps) {
   return found.is_finished && found.steps >= steps;
 }
 
+void write_report(const run_folder& folder) {
+  try {
+    write_text_file(folder.report(), report_page(std::array{folder.root()}));
+  } catch (const std::exception& failure) {
+    logger().warn("there is no report: {}", failure.what());
+  }
+}
+
 void publish_best_result(run_folder& folder) {
   folder.leave([&](bool is_last) {
     auto candidates = folder.in_all_nodes(folder.summary().filename());
@@ -63,6 +74,7 @@ void publish_best_result(run_folder& folder) {
     if (const auto model = best.parent_path() / folder.model().filename(); exists(model))
       rename(model, folder.model());
     rename(best, folder.summary());
+    write_report(folder);
   });
 }
 

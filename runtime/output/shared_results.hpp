@@ -14,6 +14,9 @@ std::optional<run_status> recorded_status(const std::filesystem::path& summary);
 /// Whether it is of a run that has finished, after so many steps or more.
 bool has_finished(const std::filesystem::path& summary, int64_t steps);
 
+/// Of the results at the top of the folder. They are safe by then, so a failure is only a warning.
+void write_report(const run_folder& folder);
+
 /// Moves the best result to the top of the folder: at once if it is finished, and has most of the
 /// peers if there are any; otherwise the furthest on, when the last server or peer leaves. This
 /// process has then left.

@@ -153,7 +153,9 @@ std::string to_json(const measurement& point) {
   ordered_json out{{"step", point.step},
                    {"seconds", seconds_in(point.time)},
                    {"examples", examples_after(point.step, point.examples)},
-                   {"lr", or_null(point.lr)}};
+                   {"lr", or_null(point.lr)},
+                   {"bytes_up", point.bytes_up},
+                   {"bytes_down", point.bytes_down}};
   const auto losses = losses_of(point);
   for (const auto& [name, value] : losses.items())
     if (!value.is_null())

@@ -2,7 +2,6 @@
 
 #include <starling/runtime/hosting/launch.hpp>
 #include <starling/runtime/hosting/loading.hpp>
-#include <starling/runtime/hosting/session.hpp>
 #include <starling/runtime/log.hpp>
 #include <starling/runtime/output/safetensors.hpp>
 #include <starling/runtime/python/bindings.hpp>
@@ -106,7 +105,7 @@ run_outcome run_cluster(const host_options& given) {
   if (auto probe = run.file; given.resume && !probe.table("run").has("out"))
     throw config::error("resume=True needs the folder of the earlier run; give it as out=");
   const auto folder = prepare_cluster(run, given);
-  const auto end = host(run, {.hosted = run.cluster.nodes}, *folder, given);
+  const auto end = run_cluster(run, *folder, given);
   run_outcome result{std::string(name_of(end.status)), end.reason, absolute(folder->root())};
   if (end.status == run_status::finished)
     result.model = {run.tensors, load_safetensors(folder->model(), run.tensors)};

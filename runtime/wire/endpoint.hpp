@@ -9,7 +9,9 @@
 #include <starling/actors/link.hpp>
 #include <starling/actors/liveness/pace.hpp>
 #include <starling/runtime/file_descriptor.hpp>
+#include <starling/runtime/wire/backlog.hpp>
 #include <starling/runtime/wire/hello.hpp>
+#include <starling/runtime/wire/tls.hpp>
 
 namespace starling::wire {
 
@@ -21,6 +23,7 @@ struct peer {
   size_t tensor_bytes_max = 0;            ///< In one message from it.
   bool is_on_demand = false; ///< Either end dials, and only once it has something to send.
   bool yields = false;       ///< If both do at once, its connection gives way to ours.
+  std::string group;         ///< If a certificate for that group may stand in for its own.
 };
 
 /// How an attempt to reach a node has ended.
@@ -34,6 +37,8 @@ struct endpoint_settings {
   hello self;
   std::vector<peer> peers;
   std::vector<file_descriptor> listeners;
+  file_descriptor local_listener; ///< For an operator on this machine, if open.
+  std::shared_ptr<const tls_context> tls;
   pace beat;
 
   // These are called on the I/O thread, and must not wait.
@@ -41,6 +46,10 @@ struct endpoint_settings {
   std::function<void(packet)> deliver;
   /// Also reports success for a node that has dialled us.
   std::function<void(const std::string& node, dial_status)> dial_outcome;
+  /// Puts a token behind what has been delivered to an actor.
+  backlog::token_sender send_token = [](member /*to*/, const std::shared_ptr<void>& /*token*/) {};
+  /// For an operator's request.
+  std::function<std::string(std::string_view)> answer;
 };
 
 /// A node's end of the wire: the link to the actors of other nodes. It dials until it gets through,

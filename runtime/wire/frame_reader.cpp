@@ -7,16 +7,11 @@
 #include <starling/runtime/wire/frame_reader.hpp>
 
 namespace starling::wire {
-namespace {
 
-template <class T>
-std::span<T> take(std::span<T>& from, size_t count) {
-  const auto front = from.first(std::min(count, from.size()));
-  from = from.subspan(front.size());
-  return front;
+std::span<char> frame_reader::room() const {
+  const bool is_in_chunk = header_.size() == frame_header_bytes && kind_ == frame_kind::chunk;
+  return is_in_chunk ? unfilled_.front().first(frame_bytes_left_) : std::span<char>();
 }
-
-} // namespace
 
 std::optional<frame_reader::item> frame_reader::read(std::span<const char>& bytes) {
   while (!bytes.empty()) {
@@ -26,10 +21,10 @@ std::optional<frame_reader::item> frame_reader::read(std::span<const char>& byte
         break;
       begin_frame();
     }
-    const auto piece = take(bytes, frame_bytes_left_);
+    auto piece = take(bytes, frame_bytes_left_);
     frame_bytes_left_ -= piece.size();
-    if (kind_ == frame_kind::chunk) // Not ranges::copy, which GCC 12 does byte by byte.
-      std::memcpy(take(unfilled_.front(), piece.size()).data(), piece.data(), piece.size());
+    if (kind_ == frame_kind::chunk)
+      copy_front(piece, take(unfilled_.front(), piece.size()));
     else
       payload_.insert(payload_.end(), piece.begin(), piece.end());
     if (frame_bytes_left_ == 0)
@@ -44,8 +39,12 @@ void frame_reader::begin_frame() {
   std::memcpy(&length, header_.data(), sizeof(length));
   frame_bytes_left_ = length;
   kind_ = static_cast<frame_kind>(header_.back());
-  const auto last_kind = tensor_bytes_max_ ? frame_kind::chunk : frame_kind::taken;
-  if (kind_ < frame_kind::hello || kind_ > last_kind)
+  const bool is_traffic = kind_ >= frame_kind::ping && kind_ <= frame_kind::chunk;
+  const bool is_expected = kind_ >= frame_kind::hello && kind_ <= frame_kind::answer &&
+                           (tensor_bytes_max_ || !is_traffic);
+  if (!tensor_bytes_max_ && looks_like_tls(header_) && (!is_expected || length > frame_bytes_max))
+    throw tls_mismatch(false);
+  if (!is_expected)
     throw protocol_error("it does not speak Starling's protocol");
   if (length > frame_bytes_max)
     throw protocol_error(

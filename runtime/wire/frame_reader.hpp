@@ -9,14 +9,14 @@
 
 namespace starling::wire {
 
-/// A hello or a refusal.
+/// A frame that is not for actors: a hello, a refusal, or between an operator and a node.
 struct greeting {
   frame_kind kind;
   std::vector<char> payload;
 };
 
-/// Turns the bytes of one connection back into messages, however they are cut up. Chunks are copied
-/// straight into their tensor. No length is allocated before it is checked.
+/// Turns the bytes of one connection back into messages, however they are cut up. No length is
+/// allocated before it is checked.
 class frame_reader {
 public:
   using item = std::variant<greeting, packet>;
@@ -28,6 +28,10 @@ public:
   /// Throws `protocol_error`.
   std::optional<item> read(std::span<const char>& bytes);
 
+  /// Where the next bytes belong, if that is in a tensor. Those put there are then not copied.
+  std::span<char> room() const;
+
+  size_t buffered_bytes() const { return payload_.size(); }
   bool is_inside_tensor() const { return incomplete_.has_value(); }
 
 private:

@@ -5,18 +5,36 @@
 #include <starling/runtime/wire/outbox.hpp>
 
 namespace starling::wire {
+namespace {
+
+/// Up to here, copying values costs less than a system call and a packet of their own.
+constexpr size_t gathered_bytes_max = 16384;
+
+} // namespace
 
 void outbox::add(packet message) {
   auto& queue = overtakes(message) ? urgent_ : ordered_;
   queue.add({std::move(message)});
 }
 
-bool outbox::write_next(std::vector<char>& out) {
-  if (write_message(urgent_, out))
-    return true;
-  if (unsent_.empty())
-    return write_message(ordered_, out);
-  write_chunk(out);
+bool outbox::write_next(byte_stream& out) {
+  std::vector<char> head;
+  if (!append_message(urgent_, head) && unsent_.empty() && !append_message(ordered_, head))
+    return false;
+  std::span<const char> body;
+  tensor holder;
+  while (!unsent_.empty() && head.size() + body.size() <= gathered_bytes_max) {
+    head.insert(head.end(), body.begin(), body.end());
+    auto& [values, sent_bytes] = unsent_.front();
+    holder = values;
+    body = {values.data<char>() + sent_bytes,
+            std::min(chunk_bytes, values.size_bytes() - sent_bytes)};
+    append_header(head, frame_kind::chunk, body.size());
+    sent_bytes += body.size();
+    if (sent_bytes == values.size_bytes())
+      unsent_.pop_front();
+  }
+  out.write(head, body);
   return true;
 }
 
@@ -25,7 +43,7 @@ void outbox::keep_only_urgent() {
   abandon_transfer();
 }
 
-bool outbox::write_message(message_queue& queue, std::vector<char>& out) {
+bool outbox::append_message(message_queue& queue, std::vector<char>& out) {
   auto next = queue.take();
   if (!next)
     return false;
@@ -42,17 +60,9 @@ bool outbox::write_message(message_queue& queue, std::vector<char>& out) {
   });
   std::memcpy(payload.data(), &notices, sizeof(notices));
   encode(std::move(message), payload);
-  append_frame(out, frame_kind::message, payload);
+  append_header(out, frame_kind::message, payload.size());
+  out.insert(out.end(), payload.begin(), payload.end());
   return true;
-}
-
-void outbox::write_chunk(std::vector<char>& out) {
-  auto& [values, sent_bytes] = unsent_.front();
-  const size_t size = std::min(chunk_bytes, values.size_bytes() - sent_bytes);
-  append_frame(out, frame_kind::chunk, {values.data<char>() + sent_bytes, size});
-  sent_bytes += size;
-  if (sent_bytes == values.size_bytes())
-    unsent_.pop_front();
 }
 
 } // namespace starling::wire

@@ -13,8 +13,8 @@ public:
   /// Its tensors are in host memory.
   void add(packet message);
 
-  /// Appends one frame to `out`, or returns false if nothing waits.
-  bool write_next(std::vector<char>& out);
+  /// Writes the next frames, up to one large chunk, or returns false if nothing waits.
+  bool write_next(byte_stream& out);
 
   /// Forgets a message that was partly written to a connection that is gone.
   void abandon_transfer() { unsent_.clear(); }
@@ -30,8 +30,7 @@ private:
     size_t sent_bytes = 0;
   };
 
-  bool write_message(message_queue& queue, std::vector<char>& out);
-  void write_chunk(std::vector<char>& out);
+  bool append_message(message_queue& queue, std::vector<char>& out);
 
   message_queue urgent_;
   message_queue ordered_;

@@ -8,10 +8,12 @@
 #include <netinet/in.h>
 #include <poll.h>
 #include <sys/socket.h>
+#include <sys/un.h>
 
 #include <fmt/format.h>
 
 #include <starling/runtime/fork_guard.hpp>
+#include <starling/runtime/output/atomic_file.hpp>
 #include <starling/runtime/wire/sockets.hpp>
 
 namespace starling::wire {
@@ -81,6 +83,17 @@ int connect_within(const file_descriptor& socket, socket_address place, duration
   return failure == 0 && own == place ? ECONNREFUSED : failure;
 }
 
+socket_address local_address_of(const std::filesystem::path& folder) {
+  sha256 digest;
+  digest.add(weakly_canonical(absolute(folder)).native());
+  const auto name = "starling/" + digest.digest();
+  socket_address place{.size = static_cast<socklen_t>(sizeof(sa_family_t) + 1 + name.size())};
+  auto& own = *reinterpret_cast<sockaddr_un*>(&place.storage);
+  own.sun_family = AF_UNIX;
+  name.copy(&own.sun_path[1], name.size());
+  return place;
+}
+
 } // namespace
 
 bool is_loopback(const config::address& where) {
@@ -114,6 +127,13 @@ uint16_t port_of(const file_descriptor& listener) {
   return ntohs(own.is_v6() ? own.v6().sin6_port : own.v4().sin_port);
 }
 
+file_descriptor accept_from(const file_descriptor& listener) {
+  file_descriptor socket(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+  if (socket.is_open())
+    keep_from_forks(socket.get());
+  return socket;
+}
+
 file_descriptor dial(const config::address& where, duration limit) {
   int failure = 0;
   for (const auto& place : resolve(where)) {
@@ -123,6 +143,29 @@ file_descriptor dial(const config::address& where, duration limit) {
       return socket;
   }
   throw std::runtime_error(std::generic_category().message(failure));
+}
+
+file_descriptor listen_locally(const std::filesystem::path& folder) {
+  auto place = local_address_of(folder);
+  auto listener = open_socket(place);
+  const bool has_worked = bind(listener.get(), place.generic(), place.size) == 0 &&
+                          listen(listener.get(), SOMAXCONN) == 0;
+  return has_worked ? std::move(listener) : file_descriptor();
+}
+
+file_descriptor dial_locally(const std::filesystem::path& folder) {
+  auto place = local_address_of(folder);
+  auto socket = open_socket(place);
+  const bool has_worked = connect(socket.get(), place.generic(), place.size) == 0 &&
+                          (geteuid() == 0 || is_of_this_user(socket.get()));
+  return has_worked ? std::move(socket) : file_descriptor();
+}
+
+bool is_of_this_user(int socket) {
+  ucred other{};
+  socklen_t size = sizeof(other);
+  return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &other, &size) == 0 &&
+         (other.uid == geteuid() || other.uid == 0);
 }
 
 } // namespace starling::wire

@@ -19,8 +19,20 @@ std::vector<file_descriptor> listen_on(const config::address& where);
 
 uint16_t port_of(const file_descriptor& listener);
 
+/// Not open, if nobody is calling.
+file_descriptor accept_from(const file_descriptor& listener);
+
 /// Resolves `where` afresh and tries its addresses in turn, each for at most `limit`. It blocks,
 /// and throws `std::runtime_error`.
 file_descriptor dial(const config::address& where, duration limit);
+
+// A process can also be reached under the name of its folder, by its own user on its own machine.
+// The socket is in Linux's abstract namespace, so it leaves no file behind. Both return one that is
+// not open if they fail.
+
+file_descriptor listen_locally(const std::filesystem::path& folder);
+file_descriptor dial_locally(const std::filesystem::path& folder);
+/// Whether the other end of such a socket is this user's, or root's.
+bool is_of_this_user(int socket);
 
 } // namespace starling::wire

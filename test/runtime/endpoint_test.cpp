@@ -10,6 +10,7 @@
 #include <starling/runtime/wire/sockets.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/messages.hpp>
+#include <starling/test/support/scratch_folder.hpp>
 
 namespace starling::test::endpoint_tests {
 namespace {
@@ -45,7 +46,9 @@ private:
 
 /// A node with no actors: the hub, which listens, or the edge, which dials it.
 struct test_node {
-  test_node(role kind, config::address at, const std::string& seed = "1", uint64_t instance = 1)
+  test_node(
+      role kind, config::address at, const std::string& seed = "1", uint64_t instance = 1,
+      const std::function<void(wire::endpoint_settings&)>& adjust = [](auto&) {})
       : address(std::move(at)) {
     const bool is_hub = kind == role::server;
     wire::endpoint_settings settings{
@@ -65,6 +68,7 @@ struct test_node {
       settings.listeners = wire::listen_on(address);
       address.port = wire::port_of(settings.listeners[0]);
     }
+    adjust(settings);
     line = std::make_unique<wire::endpoint>(system.get(), std::move(settings));
     line->open();
   }
@@ -90,6 +94,17 @@ struct test_node {
 
 config::address free_address(const std::string& host = "127.0.0.1") {
   return {host, wire::port_of(wire::listen_on({host})[0])};
+}
+
+/// Gives a node the certificate of that name, from an authority in the folder.
+auto certified(const std::filesystem::path& folder, const std::string& name, int days = 1) {
+  const auto authority = wire::credential_files::in(folder, "ca");
+  const auto own = wire::credential_files::in(folder, name + std::to_string(days));
+  if (!exists(authority.certificate))
+    wire::make_authority(authority);
+  wire::issue_certificate(authority, own, name, days);
+  return [tls = std::make_shared<wire::tls_context>(authority.certificate, own)](
+             wire::endpoint_settings& settings) { settings.tls = tls; };
 }
 
 bool is_closed_by_other_end(const file_descriptor& socket) {
@@ -157,6 +172,69 @@ TEST_CASE("a node that speaks for another's actor loses its connection") {
   require_mention(edge.dials.take(), "hung up");
   edge.line->carry(pull{.head = up, .seq = 2});
   CHECK(std::get<pull>(hub.take()).seq == 2);
+}
+
+TEST_CASE("under TLS, tensors of every size arrive whole, also with a group's certificate") {
+  const scratch_folder keys;
+  test_node hub(role::server, free_address(), "1", 1, [&](wire::endpoint_settings& settings) {
+    certified(keys.path, "hub")(settings);
+    settings.peers[0].group = "edges";
+  });
+  test_node edge(role::worker, hub.address, "1", 1,
+                 certified(keys.path, GENERATE("edge", "EDGE", "edges-*")));
+  for (const size_t size : {0, 1, 1000, 4096, 65'536, 65'537, 3'000'001}) {
+    auto values = tensor::uninitialized(size);
+    std::iota(values.mutable_data(), values.mutable_data() + size, 0.0F);
+    const push sent{.head = up, .gradient = values};
+    edge.line->carry(sent);
+    CHECK((encoded(hub.take()) == encoded(sent)));
+  }
+}
+
+TEST_CASE("under TLS, a certificate that is not right is refused, whichever end has it") {
+  const scratch_folder keys;
+  const auto refusal = [&](const auto& of_hub, const auto& of_edge) {
+    const test_node hub(role::server, free_address(), "1", 1, of_hub);
+    return test_node(role::worker, hub.address, "1", 1, of_edge).refusals.take();
+  };
+  const auto hub = certified(keys.path, "hub");
+  const auto edge = certified(keys.path, "edge");
+  const auto plain = [](wire::endpoint_settings& /*settings*/) {};
+  require_mention(refusal(hub, certified(keys.path, "edge", -1)), "our certificate has expired");
+  require_mention(refusal(certified(keys.path, "hub", -1), edge), "its certificate has expired");
+  require_mention(refusal(hub, hub), "that of \"hub\", not of edge");
+  require_mention(refusal(edge, edge), "that of \"edge\", not of hub");
+  require_mention(refusal(hub, certified(keys.path, "edge-*")), "not of edge");
+  require_mention(refusal(hub, plain), "only one end uses TLS");
+  require_mention(refusal(plain, edge), "it does not use TLS");
+  const scratch_folder other_keys;
+  require_mention(refusal(hub, certified(other_keys.path, "edge")), "not from the authority");
+}
+
+TEST_CASE("messages that an actor does not keep up with are dropped, until it has") {
+  inbox<std::shared_ptr<void>> tokens;
+  test_node hub(role::server, free_address(), "1", 1, [&](wire::endpoint_settings& settings) {
+    settings.peers[0].tensor_bytes_max = 4'000'000;
+    settings.send_token = [&](member /*to*/, std::shared_ptr<void> token) {
+      tokens.put(std::move(token));
+    };
+  });
+  test_node edge(role::worker, hub.address);
+  const auto send = [&](int64_t seq) {
+    edge.line->carry(push{.head = up, .seq = seq, .gradient = tensor::zeros(1'000'000)});
+  };
+  for (int64_t seq = 1; seq <= 21; ++seq) { // 64 MiB, and four such pushes.
+    send(seq);
+    CHECK(std::get<push>(hub.take()).seq == seq);
+  }
+  send(22);
+  // It loses its connection for this, which shows that the push before has been read.
+  edge.wait_until_connected();
+  edge.line->carry(pull{.head = {member::worker(1), member::server(0)}});
+  require_mention(edge.dials.take(), "hung up");
+  tokens.take();
+  send(23);
+  CHECK(std::get<push>(hub.take()).seq == 23);
 }
 
 TEST_CASE("a stranger is hung up on, whether it talks or not") {

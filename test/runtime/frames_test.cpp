@@ -1,9 +1,11 @@
 #include <starling/kernels/random.hpp>
+#include <starling/runtime/wire/backlog.hpp>
 #include <starling/runtime/wire/frame_reader.hpp>
 #include <starling/runtime/wire/hello.hpp>
 #include <starling/runtime/wire/outbox.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/messages.hpp>
+#include <starling/test/support/written_bytes.hpp>
 
 namespace starling::test::frames_tests {
 namespace {
@@ -20,10 +22,10 @@ model large_model(int64_t seq, int rank = 0, size_t size = large_size) {
   return {.head = {.to = member::worker(rank)}, .seq = seq, .values = {values}};
 }
 
-bytes drained(outbox& queue, bytes out = {}) {
+bytes drained(outbox& queue, written_bytes out = {}) {
   while (queue.write_next(out)) {
   }
-  return out;
+  return std::move(out.all);
 }
 
 bytes written(const std::vector<packet>& messages) {
@@ -31,7 +33,7 @@ bytes written(const std::vector<packet>& messages) {
   bytes out;
   for (const auto& message : messages) {
     queue.add(message);
-    out = drained(queue, std::move(out));
+    std::ranges::copy(drained(queue), std::back_inserter(out));
   }
   return out;
 }
@@ -74,10 +76,9 @@ TEST_CASE("messages arrive whole, however the stream is cut") {
 TEST_CASE("a heartbeat overtakes a tensor, and a verdict stays behind it") {
   outbox queue;
   queue.add(large_model(1));
-  bytes out;
+  written_bytes out;
   queue.write_next(out);
-  queue.write_next(out);
-  CHECK(out.size() < chunk_bytes + encoded_size(model{}) + 100);
+  CHECK(out.all.size() < chunk_bytes + encoded_size(model{}) + 100);
   queue.add(verdict{});
   queue.add(heartbeat{});
   CHECK((read_all(drained(queue, out)) == all_encoded({heartbeat{}, large_model(1), verdict{}})));
@@ -111,7 +112,7 @@ TEST_CASE("after a broken connection, the next one starts with a whole message")
   outbox queue;
   queue.add(large_model(1));
   queue.add(pull{});
-  bytes lost;
+  written_bytes lost;
   queue.write_next(lost);
   queue.abandon_transfer();
   CHECK((read_all(drained(queue)) == all_encoded({pull{}})));
@@ -123,6 +124,23 @@ TEST_CASE("a length is checked before anything is allocated for it") {
   require_mention(error_in({1, 0, 0, 0, 6, 0}), "belong to no tensor");
   require_mention(error_in({'G', 'E', 'T', ' ', '/'}), "does not speak");
   require_mention(error_in({0, 0, 0, 0, 5}), "malformed");
+}
+
+TEST_CASE("a node's backlog fills until the tokens behind its messages are let go") {
+  backlog waiting(1000);
+  std::map<member, std::vector<std::shared_ptr<void>>> mailboxes;
+  const auto send = [&](member to, std::shared_ptr<void> token) {
+    mailboxes[to].push_back(std::move(token));
+  };
+  for (int count = 0; count < 10; ++count) {
+    CHECK(!waiting.is_full());
+    waiting.add(member::worker(count % 2), 100, send);
+  }
+  CHECK(waiting.is_full());
+  mailboxes.erase(member::worker(0));
+  CHECK(waiting.is_full());
+  mailboxes.erase(member::worker(1));
+  CHECK(!waiting.is_full());
 }
 
 TEST_CASE("nothing but a greeting is read before the handshake") {

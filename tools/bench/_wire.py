@@ -63,19 +63,17 @@ def _between_two(end: Callable[[int, str], float]) -> Figures:
 def compare(bench: Bench) -> list[Row]:
     def starling() -> Figures:
         command = [str(bench.starling), "bench", "wire", "--json", f"--parameters={VALUES}"]
-        return {"GB/s": json.loads(subprocess.check_output(command, timeout=300))[0]["GB/s"]}
+        plain, secured = json.loads(subprocess.check_output(command, timeout=300))
+        return {"GB/s": plain["GB/s"], "TLS": secured["GB/s"]}
 
     peers = {"Gloo": (_gloo_end, 0.6), "torch RPC": (_rpc_end, 2)}
     sides = {name: functools.partial(_between_two, end) for name, (end, _) in peers.items()}
     found = bench.race({"Starling": starling, **sides})
+    work, ours = "100 MB there and back", found["Starling"]
     return [
-        Row(
-            "100 MB there and back",
-            "GB/s",
-            found["Starling"]["GB/s"],
-            name,
-            found[name]["GB/s"],
-            aim,
-        )
-        for name, (_, aim) in peers.items()
+        *(
+            Row(work, "GB/s", ours["GB/s"], name, found[name]["GB/s"], aim)
+            for name, (_, aim) in peers.items()
+        ),
+        Row(f"{work}, under TLS", "GB/s", ours["TLS"], "without TLS", ours["GB/s"], 0.4),
     ]

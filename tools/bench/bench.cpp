@@ -86,9 +86,9 @@ void run(const options& given) {
       rows.push_back(present(given, result, "x axpy", result.median() / results[0].median()));
   }
   if (given.part.empty() || given.part == "wire") {
-    const auto result = time_wire(given);
     const double gigabytes = 2e-9 * sizeof(float) * static_cast<double>(given.parameters);
-    rows.push_back(present(given, result, "GB/s", gigabytes / result.median()));
+    for (const auto& result : time_wire(given))
+      rows.push_back(present(given, result, "GB/s", gigabytes / result.median()));
   }
   if (given.part == "kernels")
     for (const auto& result : time_headline_kernels(given))

@@ -56,8 +56,8 @@ contender server_step(const options& given, device where, std::string name,
 /// The first is PyTorch's axpy. The others are whole server steps.
 std::vector<timing> time_updates(const options& given);
 
-/// A model there and back between two endpoints on loopback.
-timing time_wire(const options& given);
+/// A model there and back between two endpoints on loopback: plain, and under TLS.
+std::vector<timing> time_wire(const options& given);
 
 struct duel {
   timing pytorch;

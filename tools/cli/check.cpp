@@ -248,6 +248,8 @@ int check_command(const options& given) {
     print_tolerance(run);
   }
   print_nodes(run.cluster.nodes);
+  if (const auto& folder = run.cluster.network.certificates)
+    print_row("TLS", "with the certificates in " + folder->string());
   print_row("kernels", fmt::format("{} on this CPU", kernels::cpu::instruction_set()));
   print_row("results", run.cluster.run.out.string());
   const int spare = run.cluster.replication.byzantine > 0 ? run.cluster.replication.byzantine

@@ -27,4 +27,31 @@ int check_command(const options& given);
 int run_command(const options& given);
 int node_command(const options& given);
 
+int report_command(const std::vector<std::filesystem::path>& folders,
+                   const std::optional<std::string>& out);
+
+struct certs_options {
+  std::vector<std::string> groups; ///< Of workers that are to share a certificate.
+  int days = 730;
+};
+
+int certs_command(const options& given, const certs_options& wanted);
+
+struct status_options {
+  bool repeats = false;
+  bool as_json = false;
+};
+
+int status_command(const options& given, status_options wanted);
+
+/// Exactly one is given.
+struct control_options {
+  std::optional<double> lr;
+  std::optional<std::string> gossip;
+  bool checkpoint = false;
+  bool stop = false;
+};
+
+int control_command(const options& given, const control_options& wanted);
+
 } // namespace starling::cli

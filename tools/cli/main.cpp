@@ -19,6 +19,61 @@ CLI::App& add_file_command(CLI::App& app, const char* name, const char* purpose,
   return command;
 }
 
+CLI::App& add_operator_command(CLI::App& app, const char* name, const char* purpose,
+                               options& given) {
+  auto& command = add_file_command(app, name, purpose, given);
+  command.add_option("--out", given.out, "The run's folder, if it is on this machine")
+      ->type_name("DIR");
+  return command;
+}
+
+CLI::App& add_status_command(CLI::App& app, options& given, status_options& wanted) {
+  auto& command = add_operator_command(app, "status", "Show how each actor of a run does", given);
+  command.add_flag("--watch", wanted.repeats, "Go on, every two seconds, until the run ends");
+  command.add_flag("--json", wanted.as_json, "Print a line of JSON in place of the table");
+  return command;
+}
+
+CLI::App& add_control_command(CLI::App& app, options& given, control_options& wanted) {
+  auto& command = add_operator_command(app, "control", "Give a run an order", given);
+  auto& orders = *command.add_option_group("Orders")->require_option(1);
+  orders.add_option("--lr", wanted.lr, "Leave the schedule for this learning rate")
+      ->type_name("RATE");
+  orders.add_option("--gossip", wanted.gossip, "Stop mixing, or go on with it")
+      ->transform(CLI::IsMember({"on", "off"}, CLI::ignore_case));
+  orders.add_flag("--checkpoint", wanted.checkpoint, "Take one now, and wait until it is written");
+  orders.add_flag("--stop", wanted.stop, "Save the model and a checkpoint, and end the run");
+  return command;
+}
+
+CLI::App& add_certs_command(CLI::App& app, options& given, certs_options& wanted) {
+  auto& command = add_file_command(app, "certs", "Make the keys and certificates for TLS", given);
+  command.add_option("--group", wanted.groups, "Workers that are to share one; repeatable")
+      ->type_name("NAME")
+      ->allow_extra_args(false);
+  command.add_option("--days", wanted.days, "How long they are valid")
+      ->check(CLI::Range(1, 3650))
+      ->capture_default_str();
+  return command;
+}
+
+CLI::App& add_bench_command(CLI::App& app, bench::options& wanted) {
+  auto& command = *app.add_subcommand("bench", "Measure the kernels and the wire");
+  command.add_option("PART", wanted.part, "What to measure; by default, updates and wire")
+      ->check(CLI::IsMember({"updates", "wire", "aggregation", "compression", "kernels"}));
+  command
+      .add_option("--parameters", wanted.parameters,
+                  "The size of the model: 25 million, or 4 million for aggregation")
+      ->check(CLI::Range(int64_t{1}, int64_t{250'000'000}));
+  command.add_flag("--cuda", wanted.cuda, "Run the kernels on the first GPU");
+  command.add_flag("--json", wanted.json, "Print JSON in place of a table");
+  command.callback([&] {
+    if (wanted.part == "aggregation" && command.count("--parameters") == 0)
+      wanted.parameters = bench::aggregation_parameters;
+  });
+  return command;
+}
+
 CLI::App& add_training_command(CLI::App& app, const char* name, const char* purpose,
                                options& given) {
   auto& command = add_file_command(app, name, purpose, given);
@@ -27,6 +82,14 @@ CLI::App& add_training_command(CLI::App& app, const char* name, const char* purp
   command.add_flag("--overwrite", given.overwrite, "Replace the results that are there")
       ->excludes(resume);
   command.add_flag("--quiet", given.quiet, "Print only warnings and errors");
+  for (const auto& [key, choices] :
+       {std::pair{"level", "debug, info, warning or error"}, {"format", "text or json"}})
+    command.add_option_function<std::string>(
+        fmt::format("--log-{}", key),
+        [&given, path = fmt::format("log.{}=", key)](const std::string& value) {
+          given.assignments.push_back(path + value);
+        },
+        choices);
   return command;
 }
 
@@ -84,15 +147,19 @@ int dispatch(int argc, char** argv) {
   auto& check = add_file_command(app, "check", "Validate a cluster file and print its plan", given);
   sweep::options swept;
   auto& sweep = add_sweep_command(app, given, swept);
+  status_options watched;
+  auto& status = add_status_command(app, given, watched);
+  control_options ordered;
+  auto& control = add_control_command(app, given, ordered);
+  std::vector<std::string> reported;
+  auto& report =
+      *app.add_subcommand("report", "Write a page that shows a run, or compares several");
+  report.add_option("DIR", reported, "The folders of their results")->required();
+  report.add_option("--out", given.out, "Where to write it")->type_name("FILE");
+  certs_options certified;
+  auto& certs = add_certs_command(app, given, certified);
   bench::options measured;
-  auto& bench = *app.add_subcommand("bench", "Measure the kernels and the wire");
-  bench.add_option("PART", measured.part, "What to measure; by default, updates and wire")
-      ->check(CLI::IsMember({"updates", "wire", "aggregation", "compression", "kernels"}));
-  auto* size = bench.add_option("--parameters", measured.parameters,
-                                "The size of the model: 25 million, or 4 million for aggregation");
-  size->check(CLI::Range(int64_t{1}, int64_t{250'000'000}));
-  bench.add_flag("--cuda", measured.cuda, "Run the kernels on the first GPU");
-  bench.add_flag("--json", measured.json, "Print JSON in place of a table");
+  auto& bench = add_bench_command(app, measured);
   char** const dashes = std::find(argv, argv + argc, std::string_view("--"));
   const bool has_command =
       dashes != argv + argc && (argv[1] == run.get_name() || argv[1] == sweep.get_name());
@@ -118,9 +185,15 @@ int dispatch(int argc, char** argv) {
     return check_command(given);
   if (sweep.parsed())
     return sweep::run(given, swept);
+  if (status.parsed())
+    return status_command(given, watched);
+  if (control.parsed())
+    return control_command(given, ordered);
+  if (report.parsed())
+    return report_command({reported.begin(), reported.end()}, given.out);
+  if (certs.parsed())
+    return certs_command(given, certified);
   if (bench.parsed()) {
-    if (measured.part == "aggregation" && size->empty())
-      measured.parameters = bench::aggregation_parameters;
     bench::run(measured);
     return exit_finished;
   }

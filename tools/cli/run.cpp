@@ -3,9 +3,10 @@
 #include <sys/resource.h>
 
 #include <starling/runtime/hosting/console.hpp>
+#include <starling/runtime/hosting/credentials.hpp>
 #include <starling/runtime/hosting/launch.hpp>
+#include <starling/runtime/hosting/launcher.hpp>
 #include <starling/runtime/hosting/loading.hpp>
-#include <starling/runtime/hosting/session.hpp>
 #include <starling/runtime/log.hpp>
 #include <starling/runtime/output/recorder.hpp>
 #include <starling/tools/cli/signals.hpp>
@@ -67,10 +68,14 @@ int run_command(const options& given) {
   allow_many_sockets();
   auto run = load_plan(given);
   check_who_trains(run, given);
+  const bool is_one_process = !given.processes && given.command.empty();
+  for (const auto& spec : run.cluster.nodes)
+    if (!is_one_process && run.cluster.nodes.size() > 1 && !has_certificate(run.cluster, spec))
+      credentials_of(run.file, run.cluster, spec); // It says what is missing, once and early.
   auto folder = prepare_cluster(run, given);
-  if (!given.processes && given.command.empty()) {
+  if (is_one_process) {
     describe(run, given.simulated ? "in virtual time" : "in one process");
-    return code_of(host(run, {.hosted = run.cluster.nodes}, *folder, given).status);
+    return code_of(run_cluster(run, *folder, given).status);
   }
   describe(run, fmt::format("in {} processes", run.cluster.nodes.size()));
   // The children read this, since the user's file may change meanwhile, or be a pipe.

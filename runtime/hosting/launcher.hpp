@@ -1,0 +1,13 @@
+#pragma once
+
+#include <starling/runtime/hosting/options.hpp>
+
+// Which node a process is, by its options or by what torchrun, mpirun or Slurm has told it.
+
+namespace starling {
+
+/// The node that `given` names, those of a group that have a certificate here, or else the one at
+/// the launcher's rank. Throws `config::error`.
+std::vector<config::node> nodes_to_try(const plan& run, const host_options& given);
+
+} // namespace starling

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <thread>
+
+#include <starling/runtime/file_descriptor.hpp>
+#include <starling/runtime/plan.hpp>
+#include <starling/runtime/watch/status_board.hpp>
+
+namespace starling {
+
+/// Answers GET /metrics and /healthz, on a thread of its own. Debian 12's cpp-httplib is not used,
+/// since it limits neither the size of a request's head nor the time that it may take.
+class metrics_server {
+public:
+  /// `board` must outlive it.
+  metrics_server(std::vector<file_descriptor> listeners, const status_board& board);
+
+private:
+  std::jthread thread_;
+};
+
+/// Null unless the file has [metrics] `listen`. A port that cannot be had is only a warning if
+/// `others_may_serve` on it; else it throws `std::runtime_error`.
+std::unique_ptr<metrics_server> serve_metrics(const plan& run, const status_board& board,
+                                              bool others_may_serve);
+
+} // namespace starling

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstddef>
+
+// What others can make a node hold, beside the frames' own limits. docs/security.md states them.
+
+namespace starling::wire {
+
+/// Callers that have yet to say who they are, and the bytes that they hold between them.
+constexpr size_t strangers_max = 512;
+constexpr size_t strangers_bytes_max = size_t{64} << 20U;
+
+constexpr size_t request_bytes_max = 1024;
+constexpr size_t answer_bytes_max = size_t{32} << 20U;
+
+/// What a node may have waiting in mailboxes, beyond what its protocol has under way.
+constexpr size_t backlog_spare_bytes = size_t{64} << 20U;
+/// What a message counts for there, beyond its own bytes.
+constexpr size_t message_cost_bytes = 1024;
+
+} // namespace starling::wire

@@ -1,0 +1,97 @@
+#include <starling/config/text.hpp>
+#include <starling/runtime/hosting/credentials.hpp>
+#include <starling/runtime/hosting/loading.hpp>
+#include <starling/runtime/log.hpp>
+#include <starling/runtime/wire/identity.hpp>
+#include <starling/tools/cli/commands.hpp>
+
+namespace starling::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct holder {
+  std::string identity;
+  wire::credential_files files;
+};
+
+std::set<std::string> groups_named(const config::cluster& cluster,
+                                   const std::vector<std::string>& names) {
+  std::map<std::string, std::string> known;
+  for (const auto& spec : cluster.nodes)
+    if (const auto group = spec.shared_identity(); !group.empty())
+      known.emplace(config::lower_case(group), group);
+  std::set<std::string> found;
+  for (const auto& name : names) {
+    if (!known.contains(config::lower_case(name)))
+      throw config::error(fmt::format(
+          "--group {}: only a [[node]] with `count`, and nothing but workers, can share a "
+          "certificate; name one of those",
+          config::printable(name)));
+    found.insert(known.at(config::lower_case(name)));
+  }
+  return found;
+}
+
+/// Those who have no certificate yet. A group that has one is not given any more.
+std::vector<holder> holders_in_need(const config::cluster& cluster, const fs::path& folder,
+                                    const std::set<std::string>& groups) {
+  std::vector<holder> all{
+      {config::operator_name, wire::credential_files::in(folder, config::operator_name)}};
+  for (const auto& group : groups)
+    all.push_back({wire::identity_of_group(group), files_of_group(folder, group)});
+  for (const auto& spec : cluster.nodes)
+    if (const auto group = spec.shared_identity();
+        group.empty() ||
+        (!groups.contains(group) && !exists(files_of_group(folder, group).certificate)))
+      all.push_back({spec.name, wire::credential_files::in(folder, spec.name)});
+  std::erase_if(all, [](const holder& next) { return exists(next.files.certificate); });
+  return all;
+}
+
+void make_authority_in(const fs::path& folder, const wire::credential_files& authority) {
+  if (create_directories(folder))
+    permissions(folder, fs::perms::owner_all);
+  for (const auto& item : fs::directory_iterator(folder))
+    if (item.path().extension() == ".pem" && !exists(authority.key))
+      throw config::error(fmt::format(
+          "{} has certificates but no ca.pem, and a new authority would not match them; put ca.pem "
+          "and ca.key back, or empty the folder",
+          folder.string()));
+  wire::make_authority(authority);
+  fmt::print("made {}\n", authority.certificate.string());
+}
+
+} // namespace
+
+int certs_command(const options& given, const certs_options& wanted) {
+  auto file = load_file(given);
+  const bool is_on = file.has("network.tls");
+  if (!is_on)
+    file.set("network.tls={}");
+  const auto cluster = config::read_cluster(file);
+  file.check_values();
+  const auto folder = cluster.network.certificates.value();
+  const auto authority = wire::credential_files::in(folder, config::authority_name);
+  const auto holders = holders_in_need(cluster, folder, groups_named(cluster, wanted.groups));
+  if (!exists(authority.certificate))
+    make_authority_in(folder, authority);
+  for (const auto& [identity, files] : holders) {
+    if (!exists(authority.key))
+      throw config::error(fmt::format(
+          "{} is missing, and {} is not here to make it; run this where that key is, or have your "
+          "authority issue it with the common name {}",
+          files.certificate.string(), authority.key.string(), identity));
+    wire::issue_certificate(authority, files, identity, wanted.days);
+    fmt::print("made {}\n", files.certificate.string());
+  }
+  fmt::print("{}\n",
+             holders.empty()
+                 ? "every node has its certificate already"
+                 : "Each machine needs ca.pem and its own .pem and .key; ca.key stays here.");
+  if (!is_on)
+    logger().warn("{} does not use them yet; add the line [network.tls]", given.file);
+  return exit_finished;
+}
+
+} // namespace starling::cli

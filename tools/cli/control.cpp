@@ -1,0 +1,81 @@
+#include <thread>
+
+#include <starling/runtime/log.hpp>
+#include <starling/tools/cli/switchboard.hpp>
+
+namespace starling::cli {
+namespace {
+
+using nlohmann::json;
+
+json request_for(const control_options& wanted) {
+  if (wanted.lr && !std::isfinite(*wanted.lr))
+    throw config::error("--lr: expected a finite number");
+  if (wanted.lr)
+    return {{"lr", *wanted.lr}};
+  if (wanted.gossip)
+    return {{"gossip", *wanted.gossip == "on"}};
+  return {{wanted.stop ? "stop" : "checkpoint", true}};
+}
+
+/// The step of a checkpoint that each live server or peer of the process has written in between.
+std::optional<json> saved_between(const json& before, const json& after) {
+  json step;
+  for (const auto& [name, row] : after["actors"].items()) {
+    if (!row.contains("checkpoints") || row["state"] == "silent" || row.value("steps", json()) == 0)
+      continue;
+    if (row["checkpoints"] == before["actors"].value(name, row).value("checkpoints", json()))
+      return std::nullopt;
+    step = std::max(step, row.value("checkpoint_step", json()));
+  }
+  return step.is_number() ? std::optional(step) : std::nullopt;
+}
+
+/// Returns whether it has been written.
+bool await_checkpoint(const switchboard& run, const reply& ordered,
+                      std::chrono::steady_clock::time_point deadline) {
+  auto now = ordered;
+  do {
+    now = run.ask({ordered}, json::object()).front();
+    if (const auto step =
+            now.has_come() ? saved_between(ordered.status, now.status) : std::nullopt) {
+      fmt::print("node {} has saved step {}\n", ordered.hub->name, step->dump());
+      return true;
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  } while (now.has_come() && std::chrono::steady_clock::now() < deadline);
+  if (now.has_come())
+    now.failure = "its checkpoint has taken longer than network.join_timeout; see its log";
+  logger().error("{}", to_string(now));
+  return false;
+}
+
+} // namespace
+
+int control_command(const options& given, const control_options& wanted) {
+  const auto request = request_for(wanted);
+  const switchboard run(given);
+  auto replies = run.survey();
+  if (std::ranges::none_of(replies, &reply::has_come))
+    throw run.silence_of(replies);
+  bool is_done = true;
+  const auto drop_failures = [&] {
+    for (const auto& next : replies)
+      if (!next.has_come())
+        logger().error("{}", to_string(next));
+    is_done &= std::erase_if(replies, [](const reply& next) { return !next.has_come(); }) == 0;
+  };
+  drop_failures();
+  replies = run.ask(std::move(replies), request);
+  drop_failures();
+  const auto deadline = std::chrono::steady_clock::now() + run.cluster().network.join_timeout;
+  for (const auto& next : replies) {
+    if (wanted.checkpoint)
+      is_done &= await_checkpoint(run, next, deadline);
+    else
+      fmt::print("node {} {}\n", next.hub->name, wanted.stop ? "is stopping" : "has the order");
+  }
+  return is_done ? exit_finished : exit_failed;
+}
+
+} // namespace starling::cli

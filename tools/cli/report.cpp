@@ -1,0 +1,22 @@
+#include <fmt/format.h>
+
+#include <starling/runtime/output/atomic_file.hpp>
+#include <starling/runtime/report/report.hpp>
+#include <starling/tools/cli/commands.hpp>
+
+namespace starling::cli {
+
+int report_command(const std::vector<std::filesystem::path>& folders,
+                   const std::optional<std::string>& out) {
+  const auto page = report_page(folders);
+  const auto usual = (folders.size() == 1 ? folders.front() : "") / "report.html";
+  const std::filesystem::path file = out.value_or(usual);
+  if (is_directory(file))
+    throw config::error(fmt::format("--out {}: is a folder; name the page, as in {}", file.string(),
+                                    (file / "report.html").string()));
+  write_text_file(absolute(file), page);
+  fmt::print("{}\n", file.string());
+  return exit_finished;
+}
+
+} // namespace starling::cli

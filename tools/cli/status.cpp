@@ -1,0 +1,126 @@
+#include <thread>
+
+#include <unistd.h>
+
+#include <starling/runtime/hosting/console.hpp>
+#include <starling/runtime/watch/status_board.hpp>
+#include <starling/tools/cli/switchboard.hpp>
+
+namespace starling::cli {
+namespace {
+
+using nlohmann::json;
+
+constexpr duration refresh_every = std::chrono::seconds(2);
+
+/// The run as the node that is furthest on sees it, with the best account of each actor.
+json overview_of(const std::vector<reply>& replies) {
+  json best;
+  auto actors = json::object();
+  auto unreachable = json::object();
+  const auto merit = [](const json& status) {
+    return std::pair(status.value("test_loss", json()).is_number(), status["step"].get<double>());
+  };
+  for (const auto& next : replies) {
+    if (!next.has_come()) {
+      unreachable[next.hub->name] = next.failure;
+      continue;
+    }
+    merge_actors(actors, next.status["actors"]);
+    if (best.is_null() || merit(next.status) > merit(best))
+      best = next.status;
+  }
+  for (const auto* own : {"nodes", "own_ports"})
+    best.erase(own);
+  best["actors"] = std::move(actors);
+  best["unreachable"] = std::move(unreachable);
+  return best;
+}
+
+template <class Shower>
+std::string shown(const json& fields, const char* name, Shower show, const char* unknown = "-") {
+  const auto value = fields.value(name, json());
+  return value.is_number() ? show(value.get<double>()) : unknown;
+}
+
+auto like(const char* format) {
+  return [format](double value) { return fmt::format(fmt::runtime(format), value); };
+}
+
+std::string as_count(double value) {
+  return grouped(std::llround(value));
+}
+
+std::string headline_of(const json& run) {
+  return fmt::format(
+      "step {}/{}{}{}{}{}\n", shown(run, "step", as_count), shown(run, "steps", as_count),
+      shown(run, "train_loss", like("  loss {:#.4g}"), ""),
+      shown(
+          run, "test_accuracy",
+          [](double share) { return like("  accuracy {:.1f}%")(100 * share); }, ""),
+      shown(run, "lr", like("  lr {:.3g}"), ""),
+      shown(run, "seconds", [](double time) { return "  after " + in_clock_time(time); }, ""));
+}
+
+std::string table_of(const json& run, const config::cluster& cluster) {
+  constexpr auto columns = "{:<13}{:<{}}{:<13}{:>10}{:>9}{:>11}{:>11}{:>10}{:>11}{:>14}\n";
+  size_t width = 6;
+  for (const auto& spec : cluster.nodes)
+    width = std::max(width, spec.name.size() + 2);
+  auto text = fmt::format(columns, "actor", "node", width, "state", "steps", "steps/s", "staleness",
+                          "sent", "rejected", "suspicion", "last contact");
+  for (const auto& spec : cluster.nodes) {
+    for (const auto who : members_of(spec)) {
+      const auto row = run["actors"].value(to_string(who), json{{"state", "unknown"}});
+      const auto state = row.value("gossip", json()) == false && row["state"] == "training"
+                             ? "not mixing"
+                             : config::printable(row["state"].get<std::string>(), 10);
+      text += fmt::format(columns, to_string(who), spec.name, width, state,
+                          shown(row, "steps", as_count), shown(row, "rate", like("{:.1f}")),
+                          shown(row, "staleness", like("{:.2f}")), shown(row, "bytes", in_bytes),
+                          shown(row, "rejected", as_count), shown(row, "suspicion", like("{:.2f}")),
+                          shown(row, "last_contact", like("{:.0f} s ago")));
+    }
+  }
+  return text;
+}
+
+std::string page_of(const std::vector<reply>& replies, const config::cluster& cluster) {
+  const auto run = overview_of(replies);
+  auto text = headline_of(run) + "\n" + table_of(run, cluster);
+  for (const auto& next : replies)
+    if (!next.has_come())
+      text += "cannot reach " + to_string(next) + "\n";
+  return text;
+}
+
+} // namespace
+
+int status_command(const options& given, status_options wanted) {
+  const switchboard run(given);
+  const bool redraws = wanted.repeats && !wanted.as_json && isatty(STDOUT_FILENO) == 1;
+  std::optional<std::chrono::steady_clock::time_point> heard_at;
+  while (true) {
+    const auto replies = run.survey();
+    const auto now = std::chrono::steady_clock::now();
+    if (std::ranges::any_of(replies, &reply::has_come)) {
+      heard_at = now;
+      fmt::print(
+          "{}{}", redraws ? "\033[H\033[2J" : "",
+          wanted.as_json
+              ? overview_of(replies).dump(-1, ' ', true, json::error_handler_t::replace) + "\n"
+              : page_of(replies, run.cluster()));
+      (void)std::fflush(stdout);
+    } else if (!heard_at) {
+      throw run.silence_of(replies);
+    } else if (now - *heard_at > run.cluster().network.timeout) {
+      logger().info("no node answers any more, so the run has ended or is out of reach");
+      return exit_finished;
+    }
+    if (!wanted.repeats)
+      return exit_finished;
+    std::this_thread::sleep_for(refresh_every);
+  }
+}
+
+} // namespace starling::cli
