@@ -5,8 +5,12 @@ PYTHON ?= $(shell cat build/python 2>/dev/null)
 CMAKE_FLAGS ?=
 SEEDS ?= 2000
 BENCH_FLAGS ?=
+FUZZ_SECONDS ?= 600
+FUZZ_TARGETS ?=
+JOBS ?= 2
+SOAK_FLAGS ?=
 
-.PHONY: demo build test test-full scenarios lint format bench measurements tables clean FORCE
+.PHONY: demo build test test-full scenarios sanitize fuzz soak lint format bench measurements tables clean FORCE
 .NOTPARALLEL:
 
 demo: build/bin/starling
@@ -26,6 +30,22 @@ scenarios: build
 	STARLING_SEEDS=$(SEEDS) build/bin/actors_test '[scenarios]'
 	STARLING_SEEDS=$(SEEDS) build/bin/runtime_test '[scenarios]'
 
+sanitize:
+	@tools/setup --python "$(PYTHON)" build test
+	cmake --preset sanitize -DSTARLING_PYTHON="$$(cat build/python)" --log-level=WARNING $(CMAKE_FLAGS)
+	cmake --build --preset sanitize --parallel $(JOBS)
+	ctest --preset sanitize --parallel $(JOBS)
+
+fuzz:
+	@tools/setup --python "$(PYTHON)" build fuzz
+	cmake --preset fuzz -DSTARLING_PYTHON="$$(cat build/python)" --log-level=WARNING $(CMAKE_FLAGS)
+	cmake --build --preset fuzz --parallel $(JOBS)
+	@tools/fuzz $(FUZZ_SECONDS) $(JOBS) $(FUZZ_TARGETS)
+
+soak: build/bin/starling
+	@tools/setup --python "$(PYTHON)" test
+	"$$(cat build/python)" tools/bench/soak.py build/bin/starling $(SOAK_FLAGS)
+
 lint:
 	@tools/setup --python "$(PYTHON)" build test lint
 	@tools/build --configure-only -DSTARLING_TESTS=ON $(CMAKE_FLAGS)
@@ -44,7 +64,7 @@ measurements: build/bin/starling
 	build/bin/starling bench updates
 	build/bin/starling bench aggregation
 	build/bin/starling bench compression
-	for script in failures gossip_scaling memory simulator thin_link; do \
+	for script in failures gossip_scaling memory simulator strangers thin_link; do \
 	  "$$(cat build/python)" tools/bench/$$script.py build/bin/starling || exit; done
 
 tables: build/bin/starling

@@ -1,10 +1,15 @@
 # Makes the current folder's headers visible to `target` as <starling/FOLDER/...>. Each folder has
 # an include root of its own, so a layer sees only those that it links: a wrong-way include fails.
+# A second argument names another folder.
 function(starling_expose_headers target)
-  get_filename_component(folder ${CMAKE_CURRENT_SOURCE_DIR} NAME)
+  set(headers ${CMAKE_CURRENT_SOURCE_DIR})
+  if(ARGN)
+    set(headers ${ARGN})
+  endif()
+  get_filename_component(folder ${headers} NAME)
   set(root ${PROJECT_BINARY_DIR}/include/${folder})
   file(MAKE_DIRECTORY ${root}/starling)
-  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${root}/starling/${folder} SYMBOLIC)
+  file(CREATE_LINK ${headers} ${root}/starling/${folder} SYMBOLIC)
   target_include_directories(${target} PUBLIC ${root})
 endfunction()
 

@@ -9,7 +9,7 @@ else()
 endif()
 # While arithmetic may trap, GCC does not vectorise a loop that chooses between two results of it.
 set_source_files_properties(${simd_sources} PROPERTIES
-  COMPILE_OPTIONS "$<$<NOT:$<CONFIG:Debug>>:-O3>;-fno-trapping-math")
+  COMPILE_OPTIONS "$<$<NOT:$<CONFIG:Debug,Sanitize>>:-O3>;-fno-trapping-math")
 target_link_libraries(starling_kernels PRIVATE hwy::hwy)
 # By flag, not as OpenMP::OpenMP_CXX: the process is to have one libgomp, and that is PyTorch's.
 target_compile_options(starling_kernels PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fopenmp>)

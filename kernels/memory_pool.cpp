@@ -69,9 +69,13 @@ public:
 
   void give_back(void* block, block_kind kind) {
     const std::scoped_lock lock(mutex_);
-    idle_[kind].push_back(block);
-    idle_bytes_ += kind.bytes;
     lent_bytes_ -= kind.bytes;
+    if constexpr (reuses_memory) {
+      idle_[kind].push_back(block);
+      idle_bytes_ += kind.bytes;
+    } else {
+      release(block, kind.where);
+    }
   }
 
   /// The bytes on loan now, from which the recent peak starts again.

@@ -8,6 +8,13 @@
 
 namespace starling::kernels {
 
+/// ASan sees an overflow or a late use only if a block has its exact size, and is freed at once.
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool reuses_memory = false;
+#else
+constexpr bool reuses_memory = true;
+#endif
+
 /// Uninitialised memory, aligned for SIMD, that returns to a pool with its last owner. A run asks
 /// for the same few sizes at every step, and a fresh page costs more than the update written to it.
 /// Throws if the device is out of memory. Thread-safe.

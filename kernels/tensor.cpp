@@ -15,7 +15,8 @@ tensor tensor::uninitialized(size_t size, device where, dtype type) {
   result.where_ = where;
   result.type_ = type;
   // A payload is seldom as long as the last, and the pool lends a block again only at its size.
-  const size_t grain = type == dtype::uint8 ? std::bit_floor(size) / 8 + 1 : 1;
+  const size_t grain =
+      kernels::reuses_memory && type == dtype::uint8 ? std::bit_floor(size) / 8 + 1 : 1;
   if (size > 0)
     result.storage_ =
         kernels::borrow_memory((result.size_bytes() + grain - 1) / grain * grain, where);
