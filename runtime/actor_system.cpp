@@ -16,6 +16,8 @@ own_actor_system::own_actor_system() : config_(std::make_unique<caf::actor_syste
   config_->set("scheduler.max-threads", size_t{4});
   // These would decode for BASP, which the wire does not use.
   config_->set("middleman.workers", size_t{0});
+  // The wire reads megabytes at each call, and other connections must get their turn.
+  config_->set("middleman.max-consecutive-reads", size_t{1});
   system_ = std::make_unique<caf::actor_system>(*config_);
 }
 

@@ -46,6 +46,7 @@ struct log_sinks {
       std::make_shared<spdlog::sinks::dist_sink_mt>();
   spdlog::logger both{"", {screen, file}};
   std::atomic<bool> is_json = false;
+  std::atomic<bool> is_quiet = false;
 
   log_sinks() {
     set_form("");
@@ -78,13 +79,16 @@ spdlog::logger& logger() {
 }
 
 void start_logging(bool quiet) {
+  sinks().is_quiet = quiet;
   sinks().screen->set_level(quiet ? spdlog::level::warn : spdlog::level::info);
   sinks().file->set_sinks({});
 }
 
 void shape_log(const config::log_table& keys) {
   if (keys.level)
-    sinks().screen->set_level(spdlog::level::from_str(*keys.level));
+    sinks().screen->set_level(
+        std::max(spdlog::level::from_str(*keys.level),
+                 sinks().is_quiet ? spdlog::level::warn : spdlog::level::debug));
   sinks().is_json = keys.is_json;
   sinks().set_form("");
 }

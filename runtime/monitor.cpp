@@ -31,7 +31,7 @@ void monitor::happened(event news) {
     return; // The first peer speaks for all.
   if (news.kind == "started" && !origin_)
     origin_ = settings_.clock() - latest_.time;
-  if (settings_.servers_echo && !news.planned &&
+  if (settings_.servers_echo && !news.planned && news.kind != "ordered" &&
       std::exchange(last_news_[news.subject], news.kind) == news.kind)
     return;
   // Only where the server is does the monitor know the step and the time.

@@ -40,9 +40,10 @@ starling_test(actors aggregator attack compression defence federated feedback go
   robust_vectors
   pipeline rules serialization server vectors worker)
 starling_test(runtime attacks checkpoint compression_vectors data endpoint failover frames gossip learner
-  pairs scenarios simulation)
+  pairs reference scenarios simulation)
 starling_test(library extensions node stepping training)
-target_compile_definitions(runtime_test PRIVATE STARLING_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
+target_compile_definitions(runtime_test PRIVATE
+  STARLING_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures" STARLING_DOCS="${PROJECT_SOURCE_DIR}/docs")
 # It includes LibTorch, which must come before Catch2.
 set_source_files_properties(runtime/learner_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(kernels_test PRIVATE hwy::hwy)

@@ -4,7 +4,6 @@
 
 #include <starling/actors/compression/masks.hpp>
 #include <starling/actors/contact/primary_contact.hpp>
-#include <starling/config/text.hpp>
 
 namespace starling {
 

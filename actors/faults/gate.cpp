@@ -2,9 +2,9 @@
 #include <caf/event_based_actor.hpp>
 #include <caf/send.hpp>
 
+#include <starling/actors/faults/active_faults.hpp>
 #include <starling/actors/faults/gate.hpp>
 #include <starling/actors/faults/throttle.hpp>
-#include <starling/kernels/random.hpp>
 
 namespace starling {
 namespace {
@@ -30,8 +30,6 @@ namespace {
 
 using enum fault_kind;
 
-constexpr double unlimited = std::numeric_limits<double>::infinity();
-
 /// The inner actor's link and trainer.
 class way_to_gate : public link, public trainer {
 public:
@@ -56,7 +54,7 @@ public:
   gate(caf::actor_config& config, gate_setup setup)
       : caf::event_based_actor(config),
         setup_(std::move(setup)),
-        draws_(setup_.known.seed, "faults of " + to_string(setup_.self)),
+        active_(setup_.self, {setup_.known.seed, "faults of " + to_string(setup_.self)}),
         pending_(setup_.faults.begin(), setup_.faults.end()),
         uplink_(make_throttle([this](packet message) { send_on(std::move(message)); })),
         downlink_(make_throttle([this](packet message) { arrive(std::move(message)); })) {}
@@ -95,8 +93,9 @@ protected:
   }
 
 private:
-  using time_point = caf::actor_clock::time_point;
-  using fault_ptr = std::shared_ptr<const fault>;
+  using fault_ptr = active_faults::fault_ptr;
+
+  duration now() { return clock().now().time_since_epoch(); }
 
   template <class... Messages>
   caf::message_handler protocol_handler(std::variant<Messages...>* /*types*/) {
@@ -130,7 +129,7 @@ private:
   void note_step(int64_t step) {
     step_ = step;
     if (!first_model_at_) {
-      first_model_at_ = clock().now();
+      first_model_at_ = now();
       for (const auto& next : pending_)
         if (next->at)
           after(*next->at,
@@ -142,9 +141,7 @@ private:
   void begin(const fault_ptr& next) {
     if (has_ended_)
       return;
-    active_.push_back(next);
-    auto& over_at = over_at_[next->kind];
-    over_at = std::max(over_at, next->lasts ? clock().now() + *next->lasts : time_point::max());
+    active_.begin(next, now());
     announce(name_of(next->kind),
              "has a planned fault: " + name_of(next->kind) +
                  (next->kind == fault_kind::attack ? " by " + next->lie.name() : "") +
@@ -162,34 +159,30 @@ private:
   }
 
   void end(const fault_ptr& over) {
-    if (std::erase(active_, over) == 0 || has_ended_)
+    if (!active_.end(over) || has_ended_)
       return;
     announce("recovered", "is past its planned fault: " + name_of(over->kind));
     adjust();
   }
 
   void announce(std::string kind, std::string text) {
-    const auto now = clock().now();
+    const auto time = now();
     setup_.host->happened({.kind = std::move(kind),
                            .subject = setup_.self,
                            .text = std::move(text),
-                           .planned = moment{step_, now - first_model_at_.value_or(now)}});
+                           .planned = moment{step_, time - first_model_at_.value_or(time)}});
   }
 
   /// Brings the inner actor and the link in line with the faults that are active.
   void adjust() {
-    double rate = unlimited;
-    for (const auto& next : active_)
-      if (next->kind == bandwidth)
-        rate = std::min(rate, next->bytes_per_second);
-    uplink_.set_rate(rate);
-    downlink_.set_rate(rate);
+    uplink_.set_rate(active_.bytes_per_second());
+    downlink_.set_rate(active_.bytes_per_second());
     adjust_liar();
-    if (is_under(crash))
+    if (active_.has(crash))
       kill_inner();
     else if (!inner_ && !has_ended_)
       start_inner();
-    if (is_under(freeze))
+    if (active_.has(freeze))
       return;
     while (auto next = unread_.take())
       arrive(std::move(next->message));
@@ -197,23 +190,12 @@ private:
       caf::anon_send(inner_, std::move(*result));
   }
 
-  /// Of several attacks at once, the one that began last is carried out.
   void adjust_liar() {
-    const auto newest =
-        std::ranges::find(active_.rbegin(), active_.rend(), fault_kind::attack, &fault::kind);
-    if (newest == active_.rend())
+    const auto plan = active_.attack();
+    if (!plan)
       liar_.reset();
-    else if (!liar_ || &liar_->plan() != newest->get())
-      liar_.emplace(*newest, setup_.known, setup_.helper);
-  }
-
-  /// What a fault of this kind holds up goes on when the fault is over.
-  duration at_most_until_end_of(fault_kind kind, duration pause) {
-    return std::clamp<duration>(over_at_[kind] - clock().now(), {}, pause);
-  }
-
-  bool is_under(fault_kind kind) const {
-    return std::ranges::any_of(active_, [&](const auto& next) { return next->kind == kind; });
+    else if (!liar_ || &liar_->plan() != plan.get())
+      liar_.emplace(plan, setup_.known, setup_.helper);
   }
 
   // -- The inner actor ----------------------------------------------------------------------------
@@ -247,12 +229,12 @@ private:
   }
 
   void tick_inner() {
-    if (!is_under(freeze))
+    if (!active_.has(freeze))
       caf::anon_send(inner_, tick{.repeats = false});
   }
 
   void on_halt(const halt& order) {
-    std::erase_if(active_, [](const auto& next) { return next->kind == freeze; });
+    active_.end_all(freeze);
     pending_.clear();
     if (inner_)
       caf::anon_send(inner_, order);
@@ -285,15 +267,12 @@ private:
       setup_.computer->assign(std::move(*another));
       return;
     }
-    double factor = 1;
-    for (const auto& next : active_)
-      factor = std::min(factor * next->factor, 1e6);
-    after(at_most_until_end_of(slow,
-                               std::chrono::duration_cast<duration>((factor - 1) * result.took)),
+    const auto extra = std::chrono::duration_cast<duration>((active_.slowdown() - 1) * result.took);
+    after(active_.at_most_until_end_of(slow, extra, now()),
           [this, result, generation = generation_] {
             if (generation != generation_)
               return;
-            if (is_under(freeze))
+            if (active_.has(freeze))
               unread_result_ = result;
             else
               caf::anon_send(inner_, result);
@@ -303,39 +282,22 @@ private:
   // -- Messages -----------------------------------------------------------------------------------
 
   throttle make_throttle(std::function<void(packet)> deliver) {
-    return {unlimited,
+    return {active_faults::unlimited,
             [this](duration pause, std::function<void()> action) {
-              after(at_most_until_end_of(bandwidth, pause), std::move(action));
+              after(active_.at_most_until_end_of(bandwidth, pause, now()), std::move(action));
             },
             [this, deliver = std::move(deliver)](message_queue::item next, duration takes) {
-              takes = at_most_until_end_of(bandwidth, takes);
-              for (const auto& active : active_)
-                takes += touches(*active, next.message) ? active->delay : duration{};
+              takes = active_.at_most_until_end_of(bandwidth, takes, now()) +
+                      active_.delay_of(head_of(next.message));
               after(takes, [deliver, message = std::move(next.message)] { deliver(message); });
             }};
   }
 
-  /// A fault touches all that its targets send, and what they receive from others. So a message
-  /// between two targets meets it once.
-  bool touches(const fault& active, const packet& message) const {
-    const auto& head = head_of(message);
-    return head.from == setup_.self || !active.targets.contains(head.from);
-  }
-
   void pass_through(throttle& line, const packet& message) {
     const auto& head = head_of(message);
-    int copies = 1;
-    for (const auto& active : active_) {
-      if (active->kind == partition &&
-          active->targets.contains(head.from) != active->targets.contains(head.to))
-        return;
-      if (active->probability == 0 || !touches(*active, message) ||
-          draws_.uniform() >= active->probability)
-        continue;
-      if (active->kind == drop)
-        return;
-      copies = 2;
-    }
+    int copies = active_.draw_copies(head);
+    if (copies == 0)
+      return;
     // A farewell that waited would be lost with its process, and must not pass the last score.
     if (head.from == setup_.self && (std::holds_alternative<starling::leave>(message) ||
                                      std::holds_alternative<remark>(message)))
@@ -347,7 +309,7 @@ private:
 
   void give_out(outbound& item) {
     // A peer has timers of its own, which go on under a freeze.
-    if (item.generation != generation_ || (setup_.self.kind == role::peer && is_under(freeze)))
+    if (item.generation != generation_ || (setup_.self.kind == role::peer && active_.has(freeze)))
       return;
     // From its farewell on, an actor is spared: a restart would begin the run again.
     has_ended_ |= std::holds_alternative<stop>(item.message) ||
@@ -372,24 +334,22 @@ private:
   }
 
   void arrive(packet message) {
-    if (inner_ && !is_under(freeze))
+    if (inner_ && !active_.has(freeze))
       note(message);
     if (liar_)
       liar_->overhear(message);
     const auto* order = std::get_if<stop>(&message);
-    if (order != nullptr && (!inner_ || is_under(freeze)) && is_decisive(*order))
+    if (order != nullptr && (!inner_ || active_.has(freeze)) && is_decisive(*order))
       report_end({.status = order->status, .reason = order->reason});
-    else if (is_under(freeze))
+    else if (active_.has(freeze))
       unread_.add({std::move(message)});
     else if (inner_)
       deliver(inner_.address(), std::move(message));
   }
 
   gate_setup setup_;
-  random_stream draws_;
+  active_faults active_;
   std::vector<fault_ptr> pending_;
-  std::vector<fault_ptr> active_;
-  std::map<fault_kind, time_point> over_at_;
   throttle uplink_;
   throttle downlink_;
   bool may_lie_ = std::ranges::count(pending_, fault_kind::attack, &fault::kind) > 0;
@@ -400,7 +360,7 @@ private:
   int generation_ = 0; ///< Rises with each crash, which disowns whatever was under way.
   message_queue unread_;
   std::optional<contribution> unread_result_;
-  std::optional<time_point> first_model_at_;
+  std::optional<duration> first_model_at_;
   int64_t step_ = 0;
   bool is_started_ = false;
   bool has_ended_ = false;

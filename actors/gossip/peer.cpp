@@ -115,7 +115,7 @@ private:
 
   /// An invitation or a snapshot.
   void on(const auto& message) {
-    if (core_.others.hear(message.head) == nullptr || !is_mixing())
+    if (core_.others.hear(message.head) == nullptr || !takes_part())
       return;
     note_changes();
     work_->hear(message);
@@ -175,7 +175,7 @@ private:
     application_.tick();
     if (phase_ == phase::waiting && ticks_in_phase_ == 5s / pace.tick + 1)
       core_.announce(self(), "waiting", "is waiting for " + core_.others.missing());
-    if (is_mixing())
+    if (takes_part())
       work_->tick();
     for (const int rank : unstopped_)
       core_.send(rank, stop{});
@@ -195,7 +195,7 @@ private:
     return phase_ == phase::training ? "training" : "waiting";
   }
 
-  bool is_mixing() const { return phase_ != phase::waiting && !has_retired_; }
+  bool takes_part() const { return phase_ != phase::waiting && !has_retired_; }
 
   beacon::stage stage() const {
     if (phase_ == phase::waiting)
@@ -217,7 +217,7 @@ private:
   void note_changes() {
     for (const auto& change : core_.others.take_changes()) {
       const auto who = member::peer(change.rank);
-      if (!is_mixing())
+      if (!takes_part())
         continue;
       work_->note(change);
       if (change.now == presence::lost)
@@ -238,7 +238,7 @@ private:
     seeds_.advance(phase_ == phase::waiting);
     if (phase_ == phase::waiting)
       review_start();
-    if (is_mixing() && phase_ != phase::ended)
+    if (takes_part() && phase_ != phase::ended)
       review_training();
     reports_.advance();
     if (phase_ > phase::training && phase_ != phase::ended)

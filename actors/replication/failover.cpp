@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <starling/actors/replication/failover.hpp>
-#include <starling/config/text.hpp>
 
 namespace starling {
 

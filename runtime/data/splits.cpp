@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include <starling/kernels/random.hpp>
 #include <starling/runtime/data/splits.hpp>

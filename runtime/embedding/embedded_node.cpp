@@ -33,14 +33,14 @@ config::node node_to_embed(const caf::actor_system& system, const plan& run,
 }
 
 /// Passes what the node does on to the fronts, and to whoever waits for it.
-class switchboard : public node_watcher {
+class front_office : public node_watcher {
 public:
   struct line {
     caf::actor front;
     std::shared_ptr<model_slot> newest = std::make_shared<model_slot>();
   };
 
-  explicit switchboard(role owners) : owners_(owners) {}
+  explicit front_office(role owners) : owners_(owners) {}
 
   void started(const local_actors& actors) override {
     for (const auto& [who, own] : lines)
@@ -109,7 +109,7 @@ public:
   state(caf::actor_system& system, host_options options, const std::string& name)
       : plan_(std::make_shared<plan>(load_plan(options))),
         awaits_model(plan_->lacks_model()),
-        board(std::make_shared<switchboard>(plan_->gossip ? role::peer : role::server)) {
+        board(std::make_shared<front_office>(plan_->gossip ? role::peer : role::server)) {
     const auto spec = node_to_embed(system, *plan_, name);
     auto& keys = plan_->cluster.run;
     keys.out = absolute(keys.out); // The application may change its folder.
@@ -166,7 +166,7 @@ private:
 
 public:
   bool awaits_model; ///< Its server starts only once workers have described that.
-  std::shared_ptr<switchboard> board;
+  std::shared_ptr<front_office> board;
   std::vector<server_handle> servers;
   std::vector<worker_handle> workers;
   std::vector<peer_handle> peers;

@@ -2,10 +2,8 @@
 
 #include <caf/actor_system.hpp>
 
-#include <starling/config/text.hpp>
 #include <starling/runtime/checkpoints/owner_checkpoints.hpp>
 #include <starling/runtime/external/lobby.hpp>
-#include <starling/runtime/hosting/console.hpp>
 #include <starling/runtime/hosting/credentials.hpp>
 #include <starling/runtime/hosting/launch.hpp>
 #include <starling/runtime/hosting/loading.hpp>

@@ -5,6 +5,7 @@
 #include <starling/config/text.hpp>
 #include <starling/runtime/hosting/credentials.hpp>
 #include <starling/runtime/hosting/launcher.hpp>
+#include <starling/runtime/log.hpp>
 
 namespace starling {
 namespace {
@@ -22,6 +23,11 @@ std::optional<launcher_variable> first_set(std::initializer_list<const char*> na
   return std::nullopt;
 }
 
+std::optional<int> first_number(std::initializer_list<const char*> names) {
+  const auto found = first_set(names);
+  return found ? std::optional<int>(config::small_number(found->value)) : std::nullopt;
+}
+
 const config::node& node_at_launcher_rank(const plan& run) {
   const auto& nodes = run.cluster.nodes;
   const auto found = first_set({"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"});
@@ -33,13 +39,18 @@ const config::node& node_at_launcher_rank(const plan& run) {
     throw config::error(fmt::format(
         "{}={}: {} has the nodes 0 to {}; launch one process for each, or give --name", found->name,
         config::printable(found->value), run.file.file().string(), nodes.size() - 1));
+  const auto size =
+      first_number({"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS"});
+  if (size && size < std::ssize(nodes) && rank == 0)
+    logger().warn("the launcher starts {} of the {} nodes; start the others too", *size,
+                  nodes.size());
   return nodes[*rank];
 }
 
 int local_rank() {
-  const auto found =
-      first_set({"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"});
-  return found ? config::small_number(found->value).value_or(0) : 0;
+  return first_number(
+             {"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"})
+      .value_or(0);
 }
 
 } // namespace
@@ -54,6 +65,15 @@ std::vector<config::node> nodes_to_try(const plan& run, const host_options& give
   for (auto& [wanted, gpu] : nodes | std::views::transform(&config::node::device))
     gpu = wanted == config::device_request::kind::automatic ? local_rank() : gpu;
   return nodes;
+}
+
+int trainers_beside(const plan& run, const config::node& self) {
+  const auto hub = run.hubs().front().reach_at;
+  if (hub && (hub->host == "localhost" || hub->host == "::1" || hub->host.starts_with("127.")))
+    return run.cluster.trainers();
+  const auto processes =
+      first_number({"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"});
+  return self.trainers().count * processes.value_or(1);
 }
 
 } // namespace starling

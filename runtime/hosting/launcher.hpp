@@ -10,4 +10,7 @@ namespace starling {
 /// the launcher's rank. Throws `config::error`.
 std::vector<config::node> nodes_to_try(const plan& run, const host_options& given);
 
+/// How many trainers a node shares this machine with, its own included.
+int trainers_beside(const plan& run, const config::node& self);
+
 } // namespace starling

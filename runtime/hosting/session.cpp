@@ -140,10 +140,8 @@ private:
   }
 
   void obey(const operator_order& order) {
-    const auto now = monitor_->latest();
-    on(timed_event{
-        .news = {.kind = "ordered", .subject = first_owner_, .text = "is told " + to_string(order)},
-        .when = {now.step, now.time}});
+    monitor_->happened(
+        {.kind = "ordered", .subject = first_owner_, .text = "is told " + to_string(order)});
     std::visit(
         [&]<class Order>(const Order& typed) {
           if constexpr (std::is_same_v<Order, stop_order>)
@@ -152,6 +150,8 @@ private:
             actors_->tell_owners(caf::make_message(typed));
         },
         order);
+    if (std::holds_alternative<set_learning_rate>(order)) // Or a restart would forget it.
+      actors_->tell_owners(caf::make_message(checkpoint_now{}));
   }
 
   /// Workers outlive the servers of their node as long as there are others to work for.

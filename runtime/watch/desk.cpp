@@ -15,6 +15,9 @@ constexpr size_t orders_waiting_max = 16;
 desk::desk(const plan& run, const std::vector<config::node>& hosted, bool is_on_own_ports)
     : board(run.training.steps, run.cluster.network.timeout),
       parts_(run.training.parts),
+      is_rate_a_share_(
+          !run.cluster.optimizer.is_given &&
+          (run.own_optimizer == optimizer_role::takes_steps || run.cluster.worker.local_steps > 1)),
       is_gossip_(run.gossip != nullptr),
       is_on_own_ports_(is_on_own_ports) {
   for (const auto& spec : hosted)
@@ -28,6 +31,10 @@ operator_order desk::order_in(const nlohmann::json& request) const {
   if (name == "lr" && value.is_number()) {
     if (const auto reason = why_not_rate(value.get<double>(), parts_))
       throw std::runtime_error("it " + *reason);
+    if (is_rate_a_share_)
+      throw std::runtime_error(
+          "its rate is that of the local steps, which no order reaches; stop the run, change "
+          "[worker.optimizer] or your script, and resume");
     return set_learning_rate{value.get<double>()};
   }
   if (name == "gossip" && value.is_boolean()) {

@@ -32,6 +32,7 @@ private:
   operator_order order_in(const nlohmann::json& request) const;
 
   model_parts parts_;
+  bool is_rate_a_share_; ///< Of the change after local steps, which the file has left at 1.
   bool is_gossip_;
   bool is_on_own_ports_;
   std::vector<std::string> hubs_;

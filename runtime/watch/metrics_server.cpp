@@ -102,7 +102,12 @@ std::unique_ptr<metrics_server> serve_metrics(const plan& run, const status_boar
   if (!run.cluster.metrics_at)
     return nullptr;
   const auto& where = settled(*run.cluster.metrics_at, run.file, "metrics.listen");
+  const auto& network = run.cluster.network;
   try {
+    if (!network.insecure && !network.certificates && !wire::is_loopback(where))
+      throw std::runtime_error(
+          "other machines can reach this port; use localhost, or add [network.tls] or "
+          "`insecure = true` under [network]");
     auto server = std::make_unique<metrics_server>(wire::listen_on(where), board);
     logger().info("metrics are at http://{}/metrics", to_string(where));
     return server;

@@ -98,12 +98,19 @@ void broker::on(const caf::io::new_connection_msg& arrival) {
   if (is_closing_ ||
       (arrival.source == local_door_ && !is_of_this_user(static_cast<int>(id.id())))) {
     cut(id, "");
-  } else if (connections_.size() > peers_.size() + strangers_max) {
+  } else if (connections_.size() > peers_.size() + strangers_allowed()) {
     // The oldest, or those who keep silent could keep the members out.
-    about_strangers_.warn(fmt::format(
-        "over {} callers have yet to say who they are, so the oldest are cut off", strangers_max));
+    about_strangers_.warn(
+        fmt::format("over {} callers have yet to say who they are, so the oldest are cut off",
+                    strangers_allowed()));
     cut(strangers_.front(), "");
   }
+}
+
+// CAF would keep the socket for as long as it has bytes to write, and nobody may ever read them.
+void broker::on(const caf::io::connection_closed_msg& closed) {
+  if (connections_.contains(closed.handle))
+    cut(closed.handle, "it hung up");
 }
 
 void broker::limit_strangers(const connection& line) {
@@ -239,6 +246,8 @@ void broker::read_from(handle id) {
   } catch (const refusal& reason) {
     on_refusal(line, reason);
   } catch (const std::exception& failure) {
+    if (!connections_.contains(id))
+      return;
     complain(line, "closed a connection with", failure.what());
     cut(id, failure.what());
   }

@@ -42,7 +42,7 @@ public:
   void on(const caf::io::new_connection_msg& arrival);
   void on(const caf::io::new_data_msg& data);
   void on(const caf::io::data_transferred_msg& progress);
-  void on(const caf::io::connection_closed_msg& closed) { forget(closed.handle, "it hung up"); }
+  void on(const caf::io::connection_closed_msg& closed);
 
 private:
   using handle = caf::io::connection_handle;

@@ -1,3 +1,4 @@
+#include <system_error>
 #include <thread>
 
 #include <starling/runtime/wire/dialer.hpp>
@@ -10,11 +11,7 @@ dialer::~dialer() {
 }
 
 void dialer::dial_after(duration pause, config::address where, duration limit, callback done) {
-  {
-    const std::scoped_lock lock(shared_->mutex);
-    shared_->waiting.emplace(++next_id_, std::move(done));
-  }
-  std::thread([shared = shared_, id = next_id_, pause, where = std::move(where), limit] {
+  const auto attempt = [shared = shared_, id = ++next_id_, pause, where = std::move(where), limit] {
     std::this_thread::sleep_for(pause);
     file_descriptor socket;
     std::string failure;
@@ -26,7 +23,14 @@ void dialer::dial_after(duration pause, config::address where, duration limit, c
     const std::scoped_lock lock(shared->mutex);
     if (auto waiting = shared->waiting.extract(id))
       waiting.mapped()(std::move(socket), std::move(failure));
-  }).detach();
+  };
+  const std::scoped_lock lock(shared_->mutex);
+  try {
+    std::thread(attempt).detach();
+    shared_->waiting.emplace(next_id_, std::move(done));
+  } catch (const std::system_error& failure) {
+    done({}, std::string("cannot start a thread: ") + failure.what());
+  }
 }
 
 } // namespace starling::wire

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+
+#include <sys/resource.h>
 
 // What others can make a node hold, beside the frames' own limits. docs/security.md states them.
 
@@ -9,6 +12,13 @@ namespace starling::wire {
 /// Callers that have yet to say who they are, and the bytes that they hold between them.
 constexpr size_t strangers_max = 512;
 constexpr size_t strangers_bytes_max = size_t{64} << 20U;
+
+/// Fewer where descriptors are scarce, since a checkpoint needs one too.
+inline size_t strangers_allowed() {
+  rlimit files{};
+  getrlimit(RLIMIT_NOFILE, &files);
+  return std::clamp<size_t>(files.rlim_cur / 4, 1, strangers_max);
+}
 
 constexpr size_t request_bytes_max = 1024;
 constexpr size_t answer_bytes_max = size_t{32} << 20U;

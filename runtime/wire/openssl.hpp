@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <system_error>
 
 #include <openssl/err.h>
 
@@ -14,8 +15,11 @@ using owned = std::unique_ptr<T, void (*)(T*)>;
 
 /// The first of this thread's errors, all of which are then forgotten.
 inline std::string openssl_reason() {
-  const char* text = ERR_reason_error_string(ERR_get_error());
+  const auto code = ERR_get_error();
   ERR_clear_error();
+  if (ERR_SYSTEM_ERROR(code))
+    return std::generic_category().message(ERR_GET_REASON(code));
+  const char* text = ERR_reason_error_string(code);
   return text != nullptr ? text : "no reason given";
 }
 

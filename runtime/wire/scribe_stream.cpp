@@ -1,5 +1,4 @@
 #include <array>
-#include <cstring>
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>

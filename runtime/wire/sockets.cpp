@@ -59,6 +59,8 @@ std::vector<socket_address> resolve(const config::address& where) {
 file_descriptor open_socket(const socket_address& place) {
   file_descriptor result(
       socket(place.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (!result.is_open() && (errno == EMFILE || errno == ENFILE))
+    throw std::runtime_error("this process has too many files open; raise `ulimit -n`");
   keep_from_forks(result.get());
   const int on = 1; // A restarted node gets its port back at once.
   setsockopt(result.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));

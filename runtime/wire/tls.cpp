@@ -68,7 +68,7 @@ tls_context::tls_context(const std::filesystem::path& authority, const credentia
   const auto expect = [](int result, const std::filesystem::path& file, const char* what) {
     if (result != 1)
       throw std::runtime_error(
-          fmt::format("{} must be {} ({})", file.string(), what, openssl_reason()));
+          fmt::format("{} must be readable, and {} ({})", file.string(), what, openssl_reason()));
   };
   ERR_clear_error();
   SSL_CTX_set_default_passwd_cb(context, no_passphrase);
@@ -79,6 +79,8 @@ tls_context::tls_context(const std::filesystem::path& authority, const credentia
   expect(SSL_CTX_use_PrivateKey_file(context, own.key.c_str(), SSL_FILETYPE_PEM), own.key,
          "its certificate's key, in PEM and without a passphrase");
   expect(SSL_CTX_check_private_key(context), own.key, "its certificate's key");
+  // So that ca.pem can be an intermediate, and its root's other certificates stay out.
+  X509_STORE_set_flags(SSL_CTX_get_cert_store(context), X509_V_FLAG_PARTIAL_CHAIN);
   SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION);
   SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256:TLS_CHACHA20_POLY1305_SHA256");
   SSL_CTX_set_verify(context, SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, nullptr);

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -45,6 +46,15 @@ def sets(**tables):
         for key, value in keys.items()
         for word in ("--set", f"{table}.{key}={'' if value is None else json.dumps(value)}")
     ]
+
+
+ENDLESS = sets(run={"steps": 10**9, "eval_every": 200})
+
+
+def needs(program):
+    return pytest.mark.skipif(
+        not shutil.which(program), reason=f"`tools/setup deployment` installs {program}"
+    )
 
 
 class Process:
@@ -121,6 +131,23 @@ class Lab:
         path = self.folder / "cluster.toml"
         path.write_text(text)
         return path
+
+    def small_cluster(self, address=None, tables=""):
+        return self.file(f"""
+            run.steps = 300
+            model.kind = "linear"
+            data = {{ kind = "regression", batch = 8 }}
+            optimizer.lr = 0.001
+            [[node]]
+            name = "hub"
+            servers = 1
+            address = "{address or f"127.0.0.1:{free_port()}"}"
+            [[node]]
+            name = "edge"
+            count = 2
+            workers = 1
+            {tables}
+        """)
 
     def start(self, *arguments, **options):
         self.processes.append(Process(self.folder, len(self.processes), arguments, **options))

@@ -6,27 +6,9 @@ import socket
 import subprocess
 
 import pytest
-from conftest import ROOT, free_port, sets, wait_until
+from conftest import ENDLESS, ROOT, free_port, sets, wait_until
 
-ENDLESS = sets(run={"steps": 10**9, "eval_every": 200})
 IMPATIENT = sets(network={"timeout": "1s", "join_timeout": "2s"})
-
-
-def cluster(lab, address=None):
-    return lab.file(f"""
-        run.steps = 300
-        model.kind = "linear"
-        data = {{ kind = "regression", batch = 8 }}
-        optimizer.lr = 0.001
-        [[node]]
-        name = "hub"
-        servers = 1
-        address = "{address or f"127.0.0.1:{free_port()}"}"
-        [[node]]
-        name = "edge"
-        count = 2
-        workers = 1
-    """)
 
 
 def start_all(lab, file, *arguments):
@@ -35,7 +17,7 @@ def start_all(lab, file, *arguments):
 
 @pytest.mark.parametrize("address", ["10.77.0.1:7400", "[fd77::1]:7400"])
 def test_three_hosts_train_together_workers_first(lab, hosts, address):
-    file = cluster(lab, address)
+    file = lab.small_cluster(address)
     arguments = sets(protocol={"kind": "sync"}, run={"threads": 1}, network={"insecure": True})
     edges = [lab.node(file, f"edge-{i}", *arguments, prefix=hosts[i + 1]) for i in range(2)]
     for edge in edges:
@@ -77,20 +59,20 @@ def test_the_example_runs_by_launcher_rank(lab):
 def test_a_port_in_use(lab):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"
-        lab.node(cluster(lab, address), "hub").fails(1, address, "already in use")
+        lab.node(lab.small_cluster(address), "hub").fails(1, address, "already in use")
     assert lab.summary()["status"] == "failed"
 
 
 def test_a_port_in_use_costs_no_results(lab):
-    finished = lab.train(cluster(lab))
+    finished = lab.train(lab.small_cluster())
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        file = cluster(lab, f"127.0.0.1:{taken.getsockname()[1]}")
+        file = lab.small_cluster(f"127.0.0.1:{taken.getsockname()[1]}")
         lab.node(file, "hub", "--overwrite").fails(1, "already in use")
     assert lab.summary() == finished
 
 
 def test_a_group_name_takes_any_free_place(lab):
-    file = cluster(lab)
+    file = lab.small_cluster()
 
     def claim(folder):
         return lab.start("node", file, "--name", "edge", "--out", folder, *ENDLESS)
@@ -106,7 +88,7 @@ def test_a_group_name_takes_any_free_place(lab):
 
 
 def test_workers_wait_for_a_server_that_is_taken_away_and_resumed(lab):
-    file = cluster(lab)
+    file = lab.small_cluster()
     arguments = sets(
         run={"steps": 20_000, "eval_every": 500, "checkpoint_every": 500, "threads": 1},
         protocol={"kind": "sync"},
@@ -125,16 +107,16 @@ def test_workers_wait_for_a_server_that_is_taken_away_and_resumed(lab):
 
 
 def test_an_absent_server(lab):
-    lab.node(cluster(lab), "edge-0", *IMPATIENT).fails(1, "server-0", "hub at", "refused")
+    lab.node(lab.small_cluster(), "edge-0", *IMPATIENT).fails(1, "server-0", "hub at", "refused")
 
 
 def test_an_absent_worker(lab):
-    lab.node(cluster(lab), "hub", *IMPATIENT).fails(1, "worker-0 and worker-1")
+    lab.node(lab.small_cluster(), "hub", *IMPATIENT).fails(1, "worker-0 and worker-1")
     assert lab.summary()["actors"]["worker-1"]["state"] == "absent"
 
 
 def test_a_node_with_another_model_is_refused_and_the_run_goes_on(lab):
-    file = cluster(lab)
+    file = lab.small_cluster()
     hub = lab.node(file, "hub")
     other = lab.node(file, "edge-0", *sets(model={"kind": "mlp"}))
     other.fails(1, 'model.kind is "linear" on hub but "mlp" on edge-0')
@@ -144,21 +126,21 @@ def test_a_node_with_another_model_is_refused_and_the_run_goes_on(lab):
 
 
 def test_listening_beyond_loopback_must_be_asked_for(lab):
-    file = cluster(lab, "0.0.0.0:7400")
+    file = lab.small_cluster("0.0.0.0:7400")
     lab.node(file, "hub").fails(2, "cluster.toml:9: node.0.address", "insecure = true")
     assert "insecure = true" in lab.start("check", file).ends().stderr
 
 
 def test_a_node_needs_a_name_and_the_servers_address(lab):
-    lab.node(cluster(lab), "egde-0").fails(2, "hub, edge-0 or edge-1")
-    lab.launch("node", cluster(lab), env={"RANK": "3"}).fails(2, "RANK=3")
-    lab.node(cluster(lab), "edge-0", *sets(node={"0.address": None})).fails(2, "address")
+    lab.node(lab.small_cluster(), "egde-0").fails(2, "hub, edge-0 or edge-1")
+    lab.launch("node", lab.small_cluster(), env={"RANK": "3"}).fails(2, "RANK=3")
+    lab.node(lab.small_cluster(), "edge-0", *sets(node={"0.address": None})).fails(2, "address")
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=lambda blow: blow.name)
 def test_a_lost_server_ends_its_workers(lab, blow):
     hub, *edges = start_all(
-        lab, cluster(lab), *ENDLESS, *sets(network={"timeout": "1s", "join_timeout": "6s"})
+        lab, lab.small_cluster(), *ENDLESS, *sets(network={"timeout": "1s", "join_timeout": "6s"})
     )
     lab.wait_for_progress()
     os.kill(hub.pid, blow)
@@ -168,7 +150,7 @@ def test_a_lost_server_ends_its_workers(lab, blow):
 
 @pytest.mark.parametrize("protocol", ["sync", "async"])
 def test_workers_freeze_thaw_die_and_are_replaced(lab, protocol):
-    file = cluster(lab)
+    file = lab.small_cluster()
     arguments = ENDLESS + sets(protocol={"kind": protocol}, network={"timeout": "2s"})
     hub, frozen, killed = start_all(lab, file, *arguments)
     lab.wait_for_progress()

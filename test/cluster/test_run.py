@@ -16,7 +16,11 @@ ENDLESS = sets(run={"steps": 10**9, "eval_every": 200})
 both_modes = pytest.mark.parametrize("mode", [[], ["--processes"]], ids=["one", "processes"])
 
 
-@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.toml")), ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "example",
+    sorted([*ROOT.glob("examples/*.toml"), *ROOT.glob("examples/deploy/*.toml")]),
+    ids=lambda p: p.name,
+)
 def test_every_example_is_valid(lab, example):
     check = lab.start("check", example).ends()
     assert re.search("(server|peer)-0", check.stdout)

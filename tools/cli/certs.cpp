@@ -33,9 +33,9 @@ std::set<std::string> groups_named(const config::cluster& cluster,
   return found;
 }
 
-/// Those who have no certificate yet. A group that has one is not given any more.
-std::vector<holder> holders_in_need(const config::cluster& cluster, const fs::path& folder,
-                                    const std::set<std::string>& groups) {
+/// The members of a group that has a certificate need none of their own.
+std::vector<holder> holders_in(const config::cluster& cluster, const fs::path& folder,
+                               const std::set<std::string>& groups) {
   std::vector<holder> all{
       {config::operator_name, wire::credential_files::in(folder, config::operator_name)}};
   for (const auto& group : groups)
@@ -45,7 +45,6 @@ std::vector<holder> holders_in_need(const config::cluster& cluster, const fs::pa
         group.empty() ||
         (!groups.contains(group) && !exists(files_of_group(folder, group).certificate)))
       all.push_back({spec.name, wire::credential_files::in(folder, spec.name)});
-  std::erase_if(all, [](const holder& next) { return exists(next.files.certificate); });
   return all;
 }
 
@@ -62,6 +61,14 @@ void make_authority_in(const fs::path& folder, const wire::credential_files& aut
   fmt::print("made {}\n", authority.certificate.string());
 }
 
+void check_existing(const wire::credential_files& authority, const wire::credential_files& own) {
+  if (!exists(own.key))
+    logger().warn("{} has no key here; if that is lost, remove it and run this again",
+                  own.certificate.string());
+  else if (const auto doubt = wire::tls_context(authority.certificate, own).doubt(); !doubt.empty())
+    logger().warn("{} {}", own.certificate.string(), doubt);
+}
+
 } // namespace
 
 int certs_command(const options& given, const certs_options& wanted) {
@@ -73,10 +80,16 @@ int certs_command(const options& given, const certs_options& wanted) {
   file.check_values();
   const auto folder = cluster.network.certificates.value();
   const auto authority = wire::credential_files::in(folder, config::authority_name);
-  const auto holders = holders_in_need(cluster, folder, groups_named(cluster, wanted.groups));
+  const auto holders = holders_in(cluster, folder, groups_named(cluster, wanted.groups));
   if (!exists(authority.certificate))
     make_authority_in(folder, authority);
+  bool has_made_any = false;
   for (const auto& [identity, files] : holders) {
+    if (exists(files.certificate)) {
+      check_existing(authority, files);
+      continue;
+    }
+    has_made_any = true;
     if (!exists(authority.key))
       throw config::error(fmt::format(
           "{} is missing, and {} is not here to make it; run this where that key is, or have your "
@@ -85,10 +98,11 @@ int certs_command(const options& given, const certs_options& wanted) {
     wire::issue_certificate(authority, files, identity, wanted.days);
     fmt::print("made {}\n", files.certificate.string());
   }
-  fmt::print("{}\n",
-             holders.empty()
-                 ? "every node has its certificate already"
-                 : "Each machine needs ca.pem and its own .pem and .key; ca.key stays here.");
+  fmt::print("{}\n", has_made_any
+                         ? "Each machine needs ca.pem and its own .pem and .key; ca.key stays here."
+                         : "every node has a certificate already");
+  if (!wanted.groups.empty() && file.has("aggregation.byzantine"))
+    logger().warn("one liar with a group's key can take all its places; give each its own");
   if (!is_on)
     logger().warn("{} does not use them yet; add the line [network.tls]", given.file);
   return exit_finished;

@@ -1,6 +1,5 @@
 #include <CLI/CLI.hpp>
 
-#include <starling/runtime/hosting/console.hpp>
 #include <starling/runtime/log.hpp>
 #include <starling/tools/bench/bench.hpp>
 #include <starling/tools/cli/commands.hpp>

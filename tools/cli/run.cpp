@@ -25,14 +25,6 @@ void allow_many_sockets() {
   }
 }
 
-/// How many trainers a node shares this machine with, its own included.
-int trainers_beside(const plan& run, const config::node& self) {
-  const auto hub = run.hubs().front().reach_at;
-  const bool is_one_machine =
-      hub && (hub->host == "localhost" || hub->host == "::1" || hub->host.starts_with("127."));
-  return is_one_machine ? run.cluster.trainers() : self.trainers().count;
-}
-
 /// An external model trains in its application, and only there.
 void check_who_trains(const plan& run, const options& given) {
   const bool is_external = run.cluster.model.is_external();

@@ -148,8 +148,9 @@ def patient(rank):
     return model.state_dict()
 
 
-def test_loops_outlive_a_server_that_is_resumed(crew, lab):
-    crew.file(40, SYNC + BRISK, hub=True)
+def test_loops_under_tls_outlive_a_server_that_is_resumed(crew, lab):
+    file = crew.file(40, SYNC + BRISK + "[network.tls]\n", hub=True)
+    lab.start("certs", file).ends()
     hub, jobs = crew.hub(), [crew.start(patient, rank) for rank in range(2)]
     wait_until((lab.folder / "halfway").exists, "step 10")
     hub.popen.terminate()
