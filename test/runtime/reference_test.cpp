@@ -15,7 +15,7 @@ names keys_of_the_parser() {
   for (const std::string nodes : {"servers = 1, workers = 2", "peers = 2"}) {
     const auto run =
         make_plan({"run.steps = 1\nmodel.kind = 'linear'\ndata.kind = 'regression'\n"
-                   "fault = [{kind = 'attack', attack = 'ipm', targets = ['all']}]\n"
+                   "fault = [{kind = 'attack', attack = 'reverse', targets = ['all']}]\n"
                    "node = [{name = 'all', " +
                        nodes + "}]",
                    "reference.toml"});

@@ -136,10 +136,10 @@ def soak(cluster: Cluster, hosts: list[Host], given: argparse.Namespace) -> bool
     memory: list[float] = []
     descriptors: list[float] = []
     nodes = [Node(given.starling, file, f"n{index}", host) for index, host in enumerate(hosts)]
-    began = time.monotonic()
+    began, reached, longest_leap = time.monotonic(), 0, 0
     try:
-        # A node that came back after the end would wait in vain, so the last steps are left alone.
-        while (done := max(node.step() for node in nodes) / (0.95 * steps)) < 1:
+        # A node that came back after the end would wait in vain, so the last beats are left alone.
+        while reached + 2 * longest_leap < steps:
             beat_began = time.monotonic()
             if beat_began - began > 2 * seconds:
                 raise SystemExit(f"{cluster.name}: it is stuck; see {file.parent}")
@@ -148,11 +148,14 @@ def soak(cluster: Cluster, hosts: list[Host], given: argparse.Namespace) -> bool
             memory.append(nodes[0].mebibytes())
             descriptors.append(nodes[0].descriptors())
             # The links set the pace, so that the run takes as long on any machine.
+            done = reached / (steps - 2 * longest_leap)
             is_ahead = done > (beat_began - began) / seconds - 0.02
             for host in hosts:
                 host.shape(draws.randint(*(SLOW_MEGABITS if is_ahead else FAST_MEGABITS)))
             blows.update(strike(nodes, draws, with_partition=len(memory) % 3 == 0))
             time.sleep(max(0, beat_began + BEAT_SECONDS - time.monotonic()))
+            before, reached = reached, max(node.step() for node in nodes)
+            longest_leap = max(longest_leap, reached - before)
         minutes = (time.monotonic() - began) / 60
         for host in hosts:
             host.shape(max(FAST_MEGABITS))
