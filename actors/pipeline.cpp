@@ -15,9 +15,6 @@
 namespace starling {
 namespace {
 
-/// Keeps the run's count of examples from overflowing.
-constexpr int64_t examples_max = int64_t{1} << 31U;
-
 recipe common_recipe(std::span<const admitted_row> rows, int faulty) {
   std::vector<recipe> all;
   for (const auto& row : rows)
@@ -79,7 +76,8 @@ outcome pipeline::judge(const push& message, int live_workers) {
   auto how = recipe::decode(message.recipe, settings_.parts);
   outcome result = outcome::duplicate;
   if (values.result == outcome::malformed || !how || !flat_sizes::of(model_).fit(message.buffers) ||
-      message.version < 0 || message.examples < 0 || message.examples > examples_max) {
+      message.seq > saved_state::count_max || message.version < 0 || message.examples < 0 ||
+      message.examples > examples_max) {
     result = outcome::malformed;
   } else if (message.seq > record.last_seq) {
     result = examine(message, std::move(values), std::move(*how), live_workers);

@@ -70,6 +70,8 @@ class pipeline {
 public:
   /// So many rounds in a row that are lost to non-finite gradients mean that the run has diverged.
   static constexpr int lost_rounds_max = 10;
+  /// In one push. It keeps the run's count of examples from overflowing.
+  static constexpr int64_t examples_max = int64_t{1} << 31U;
 
   struct settings {
     rule_factory make_rule;

@@ -26,7 +26,7 @@ void save_record(saved_state& out, const std::string& prefix, const worker_recor
 }
 
 worker_record load_record(const saved_state& in, const std::string& prefix, const tensor& like) {
-  const auto counts = in.numbers(prefix + "counts", 3 + rejections.size());
+  const auto counts = in.counts(prefix + "counts", 3 + rejections.size());
   if (counts.empty())
     return {};
   worker_record record{.last_seq = counts[0],
@@ -36,12 +36,14 @@ worker_record load_record(const saved_state& in, const std::string& prefix, cons
   for (size_t index = 3; const auto reason : rejections)
     if (const int64_t count = counts[index++]; count > 0)
       record.rejected[reason] = count;
-  record.staleness.restore(in.numbers(prefix + "staleness", 3));
+  record.staleness.restore(in.counts(prefix + "staleness", 3));
   record.masks.restore(in, prefix, like.size());
-  if (const auto pair = in.numbers(prefix + "kept", 2); !pair.empty())
+  if (const auto pair = in.counts(prefix + "kept", 2); !pair.empty())
     std::tie(record.kept_seq, record.applied_seq) = std::pair(pair[0], pair[1]);
   if (const auto pair = in.numbers(prefix + "suspicion", 2); !pair.empty())
     record.suspected = {.sum = std::bit_cast<double>(pair[0]), .count = pair[1]};
+  if (record.suspected.count < 0 || record.suspected.count > saved_state::count_max)
+    saved_state::refuse(prefix + "suspicion");
   return record;
 }
 
@@ -83,10 +85,10 @@ saved_state pipeline::save() const {
 
 void pipeline::restore(const saved_state& in) {
   *this = pipeline(settings_, in.like("model.", model_));
-  version_ = in.number("step");
-  round_ = in.number("round");
-  examples_ = in.number("examples");
-  lost_rounds_ = static_cast<int>(in.number("lost_rounds"));
+  version_ = in.count("step");
+  round_ = in.count("round");
+  examples_ = in.count("examples", INT64_MAX / 2);
+  lost_rounds_ = static_cast<int>(std::min<int64_t>(in.count("lost_rounds"), lost_rounds_max));
   if (const auto lr = in.numbers("fixed_lr"); !lr.empty())
     fixed_lr_ = std::bit_cast<double>(lr.front());
   optimizer_->restore(in, model_.parameters);
@@ -111,6 +113,8 @@ void pipeline::restore(const saved_state& in) {
     auto how = recipe::decode(in.any(prefix + "recipe"), settings_.parts);
     if (!how)
       saved_state::refuse(prefix + "recipe");
+    if (fields[first + 1] < 0 || fields[first + 1] > examples_max)
+      saved_state::refuse("rows");
     keep(
         {.worker = static_cast<int>(fields[first]),
          .weight = std::bit_cast<double>(fields[first + 2]),

@@ -13,6 +13,9 @@ namespace starling {
 /// What a checkpoint holds: tensors by name, none of which changes any more.
 class saved_state {
 public:
+  /// No run counts this far, so sums of counts do not overflow.
+  static constexpr int64_t count_max = int64_t{1} << 44U;
+
   /// For a tensor that is never written again, such as a snapshot.
   void share(const std::string& name, tensor values) {
     if (!values.empty())
@@ -66,6 +69,20 @@ public:
 
   int64_t number(const std::string& name) const {
     const auto all = numbers(name);
+    return all.empty() ? 0 : all.front();
+  }
+
+  /// As `numbers`, and throws unless each is from 0 to `max`.
+  std::vector<int64_t> counts(const std::string& name, size_t group = 1,
+                              int64_t max = count_max) const {
+    auto all = numbers(name, group);
+    if (std::ranges::any_of(all, [max](int64_t next) { return next < 0 || next > max; }))
+      refuse(name);
+    return all;
+  }
+
+  int64_t count(const std::string& name, int64_t max = count_max) const {
+    const auto all = counts(name, 1, max);
     return all.empty() ? 0 : all.front();
   }
 

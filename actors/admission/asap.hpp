@@ -44,7 +44,7 @@ public:
 
   std::optional<int64_t> bound() const override { return settings_.limit; }
   void save(saved_state& out) const override { out.put("asap.counts", counts_); }
-  void restore(const saved_state& in) override { counts_ = in.numbers("asap.counts"); }
+  void restore(const saved_state& in) override { counts_ = in.counts("asap.counts"); }
 
 private:
   settings settings_;

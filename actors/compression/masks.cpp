@@ -37,7 +37,7 @@ void pending_masks::save(saved_state& out, const std::string& prefix) const {
 }
 
 void pending_masks::restore(const saved_state& in, const std::string& prefix, size_t size) {
-  for (const int64_t step : in.numbers(prefix + "masks"))
+  for (const int64_t step : in.counts(prefix + "masks"))
     add(step, saved_sparse(in, prefix + "mask." + std::to_string(step), size));
 }
 

@@ -43,6 +43,7 @@ public:
     else if (change.now != presence::live)
       rule_->take_back(core_.own, change.rank, core_.others[change.rank].transfers.abandon());
     unawaited_.insert(change.rank);
+    lapses_.erase(change.rank);
   }
 
   void tick() override {
@@ -59,7 +60,12 @@ private:
   struct lapses {
     int count = 0;
     int64_t shunned_until = 0;
+    int punctual_since = 0; ///< Transfers that came in their step.
   };
+
+  /// In a long run everyone lapses now and then. If that added up, a peer would in the end wait for
+  /// nobody and race ahead, and the others would skip most of their steps.
+  static constexpr int punctual_to_be_forgiven = 3;
 
   void enter(stage next) {
     stage_ = next;
@@ -187,11 +193,17 @@ private:
         if (step >= lapses_[rank].shunned_until)
           unawaited_.erase(rank);
         if (arrival.step == step)
-          on_time_[rank] = !arrival.values.empty();
+          note_punctual(rank, arrival);
         if (!arrival.values.empty())
           rule_->take(core_.own, rank, arrival, arrival.step != step);
       }
     }
+  }
+
+  void note_punctual(int rank, const transfer& arrival) {
+    on_time_[rank] = !arrival.values.empty();
+    if (++lapses_[rank].punctual_since == punctual_to_be_forgiven)
+      lapses_.erase(rank);
   }
 
   bool is_awaited(int rank) const {
@@ -220,12 +232,13 @@ private:
     return true;
   }
 
-  /// It is not waited for again until it has been heard from, and for ever more steps each time, so
-  /// that a liar can cost only a few timeouts.
+  /// It is not waited for again until it has been heard from, and for ever more steps each time in
+  /// a row, so that one who never keeps up can cost only a few timeouts.
   void give_up_on(int rank) {
     if (!unawaited_.insert(rank).second)
       return;
-    auto& [count, shunned_until] = lapses_[rank];
+    auto& [count, shunned_until, punctual_since] = lapses_[rank];
+    punctual_since = 0;
     shunned_until = core_.own.step + (int64_t{1} << std::min(2 * count, 40));
     if (++count == 2)
       core_.announce(

@@ -107,7 +107,7 @@ void peer_model::restore(const saved_state& in) {
     tally.*field = *number++;
   values = in.like("model.", values);
   optimizer_->restore(in, values.parameters);
-  step = in.number("step");
+  step = in.count("step");
   weight = std::bit_cast<double>(in.number("peer.weight"));
   if (const auto lr = in.numbers("peer.lr"); !lr.empty())
     fixed_lr = std::bit_cast<double>(lr.front());

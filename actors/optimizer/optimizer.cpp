@@ -33,8 +33,8 @@ public:
   }
 
   void restore(const saved_state& in, const std::string& prefix) {
-    steps = in.number(prefix + "steps");
-    missed_ = in.numbers(prefix + "missed");
+    steps = in.count(prefix + "steps");
+    missed_ = in.counts(prefix + "missed");
   }
 
   int64_t steps = 0;

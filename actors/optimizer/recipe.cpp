@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cfloat>
 #include <cmath>
 #include <map>
 
@@ -15,8 +16,9 @@ constexpr size_t group_fields = sizeof(group_settings) / sizeof(double);
 using group_bits = std::array<int64_t, group_fields>;
 
 bool is_sound(const group_settings& group) {
+  // The kernels take floats.
   return std::ranges::all_of(std::bit_cast<std::array<double, group_fields>>(group),
-                             [](double value) { return std::isfinite(value) && value >= 0; });
+                             [](double value) { return value >= 0 && value <= FLT_MAX; });
 }
 
 } // namespace

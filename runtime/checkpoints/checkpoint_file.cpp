@@ -6,6 +6,7 @@
 #include <starling/config/error.hpp>
 #include <starling/config/text.hpp>
 #include <starling/runtime/checkpoints/checkpoint_file.hpp>
+#include <starling/runtime/data/json_sizes.hpp>
 #include <starling/runtime/output/atomic_file.hpp>
 #include <starling/runtime/output/safetensors.hpp>
 
@@ -44,12 +45,12 @@ tensor read_tensor(std::istream& in, const json& entry, size_t data_begin, size_
   auto type = dtype::float32;
   for (const auto other : {dtype::int64, dtype::uint8})
     type = entry.at("dtype") == safetensors_type(other) ? other : type;
-  const auto size = entry.at("shape").at(0).get<size_t>();
+  const size_t size = size_in(entry.at("shape").at(0));
   if (size > bytes_left / size_of(type))
     throw damaged_checkpoint("its tensors are larger than the file");
   auto values = tensor::uninitialized(size, {}, type);
   bytes_left -= values.size_bytes();
-  in.seekg(static_cast<std::streamoff>(data_begin + entry.at("data_offsets").at(0).get<size_t>()));
+  in.seekg(static_cast<std::streamoff>(data_begin + size_in(entry.at("data_offsets").at(0))));
   read_exactly(in, values.mutable_data<char>(), values.size_bytes());
   return values;
 }

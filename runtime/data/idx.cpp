@@ -32,11 +32,11 @@ public:
 
   /// Memory grows with what the file really holds, not with what its header claims.
   std::vector<uint8_t> read_up_to(size_t count) {
-    constexpr size_t block_bytes = size_t{64} << 20U;
+    constexpr size_t first_block_bytes = size_t{64} << 10U;
     std::vector<uint8_t> bytes;
     for (bool more = true; more && bytes.size() < count;) {
       const size_t held = bytes.size();
-      const size_t wanted = std::min(block_bytes, count - held);
+      const size_t wanted = std::min(std::max(first_block_bytes, 3 * held), count - held);
       bytes.resize(held + wanted);
       const size_t got = gzfread(&bytes[held], 1, wanted, in_.get());
       bytes.resize(held + got);

@@ -1,9 +1,8 @@
-#include <array>
-
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 #include <starling/config/text.hpp>
+#include <starling/runtime/data/json_sizes.hpp>
 #include <starling/runtime/data/safetensors_reader.hpp>
 
 namespace starling {
@@ -24,10 +23,11 @@ constexpr size_t values_in_block = size_t{1} << 20U;
 
 safetensors_reader::entry entry_of(const json& given, uint64_t data_begin, uint64_t file_size) {
   const auto code = given.at("dtype").get<std::string>();
-  const auto [begin, end] = given.at("data_offsets").get<std::array<uint64_t, 2>>();
+  const uint64_t begin = size_in(given.at("data_offsets").at(0));
+  const uint64_t end = size_in(given.at("data_offsets").at(1));
   safetensors_reader::entry item{.code = config::printable(code, 20),
                                  .type = element_type::coded(code),
-                                 .shape = given.at("shape").get<std::vector<int64_t>>(),
+                                 .shape = shape_in(given.at("shape")),
                                  .begin = data_begin + begin};
   if (begin > end || std::ranges::any_of(item.shape, [](int64_t length) { return length < 0; }))
     refuse_header();

@@ -29,7 +29,7 @@ merit merit_of(const fs::path& summary) {
   const auto steps = field_of(summary, "steps");
   const auto actors = field_of(summary, "actors");
   merit found{recorded_status(summary) == run_status::finished,
-              steps.is_number() ? steps.get<int64_t>() : -1};
+              steps.is_number_integer() ? steps.get<int64_t>() : -1};
   if (actors.contains(to_string(member::peer(0))))
     found.share_of_peers = static_cast<double>(std::count_if(
                                actors.begin(), actors.end(),

@@ -147,6 +147,28 @@ TEST_CASE("running statistics follow the steps, however many workers share them"
   CHECK(*run.server.model().buffers.integers.data<int64_t>() == 48);
 }
 
+TEST_CASE("a count that would overflow is refused, in a push and in a checkpoint") {
+  driven run(1, {"staleness.rule=asap"});
+  REQUIRE(run.feed(0, 0, {1, 1, 1}) == outcome::accepted);
+  run.last.seq = INT64_MAX;
+  CHECK(run.feed(run.last) == outcome::malformed);
+
+  const std::string name = GENERATE("step", "round", "examples", "sgd.steps", "asap.counts",
+                                    "worker.0.counts", "worker.0.staleness");
+  auto state = run.server.save();
+  auto numbers = state.numbers(name);
+  REQUIRE(!numbers.empty());
+  numbers.back() = GENERATE(int64_t{-1}, INT64_MAX);
+  state.put(name, numbers);
+  require_mention(message_of<std::runtime_error>([&] { run.server.restore(state); }), name);
+}
+
+TEST_CASE("a recipe whose settings are beyond a float is malformed") {
+  const model_parts parts{.tensors = {{3, 0}}, .groups = 1};
+  CHECK(recipe::decode(recipe{.groups = {{.lr = 1e38}}}.encode(), parts));
+  CHECK(!recipe::decode(recipe{.groups = {{.lr = 1e39}}}.encode(), parts));
+}
+
 TEST_CASE("a pipeline that is saved and restored at every push gives the same trace") {
   const strings assignments = GENERATE(
       strings{"staleness.rule=asap", "optimizer={momentum=0.9, dampening=0.5}"},

@@ -5,6 +5,7 @@
 
 #include <starling/kernels/random.hpp>
 #include <starling/runtime/data/idx.hpp>
+#include <starling/runtime/data/safetensors_reader.hpp>
 #include <starling/runtime/data/shards.hpp>
 #include <starling/runtime/data/splits.hpp>
 #include <starling/test/support/catch.hpp>
@@ -185,6 +186,21 @@ TEST_CASE("a folder with a missing, doubled, damaged or mismatched file is refus
     folder.put("t10k-images-idx3-ubyte", idx_file({1, 2, 1}, {0, 0}));
     require_mention(folder.error(), "2 x 1");
   }
+}
+
+TEST_CASE("a safetensors header whose sizes are not whole numbers is refused") {
+  const scratch_folder folder;
+  const auto open_with = [&](const std::string& shape, const std::string& end) {
+    const auto header =
+        R"({"x":{"dtype":"U8","shape":[)" + shape + R"(],"data_offsets":[0,)" + end + "]}}";
+    std::ofstream(folder.path / "x", std::ios::binary)
+        << static_cast<char>(header.size()) << std::string(7, '\0') << header << "ab";
+    return safetensors_reader(folder.path / "x");
+  };
+  CHECK(open_with("2", "2").find("x")->size == 2);
+  const std::string bad = GENERATE("2.5", "-2", "5e19");
+  require_mention(message_of<std::runtime_error>([&] { open_with(bad, "2"); }), "damaged");
+  require_mention(message_of<std::runtime_error>([&] { open_with("2", bad); }), "damaged");
 }
 
 TEST_CASE("Fashion-MNIST has its published size and scale") {

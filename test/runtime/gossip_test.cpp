@@ -143,6 +143,18 @@ TEST_CASE("a few peers that are cut off neither end the run nor make the rest sk
       6);
 }
 
+TEST_CASE("however many blows add up in a long run, no peer races ahead and makes the rest skip") {
+  strings blows;
+  for (int blow = 0; blow < 40; ++blow)
+    blows.push_back(fmt::format("{{kind='freeze', targets=['peer-{}'], at='{}s', duration='1s'}}",
+                                5 * blow % 6, 2 * blow + 1));
+  const auto run = simulate_soundly(cluster, fmt::format("{}", fmt::join(blows, ", ")),
+                                    {"gossip.algorithm=sgp", "node.0.count=6", "run.steps=2000",
+                                     "simulation={step_time='1ms', latency='40ms'}"});
+  require_trained(run, 6);
+  CHECK(total(run, &peer_tally::steps) > 6 * 2000 * 9 / 10);
+}
+
 TEST_CASE("a peer that restarts copies a model even if its own neighbours have none") {
   const auto [algorithm, faults] = GENERATE(table<std::string, std::string>(
       {{"adpsgd",
