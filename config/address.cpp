@@ -86,8 +86,10 @@ std::optional<address> address_key::at(std::optional<int> index) const {
 const address& settled(const address& where, const document& file, const std::string& path) {
   if (!where.unset_variable.empty())
     throw file.error_at(
-        path, fmt::format("the environment has no {0}; export it, or write ${{{0}:-default}}",
-                          where.unset_variable));
+        path,
+        fmt::format(
+            "the environment has no {0}, or it is empty; export it, or write ${{{0}:-default}}",
+            where.unset_variable));
   return where;
 }
 

@@ -132,4 +132,16 @@ std::vector<node> read_nodes(document& file, const simulated_machine& machine) {
   return nodes;
 }
 
+std::string outline_of(const std::vector<node>& nodes) {
+  std::vector<std::string> tables;
+  for (size_t index = 0; index < nodes.size(); ++index) {
+    const auto& spec = nodes[index];
+    if (index + 1 < nodes.size() && nodes[index + 1].table == spec.table)
+      continue;
+    tables.push_back(fmt::format("{}{} with {}", spec.group.empty() ? "" : "up to ", spec.name,
+                                 spec.servers.count + spec.workers.count + spec.peers.count));
+  }
+  return fmt::format("{}", fmt::join(tables, ", "));
+}
+
 } // namespace starling::config

@@ -69,4 +69,7 @@ struct node {
 
 std::vector<node> read_nodes(document& file, const simulated_machine& machine);
 
+/// A line that differs if the nodes' names or actors do.
+std::string outline_of(const std::vector<node>& nodes);
+
 } // namespace starling::config

@@ -135,7 +135,8 @@ placement plan::place(const config::node& node) const {
 }
 
 std::vector<wire::fact> plan::facts() const {
-  std::vector<wire::fact> all;
+  // First, since the defaults of other keys follow from it.
+  std::vector<wire::fact> all{{"the number of nodes", std::to_string(cluster.nodes.size())}};
   for (const auto& setting : file.in_force())
     if (setting.shared)
       all.push_back({.name = setting.path, .value = setting.text});

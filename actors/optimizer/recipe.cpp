@@ -95,7 +95,8 @@ std::vector<group_settings> recipe::by_tensor(const model_parts& parts) const {
 
 std::optional<std::string> why_not_rate(double lr, const model_parts& parts) {
   if (!std::isfinite(lr) || lr < 0)
-    return fmt::format("keeps its learning rate, since {} is none", lr);
+    return fmt::format("keeps its learning rate, since {} is not a finite number of at least 0",
+                       lr);
   if (parts.groups > 0)
     return "takes its learning rates from the workers' own optimizer; set them there";
   return std::nullopt;

@@ -9,9 +9,10 @@ namespace fs = std::filesystem;
 
 /// A resumed run may be longer, and have other machines.
 bool may_change(std::string_view name) {
-  constexpr std::array<std::string_view, 15> prefixes{"run.steps",
+  constexpr std::array<std::string_view, 16> prefixes{"run.steps",
                                                       "run.epochs",
                                                       "node.",
+                                                      "the number of nodes",
                                                       "network.",
                                                       "fault.",
                                                       "replication.",

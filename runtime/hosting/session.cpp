@@ -326,8 +326,8 @@ private:
     if (!is_outdone || is_published)
       display_.finish(summary, is_published || given_.parent ? folder_.root() : folder_.own());
     else if (summary.result.steps > 0)
-      logger().info("left the run at step {}; its model is in {}", summary.result.steps,
-                    folder_.own().string());
+      logger().info("left the run at step {}; its model is in {}, and the best will be moved to {}",
+                    summary.result.steps, folder_.own().string(), folder_.root().string());
   }
 
   void on(const worker_result& result) {

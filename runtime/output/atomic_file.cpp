@@ -14,8 +14,10 @@ namespace starling {
 namespace {
 
 [[noreturn]] void fail_to_write(const std::filesystem::path& path) {
-  throw std::runtime_error(fmt::format("cannot write {}: {}; make room, or choose another --out",
-                                       path.string(), std::generic_category().message(errno)));
+  const int cause = errno;
+  throw std::runtime_error(fmt::format("cannot write {}: {}; {}, or choose another --out",
+                                       path.string(), std::generic_category().message(cause),
+                                       cause == ENOENT ? "make its folder" : "make room"));
 }
 
 void write_all(const file_descriptor& out, std::span<const char> bytes,

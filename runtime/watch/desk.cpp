@@ -19,7 +19,8 @@ desk::desk(const plan& run, const std::vector<config::node>& hosted, bool is_on_
           !run.cluster.optimizer.is_given &&
           (run.own_optimizer == optimizer_role::takes_steps || run.cluster.worker.local_steps > 1)),
       is_gossip_(run.gossip != nullptr),
-      is_on_own_ports_(is_on_own_ports) {
+      is_on_own_ports_(is_on_own_ports),
+      outline_(outline_of(run.cluster.nodes)) {
   for (const auto& spec : hosted)
     if (spec.owners().count > 0)
       hubs_.push_back(spec.name);
@@ -60,7 +61,7 @@ std::string desk::answer(std::string_view request) {
       throw std::runtime_error("it takes a JSON object with at most one order");
     // As of before the order, so that whoever gave it can see it take effect.
     auto status = board.status();
-    status.update({{"nodes", hubs_}, {"own_ports", is_on_own_ports_}});
+    status.update({{"nodes", hubs_}, {"own_ports", is_on_own_ports_}, {"outline", outline_}});
     if (!asked.empty()) {
       const std::scoped_lock lock(mutex_);
       if (orders_.size() == orders_waiting_max)

@@ -36,6 +36,7 @@ private:
   bool is_gossip_;
   bool is_on_own_ports_;
   std::vector<std::string> hubs_;
+  std::string outline_; ///< By which an operator can tell that this is another run.
   std::mutex mutex_;
   std::vector<operator_order> orders_;
 };

@@ -74,8 +74,8 @@ void broker::check_caller(connection& line, const hello& theirs) {
   });
   const bool is_expected = caller != peers_.end();
   const auto unexpected = fmt::format(
-      "no node {} is expected to dial here; check its --name, and that this node's file has it",
-      theirs.node);
+      "no node {} is expected to dial {}; check its --name, or restart all nodes with its file",
+      theirs.node, settings_.self.node);
   std::optional<std::string> objection;
   // Before the settings are compared, since that tells of them.
   if (const auto certified = line.frames.identity();

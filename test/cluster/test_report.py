@@ -151,6 +151,8 @@ def test_a_run_leaves_a_page_that_shows_its_metrics_and_its_fault(lab):
     assert page.spans("worker-1", "lost") == near([at["lost"], at["joined"]])
     assert page.spans("worker-0", "fault") == []
 
+    lab.start("report", lab.out, "--out", lab.out / "model.safetensors").fails(2, "would be lost")
+    lab.start("report", lab.out, "--out", "nowhere/x.html").fails(1, "make its folder")
     lab.start("report", lab.out, "--out", "again.html").ends()
     assert (lab.folder / "again.html").read_bytes() == (lab.out / "report.html").read_bytes()
 

@@ -43,7 +43,9 @@ def test_a_run_is_watched_and_steered_from_elsewhere(lab):
     lab.start("control", file, "--lr", "0.0005").ends()
     wait_until(lambda: any(line.get("lr") == 0.0005 for line in lab.metrics()), "the new rate")
     wait_until(lambda: status(lab, file)["actors"]["server-0"]["checkpoints"], "it to be saved")
-    lab.start("control", file, "--lr", "-1").fails(1, "hub")
+    lab.start("control", file, "--lr", "-1").fails(2, "at least 0")
+    lab.start("control", file, "--stop", "--out", "typo").fails(1, "no node answers in", "typo")
+    lab.start("control", file, "--stop", *sets(node={"1.count": 5})).fails(1, "other nodes")
     lab.start("control", file, "--gossip", "off").fails(1, "no gossip")
     step = re.findall(r"saved step (\d+)", lab.start("control", file, "--checkpoint").ends().stdout)
     assert list((lab.out / "nodes/hub").rglob(f"step-*0{step[0]}.safetensors"))
@@ -63,6 +65,17 @@ def test_a_run_is_watched_and_steered_from_elsewhere(lab):
     assert "ended" in watcher.ends().stderr
     assert lab.summary()["status"] == "interrupted"
     assert lab.events().count(("ordered", "server-0")) == 3
+    lab.launch("status", file).fails(1, "ended as interrupted", "report.html")
+
+
+def test_a_watcher_tells_of_a_run_that_is_killed(lab):
+    file, keys = lab.small_cluster(), sets(network={"timeout": "1s"})
+    run = lab.launch("run", file, *ENDLESS)
+    lab.wait_for_progress()
+    watcher = lab.launch("status", file, "--watch", *keys)
+    wait_until(lambda: watcher.stdout, "a first look")
+    run.kill()
+    watcher.fails(1, "without a result", "--resume")
 
 
 @pytest.mark.parametrize("mode", [[], ["--processes"]], ids=["one process", "processes"])

@@ -100,7 +100,7 @@ int certs_command(const options& given, const certs_options& wanted) {
   }
   fmt::print("{}\n", has_made_any
                          ? "Each machine needs ca.pem and its own .pem and .key; ca.key stays here."
-                         : "every node has a certificate already");
+                         : "made nothing, since each node or its group has a .pem");
   if (!wanted.groups.empty() && file.has("aggregation.byzantine"))
     logger().warn("one liar with a group's key can take all its places; give each its own");
   if (!is_on)

@@ -9,8 +9,10 @@ namespace {
 using nlohmann::json;
 
 json request_for(const control_options& wanted) {
-  if (wanted.lr && !std::isfinite(*wanted.lr))
-    throw config::error("--lr: expected a finite number");
+  if (wanted.lr && (!std::isfinite(*wanted.lr) || *wanted.lr < 0))
+    throw config::error("--lr: expected a finite number, at least 0");
+  if (wanted.lr == 0.0)
+    logger().warn("--lr 0: the run will use up its steps, and learn nothing");
   if (wanted.lr)
     return {{"lr", *wanted.lr}};
   if (wanted.gossip)

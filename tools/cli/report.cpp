@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include <starling/config/text.hpp>
 #include <starling/runtime/output/atomic_file.hpp>
 #include <starling/runtime/report/report.hpp>
 #include <starling/tools/cli/commands.hpp>
@@ -14,6 +15,9 @@ int report_command(const std::vector<std::filesystem::path>& folders,
   if (is_directory(file))
     throw config::error(fmt::format("--out {}: is a folder; name the page, as in {}", file.string(),
                                     (file / "report.html").string()));
+  if (exists(file) && !config::lower_case(file.extension().string()).starts_with(".htm"))
+    throw config::error(fmt::format(
+        "--out {}: that file would be lost; give a name that ends in .html", file.string()));
   write_text_file(absolute(file), page);
   fmt::print("{}\n", file.string());
   return exit_finished;

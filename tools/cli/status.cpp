@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <starling/runtime/hosting/console.hpp>
+#include <starling/runtime/output/shared_results.hpp>
 #include <starling/runtime/watch/status_board.hpp>
 #include <starling/tools/cli/switchboard.hpp>
 
@@ -30,7 +31,7 @@ json overview_of(const std::vector<reply>& replies) {
     if (best.is_null() || merit(next.status) > merit(best))
       best = next.status;
   }
-  for (const auto* own : {"nodes", "own_ports"})
+  for (const auto* own : {"nodes", "own_ports", "outline"})
     best.erase(own);
   best["actors"] = std::move(actors);
   best["unreachable"] = std::move(unreachable);
@@ -94,17 +95,35 @@ std::string page_of(const std::vector<reply>& replies, const config::cluster& cl
   return text;
 }
 
+/// Only a run on this machine has left word of how it ended.
+int tell_the_end(const std::filesystem::path& folder, bool is_local) {
+  if (!is_local) {
+    logger().info("no node answers any more, so the run has ended or is out of reach");
+    return exit_finished;
+  }
+  const auto status = recorded_status(folder / "summary.json");
+  if (!status)
+    throw std::runtime_error(fmt::format(
+        "the run has ended without a result; see the logs in {}, and go on with --resume",
+        (folder / "nodes").string()));
+  logger().info("the run has ended as {}; see {}", name_of(*status),
+                (folder / "report.html").string());
+  return status == run_status::failed ? exit_failed : exit_finished;
+}
+
 } // namespace
 
 int status_command(const options& given, status_options wanted) {
   const switchboard run(given);
   const bool redraws = wanted.repeats && !wanted.as_json && isatty(STDOUT_FILENO) == 1;
   std::optional<std::chrono::steady_clock::time_point> heard_at;
+  bool is_local = false;
   while (true) {
     const auto replies = run.survey();
     const auto now = std::chrono::steady_clock::now();
     if (std::ranges::any_of(replies, &reply::has_come)) {
       heard_at = now;
+      is_local = std::ranges::all_of(replies, &reply::is_local);
       fmt::print(
           "{}{}", redraws ? "\033[H\033[2J" : "",
           wanted.as_json
@@ -114,8 +133,7 @@ int status_command(const options& given, status_options wanted) {
     } else if (!heard_at) {
       throw run.silence_of(replies);
     } else if (now - *heard_at > run.cluster().network.timeout) {
-      logger().info("no node answers any more, so the run has ended or is out of reach");
-      return exit_finished;
+      return tell_the_end(run.cluster().run.out, is_local);
     }
     if (!wanted.repeats)
       return exit_finished;

@@ -5,6 +5,7 @@
 
 #include <starling/runtime/hosting/credentials.hpp>
 #include <starling/runtime/hosting/loading.hpp>
+#include <starling/runtime/output/shared_results.hpp>
 #include <starling/runtime/wire/frame_stream.hpp>
 #include <starling/runtime/wire/identity.hpp>
 #include <starling/runtime/wire/limits.hpp>
@@ -85,7 +86,9 @@ bool is_well_formed(const json& status) {
 } // namespace
 
 switchboard::switchboard(const options& given)
-    : file_(load_file(given)), cluster_(config::read_cluster(file_)) {
+    : file_(load_file(given)),
+      cluster_(config::read_cluster(file_)),
+      is_folder_named_(given.out.has_value()) {
   file_.check_values();
   tls_ = credentials_of(file_, cluster_, {.name = config::operator_name});
 }
@@ -109,6 +112,8 @@ json switchboard::exchange(const reply& route, const json& request) const {
     throw std::runtime_error("its answer makes no sense; use the same release of Starling");
   if (std::ranges::count(status["nodes"], json(hub.name)) == 0)
     throw std::runtime_error("another node has that address; correct it");
+  if (!route.is_local && status.value("outline", json()) != outline_of(cluster_.nodes))
+    throw std::runtime_error("it is in a run with other nodes; give that run's file and --set");
   return status;
 }
 
@@ -138,7 +143,7 @@ std::vector<reply> switchboard::survey() const {
     if (spec.owners().count > 0)
       hubs.push_back({.hub = &spec, .is_local = true});
   hubs = ask(std::move(hubs), json::object());
-  bool may_use_addresses = true;
+  bool may_use_addresses = !is_folder_named_ || std::ranges::any_of(hubs, &reply::has_come);
   std::set<json> covered;
   for (const auto& next : hubs) {
     if (!next.has_come())
@@ -166,6 +171,14 @@ std::runtime_error switchboard::silence_of(const std::vector<reply>& replies) co
   const auto telling = std::ranges::find_if_not(replies, is_absent);
   if (telling != replies.end())
     return std::runtime_error(fmt::format("no node answers; {}", to_string(*telling)));
+  if (const auto status = recorded_status(cluster_.run.out / "summary.json"))
+    return std::runtime_error(
+        fmt::format("no node answers; the run in {} has ended as {}; see its report.html",
+                    cluster_.run.out.string(), name_of(*status)));
+  if (is_folder_named_)
+    return std::runtime_error(fmt::format(
+        "no node answers in {}; correct --out, or leave it out to go by the file's addresses",
+        cluster_.run.out.string()));
   return std::runtime_error(
       fmt::format("no node answers; {}; start the run or, if it is not in {}, give its --out",
                   to_string(replies.front()), cluster_.run.out.string()));

@@ -29,8 +29,8 @@ public:
   const config::cluster& cluster() const { return cluster_; }
 
   /// Asks each process for its status: under its folder if it is on this machine, and else at its
-  /// address. Once one has said that the run is on ports of its own, no address is tried, since
-  /// that could be another run's.
+  /// address. No address is tried if that could be another run's: when one has said that the run is
+  /// on ports of its own, or none is in the folder that `--out` names.
   std::vector<reply> survey() const;
 
   /// Puts a request to the same processes again.
@@ -44,6 +44,7 @@ private:
 
   config::document file_;
   config::cluster cluster_;
+  bool is_folder_named_;
   std::shared_ptr<const wire::tls_context> tls_;
 };
 
