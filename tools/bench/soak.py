@@ -129,7 +129,7 @@ def soak(cluster: Cluster, hosts: list[Host], given: argparse.Namespace) -> bool
     steps, seconds = round(cluster.steps_per_minute * given.minutes), 60 * given.minutes
     file = write_file(cluster, given.out / cluster.name, steps, hosts)
     calm = file.parent / "calm"
-    for words in (["certs", file], ["run", file, "--out", calm, "--quiet"]):
+    for words in (["certs", str(file)], ["run", str(file), "--out", str(calm), "--quiet"]):
         subprocess.run([given.starling, *words], check=True, stdout=subprocess.DEVNULL)
     draws = random.Random(f"{given.seed} {cluster.name}")
     blows: collections.Counter[str] = collections.Counter()
