@@ -62,6 +62,10 @@ std::vector<config::node> nodes_to_try(const plan& run, const host_options& give
   };
   if (!std::ranges::all_of(nodes, is_barred)) // Else the first will say what is missing.
     std::erase_if(nodes, is_barred);
+  if (nodes.size() > 1 && nodes.front().owners().count > 0)
+    throw config::error(fmt::format(
+        "--name {}: only workers can take any free place in a group; name one node, such as {}",
+        nodes.front().group, nodes.front().name));
   for (auto& [wanted, gpu] : nodes | std::views::transform(&config::node::device))
     gpu = wanted == config::device_request::kind::automatic ? local_rank() : gpu;
   return nodes;

@@ -8,6 +8,7 @@
 #include <netinet/in.h>
 #include <poll.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/un.h>
 
 #include <fmt/format.h>
@@ -86,8 +87,12 @@ int connect_within(const file_descriptor& socket, socket_address place, duration
 }
 
 socket_address local_address_of(const std::filesystem::path& folder) {
+  // Containers on the host's network share these names, and may have different folders at one path.
+  struct stat found{};
+  stat(folder.c_str(), &found);
   sha256 digest;
-  digest.add(weakly_canonical(absolute(folder)).native());
+  digest.add(fmt::format("{} {} {}", found.st_dev, found.st_ino,
+                         weakly_canonical(absolute(folder)).native()));
   const auto name = "starling/" + digest.digest();
   socket_address place{.size = static_cast<socklen_t>(sizeof(sa_family_t) + 1 + name.size())};
   auto& own = *reinterpret_cast<sockaddr_un*>(&place.storage);

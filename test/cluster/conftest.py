@@ -225,6 +225,7 @@ def hosts():
             ip(f"-n {name} address add 10.77.0.{index + 1}/24 dev eth0")
             ip(f"-n {name} address add fd77::{index + 1}/64 dev eth0 nodad")
             ip(f"-n {name} link set eth0 up")
+            ip(f"-n {name} link set lo up")
         yield [["ip", "netns", "exec", name] for name in names]
     finally:
         for name in names:

@@ -43,10 +43,11 @@ def test_mpirun(lab):
 
 
 @pytest.fixture
-def slurm(lab):
-    """A cluster of this one machine, on loopback. Returns the environment that finds it."""
-    if os.geteuid() != 0:
-        pytest.skip("slurmd takes root")
+def slurm(lab, hosts):
+    """A cluster of this one machine. Returns a function that starts a command of Slurm's in it.
+
+    It runs anyone's jobs as root, so it lives in a network namespace that nobody else can reach.
+    """
     host, home = socket.gethostname().partition(".")[0], lab.folder / "slurm"
     (home / "state").mkdir(parents=True)
     (home / "slurm.conf").write_text(f"""
@@ -57,7 +58,6 @@ def slurm(lab):
         SlurmUser={getpass.getuser()}
         AuthType=auth/none
         CredType=cred/none
-        CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
         SlurmdParameters=config_overrides
         ProctrackType=proctrack/linuxproc
         MpiDefault=none
@@ -68,20 +68,24 @@ def slurm(lab):
         NodeName=localhost NodeHostname={host} NodeAddr=127.0.0.1 CPUs=8
         PartitionName=all Nodes=ALL Default=YES State=UP
     """)
-    env = {"SLURM_CONF": str(home / "slurm.conf")}
-    lab.start("-D", program="slurmctld", env=env)
-    lab.start("-D", "-N", "localhost", program="slurmd", env=env)
-    wait_until(lambda: "idle" in lab.start(program="sinfo", env=env).ends().stdout, "Slurm")
-    return env
+
+    def start(program, *words, **env):
+        env["SLURM_CONF"] = str(home / "slurm.conf")
+        return lab.start(*words, program=program, prefix=hosts[0], env=env)
+
+    start("slurmctld", "-D")
+    start("slurmd", "-D", "-N", "localhost")
+    wait_until(lambda: "idle" in start("sinfo").ends().stdout, "Slurm")
+    return start
 
 
 @full
 @needs("sbatch")
 def test_the_slurm_script(lab, slurm):
     file = lab.small_cluster(ADDRESS, "[network.tls]")
-    env = slurm | {"PATH": f"{STARLING.parent}:{os.environ['PATH']}", "HUB_PORT": str(free_port())}
+    env = {"PATH": f"{STARLING.parent}:{os.environ['PATH']}", "HUB_PORT": str(free_port())}
     script = ROOT / "examples/deploy/slurm.sbatch"
-    lab.start("--wait", "--nodes=1", script, file, program="sbatch", env=env).ends()
+    slurm("sbatch", "--wait", "--nodes=1", script, file, **env).ends()
     lab.out = lab.folder / "runs/cluster"
     assert lab.summary()["steps"] == 300
 

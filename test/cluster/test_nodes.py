@@ -71,6 +71,16 @@ def test_a_port_in_use_costs_no_results(lab):
     assert lab.summary() == finished
 
 
+def test_a_group_of_peers_has_no_free_places(lab):
+    file = lab.file("""
+        run.steps = 10
+        model.kind = "linear"
+        data.kind = "regression"
+        node = [{ name = "site", count = 2, peers = 1, address = "127.0.0.1:740{index}" }]
+    """)
+    lab.node(file, "site").fails(2, "only workers", "site-0")
+
+
 def test_a_group_name_takes_any_free_place(lab):
     file = lab.small_cluster()
 

@@ -52,6 +52,13 @@ def test_certs_are_private_never_replaced_and_can_be_added_to(lab):
     lab.start("certs", file, *sets(node={"1.count": 4})).fails(2, "ca.key", "edge-3")
 
 
+def test_a_groups_certificate_is_renewed_like_a_nodes(lab):
+    file = certified(lab, "--group", "edge")
+    (lab.folder / "certs/edge.group.pem").unlink()
+    lab.start("certs", file).ends()
+    assert [path.name for path in lab.folder.glob("certs/edge*.pem")] == ["edge.group.pem"]
+
+
 def test_hosts_train_under_tls_to_the_same_bits(lab, hosts):
     file = certified(lab, address="10.77.0.1:7400")
     arguments = sets(protocol={"kind": "sync"}, run={"threads": 1})

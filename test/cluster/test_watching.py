@@ -4,6 +4,7 @@ import http.client
 import json
 import re
 import shutil
+import signal
 import subprocess
 
 import pytest
@@ -68,14 +69,25 @@ def test_a_run_is_watched_and_steered_from_elsewhere(lab):
     lab.launch("status", file).fails(1, "ended as interrupted", "report.html")
 
 
-def test_a_watcher_tells_of_a_run_that_is_killed(lab):
+def test_a_watcher_outlasts_a_freeze_and_tells_of_a_run_that_is_killed(lab):
     file, keys = lab.small_cluster(), sets(network={"timeout": "1s"})
     run = lab.launch("run", file, *ENDLESS)
     lab.wait_for_progress()
     watcher = lab.launch("status", file, "--watch", *keys)
     wait_until(lambda: watcher.stdout, "a first look")
+    run.popen.send_signal(signal.SIGSTOP)
+    watcher.says("does not answer")
     run.kill()
     watcher.fails(1, "without a result", "--resume")
+
+
+def test_another_folder_at_the_same_path_is_another_run(lab):
+    """As in two containers on the host's network."""
+    file = lab.small_cluster()
+    lab.launch("run", file, *ENDLESS)
+    lab.wait_for_progress()
+    shutil.copytree(lab.out.rename(lab.folder / "moved"), lab.out)
+    lab.launch("control", file, "--stop").fails(1, "no node answers")
 
 
 @pytest.mark.parametrize("mode", [[], ["--processes"]], ids=["one process", "processes"])

@@ -69,6 +69,9 @@ def _peers(device: str) -> Callable[[], Figures]:
         "top-k": lambda: gradient.topk(PARAMETERS // 100, sorted=False).values,
     }
 
+    for warm_up in (quick | slow).values():
+        warm_up()
+
     def milliseconds(name: str, work: Callable[[], torch.Tensor]) -> float:
         rounds = 1 if name in slow and device == "cpu" else 7
         return 1e3 * median_seconds(lambda: work().flatten()[0].item(), rounds)  # It awaits a GPU.

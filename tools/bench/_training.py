@@ -113,6 +113,9 @@ def _starling_rate(bench: Bench, periods: int, kills: bool) -> float:
                 victim = run.start(3, *command)
         first.send_signal(signal.SIGINT)
         first.wait(60)
+        events = [(line.get("event"), line.get("actor")) for line in run.lines()]
+        if kills and events.count(("joined", "worker-3")) <= periods:
+            raise SystemExit("a killed worker has not come back, so the rate would mean nothing")
         summary = json.loads((run.folder / "summary.json").read_text())
         return float(summary["examples"] / summary["seconds"])
 
@@ -180,13 +183,18 @@ def _simulated(bench: Bench, job: Job, *settings: str) -> Figures:
 
 
 def simulator_error(bench: Bench) -> list[Row]:
-    cases = {
-        "dense `sync`": (Job(steps=10), []),
-        "dense `async`": (Job(steps=400), ["protocol.kind=async"]),
-        "top-k": (Job(steps=200), ["compression={kind='local_topk', k=0.01, download='topk'}"]),
-    }
     rows = []
     with shaped_hosts(4) as hosts:
+        peers = ", ".join(
+            f"{{name='n{rank}', peers=1, address='{host.address}:7400'}}"
+            for rank, host in enumerate(hosts)
+        )
+        cases = {
+            "dense `sync`": (Job(steps=10), []),
+            "dense `async`": (Job(steps=400), ["protocol.kind=async"]),
+            "top-k": (Job(steps=200), ["compression={kind='local_topk', k=0.01, download='topk'}"]),
+            "`sgp`": (Job(steps=30), ["protocol=", "gossip.algorithm=sgp", f"node=[{peers}]"]),
+        }
         for name, (job, settings) in cases.items():
             real = partial(built_in, bench.starling, job, *settings, hosts=hosts)
             found = bench.race(

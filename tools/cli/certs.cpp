@@ -33,17 +33,20 @@ std::set<std::string> groups_named(const config::cluster& cluster,
   return found;
 }
 
-/// The members of a group that has a certificate need none of their own.
+/// A group that has a key or a certificate keeps it, and its members need none of their own.
 std::vector<holder> holders_in(const config::cluster& cluster, const fs::path& folder,
-                               const std::set<std::string>& groups) {
+                               std::set<std::string> groups) {
+  for (const auto& spec : cluster.nodes)
+    if (const auto group = spec.shared_identity(); !group.empty())
+      if (const auto files = files_of_group(folder, group);
+          exists(files.certificate) || exists(files.key))
+        groups.insert(group);
   std::vector<holder> all{
       {config::operator_name, wire::credential_files::in(folder, config::operator_name)}};
   for (const auto& group : groups)
     all.push_back({wire::identity_of_group(group), files_of_group(folder, group)});
   for (const auto& spec : cluster.nodes)
-    if (const auto group = spec.shared_identity();
-        group.empty() ||
-        (!groups.contains(group) && !exists(files_of_group(folder, group).certificate)))
+    if (!groups.contains(spec.shared_identity()))
       all.push_back({spec.name, wire::credential_files::in(folder, spec.name)});
   return all;
 }

@@ -95,20 +95,24 @@ std::string page_of(const std::vector<reply>& replies, const config::cluster& cl
   return text;
 }
 
-/// Only a run on this machine has left word of how it ended.
-int tell_the_end(const std::filesystem::path& folder, bool is_local) {
-  if (!is_local) {
-    logger().info("no node answers any more, so the run has ended or is out of reach");
-    return exit_finished;
-  }
+/// The exit status, if a run that has stopped answering is known to be over. Only one that was last
+/// `heard` on this machine has left word of how it ended.
+std::optional<int> tell_the_end(const std::filesystem::path& folder,
+                                const std::vector<reply>& heard, const std::vector<reply>& latest) {
   const auto status = recorded_status(folder / "summary.json");
-  if (!status)
+  if (status && std::ranges::any_of(heard, &reply::is_local)) {
+    logger().info("the run has ended as {}; see {}", name_of(*status),
+                  (folder / "report.html").string());
+    return status == run_status::failed ? exit_failed : exit_finished;
+  }
+  if (!std::ranges::all_of(latest, &reply::is_absent))
+    return std::nullopt;
+  if (std::ranges::all_of(heard, &reply::is_local))
     throw std::runtime_error(fmt::format(
         "the run has ended without a result; see the logs in {}, and go on with --resume",
         (folder / "nodes").string()));
-  logger().info("the run has ended as {}; see {}", name_of(*status),
-                (folder / "report.html").string());
-  return status == run_status::failed ? exit_failed : exit_finished;
+  logger().info("the run has ended; its result is on the machine of its server, or first peer");
+  return exit_finished;
 }
 
 } // namespace
@@ -117,13 +121,13 @@ int status_command(const options& given, status_options wanted) {
   const switchboard run(given);
   const bool redraws = wanted.repeats && !wanted.as_json && isatty(STDOUT_FILENO) == 1;
   std::optional<std::chrono::steady_clock::time_point> heard_at;
-  bool is_local = false;
+  std::vector<reply> heard;
   while (true) {
     const auto replies = run.survey();
     const auto now = std::chrono::steady_clock::now();
     if (std::ranges::any_of(replies, &reply::has_come)) {
       heard_at = now;
-      is_local = std::ranges::all_of(replies, &reply::is_local);
+      heard = replies;
       fmt::print(
           "{}{}", redraws ? "\033[H\033[2J" : "",
           wanted.as_json
@@ -133,7 +137,11 @@ int status_command(const options& given, status_options wanted) {
     } else if (!heard_at) {
       throw run.silence_of(replies);
     } else if (now - *heard_at > run.cluster().network.timeout) {
-      return tell_the_end(run.cluster().run.out, is_local);
+      if (const auto code = tell_the_end(run.cluster().run.out, heard, replies))
+        return *code;
+      if (now - *heard_at > run.cluster().network.join_timeout)
+        throw run.silence_of(replies);
+      logger().warn("{}", run.silence_of(replies).what());
     }
     if (!wanted.repeats)
       return exit_finished;

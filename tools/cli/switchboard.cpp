@@ -85,6 +85,10 @@ bool is_well_formed(const json& status) {
 
 } // namespace
 
+bool reply::is_absent() const {
+  return failure == not_here || failure == "Connection refused";
+}
+
 switchboard::switchboard(const options& given)
     : file_(load_file(given)),
       cluster_(config::read_cluster(file_)),
@@ -165,10 +169,7 @@ std::vector<reply> switchboard::survey() const {
 }
 
 std::runtime_error switchboard::silence_of(const std::vector<reply>& replies) const {
-  const auto is_absent = [](const reply& next) {
-    return next.failure == not_here || next.failure == "Connection refused";
-  };
-  const auto telling = std::ranges::find_if_not(replies, is_absent);
+  const auto telling = std::ranges::find_if_not(replies, &reply::is_absent);
   if (telling != replies.end())
     return std::runtime_error(fmt::format("no node answers; {}", to_string(*telling)));
   if (const auto status = recorded_status(cluster_.run.out / "summary.json"))

@@ -15,6 +15,8 @@ struct reply {
   bool is_local = false; ///< Whether it was found by its folder, and not by its address.
 
   bool has_come() const { return !status.is_null(); }
+  /// Whether no process is there, as opposed to one that is frozen or cut off.
+  bool is_absent() const;
 };
 
 /// Who has failed, and why.
