@@ -1,4 +1,4 @@
-"""Pesters the port of a node while it trains, and reports what that costs the node."""
+"""Pesters the port of a node while it trains, and fails if that costs the node much."""
 
 import argparse
 import contextlib
@@ -13,8 +13,11 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 SPELL_SECONDS = 4
+CORE_SHARE_GROWTH_MAX = 0.1
+MEMORY_GROWTH_MAX = 1.1
 CLUSTER = """
 run = {{ steps = 3000, eval_every = 100 }}
 model.hidden = [64]
@@ -26,6 +29,11 @@ node = [
   {{ name = "edge", workers = 1 }},
 ]
 """
+
+
+class Cost(NamedTuple):
+    core_share: float
+    peak_mebibytes: float
 
 
 def openings() -> list[bytes]:
@@ -47,7 +55,7 @@ def cpu_seconds(pid: int) -> float:
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-def spell(pid: int, port: int, calls: list[bytes]) -> str:
+def spell(pid: int, port: int, calls: list[bytes]) -> Cost:
     before, began = cpu_seconds(pid), time.monotonic()
     with contextlib.ExitStack() as lines:
         for words in calls:
@@ -57,10 +65,10 @@ def spell(pid: int, port: int, calls: list[bytes]) -> str:
         time.sleep(SPELL_SECONDS)
     share = (cpu_seconds(pid) - before) / (time.monotonic() - began)
     peak = int(re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
-    return f"{share:.0%} of a core, peak {peak / 1024:.0f} MiB"
+    return Cost(share, peak / 1024)
 
 
-def pester(starling: Path, folder: Path, has_tls: bool) -> None:
+def pester(starling: Path, folder: Path, has_tls: bool) -> bool:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     file = folder / "strangers.toml"
@@ -73,14 +81,22 @@ def pester(starling: Path, folder: Path, has_tls: bool) -> None:
     ]
     try:
         time.sleep(1.5 * SPELL_SECONDS)
-        for when, calls in (("before", []), ("meanwhile", openings()), ("after", [])):
-            print(f"{'TLS' if has_tls else 'plain':<7}{when:<11}{spell(hub.pid, port, calls)}")
+        spells = {"before": [], "meanwhile": openings(), "after": []}
+        costs = {when: spell(hub.pid, port, calls) for when, calls in spells.items()}
         hub.wait(300)
-        print("the run has", json.loads((folder / "summary.json").read_text())["status"])
     finally:
         for node in nodes:
             node.kill()
             node.wait()
+    status = json.loads((folder / "summary.json").read_text())["status"]
+    print(f"{'TLS' if has_tls else 'plain'}: the run has {status}")
+    for when, cost in costs.items():
+        print(f"  {when:<11}{cost.core_share:.0%} of a core, peak {cost.peak_mebibytes:.0f} MiB")
+    return status == "finished" and all(
+        cost.core_share <= costs["before"].core_share + CORE_SHARE_GROWTH_MAX
+        and cost.peak_mebibytes <= MEMORY_GROWTH_MAX * costs["before"].peak_mebibytes
+        for cost in costs.values()
+    )
 
 
 def main() -> None:
@@ -89,7 +105,8 @@ def main() -> None:
     starling = parser.parse_args().starling
     for has_tls in (False, True):
         with tempfile.TemporaryDirectory() as folder:
-            pester(starling, Path(folder), has_tls)
+            if not pester(starling, Path(folder), has_tls):
+                raise SystemExit("the strangers have disturbed the node")
 
 
 if __name__ == "__main__":
