@@ -148,7 +148,7 @@ TEST_CASE("running statistics follow the steps, however many workers share them"
 }
 
 TEST_CASE("a count that would overflow is refused, in a push and in a checkpoint") {
-  driven run(1, {"staleness.rule=asap"});
+  driven run(1, {"staleness.rule=asap", "optimizer.momentum=0.9"});
   REQUIRE(run.feed(0, 0, {1, 1, 1}) == outcome::accepted);
   run.last.seq = INT64_MAX;
   CHECK(run.feed(run.last) == outcome::malformed);
