@@ -55,6 +55,9 @@ format:
 	@tools/setup lint
 	@tools/lint --fix
 
+# Without cached bytecode, each start of the peers would also compile PyTorch's Python.
+bench: export PYTHONDONTWRITEBYTECODE =
+bench: export PYTHONPYCACHEPREFIX = $(CURDIR)/build/pycache
 bench:
 	@tools/setup --python "$(PYTHON)" build bench
 	@tools/build --target "starling starling_python" $(CMAKE_FLAGS)

@@ -83,7 +83,7 @@ std::optional<address> address_key::at(std::optional<int> index) const {
   return found;
 }
 
-const address& settled(const address& where, const document& file, const std::string& path) {
+address settled(const address& where, const document& file, const std::string& path) {
   if (!where.unset_variable.empty())
     throw file.error_at(
         path,

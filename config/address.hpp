@@ -33,6 +33,6 @@ private:
 };
 
 /// For a command that needs the address that the file has at `path`. Throws `error`.
-const address& settled(const address& where, const document& file, const std::string& path);
+address settled(const address& where, const document& file, const std::string& path);
 
 } // namespace starling::config

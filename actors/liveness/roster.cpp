@@ -136,11 +136,12 @@ void roster::restore(const saved_state& in) {
   const auto pairs = in.numbers("bytes_up.by_incarnation", 2);
   for (size_t rank = 0; rank < seats_.size(); ++rank) {
     auto& place = seats_[rank];
+    const bool is_saved = 2 * rank < pairs.size();
+    const auto incarnation = static_cast<uint64_t>(is_saved ? pairs[2 * rank] : 0);
     // A backup hears the workers itself, and may know better.
-    if (2 * rank < pairs.size() && (place.state == presence::absent ||
-                                    place.incarnation == static_cast<uint64_t>(pairs[2 * rank]))) {
+    if (is_saved && (place.state == presence::absent || place.incarnation == incarnation)) {
       const auto bytes = static_cast<uint64_t>(pairs[2 * rank + 1]);
-      place.incarnation = static_cast<uint64_t>(pairs[2 * rank]);
+      place.incarnation = incarnation;
       place.bytes_sent = std::max(place.bytes_sent, bytes);
       bytes_sent_ -= bytes;
     }

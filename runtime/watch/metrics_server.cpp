@@ -101,7 +101,7 @@ std::unique_ptr<metrics_server> serve_metrics(const plan& run, const status_boar
                                               bool others_may_serve) {
   if (!run.cluster.metrics_at)
     return nullptr;
-  const auto& where = settled(*run.cluster.metrics_at, run.file, "metrics.listen");
+  const auto where = settled(*run.cluster.metrics_at, run.file, "metrics.listen");
   const auto& network = run.cluster.network;
   try {
     if (!network.insecure && !network.certificates && !wire::is_loopback(where))

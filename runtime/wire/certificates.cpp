@@ -58,17 +58,18 @@ void expect_success(bool has_worked, const std::string& name) {
 owned<X509> draft(const std::string& name, EVP_PKEY* key, int days) {
   owned<X509> made(X509_new(), X509_free);
   const owned<BIGNUM> serial(BN_new(), BN_free);
-  expect_success(X509_set_version(made.get(), X509_VERSION_3) == 1 &&
-                     BN_rand(serial.get(), 127, BN_RAND_TOP_ANY, BN_RAND_BOTTOM_ANY) == 1 &&
-                     BN_to_ASN1_INTEGER(serial.get(), X509_get_serialNumber(made.get())) &&
-                     // A day early, for machines whose clocks are behind.
-                     X509_time_adj_ex(X509_getm_notBefore(made.get()), -1, 0, nullptr) &&
-                     X509_time_adj_ex(X509_getm_notAfter(made.get()), days, 0, nullptr) &&
-                     X509_NAME_add_entry_by_NID(
-                         X509_get_subject_name(made.get()), NID_commonName, MBSTRING_UTF8,
-                         reinterpret_cast<const unsigned char*>(name.c_str()), -1, -1, 0) == 1 &&
-                     X509_set_pubkey(made.get(), key) == 1,
-                 name);
+  expect_success(
+      X509_set_version(made.get(), X509_VERSION_3) == 1 &&
+          BN_rand(serial.get(), 127, BN_RAND_TOP_ANY, BN_RAND_BOTTOM_ANY) == 1 &&
+          BN_to_ASN1_INTEGER(serial.get(), X509_get_serialNumber(made.get())) != nullptr &&
+          // A day early, for machines whose clocks are behind.
+          X509_time_adj_ex(X509_getm_notBefore(made.get()), -1, 0, nullptr) != nullptr &&
+          X509_time_adj_ex(X509_getm_notAfter(made.get()), days, 0, nullptr) != nullptr &&
+          X509_NAME_add_entry_by_NID(
+              X509_get_subject_name(made.get()), NID_commonName, MBSTRING_UTF8,
+              reinterpret_cast<const unsigned char*>(name.c_str()), -1, -1, 0) == 1 &&
+          X509_set_pubkey(made.get(), key) == 1,
+      name);
   return made;
 }
 

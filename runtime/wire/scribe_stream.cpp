@@ -22,7 +22,7 @@ iovec part_of(std::span<const char> bytes) {
 } // namespace
 
 scribe_stream::scribe_stream(caf::io::abstract_broker* broker, caf::io::connection_handle id)
-    : broker_(broker), id_(id) {
+    : broker_(broker), id_(std::move(id)) {
   // The kernel would otherwise queue megabytes, which nothing could overtake or replace.
   const int unsent_max = 4 * chunk_bytes;
   setsockopt(socket(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &unsent_max, sizeof(unsent_max));

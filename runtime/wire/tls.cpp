@@ -96,7 +96,7 @@ std::string tls_context::identity() const {
 std::string tls_context::doubt() const {
   auto* own = SSL_CTX_get0_certificate(context_.get());
   STACK_OF(X509)* chain = nullptr;
-  SSL_CTX_get0_chain_certs(context_.get(), &chain);
+  SSL_CTX_get0_chain_certs(context_.get(), static_cast<void*>(&chain));
   const owned<X509_STORE_CTX> check(X509_STORE_CTX_new(), X509_STORE_CTX_free);
   X509_STORE_CTX_init(check.get(), SSL_CTX_get_cert_store(context_.get()), own, chain);
   if (X509_verify_cert(check.get()) != 1)

@@ -80,7 +80,7 @@ void run_sparse(std::string_view input) {
   const size_t chosen = take_choice(input, cases.size() + recipe_cases);
   const auto type = static_cast<dtype>(take_choice(input, 3));
   auto payload = tensor::uninitialized(input.size() / size_of(type), {}, type);
-  std::copy_n(input.data(), payload.size_bytes(), payload.mutable_data<char>());
+  std::copy_n(input.begin(), payload.size_bytes(), payload.mutable_data<char>());
   if (chosen < cases.size())
     check_payload(cases[chosen], payload);
   else

@@ -48,7 +48,7 @@ void read_page(const std::string& name, const std::string& subject, reference& f
     lists_keys = line.starts_with("| Key |") || (lists_keys && line.starts_with('|'));
     found.mentioned[table].merge(words_in_code_style(line));
     for (const auto& key : words_in_code_style(lists_keys ? line.substr(0, line.find('|', 1)) : ""))
-      found.listed.insert(table + "." + key);
+      found.listed.insert(fmt::format("{}.{}", table, key));
   }
 }
 

@@ -37,9 +37,11 @@ public:
       throw std::runtime_error(*objection);
     frames_.write(wire::frame_kind::request, request);
     std::string answer;
-    for (auto part = next_part(); !part.empty(); part = next_part())
-      if ((answer += part).size() > wire::answer_bytes_max)
+    for (auto part = next_part(); !part.empty(); part = next_part()) {
+      answer += part;
+      if (answer.size() > wire::answer_bytes_max)
         throw std::runtime_error("its answer is too long");
+    }
     return answer;
   }
 
