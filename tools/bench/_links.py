@@ -1,10 +1,13 @@
-"""Network namespaces on a switch, each with a link of 100 Mbit/s both ways. It takes root."""
+"""Network namespaces on a switch, whose links can be shaped and cut. It takes root."""
 
 import contextlib
+import itertools
 import os
 import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
+
+NOBODYS_CARD = "02:00:00:00:00:00"
 
 
 @dataclass(frozen=True)
@@ -18,40 +21,59 @@ class Host:
         """For a command that is to run there."""
         return ["ip", "netns", "exec", self.space] if self.space else []
 
-    def shape(self, megabits: int) -> None:
-        switch, port = self._port()
-        for end in (f"{switch} qdisc replace dev {port}", f"{self.space} qdisc replace dev eth0"):
-            _run(f"tc -n {end} root tbf rate {megabits}mbit burst 16kb latency 200ms")
+    def limit_upload(self, megabits: int) -> None:
+        _limit(str(self.space), self.interface, megabits)
 
-    def cut_off(self, is_cut_off: bool) -> None:
-        """Those that are cut off reach only each other."""
-        switch, port = self._port()
-        _run(f"ip -n {switch} link set {port} master {'island' if is_cut_off else 'switch'}")
-
-    def _port(self) -> tuple[str, str]:
+    def limit_download(self, megabits: int) -> None:
         switch, _, index = str(self.space).rpartition("-")
-        return switch, f"port{index}"
+        _limit(switch, f"port{index}", megabits)
 
 
 def _run(words: str) -> None:
     subprocess.run(words.split(), check=True)
 
 
+def _limit(space: str, interface: str, megabits: int) -> None:
+    bucket = f"tbf rate {megabits}mbit burst 16kb latency 200ms"
+    _run(f"ip netns exec {space} tc qdisc add dev {interface} root {bucket}")
+
+
 @contextlib.contextmanager
-def shaped_hosts(count: int) -> Iterator[list[Host]]:
+def switched_hosts(count: int) -> Iterator[list[Host]]:
     switch = f"starling-{os.getpid()}"
     hosts = [Host(f"10.78.0.{index + 1}", "eth0", f"{switch}-{index}") for index in range(count)]
     with contextlib.ExitStack() as undo:
         for space in [switch, *(host.space for host in hosts)]:
             _run(f"ip netns add {space}")
             undo.callback(_run, f"ip netns delete {space}")
-        for bridge in ("switch", "island"):
-            _run(f"ip -n {switch} link add {bridge} up type bridge")
+        _run(f"ip -n {switch} link add switch type bridge")
+        _run(f"ip -n {switch} link set switch up")
         for index, host in enumerate(hosts):
-            cable = f"type veth peer eth0 netns {host.space}"
-            _run(f"ip -n {switch} link add port{index} up master switch {cable}")
+            _run(f"ip -n {switch} link add port{index} type veth peer eth0 netns {host.space}")
+            _run(f"ip -n {switch} link set port{index} master switch up")
             _run(f"ip -n {host.space} address add {host.address}/24 dev eth0")
             _run(f"ip -n {host.space} link set eth0 up")
             _run(f"ip -n {host.space} link set lo up")
-            host.shape(100)
         yield hosts
+
+
+@contextlib.contextmanager
+def shaped_hosts(count: int) -> Iterator[list[Host]]:
+    """Each has 100 Mbit/s both ways."""
+    with switched_hosts(count) as hosts:
+        for host in hosts:
+            host.limit_upload(100)
+            host.limit_download(100)
+        yield hosts
+
+
+@contextlib.contextmanager
+def partition(island: list[Host], mainland: list[Host]) -> Iterator[None]:
+    """Packets between the two are misaddressed, so they vanish and the sender is not told."""
+    with contextlib.ExitStack() as undo:
+        for near, far in ((island, mainland), (mainland, island)):
+            for sender, receiver in itertools.product(near, far):
+                entry = f"{receiver.address} dev {sender.interface}"
+                _run(f"ip -n {sender.space} neighbour replace {entry} lladdr {NOBODYS_CARD}")
+                undo.callback(_run, f"ip -n {sender.space} neighbour delete {entry}")
+        yield

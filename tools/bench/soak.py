@@ -1,6 +1,6 @@
 """Trains two clusters under TLS in network namespaces, and keeps striking them. It takes root.
 
-Every 10 s a random process is killed or frozen, and each link gets a new rate. Every third time,
+Each machine has a thin link, and every 10 s a random process is killed or frozen. Every third time,
 some machines are also cut off. A cluster passes if it ends within a point of a run without faults,
 no process ends unasked, and the one that is never killed grows in neither memory nor descriptors.
 """
@@ -19,10 +19,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from _links import Host, shaped_hosts
+from _links import Host, partition, switched_hosts
 
 BEAT_SECONDS = 10
-SLOW_MEGABITS, FAST_MEGABITS = (5, 10), (50, 100)
+UPLOAD_MEGABITS = (20, 30)  # The links set the pace, so a run takes as long on any machine.
 MEMORY_GROWTH_MAX = 1.05
 DESCRIPTOR_GROWTH_MAX = 1  # A connection may be half open when they are counted.
 
@@ -102,20 +102,18 @@ def strike(nodes: list[Node], draws: random.Random, with_partition: bool) -> lis
     """Some blows outlast the timeout, and some do not. All are over when this returns."""
     victim = draws.choice(nodes)
     is_killed = victim is not nodes[0] and draws.random() < 0.6
-    island = draws.sample(nodes, draws.randint(1, len(nodes) // 2)) if with_partition else []
-    for node in island:
-        node.host.cut_off(True)
-    if is_killed:
-        victim.kill()
-    else:
-        victim.process.send_signal(signal.SIGSTOP)
-    time.sleep(draws.uniform(1, 6))
-    if is_killed:
-        victim.start()
-    else:
-        victim.process.send_signal(signal.SIGCONT)
-    for node in island:
-        node.host.cut_off(False)
+    hosts = [node.host for node in nodes]
+    island = draws.sample(hosts, draws.randint(1, len(hosts) // 2)) if with_partition else []
+    with partition(island, [host for host in hosts if host not in island]):
+        if is_killed:
+            victim.kill()
+        else:
+            victim.process.send_signal(signal.SIGSTOP)
+        time.sleep(draws.uniform(1, 6))
+        if is_killed:
+            victim.start()
+        else:
+            victim.process.send_signal(signal.SIGCONT)
     return ["kills" if is_killed else "freezes", *(["partitions"] if island else [])]
 
 
@@ -132,6 +130,8 @@ def soak(cluster: Cluster, hosts: list[Host], given: argparse.Namespace) -> bool
     for words in (["certs", str(file)], ["run", str(file), "--out", str(calm), "--quiet"]):
         subprocess.run([given.starling, *words], check=True, stdout=subprocess.DEVNULL)
     draws = random.Random(f"{given.seed} {cluster.name}")
+    for host in hosts:
+        host.limit_upload(draws.randint(*UPLOAD_MEGABITS))
     blows: collections.Counter[str] = collections.Counter()
     memory: list[float] = []
     descriptors: list[float] = []
@@ -147,18 +147,11 @@ def soak(cluster: Cluster, hosts: list[Host], given: argparse.Namespace) -> bool
                 raise SystemExit(f"{cluster.name}: {ended} ended unasked; see {file.parent}")
             memory.append(nodes[0].mebibytes())
             descriptors.append(nodes[0].descriptors())
-            # The links set the pace, so that the run takes as long on any machine.
-            done = reached / (steps - 2 * longest_leap)
-            is_ahead = done > (beat_began - began) / seconds - 0.02
-            for host in hosts:
-                host.shape(draws.randint(*(SLOW_MEGABITS if is_ahead else FAST_MEGABITS)))
             blows.update(strike(nodes, draws, with_partition=len(memory) % 3 == 0))
             time.sleep(max(0, beat_began + BEAT_SECONDS - time.monotonic()))
             before, reached = reached, max(node.step() for node in nodes)
             longest_leap = max(longest_leap, reached - before)
         minutes = (time.monotonic() - began) / 60
-        for host in hosts:
-            host.shape(max(FAST_MEGABITS))
         codes = [node.process.wait(300) for node in nodes]
     finally:
         for node in nodes:
@@ -190,7 +183,7 @@ def main() -> None:
     given = parser.parse_args()
     for cluster in CLUSTERS:
         shutil.rmtree(given.out / cluster.name, ignore_errors=True)
-    with shaped_hosts(sum(len(c.roles) for c in CLUSTERS)) as hosts, ThreadPoolExecutor() as pool:
+    with switched_hosts(sum(len(c.roles) for c in CLUSTERS)) as hosts, ThreadPoolExecutor() as pool:
         free = iter(hosts)
         runs = [pool.submit(soak, c, [next(free) for _ in c.roles], given) for c in CLUSTERS]
         verdicts = [run.result() for run in runs]
