@@ -49,7 +49,7 @@ CLUSTERS = [
         ("servers",) * 2 + ("workers",) * 4,
         120,
     ),
-    Cluster("gossip", 'gossip.algorithm = "sgp"', ("peers",) * 6, 300),
+    Cluster("gossip", 'gossip.algorithm = "sgp"', ("peers",) * 6, 400),
 ]
 
 
