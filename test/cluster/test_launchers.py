@@ -50,6 +50,8 @@ def slurm(lab, hosts):
     """
     host, home = socket.gethostname().partition(".")[0], lab.folder / "slurm"
     (home / "state").mkdir(parents=True)
+    # The namespace hides the control groups, and slurmd would stop after searching for them.
+    (home / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
     (home / "slurm.conf").write_text(f"""
         ClusterName=test
         SlurmctldHost={host}(127.0.0.1)
