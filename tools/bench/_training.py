@@ -185,15 +185,10 @@ def _simulated(bench: Bench, job: Job, *settings: str) -> Figures:
 def simulator_error(bench: Bench) -> list[Row]:
     rows = []
     with shaped_hosts(4) as hosts:
-        peers = ", ".join(
-            f"{{name='n{rank}', peers=1, address='{host.address}:7400'}}"
-            for rank, host in enumerate(hosts)
-        )
         cases = {
             "dense `sync`": (Job(steps=10), []),
             "dense `async`": (Job(steps=400), ["protocol.kind=async"]),
             "top-k": (Job(steps=200), ["compression={kind='local_topk', k=0.01, download='topk'}"]),
-            "`sgp`": (Job(steps=30), ["protocol=", "gossip.algorithm=sgp", f"node=[{peers}]"]),
         }
         for name, (job, settings) in cases.items():
             real = partial(built_in, bench.starling, job, *settings, hosts=hosts)
