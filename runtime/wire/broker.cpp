@@ -153,7 +153,7 @@ void broker::forget(handle id, const std::string& why) {
 
 void broker::tick() {
   const auto& beat = settings_.beat;
-  self_->delayed_send(self_, beat.tick, command::tick);
+  remind_after(beat.tick, command::tick);
   for (const auto& id : handles()) {
     auto& line = connections_.at(id);
     // On a very slow link even one chunk outlasts the timeout, with the heartbeats stuck behind it.
@@ -173,7 +173,7 @@ void broker::tick() {
 
 void broker::close() {
   is_closing_ = true;
-  self_->delayed_send(self_, linger, command::quit);
+  remind_after(linger, command::quit);
   for (auto& other : peers_)
     other.queue.keep_only_urgent();
   for (const auto& id : handles())
@@ -276,6 +276,14 @@ void broker::receive(connection& line, packet& message) {
 }
 
 // -- Helpers --------------------------------------------------------------------------------------
+
+// CAF 0.17 leaves a broker's mailbox open when it quits. A late message that named it as its
+// sender, as even `delayed_anon_send` does, would lie there and keep it alive for good.
+void broker::remind_after(duration pause, command order) {
+  auto& clock = self_->clock();
+  clock.schedule_message(clock.now() + pause, self_->ctrl(),
+                         caf::make_mailbox_element(nullptr, caf::make_message_id(), {}, order));
+}
 
 std::vector<broker::handle> broker::handles() const {
   std::vector<handle> all;

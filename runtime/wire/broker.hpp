@@ -91,6 +91,7 @@ private:
   void read_from(handle id);
   void receive(connection& line, packet& message);
   void limit_strangers(const connection& line);
+  void remind_after(duration pause, command order);
   std::vector<handle> handles() const;
   std::string describe(const connection& line) const;
   void complain(const connection& line, std::string_view what, std::string_view why);

@@ -191,6 +191,9 @@ def lab(tmp_path):
     yield lab
     for process in lab.processes:
         process.kill()
+    for process in lab.processes:  # A run outlives a node that a sanitizer has stopped.
+        assert "Sanitizer:" not in process.stderr, process.stderr
+        assert ": runtime error: " not in process.stderr, process.stderr
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 #include <limits>
 #include <vector>
 
+#include <starling/kernels/memory_pool.hpp>
 #include <starling/kernels/update.hpp>
 #include <starling/kernels/vector_math.hpp>
 #include <starling/test/kernels/support.hpp>
@@ -229,7 +230,7 @@ TEST_CASE("a tensor's memory is reused once its last holder lets go, and not bef
   const auto second = tensor::uninitialized(123'457);
   CHECK(second.data() != memory);
   holder = {};
-  CHECK(tensor::uninitialized(123'457).data() == memory);
+  CHECK((tensor::uninitialized(123'457).data() == memory) == reuses_memory);
 }
 
 TEST_CASE("the CUDA kernels match the definitions, and the CPU's bits", "[cuda]") {

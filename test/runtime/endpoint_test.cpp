@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <sys/socket.h>
 
+#include <starling/kernels/memory_pool.hpp>
 #include <starling/runtime/actor_system.hpp>
 #include <starling/runtime/wire/endpoint.hpp>
 #include <starling/runtime/wire/sockets.hpp>
@@ -153,6 +154,25 @@ TEST_CASE("a farewell leaves before the connection closes, ahead of a tensor") {
   if (std::holds_alternative<push>(last)) // The sender was quick enough to finish it.
     last = hub.take();
   CHECK(std::get<leave>(last).reason == "bye");
+}
+
+TEST_CASE("an endpoint that has gone lets go of what it was given too late") {
+  if (!kernels::reuses_memory) {
+    WARN("only the pool shows that memory has come back");
+    return;
+  }
+  constexpr size_t size = 234'567;
+  test_node hub(role::server, free_address());
+  hub.line->close();
+  auto gradient = tensor::zeros(size);
+  const float* memory = gradient.data();
+  hub.line->carry(push{.head = down, .gradient = std::move(gradient)});
+  hub.line.reset();
+  std::vector<tensor> others; // They are held, or the pool would offer the same one each time.
+  while (others.emplace_back(tensor::uninitialized(size)).data() != memory) {
+    REQUIRE(others.size() < 300);
+    std::this_thread::sleep_for(100ms);
+  }
 }
 
 TEST_CASE("a node with other settings, or a second one of a name, is refused with the reason") {
