@@ -48,7 +48,7 @@ public:
     return kernels::scaled(1, values.to(model.where()));
   }
 
-  /// Throws unless all of it is there: the parameters too, if it `has_values`.
+  /// Throws unless all of it is there, and finite: the parameters too, if it `has_values`.
   weights like(const std::string& prefix, const weights& model, bool has_values = true) const {
     weights loaded{
         .parameters = like(prefix + "values", model.parameters),
@@ -56,6 +56,9 @@ public:
                     .integers = like(prefix + "integer_buffers", model.buffers.integers)}};
     if (loaded.parameters.empty() == has_values || !flat_sizes::of(model).fit(loaded.buffers))
       throw std::runtime_error("the checkpoint lacks part of " + prefix + "*; start afresh");
+    if (!kernels::all_finite(loaded.parameters) || !kernels::all_finite(loaded.buffers.reals))
+      throw std::runtime_error("the checkpoint's " + prefix +
+                               "* is not finite; remove it to resume from an earlier one");
     return loaded;
   }
 

@@ -163,6 +163,17 @@ TEST_CASE("a count that would overflow is refused, in a push and in a checkpoint
   require_mention(message_of<std::runtime_error>([&] { run.server.restore(state); }), name);
 }
 
+TEST_CASE("a checkpoint whose model or waiting gradient is not finite is refused") {
+  driven run(2, {"protocol.kind=sync"}, weights{tensor_of({1, 2, 3}), buffers_of(0, 0)});
+  run.feed(0, 0, {1, 1, 1}, buffers_of(1, 1));
+  auto state = run.server.save();
+  const std::string name = GENERATE("model.values", "model.real_buffers", "row.0.values");
+  floats values(state.tensors().at(name).size(), 0);
+  values.back() = GENERATE(NAN, INFINITY);
+  state.share(name, tensor_of(values));
+  require_mention(message_of<std::runtime_error>([&] { run.server.restore(state); }), "not finite");
+}
+
 TEST_CASE("a recipe whose settings are beyond a float is malformed") {
   const model_parts parts{.tensors = {{3, 0}}, .groups = 1};
   CHECK(recipe::decode(recipe{.groups = {{.lr = 1e38}}}.encode(), parts));
