@@ -56,7 +56,7 @@ public:
                     .integers = like(prefix + "integer_buffers", model.buffers.integers)}};
     if (loaded.parameters.empty() == has_values || !flat_sizes::of(model).fit(loaded.buffers))
       throw std::runtime_error("the checkpoint lacks part of " + prefix + "*; start afresh");
-    if (!kernels::all_finite(loaded.parameters) || !kernels::all_finite(loaded.buffers.reals))
+    if (!loaded.are_finite())
       throw std::runtime_error("the checkpoint's " + prefix +
                                "* is not finite; remove it to resume from an earlier one");
     return loaded;

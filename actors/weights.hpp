@@ -1,6 +1,7 @@
 #pragma once
 
 #include <starling/kernels/tensor.hpp>
+#include <starling/kernels/vector_math.hpp>
 
 // All that the protocol knows of a model: flat tensors, and how long they are.
 
@@ -20,6 +21,10 @@ struct buffer_set {
 struct weights {
   tensor parameters;
   buffer_set buffers;
+
+  bool are_finite() const {
+    return kernels::all_finite(parameters) && kernels::all_finite(buffers.reals);
+  }
 };
 
 struct flat_sizes {

@@ -119,9 +119,7 @@ aggregate with_medians_of(std::span<const admitted_row> rows, tensor gradient) {
 
 weights screened(const weights& values, device where) {
   const weights moved{.parameters = values.parameters.to(where), .buffers = values.buffers};
-  const bool is_finite =
-      kernels::all_finite(moved.parameters) && kernels::all_finite(moved.buffers.reals);
-  return is_finite ? moved : weights{};
+  return moved.are_finite() ? moved : weights{};
 }
 
 std::optional<weights> median_of(std::span<const weights> candidates, int faulty) {
