@@ -2,12 +2,13 @@
 // are reliable and sums go by rank, so unless a peer is lost or a wait expires, the link changes no
 // bit of the result.
 
-#include <set>
+#include <map>
 
 #include <fmt/format.h>
 
 #include <starling/actors/gossip/mixer.hpp>
 #include <starling/actors/gossip/mixing.hpp>
+#include <starling/actors/gossip/patience.hpp>
 
 namespace starling::gossip {
 namespace {
@@ -23,7 +24,7 @@ public:
   void begin() override {
     for (const auto& [rank, other] : core_.others.all())
       if (other.state != presence::live || other.said.is_late)
-        unawaited_.insert(rank);
+        for_transfers_[rank] = patience::withheld();
     begin_step();
   }
 
@@ -42,8 +43,9 @@ public:
       rule_->take_back(core_.own, change.rank, change.unsent);
     else if (change.now != presence::live)
       rule_->take_back(core_.own, change.rank, core_.others[change.rank].transfers.abandon());
-    unawaited_.insert(change.rank);
-    lapses_.erase(change.rank);
+    rule_->note_upheaval();
+    for_transfers_[change.rank] = patience::withheld();
+    for_room_[change.rank] = {}; // Or a peer that joins would race ahead of them all.
   }
 
   void tick() override {
@@ -57,14 +59,6 @@ public:
 private:
   enum class stage : uint8_t { computing, pushing, collecting, done };
 
-  struct lapses {
-    int count = 0;
-    int64_t shunned_until = 0;
-    int punctual_since = 0; ///< Transfers that came in their step.
-  };
-
-  /// In a long run everyone lapses now and then. If that added up, a peer would in the end wait for
-  /// nobody and race ahead, and the others would skip most of their steps.
   static constexpr int punctual_to_be_forgiven = 3;
 
   void enter(stage next) {
@@ -156,23 +150,55 @@ private:
     return edges;
   }
 
+  bool is_full(int rank) const {
+    return core_.others[rank].transfers.open() >= core_.keys.max_unacked;
+  }
+
+  /// Whether nobody can take a transfer, though several might or one has yet to be met. Then it is
+  /// this peer that is out of step, and nothing else would hold it back.
+  bool is_far_ahead() const {
+    int full = 0;
+    bool is_any_absent = false;
+    for (const auto& [rank, other] : core_.others.all()) {
+      if (!core_.keys.graph.ever_sends(core_.rank(), rank) && !core_.others.is_bridge_to(rank))
+        continue;
+      if (core_.others.is_partner(rank) && !is_full(rank))
+        return false;
+      full += core_.others.is_partner(rank) ? 1 : 0;
+      is_any_absent |= other.state == presence::absent;
+    }
+    return full > 1 || is_any_absent;
+  }
+
+  /// Leaves out those that have no room, and tells them to skip ahead.
+  std::vector<edge> with_room(std::vector<edge> to) {
+    for (const auto& next : to) {
+      auto& room = for_room_[next.peer];
+      if (!is_full(next.peer)) {
+        room.renew(core_.own.step);
+        room.praise(core_.keys.max_unacked + punctual_to_be_forgiven);
+        continue;
+      }
+      room.doubt();
+      if (core_.has_waited_too_long(ticks_) && !room.has_run_out())
+        give_up_on(next.peer);
+      core_.others[next.peer].anchor = core_.own.step;
+    }
+    std::erase_if(to, [&](const edge& next) { return is_full(next.peer); });
+    return to;
+  }
+
   bool push(bool is_overdue) {
     auto to = with_partners(core_.keys.graph.out(core_.rank(), core_.own.step));
     std::erase_if(to, [&](const edge& next) { return core_.others[next.peer].is_done(); });
-    const auto is_full = [&](const edge& next) {
-      return core_.others[next.peer].transfers.open() >= core_.keys.max_unacked;
+    const auto holds_back = [&](const edge& next) {
+      return is_full(next.peer) && !for_room_[next.peer].has_run_out();
     };
-    if (!is_overdue && std::ranges::any_of(to, [&](const edge& next) {
-          return is_full(next) && !unawaited_.contains(next.peer);
-        }))
+    if (!is_overdue && (std::ranges::any_of(to, holds_back) || is_far_ahead())) {
+      gather(); // The neighbour may be waiting for room too.
       return false;
-    for (const auto& next : to) {
-      if (!is_full(next))
-        continue;
-      give_up_on(next.peer);
-      core_.others[next.peer].anchor = core_.own.step;
     }
-    std::erase_if(to, is_full);
+    to = with_room(std::move(to));
     // With gossip off, empty transfers keep the peers in step.
     auto transfers = rule_->push(core_.own, core_.is_mixing ? to : std::span<edge>());
     transfers.resize(to.size());
@@ -190,27 +216,34 @@ private:
       const auto& inbox = other.transfers.inbox();
       while (!inbox.empty() && (inbox.front().step <= step || is_done())) {
         const auto arrival = other.transfers.take(inbox.begin());
-        if (step >= lapses_[rank].shunned_until)
-          unawaited_.erase(rank);
-        if (arrival.step == step)
-          note_punctual(rank, arrival);
+        note_arrival(rank, arrival);
         if (!arrival.values.empty())
           rule_->take(core_.own, rank, arrival, arrival.step != step);
       }
     }
   }
 
-  void note_punctual(int rank, const transfer& arrival) {
-    on_time_[rank] = !arrival.values.empty();
-    if (++lapses_[rank].punctual_since == punctual_to_be_forgiven)
-      lapses_.erase(rank);
+  void note_arrival(int rank, const transfer& arrival) {
+    const int64_t step = core_.own.step;
+    auto& transfers = for_transfers_[rank];
+    transfers.renew(step);
+    if (arrival.step == step) {
+      on_time_[rank] = !arrival.values.empty();
+      transfers.praise(punctual_to_be_forgiven);
+    }
+    // One that is catching up gets the time for it: where peers may lie, it would not skip to the
+    // step of a lone leader. A liar can have this once a step, and could be as slow without it.
+    auto& furthest = furthest_steps_[rank];
+    if (arrival.step > furthest && arrival.step < step && !transfers.has_run_out())
+      ticks_ = 0;
+    furthest = std::max(furthest, arrival.step);
   }
 
-  bool is_awaited(int rank) const {
+  bool is_awaited(int rank) {
     const auto& other = core_.others[rank];
     const bool is_through = other.is_done() && other.said.sent <= other.transfers.last_received();
     // Transfers come in order, so one of a later step shows that there is none for this.
-    return !on_time_.contains(rank) && !unawaited_.contains(rank) && !is_through &&
+    return !on_time_.contains(rank) && !for_transfers_[rank].has_run_out() && !is_through &&
            other.transfers.inbox().empty();
   }
 
@@ -232,15 +265,14 @@ private:
     return true;
   }
 
-  /// It is not waited for again until it has been heard from, and for ever more steps each time in
-  /// a row, so that one who never keeps up can cost only a few timeouts.
   void give_up_on(int rank) {
-    if (!unawaited_.insert(rank).second)
-      return;
-    auto& [count, shunned_until, punctual_since] = lapses_[rank];
-    punctual_since = 0;
-    shunned_until = core_.own.step + (int64_t{1} << std::min(2 * count, 40));
-    if (++count == 2)
+    const auto lapses = [&] {
+      return std::max(for_transfers_[rank].lapses(), for_room_[rank].lapses());
+    };
+    const int before = lapses();
+    for_transfers_[rank].lapse(core_.own.step);
+    for_room_[rank].lapse(core_.own.step);
+    if (before == 1 && lapses() == 2)
       core_.announce(
           member::peer(rank), "lags",
           "keeps its neighbours waiting, and they go on without it; if a step or a model "
@@ -252,8 +284,9 @@ private:
   stage stage_ = stage::computing;
   int64_t ticks_ = 0;
   std::map<int, bool> on_time_; ///< Whose transfer for this step has come, and if it had values.
-  std::set<int> unawaited_;     ///< Those who may be at quite another step.
-  std::map<int, lapses> lapses_;
+  std::map<int, patience> for_transfers_;
+  std::map<int, patience> for_room_;
+  std::map<int, int64_t> furthest_steps_; ///< Of the transfers from each neighbour.
   std::optional<int64_t> ticks_alone_;
 };
 

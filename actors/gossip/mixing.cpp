@@ -87,6 +87,7 @@ public:
   explicit push_sum(double min_weight) : min_weight_(min_weight) {}
 
   std::vector<transfer> push(peer_model& own, std::span<const edge> to) override {
+    heal(own);
     std::vector<transfer> shares(to.size());
     // A step moves the model by lr/w, so a peer that only gave would soon explode.
     const double weight = own.weight;
@@ -114,15 +115,31 @@ public:
     move_towards(own, std::move(others), own.values.parameters);
   }
 
-  // If the neighbour had one after all, a valid model counts twice, which harms nobody.
+  // If the neighbour had one after all, its weight now counts twice, until that is healed.
   void take_back(peer_model& own, int to, std::span<const transfer> unsent) override {
     for (const auto& share : unsent)
       if (share.what == transfer::content::share && !share.values.empty())
         take(own, to, share, true);
   }
 
+  void note_upheaval() override { healing_steps_left_ = healing_steps; }
+
 private:
+  static constexpr double healing_rate = 1.0 / 32;
+  /// It must end: on a graph whose weights are uneven, healing favours some peers' data.
+  static constexpr int healing_steps = 256;
+
+  /// Training moves at lr over the mean weight, which every loss and return changes. Nobody knows
+  /// that mean, but it goes back to 1 if the weights that mix with the rest do.
+  void heal(peer_model& own) {
+    if (healing_steps_left_ == 0)
+      return;
+    --healing_steps_left_;
+    own.weight += healing_rate * (1 - own.weight);
+  }
+
   double min_weight_;
+  int healing_steps_left_ = 0;
   std::multimap<int, std::pair<double, tensor>> shares_; ///< By rank, which fixes the sum's order.
 };
 

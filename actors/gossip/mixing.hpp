@@ -21,6 +21,9 @@ public:
 
   /// The neighbour has been lost or has restarted, and is not known to have had these.
   virtual void take_back(peer_model& /*own*/, int /*to*/, std::span<const transfer> /*unsent*/) {}
+
+  /// A neighbour has gone or come.
+  virtual void note_upheaval() {}
 };
 
 /// For `dpsgd`, `sgp`, `clipped_gossip` or `choco`. Only the last uses the codec.

@@ -88,7 +88,8 @@ saved_state peer_model::save() const {
   out.share("model.", values);
   optimizer_->save(out);
   out.put("step", {step});
-  out.put("peer.weight", {std::bit_cast<int64_t>(weight)});
+  // Part of the real one may be under way, and peers that resumed without that would step too far.
+  out.put("peer.weight", {std::bit_cast<int64_t>(1.0)});
   if (fixed_lr)
     out.put("peer.lr", {std::bit_cast<int64_t>(*fixed_lr)});
   out.put("peer.counts", counts);
@@ -108,7 +109,6 @@ void peer_model::restore(const saved_state& in) {
   values = in.like("model.", values);
   optimizer_->restore(in, values.parameters);
   step = in.count("step");
-  weight = std::bit_cast<double>(in.number("peer.weight"));
   if (const auto lr = in.numbers("peer.lr"); !lr.empty())
     fixed_lr = std::bit_cast<double>(lr.front());
   counts = in.numbers("peer.counts");

@@ -23,6 +23,23 @@ int64_t total(const simulated_run& run, int64_t peer_tally::* field) {
   return sum;
 }
 
+/// Push-sum's steps are the learning rate over this.
+double mean_weight(const simulated_run& run) {
+  double sum = 0;
+  for (const auto& [rank, report] : run.result.peers)
+    sum += report.weight.value;
+  return sum / static_cast<double>(run.result.peers.size());
+}
+
+/// Forty, two seconds apart, that go round six peers.
+std::string blows_of(const std::string& keys) {
+  strings blows;
+  for (int blow = 0; blow < 40; ++blow)
+    blows.push_back(
+        fmt::format("{{{}, targets=['peer-{}'], at='{}s'}}", keys, 5 * blow % 6, 2 * blow + 1));
+  return fmt::format("{}", fmt::join(blows, ", "));
+}
+
 void require_trained(const simulated_run& run, size_t peers) {
   REQUIRE(run.result.end.reason.empty());
   REQUIRE(run.result.peers.size() == peers);
@@ -143,16 +160,61 @@ TEST_CASE("a few peers that are cut off neither end the run nor make the rest sk
       6);
 }
 
-TEST_CASE("however many blows add up in a long run, no peer races ahead and makes the rest skip") {
-  strings blows;
-  for (int blow = 0; blow < 40; ++blow)
-    blows.push_back(fmt::format("{{kind='freeze', targets=['peer-{}'], at='{}s', duration='1s'}}",
-                                5 * blow % 6, 2 * blow + 1));
-  const auto run = simulate_soundly(cluster, fmt::format("{}", fmt::join(blows, ", ")),
-                                    {"gossip.algorithm=sgp", "node.0.count=6", "run.steps=2000",
-                                     "simulation={step_time='1ms', latency='40ms'}"});
+TEST_CASE("however many blows add up, peers keep their steps, their mixing and their weight") {
+  const std::string blow =
+      GENERATE("kind='freeze', duration='1s'", "kind='partition', duration='1s'",
+               "kind='crash', duration='1s'", "kind='crash', duration='200ms'");
+  CAPTURE(blow);
+  const auto run = simulate_soundly(
+      cluster, blows_of(blow),
+      {"gossip.algorithm=sgp", "node.0.count=6", "run={steps=2200, checkpoint_every=5}",
+       "simulation={step_time='1ms', latency='40ms'}"});
   require_trained(run, 6);
-  CHECK(total(run, &peer_tally::steps) > 6 * 2000 * 9 / 10);
+  CHECK(total(run, &peer_tally::steps) > 6 * 2200 * 9 / 10);
+  CHECK(total(run, &peer_tally::exchanges) > 6 * 2200 * 8 / 10);
+  CHECK(std::abs(mean_weight(run) - 1) < 0.01);
+}
+
+TEST_CASE("a peer whose neighbours are out of step with it does not run away from them") {
+  const std::string one_way = "gossip={algorithm='sgp', topology='ring', peers_per_step=1}";
+  const auto freezes = [](int count) {
+    strings faults;
+    for (int index = 0; index < count; ++index)
+      faults.push_back(
+          fmt::format("{{kind='freeze', targets=['peer-{}'], at='{}s', duration='1s'}}",
+                      3 * index % 8, 3 * index + 1));
+    return fmt::format("{}", fmt::join(faults, ", "));
+  };
+  const strings impatient{"gossip.gossip_timeout=200ms", "network.timeout=3s"};
+  auto [keys, faults] = GENERATE_REF(table<strings, std::string>(
+      {{{one_way},
+        "{kind='crash', targets=['peer-0'], at='1s', duration='300ms'}, "
+        "{kind='freeze', targets=['peer-1'], at='1200ms', duration='1s'}"},
+       {{one_way, impatient[0], impatient[1]}, freezes(3)},
+       {{"gossip.algorithm=clipped_gossip", impatient[0], impatient[1]}, freezes(1)},
+       {{"gossip.algorithm=clipped_gossip", impatient[0], impatient[1]}, freezes(5)}}));
+  CAPTURE(keys, faults);
+  keys.insert(keys.end(), {"run.steps=600", "simulation={step_time='1ms', latency='40ms'}"});
+  const auto run = simulate_soundly(cluster, faults, keys);
+  require_trained(run, 8);
+  CHECK(total(run, &peer_tally::steps) > 8 * 600 * 95 / 100);
+  CHECK(total(run, &peer_tally::missed) < total(run, &peer_tally::exchanges) / 3);
+}
+
+TEST_CASE("once it has healed, push-sum has the uneven weights that its graph calls for") {
+  const strings keys{"gossip={algorithm='sgp', topology='edges', mixing='uniform'}",
+                     path_through(8), "run.steps=700"};
+  const auto run = simulate_soundly(
+      cluster, "{kind='crash', targets=['peer-1'], at_step=20, duration='100ms'}", keys);
+  const auto& peers = run.result.peers; // One has three slots, and the other two.
+  CHECK(is_near(peers.at(3).weight.value / peers.at(0).weight.value, 1.5, 1e-4));
+}
+
+TEST_CASE("push-sum peers that are interrupted with shares under way resume with all the weight") {
+  const simulated_run run(
+      cluster, {"gossip={algorithm='sgp', topology='complete'}", "simulation.latency=30ms"}, 1s);
+  require_trained(run, 8);
+  CHECK(is_near(mean_weight(run), 1));
 }
 
 TEST_CASE("a peer that restarts copies a model even if its own neighbours have none") {
