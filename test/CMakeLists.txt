@@ -8,6 +8,13 @@ target_link_libraries(starling_test_support
 set_source_files_properties(support/vectors.cpp PROPERTIES
   COMPILE_DEFINITIONS STARLING_DEFAULT_VECTORS="${PROJECT_SOURCE_DIR}/../shared/vectors")
 
+# It only ends a hang. Under the sanitizers, the simulations take about nine times as long.
+if(CMAKE_BUILD_TYPE STREQUAL "Release")
+  set(seconds_for_a_part 900)
+else()
+  set(seconds_for_a_part 3600)
+endif()
+
 # Builds FOLDER_test from the named files in FOLDER.
 function(starling_test folder)
   list(TRANSFORM ARGN PREPEND ${folder}/)
@@ -19,10 +26,10 @@ function(starling_test folder)
     $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
   # In two parts, which can run at once.
   add_test(NAME ${folder} COMMAND ${folder}_test --filenames-as-tags "~[cuda]~[vectors]~[full]~[#gossip_test]")
-  set_tests_properties(${folder} PROPERTIES TIMEOUT 900)
+  set_tests_properties(${folder} PROPERTIES TIMEOUT ${seconds_for_a_part})
   if(${folder}/gossip_test.cpp IN_LIST ARGN)
     add_test(NAME ${folder}.gossip COMMAND ${folder}_test --filenames-as-tags "~[cuda][#gossip_test]")
-    set_tests_properties(${folder}.gossip PROPERTIES TIMEOUT 900)
+    set_tests_properties(${folder}.gossip PROPERTIES TIMEOUT ${seconds_for_a_part})
   endif()
 endfunction()
 
