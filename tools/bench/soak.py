@@ -47,9 +47,9 @@ CLUSTERS = [
         "failover",
         'protocol = { kind = "sync", min_workers = 3 }',
         ("servers",) * 2 + ("workers",) * 4,
-        120,
+        105,
     ),
-    Cluster("gossip", 'gossip.algorithm = "sgp"', ("peers",) * 6, 400),
+    Cluster("gossip", 'gossip.algorithm = "sgp"', ("peers",) * 6, 580),
 ]
 
 
