@@ -138,8 +138,9 @@ void progress_display::show(const measurement& point) {
   auto line = fmt::format("step {}/{}", point.step, steps_);
   if (!std::isnan(point.train_loss))
     line += fmt::format("  loss {:#.4g}", point.train_loss);
-  if (score_ && score_->accuracy)
-    line += fmt::format("  accuracy {:.1f}%", 100 * *score_->accuracy);
+  // A line that stays in a log must not lend an earlier step's score to its own.
+  if (const auto& score = on_terminal_ ? score_ : point.score; score && score->accuracy)
+    line += fmt::format("  accuracy {:.1f}%", 100 * *score->accuracy);
   const double share_left =
       static_cast<double>(steps_ - point.step) / static_cast<double>(point.step);
   line += fmt::format("  {}  {} left", rate_of(point.step, point.examples, point.time),

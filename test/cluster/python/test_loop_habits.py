@@ -1,6 +1,7 @@
 """Things that real loops do around step()."""
 
 import itertools
+import re
 
 import pytest
 import torch
@@ -70,6 +71,19 @@ def rejoin():
 def test_a_second_join_keeps_the_scheduler_in_step_and_scores_only_inside_the_loop(crew):
     crew.file(4, workers=1, run="eval_every = 2")
     assert set(crew.start(rejoin).result()) == {(2, True), (4, True), (6, True), (8, True)}
+
+
+def score_a_point_for_each_step():
+    model = mlp()
+    with join(0, model, evaluate=lambda _: {"accuracy": worker.steps / 100}) as worker:
+        train(model, worker)
+
+
+def test_the_log_shows_an_accuracy_only_beside_its_own_step(crew):
+    crew.file(6, workers=1, run="eval_every = 2")
+    log = crew.start(score_a_point_for_each_step).ends().log
+    shown = re.findall(r"step (\d)/6.* accuracy (\d)\.0%", log)
+    assert set(shown) == {("2", "2"), ("4", "4"), ("6", "6")}
 
 
 def count_in_a_buffer(rank):
