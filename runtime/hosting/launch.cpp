@@ -12,6 +12,7 @@
 #include <starling/runtime/output/recorder.hpp>
 #include <starling/runtime/output/safetensors.hpp>
 #include <starling/runtime/output/shared_results.hpp>
+#include <starling/runtime/watch/metrics_server.hpp>
 #include <starling/runtime/wire/sockets.hpp>
 
 namespace starling {
@@ -135,11 +136,9 @@ ending run_workers(const plan& run, const config::node& self, const host_options
   return host(run, {.hosted = {self}, .addresses = addresses, .tls = tls}, folder, given);
 }
 
-} // namespace
-
-std::optional<config::error> objection_to_listening(const plan& run, const config::node& spec) {
-  const auto& where = spec.listen_at ? spec.listen_at : spec.reach_at;
-  const auto key = spec.table + (spec.listen_at ? ".listen" : ".address");
+/// `if_exposed` is the objection to a port that other machines can reach without anyone's leave.
+std::optional<config::error> objection_to_port(const plan& run, const auto& where,
+                                               const std::string& key, const char* if_exposed) {
   const auto& network = run.cluster.network;
   try {
     if (where)
@@ -151,14 +150,37 @@ std::optional<config::error> objection_to_listening(const plan& run, const confi
   } catch (const std::runtime_error& failure) {
     return run.file.error_at(key, fmt::format("{}; correct the name", failure.what()));
   }
-  return run.file.error_at(key,
+  return run.file.error_at(key, if_exposed);
+}
+
+/// The port is served only once there is a model, by when older results may have been replaced.
+void try_metrics_port(const plan& run, const run_folder& folder) {
+  if (const auto objection = objection_to_metrics(run))
+    throw config::error(*objection);
+  if (!folder.has_rivals())
+    open_metrics_port(run);
+}
+
+} // namespace
+
+std::optional<config::error> objection_to_listening(const plan& run, const config::node& spec) {
+  return objection_to_port(run, spec.listen_at ? spec.listen_at : spec.reach_at,
+                           spec.table + (spec.listen_at ? ".listen" : ".address"),
                            "other machines can reach this port, and whoever does can read and "
                            "poison the model; add [network.tls] and run `starling certs` or, on a "
                            "network that you trust, add `insecure = true` under [network]");
 }
 
+std::optional<config::error> objection_to_metrics(const plan& run) {
+  return objection_to_port(run, run.cluster.metrics_at, "metrics.listen",
+                           "other machines can reach this port; use localhost, or add "
+                           "[network.tls] or `insecure = true` under [network]");
+}
+
 bool prepare_results(plan& run, const std::vector<config::node>& hubs, run_folder& folder,
                      const host_options& given) {
+  if (run.cluster.metrics_at && !given.simulated)
+    try_metrics_port(run, folder);
   return folder.enter([&] {
     if (given.is_supervised())
       return;

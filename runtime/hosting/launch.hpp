@@ -9,6 +9,9 @@ namespace starling {
 /// Why the node may not listen where its table says, if so.
 std::optional<config::error> objection_to_listening(const plan& run, const config::node& spec);
 
+/// Why the metrics may not be served where the file says, if so.
+std::optional<config::error> objection_to_metrics(const plan& run);
+
 /// Makes `folder` ready for the results of `hubs`, once it is sure that the run may use it.
 /// Returns whether another server has done so.
 bool prepare_results(plan& run, const std::vector<config::node>& hubs, run_folder& folder,

@@ -19,6 +19,9 @@ private:
   std::jthread thread_;
 };
 
+/// Listens on [metrics] `listen`, which the file must have, or throws `std::runtime_error`.
+std::vector<file_descriptor> open_metrics_port(const plan& run);
+
 /// Null unless the file has [metrics] `listen`. A port that cannot be had is only a warning if
 /// `others_may_serve` on it; else it throws `std::runtime_error`.
 std::unique_ptr<metrics_server> serve_metrics(const plan& run, const status_board& board,

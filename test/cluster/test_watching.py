@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import signal
+import socket
 import subprocess
 
 import pytest
@@ -122,10 +123,29 @@ def test_the_rate_of_local_steps_is_not_mistaken_for_the_servers(lab):
     lab.launch("control", file, "--lr", "0.001").fails(1, "local steps")
 
 
-def test_metrics_beyond_loopback_must_be_asked_for(lab):
-    lab.launch("run", lab.small_cluster(), *sets(metrics={"listen": "0.0.0.0:9090"})).fails(
-        1, "metrics.listen", "insecure"
-    )
+@pytest.mark.parametrize(
+    ("listen", "mention"), [("0.0.0.0:9090", "insecure"), ("127.0.0.1:${NO_PORT}", "no NO_PORT")]
+)
+def test_a_wrong_metrics_address_is_refused_before_results_are_replaced(lab, listen, mention):
+    file, wrong = lab.small_cluster(), sets(metrics={"listen": listen})
+    finished = lab.train(file)
+    for command in (["run"], ["run", "--processes"], ["node", "--name", "hub"]):
+        refused = lab.launch(command[0], file, *command[1:], "--overwrite", *wrong)
+        refused.fails(2, "metrics.listen", mention)
+        assert lab.summary() == finished
+    assert mention in lab.start("check", file, *wrong).ends().stderr
+    assert lab.train(file, *wrong, command="simulate")["steps"] == 300
+
+
+def test_a_taken_metrics_port_is_refused_before_results_are_replaced(lab):
+    file = lab.small_cluster()
+    finished = lab.train(file)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        wrong = sets(metrics={"listen": f"127.0.0.1:{taken.getsockname()[1]}"})
+        for command in (["run"], ["run", "--processes"], ["node", "--name", "hub"]):
+            refused = lab.launch(command[0], file, *command[1:], "--overwrite", *wrong)
+            refused.fails(1, "metrics.listen", "already in use")
+            assert lab.summary() == finished
 
 
 def test_nobody_to_ask(lab):

@@ -266,6 +266,9 @@ int check_command(const options& given) {
   for (const auto& spec : run.hubs())
     if (const auto objection = objection_to_listening(run, spec))
       logger().warn("`starling node` would refuse {}", objection->what());
+  // It may name a variable or a host that only the server's machine knows.
+  if (const auto objection = objection_to_metrics(run))
+    logger().warn("a run on this machine would refuse {}", objection->what());
   return exit_finished;
 }
 
