@@ -95,6 +95,9 @@ public:
   virtual void concluded(run_result result) = 0;
   virtual void worker_ended(member worker, ending end) = 0;
 
+  /// How a run ends that has come to its end after so many steps. The host knows its losses.
+  virtual ending judge_end(int64_t /*steps*/) const { return {}; }
+
   /// If so, servers and peers give a report at each tick.
   virtual bool is_watched() const { return false; }
   virtual void reported(const status_report& /*report*/) {}

@@ -441,7 +441,8 @@ private:
   void stop_run(ending end) {
     if (phase_ >= phase::stopping)
       return;
-    end_ = std::move(end);
+    const bool is_at_the_end = end.status == run_status::finished;
+    end_ = is_at_the_end ? core_.host->judge_end(core_.training.version()) : std::move(end);
     enter(phase::stopping);
     tell_other_servers(final_word());
     // A worker that was given up as lost may yet read this, and then need not wait for us.

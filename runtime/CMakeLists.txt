@@ -17,8 +17,8 @@ starling_layer(runtime
   output/safetensors.cpp output/shared_results.cpp output/summary.cpp
   report/chart.cpp report/markup.cpp report/report.cpp report/run_files.cpp report/timeline.cpp
   simulation/adversary.cpp simulation/network.cpp simulation/simulation.cpp
-  actor_system.cpp fork_guard.cpp local_actors.cpp log.cpp monitor.cpp node.cpp plan.cpp
-  run_results.cpp trainer_thread.cpp workload.cpp)
+  actor_system.cpp fork_guard.cpp local_actors.cpp log.cpp loss_trend.cpp monitor.cpp node.cpp
+  plan.cpp run_results.cpp trainer_thread.cpp workload.cpp)
 target_compile_definitions(starling_runtime PUBLIC STARLING_VERSION="${PROJECT_VERSION}")
 target_link_libraries(starling_runtime
   PUBLIC Starling::actors CAF::io nlohmann_json::nlohmann_json spdlog::spdlog

@@ -23,6 +23,7 @@ void monitor::adopt(const saved_state& state) {
              .time = duration(state.number("nanoseconds")),
              .examples = state.number("examples"),
              .train_loss = std::bit_cast<double>(state.number("train_loss"))};
+  trend_.restore(state);
 }
 
 void monitor::happened(event news) {
@@ -51,6 +52,8 @@ bool monitor::stepped(const update_record& update, const weights& snapshot) {
     settings_.on_step(update, snapshot);
   const std::scoped_lock lock(mutex_);
   if (settings_.gossip) { // Measurements come from the collector.
+    if (!settings_.attackers.contains(member::peer(update.server)))
+      trend_.add(update.loss);
     latest_.time = now().time;
     if (update.step > latest_.step)
       latest_ = {update.step, latest_.time, update.examples, update.lr, latest_.train_loss};
@@ -65,6 +68,7 @@ bool monitor::stepped(const update_record& update, const weights& snapshot) {
   if (update.lr) {
     loss_sum_ += update.loss;
     ++losses_;
+    trend_.add(update.loss);
   }
   latest_ = {.step = update.step,
              .time = now().time,
@@ -127,6 +131,7 @@ void monitor::stamp(int /*server*/, saved_state& state) {
   state.put("nanoseconds", {latest_.time.count()});
   state.put("last_step", {settings_.steps});
   state.put("train_loss", {std::bit_cast<int64_t>(latest_.train_loss)});
+  trend_.save(state);
 }
 
 void monitor::checkpointed(member who, saved_state state) {
@@ -153,7 +158,22 @@ void monitor::concluded(run_result result) {
     add(run_finished{});
 }
 
+ending monitor::judge_end(int64_t steps) const {
+  const std::scoped_lock lock(mutex_);
+  return end_after(steps);
+}
+
+ending monitor::end_after(int64_t steps) const {
+  const auto flaw = steps > 0 ? trend_.divergence()
+                              : "the run took no step, since every loop ended before it had sent a "
+                                "gradient; check that the loop has data, and calls worker.step()";
+  return flaw ? ending{.status = run_status::failed, .reason = *flaw} : ending{};
+}
+
 void monitor::conclude(run_result result) {
+  // A server has asked already, so as to tell its workers.
+  if (settings_.gossip && !result.is_spare && result.end.status == run_status::finished)
+    result.end = end_after(result.steps);
   result.is_spare = result.is_spare && settings_.has_rivals;
   if (result.steps > 0 && !result.is_spare) {
     for (auto& item : reports_)

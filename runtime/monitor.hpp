@@ -6,6 +6,7 @@
 
 #include <starling/actors/gossip/settings.hpp>
 #include <starling/actors/observer.hpp>
+#include <starling/runtime/loss_trend.hpp>
 #include <starling/runtime/models/learner.hpp>
 #include <starling/runtime/run_results.hpp>
 
@@ -102,6 +103,7 @@ public:
   void checkpointed(member who, saved_state state) override;
   void concluded(run_result result) override;
   void worker_ended(member worker, ending end) override;
+  ending judge_end(int64_t steps) const override;
   bool is_watched() const override { return settings_.on_status != nullptr; }
   void reported(const status_report& status) override { settings_.on_status(status); }
 
@@ -118,6 +120,7 @@ private:
   moment now() const;
   void adopt(const saved_state& state);
   bool is_checkpoint_due(int server, int64_t step);
+  ending end_after(int64_t steps) const;
   void conclude(run_result result);
   void add(report item);
   std::optional<weights> if_there_is_room(const weights& snapshot) const;
@@ -131,6 +134,7 @@ private:
   measurement latest_;
   double loss_sum_ = 0;
   int64_t losses_ = 0;
+  loss_trend trend_;
   size_t snapshots_ = 0;
   std::optional<duration> origin_; ///< The clock's reading at which the run's time is zero.
   std::map<member, std::string> last_news_; ///< The kind of the last event about each.

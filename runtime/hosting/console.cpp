@@ -63,6 +63,29 @@ std::string peers_of(const run_summary& summary) {
   return text + (worst <= 1 ? fmt::format("; the worst has {:.2f}%\n", 100 * worst) : "\n");
 }
 
+/// Those that the run has ended without. An interrupted one does not wait to hear from everyone.
+std::string absentees_of(const run_result& result) {
+  if (result.end.status == run_status::interrupted)
+    return "";
+  const auto trainer = result.peers.empty() ? role::worker : role::peer;
+  std::string text;
+  for (const auto& [title, wanted] : {std::pair{"lost for good", presence::lost},
+                                      {"left early", presence::left},
+                                      {"never joined", presence::absent}}) {
+    std::vector<std::string> names;
+    const auto add = [&, state = wanted](role kind, const std::vector<presence>& states) {
+      for (int rank = 0; rank < std::ssize(states); ++rank)
+        if (states[rank] == state)
+          names.push_back(to_string(member{.kind = kind, .rank = rank}));
+    };
+    add(role::server, result.server_states);
+    add(trainer, result.states);
+    if (!names.empty())
+      text += fmt::format("  {:<15}{}\n", title, config::listed(names, "and"));
+  }
+  return text;
+}
+
 /// Those who stand out, the worst first.
 std::string suspects_of(const run_result& result) {
   constexpr double score_min = 0.5;
@@ -109,7 +132,6 @@ progress_display::progress_display(int64_t steps, bool quiet)
     : steps_(steps), quiet_(quiet), on_terminal_(is_terminal()) {}
 
 void progress_display::measured(const measurement& point) {
-  first_loss_ = first_loss_.value_or(point.train_loss);
   if (point.score)
     score_ = point.score;
   if (!on_terminal_)
@@ -151,11 +173,6 @@ void progress_display::show(const measurement& point) {
 
 void progress_display::finish(const run_summary& summary,
                               const std::filesystem::path& folder) const {
-  if (summary.result.end.status == run_status::finished && first_loss_ > 0 &&
-      summary.last.train_loss > 10 * first_loss_.value())
-    logger().warn(
-        "the loss rose from {:.3g} to {:.3g}, so training is diverging; lower optimizer.lr",
-        first_loss_.value(), summary.last.train_loss);
   if (quiet_)
     return;
   if (on_terminal_)
@@ -169,7 +186,8 @@ void progress_display::finish(const run_summary& summary,
                           rate_of(result.steps, result.examples, last.time));
   if (last.score && last.score->accuracy)
     text += fmt::format("  test accuracy  {:.2f}%\n", 100 * *last.score->accuracy);
-  text += losses_of(last) + pushes_of(result) + suspects_of(result) + peers_of(summary);
+  text += losses_of(last) + pushes_of(result) + suspects_of(result) + peers_of(summary) +
+          absentees_of(result);
   const auto up = in_bytes(static_cast<double>(result.bytes_up));
   text += result.merged ? fmt::format("  sent           {}\n", up)
                         : fmt::format("  sent           {} up, {} down\n", up,

@@ -35,7 +35,6 @@ private:
   bool quiet_;
   bool on_terminal_;
   std::optional<test_score> score_;
-  std::optional<double> first_loss_;
   std::chrono::steady_clock::time_point shown_at_ = std::chrono::steady_clock::now();
 };
 

@@ -97,11 +97,6 @@ def test_divergence_fails_the_run_and_says_so(lab, mode, lr):
     assert "diverged" in lab.summary()["error"]
 
 
-def test_a_loss_that_soars_but_stays_finite_is_warned_of(lab):
-    arguments = sets(optimizer={"lr": 0.05}, run={"steps": 20}, protocol={"kind": "sync"})
-    assert "diverging" in lab.launch("run", SMALL, "--quiet", *arguments).ends().stderr
-
-
 @both_modes
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_ctrl_c_keeps_the_model_so_far(lab, mode, send):

@@ -1,0 +1,45 @@
+#include <starling/runtime/loss_trend.hpp>
+#include <starling/test/support/catch.hpp>
+
+namespace starling::test::loss_trend_tests {
+namespace {
+
+/// These first, and then so many of `level`.
+loss_trend trend_of(const std::vector<double>& first, double level, int count = 50) {
+  loss_trend trend;
+  for (const double loss : first)
+    trend.add(loss);
+  while (count-- > 0)
+    trend.add(level);
+  return trend;
+}
+
+} // namespace
+
+TEST_CASE("a loss that ends far above its start has diverged, however soon it rose") {
+  require_mention(trend_of({2.3}, 5000).divergence().value_or(""), "rose from 2.3 to 5e+03");
+  CHECK(trend_of({600, 1e4, 1e6, 1e8}, 1e10, 1).divergence());
+  CHECK(trend_of(std::vector(20, 1e-6), 1e-3).divergence());
+}
+
+TEST_CASE("a lucky first batch, a spike, a negative loss and an unreported one are no divergence") {
+  CHECK(!trend_of({1e-4, 0.3}, 0.2).divergence());
+  CHECK(!trend_of({2.3, 1e6}, 0.5).divergence());
+  CHECK(!trend_of(std::vector(20, 2.3), 1e6, 2).divergence());
+  CHECK(!trend_of({0.001, -0.5}, -1e6).divergence());
+  CHECK(!trend_of(std::vector(20, 0.0), 0.1).divergence());
+  CHECK(!trend_of({}, NAN).divergence());
+}
+
+TEST_CASE("a resumed run is judged by where it first began") {
+  saved_state state;
+  trend_of({2.3}, 5000).save(state);
+  loss_trend resumed;
+  resumed.restore(state);
+  CHECK(resumed.divergence());
+  for (int step = 0; step < 5; ++step)
+    resumed.add(20);
+  CHECK(!resumed.divergence());
+}
+
+} // namespace starling::test::loss_trend_tests
