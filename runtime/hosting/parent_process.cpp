@@ -36,9 +36,15 @@ const std::vector<worker_gone>& parent_process::notices() {
   }
   for (size_t end = unread_.find('\n'); end != unread_.npos; end = unread_.find('\n')) {
     const auto line = unread_.substr(0, end);
-    notices_.push_back({.rank = std::stoi(line), .reason = line.substr(line.find(' ') + 1)});
+    auto reason = line.substr(line.find(' ') + 1);
+    if (line.starts_with(failure_notice))
+      end_ = {.status = run_status::failed, .reason = std::move(reason)};
+    else
+      notices_.push_back({.rank = std::stoi(line), .reason = std::move(reason)});
     unread_.erase(0, end + 1);
   }
+  if (has_died_ && !end_)
+    end_ = {.status = run_status::interrupted};
   return notices_;
 }
 

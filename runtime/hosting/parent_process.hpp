@@ -1,18 +1,22 @@
 #pragma once
 
 #include <starling/actors/interfaces.hpp>
+#include <starling/actors/observer.hpp>
 #include <starling/runtime/file_descriptor.hpp>
 
 // `starling run`, with `--processes` or a command, starts a child for each node.
 //
 // The parent opens each hub's port and hands it over, so that no other program can take it in
 // between. Each child's standard input is a pipe from the parent. Its end means that the parent has
-// died, and a server reads from it which workers' processes have, as lines of "RANK REASON".
+// died, and a server reads from it which workers' processes have, as lines of "RANK REASON". A line
+// "fail REASON" ends the run.
 
 namespace starling {
 
 /// The descriptor under which a hub's process finds its listening socket.
 constexpr int supervised_listener = 3;
+
+constexpr std::string_view failure_notice = "fail ";
 
 /// A user's command gets in its environment what `starling node` does in its arguments.
 namespace supervised_variable {
@@ -36,13 +40,15 @@ public:
 
   /// All so far, in order.
   const std::vector<worker_gone>& notices();
-  bool has_died() const { return has_died_; }
+  /// How the run is to end, if the notices so far say so, or the parent has died.
+  const std::optional<ending>& end() const { return end_; }
 
 private:
   std::vector<uint16_t> ports_;
   std::string unread_;
   std::vector<worker_gone> notices_;
   bool has_died_ = false;
+  std::optional<ending> end_;
 };
 
 } // namespace starling

@@ -195,8 +195,8 @@ private:
     if (const auto& parent = given_.parent) {
       for (const auto& all = parent->notices(); notices_passed_ < all.size(); ++notices_passed_)
         actors_->report_gone(all[notices_passed_]);
-      if (!request && parent->has_died())
-        request.emplace();
+      if (const auto& end = parent->end(); end && !request)
+        request = {.end = *end};
     }
     if (!halted_at_ && request) {
       logger().info("stopping");

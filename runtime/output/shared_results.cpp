@@ -61,6 +61,14 @@ void write_report(const run_folder& folder) {
   }
 }
 
+void revoke_success(const run_folder& folder, const std::string& reason) {
+  auto fields = nlohmann::ordered_json::parse(std::ifstream(folder.summary()));
+  fields["status"] = name_of(run_status::failed);
+  fields["error"] = reason;
+  write_text_file(folder.summary(), fields.dump(2) + "\n");
+  write_report(folder);
+}
+
 void publish_best_result(run_folder& folder) {
   folder.leave([&](bool is_last) {
     auto candidates = folder.in_all_nodes(folder.summary().filename());

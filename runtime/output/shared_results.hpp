@@ -22,4 +22,7 @@ void write_report(const run_folder& folder);
 /// process has then left.
 void publish_best_result(run_folder& folder);
 
+/// Marks a finished run as failed, in its summary and its report. The model stays.
+void revoke_success(const run_folder& folder, const std::string& reason);
+
 } // namespace starling

@@ -97,6 +97,15 @@ std::optional<int> child::exit_code() const {
   return status_ && WIFEXITED(*status_) ? std::optional(WEXITSTATUS(*status_)) : std::nullopt;
 }
 
+bool child::has_erred() const {
+  if (!status_)
+    return false;
+  // A shell, and a script that handles a signal, exit with 128 more than its number.
+  const int number = WIFEXITED(*status_) ? WEXITSTATUS(*status_) - 128 : WTERMSIG(*status_);
+  return exit_code() != 0 &&
+         std::ranges::count(std::array{SIGKILL, SIGTERM, SIGINT, SIGHUP, SIGQUIT}, number) == 0;
+}
+
 std::string child::fate() const {
   if (const auto code = exit_code())
     return fmt::format("{} exited with status {}", name_, *code);

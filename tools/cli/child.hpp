@@ -34,6 +34,8 @@ public:
   bool has_ended();
   /// Nothing while it runs, or if a signal killed it.
   std::optional<int> exit_code() const;
+  /// Whether it has exited with an error or crashed, as against being killed from outside.
+  bool has_erred() const;
   std::string fate() const;
 
   void tell(const std::string& line) const;

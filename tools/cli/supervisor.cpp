@@ -26,6 +26,11 @@ struct node_process : child {
   node_process(config::node own, program what, int listener)
       : child("node " + own.name, std::move(what), listener), spec(std::move(own)) {}
 
+  bool has_script_error() const { return is_users() && has_erred(); }
+  std::string script_error() const {
+    return fmt::format("your script failed: {}; its own output, above, says why", fate());
+  }
+
   config::node spec;
 };
 
@@ -74,18 +79,30 @@ void let_scripts_end(std::list<node_process>& nodes) {
   const auto is_busy = [](node_process& node) { return node.is_users() && !node.has_ended(); };
   while (!signalled_stop() && std::ranges::any_of(nodes, is_busy))
     std::this_thread::sleep_for(poll_interval);
-  for (const auto& node : nodes)
-    if (node.is_users() && node.exit_code() != 0 && !signalled_stop())
-      logger().warn("the run has finished, but {}", node.fate());
+}
+
+/// A script may also fail when the servers have finished the run, or in its last moments.
+void record_script_error(run_folder& folder, const std::list<node_process>& nodes) {
+  const auto culprit = std::ranges::find_if(nodes, &node_process::has_script_error);
+  if (culprit == nodes.end() || recorded_status(folder.summary()) != run_status::finished)
+    return;
+  revoke_success(folder, culprit->script_error());
+  logger().error("{}", culprit->script_error());
 }
 
 /// Tells the servers of the nodes that have died, each once. A script may also end without joining.
+/// One that fails ends the run at once, so that no steps are spent without its share of the data.
 void report_deaths(std::list<node_process>& nodes, const std::list<node_process>& hubs,
                    std::set<std::string>& dead) {
   for (auto& node : nodes) {
     if (!node.has_ended() || (node.exit_code() == 0 && !node.is_users()) ||
         !dead.insert(node.spec.name).second)
       continue;
+    if (node.has_script_error()) {
+      for (const auto& hub : hubs)
+        hub.tell(fmt::format("{}{}\n", failure_notice, node.script_error()));
+      continue;
+    }
     const auto ranks = node.spec.workers;
     for (const auto& hub : hubs)
       for (int rank = ranks.first; rank < ranks.end(); ++rank)
@@ -155,6 +172,10 @@ int supervise(const plan& run, const std::filesystem::path& settings, const opti
     hub.finish();
   run_folder folder(run.cluster, hub_specs);
   publish_best_result(folder); // The last to leave may have been killed.
+  if (!signalled_stop()) {     // A script that is interrupted may exit with any status.
+    record_script_error(folder, workers);
+    record_script_error(folder, hubs);
+  }
   if (const auto status = recorded_status(folder.summary()))
     return code_of(*status);
   for (const auto& hub : hubs)
