@@ -27,10 +27,7 @@ recipe common_recipe(std::span<const admitted_row> rows, int faulty) {
 
 pipeline::settings pipeline::settings::read(config::document& file,
                                             const config::cluster& cluster) {
-  const auto guard = defence::read(file.table("aggregation")
-                                       .only_with(!cluster.is_gossip() || cluster.has_rounds(),
-                                                  R"(a server, or gossip.algorithm = "learn")"),
-                                   cluster);
+  const auto guard = defence::read(config::rule_keys(file, cluster), cluster);
   auto make_rule = read_admission_rule(file, cluster, guard);
   if (cluster.protocol.min_workers.value_or(guard.rows_needed()) < guard.rows_needed())
     file.refuse("protocol.min_workers",
@@ -42,6 +39,7 @@ pipeline::settings pipeline::settings::read(config::document& file,
                   .optimizer = cluster.optimizer,
                   .workers = cluster.trainers(),
                   .workers_have_momentum = cluster.server_keeps_momentum(),
+                  .compensates_momentum = cluster.protocol.compensates_momentum,
                   .compressed = compression::settings::of(cluster),
                   .local_steps = cluster.worker.local_steps};
   if (cluster.is_sampled())
@@ -175,6 +173,9 @@ std::optional<aggregate> pipeline::gather(attendance present) {
   const auto rows = rows_by_rank();
   auto result = guard_.combine(rows, round_);
   result.how = common_recipe(rows, guard_.faulty());
+  // The mean staleness, whatever the workers' speeds. Unlike a version, no liar can claim it.
+  if (settings_.compensates_momentum)
+    result.lag = (present.live_workers - 1.0) / static_cast<double>(rows.size());
   if (guard_.is_on())
     suspect(rows, result.gradient,
             rows_.size() < rule_->gradients_per_update(present.live_workers));
@@ -235,7 +236,8 @@ std::optional<tensor> pipeline::optimize(const aggregate& result, double lr) {
                          .gradient = result.gradient,
                          .segments = segments,
                          .lr = lr,
-                         .scale = static_cast<float>(result.scale)};
+                         .scale = static_cast<float>(result.scale),
+                         .lag = result.lag};
   if (const auto& clip = settings_.optimizer.clip)
     update.gradient_factor = codecs_.clip_factor(
         result.sparse ? tensor::of(result.sparse->values) : result.gradient, *clip);

@@ -80,6 +80,7 @@ public:
     int workers = 1;
     int64_t steps = 1;
     bool workers_have_momentum = false;
+    bool compensates_momentum = false;
     compression::settings compressed;
     int64_t local_steps = 1;
     std::optional<sampler::settings> sample;

@@ -1,3 +1,5 @@
+#include <utility>
+
 #include <fmt/format.h>
 
 #include <starling/config/cluster.hpp>
@@ -182,8 +184,6 @@ optimizer_table read_optimizer(const section& table, const model_table& model,
 worker_table read_worker(document& file, const model_table& model) {
   const auto keys = file.table("worker");
   worker_table worker{.clip = keys.find("clip", positive),
-                      .momentum = keys.get("momentum", below_one, 0),
-                      .dampening = keys.get("dampening", below_one, 0),
                       .local_steps = keys.get("local_steps", whole{.min = 1, .max = 1'000'000}, 1)};
   worker.optimizer =
       read_optimizer(file.table("worker.optimizer")
@@ -192,36 +192,102 @@ worker_table read_worker(document& file, const model_table& model) {
   return worker;
 }
 
-gossip_kind read_algorithm(const section& keys) {
+/// Whether workers send a whole gradient in every round. Top-k would keep clearing their momentum.
+bool can_keep_momentum(const cluster& shape) {
+  const bool may_step_its_own = shape.is_gossip() && shape.model.is_external();
+  return shape.worker.local_steps == 1 && !may_step_its_own && !shape.is_sampled() &&
+         !shape.compression.is_sparse();
+}
+
+/// Under the mean, SGD then takes the same steps, Nesterov's aside (El Mhamdi et al., ICLR 2021).
+void move_momentum_to_workers(cluster& shape) {
+  auto& optimizer = shape.optimizer;
+  if (optimizer.kind == optimizer_kind::adamw) {
+    shape.worker.momentum = shape.worker.dampening = std::exchange(optimizer.beta1, 0);
+    return;
+  }
+  shape.worker.momentum = std::exchange(optimizer.momentum, 0);
+  shape.worker.dampening = std::exchange(optimizer.dampening, 0);
+  optimizer.nesterov = false;
+  // The decay and the clip now come after the momentum, which would have multiplied them by this.
+  const double gain = (1 - shape.worker.dampening) / (1 - shape.worker.momentum);
+  optimizer.weight_decay *= gain;
+  if (optimizer.clip)
+    *optimizer.clip *= gain;
+}
+
+/// Momentum at the workers narrows the honest spread, in which a liar could hide. A second one on
+/// top of the optimizer's overshoots, so the default defence moves that one, if there is one.
+void read_momentum(document& file, cluster& shape) {
+  const auto keys = file.table("worker");
+  const auto& optimizer = shape.optimizer;
+  const double own = optimizer.kind == optimizer_kind::adamw ? optimizer.beta1 : optimizer.momentum;
+  const bool is_wanted = shape.aggregation.has_default_defence && can_keep_momentum(shape) &&
+                         !keys.has("momentum") && !keys.has("dampening");
+  // With as much dampening, the momentum is a running mean, and the learning rate keeps its sense.
+  const double usual = is_wanted && own == 0 ? 0.9 : 0;
+  shape.worker.momentum = keys.get("momentum", below_one, usual);
+  shape.worker.dampening = keys.get("dampening", below_one, usual);
+  const bool can_move =
+      own > 0 && own < 1 && shape.worker.momentum == 0 && can_keep_momentum(shape);
+  const auto place =
+      file.table("optimizer")
+          .only_with(can_move,
+                     "an optimizer with momentum, whose workers send a whole gradient "
+                     "in every round and have none");
+  const one_of places{{"server", "workers"}};
+  const auto at =
+      is_wanted ? place.get("momentum_at", places, "workers") : place.find("momentum_at", places);
+  if (can_move && at == "workers")
+    move_momentum_to_workers(shape);
+}
+
+gossip_kind read_algorithm(const section& keys, bool expects_liars) {
   using enum gossip_kind;
-  return keys.choose<gossip_kind>("algorithm", {{"adpsgd", adpsgd},
-                                                {"sgp", sgp},
-                                                {"dpsgd", dpsgd},
-                                                {"choco", choco},
-                                                {"clipped_gossip", clipped_gossip},
-                                                {"learn", learn}});
+  return keys.choose<gossip_kind>("algorithm",
+                                  {{"adpsgd", adpsgd},
+                                   {"sgp", sgp},
+                                   {"dpsgd", dpsgd},
+                                   {"choco", choco},
+                                   {"clipped_gossip", clipped_gossip},
+                                   {"learn", learn}},
+                                  expects_liars ? "learn" : "adpsgd");
 }
 
 protocol_table read_protocol(document& file, const cluster& shape) {
   using enum protocol_kind;
   const auto keys = file.table("protocol");
   const whole some_workers{.min = 1, .max = shape.trainers()};
-  std::vector<choice<protocol_kind>> kinds{{"async", async}, {"sync", sync}, {"gossip", gossip}};
-  if (shape.peers() > 0)
-    std::swap(kinds.front(), kinds.back());
-  protocol_table protocol{.kind = keys.choose("kind", kinds),
-                          .min_workers = keys.find("min_workers", some_workers)};
+  const std::vector<choice<protocol_kind>> kinds{
+      {"sync", sync}, {"async", async}, {"gossip", gossip}};
+  const auto* with_a_server = file.has("staleness") ? "async" : "sync";
+  protocol_table protocol{
+      .kind = keys.choose("kind", kinds, shape.peers() > 0 ? "gossip" : with_a_server),
+      .min_workers = keys.find("min_workers", some_workers)};
   if ((protocol.kind == gossip) != (shape.peers() > 0))
     keys.refuse("kind",
                 protocol.kind == gossip
                     ? "is for peers; give the nodes `peers` in place of `servers` and `workers`"
                     : R"(needs a server, but the nodes run peers; use "gossip")");
   protocol.algorithm = read_algorithm(
-      file.table("gossip").only_with(protocol.kind == gossip, R"(protocol.kind = "gossip")"));
+      file.table("gossip").only_with(protocol.kind == gossip, R"(protocol.kind = "gossip")"),
+      file.has("aggregation.byzantine") || file.has("aggregation.rule"));
+  protocol.compensates_momentum =
+      file.table("staleness")
+          .only_with(protocol.kind == async, R"(protocol.kind = "async")")
+          .get("compensate_momentum", boolean{}, protocol.kind == async);
   protocol.sample = file.table("aggregation")
                         .only_with(protocol.kind == sync, R"(protocol.kind = "sync")")
                         .find("sample", some_workers);
   return protocol;
+}
+
+aggregation_table read_aggregation(const section& keys, const cluster& shape) {
+  const auto byzantine =
+      keys.find("byzantine", whole{.max = std::max(0, shape.workers_asked() - 1)});
+  const bool expects_liars =
+      byzantine ? *byzantine > 0 : keys.has("pre") || (shape.is_gossip() && shape.has_rounds());
+  return {.byzantine = byzantine, .has_default_defence = expects_liars && !keys.has("rule")};
 }
 
 void read_lying_servers(const section& keys, const cluster& shape, replication_table& replication) {
@@ -304,6 +370,12 @@ void let_command_line_choose_length(document& file) {
 
 } // namespace
 
+section rule_keys(document& file, const cluster& shape) {
+  return file.table("aggregation")
+      .only_with(!shape.is_gossip() || shape.has_rounds(),
+                 R"(a server, or gossip.algorithm = "learn")");
+}
+
 log_table read_log(document& file) {
   const auto keys = file.table("log").per_node();
   return {.level = keys.find("level", one_of{{"debug", "info", "warning", "error"}}),
@@ -341,6 +413,8 @@ cluster read_cluster(document& file) {
   if (is_external)
     check_one_loop_each(file, result.nodes);
   result.protocol = read_protocol(file, result);
+  result.aggregation = read_aggregation(rule_keys(file, result), result);
+  read_momentum(file, result);
   result.replication = read_replication(file.table("replication"), result);
   return result;
 }

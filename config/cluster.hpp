@@ -99,10 +99,17 @@ enum class protocol_kind : uint8_t { async, sync, gossip };
 enum class gossip_kind : uint8_t { adpsgd, sgp, dpsgd, choco, clipped_gossip, learn };
 
 struct protocol_table {
-  protocol_kind kind = protocol_kind::async;
+  protocol_kind kind = protocol_kind::sync;
   std::optional<int64_t> min_workers;
   std::optional<int64_t> sample;               ///< The key is aggregation.sample.
   gossip_kind algorithm = gossip_kind::adpsgd; ///< The key is gossip.algorithm.
+  bool compensates_momentum = false;           ///< The key is staleness.compensate_momentum.
+};
+
+/// What other tables' defaults depend on. The rule reads the rest of [aggregation].
+struct aggregation_table {
+  std::optional<int64_t> byzantine;
+  bool has_default_defence = false; ///< The file expects liars, and names no rule.
 };
 
 enum class replication_kind : uint8_t { none, failover, byzantine };
@@ -138,6 +145,7 @@ struct cluster {
   optimizer_table optimizer;
   worker_table worker;
   protocol_table protocol;
+  aggregation_table aggregation;
   replication_table replication;
   compression_table compression;
   network_table network;
@@ -181,6 +189,9 @@ struct cluster {
 
 /// Reads those tables. The result counts only once `file.check()` has passed.
 cluster read_cluster(document& file);
+
+/// [aggregation], as far as it is about rules, which peers have only under `learn`.
+section rule_keys(document& file, const cluster& shape);
 
 log_table read_log(document& file);
 

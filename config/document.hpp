@@ -114,14 +114,16 @@ public:
     return fallback;
   }
 
-  /// The meaning of the name that `key` gives; by default, of the first.
+  /// The meaning of the name that `key` gives; by default, of `usual`, or else of the first.
   template <class T>
-  T choose(std::string_view key, const std::vector<choice<T>>& choices) const {
-    return pick(key, choices).meaning;
+  T choose(std::string_view key, const std::vector<choice<T>>& choices,
+           const std::optional<std::string>& usual = {}) const {
+    return pick(key, choices, usual).meaning;
   }
 
   template <class T>
-  choice<T> pick(std::string_view key, const std::vector<choice<T>>& choices) const {
+  choice<T> pick(std::string_view key, const std::vector<choice<T>>& choices,
+                 const std::optional<std::string>& usual = {}) const {
     one_of form;
     std::map<std::string, one_of> users;
     for (const auto& option : choices) {
@@ -131,7 +133,7 @@ public:
     }
     for (const auto& [own_key, names] : users)
       only_with(false, path_of(key) + " = " + names.expected()).ask(own_key);
-    const auto name = get(key, form, form.names.front());
+    const auto name = get(key, form, usual.value_or(form.names.front()));
     return *std::ranges::find(choices, name, &choice<T>::name);
   }
 

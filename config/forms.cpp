@@ -86,6 +86,13 @@ std::string real::expected() const {
   return fmt::format("a number {} and {} {}", lower, excludes_max ? "below" : "at most", max);
 }
 
+std::optional<radius::type> radius::parse(const value& given) const {
+  if (one_of{{"adaptive"}}.parse(given))
+    return type{};
+  const auto length = fixed.parse(given);
+  return length ? std::optional<type>(length) : std::nullopt;
+}
+
 std::optional<bool> boolean::parse(const value& given) {
   const auto* flag = given.as<bool>();
   return flag != nullptr ? std::optional(*flag) : std::nullopt;

@@ -49,6 +49,18 @@ constexpr real positive{.excludes_min = true};
 constexpr real zero_to_one{.max = 1};
 constexpr real below_one{.max = 1, .excludes_max = true};
 
+/// A distance, or "adaptive" for one that follows the size of what it is applied to.
+struct radius {
+  using type = std::optional<double>; ///< None if it is adaptive.
+  real fixed = positive;
+
+  std::optional<type> parse(const value& given) const;
+  std::string expected() const { return fixed.expected() + R"(, or "adaptive")"; }
+  static value show(const type& length) {
+    return length ? value(*length) : value(std::string("adaptive"));
+  }
+};
+
 struct boolean {
   using type = bool;
 

@@ -39,7 +39,9 @@ STARLING_ELEMENT auto element(Lanes x, const sgd_operation& op, size_t i) {
     const auto velocity =
         x.all(op.momentum) * x.load(op.velocity + i) + x.all(op.gradient_share) * direction;
     x.store(op.velocity + i, velocity);
-    direction = op.nesterov ? direction + x.all(op.momentum) * velocity : velocity;
+    direction = op.looks_ahead
+                    ? x.all(op.direction_weight) * direction + x.all(op.velocity_weight) * velocity
+                    : velocity;
   }
   const auto next = theta - x.all(op.lr) * direction;
   x.store(op.next + i, next);

@@ -49,7 +49,9 @@ struct sgd_operation : update_operands {
   float* velocity; ///< Null without momentum.
   float momentum;
   float gradient_share; ///< 1 − dampening.
-  bool nesterov;
+  bool looks_ahead;     ///< If so, the step mixes the gradient and the velocity by these weights.
+  float direction_weight;
+  float velocity_weight;
 };
 
 struct adamw_operation : update_operands {

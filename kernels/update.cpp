@@ -23,6 +23,20 @@ sum_operation copy_of(const tensor& from, tensor& to) {
   return {.rows = {from.data()}, .factors = {1}, .row_count = 1, .out = to.mutable_data()};
 }
 
+/// A late gradient is itself a kind of momentum, and the two together overshoot. So the velocity
+/// decays over lag + 1 updates as much as it would in one, and a gradient moves the weights at once
+/// by what its velocity would in the next 2·lag. Those updates each have the weight 1/lag under
+/// sa_asgd, which the last factor turns into equal parts of one step.
+void allow_for_lag(sgd_operation& op, const sgd_parameters& sgd, double lag) {
+  const double decay = std::pow(sgd.momentum, 1 / (lag + 1));
+  const double left_for_later = std::pow(decay, 2 * lag + (sgd.nesterov ? 1 : 0));
+  const double whole_move = 1 / (1 - sgd.momentum) * lag / (lag + 1);
+  op.momentum = static_cast<float>(decay);
+  op.looks_ahead = true;
+  op.direction_weight = static_cast<float>(whole_move * (1 - left_for_later) * (1 - sgd.dampening));
+  op.velocity_weight = static_cast<float>(whole_move * left_for_later * (1 - decay));
+}
+
 /// `make` turns a segment's own parameters into its operation.
 template <class Parameters, class Maker>
 std::optional<tensor> over_segments(const update& step, std::span<const Parameters> own,
@@ -73,7 +87,11 @@ std::optional<tensor> sgd_step(const update& step, std::span<const sgd_parameter
     op.velocity = own.momentum == 0 ? nullptr : state_data(step, velocity);
     op.momentum = static_cast<float>(own.momentum);
     op.gradient_share = static_cast<float>(1 - own.dampening);
-    op.nesterov = own.nesterov;
+    op.looks_ahead = own.nesterov;
+    op.direction_weight = 1;
+    op.velocity_weight = op.momentum;
+    if (step.lag > 0 && own.momentum < 1)
+      allow_for_lag(op, own, step.lag);
     return op;
   });
 }

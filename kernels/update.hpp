@@ -30,7 +30,8 @@ struct update {
   double lr = 0;
   float gradient_factor = 1; ///< Applied first, as clipping is.
   float scale = 1;           ///< The staleness weight s. With 1, the rules are PyTorch's.
-  bool is_in_place = false;  ///< For a theta that nobody else holds: it is itself the result.
+  double lag = 0; ///< How many updates old gradients are, for SGD's momentum to allow for.
+  bool is_in_place = false; ///< For a theta that nobody else holds: it is itself the result.
 };
 
 struct sgd_parameters {
@@ -42,7 +43,7 @@ struct sgd_parameters {
 };
 
 /// d = s·(g + decay·θ); b ← momentum·b + (1 − dampening)·d; θ − lr·b. Without momentum, `velocity`
-/// (b) is not used and may be empty.
+/// (b) is not used and may be empty. With a `lag`, lag + 1 steps together act as one of these.
 std::optional<tensor> sgd_step(const update& step, const sgd_parameters& sgd, tensor& velocity);
 /// With parameters for each segment.
 std::optional<tensor> sgd_step(const update& step, std::span<const sgd_parameters> sgd,

@@ -9,12 +9,14 @@ quorum quorum::read(const config::section& keys, const config::cluster& cluster,
   const int workers = cluster.workers_asked();
   const int faulty = guard.faulty();
   const bool is_given = keys.has("quorum");
-  quorum seats{.workers = workers,
-               .size = static_cast<int>(
-                   keys.get("quorum", config::whole{.min = 1, .max = workers}, workers - faulty)),
-               .floor = guard.rows_needed(),
-               .has_liars = faulty > 0,
-               .deadline = keys.find("deadline", config::time_span{})};
+  // A number of liars that Starling has chosen must not cost the gradients of honest workers.
+  const int usual = cluster.aggregation.byzantine ? workers - faulty : workers;
+  quorum seats{
+      .workers = workers,
+      .size = static_cast<int>(keys.get("quorum", config::whole{.min = 1, .max = workers}, usual)),
+      .floor = guard.rows_needed(),
+      .has_liars = faulty > 0,
+      .deadline = keys.find("deadline", config::time_span{})};
   if (seats.has_liars && !seats.deadline)
     seats.deadline = cluster.network.timeout;
   // A rule with a pivot waits for that worker, and meanwhile others arrive.

@@ -41,10 +41,10 @@ survivors survivors_of(const aggregator::input& given) {
 
 aggregator::aggregator() : rule_{"mean", std::make_shared<robust::mean_rule>()} {}
 
-aggregator aggregator::read(const config::section& keys) {
+aggregator aggregator::read_over(const defaults& usual, const config::section& keys) {
   aggregator result;
-  result.rule_ = robust::read_rule(keys);
-  result.pre_ = robust::read_pre_aggregators(keys);
+  result.rule_ = robust::read_rule(keys, usual.rule);
+  result.pre_ = robust::read_pre_aggregators(keys, usual.pre);
   for (const auto& step : result.pre_)
     if (result.pivot() && !step->keeps_senders())
       keys.refuse("pre", fmt::format("{0} loses the row that {1} trusts; remove {0}, or use "

@@ -26,17 +26,21 @@ public:
     uint64_t seed = 0;   ///< For bucketing's shuffle and condense's draws; differs each round.
   };
 
+  using defaults = robust::default_stages;
+
   /// The plain mean.
   aggregator();
 
   /// The keys `rule` and `pre`, and those of each stage that they name.
-  static aggregator read(const config::section& keys);
+  static aggregator read(const config::section& keys) { return read_over({}, keys); }
+  static aggregator read_over(const defaults& usual, const config::section& keys);
 
   /// Such as "trimmed_mean" or "nnm + trimmed_mean".
   std::string name() const;
   bool is_plain_mean() const;
   /// False if it ends in the mean, whatever comes before.
   bool is_robust() const { return rule_.name != "mean"; }
+  bool is_built_in() const { return std::ranges::count(robust::rule_names(), rule_.name) > 0; }
   bool is_coordinate_wise() const { return rule_->is_coordinate_wise(); }
 
   /// The sender whose row the rule trusts, if it does. The caller turns it into `trusted_row`.

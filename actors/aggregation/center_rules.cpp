@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include <starling/actors/aggregation/center_rules.hpp>
 #include <starling/actors/aggregation/coordinate_rules.hpp>
@@ -27,15 +28,17 @@ tensor monna_rule::apply(const row_set& rows, const context& round) const {
 }
 
 geometric_median_rule::geometric_median_rule(const config::section& keys)
-    : nu_(keys.get("nu", config::positive, 0.1)),
+    : nu_(keys.get("nu", config::radius{}, {})),
       iterations_(keys.get("iters", iteration_count, 3)) {}
 
 tensor geometric_median_rule::apply(const row_set& rows, const context& /*round*/) const {
   mix center;
   for (int64_t iteration = 0; iteration < iterations_; ++iteration) {
     auto distances = squared_distances_to(rows, center);
+    const double nu =
+        nu_.value_or(std::max(0.1 * median_length(distances), std::numeric_limits<double>::min()));
     for (double& distance : distances)
-      distance = std::max(nu_, std::sqrt(distance));
+      distance = std::max(nu, std::sqrt(distance));
     // Weights relative to the nearest row's cannot overflow, however small nu is.
     const double nearest = std::ranges::min(distances);
     double total = 0;
@@ -49,7 +52,7 @@ tensor geometric_median_rule::apply(const row_set& rows, const context& /*round*
 }
 
 centered_clipping_rule::centered_clipping_rule(const config::section& keys)
-    : tau_(keys.get("tau", config::positive, 100)),
+    : tau_(keys.get("tau", config::radius{}, {})),
       iterations_(keys.get("iters", iteration_count, 1)) {}
 
 tensor centered_clipping_rule::apply(const row_set& rows, const context& round) const {
@@ -62,13 +65,14 @@ tensor centered_clipping_rule::apply(const row_set& rows, const context& round) 
   for (int64_t iteration = 0; iteration < iterations_; ++iteration) {
     // With s_i the factor that clips x_i − v, the step is v ← (1 − Σs_i/n)·v + Σ(s_i/n)·x_i.
     const auto distances = squared_distances_to(with_start, center);
+    const double tau = tau_.value_or(median_length(std::span(distances).first(count)));
     double total = 0;
     for (int row = 0; row < count; ++row)
-      total += clipping_factor(distances[row], tau_);
+      total += clipping_factor(distances[row], tau);
     for (auto& part : center)
       part.factor *= 1 - total / count;
     for (int row = 0; row < count; ++row)
-      center[row].factor += clipping_factor(distances[row], tau_) / count;
+      center[row].factor += clipping_factor(distances[row], tau) / count;
   }
   return sum_of(with_start, center);
 }

@@ -42,7 +42,7 @@ public:
   tensor apply(const row_set& rows, const context& round) const override;
 
 private:
-  double nu_;
+  std::optional<double> nu_; ///< By default, a tenth of the median distance.
   int64_t iterations_;
 };
 
@@ -56,7 +56,7 @@ public:
   bool remembers() const override { return true; }
 
 private:
-  double tau_;
+  std::optional<double> tau_; ///< By default, the median distance from v.
   int64_t iterations_;
 };
 

@@ -1,14 +1,57 @@
+#include <fmt/format.h>
+
 #include <starling/actors/aggregation/defence.hpp>
 #include <starling/kernels/row_math.hpp>
 
 namespace starling {
+namespace {
+
+aggregator::defaults usual_stages(const config::cluster& cluster) {
+  if (!cluster.aggregation.has_default_defence)
+    return {};
+  // A rule that goes coordinate by coordinate would zero nearly all that top-k has chosen.
+  const bool is_sparse = cluster.compression.kind == config::codec_kind::local_topk;
+  return {.rule = is_sparse ? "geometric_median" : "trimmed_mean", .pre = {"nnm"}};
+}
+
+/// For a file that does not say how many may lie: with none, most rules would be the mean. It is as
+/// many as the rule can outvote even if they stay silent, and at least one.
+int most_liars(const aggregator& rule, const config::section& keys,
+               const config::cluster& cluster) {
+  const int workers = cluster.workers_asked();
+  const auto quorum = static_cast<int>(
+      keys.find("quorum", config::whole{.min = 1, .max = workers}).value_or(workers));
+  const auto fewest = std::min<int64_t>(quorum, cluster.protocol.min_workers.value_or(workers));
+  if (rule.rows_needed(1) > fewest) {
+    if (rule.is_built_in()) // What a registered rule does without liars is its author's choice.
+      keys.refuse("byzantine",
+                  fmt::format("is missing, and {} takes {} gradients to outvote one liar, but an "
+                              "update may have only {}; use more workers, or say byzantine = 0",
+                              rule.name(), rule.rows_needed(1), fewest));
+    return 0;
+  }
+  const auto can_outvote = [&](int liars) {
+    return rule.rows_needed(liars) <= std::min<int64_t>(fewest, workers - liars) &&
+           !rule.objection(quorum, liars);
+  };
+  int liars = 1;
+  while (can_outvote(liars + 1))
+    ++liars;
+  return liars;
+}
+
+} // namespace
 
 defence defence::read(const config::section& keys, const config::cluster& cluster) {
   defence result;
-  result.rule_ = aggregator::read(keys);
-  result.faulty_ = static_cast<int>(
-      keys.get("byzantine", config::whole{.max = std::max(0, cluster.workers_asked() - 1)}, 0));
+  result.rule_ = aggregator::read_over(usual_stages(cluster), keys);
   result.seed_ = static_cast<uint64_t>(cluster.run.seed);
+  if (const auto& given = cluster.aggregation.byzantine) {
+    result.faulty_ = static_cast<int>(*given);
+  } else {
+    result.faulty_ = result.rule_.is_robust() ? most_liars(result.rule_, keys, cluster) : 0;
+    keys.record("byzantine", int64_t{result.faulty_});
+  }
   return result;
 }
 

@@ -12,7 +12,7 @@ public:
   /// None: the mean, among workers that are all trusted.
   defence() = default;
 
-  /// Reads [aggregation]'s `byzantine`, and the rule with its keys.
+  /// Reads the rule with its keys, and settles how many may lie if the file does not say.
   static defence read(const config::section& keys, const config::cluster& cluster);
 
   /// Whether workers are distrusted at all.

@@ -14,6 +14,11 @@ std::vector<int> least(std::span<const double> scores, int count) {
   return places;
 }
 
+double median_length(std::span<const double> squared_lengths) {
+  const int half = static_cast<int>(squared_lengths.size() + 1) / 2;
+  return std::sqrt(squared_lengths[least(squared_lengths, half).back()]);
+}
+
 double clipping_factor(double squared_norm, double norm_max) {
   const double norm = std::sqrt(squared_norm);
   return norm > norm_max ? norm_max / norm : 1;

@@ -48,10 +48,11 @@ int bucketing::rows_needed(int rows_after, int /*faulty*/) const {
 }
 
 clipping::clipping(const config::section& keys)
-    : norm_max_(keys.get("max_norm", config::non_negative, 2)) {}
+    : norm_max_(keys.get("max_norm", config::radius{config::non_negative}, {})) {}
 
 row_set clipping::apply(const row_set& rows, const context& /*round*/) const {
-  return clipped(rows, squared_distances_to(rows, mix{}), norm_max_);
+  const auto squared_norms = squared_distances_to(rows, mix{});
+  return clipped(rows, squared_norms, norm_max_.value_or(median_length(squared_norms)));
 }
 
 row_set arc::apply(const row_set& rows, const context& round) const {

@@ -36,7 +36,7 @@ public:
   row_set apply(const row_set& rows, const context& round) const override;
 
 private:
-  double norm_max_;
+  std::optional<double> norm_max_; ///< By default, the median norm.
 };
 
 /// Adaptive robust clipping: shortens the ⌊2f(n − f)/n⌋ longest rows to the norm of the next

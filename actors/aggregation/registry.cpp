@@ -28,7 +28,7 @@ std::shared_ptr<const kind_of<Class>> make([[maybe_unused]] const config::sectio
     return std::make_shared<Class>(keys);
 }
 
-/// Each rule's name, class and keys. The first is the default.
+/// Each rule's name, class and keys.
 std::vector<config::choice<reader<rule>>> rules() {
   return {
       {"mean", make<mean_rule>},
@@ -68,17 +68,18 @@ std::vector<std::string> pre_aggregator_names() {
   return names_of(pre_aggregators());
 }
 
-named<rule> read_rule(const config::section& keys) {
+named<rule> read_rule(const config::section& keys, const std::string& usual) {
   using customs = config::registered<custom_rule>;
-  const auto chosen = keys.pick("rule", customs::after(rules(), reader<rule>{}));
+  const auto chosen = keys.pick("rule", customs::after(rules(), reader<rule>{}), usual);
   return {.name = chosen.name,
           .stage = chosen.meaning != nullptr ? chosen.meaning(keys)
                                              : adapted(customs::read(keys, chosen.name))};
 }
 
-std::vector<named<pre_aggregator>> read_pre_aggregators(const config::section& keys) {
+std::vector<named<pre_aggregator>> read_pre_aggregators(const config::section& keys,
+                                                        const std::vector<std::string>& usual) {
   const config::list_of<config::one_of> form{.item = {pre_aggregator_names()}, .size_max = 8};
-  const auto names = keys.get("pre", form, {});
+  const auto names = keys.get("pre", form, usual);
   std::vector<named<pre_aggregator>> steps(names.size());
   // All are read, so that the keys of those not listed are known, and reported as such.
   for (const auto& option : pre_aggregators()) {

@@ -37,6 +37,7 @@ struct aggregate {
   double loss = 0;
   shared_sparse sparse; ///< In place of `gradient`, if the rows were.
   recipe how;
+  double lag = 0; ///< As in `kernels::update`.
 
   /// To rows that were not finite.
   bool is_lost() const { return gradient.empty() && !sparse; }

@@ -27,6 +27,7 @@ public:
                        .lr = -1,
                        .gradient_factor = update.gradient_factor,
                        .scale = update.scale,
+                       .lag = update.lag,
                        .is_in_place = true}))
       return std::nullopt;
     chosen_ = std::make_shared<sparse_vector>(

@@ -9,7 +9,7 @@ namespace fs = std::filesystem;
 
 /// A resumed run may be longer, and have other machines.
 bool may_change(std::string_view name) {
-  constexpr std::array<std::string_view, 16> prefixes{"run.steps",
+  constexpr std::array<std::string_view, 17> prefixes{"run.steps",
                                                       "run.epochs",
                                                       "node.",
                                                       "the number of nodes",
@@ -21,6 +21,7 @@ bool may_change(std::string_view name) {
                                                       "aggregation.deadline",
                                                       "aggregation.sample",
                                                       "staleness.softsync",
+                                                      "staleness.compensate_momentum",
                                                       "gossip.enabled",
                                                       "gossip.gossip_",
                                                       "gossip.resend_interval",
@@ -132,7 +133,8 @@ void checkpoint_store::check_settings(const fs::path& file,
                                       const std::vector<wire::fact>& theirs) const {
   if (const auto difference = first_difference(facts_, "here", theirs, "there"))
     throw config::error(
-        fmt::format("cannot resume from {}: {}; change it back, or choose another --out",
+        fmt::format("cannot resume from {}: {}; give it the value that it has there, in the file "
+                    "or with --set, or choose another --out",
                     file.string(), *difference));
 }
 

@@ -1,5 +1,6 @@
 #include <limits>
 
+#include <starling/kernels/vector_math.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/robust.hpp>
 
@@ -152,18 +153,38 @@ TEST_CASE("krum gives one of its rows") {
 
 TEST_CASE("clipping and arc never raise a norm") {
   for (const std::string name : {"clipping", "arc"}) {
-    const auto step =
-        read_keys("aggregation", {"pre=['" + name + "']"}, robust::read_pre_aggregators);
+    const auto step = pre_aggregator_with({"pre=['" + name + "']"});
     for (uint64_t seed = 0; seed < seeds; ++seed) {
       auto given = random_rows(9, 4, seed);
       corrupt(given, 2, largest, seed);
       const kernels::row_set rows(given);
       const auto before = squared_distances_to(rows, kernels::mix{});
-      const auto after = squared_distances_to(step[0]->apply(rows, {.faulty = 2}), kernels::mix{});
+      const auto after = squared_distances_to(step->apply(rows, {.faulty = 2}), kernels::mix{});
       CHECK(std::ranges::equal(after, before, std::less_equal{}));
       CHECK(std::ranges::max(after) < 100);
     }
   }
+}
+
+TEST_CASE("at its default keys, every chain scales with its rows, however small or large") {
+  const float factor = GENERATE(0x1p-20F, 0x1p20F);
+  for (auto& chain : all_chains()) {
+    INFO(chain.name() << " by " << factor);
+    auto rows = random_rows(std::max(11, chain.rows_needed(2)), 21, 1);
+    rows[4] = kernels::scaled(50, rows[4]);
+    auto fresh = chain;
+    const auto expected = fetched(chain({.rows = rows, .faulty = 2}));
+    for (auto& row : rows)
+      row = kernels::scaled(factor, row);
+    const auto scaled = fresh({.rows = rows, .faulty = 2}).value_or(tensor());
+    require_near(fetched(kernels::scaled(1 / factor, scaled)), expected);
+  }
+}
+
+TEST_CASE("an adaptive radius is the median length") {
+  const auto rows = rows_of({{1}, {2}, {3}, {-5}, {1000}});
+  for (const auto* keys : {"rule=centered_clipping", "pre=['clipping']"})
+    require_near(fetched(aggregator_with({keys})({.rows = rows, .faulty = 1})), floats{1.2F});
 }
 
 TEST_CASE("every chain works on the fewest rows that it allows, however many are screened") {

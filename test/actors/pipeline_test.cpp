@@ -1,3 +1,4 @@
+#include <starling/actors/contribution/gradient_filter.hpp>
 #include <starling/kernels/random.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/fixture.hpp>
@@ -41,6 +42,41 @@ floats random_gradient(random_stream& draws) {
 }
 
 } // namespace
+
+TEST_CASE("under async, a gradient goes as far through the momentum as under sync") {
+  const int workers = GENERATE(2, 4, 16);
+  const std::string more = GENERATE("nesterov=false", "nesterov=true", "dampening=0.5");
+  CAPTURE(workers, more);
+  driven run(workers, {"optimizer={lr=0.1, momentum=0.9, " + more + "}"}, {tensor_of({0})});
+  for (int step = 0; step < 200 * workers; ++step)
+    run.feed(step % workers, workers - 1, {step == workers ? 1.0F : 0.0F});
+  // One of a round's gradients, by lr·(1 − dampening)/(1 − momentum).
+  const float expected = (more == "dampening=0.5" ? -0.5F : -1.0F) / static_cast<float>(workers);
+  require_near(run.theta(), floats{expected}, 0, 1e-4);
+}
+
+TEST_CASE("a momentum that has moved to the workers gives the steps of the server's") {
+  const auto steps_under = [](const std::string& place) {
+    const settings given(1, {"protocol.kind=sync", "optimizer.momentum_at=" + place,
+                             "optimizer.momentum=0.8", "optimizer.lr=0.1"});
+    const gradient_filter filter(given.cluster.worker, {}, 3);
+    pipeline server(given.training, {tensor_of({1, 2, 3})});
+    carry state;
+    for (int64_t seq = 1; seq <= 20; ++seq) {
+      const auto [payload, after] = filter.apply(state, {server.model().parameters});
+      state = after;
+      server.judge({.head = {.from = member::worker(0)},
+                    .seq = seq,
+                    .version = seq - 1,
+                    .gradient = payload},
+                   1);
+      REQUIRE(server.advance(1));
+    }
+    CHECK((given.cluster.optimizer.momentum == 0) == (place == "workers"));
+    return values_of(server.model().parameters);
+  };
+  require_near(steps_under("workers"), steps_under("server"));
+}
 
 TEST_CASE("with no staleness, every rule is the bare optimizer") {
   const std::string rule = GENERATE("bounded", "dasgd", "asap", "sa_asgd");

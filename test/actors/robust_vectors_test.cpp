@@ -30,24 +30,30 @@ std::vector<tensor> rows_in(const json& lists) {
 }
 
 /// Adds the parameters that are keys of the cluster file too.
-void add_keys(strings& keys, const json& params) {
+void add_keys(strings& keys, const std::string& stage, const json& params) {
+  // The vectors' sources have fixed radii by default.
+  for (const auto& [name, radius] : {std::pair{"centered_clipping", "tau=100"},
+                                     {"geometric_median", "nu=0.1"},
+                                     {"clipping", "max_norm=2"}})
+    if (stage == name)
+      keys.emplace_back(radius);
   for (const auto& [key, value] : params.items())
     if (key != "f" && key != "name" && key != "pre" && key != "rule")
       keys.push_back(key + "=" + value.dump());
 }
 
-strings keys_of(const std::string& choice, const json& params) {
-  strings keys{choice};
-  add_keys(keys, params);
+strings keys_of(const std::string& key, const std::string& name, const json& params) {
+  strings keys{key + "=" + (key == "pre" ? json::array({name}).dump() : name)};
+  add_keys(keys, name, params);
   return keys;
 }
 
 aggregator pipeline_of(const json& params) {
-  auto keys = keys_of("rule=" + params["rule"]["name"].dump(), params["rule"]);
+  auto keys = keys_of("rule", params["rule"]["name"], params["rule"]);
   auto names = json::array();
   for (const auto& step : params["pre"]) {
     names.push_back(step["name"]);
-    add_keys(keys, step);
+    add_keys(keys, step["name"], step);
   }
   keys.push_back("pre=" + names.dump());
   return aggregator_with(keys);
@@ -94,8 +100,8 @@ void check_aggregator(const json& item, aggregator aggregate) {
 }
 
 void check_pre_aggregator(const json& item) {
-  const auto keys = keys_of("pre=[" + item["op"].dump() + "]", item["params"]);
-  const auto step = read_keys("aggregation", keys, robust::read_pre_aggregators).at(0);
+  const auto keys = keys_of("pre", item["op"], item["params"]);
+  const auto step = pre_aggregator_with(keys);
   given_draws draws(item["input"]);
   const auto rows = step->apply(kernels::row_set(rows_in(item["input"]["vectors"])),
                                 {.faulty = item["params"]["f"], .draws = &draws});
@@ -150,8 +156,7 @@ void check_attack(const json& item) {
       .faulty = params.value("f", 0),
       .copies = params.value("f", 0)};
   given_draws draws(input);
-  const auto forged =
-      attack_with(keys_of("attack=" + item["op"].dump(), params)).forge(given, draws);
+  const auto forged = attack_with(keys_of("attack", item["op"], params)).forge(given, draws);
   require_vector(item, forged, item["expected"]["vector"]);
   if (item["expected"].contains("tau"))
     CHECK(is_near(tau_of(item["op"], given, forged), item["expected"]["tau"], item["atol"],
@@ -173,7 +178,7 @@ TEST_CASE("the aggregators reproduce the reference vectors", "[vectors]") {
       else if (std::ranges::count(robust::pre_aggregator_names(), op) > 0)
         check_pre_aggregator(item);
       else
-        check_aggregator(item, aggregator_with(keys_of("rule=" + op, item["params"])));
+        check_aggregator(item, aggregator_with(keys_of("rule", op, item["params"])));
     }
   }
 }

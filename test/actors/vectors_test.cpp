@@ -14,6 +14,8 @@ using nlohmann::json;
 settings settings_of(const std::string& rule, const json& params) {
   std::vector<std::string> assignments{rule == "sync" ? "protocol.kind=sync"
                                                       : "staleness.rule=" + rule};
+  if (rule != "sync") // The vectors have the paper's momentum.
+    assignments.emplace_back("staleness.compensate_momentum=false");
   const auto carry_over = [&](const char* name, const char* key) {
     if (params.contains(name))
       assignments.push_back(fmt::format("{}={}", key, params[name].dump()));

@@ -68,7 +68,7 @@ def assert_pytorch_agrees(lab, model):
 def test_the_demo_reaches_87_percent(lab):
     summary = lab.train(DEMO)
     assert summary["test_accuracy"] >= 0.87
-    assert summary["staleness"]["mean"] > 1
+    assert summary["staleness"]["max"] == 0
     assert_pytorch_agrees(lab, Mlp())
 
 

@@ -199,7 +199,6 @@ def test_real_attackers_estimate_the_honest_gradients(lab):
     assert "worker-5" in suspects
     ruined = lab.launch("run", file, "--overwrite", *sets(aggregation={"rule": "mean"}))
     ruined.fails(1, "diverged")
-    assert "one liar can ruin the mean" in ruined.stderr
 
 
 def test_weak_points_are_pointed_out(lab):
@@ -209,7 +208,6 @@ def test_weak_points_are_pointed_out(lab):
         return lab.start("check", file, *sets(**tables)).ends().stderr
 
     assert not warnings()
-    assert "can ruin the mean" in warnings(aggregation={"rule": None, "pre": ["nnm"]})
     assert "by staying silent" in warnings(aggregation={"byzantine": 3})
     assert "2 of the workers attack" in warnings(aggregation={"byzantine": 1})
     assert "spread the servers" in warnings(node={"0.servers": 2})

@@ -16,6 +16,7 @@ constexpr std::string_view minimal =
 
 struct reading {
   config::cluster cluster;
+  defence guard;
   std::string in_force;
 
   explicit reading(std::string_view text, const strings& assignments = {}) {
@@ -23,7 +24,7 @@ struct reading {
     for (const auto& assignment : assignments)
       file.set(assignment);
     cluster = config::read_cluster(file);
-    pipeline::settings::read(file, cluster);
+    guard = pipeline::settings::read(file, cluster).guard;
     read_faults(file, cluster);
     file.check();
     in_force = to_cluster_file(file.in_force());
@@ -47,12 +48,70 @@ TEST_CASE("a minimal file gets the documented defaults") {
   CHECK(cluster.model.hidden == std::vector<int64_t>{256, 128});
   CHECK(cluster.data.batch == 64);
   CHECK(cluster.optimizer.lr == 0.01);
-  CHECK(cluster.protocol.kind == config::protocol_kind::async);
+  CHECK(cluster.protocol.kind == config::protocol_kind::sync);
   CHECK(cluster.network.timeout == 10s);
   CHECK(cluster.network.join_timeout == 5min);
   const auto adamw = reading(minimal, {"optimizer.kind=adamw"}).cluster.optimizer;
   CHECK(adamw.lr == 0.001);
   CHECK(adamw.weight_decay == 0.01);
+}
+
+TEST_CASE("a file with [staleness] means async") {
+  for (const auto* table : {"[staleness]", "[Staleness]\nrule = 'none'"})
+    CHECK(reading(minimal_and(table)).cluster.protocol.kind == config::protocol_kind::async);
+}
+
+TEST_CASE("a file that expects liars gets the defence that applies") {
+  struct expectation {
+    strings assignments;
+    std::string rule;
+    int liars;
+    double momentum;
+  };
+  const std::string three = "aggregation.byzantine=3";
+  const std::string peers = "node=[{name='p', peers=15}]";
+  const std::string usual = "nnm + trimmed_mean";
+  for (auto [assignments, rule, liars, momentum] : std::vector<expectation>{
+           {{three}, usual, 3, 0.9},
+           {{three, "protocol.kind=async"}, usual, 3, 0.9},
+           {{three, peers}, usual, 3, 0.9},
+           {{three, "optimizer.momentum=0.5"}, usual, 3, 0.5},
+           {{three, "optimizer={kind='adamw', beta1=0.8}"}, usual, 3, 0.8},
+           {{three, "worker.momentum=0"}, usual, 3, 0},
+           {{three, "worker.local_steps=5"}, usual, 3, 0},
+           {{three, "aggregation.sample=10"}, usual, 3, 0},
+           {{three, "compression={kind='sketch', k=5, columns=50}"}, usual, 3, 0},
+           {{three, "compression={kind='local_topk', k=5}"}, "nnm + geometric_median", 3, 0},
+           {{three, "aggregation.pre=['arc']"}, "arc + trimmed_mean", 3, 0.9},
+           {{three, "aggregation.rule=mean"}, "mean", 3, 0},
+           {{"aggregation.byzantine=0"}, "mean", 0, 0},
+           {{peers, "gossip.algorithm=learn"}, usual, 4, 0.9},
+           {{"aggregation.pre=['nnm']"}, usual, 4, 0.9},
+           {{"aggregation.rule=trimmed_mean"}, "trimmed_mean", 4, 0},
+           {{"aggregation.rule=bulyan"}, "bulyan", 2, 0},
+           {{"aggregation={rule='median', quorum=5}"}, "median", 2, 0},
+           {{"aggregation.rule=median", "protocol.min_workers=3"}, "median", 1, 0},
+           {{"aggregation.rule=median", "node.0.workers=3"}, "median", 1, 0}}) {
+    CAPTURE(assignments);
+    assignments.insert(assignments.begin(), "node.0.workers=15");
+    const reading first(minimal, assignments);
+    for (const auto& got : {first, reading(first.in_force)}) {
+      CHECK(got.guard.rule().name() == rule);
+      CHECK(got.guard.faulty() == liars);
+      CHECK(got.cluster.worker.momentum == momentum);
+      CHECK(got.cluster.optimizer.momentum == 0);
+    }
+  }
+  require_mention(error_in(minimal, {"aggregation.rule=trimmed_mean", "node.0.workers=2"}),
+                  "use more workers, or say byzantine = 0");
+}
+
+TEST_CASE("a momentum that moves to the workers keeps the strength of the decay and the clip") {
+  const auto moved = reading(minimal, {"aggregation.byzantine=1",
+                                       "optimizer={momentum=0.75, weight_decay=0.5, clip=2}"})
+                         .cluster.optimizer;
+  CHECK(moved.weight_decay == 2);
+  CHECK(moved.clip == 8);
 }
 
 TEST_CASE("actors are ranked in file order, through counted nodes") {
@@ -84,6 +143,7 @@ TEST_CASE("the settings in force read back as themselves") {
                        "node.0.simulation.latency=5ms"},
                strings{"protocol.kind=sync", "aggregation.quorum=3", "model.kind=cnn"},
                strings{"staleness.rule=asap", "optimizer.kind=adamw", "optimizer.betas=[0.5, 0.6]"},
+               strings{"aggregation.byzantine=1"}, strings{"aggregation.rule=centered_clipping"},
                strings{"model={kind='synthetic', parameters=5}", "node.0.address=[::1]:80"},
                strings{"data.kind=idx", R"(data.path=a "b"\c é)", "optimizer.schedule=step",
                        "optimizer.milestones=[1,2]", "optimizer.lr=1e-20"});

@@ -38,7 +38,7 @@ const auto& fresh_pipelines() {
                     "compression = {kind = 'sketch', k = 2, rows = 3, columns = 2}"),
       pipeline_with("protocol.kind = 'sync'\nworker.momentum = 0.9\n"
                     "aggregation.rule = 'centered_clipping'"),
-      pipeline_with("aggregation.rule = 'median'")};
+      pipeline_with("protocol.kind = 'async'\naggregation.rule = 'median'")};
   return all;
 }
 

@@ -142,11 +142,11 @@ TEST_CASE("epochs become steps") {
                                              "data={kind='regression', rows=6000, features=1}"});
     return plan_with(assignments).training.steps;
   };
-  CHECK(steps_of({}) == 5 * 4 * 23);
+  CHECK(steps_of({"protocol.kind=async"}) == 5 * 4 * 23);
   CHECK(steps_of({"staleness.softsync=2"}) == 5 * 2 * 23);
-  CHECK(steps_of({"protocol.kind=sync"}) == 5 * 23);
+  CHECK(steps_of({}) == 5 * 23);
   CHECK(steps_of({"protocol.kind=sync", "aggregation.quorum=3"}) == 153);
-  CHECK(steps_of({"data.rows=5"}) == 5 * 4);
+  CHECK(steps_of({"protocol.kind=async", "data.rows=5"}) == 5 * 4);
 }
 
 TEST_CASE("a plan that does not fit its data or this machine is refused") {

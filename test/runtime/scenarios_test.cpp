@@ -109,7 +109,7 @@ private:
     const bool servers_lie = servers_ == 5;
     auto text = "[protocol]\n" + maybe("min_workers = 5\n");
     const bool is_sync = servers_lie || draws_.below(2) == 0;
-    text += is_sync ? "kind = 'sync'\n" : "";
+    text += is_sync ? "kind = 'sync'\n" : "kind = 'async'\n";
     text += "[aggregation]\nbyzantine = 1\n" + maybe("pre = ['nnm']\n");
     text += "rule = " + one_of({"'median'", "'krum'", "'mda'", "'centered_clipping'"}) + "\n";
     text += one_of({"", fmt::format("quorum = {}\n", workers_), is_sync ? "sample = 6\n" : ""});

@@ -3,7 +3,8 @@
 namespace starling::test {
 
 settings::settings(int workers, const std::vector<std::string>& assignments) {
-  config::document file("run.steps = 1000000\n[[node]]\nname = 'all'\nservers = 1", "test.toml");
+  config::document file("run.steps = 1000000\n[staleness]\n[[node]]\nname = 'all'\nservers = 1",
+                        "test.toml");
   file.set("node.0.workers=" + std::to_string(workers));
   for (const auto& assignment : assignments)
     file.set(assignment);

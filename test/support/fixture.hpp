@@ -35,7 +35,8 @@ inline buffer_set buffers_of(float real, int64_t integer) {
   return {.reals = tensor_of({real}), .integers = integers};
 }
 
-/// The settings that a cluster file gives, with `--set` assignments.
+/// The settings that a cluster file gives, with `--set` assignments. The protocol is `async`,
+/// unless they say otherwise.
 struct settings {
   config::cluster cluster;
   pipeline::settings training;

@@ -26,6 +26,13 @@ inline aggregator aggregator_with(const std::vector<std::string>& keys) {
   return read_keys("aggregation", keys, aggregator::read);
 }
 
+inline robust::named<robust::pre_aggregator> pre_aggregator_with(
+    const std::vector<std::string>& keys) {
+  return read_keys("aggregation", keys, [](const config::section& table) {
+    return robust::read_pre_aggregators(table, {}).at(0);
+  });
+}
+
 inline attack attack_with(const std::vector<std::string>& keys) {
   return read_keys("fault", keys, attack::read);
 }

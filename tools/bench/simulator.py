@@ -9,6 +9,7 @@ from pathlib import Path
 
 CLUSTER = """
 model = { kind = "synthetic", parameters = 1000 }
+protocol.kind = "async"
 node = [{ name = "hub", servers = 1 }, { name = "edge", count = 1024, workers = 1 }]
 """
 

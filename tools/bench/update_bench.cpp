@@ -13,6 +13,7 @@ contender server_step(const options& given, device where, std::string name,
                       const std::vector<std::string>& assignments) {
   config::document file(R"(run.steps = 1000
                            model.kind = "synthetic"
+                           protocol.kind = "async"
                            node = [{ name = "bench", servers = 1, workers = 1 }])",
                         "bench");
   file.set("model.parameters=" + std::to_string(given.parameters));

@@ -30,7 +30,7 @@ def own_shard(rank):
     ("tables", "layout"),
     [
         (SYNC, {"workers": 3}),
-        ("", {"workers": 3}),
+        ('[protocol]\nkind = "async"', {"workers": 3}),
         ("", {"peers": 3}),
         ('[gossip]\nalgorithm = "sgp"', {"peers": 3}),
     ],

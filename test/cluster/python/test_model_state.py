@@ -44,7 +44,7 @@ def train_stateful(rank):
 @pytest.mark.parametrize(
     ("tables", "layout"),
     [
-        ('[compression]\nkind = "local_topk"\nk = 0.3', {}),
+        ('[staleness]\n[compression]\nkind = "local_topk"\nk = 0.3', {}),
         (SYNC + '[worker]\nlocal_steps = 2\n[compression]\nkind = "int8"', {}),
         (SYNC, {"workers": 3}),
         ('[gossip]\nalgorithm = "adpsgd"', {"peers": 2}),

@@ -33,7 +33,7 @@ def learn(rank, has_optimizer=True, seed=0):
 
 
 CASES = {
-    "async": ("", {}),
+    "async": ('[protocol]\nkind = "async"', {}),
     "asap": ('[staleness]\nrule = "asap"', {}),
     "dasgd": ('[staleness]\nrule = "dasgd"', {}),
     "the file's optimizer": (SYNC + SGD, {}),
