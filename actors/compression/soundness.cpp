@@ -16,8 +16,6 @@ void add_codec_cautions(std::vector<caution>& all, const config::cluster& cluste
   if (keys.kind == local_topk && !keys.keeps_residual)
     all.push_back({"compression.error_feedback",
                    "what top-k leaves out is then lost, which costs accuracy; remove this key"});
-  if (keys.kind == sketch && keys.rows % 2 == 0)
-    all.push_back({"compression.rows", "the median of an even number is biased; use an odd one"});
   if (keys.kind == sketch && std::cmp_greater_equal(keys.rows * keys.columns, parameters))
     all.push_back({"compression.columns",
                    fmt::format("rows x columns is no less than the model's {} parameters, so "
@@ -37,14 +35,20 @@ void add_codec_cautions(std::vector<caution>& all, const config::cluster& cluste
                    R"(workers with aggregation.quorum, or use "int8")"});
 }
 
+/// Whether top-k, up or down, keeps too little of a change over local steps.
+bool starves_local_steps(const config::cluster& cluster, size_t parameters) {
+  const auto& keys = cluster.compression;
+  const size_t fewest =
+      std::min(keys.is_sparse() ? keys.k.of(parameters) : parameters,
+               keys.download == local_topk ? keys.download_k.of(parameters) : parameters);
+  return cluster.worker.local_steps > 1 && !cluster.is_gossip() && 5 * fewest < parameters;
+}
+
 void add_size_cautions(std::vector<caution>& all, const config::cluster& cluster,
                        size_t parameters) {
   const auto& keys = cluster.compression;
   const size_t k = keys.k.of(parameters);
   const bool is_exact = keys.download == none;
-  if ((keys.is_sparse() || keys.download == local_topk) && keys.k.amount == 1 &&
-      keys.download_k.amount == 1)
-    all.push_back({"compression.k", "is a count, and keeps one value; for 1%, give 0.01"});
   if (keys.kind == sketch && std::cmp_less(keys.columns, k))
     all.push_back(
         {"compression.columns",
@@ -58,28 +62,32 @@ void add_size_cautions(std::vector<caution>& all, const config::cluster& cluster
         {"compression.download",
          "the server's optimizer soon moves most weights in each step, and models then go "
          R"(down whole; add download = "topk", or use worker.momentum in its place)"});
-  const size_t fewest =
-      std::min(keys.is_sparse() ? k : parameters,
-               keys.download == local_topk ? keys.download_k.of(parameters) : parameters);
-  if (cluster.worker.local_steps > 1 && 5 * fewest < parameters)
-    all.push_back(
-        {"compression.k",
-         "most of a change then waits for many rounds of local steps, which costs accuracy "
-         R"(and can diverge under an outer momentum; raise it to 0.25, or use "int8")"});
+  if (starves_local_steps(cluster, parameters))
+    all.push_back({"compression.k",
+                   "most of a change then waits for many rounds of local steps, which costs "
+                   R"(accuracy; raise it to 0.25, or use "int8")"});
 }
 
-void add_outer_cautions(std::vector<caution>& all, const config::cluster& cluster,
-                        const admission_rule& rule) {
+/// Whether the outer learning rate looks like one that was meant for the workers' own steps.
+bool has_tiny_outer_step(const config::cluster& cluster) {
   const auto& outer = cluster.optimizer;
-  if (outer.momentum != 0 && !rule.runs_in_rounds())
-    all.push_back(
-        {"optimizer.momentum",
-         "on stale changes an outer momentum overshoots, even if they are buffered; remove "
-         R"(it, or use protocol.kind = "sync")"});
-  if (outer.kind == config::optimizer_kind::sgd && outer.lr < 0.2 * (1 - outer.momentum))
-    all.push_back({"optimizer.lr",
-                   "with local steps this is the share of the workers' change that is kept, 1 in "
-                   "FedAvg; the rate of their own steps is worker.optimizer.lr"});
+  return cluster.worker.local_steps > 1 && outer.kind == config::optimizer_kind::sgd &&
+         outer.lr < 0.2 * (1 - outer.momentum);
+}
+
+constexpr auto meaning_of_outer_rate =
+    "with local steps this is the share of the workers' change that is kept, 1 in FedAvg; the rate "
+    "of their own steps is worker.optimizer.lr";
+
+void refuse_unsound_outer_steps(config::document& file, const config::cluster& cluster) {
+  if (cluster.worker.local_steps > 1 && cluster.optimizer.momentum != 0 &&
+      cluster.protocol.compensates_momentum && cluster.workers() > 1)
+    file.refuse("optimizer.momentum",
+                "on the stale changes of async local steps, an outer momentum overshoots and "
+                R"(diverges; remove it, or use protocol.kind = "sync")");
+  if (has_tiny_outer_step(cluster) && !cluster.worker.optimizer.is_given &&
+      !cluster.model.is_external())
+    file.refuse("optimizer.lr", meaning_of_outer_rate);
 }
 
 std::string_view reason_for_state(const config::cluster& cluster) {
@@ -111,6 +119,7 @@ void refuse_unsound(config::document& file, const config::cluster& cluster, cons
     file.refuse("worker.momentum",
                 "a change over local steps is sent as it is; use worker.optimizer.momentum for "
                 "those steps, or optimizer.momentum across rounds");
+  refuse_unsound_outer_steps(file, cluster);
   if (guard.rule().pivot() && cluster.is_gossip())
     file.refuse("aggregation.rule",
                 "trusts one sender, and no peer is special; choose a rule without a pivot");
@@ -125,31 +134,40 @@ void check_compression_fits(const config::document& file, const config::cluster&
                             size_t parameters) {
   const auto& keys = cluster.compression;
   for (const auto& [key, k] :
-       {std::pair{"compression.k", keys.k}, {"compression.download_k", keys.download_k}})
+       {std::pair{"compression.k", keys.k}, {"compression.download_k", keys.download_k}}) {
     if (k.of(parameters) > parameters)
       throw file.error_at(key, fmt::format("the model has only {} parameters; lower it, or give a "
                                            "fraction below 1",
                                            parameters));
+    if (file.has(key) && k.amount == 1 && parameters > 100)
+      throw file.error_at(key,
+                          "could mean one value, 1% or all; for 1% give 0.01, and for all "
+                          "remove the compression");
+  }
+  if (keys.kind == sketch && keys.rows % 2 == 0)
+    throw file.error_at("compression.rows",
+                        "the median of an even number of rows is biased, which ruins training; use "
+                        "an odd number");
+  if (starves_local_steps(cluster, parameters) && cluster.optimizer.momentum != 0)
+    throw file.error_at("compression.k",
+                        "most of a change then waits for many rounds of local steps, and an outer "
+                        R"(momentum makes that diverge; raise it to 0.25, use "int8", or remove )"
+                        "optimizer.momentum");
   if ((keys.is_sparse() || keys.download == local_topk) && parameters > UINT32_MAX)
     throw file.error_at(keys.is_sparse() ? "compression.kind" : "compression.download",
                         fmt::format(R"(takes at most {} parameters; use "int8")", UINT32_MAX));
 }
 
 std::vector<caution> cautions_about(const config::cluster& cluster, const defence& guard,
-                                    const admission_rule& rule, size_t parameters) {
+                                    size_t parameters) {
   const auto& keys = cluster.compression;
   std::vector<caution> all;
   if (cluster.is_gossip())
     return all;
   add_codec_cautions(all, cluster, guard, parameters);
   add_size_cautions(all, cluster, parameters);
-  if (cluster.worker.local_steps > 1)
-    add_outer_cautions(all, cluster, rule);
-  if (!rule.runs_in_rounds() && keys.is_sparse() &&
-      (keys.keeps_residual || keys.selects_at_server()))
-    all.push_back({"compression.kind",
-                   "error feedback delays values by more than their staleness shows; if training "
-                   R"(is unstable, lower optimizer.lr or use protocol.kind = "sync")"});
+  if (has_tiny_outer_step(cluster))
+    all.push_back({"optimizer.lr", meaning_of_outer_rate});
   const int64_t rounds_away = cluster.workers() / cluster.protocol.sample.value_or(INT64_MAX);
   if (rounds_away >= 5 && (cluster.workers_keep_state() || keys.download != none))
     all.push_back(

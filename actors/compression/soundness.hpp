@@ -1,6 +1,5 @@
 #pragma once
 
-#include <starling/actors/admission/rule.hpp>
 #include <starling/actors/aggregation/defence.hpp>
 
 // What compression, local steps and sampling combine with.
@@ -21,6 +20,6 @@ struct caution {
 
 /// The combinations that train, but with a catch.
 std::vector<caution> cautions_about(const config::cluster& cluster, const defence& guard,
-                                    const admission_rule& rule, size_t parameters);
+                                    size_t parameters);
 
 } // namespace starling

@@ -14,14 +14,6 @@ void warn_of_weak_points(const plan& run) {
   const auto& guard = run.training.guard;
   if (const auto reason = why_not_tolerated(run.faults, run.cluster, guard))
     warn(run, "fault", "this is more than the cluster tolerates: " + *reason);
-  if (guard.faulty() > 0 && !guard.rule().is_robust())
-    warn(run, "aggregation.byzantine", R"(one liar can ruin the mean; add rule = "trimmed_mean")");
-  if (run.gossip && run.cluster.has_rounds() && !guard.is_on())
-    warn(run, "gossip.algorithm",
-         R"(resists no liar yet; add rule = "trimmed_mean" and byzantine = 1 under [aggregation])");
-  if (guard.faulty() == 0 && guard.rule().is_robust())
-    warn(run, "aggregation.rule",
-         "expects no liar; say how many there may be, as in byzantine = 1");
   if (const int needed = guard.rows_needed() + guard.faulty(); run.cluster.workers_asked() < needed)
     warn(run, "aggregation.quorum",
          fmt::format("liars can stop the run by staying silent, since the rule needs {} gradients; "
@@ -44,8 +36,7 @@ void make_room_for_brought_task(config::document& file) {
 
 void warn_of_cautions(const plan& run) {
   for (const auto& [key, text] :
-       cautions_about(run.cluster, run.training.guard, *run.training.make_rule(),
-                      sizes_of(run.tensors).parameters))
+       cautions_about(run.cluster, run.training.guard, sizes_of(run.tensors).parameters))
     warn(run, key, text);
 }
 

@@ -112,6 +112,14 @@ def test_residuals_survive_the_end_of_a_run_and_a_killed_server(lab):
 @pytest.mark.parametrize(
     ("assignments", "mention"),
     [
+        (["compression.k=1.0"], "one value, 1% or all"),
+        (["compression={kind='sketch', k=500, columns=1000, rows=4}"], "use an odd number"),
+        (["worker.local_steps=5", "optimizer={momentum=0.9}"], "makes that diverge"),
+        (["worker.local_steps=5", "compression="], "their own steps is worker.optimizer.lr"),
+        (
+            ["worker.local_steps=5", "optimizer={momentum=0.9}", "protocol.kind=async"],
+            "outer momentum overshoots",
+        ),
         (["compression.k=60000"], "only 50890 parameters"),
         (["compression={kind='true_topk'}"], "compression.k: is missing"),
         (["compression={kind='int8', k=5}"], "has no effect"),
@@ -130,12 +138,10 @@ def test_what_cannot_work_is_refused(lab, assignments, mention):
 @pytest.mark.parametrize(
     ("file", "assignment", "mention"),
     [
-        (THIN, "compression.k=1.0", "keeps one value"),
         (THIN, "optimizer.momentum=0.9", "down whole"),
         (THIN, "compression={kind='sketch', k=500, columns=10}", "raise it to 1000"),
         (THIN, "aggregation={rule='krum', byzantine=1}", "lie far apart"),
-        (DILOCO, "compression={kind='local_topk', k=0.01}", "can diverge"),
-        (DILOCO, "protocol.kind=async", "outer momentum overshoots"),
+        (DILOCO, "optimizer.lr=0.001", "share of the workers' change"),
         (FEDERATED, "compression={kind='true_topk', k=500}", "saves no bytes"),
         (FEDERATED, "compression.kind=int8", "state for compression.error_feedback"),
     ],
