@@ -53,7 +53,9 @@ rule_factory read_admission_rule(config::document& file, const config::cluster& 
         "rule",
         "lets one worker's staleness change the weight of the others, which a liar can "
         R"(exploit; with a robust rule, use "sa_asgd", "bounded" or "none")");
-  if (staleness.has("softsync"))
+  // The settings that a run writes have its default.
+  if (read_staleness == sa_asgd_rule::read &&
+      staleness.get("softsync", config::whole{}, cluster.trainers()) != cluster.trainers())
     staleness.refuse("softsync", "has no effect with a robust rule; use aggregation.quorum");
   return [=] { return std::make_unique<buffer_rule>(seats, weigher()); };
 }

@@ -48,6 +48,11 @@ std::optional<run_status> recorded_status(const fs::path& summary) {
   return std::nullopt;
 }
 
+std::optional<std::string> recorded_error(const fs::path& summary) {
+  const auto cause = field_of(summary, "error");
+  return cause.is_string() ? std::optional(cause.get<std::string>()) : std::nullopt;
+}
+
 bool has_finished(const fs::path& summary, int64_t steps) {
   const auto found = merit_of(summary);
   return found.is_finished && found.steps >= steps;

@@ -11,6 +11,9 @@ namespace starling {
 /// What a summary.json says, if it is there.
 std::optional<run_status> recorded_status(const std::filesystem::path& summary);
 
+/// The cause that it gives, if the run has failed.
+std::optional<std::string> recorded_error(const std::filesystem::path& summary);
+
 /// Whether it is of a run that has finished, after so many steps or more.
 bool has_finished(const std::filesystem::path& summary, int64_t steps);
 

@@ -130,10 +130,11 @@ TEST_CASE("a server adds sparse updates without making any dense") {
 
 TEST_CASE("gradients count by their examples, unless workers may lie") {
   const bool is_robust = GENERATE(false, true);
-  pipeline server(settings(2, {"protocol.kind=sync", "optimizer.lr=1", "aggregation.quorum=2",
-                               is_robust ? "aggregation.byzantine=1" : "aggregation.byzantine=0"})
-                      .training,
-                  {tensor_of({0})});
+  pipeline server(
+      settings(2, {"protocol.kind=sync", "optimizer.lr=1", "aggregation={rule='mean', quorum=2}",
+                   is_robust ? "aggregation.byzantine=1" : "aggregation.byzantine=0"})
+          .training,
+      {tensor_of({0})});
   server.judge(push_of(server, 0, tensor_of({4}), 30), 2);
   server.judge(push_of(server, 1, tensor_of({8}), 10), 2);
   REQUIRE(server.advance(2));

@@ -18,6 +18,7 @@ struct reading {
   config::cluster cluster;
   defence guard;
   std::string in_force;
+  std::map<std::string, std::string> by_key;
 
   explicit reading(std::string_view text, const strings& assignments = {}) {
     config::document file(text, "dir/c.toml");
@@ -28,6 +29,8 @@ struct reading {
     read_faults(file, cluster);
     file.check();
     in_force = to_cluster_file(file.in_force());
+    for (const auto& setting : file.in_force())
+      by_key.emplace(setting.path, setting.text);
   }
 };
 
@@ -147,8 +150,8 @@ TEST_CASE("the settings in force read back as themselves") {
                strings{"model={kind='synthetic', parameters=5}", "node.0.address=[::1]:80"},
                strings{"data.kind=idx", R"(data.path=a "b"\c é)", "optimizer.schedule=step",
                        "optimizer.milestones=[1,2]", "optimizer.lr=1e-20"});
-  const auto first = reading(minimal, assignments).in_force;
-  CHECK(reading(first).in_force == first);
+  const reading first(minimal, assignments);
+  CHECK(reading(first.in_force).by_key == first.by_key);
 }
 
 TEST_CASE("--set changes, adds and removes keys") {
@@ -214,7 +217,8 @@ TEST_CASE("an error in a file gives its line, its key and the fix") {
       {"[staleness]\nlimit = 3", ":8: staleness.limit", R"("bounded" or "asap")"},
       {"[staleness]\nrule = 'asap'\namplitude = 2", ":9: staleness.amplitude", "at most 1"},
       {"[staleness]\nsoftsync = 0", ":8: staleness.softsync", "from 1"},
-      {"[aggregation]\nquorum = 2", ":8: aggregation.quorum", R"(protocol.kind = "sync")"},
+      {"[aggregation]\nquorum = 2\n[staleness]", ":8: aggregation.quorum",
+       R"(protocol.kind = "sync")"},
       {"[protocol]\nkind='sync'\n[aggregation]\nquorum=5", ":10: aggregation.quorum", "1 to 4"},
       {"[protocol]\nkind='sync'\n[staleness]\nlimit=5", ":10: staleness.limit", R"(= "async")"},
       {"[network]\ntimeout = 10", ":8: network.timeout", "with its unit"},
@@ -232,15 +236,16 @@ TEST_CASE("an error in a file gives its line, its key and the fix") {
       {"[aggregation]\nrule = 'krum'\nbyzantine = 1", ":9: aggregation.byzantine", "use 6 workers"},
       {"[aggregation]\nrule = 'median'\nbyzantine = 1\nquorum = 2", ":10: aggregation.quorum",
        "n = 3"},
-      {"[aggregation]\ndeadline = '1s'", ":8: aggregation.deadline", "or a robust rule"},
-      {"[aggregation]\nrule = 'krum'\n[protocol]\nmin_workers = 2", ":10: protocol.min_workers",
-       "needs 3"},
+      {"[aggregation]\ndeadline = '1s'\n[staleness]", ":8: aggregation.deadline",
+       "or a robust rule"},
+      {"[aggregation]\nrule = 'krum'\nbyzantine = 0\n[protocol]\nmin_workers = 2",
+       ":11: protocol.min_workers", "needs 3"},
       {"[aggregation]\nrule = 'median'\n[staleness]\nrule = 'asap'", ":10: staleness.rule",
        "exploit"},
       {"[[node]]\nname='b'\nservers=3\n[replication]\nkind='byzantine'", ":11: replication.kind",
        "takes 5"},
-      {"[[node]]\nname='b'\nservers=4\n[replication]\nkind='byzantine'", ":11: replication.kind",
-       "sync"},
+      {"[[node]]\nname='b'\nservers=4\n[replication]\nkind='byzantine'\n[staleness]",
+       ":11: replication.kind", "sync"},
       {"[[fault]]\nkind = 'attack'\nattack = 'ipm'", ":7: fault.0.targets", "who attacks"},
       {"[[fault]]\nkind='attack'\nattack='ipm'\ntargets=['hub']", ":9: fault.0.attack",
        "workers only"},

@@ -81,13 +81,22 @@ void let_scripts_end(std::list<node_process>& nodes) {
     std::this_thread::sleep_for(poll_interval);
 }
 
-/// A script may also fail when the servers have finished the run, or in its last moments.
-void record_script_error(run_folder& folder, const std::list<node_process>& nodes) {
-  const auto culprit = std::ranges::find_if(nodes, &node_process::has_script_error);
-  if (culprit == nodes.end() || recorded_status(folder.summary()) != run_status::finished)
-    return;
-  revoke_success(folder, culprit->script_error());
-  logger().error("{}", culprit->script_error());
+/// Leaves the cause of a failure as the last line, below the tracebacks of all the scripts.
+void report_failure(run_folder& folder, const std::list<node_process>& hubs,
+                    const std::list<node_process>& workers) {
+  bool is_told = !std::ranges::all_of(hubs, &child::is_users); // A `starling node` tells its own.
+  // A script may fail when the servers have finished the run. One that is interrupted may exit with
+  // any status.
+  for (const auto* nodes : {&workers, &hubs}) {
+    const auto culprit = std::ranges::find_if(*nodes, &node_process::has_script_error);
+    if (culprit != nodes->end() && !signalled_stop() &&
+        recorded_status(folder.summary()) == run_status::finished) {
+      revoke_success(folder, culprit->script_error());
+      is_told = false;
+    }
+  }
+  if (const auto cause = recorded_error(folder.summary()); cause && !is_told)
+    logger().error("{}", *cause);
 }
 
 /// Tells the servers of the nodes that have died, each once. A script may also end without joining.
@@ -172,10 +181,7 @@ int supervise(const plan& run, const std::filesystem::path& settings, const opti
     hub.finish();
   run_folder folder(run.cluster, hub_specs);
   publish_best_result(folder); // The last to leave may have been killed.
-  if (!signalled_stop()) {     // A script that is interrupted may exit with any status.
-    record_script_error(folder, workers);
-    record_script_error(folder, hubs);
-  }
+  report_failure(folder, hubs, workers);
   if (const auto status = recorded_status(folder.summary()))
     return code_of(*status);
   for (const auto& hub : hubs)
