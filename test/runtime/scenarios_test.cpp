@@ -48,6 +48,8 @@ public:
 
   std::string cluster_file() {
     auto text = preamble() + "[worker]\n" + worker_and_codec();
+    has_local_steps_ = text.find("local_steps") != text.npos;
+    keeps_few_ = text.find("k = ") != text.npos;
     text += protocol();
     text += nodes();
     for (int count = draws_.below(5); count > 0; --count)
@@ -99,10 +101,11 @@ private:
       text += "softsync = " + some_workers() + "\n";
     if (rule == "bounded" || rule == "asap")
       text += "limit = " + some_workers() + "\n";
-    return rule == "dasgd"
-               ? text
-               : text + "[optimizer]\n" +
-                     one_of({"", "momentum = 0.5\n", is_compressed_ ? "" : "kind = 'adamw'\n"});
+    const bool would_diverge = has_local_steps_ && (rule != "sync" || keeps_few_);
+    return rule == "dasgd" ? text
+                           : text + "[optimizer]\n" +
+                                 one_of({"", would_diverge ? "" : "momentum = 0.5\n",
+                                         is_compressed_ ? "" : "kind = 'adamw'\n"});
   }
 
   std::string robust_protocol() {
@@ -170,6 +173,8 @@ private:
   int seed_;
   random_stream draws_;
   bool is_compressed_ = false;
+  bool has_local_steps_ = false;
+  bool keeps_few_ = false;
   bool has_liars_ = draws_.below(3) == 0;
   int workers_ = has_liars_ ? 6 + draws_.below(2) : 1 + draws_.below(6);
   int servers_ = has_liars_ && draws_.below(2) == 0 ? 5 : std::max(1, draws_.below(4));
