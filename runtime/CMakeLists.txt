@@ -6,7 +6,7 @@ starling_layer(runtime
   external/description.cpp external/lobby.cpp external/loop_mailbox.cpp external/membership.cpp
   external/optimizer_role.cpp
   hosting/console.cpp hosting/credentials.cpp hosting/launch.cpp hosting/launcher.cpp
-  hosting/loading.cpp hosting/parent_process.cpp hosting/session.cpp
+  hosting/loading.cpp hosting/parent_process.cpp hosting/session.cpp hosting/threads.cpp
   models/devices.cpp models/element_type.cpp models/learner.cpp models/module_binding.cpp
   models/module_learner.cpp models/networks.cpp models/torchscript.cpp
   watch/desk.cpp watch/exposition.cpp watch/metrics_server.cpp watch/status_board.cpp

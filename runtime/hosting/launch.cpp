@@ -1,5 +1,3 @@
-#include <sched.h>
-
 #include <caf/actor_system.hpp>
 
 #include <starling/runtime/checkpoints/owner_checkpoints.hpp>
@@ -8,6 +6,7 @@
 #include <starling/runtime/hosting/launch.hpp>
 #include <starling/runtime/hosting/loading.hpp>
 #include <starling/runtime/hosting/session.hpp>
+#include <starling/runtime/hosting/threads.hpp>
 #include <starling/runtime/log.hpp>
 #include <starling/runtime/output/recorder.hpp>
 #include <starling/runtime/output/safetensors.hpp>
@@ -194,21 +193,6 @@ bool prepare_results(plan& run, const std::vector<config::node>& hubs, run_folde
     if (!folder.has_foreign_settings()) // Else it is the very file that is being run.
       write_text_file(folder.settings(), settings_text(run));
   });
-}
-
-int usable_cores() {
-  cpu_set_t cores;
-  sched_getaffinity(0, sizeof(cores), &cores);
-  return CPU_COUNT(&cores);
-}
-
-void settle_threads(plan& run, int trainers) {
-  auto& threads = run.cluster.run.threads;
-  if (!threads) {
-    threads = std::max(1, usable_cores() / std::max(1, trainers));
-    run.file.table("run").per_node().record("threads", *threads);
-  }
-  configure_libtorch(static_cast<int>(*threads));
 }
 
 void settle_resuming(const plan& run, host_options& given) {

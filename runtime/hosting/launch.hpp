@@ -17,13 +17,6 @@ std::optional<config::error> objection_to_metrics(const plan& run);
 bool prepare_results(plan& run, const std::vector<config::node>& hubs, run_folder& folder,
                      const host_options& given);
 
-/// Those that this process may run on.
-int usable_cores();
-
-/// Shares out the cores among so many trainers, unless the file says how many threads each gets.
-/// That holds for all of LibTorch in this process.
-void settle_threads(plan& run, int trainers);
-
 /// Settles `resume`, for one who `resumes_if_unfinished`.
 void settle_resuming(const plan& run, host_options& given);
 

@@ -7,6 +7,7 @@
 #include <starling/runtime/hosting/launch.hpp>
 #include <starling/runtime/hosting/launcher.hpp>
 #include <starling/runtime/hosting/loading.hpp>
+#include <starling/runtime/hosting/threads.hpp>
 #include <starling/runtime/log.hpp>
 #include <starling/runtime/output/recorder.hpp>
 #include <starling/tools/cli/signals.hpp>
