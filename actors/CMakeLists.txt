@@ -10,8 +10,8 @@ starling_layer(actors
   contribution/local_steps.cpp
   contact/median_contact.cpp contact/primary_contact.cpp
   extensions/adapters.cpp extensions/registration.cpp
-  faults/active_faults.cpp faults/attack.cpp faults/fault.cpp faults/gate.cpp faults/liar.cpp
-  faults/tolerance.cpp
+  faults/active_faults.cpp faults/attack.cpp faults/fault.cpp faults/fault_schedule.cpp
+  faults/gate.cpp faults/liar.cpp faults/member_set.cpp faults/tolerance.cpp
   gossip/all_to_all.cpp gossip/channel.cpp gossip/collection.cpp gossip/lockstep.cpp gossip/mixing.cpp
   gossip/neighbourhood.cpp gossip/pairwise.cpp gossip/peer.cpp gossip/peer_core.cpp
   gossip/peer_model.cpp gossip/seeding.cpp gossip/settings.cpp gossip/spectral_gap.cpp

@@ -140,6 +140,8 @@ public:
   std::optional<std::filesystem::path> find_path(std::string_view key) const;
 
   void refuse(std::string_view key, std::string_view message) const;
+  /// Whether anything in the document has been refused.
+  bool has_refusal() const { return owner_->first_refusal_.has_value(); }
 
   /// Notes the value in force for `key`, such as a default that was worked out later.
   void record(std::string_view key, const value& content) const;

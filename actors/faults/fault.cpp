@@ -1,3 +1,5 @@
+#include <ranges>
+
 #include <fmt/format.h>
 
 #include <starling/actors/faults/fault.hpp>
@@ -7,7 +9,7 @@ namespace starling {
 namespace {
 
 using enum fault_kind;
-using target_index = std::map<std::string, std::vector<member>>;
+using target_index = std::map<std::string, member_set>;
 
 constexpr size_t faults_max = 1000;
 
@@ -28,37 +30,41 @@ target_index index_targets(const config::cluster& cluster) {
   target_index index;
   for (const auto& node : cluster.nodes) {
     for (const auto who : members_of(node)) {
-      index[config::lower_case(node.name)].push_back(who);
+      const config::rank_range own{.first = who.rank, .count = 1};
+      index[config::lower_case(node.name)].insert(who.kind, own);
       if (!node.group.empty())
-        index[config::lower_case(node.group)].push_back(who);
-      index[to_string(who)].push_back(who);
+        index[config::lower_case(node.group)].insert(who.kind, own);
+      index[to_string(who)].insert(who.kind, own);
     }
   }
   return index;
 }
 
-std::set<member> read_targets(const config::section& keys, const target_index& index,
-                              fault_kind kind) {
-  std::set<member> everyone;
-  std::vector<std::string> names;
-  for (const auto& [name, members] : index) {
-    everyone.insert(members.begin(), members.end());
-    names.push_back(name);
-  }
+std::string advice_for_unknown(const std::string& name, const target_index& index) {
+  const auto known = index | std::views::keys;
+  const std::vector<std::string> names(known.begin(), known.end());
+  return fmt::format("no actor or node is called {}; use {}", name,
+                     config::nearest(name, names).value_or(config::listed(names)));
+}
+
+member_set read_targets(const config::section& keys, const target_index& index,
+                        const member_set& everyone, fault_kind kind) {
   const auto given = keys.find("targets", config::list_of<config::any_text>{.size_max = 100'000});
-  auto targets = given ? std::set<member>() : everyone;
+  auto targets = given ? member_set() : everyone;
   for (const auto& name : given.value_or(std::vector<std::string>())) {
     const auto found = index.find(config::lower_case(name));
     if (found == index.end()) {
-      keys.refuse("targets",
-                  fmt::format("no actor or node is called {}; use {}", name,
-                              config::nearest(name, names).value_or(config::listed(names))));
+      if (!keys.has_refusal()) // Only the first is shown, and advice takes a pass over all names.
+        keys.refuse("targets", advice_for_unknown(name, index));
       break;
     }
-    targets.insert(found->second.begin(), found->second.end());
+    targets.insert(found->second);
   }
-  if (kind == slow)
-    std::erase_if(targets, [](member who) { return who.kind == role::server; });
+  if (kind == slow) {
+    member_set servers;
+    servers.insert(role::server, {.count = config::servers_max});
+    targets = targets.without(servers);
+  }
   if (targets.empty())
     keys.refuse("targets", kind == slow
                                ? "only computing can be slowed; name a worker or a peer"
@@ -98,7 +104,7 @@ fault read_fault(const config::section& keys, const target_index& index,
   fault result{.kind = keys.choose("kind", kinds()), .table = keys.path()};
   if (!keys.has("kind"))
     keys.refuse("kind", R"(is missing; say what goes wrong, such as kind = "crash")");
-  result.targets = read_targets(keys, index, result.kind);
+  result.targets = read_targets(keys, index, everyone_in(cluster), result.kind);
   result.at = keys.find("at", config::time_span{.min = {}});
   result.at_step = keys.find("at_step", config::whole{});
   result.lasts = keys.find("duration", config::time_span{});
@@ -122,16 +128,24 @@ std::string name_of(fault_kind kind) {
   return kinds().at(static_cast<size_t>(kind)).name;
 }
 
-std::set<member> attackers_in(const fault_plan& faults) {
-  std::set<member> attackers;
-  for (const auto& next : faults)
-    if (next.kind == fault_kind::attack)
-      attackers.insert(next.targets.begin(), next.targets.end());
-  return attackers;
+member_set everyone_in(const config::cluster& cluster) {
+  member_set everyone;
+  everyone.insert(role::server, {.count = cluster.servers()});
+  everyone.insert(role::worker, {.count = cluster.workers()});
+  everyone.insert(role::peer, {.count = cluster.peers()});
+  return everyone;
 }
 
-int count_of(role kind, const std::set<member>& members) {
-  return static_cast<int>(std::ranges::count(members, kind, &member::kind));
+member_set targets_of(fault_kind kind, const fault_plan& faults) {
+  member_set targets;
+  for (const auto& next : faults)
+    if (next.kind == kind)
+      targets.insert(next.targets);
+  return targets;
+}
+
+std::set<member> attackers_in(const fault_plan& faults) {
+  return targets_of(fault_kind::attack, faults).members();
 }
 
 fault_plan read_faults(config::document& file, const config::cluster& cluster) {

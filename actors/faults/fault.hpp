@@ -4,7 +4,7 @@
 #include <vector>
 
 #include <starling/actors/faults/attack.hpp>
-#include <starling/actors/member.hpp>
+#include <starling/actors/faults/member_set.hpp>
 #include <starling/config/cluster.hpp>
 
 namespace starling {
@@ -27,7 +27,7 @@ std::string name_of(fault_kind kind);
 struct fault {
   fault_kind kind = fault_kind::crash;
   std::string table; ///< Its path in the document.
-  std::set<member> targets;
+  member_set targets;
   std::optional<duration> at; ///< After the target's first model. With neither, from its start.
   std::optional<int64_t> at_step;
   std::optional<duration> lasts;
@@ -44,8 +44,9 @@ struct fault {
 
 using fault_plan = std::vector<fault>;
 
+member_set everyone_in(const config::cluster& cluster);
+member_set targets_of(fault_kind kind, const fault_plan& faults);
 std::set<member> attackers_in(const fault_plan& faults);
-int count_of(role kind, const std::set<member>& members);
 
 fault_plan read_faults(config::document& file, const config::cluster& cluster);
 

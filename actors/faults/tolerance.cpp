@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include <fmt/format.h>
 
 #include <starling/actors/faults/tolerance.hpp>
@@ -11,34 +13,39 @@ constexpr double loss_max = 0.35;
 
 /// A time in which some actors take no part in the run.
 struct outage {
-  std::set<member> of;
+  member_set of;
   std::optional<duration> lasts;
   bool is_from_start = false;
 };
 
 /// Those on the other side of a partition from `server`.
-std::set<member> cut_off_by(const fault& partition, member server, const config::cluster& cluster) {
-  std::set<member> cut_off;
-  for (const auto& node : cluster.nodes)
-    for (const auto who : members_of(node))
-      if (partition.targets.contains(who) != partition.targets.contains(server))
-        cut_off.insert(who);
-  return cut_off;
+member_set cut_off_by(const fault& partition, member server, const config::cluster& cluster) {
+  return partition.targets.contains(server) ? everyone_in(cluster).without(partition.targets)
+                                            : partition.targets;
 }
 
 /// The share of messages that are dropped on the worst link, if all drops strike at once.
 double worst_loss(const fault_plan& faults, member server, const config::cluster& cluster) {
-  double worst = 0;
-  for (int rank = 0; rank < cluster.workers(); ++rank) {
-    double delivered = 1;
-    for (const auto& next : faults)
-      if (next.kind == fault_kind::drop &&
-          (next.targets.contains(server) || next.targets.contains(member::worker(rank)) ||
-           (cluster.replication.byzantine > 0 && count_of(role::server, next.targets) > 0)))
-        delivered *= 1 - next.probability;
-    worst = std::max(worst, 1 - delivered);
+  std::map<int, double> changes; // In the logarithm of the share delivered, going up the ranks.
+  for (const auto& next : faults) {
+    if (next.kind != fault_kind::drop)
+      continue;
+    const bool strikes_all =
+        next.targets.contains(server) ||
+        (cluster.replication.byzantine > 0 && count_of(role::server, next.targets) > 0);
+    const auto struck = strikes_all ? everyone_in(cluster) : next.targets;
+    const double change = std::log(std::max(1 - next.probability, 1e-9));
+    for (const auto& [first, end] : struck.ranges()) {
+      if (first.kind == role::worker) {
+        changes[first.rank] += change;
+        changes[end] -= change;
+      }
+    }
   }
-  return worst;
+  double worst = 0;
+  for (double delivered = 0; const auto& [rank, change] : changes)
+    worst = std::min(worst, delivered += change);
+  return 1 - std::exp(worst) - 1e-9; // Rounding must not lift a loss of just `loss_max` over it.
 }
 
 std::vector<outage> outages_of(const fault_plan& faults, member server,
@@ -63,7 +70,7 @@ std::vector<outage> outages_of(const fault_plan& faults, member server,
 }
 
 /// For those that the run cannot do without, however many workers are left.
-std::optional<std::string> why_too_many_astray(member server, const std::set<member>& lost,
+std::optional<std::string> why_too_many_astray(member server, const member_set& lost,
                                                const fault_plan& faults,
                                                const config::cluster& cluster, const defence& guard,
                                                const char* patience) {
@@ -72,8 +79,8 @@ std::optional<std::string> why_too_many_astray(member server, const std::set<mem
         "{} server may be lost for good{}; give its fault a shorter `duration` or "
         "`probability`",
         cluster.servers() > 1 ? "every" : "the only", patience);
-  auto astray = attackers_in(faults);
-  astray.insert(lost.begin(), lost.end());
+  auto astray = targets_of(fault_kind::attack, faults);
+  astray.insert(lost);
   if (const int lying = cluster.replication.byzantine;
       lying > 0 && count_of(role::server, astray) > lying)
     return fmt::format(
@@ -105,14 +112,14 @@ std::optional<std::string> why_not_through(member server, const fault_plan& faul
     return count_of(role::server, next.targets) > 0 &&
            (next.kind == fault_kind::crash || cluster.servers() > 1);
   });
-  std::set<member> lost;
-  std::set<member> lost_before_start;
+  member_set lost;
+  member_set lost_before_start;
   for (const auto& gap : outages) {
     if (gap.lasts && are_awaited)
       continue;
-    lost.insert(gap.of.begin(), gap.of.end());
+    lost.insert(gap.of);
     if (gap.is_from_start || gathers_again)
-      lost_before_start.insert(gap.of.begin(), gap.of.end());
+      lost_before_start.insert(gap.of);
   }
   if (auto reason = why_too_many_astray(server, lost, faults, cluster, guard, patience))
     return reason;
@@ -134,7 +141,7 @@ std::optional<std::string> why_peers_may_fail(const fault_plan& faults,
                                               const defence& guard) {
   using enum config::gossip_kind;
   const auto algorithm = cluster.protocol.algorithm;
-  auto astray = attackers_in(faults);
+  auto astray = targets_of(fault_kind::attack, faults);
   if (!astray.empty() && algorithm != clipped_gossip && algorithm != learn)
     return R"(peers attack, and this algorithm trusts them; use "clipped_gossip" or "learn")";
   if (std::ssize(astray) > guard.faulty() && algorithm == learn)
@@ -148,7 +155,7 @@ std::optional<std::string> why_peers_may_fail(const fault_plan& faults,
       return "some peers never meet their neighbours, who wait network.join_timeout for them and "
              "fail if they have no other; give that fault an `at`";
     if (!next.lasts && (stops || (cuts && algorithm == learn)))
-      astray.insert(next.targets.begin(), next.targets.end());
+      astray.insert(next.targets);
   }
   if (const auto left = cluster.peers() - std::ssize(astray); left < guard.rows_needed())
     return fmt::format("{} of {} peers may be left, and it takes {}; fault fewer", left,
@@ -162,7 +169,7 @@ std::optional<std::string> why_not_tolerated(const fault_plan& faults,
                                              const config::cluster& cluster, const defence& guard) {
   if (cluster.is_gossip())
     return why_peers_may_fail(faults, cluster, guard);
-  const auto attackers = attackers_in(faults);
+  const auto attackers = targets_of(fault_kind::attack, faults);
   for (const auto& [kind, allowed] :
        {std::pair{role::worker, guard.faulty()}, {role::server, cluster.replication.byzantine}})
     if (count_of(kind, attackers) > allowed)
