@@ -55,7 +55,6 @@ public:
       : caf::event_based_actor(config),
         setup_(std::move(setup)),
         active_(setup_.self, {setup_.known.seed, "faults of " + to_string(setup_.self)}),
-        pending_(setup_.faults.begin(), setup_.faults.end()),
         uplink_(make_throttle([this](packet message) { send_on(std::move(message)); })),
         downlink_(make_throttle([this](packet message) { arrive(std::move(message)); })) {}
 
@@ -94,6 +93,7 @@ protected:
 
 private:
   using fault_ptr = active_faults::fault_ptr;
+  using fault_list = std::span<const fault_ptr>;
 
   duration now() { return clock().now().time_since_epoch(); }
 
@@ -108,14 +108,29 @@ private:
     delayed_send(this, pause, deferred{std::move(action)});
   }
 
-  /// Begins the pending faults for which `is_due`.
+  /// Splits the faults for which `is_due` off the front of `pending`.
   template <class Predicate>
-  void begin_if(Predicate is_due) {
-    std::vector<fault_ptr> due;
-    std::ranges::copy_if(pending_, std::back_inserter(due), is_due);
-    std::erase_if(pending_, is_due);
+  static fault_list take_due(fault_list& pending, Predicate is_due) {
+    const fault_list due(pending.begin(), std::ranges::find_if_not(pending, is_due));
+    pending = pending.subspan(due.size());
+    return due;
+  }
+
+  void begin_all(fault_list due) {
     for (const auto& next : due)
       begin(next);
+  }
+
+  /// One timer at a time, or thousands of actors would each hold one for every fault.
+  void await_next_timed_fault() {
+    if (by_time_.empty())
+      return;
+    const auto at = by_time_.front()->at.value();
+    after(std::max(first_model_at_.value() + at - now(), duration{}), [this, at] {
+      const auto due = take_due(by_time_, [&](const fault_ptr& next) { return next->at <= at; });
+      await_next_timed_fault();
+      begin_all(due);
+    });
   }
 
   /// A model or a replica, in either direction, tells the time and the step. So does a peer's work.
@@ -130,12 +145,9 @@ private:
     step_ = step;
     if (!first_model_at_) {
       first_model_at_ = now();
-      for (const auto& next : pending_)
-        if (next->at)
-          after(*next->at,
-                [this, next] { begin_if([&](const fault_ptr& other) { return other == next; }); });
+      await_next_timed_fault();
     }
-    begin_if([&](const fault_ptr& next) { return next->at_step && next->at_step <= step_; });
+    begin_all(take_due(by_step_, [&](const fault_ptr& next) { return next->at_step <= step_; }));
   }
 
   void begin(const fault_ptr& next) {
@@ -224,7 +236,7 @@ private:
       tick_inner();
       return;
     }
-    begin_if([](const fault_ptr& next) { return next->is_from_start(); });
+    begin_all(from_start_);
     adjust();
   }
 
@@ -235,7 +247,7 @@ private:
 
   void on_halt(const halt& order) {
     active_.end_all(freeze);
-    pending_.clear();
+    from_start_ = by_time_ = by_step_ = {};
     if (inner_)
       caf::anon_send(inner_, order);
     else
@@ -349,10 +361,13 @@ private:
 
   gate_setup setup_;
   active_faults active_;
-  std::vector<fault_ptr> pending_;
+  // The faults that have yet to begin.
+  fault_list from_start_ = setup_.faults->from_start;
+  fault_list by_time_ = setup_.faults->by_time;
+  fault_list by_step_ = setup_.faults->by_step;
   throttle uplink_;
   throttle downlink_;
-  bool may_lie_ = std::ranges::count(pending_, fault_kind::attack, &fault::kind) > 0;
+  bool may_lie_ = setup_.faults->counts.contains(fault_kind::attack);
   std::optional<liar> liar_;
   tensor first_model_;
   std::set<member> stoppers_;

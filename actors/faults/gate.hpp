@@ -2,6 +2,7 @@
 
 #include <caf/actor.hpp>
 
+#include <starling/actors/faults/fault_schedule.hpp>
 #include <starling/actors/faults/liar.hpp>
 #include <starling/actors/interfaces.hpp>
 #include <starling/actors/link.hpp>
@@ -10,7 +11,7 @@ namespace starling {
 
 struct gate_setup {
   member self;
-  std::vector<std::shared_ptr<const fault>> faults; ///< Those that target it.
+  std::shared_ptr<const fault_schedule> faults;
   attack_surface known;
   std::shared_ptr<accomplice> helper; ///< Only in a simulation.
   std::shared_ptr<trainer> computer;  ///< Not for a server.

@@ -9,18 +9,18 @@ adversary::adversary(const plan& run, std::function<void(packet)> deliver)
       deliver_(std::move(deliver)),
       attackers_(attackers_in(run.faults)),
       runs_in_rounds_(run.training.make_rule()->runs_in_rounds()) {
-  std::set<member> heard;
+  member_set heard;
   for (const auto& next : run.faults) {
     if (next.kind != fault_kind::attack)
       continue;
     if (!next.lie.is_silent())
-      heard.insert(next.targets.begin(), next.targets.end());
+      heard.insert(next.targets);
     needs_honest_ |= next.lie.needs_honest();
   }
   // Without seats, a faster worker would simply make more of the updates.
   const auto rule = run.training.make_rule();
   if (rule->seats_each_once())
-    rushing_ = heard;
+    rushing_ = heard.members();
   if (runs_in_rounds_)
     rows_awaited_ = std::max(
         1, rule->gradients_per_update(run.cluster.workers()) - count_of(role::worker, heard));
