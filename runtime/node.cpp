@@ -5,6 +5,7 @@
 
 #include <starling/runtime/log.hpp>
 #include <starling/runtime/node.hpp>
+#include <starling/runtime/shortage.hpp>
 
 namespace starling {
 namespace {
@@ -50,6 +51,19 @@ size_t tensor_bytes_max(const plan& run, const config::node& self, const config:
   // masks, a gradient that waits, and statistics, which grow with the spread of staleness.
   const auto workers = static_cast<size_t>(run.cluster.workers());
   return model * (4 + 2 * workers) + workers * 8 * mask + workers * (size_t{16} << 20U);
+}
+
+/// A node that cannot hold the connections that the run needs to start says so at once, and does
+/// not wait for them in vain. Peers connect only as they have something to send.
+void require_descriptors_for(const plan& run, size_t other_nodes) {
+  if (run.gossip || other_nodes == 0)
+    return;
+  const auto workers = static_cast<size_t>(run.cluster.workers());
+  const auto workers_needed =
+      static_cast<size_t>(run.cluster.protocol.min_workers.value_or(workers));
+  const size_t connections = (other_nodes * workers_needed + workers - 1) / workers;
+  require_descriptors(connections + 2 * descriptors_reserved,
+                      fmt::format("for its files and {} other nodes", connections));
 }
 
 } // namespace
@@ -130,6 +144,7 @@ void node::connect(caf::actor_system& system, const plan& run, node_role& part) 
                                    .listeners = std::move(part.listeners),
                                    .local_listener = std::move(part.local_listener),
                                    .tls = part.tls,
+                                   .is_insecure = run.cluster.network.insecure,
                                    .beat = pace::of(run.cluster.network),
                                    .answer = part.answer};
   if (!is_whole)
@@ -150,6 +165,7 @@ void node::connect(caf::actor_system& system, const plan& run, node_role& part) 
          .yields = is_before,
          .group = other.shared_identity()});
   }
+  require_descriptors_for(run, settings.peers.size());
   settings.is_local = [local = local_](member who) { return local->holds(who); };
   settings.deliver = [local = local_](packet message) { local->carry(std::move(message)); };
   settings.send_token = [local = local_](member to, std::shared_ptr<void> token) {

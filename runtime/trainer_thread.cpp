@@ -3,12 +3,14 @@
 #include <caf/send.hpp>
 #include <fmt/format.h>
 
+#include <starling/runtime/shortage.hpp>
 #include <starling/runtime/trainer_thread.hpp>
 
 namespace starling {
 
 void trainer_thread::start(caf::actor client) {
-  thread_ = std::jthread([this, client = std::move(client)](const std::stop_token& stopped) {
+  thread_ = start_thread<std::jthread>([this, client = std::move(client)](
+                                           const std::stop_token& stopped) {
     try {
       adopt_trainer_threads();
       while (auto work = next_assignment(stopped)) {
@@ -20,7 +22,7 @@ void trainer_thread::start(caf::actor client) {
         caf::anon_send(client, std::move(result));
       }
     } catch (const std::exception& failure) {
-      const std::string_view text = failure.what(); // LibTorch appends a stack trace.
+      const auto text = explained(failure); // LibTorch appends a stack trace.
       caf::anon_send(
           client, halt{{.status = run_status::failed,
                         .reason = fmt::format("{} could not compute a gradient: {}",

@@ -18,7 +18,7 @@ public:
   trainer_thread(member who, std::unique_ptr<learner> model)
       : who_(who), learner_(std::move(model)) {}
 
-  /// If a step throws, the worker or peer is halted with the reason.
+  /// If a step throws, the worker or peer is halted with the reason. Throws `shortage`.
   void start(caf::actor client);
 
   /// Waits for the step in progress.

@@ -5,8 +5,10 @@
 #include <nlohmann/json.hpp>
 
 #include <starling/runtime/log.hpp>
+#include <starling/runtime/shortage.hpp>
 #include <starling/runtime/watch/exposition.hpp>
 #include <starling/runtime/watch/metrics_server.hpp>
+#include <starling/runtime/wire/complaints.hpp>
 #include <starling/runtime/wire/socket_stream.hpp>
 #include <starling/runtime/wire/sockets.hpp>
 
@@ -75,27 +77,41 @@ private:
   bool is_answered_ = false;
 };
 
+void serve(const std::vector<file_descriptor>& doors, const status_board& board,
+           const std::stop_token& stopped) {
+  std::list<scraper> scrapers;
+  wire::complaints complaints;
+  while (!stopped.stop_requested()) {
+    while (scrapers.size() > scrapers_max ||
+           (!scrapers.empty() && !has_free_descriptors(descriptors_reserved)))
+      scrapers.pop_front();
+    // A caller who cannot be accepted would end each poll at once.
+    if (scrapers.empty() && !has_free_descriptors(descriptors_reserved + 1)) {
+      complaints.warn("cannot serve the metrics: " + descriptor_advice());
+      std::this_thread::sleep_for(std::chrono::milliseconds(poll_milliseconds));
+      continue;
+    }
+    std::vector<pollfd> watched;
+    watched.reserve(doors.size() + scrapers.size());
+    for (const auto& door : doors)
+      watched.push_back({.fd = door.get(), .events = POLLIN});
+    for (const auto& next : scrapers)
+      watched.push_back(next.awaited());
+    poll(watched.data(), watched.size(), poll_milliseconds);
+    for (const auto& door : doors)
+      if (auto socket = wire::accept_from(door); socket.is_open())
+        scrapers.emplace_back(std::move(socket));
+    scrapers.remove_if([&](scraper& next) { return next.attend(board); });
+  }
+}
+
 } // namespace
 
 metrics_server::metrics_server(std::vector<file_descriptor> listeners, const status_board& board)
-    : thread_([doors = std::move(listeners), &board](const std::stop_token& stopped) {
-        std::list<scraper> scrapers;
-        while (!stopped.stop_requested()) {
-          std::vector<pollfd> watched;
-          watched.reserve(doors.size() + scrapers.size());
-          for (const auto& door : doors)
-            watched.push_back({.fd = door.get(), .events = POLLIN});
-          for (const auto& next : scrapers)
-            watched.push_back(next.awaited());
-          poll(watched.data(), watched.size(), poll_milliseconds);
-          for (const auto& door : doors)
-            if (auto socket = wire::accept_from(door); socket.is_open())
-              scrapers.emplace_back(std::move(socket));
-          while (scrapers.size() > scrapers_max)
-            scrapers.pop_front();
-          scrapers.remove_if([&](scraper& next) { return next.attend(board); });
-        }
-      }) {}
+    : thread_(start_thread<std::jthread>(
+          [doors = std::move(listeners), &board](const std::stop_token& stopped) {
+            serve(doors, board, stopped);
+          })) {}
 
 std::vector<file_descriptor> open_metrics_port(const plan& run) {
   try {

@@ -78,7 +78,7 @@ child::child(std::string name, program what, int listener)
                                    pointers_to(what.variables).data());
   posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&actions);
-  if (failure != 0 && is_users_)
+  if (failure != 0 && failure != EAGAIN && is_users_)
     throw config::error(
         fmt::format("cannot run `{}`: {}; after --, give a command such as `python train.py`",
                     config::printable(arguments[0]), std::generic_category().message(failure)));

@@ -1,6 +1,10 @@
+#include <sys/resource.h>
+
 #include <CLI/CLI.hpp>
 
+#include <starling/runtime/cores.hpp>
 #include <starling/runtime/log.hpp>
+#include <starling/runtime/shortage.hpp>
 #include <starling/tools/bench/bench.hpp>
 #include <starling/tools/cli/commands.hpp>
 #include <starling/tools/cli/signals.hpp>
@@ -120,6 +124,15 @@ CLI::App& add_sweep_command(CLI::App& app, options& given, sweep::options& wante
   return command;
 }
 
+/// A server has a socket for each node, and the usual soft limit is 1,024.
+void allow_many_descriptors() {
+  rlimit files{};
+  if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
+}
+
 int dispatch(int argc, char** argv) {
   CLI::App app(
       "Trains one PyTorch model on machines that are slow, flaky, badly connected or untrusted.",
@@ -170,6 +183,9 @@ int dispatch(int argc, char** argv) {
     return app.exit(failure) == 0 ? exit_finished : exit_usage;
   }
   start_logging(given.quiet);
+  allow_many_descriptors();
+  require_descriptors(descriptors_reserved, "to start");
+  limit_kernel_threads();
   given.prints_the_end = true;
   given.stop_requested = signalled_stop;
   given.on_end = [](const ending& end) {
@@ -207,11 +223,10 @@ int main(int argc, char** argv) {
   using namespace starling;
   try {
     return cli::dispatch(argc, argv);
-  } catch (const config::error& mistake) {
-    logger().error("{}", mistake.what());
-    return cli::exit_usage;
   } catch (const std::exception& failure) {
-    logger().error("{}", failure.what());
-    return cli::exit_failed;
+    logger().error("{}", explained(failure));
+    const bool is_mistake =
+        dynamic_cast<const config::error*>(&failure) != nullptr && !is_shortage(failure);
+    return is_mistake ? cli::exit_usage : cli::exit_failed;
   }
 }
