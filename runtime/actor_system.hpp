@@ -9,6 +9,7 @@ namespace starling {
 /// An actor system for a program that has none of its own, with the I/O module that the wire needs.
 class own_actor_system {
 public:
+  /// Throws `shortage`.
   own_actor_system();
   own_actor_system(const own_actor_system&) = delete;
   own_actor_system& operator=(const own_actor_system&) = delete;

@@ -71,9 +71,13 @@ std::vector<config::node> nodes_to_try(const plan& run, const host_options& give
   return nodes;
 }
 
-int trainers_beside(const plan& run, const config::node& self) {
+bool is_on_one_machine(const plan& run) {
   const auto hub = run.hubs().front().reach_at;
-  if (hub && (hub->host == "localhost" || hub->host == "::1" || hub->host.starts_with("127.")))
+  return hub && (hub->host == "localhost" || hub->host == "::1" || hub->host.starts_with("127."));
+}
+
+int trainers_beside(const plan& run, const config::node& self) {
+  if (is_on_one_machine(run))
     return run.cluster.trainers();
   const auto processes =
       first_number({"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"});

@@ -2,15 +2,16 @@
 
 #include <starling/runtime/plan.hpp>
 
-// How many threads a process computes on.
+// How many threads LibTorch gives each trainer.
 
 namespace starling {
 
-/// Those that this process may run on.
-int usable_cores();
-
-/// Shares out the cores among so many trainers, unless the file says how many threads each gets.
-/// That holds for all of LibTorch in this process.
+/// Shares out the cores among so many trainers, and gives none more than OMP_NUM_THREADS, unless
+/// the file says how many threads each gets. That holds for all of LibTorch in this process.
 void settle_threads(plan& run, int trainers);
+
+/// The same for a node inside an application, whose own setting stays unless the file gives one or
+/// it is more than a container's CPU quota allows. PyTorch itself follows OMP_NUM_THREADS.
+std::optional<int64_t> threads_in_application(const plan& run, const config::node& self);
 
 } // namespace starling

@@ -60,6 +60,10 @@ void configure_libtorch(int threads) {
   at::set_num_threads(threads);
 }
 
+int libtorch_threads() {
+  return at::get_num_threads();
+}
+
 void adopt_trainer_threads() {
   at::init_num_threads();
 }

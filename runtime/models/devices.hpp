@@ -23,6 +23,7 @@ void load_cuda_support();
 /// For the whole process: how many threads LibTorch gives each trainer, and that cuDNN is to use
 /// only algorithms that repeat their results.
 void configure_libtorch(int threads);
+int libtorch_threads();
 
 /// A new thread ignores that number, and so computes other bits, until it has called this.
 void adopt_trainer_threads();
