@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include <starling/actors/serialization.hpp>
+#include <starling/runtime/shortage.hpp>
 #include <starling/runtime/wire/broker.hpp>
 
 namespace starling::wire {
@@ -51,17 +52,17 @@ void broker::on(command order) {
 
 void broker::open() {
   for (auto& listener : settings_.listeners)
-    self_->add_doorman(listener.release());
+    doors_.push_back(self_->add_doorman(listener.release()));
   if (settings_.local_listener.is_open())
-    local_door_ = self_->add_doorman(settings_.local_listener.release());
+    local_door_ = doors_.emplace_back(self_->add_doorman(settings_.local_listener.release()));
   for (size_t index = 0; index < peers_.size(); ++index)
     redial(index, "");
   tick();
 }
 
 void broker::redial(size_t index, const std::string& failure) {
-  auto& [other, delivered, queue, line, pause, is_dialling] = peers_.at(index);
-  if (!other.dial_at || is_closing_ || line || is_dialling)
+  auto& [other, delivered, queue, line, pause, is_dialling, ticks_until_dial] = peers_.at(index);
+  if (!other.dial_at || is_closing_ || line || is_dialling || ticks_until_dial > 0)
     return;
   if (!failure.empty())
     settings_.dial_outcome(other.name, {fmt::format("node {} at {}: {}", other.name,
@@ -69,40 +70,53 @@ void broker::redial(size_t index, const std::string& failure) {
   if (other.is_on_demand && queue.size() == 0)
     return;
   is_dialling = true;
-  dialer_.dial_after(pause, *other.dial_at, dial_limit,
-                     [index, us = self_->address()](file_descriptor socket, std::string why) {
-                       caf::anon_send(
-                           caf::actor_cast<caf::actor>(us),
-                           dial_result{index, std::make_shared<file_descriptor>(std::move(socket)),
-                                       std::move(why)});
-                     });
+  dialer_.dial_after(
+      pause, *other.dial_at, dial_limit, trusted(),
+      [index, us = self_->address()](dialer::result outcome) {
+        caf::anon_send(caf::actor_cast<caf::actor>(us),
+                       dial_result{index, std::make_shared<dialer::result>(std::move(outcome))});
+      });
   pause = std::min(std::max(2 * pause, dial_pause_min), settings_.beat.tick / 2);
 }
 
 void broker::on(const dial_result& result) {
   auto& other = peers_.at(result.peer);
-  if (!result.socket->is_open() || is_closing_ || other.line) {
+  auto& [socket, failure, is_refused] = *result.outcome;
+  if (is_refused && !other.line) {
+    other.ticks_until_dial = 2;
+    settings_.dial_outcome(
+        other.settings.name,
+        {.failure = fmt::format("cannot join node {} at {}: {}", other.settings.name,
+                                to_string(other.settings.dial_at.value()), failure),
+         .is_refused = true});
+  }
+  if (!socket.is_open() || is_closing_ || other.line) {
     other.is_dialling = false;
-    redial(result.peer, result.failure);
+    redial(result.peer, failure);
     return;
   }
-  const auto id = self_->add_scribe(result.socket->release());
+  const auto id = self_->add_scribe(socket.release());
   connections_.try_emplace(id, self_, id, settings_.tls.get(), result.peer);
   read_from(id); // It opens the handshake.
 }
 
 void broker::on(const caf::io::new_connection_msg& arrival) {
   const auto id = arrival.handle;
-  connections_.try_emplace(id, self_, id, settings_.tls.get(), std::nullopt);
-  strangers_.push_back(id);
-  if (is_closing_ ||
-      (arrival.source == local_door_ && !is_of_this_user(static_cast<int>(id.id())))) {
+  auto& line =
+      connections_.try_emplace(id, self_, id, settings_.tls.get(), std::nullopt).first->second;
+  if (is_closing_ || !screen(line, arrival.source == local_door_)) {
     cut(id, "");
-  } else if (connections_.size() > peers_.size() + strangers_allowed()) {
-    // The oldest, or those who keep silent could keep the members out.
+    return;
+  }
+  strangers_.insert(line.objection ? strangers_.begin() : strangers_.end(), id);
+  // The oldest, or those who keep silent could keep the members out.
+  if (connections_.size() > peers_.size() + strangers_allowed()) {
     about_strangers_.warn(
         fmt::format("over {} callers have yet to say who they are, so the oldest are cut off",
                     strangers_allowed()));
+    cut(strangers_.front(), "");
+  } else if (strangers_.size() > 1 && !has_free_descriptors(descriptors_reserved)) {
+    about_strangers_.warn("cut off a caller that has yet to say who it is: " + descriptor_advice());
     cut(strangers_.front(), "");
   }
 }
@@ -154,6 +168,10 @@ void broker::forget(handle id, const std::string& why) {
 void broker::tick() {
   const auto& beat = settings_.beat;
   remind_after(beat.tick, command::tick);
+  regulate_doors();
+  for (size_t index = 0; index < peers_.size(); ++index)
+    if (auto& ticks = peers_[index].ticks_until_dial; ticks > 0 && --ticks == 0)
+      redial(index, "");
   for (const auto& id : handles()) {
     auto& line = connections_.at(id);
     // On a very slow link even one chunk outlasts the timeout, with the heartbeats stuck behind it.
@@ -169,6 +187,23 @@ void broker::tick() {
       line.frames.write(frame_kind::ping, {});
     }
   }
+}
+
+// A caller whom CAF cannot accept stays in the socket's queue, and CAF would try again without end.
+void broker::regulate_doors() {
+  const bool is_short = !doors_.empty() && !has_free_descriptors(2); // One is for `screen`.
+  if (is_short) {
+    about_members_.warn("cannot accept connections: " + descriptor_advice());
+    while (!strangers_.empty())
+      cut(strangers_.front(), "");
+  }
+  if (std::exchange(are_doors_shut_, is_short) == is_short)
+    return;
+  for (const auto& door : doors_)
+    if (is_short)
+      self_->halt(door);
+    else
+      self_->trigger(door);
 }
 
 void broker::close() {

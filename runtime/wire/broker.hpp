@@ -25,8 +25,7 @@ struct outgoing {
 
 struct dial_result {
   size_t peer;
-  std::shared_ptr<file_descriptor> socket; ///< CAF wants to be able to copy a message.
-  std::string failure;
+  std::shared_ptr<dialer::result> outcome; ///< CAF wants to be able to copy a message.
 };
 
 enum class command : uint8_t { open, tick, close, quit };
@@ -63,7 +62,8 @@ private:
     bool is_dialled;            ///< By us.
     bool is_ready = false;      ///< For frames.
     bool is_established = false;
-    bool is_dismissed = false; ///< It has been refused or answered, and is to hang up.
+    bool is_dismissed = false;            ///< It has been refused or answered, and is to hang up.
+    std::optional<std::string> objection; ///< To the caller's user, whatever the caller says.
     uint64_t instance = 0;
     size_t ignored_bytes = 0;
     int64_t silent_ticks = 0; ///< During the handshake, bytes do not reset it.
@@ -78,12 +78,14 @@ private:
     std::optional<handle> line;
     duration dial_pause{};
     bool is_dialling = false;
+    int64_t ticks_until_dial = 0; ///< After a dial that was refused.
   };
 
   // broker.cpp
   void open();
   void tick();
   void close();
+  void regulate_doors();
   void redial(size_t index, const std::string& failure);
   void cut(handle id, const std::string& why);
   void forget(handle id, const std::string& why);
@@ -97,6 +99,8 @@ private:
   void complain(const connection& line, std::string_view what, std::string_view why);
 
   // handshake.cpp
+  trust trusted() const;
+  bool screen(connection& line, bool is_local);
   void greet(connection& line);
   void receive(connection& line, const greeting& frame);
   void on_refusal(connection& line, const refusal& reason);
@@ -116,8 +120,10 @@ private:
   std::vector<peer_state> peers_;
   std::map<member, size_t> homes_;
   std::map<handle, connection> connections_;
-  std::deque<handle> strangers_; ///< Callers that are not established, the oldest first.
+  std::deque<handle> strangers_; ///< Callers that are not established, in the order of cutting off.
+  std::vector<caf::io::accept_handle> doors_;
   caf::io::accept_handle local_door_;
+  bool are_doors_shut_ = false;
   dialer dialer_;
   bool is_closing_ = false;
   complaints about_strangers_;

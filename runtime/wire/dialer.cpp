@@ -1,7 +1,8 @@
-#include <system_error>
 #include <thread>
 
+#include <starling/runtime/shortage.hpp>
 #include <starling/runtime/wire/dialer.hpp>
+#include <starling/runtime/wire/frames.hpp>
 
 namespace starling::wire {
 
@@ -10,26 +11,28 @@ dialer::~dialer() {
   shared_->waiting.clear();
 }
 
-void dialer::dial_after(duration pause, config::address where, duration limit, callback done) {
-  const auto attempt = [shared = shared_, id = ++next_id_, pause, where = std::move(where), limit] {
+void dialer::dial_after(duration pause, config::address where, duration limit, trust whom,
+                        callback done) {
+  const auto attempt = [shared = shared_, id = ++next_id_, pause, where = std::move(where), limit,
+                        whom] {
     std::this_thread::sleep_for(pause);
-    file_descriptor socket;
-    std::string failure;
+    result outcome;
     try {
-      socket = dial(where, limit);
+      outcome.socket = dial(where, limit, whom);
     } catch (const std::exception& error) {
-      failure = error.what();
+      outcome.failure = explained(error);
+      outcome.is_refused = is_shortage(error) || dynamic_cast<const refusal*>(&error) != nullptr;
     }
     const std::scoped_lock lock(shared->mutex);
     if (auto waiting = shared->waiting.extract(id))
-      waiting.mapped()(std::move(socket), std::move(failure));
+      waiting.mapped()(std::move(outcome));
   };
   const std::scoped_lock lock(shared_->mutex);
   try {
-    std::thread(attempt).detach();
+    start_thread(attempt).detach();
     shared_->waiting.emplace(next_id_, std::move(done));
-  } catch (const std::system_error& failure) {
-    done({}, std::string("cannot start a thread: ") + failure.what());
+  } catch (const shortage& failure) {
+    done({.failure = failure.what(), .is_refused = true});
   }
 }
 

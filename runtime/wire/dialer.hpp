@@ -12,15 +12,20 @@ namespace starling::wire {
 /// dial that outlives the dialer reports to no one.
 class dialer {
 public:
-  /// Gets an open socket, or else the reason.
-  using callback = std::function<void(file_descriptor socket, std::string failure)>;
+  struct result {
+    file_descriptor socket;
+    std::string failure;     ///< Unless the socket is open.
+    bool is_refused = false; ///< Another user has the port, or this process has reached a limit.
+  };
+
+  using callback = std::function<void(result)>;
 
   dialer() = default;
   dialer(const dialer&) = delete;
   dialer& operator=(const dialer&) = delete;
   ~dialer();
 
-  void dial_after(duration pause, config::address where, duration limit, callback done);
+  void dial_after(duration pause, config::address where, duration limit, trust whom, callback done);
 
 private:
   struct callbacks {

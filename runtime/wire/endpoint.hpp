@@ -29,7 +29,7 @@ struct peer {
 /// How an attempt to reach a node has ended.
 struct dial_status {
   std::string failure;        ///< Empty if it has succeeded.
-  bool is_refused = false;    ///< The node has answered, and will not take us.
+  bool is_refused = false;    ///< Trying again will not help, until a user steps in.
   bool is_name_taken = false; ///< Another name may help.
 };
 
@@ -39,6 +39,7 @@ struct endpoint_settings {
   std::vector<file_descriptor> listeners;
   file_descriptor local_listener; ///< For an operator on this machine, if open.
   std::shared_ptr<const tls_context> tls;
+  bool is_insecure = false; ///< Whether other users of this machine get in without TLS.
   pace beat;
 
   // These are called on the I/O thread, and must not wait.

@@ -2,8 +2,10 @@
 
 #include <fmt/format.h>
 
+#include <starling/runtime/shortage.hpp>
 #include <starling/runtime/wire/broker.hpp>
 #include <starling/runtime/wire/identity.hpp>
+#include <starling/runtime/wire/socket_owner.hpp>
 
 namespace starling::wire {
 namespace {
@@ -12,6 +14,23 @@ namespace {
 constexpr int64_t contested_ticks_max = 3;
 
 } // namespace
+
+trust broker::trusted() const {
+  return settings_.tls || settings_.is_insecure ? trust::everyone : trust::own_user;
+}
+
+/// Returns whether to hear the caller at all. A caller by TCP who is refused is told why.
+bool broker::screen(connection& line, bool is_local) {
+  const auto socket = static_cast<int>(line.id.id());
+  try {
+    if (is_local || trusted() == trust::own_user)
+      line.objection = objection_to_caller(socket);
+    return !is_local || !line.objection;
+  } catch (const std::system_error&) {
+    regulate_doors();
+    return false;
+  }
+}
 
 // A hello tells the run's settings, so it goes only to the node that was meant.
 void broker::greet(connection& line) {
@@ -33,7 +52,9 @@ void broker::receive(connection& line, const greeting& frame) {
     throw protocol_error("it spoke out of turn");
   if (is_refusal && !line.is_dialled)
     throw protocol_error("it refuses this node: " + config::printable(text));
-  if (is_refusal)
+  if (line.objection)
+    refuse(line, *line.objection);
+  else if (is_refusal)
     give_up(line, config::printable(text, 1000), frame.kind == taken);
   else if (frame.kind == request)
     answer_operator(line, text);
@@ -92,6 +113,10 @@ void broker::check_caller(connection& line, const hello& theirs) {
            frame_kind::taken);
   } else if (has_better_line(*caller, theirs, false)) {
     cut(line.id, "");
+  } else if (!caller->line && strangers_.size() == 1 &&
+             !has_free_descriptors(descriptors_reserved)) {
+    refuse(line, fmt::format("node {} has no room for node {}: {}", settings_.self.node,
+                             theirs.node, descriptor_advice()));
   } else {
     line.frames.write(frame_kind::hello, hello_);
     establish(line, static_cast<size_t>(caller - peers_.begin()), theirs);

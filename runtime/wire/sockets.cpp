@@ -1,7 +1,9 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <fstream>
 #include <memory>
+#include <random>
 #include <system_error>
 
 #include <netdb.h>
@@ -15,6 +17,9 @@
 
 #include <starling/runtime/fork_guard.hpp>
 #include <starling/runtime/output/atomic_file.hpp>
+#include <starling/runtime/shortage.hpp>
+#include <starling/runtime/wire/frames.hpp>
+#include <starling/runtime/wire/socket_owner.hpp>
 #include <starling/runtime/wire/sockets.hpp>
 
 namespace starling::wire {
@@ -43,9 +48,12 @@ std::vector<socket_address> resolve(const config::address& where) {
   const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* first = nullptr;
   const auto port = std::to_string(where.port);
-  if (const int status = getaddrinfo(where.host.c_str(), port.c_str(), &hints, &first); status != 0)
+  if (const int status = getaddrinfo(where.host.c_str(), port.c_str(), &hints, &first);
+      status != 0) {
+    require_descriptors(1, "to resolve " + where.host); // Else the name would get the blame.
     throw std::runtime_error(
         fmt::format("cannot resolve {}: {}", where.host, gai_strerror(status)));
+  }
   const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(first, freeaddrinfo);
   std::vector<socket_address> found;
   for (const addrinfo* item = first; item != nullptr; item = item->ai_next) {
@@ -61,7 +69,7 @@ file_descriptor open_socket(const socket_address& place) {
   file_descriptor result(
       socket(place.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   if (!result.is_open() && (errno == EMFILE || errno == ENFILE))
-    throw std::runtime_error("this process has too many files open; raise `ulimit -n`");
+    throw shortage("cannot open a socket: " + descriptor_advice());
   keep_from_forks(result.get());
   const int on = 1; // A restarted node gets its port back at once.
   setsockopt(result.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
@@ -86,14 +94,19 @@ int connect_within(const file_descriptor& socket, socket_address place, duration
   return failure == 0 && own == place ? ECONNREFUSED : failure;
 }
 
-socket_address local_address_of(const std::filesystem::path& folder) {
+/// How the name of a folder's socket begins.
+std::string local_prefix_of(const std::filesystem::path& folder) {
   // Containers on the host's network share these names, and may have different folders at one path.
   struct stat found{};
   stat(folder.c_str(), &found);
   sha256 digest;
   digest.add(fmt::format("{} {} {}", found.st_dev, found.st_ino,
                          weakly_canonical(absolute(folder)).native()));
-  const auto name = "starling/" + digest.digest();
+  return "starling/" + digest.digest() + "/";
+}
+
+socket_address local_address(std::string_view name) {
+  name = name.substr(0, sizeof(sockaddr_un::sun_path) - 1);
   socket_address place{.size = static_cast<socklen_t>(sizeof(sa_family_t) + 1 + name.size())};
   auto& own = *reinterpret_cast<sockaddr_un*>(&place.storage);
   own.sun_family = AF_UNIX;
@@ -141,19 +154,32 @@ file_descriptor accept_from(const file_descriptor& listener) {
   return socket;
 }
 
-file_descriptor dial(const config::address& where, duration limit) {
+file_descriptor dial(const config::address& where, duration limit, trust whom) {
   int failure = 0;
+  std::optional<std::string> objection;
   for (const auto& place : resolve(where)) {
     auto socket = open_socket(place);
     failure = connect_within(socket, place, limit);
-    if (failure == 0)
+    if (failure != 0)
+      continue;
+    try {
+      if (whom == trust::own_user)
+        check_listener(socket.get(), limit);
       return socket;
+    } catch (const refusal& reason) {
+      objection = reason.what(); // Another user may have the port on ::1, and ours on 127.0.0.1.
+    }
   }
+  if (objection)
+    throw refusal(*objection);
   throw std::runtime_error(std::generic_category().message(failure));
 }
 
+// Anyone may take any abstract name, so this one ends in a number that nobody can foresee.
 file_descriptor listen_locally(const std::filesystem::path& folder) {
-  auto place = local_address_of(folder);
+  std::random_device entropy;
+  auto place =
+      local_address(fmt::format("{}{:08x}{:08x}", local_prefix_of(folder), entropy(), entropy()));
   auto listener = open_socket(place);
   const bool has_worked = bind(listener.get(), place.generic(), place.size) == 0 &&
                           listen(listener.get(), SOMAXCONN) == 0;
@@ -161,18 +187,24 @@ file_descriptor listen_locally(const std::filesystem::path& folder) {
 }
 
 file_descriptor dial_locally(const std::filesystem::path& folder) {
-  auto place = local_address_of(folder);
-  auto socket = open_socket(place);
-  const bool has_worked = connect(socket.get(), place.generic(), place.size) == 0 &&
-                          (geteuid() == 0 || is_of_this_user(socket.get()));
-  return has_worked ? std::move(socket) : file_descriptor();
-}
-
-bool is_of_this_user(int socket) {
-  ucred other{};
-  socklen_t size = sizeof(other);
-  return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &other, &size) == 0 &&
-         (other.uid == geteuid() || other.uid == 0);
+  const auto prefix = " @" + local_prefix_of(folder);
+  struct stat found{};
+  stat(folder.c_str(), &found);
+  std::ifstream sockets("/proc/net/unix");
+  for (std::string line; std::getline(sockets, line);) {
+    const size_t match = line.find(prefix);
+    if (match == line.npos)
+      continue;
+    auto place = local_address(line.substr(match + 2));
+    auto socket = open_socket(place);
+    if (connect(socket.get(), place.generic(), place.size) != 0)
+      continue;
+    // Root may watch the run of whoever has the folder.
+    if (const auto user = owner_of_other_end(socket.get());
+        is_trusted(user) || (geteuid() == 0 && user == found.st_uid))
+      return socket;
+  }
+  return {};
 }
 
 } // namespace starling::wire

@@ -22,17 +22,18 @@ uint16_t port_of(const file_descriptor& listener);
 /// Not open, if nobody is calling.
 file_descriptor accept_from(const file_descriptor& listener);
 
-/// Resolves `where` afresh and tries its addresses in turn, each for at most `limit`. It blocks,
-/// and throws `std::runtime_error`.
-file_descriptor dial(const config::address& where, duration limit);
+/// Whom to talk to on this machine. Under TLS it is everyone, since certificates then decide.
+enum class trust : uint8_t { own_user, everyone };
 
-// A process can also be reached under the name of its folder, by its own user on its own machine.
-// The socket is in Linux's abstract namespace, so it leaves no file behind. Both return one that is
-// not open if they fail.
+/// Resolves `where` afresh and tries its addresses in turn, each for at most `limit`. It blocks.
+/// Throws `refusal` for a listener that is not trusted, and else `std::runtime_error`.
+file_descriptor dial(const config::address& where, duration limit, trust whom = trust::own_user);
+
+// A process can also be reached through its folder, by its own user on its own machine. The socket
+// is in Linux's abstract namespace, so it leaves no file behind. Both return one that is not open
+// if they fail, and throw `shortage` for lack of a descriptor.
 
 file_descriptor listen_locally(const std::filesystem::path& folder);
 file_descriptor dial_locally(const std::filesystem::path& folder);
-/// Whether the other end of such a socket is this user's, or root's.
-bool is_of_this_user(int socket);
 
 } // namespace starling::wire

@@ -6,6 +6,7 @@
 #include <starling/runtime/hosting/credentials.hpp>
 #include <starling/runtime/hosting/loading.hpp>
 #include <starling/runtime/output/shared_results.hpp>
+#include <starling/runtime/shortage.hpp>
 #include <starling/runtime/wire/frame_stream.hpp>
 #include <starling/runtime/wire/identity.hpp>
 #include <starling/runtime/wire/limits.hpp>
@@ -101,10 +102,13 @@ switchboard::switchboard(const options& given)
 
 json switchboard::exchange(const reply& route, const json& request) const {
   const auto& hub = *route.hub;
-  auto socket =
-      route.is_local
-          ? wire::dial_locally(cluster_.run.out / "nodes" / hub.name)
-          : wire::dial(settled(hub.reach_at.value(), file_, hub.table + ".address"), call_limit);
+  // Root may watch anyone's run.
+  const auto trust = tls_ || cluster_.network.insecure || geteuid() == 0 ? wire::trust::everyone
+                                                                         : wire::trust::own_user;
+  auto socket = route.is_local
+                    ? wire::dial_locally(cluster_.run.out / "nodes" / hub.name)
+                    : wire::dial(settled(hub.reach_at.value(), file_, hub.table + ".address"),
+                                 call_limit, trust);
   if (!socket.is_open())
     throw std::runtime_error(std::string(not_here));
   const auto is_shallow = [](int depth, json::parse_event_t /*event*/, json& /*part*/) {
@@ -132,13 +136,18 @@ std::vector<reply> switchboard::ask(std::vector<reply> reached, const json& requ
         own.status = exchange(own, request);
       } catch (const std::exception& failure) {
         own.status = nullptr;
-        own.failure = config::printable(failure.what());
+        own.failure = config::printable(explained(failure));
       }
     }
   };
   std::vector<std::jthread> callers;
-  while (callers.size() < std::min(calls_at_once, reached.size()))
-    callers.emplace_back(call_the_rest);
+  // Each call has a socket, and another descriptor for a moment.
+  size_t at_once = std::min(calls_at_once, reached.size());
+  while (at_once > 1 && !has_free_descriptors(2 * at_once))
+    at_once /= 2;
+  while (callers.size() + 1 < at_once)
+    callers.push_back(start_thread<std::jthread>(call_the_rest));
+  call_the_rest();
   callers.clear();
   return reached;
 }
