@@ -115,11 +115,13 @@ bool monitor::copied(int server, const saved_state& state) {
 }
 
 bool monitor::is_checkpoint_due(int server, int64_t step) {
-  const auto& every = settings_.checkpoint_every;
   const auto& last = checkpointed_at_.try_emplace(server, resumed_at_).first->second;
-  // A backup may skip the very step.
-  return every.steps > 0 ? step / every.steps > last.step / every.steps
-                         : latest_.time - last.time >= every.time;
+  return settings_.checkpoint_every.is_due(last, {.step = step, .time = latest_.time});
+}
+
+void monitor::note_checkpoint_cost(duration cost) {
+  const std::scoped_lock lock(mutex_);
+  settings_.checkpoint_every.note_cost(cost);
 }
 
 void monitor::stamp(int /*server*/, saved_state& state) {

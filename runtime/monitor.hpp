@@ -6,6 +6,7 @@
 
 #include <starling/actors/gossip/settings.hpp>
 #include <starling/actors/observer.hpp>
+#include <starling/runtime/checkpoint_interval.hpp>
 #include <starling/runtime/models/learner.hpp>
 #include <starling/runtime/run_results.hpp>
 
@@ -70,7 +71,7 @@ public:
   struct settings {
     int64_t steps = 1;
     int64_t eval_every = 1;
-    config::interval checkpoint_every;
+    checkpoint_interval checkpoint_every;
     bool evaluates = false;
     bool logs_pushes = false;
     std::function<duration()> clock; ///< The actors' clock.
@@ -91,6 +92,9 @@ public:
 
   /// Counts on from a checkpoint that this class has stamped.
   void resume_from(const saved_state& state);
+
+  /// A server's or peer's checkpoint has taken so long to save.
+  void note_checkpoint_cost(duration cost);
 
   void happened(event news) override;
   void judged(const push_record& record) override;
