@@ -37,7 +37,8 @@ run_table read_run(const section& keys, const std::filesystem::path& file) {
   run.out = keys.find_path("out").value_or("runs" / file.stem());
   run.threads = keys.per_node().find("threads", whole{.min = 1, .max = 1024});
   run.eval_every = keys.per_node().find("eval_every", whole{.min = 1});
-  run.checkpoint_every = keys.per_node().get("checkpoint_every", interval_form{}, {});
+  run.checkpoint_every =
+      keys.per_node().find("checkpoint_every", interval_form{}).value_or(interval{});
   return run;
 }
 

@@ -13,10 +13,12 @@
 
 namespace starling::config {
 
-/// Every so many steps, or else every so much time.
+/// Every so many steps, or else every so much time. With neither, the run chooses.
 struct interval {
   int64_t steps = 0;
-  duration time = std::chrono::minutes(10);
+  duration time{};
+
+  bool is_given() const { return steps > 0 || time > duration{}; }
 };
 
 struct run_table {
