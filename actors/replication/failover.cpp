@@ -69,13 +69,17 @@ void failover::take_copy(const replica& copy) {
   const int64_t step = copy.state.number("step");
   note_version(copy.head.from, step);
   if (step > version()) {
-    core_.restore(copy.state);
+    adopt(copy.state);
     for (auto& other : fellows_)
       other.is_current = false;
-    if (core_.host->copied(core_.rank(), copy.state) && !core_.training.is_complete())
-      core_.checkpoint();
   }
   core_.out.send(copy.head.from, verdict{.seq = copy.seq, .model_seq = version()});
+}
+
+void failover::adopt(const saved_state& state) {
+  core_.restore(state);
+  if (core_.host->copied(core_.rank(), state) && !core_.training.is_complete())
+    core_.checkpoint();
 }
 
 // One copy at a time is under way to each backup, so a slow one skips steps and holds up nothing.
@@ -95,6 +99,10 @@ void failover::send_copies() {
 
 void failover::tick() {
   ticks_without_primary_ = leads() ? 0 : ticks_without_primary_ + 1;
+  if (core_.servers.is_live(primary().rank))
+    primary_versions_.push_back(fellows_.at(primary().rank).version.value_or(0));
+  if (core_.beat.outlasts(std::ssize(primary_versions_), core_.beat.timeout))
+    primary_versions_.pop_front();
   if (core_.training.is_complete() && ++ticks_since_last_step_ == 2 && leads())
     core_.checkpoint(); // The wait for a backup may be long.
   for (const auto backup : core_.servers.live_others()) {
@@ -164,12 +172,31 @@ std::optional<std::string> failover::reason_to_take_over() const {
   return std::nullopt;
 }
 
+// A backup on a slow link may be far behind the checkpoints in a folder that it shares.
+void failover::read_newer_checkpoint() {
+  if (!core_.newer_checkpoint || std::exchange(looked_at_age_, core_.age) == core_.age)
+    return;
+  if (const auto saved = core_.newer_checkpoint(version()))
+    adopt(*saved);
+}
+
+// A primary says that it leaves before it has written its last checkpoint. To wait a timeout for
+// that file pays if this backup is behind by more than a timeout.
+bool failover::awaits_last_checkpoint() const {
+  return core_.servers.state(primary().rank) == presence::left && !primary_versions_.empty() &&
+         version() < primary_versions_.front() &&
+         !core_.beat.outlasts(ticks_without_primary_, core_.beat.timeout);
+}
+
 void failover::review() {
   if (outcome_)
     return;
   const auto& beat = core_.beat;
-  if (const auto reason = leads() ? std::nullopt : reason_to_take_over();
-      reason && is_best_placed()) {
+  const auto reason = leads() ? std::nullopt : reason_to_take_over();
+  const bool is_successor = reason && is_best_placed();
+  if (is_successor)
+    read_newer_checkpoint();
+  if (is_successor && !awaits_last_checkpoint()) {
     core_.announce(
         core_.out.self(), "took_over",
         fmt::format("takes over at step {}, since {} {}", version(), to_string(primary()), *reason),

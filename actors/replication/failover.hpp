@@ -1,5 +1,7 @@
 #pragma once
 
+#include <deque>
+
 #include <starling/actors/replication/replication.hpp>
 
 namespace starling {
@@ -9,8 +11,8 @@ namespace starling {
 /// follow the highest epoch.
 ///
 /// No vote is taken, so a partition can leave two primaries. When they meet, the one that is
-/// further on takes over again: a takeover never costs more than the steps that had not been
-/// copied.
+/// further on takes over again: a takeover never costs more than the steps that had been neither
+/// copied nor saved where the backup can read them.
 class failover : public replication {
 public:
   explicit failover(server_core& core);
@@ -43,14 +45,19 @@ private:
   void follow(int64_t epoch);
   void note_version(member server, int64_t version);
   void take_copy(const replica& copy);
+  void adopt(const saved_state& state);
   void send_copies();
   std::optional<std::string> weakness() const;
 
   bool is_best_placed() const;
   std::optional<std::string> reason_to_take_over() const;
+  void read_newer_checkpoint();
+  bool awaits_last_checkpoint() const;
 
   std::vector<fellow> fellows_;
-  std::set<int> unserved_; ///< Workers that do not hear the primary.
+  std::set<int> unserved_;               ///< Workers that do not hear the primary.
+  std::deque<int64_t> primary_versions_; ///< At each tick of the last timeout, the oldest first.
+  std::optional<int64_t> looked_at_age_; ///< When it last looked for a newer checkpoint.
   int64_t ticks_of_weakness_ = 0;
   bool has_warned_ = false;
   first_q<std::monostate> epochs_of_workers_;

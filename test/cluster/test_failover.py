@@ -1,6 +1,7 @@
 """Several servers, of which the primary goes away."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -165,6 +166,52 @@ def test_an_interruption_before_the_takeover_leaves_the_backups_model(lab):
     run.ends(130)
     assert lab.summary()["steps"] > 0
     assert (lab.out / "model.safetensors").exists()
+
+
+SLOW_BACKUP = """
+    run = { steps = 600, checkpoint_every = 50 }
+    model = { kind = "synthetic", parameters = 1000 }
+    optimizer.kind = "adamw"
+    protocol.kind = "sync"
+    simulation.step_time = "100ms"
+    node = [
+      { name = "a", servers = 1 },
+      { name = "b", servers = 1 },
+      { name = "edge", count = 2, workers = 1 },
+    ]
+"""
+
+
+def takeover_step(lab):
+    return next(
+        int(re.findall(r"at step (\d+)", line["text"])[0])
+        for line in lab.metrics()
+        if line.get("event") == "took_over"
+    )
+
+
+@pytest.mark.parametrize("kind", ["crash", "freeze", "partition"])
+def test_a_backup_that_lags_takes_over_from_the_primarys_checkpoint(lab, kind):
+    file = lab.file(SLOW_BACKUP)
+    slow = "{kind='bandwidth', targets=['b'], rate='1kbit', duration='60s'}"
+    blow = f"{{kind='{kind}', targets=['a'], at_step=520}}"
+    summary = lab.train(file, "--set", f"fault=[{slow}, {blow}]", command="simulate")
+    assert takeover_step(lab) == 500
+    assert summary["model_sha256"] == unbroken_hash(lab, file)
+
+
+def test_a_backup_that_lags_waits_for_the_last_checkpoint_of_a_primary_that_leaves(lab):
+    file = cluster(lab)
+    slow = "fault=[{kind='bandwidth', targets=['server-1'], rate='100kbit', at_step=1}]"
+    keys = ["--set", slow, *sets(network={"timeout": "2s"}, data={"features": 20_000})]
+    keys += sets(run={"steps": 10**9, "checkpoint_every": 10**9})
+    first, *_ = [lab.node(file, name, *keys) for name in ("a", "b", "edge")]
+    first.says("too slow to keep up")
+    os.kill(first.pid, signal.SIGTERM)
+    first.ends(130)
+    lab.wait_for_event("took_over", "server-1")
+    (saved,) = (lab.out / "nodes/a/checkpoints").glob("step-*")
+    assert takeover_step(lab) == int(re.findall(r"\d+", saved.name)[0])
 
 
 def test_the_example_survives_its_primary(lab):
