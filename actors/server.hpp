@@ -22,6 +22,9 @@ struct server_setup {
   int servers = 1;
   config::replication_table replication;
   std::optional<application_run> application;
+  /// For a backup that takes over: the newest checkpoint of any server, if one past `step` can be
+  /// read.
+  std::function<std::optional<saved_state>(int64_t step)> newer_checkpoint;
 };
 
 /// Spawns a server, which does nothing until its first `tick`. It waits for its workers, trains,

@@ -9,7 +9,8 @@ server_core::server_core(server_setup setup)
       workers(setup.training.workers, setup.min_workers, beat, setup.training.guard.rows_needed()),
       servers(roster::of_servers(setup.servers, out.self(), beat)),
       training(std::move(setup.training), std::move(setup.start)),
-      application(setup.application) {
+      application(setup.application),
+      newer_checkpoint(std::move(setup.newer_checkpoint)) {
   if (setup.resume_from)
     restore(*setup.resume_from);
 }

@@ -17,6 +17,7 @@ public:
   roster servers;
   pipeline training;
   std::optional<application_run> application;
+  decltype(server_setup::newer_checkpoint) newer_checkpoint;
   std::set<int> scorers; ///< The workers whose applications can evaluate a model.
   int64_t age = 0;       ///< In ticks.
   int64_t checkpoint_step = 0;
