@@ -37,10 +37,11 @@ std::optional<application_run> application_of(const plan& run) {
 
 local_actors::local_actors(caf::actor_system& system, const plan& run, surroundings around,
                            std::shared_ptr<directory> addresses)
-    : system_(system), plan_(run), around_(std::move(around)), addresses_(std::move(addresses)) {
-  for (const auto& next : run.faults)
-    faults_.push_back(std::make_shared<fault>(next));
-}
+    : system_(system),
+      plan_(run),
+      around_(std::move(around)),
+      addresses_(std::move(addresses)),
+      faults_(run.faults) {}
 
 local_actors::~local_actors() {
   for (const auto& server : servers_)
@@ -67,7 +68,8 @@ void local_actors::add_server(int rank, device where) {
                          .resume_from = std::move(saved),
                          .servers = run.cluster.servers(),
                          .replication = run.cluster.replication,
-                         .application = application_of(run)}));
+                         .application = application_of(run),
+                         .newer_checkpoint = around.checkpoints.newer}));
           })));
 }
 
@@ -129,6 +131,7 @@ caf::actor local_actors::add_worker(int rank, device where,
 
 caf::actor local_actors::add(member who, std::shared_ptr<trainer> computer, spawner spawn) {
   gate_setup gate{.self = who,
+                  .faults = faults_.of(who),
                   .known = plan_.surface(),
                   .helper = around_.helper,
                   .computer = std::move(computer),
@@ -140,10 +143,9 @@ caf::actor local_actors::add(member who, std::shared_ptr<trainer> computer, spaw
                          std::shared_ptr<link> out, std::shared_ptr<trainer> way) {
     return spawn(outlet(who, next(), std::move(out)), std::move(way));
   };
-  std::ranges::copy_if(faults_, std::back_inserter(gate.faults),
-                       [&](const auto& next) { return next->targets.contains(who); });
-  auto actor = gate.faults.empty() ? gate.spawn_inner(around_.out, gate.computer)
-                                   : gates_.emplace_back(spawn_gate(system_, std::move(gate)));
+  auto actor = gate.faults->counts.empty()
+                   ? gate.spawn_inner(around_.out, gate.computer)
+                   : gates_.emplace_back(spawn_gate(system_, std::move(gate)));
   addresses_->add(who, actor.address());
   return actor;
 }

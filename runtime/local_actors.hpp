@@ -1,5 +1,6 @@
 #pragma once
 
+#include <starling/actors/faults/fault_schedule.hpp>
 #include <starling/runtime/directory.hpp>
 #include <starling/runtime/plan.hpp>
 
@@ -11,6 +12,8 @@ struct checkpoint_source {
   std::function<std::optional<saved_state>(int server)> newest;
   /// As in `worker_setup`.
   std::function<std::optional<saved_state>(int worker, int64_t kept_seq)> recall;
+  /// As in `server_setup`.
+  std::function<std::optional<saved_state>(int64_t step)> newer;
 };
 
 /// What a real node and a simulation give their actors differently.
@@ -67,7 +70,7 @@ private:
   const plan& plan_;
   surroundings around_;
   std::shared_ptr<directory> addresses_;
-  std::vector<std::shared_ptr<const fault>> faults_;
+  fault_schedules faults_;
   std::vector<caf::actor> gates_;
   std::vector<server_actor> servers_;
   std::vector<worker_actor> workers_;

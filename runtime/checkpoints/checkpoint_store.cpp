@@ -124,6 +124,16 @@ std::optional<saved_state> checkpoint_store::find(
   return std::nullopt;
 }
 
+std::optional<saved_state> checkpoint_store::find_between(int64_t first_step, int64_t last_step) {
+  saved_state first;
+  first.put("step", {first_step});
+  if (const auto all = checkpoints_in(folder_); all.empty() || all.front() < file_for(first))
+    return std::nullopt;
+  return find([&](const saved_state& state) {
+    return state.number("step") >= first_step && state.number("step") <= last_step;
+  });
+}
+
 fs::path checkpoint_store::file_for(const saved_state& state) const {
   return folder_ / fmt::format("step-{:013}.safetensors", state.number("step"));
 }

@@ -31,6 +31,9 @@ public:
   /// The newest that is whole, of these settings, and wanted.
   std::optional<saved_state> find(const std::function<bool(const saved_state&)>& is_wanted);
 
+  /// The same for a range of steps. It reads nothing if all checkpoints are older.
+  std::optional<saved_state> find_between(int64_t first_step, int64_t last_step);
+
 private:
   std::filesystem::path file_for(const saved_state& state) const;
   void check_settings(const std::filesystem::path& file,

@@ -59,6 +59,22 @@ std::optional<saved_state> owner_checkpoints::resume() {
   return furthest;
 }
 
+std::optional<saved_state> owner_checkpoints::newer_than(int64_t step) const {
+  std::optional<saved_state> newest;
+  for (int rank = 0; rank < plan_.cluster.servers(); ++rank) {
+    try {
+      checkpoint_store store(checkpoint_folder(plan_.cluster, rank), lasting_facts(plan_));
+      if (auto found = store.find_between(step + 1, plan_.training.steps)) {
+        step = found->number("step");
+        newest = std::move(found);
+      }
+    } catch (const std::runtime_error& obstacle) {
+      logger().debug("{}", obstacle.what()); // Its owner may have just replaced it.
+    }
+  }
+  return newest;
+}
+
 std::optional<saved_state> owner_checkpoints::take(int server) {
   auto& [store, resumed, has_started] = servers_.at(server);
   return std::exchange(has_started, true) ? store.load(plan_.training.steps)

@@ -23,6 +23,9 @@ public:
   /// What a server starts from: at first what `resume` found, and after a planned crash its newest.
   std::optional<saved_state> take(int server);
 
+  /// The newest whole checkpoint of any server in the run's folder, if it is past `step`.
+  std::optional<saved_state> newer_than(int64_t step) const;
+
   void save(int server, saved_state state) { servers_.at(server).store.save(std::move(state)); }
 
 private:
