@@ -4,10 +4,12 @@
 #include <starling/runtime/checkpoints/owner_checkpoints.hpp>
 #include <starling/runtime/checkpoints/worker_checkpoints.hpp>
 #include <starling/runtime/hosting/console.hpp>
+#include <starling/runtime/hosting/launcher.hpp>
 #include <starling/runtime/hosting/session.hpp>
 #include <starling/runtime/log.hpp>
 #include <starling/runtime/output/recorder.hpp>
 #include <starling/runtime/output/shared_results.hpp>
+#include <starling/runtime/shortage.hpp>
 #include <starling/runtime/simulation/simulation.hpp>
 #include <starling/runtime/watch/desk.hpp>
 #include <starling/runtime/watch/metrics_server.hpp>
@@ -37,12 +39,15 @@ public:
         own_metrics_(given.is_supervised() ? folder.metrics() : folder.own() / "metrics.jsonl"),
         can_be_rejoined_(!part.listeners.empty() && !given.is_supervised()),
         shows_progress_(!given.is_supervised() || part.hosted.front().peers.first == 0) {
-    for (const auto& spec : part.hosted)
-      take_stock(run, spec);
+    for (const fault_schedules faults(run.faults); const auto& spec : part.hosted)
+      take_stock(run, spec, faults);
     monitor::settings watching{
         .steps = run.training.steps,
         .eval_every = run.eval_every,
-        .checkpoint_every = run.cluster.run.checkpoint_every,
+        .checkpoint_every = given.simulated ? checkpoint_interval::of_simulation(run)
+                                            : checkpoint_interval::of_process(
+                                                  run, part.hosted,
+                                                  given.is_supervised() || is_on_one_machine(run)),
         .evaluates = run.task.data != nullptr,
         .logs_pushes = given.simulated && run.cluster.simulation.log_pushes,
         .clock =
@@ -62,7 +67,8 @@ public:
     part.loop = given.loop;
     const checkpoint_source saved{
         .newest = std::bind_front(&owner_checkpoints::take, &checkpoints_),
-        .recall = std::bind_front(&worker_checkpoints::recall, &worker_checkpoints_)};
+        .recall = std::bind_front(&worker_checkpoints::recall, &worker_checkpoints_),
+        .newer = std::bind_front(&owner_checkpoints::newer_than, &checkpoints_)};
     if (given.simulated)
       actors_ = &simulation_.emplace(virtual_.emplace(), run, monitor_, saved).actors();
     else
@@ -87,15 +93,15 @@ public:
         if (owners_running_ == 0 && recorder_)
           throw;
         // Say, the disk is full. The server is stopped in good order, so that its model is tried.
-        own_failure_ =
-            own_failure_.value_or(ending{.status = run_status::failed, .reason = failure.what()});
+        own_failure_ = own_failure_.value_or(
+            ending{.status = run_status::failed, .reason = explained(failure)});
         halt({.end = *own_failure_, .spares_workers = folder_.has_rivals()});
       }
     }
     if (const auto missed = faults_to_come_.begin();
         missed != faults_to_come_.end() && end_.status == run_status::finished)
       logger().warn("the run was over before the planned {} of {}; lower that fault's `at`",
-                    missed->first, to_string(missed->second));
+                    missed->first.first, to_string(missed->first.second));
     if (given_.prints_the_end)
       tell_of_the_end();
     given_.on_end(end_);
@@ -111,13 +117,12 @@ private:
       logger().info("{}", name_of(end_.status));
   }
 
-  void take_stock(const plan& run, const config::node& spec) {
+  void take_stock(const plan& run, const config::node& spec, const fault_schedules& faults) {
     owners_running_ += spec.owners().count;
     workers_running_ += spec.workers.count;
     for (const auto who : members_of(spec))
-      for (const auto& planned : run.faults)
-        if (planned.targets.contains(who))
-          faults_to_come_.emplace(name_of(planned.kind), who);
+      for (const auto& [kind, count] : faults.of(who)->counts)
+        faults_to_come_[{name_of(kind), who}] = count;
     // Where all servers train at once, the first keeps the run's log and each other its own.
     const auto metrics = run.cluster.replication.byzantine > 0 && spec.servers.first > 0
                              ? folder_.own() / "metrics.jsonl"
@@ -231,7 +236,9 @@ private:
 
   void on(const timed_event& item) {
     const auto& news = item.news;
-    faults_to_come_.extract({news.kind, news.subject});
+    if (const auto planned = faults_to_come_.find({news.kind, news.subject});
+        planned != faults_to_come_.end() && --planned->second == 0)
+      faults_to_come_.erase(planned);
     if (given_.watcher)
       given_.watcher->happened(news);
     if (recorder_ && news.kind == "found")
@@ -273,7 +280,10 @@ private:
       return;
     }
     const int64_t step = due.state.number("step");
-    checkpoints_.save(due.who.rank, std::move(due.state));
+    const auto began = wall_clock::now();
+    checkpoints_.save(due.who.rank, due.state);
+    monitor_->note_checkpoint_cost(virtual_ ? checkpoint_interval::modelled_cost(due.state)
+                                            : wall_clock::now() - began);
     if (desk_)
       desk_->board.note_checkpoint(due.who, step);
   }
@@ -368,8 +378,8 @@ private:
   std::optional<simulation> simulation_;
   const local_actors* actors_ = nullptr;
 
-  std::multiset<std::pair<std::string, member>> faults_to_come_;
-  int owners_running_ = 0; ///< Until all have ended.
+  std::map<std::pair<std::string, member>, int> faults_to_come_; ///< How many of each kind.
+  int owners_running_ = 0;                                       ///< Until all have ended.
   int workers_running_ = 0;
   bool can_be_rejoined_;
   bool shows_progress_; ///< Processes of peers share a terminal, and any may have the result to
@@ -390,7 +400,7 @@ ending host(const plan& run, node_role part, run_folder& folder, const host_opti
     return session(run, std::move(part), folder, given).run();
   } catch (const std::exception& failure) {
     if (writes_results)
-      record_failure(folder, failure.what());
+      record_failure(folder, explained(failure));
     throw;
   }
 }
