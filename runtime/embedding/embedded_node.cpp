@@ -11,7 +11,9 @@
 #include <starling/runtime/embedding/source.hpp>
 #include <starling/runtime/hosting/launch.hpp>
 #include <starling/runtime/hosting/loading.hpp>
+#include <starling/runtime/hosting/threads.hpp>
 #include <starling/runtime/log.hpp>
+#include <starling/runtime/shortage.hpp>
 
 namespace starling {
 namespace {
@@ -113,8 +115,8 @@ public:
     const auto spec = node_to_embed(system, *plan_, name);
     auto& keys = plan_->cluster.run;
     keys.out = absolute(keys.out); // The application may change its folder.
-    if (keys.threads)
-      configure_libtorch(static_cast<int>(*keys.threads));
+    if (const auto threads = threads_in_application(*plan_, spec))
+      configure_libtorch(static_cast<int>(*threads));
     settle_resuming(*plan_, options);
     options.system = &system;
     options.watcher = board;
@@ -123,7 +125,7 @@ public:
     };
     for (const auto who : members_of(spec))
       add_front(system, who);
-    host_ = std::thread([this, spec, given = std::move(options)] { host_node(spec, given); });
+    host_ = start_thread([this, spec, given = std::move(options)] { host_node(spec, given); });
   }
 
   state(const state&) = delete;
@@ -155,8 +157,8 @@ private:
       board->ended({run_status::failed, mistake.what()},
                    std::make_exception_ptr(setup_error(mistake.what())));
     } catch (const std::exception& failure) {
-      board->ended({run_status::failed, failure.what()},
-                   std::make_exception_ptr(run_error(failure.what())));
+      board->ended({run_status::failed, explained(failure)},
+                   std::make_exception_ptr(run_error(explained(failure))));
     }
   }
 

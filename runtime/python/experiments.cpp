@@ -5,6 +5,7 @@
 #include <starling/runtime/log.hpp>
 #include <starling/runtime/output/safetensors.hpp>
 #include <starling/runtime/python/bindings.hpp>
+#include <starling/runtime/shortage.hpp>
 
 namespace starling {
 namespace {
@@ -130,9 +131,9 @@ run_outcome train(std::string file, std::optional<std::string> text,
                         .brought = task.is_none() ? brought_task{} : task_of(task),
                         .stop_requested = asking(should_stop)});
   } catch (const config::error& mistake) {
-    return {"mistake", mistake.what()};
+    return {is_shortage(mistake) ? "failed" : "mistake", explained(mistake)};
   } catch (const std::exception& failure) {
-    return {"failed", failure.what()};
+    return {"failed", explained(failure)};
   }
 }
 
