@@ -1,7 +1,5 @@
 // `starling run`, `simulate` and `node`: from the options to this process's part of the cluster.
 
-#include <sys/resource.h>
-
 #include <starling/runtime/hosting/console.hpp>
 #include <starling/runtime/hosting/credentials.hpp>
 #include <starling/runtime/hosting/launch.hpp>
@@ -16,15 +14,6 @@
 
 namespace starling::cli {
 namespace {
-
-/// A server has a socket for each node, and the usual soft limit is 1,024.
-void allow_many_sockets() {
-  rlimit files{};
-  if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
-    files.rlim_cur = files.rlim_max;
-    setrlimit(RLIMIT_NOFILE, &files);
-  }
-}
 
 /// An external model trains in its application, and only there.
 void check_who_trains(const plan& run, const options& given) {
@@ -58,7 +47,6 @@ void describe(const plan& run, const std::string& how) {
 int run_command(const options& given) {
   catch_signals(false);
   pool_torch_memory();
-  allow_many_sockets();
   auto run = load_plan(given);
   check_who_trains(run, given);
   const bool is_one_process = !given.processes && given.command.empty();
@@ -81,7 +69,6 @@ int run_command(const options& given) {
 int node_command(const options& given) {
   catch_signals(given.is_supervised());
   pool_torch_memory();
-  allow_many_sockets();
   auto run = load_plan(given);
   const auto candidates = nodes_to_try(run, given);
   const auto& first = candidates.front();

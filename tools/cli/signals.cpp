@@ -2,6 +2,7 @@
 #include <csignal>
 #include <thread>
 
+#include <starling/runtime/shortage.hpp>
 #include <starling/tools/cli/commands.hpp>
 #include <starling/tools/cli/signals.hpp>
 
@@ -48,10 +49,14 @@ std::optional<stop_request> signalled_stop() {
 }
 
 void exit_within(duration limit, int code) {
-  std::thread([=] {
-    std::this_thread::sleep_for(limit);
-    std::_Exit(code);
-  }).detach();
+  try {
+    start_thread([=] {
+      std::this_thread::sleep_for(limit);
+      std::_Exit(code);
+    }).detach();
+  } catch (const shortage&) {
+    std::_Exit(code); // All is saved, and only the actors' farewells are lost.
+  }
 }
 
 } // namespace starling::cli

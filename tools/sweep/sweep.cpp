@@ -1,7 +1,7 @@
 #include <deque>
 #include <thread>
 
-#include <starling/runtime/hosting/threads.hpp>
+#include <starling/runtime/cores.hpp>
 #include <starling/runtime/log.hpp>
 #include <starling/tools/cli/signals.hpp>
 #include <starling/tools/sweep/sweep.hpp>
