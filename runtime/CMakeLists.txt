@@ -11,12 +11,13 @@ starling_layer(runtime
   models/module_learner.cpp models/networks.cpp models/torchscript.cpp
   watch/desk.cpp watch/exposition.cpp watch/metrics_server.cpp watch/status_board.cpp
   wire/broker.cpp wire/certificates.cpp wire/dialer.cpp wire/endpoint.cpp wire/frame_reader.cpp
-  wire/handshake.cpp wire/hello.cpp wire/outbox.cpp wire/scribe_stream.cpp wire/sockets.cpp
-  wire/tls.cpp
+  wire/handshake.cpp wire/hello.cpp wire/outbox.cpp wire/scribe_stream.cpp wire/socket_owner.cpp
+  wire/sockets.cpp wire/tls.cpp
   output/atomic_file.cpp output/file_lock.cpp output/recorder.cpp output/run_folder.cpp
   output/safetensors.cpp output/shared_results.cpp output/summary.cpp
   report/chart.cpp report/markup.cpp report/report.cpp report/run_files.cpp report/timeline.cpp
   simulation/adversary.cpp simulation/network.cpp simulation/simulation.cpp
+  cgroups.cpp checkpoint_interval.cpp cores.cpp shortage.cpp
   actor_system.cpp fork_guard.cpp local_actors.cpp log.cpp monitor.cpp node.cpp plan.cpp
   run_results.cpp trainer_thread.cpp workload.cpp)
 target_compile_definitions(starling_runtime PUBLIC STARLING_VERSION="${PROJECT_VERSION}")

@@ -47,7 +47,7 @@ starling_test(actors aggregator attack compression defence federated feedback go
   robust_vectors
   pipeline rules serialization server vectors worker)
 starling_test(runtime attacks checkpoint compression_vectors data endpoint failover frames gossip learner
-  pairs reference scenarios simulation)
+  pairs reference scenarios simulation limits)
 starling_test(library extensions node stepping training)
 target_compile_definitions(runtime_test PRIVATE
   STARLING_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures" STARLING_DOCS="${PROJECT_SOURCE_DIR}/docs")
