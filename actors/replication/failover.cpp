@@ -153,9 +153,9 @@ bool failover::is_best_placed() const {
   });
 }
 
-std::optional<std::string> failover::reason_to_take_over() const {
+std::optional<std::string> failover::reason_to_take_over(bool has_started) const {
   const auto& workers = core_.workers;
-  const int needed = core_.training.is_complete() ? 0 : workers.needed(version() > 0);
+  const int needed = core_.training.is_complete() ? 0 : workers.needed(has_started);
   const int rank = primary().rank;
   if (workers.live() < needed)
     return std::nullopt;
@@ -192,11 +192,11 @@ void failover::review() {
   if (outcome_)
     return;
   const auto& beat = core_.beat;
-  const auto reason = leads() ? std::nullopt : reason_to_take_over();
-  const bool is_successor = reason && is_best_placed();
-  if (is_successor)
+  // A backup that has no replica yet may find that the run has started, and needs fewer workers.
+  if (!leads() && reason_to_take_over(true) && is_best_placed())
     read_newer_checkpoint();
-  if (is_successor && !awaits_last_checkpoint()) {
+  if (const auto reason = leads() ? std::nullopt : reason_to_take_over(version() > 0);
+      reason && is_best_placed() && !awaits_last_checkpoint()) {
     core_.announce(
         core_.out.self(), "took_over",
         fmt::format("takes over at step {}, since {} {}", version(), to_string(primary()), *reason),

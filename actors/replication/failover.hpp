@@ -50,7 +50,7 @@ private:
   std::optional<std::string> weakness() const;
 
   bool is_best_placed() const;
-  std::optional<std::string> reason_to_take_over() const;
+  std::optional<std::string> reason_to_take_over(bool has_started) const;
   void read_newer_checkpoint();
   bool awaits_last_checkpoint() const;
 

@@ -200,6 +200,17 @@ def test_a_backup_that_lags_takes_over_from_the_primarys_checkpoint(lab, kind):
     assert summary["model_sha256"] == unbroken_hash(lab, file)
 
 
+def test_a_backup_without_a_replica_takes_over_although_a_worker_is_gone(lab):
+    faults = [
+        "{kind='bandwidth', targets=['b'], rate='10kbit', duration='20s'}",
+        "{kind='crash', targets=['a', 'edge-1'], at_step=70}",
+    ]
+    large = sets(model={"parameters": 100_000}, run={"steps": 80})
+    plan = f"fault=[{', '.join(faults)}]"
+    lab.train(lab.file(SLOW_BACKUP), *large, "--set", plan, command="simulate")
+    assert takeover_step(lab) == 50
+
+
 def test_a_backup_that_lags_waits_for_the_last_checkpoint_of_a_primary_that_leaves(lab):
     file = cluster(lab)
     slow = "fault=[{kind='bandwidth', targets=['server-1'], rate='100kbit', at_step=1}]"
