@@ -96,6 +96,16 @@ std::string name_of_user(std::optional<uid_t> user) {
   return user ? fmt::format("user {}", *user) : "a user whom the kernel does not name";
 }
 
+/// A port on loopback may lead out of this kernel's sight, as to a container or from WSL.
+std::string why_unanswered(int socket) {
+  const auto ours = end_of(socket, getsockname);
+  const auto theirs = end_of(socket, getpeername);
+  if (!ours || !theirs || ask_sock_diag(*theirs, *ours))
+    return "it does not answer";
+  return fmt::format("it does not answer, or the kernel does not say whose it is; {}",
+                     how_to_share);
+}
+
 } // namespace
 
 // A socket that no process holds has inode 0. Its user is then given as root, whoever made it.
@@ -168,7 +178,7 @@ void check_listener(int socket, duration limit) {
   auto user = owner_of_other_end(socket);
   for (int pause_ms = 1; !user && news.revents == 0; pause_ms = std::min(2 * pause_ms, 50)) {
     if (std::chrono::steady_clock::now() > deadline)
-      throw std::runtime_error("it does not answer");
+      throw std::runtime_error(why_unanswered(socket));
     poll(&news, 1, pause_ms);
     user = owner_of_other_end(socket);
   }
