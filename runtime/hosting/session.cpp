@@ -237,8 +237,10 @@ private:
   void on(const timed_event& item) {
     const auto& news = item.news;
     if (const auto planned = faults_to_come_.find({news.kind, news.subject});
-        planned != faults_to_come_.end() && --planned->second == 0)
-      faults_to_come_.erase(planned);
+        planned != faults_to_come_.end()) {
+      if (--planned->second == 0)
+        faults_to_come_.erase(planned);
+    }
     if (given_.watcher)
       given_.watcher->happened(news);
     if (recorder_ && news.kind == "found")
