@@ -26,8 +26,11 @@ void member_set::insert(const member_set& others) {
 }
 
 bool member_set::contains(member who) const {
-  auto range = ends_.upper_bound(who);
-  return range != ends_.begin() && (--range)->first.kind == who.kind && who.rank < range->second;
+  const auto after = ends_.upper_bound(who);
+  if (after == ends_.begin())
+    return false;
+  const auto& [first, end] = *std::prev(after);
+  return first.kind == who.kind && who.rank < end;
 }
 
 size_t member_set::size() const {

@@ -169,9 +169,12 @@ void broker::tick() {
   const auto& beat = settings_.beat;
   remind_after(beat.tick, command::tick);
   regulate_doors();
-  for (size_t index = 0; index < peers_.size(); ++index)
-    if (auto& ticks = peers_[index].ticks_until_dial; ticks > 0 && --ticks == 0)
+  for (size_t index = 0; index < peers_.size(); ++index) {
+    if (auto& ticks = peers_[index].ticks_until_dial; ticks > 0) {
+      --ticks;
       redial(index, "");
+    }
+  }
   for (const auto& id : handles()) {
     auto& line = connections_.at(id);
     // On a very slow link even one chunk outlasts the timeout, with the heartbeats stuck behind it.

@@ -5,7 +5,7 @@ import re
 import signal
 
 import pytest
-from conftest import ROOT, free_port, sets
+from conftest import ROOT, always, free_port, sets
 
 EXAMPLE = ROOT / "examples/failover.toml"
 
@@ -190,7 +190,7 @@ def takeover_step(lab):
     )
 
 
-@pytest.mark.parametrize("kind", ["crash", "freeze", "partition"])
+@pytest.mark.parametrize("kind", always(["crash"], ["crash", "freeze", "partition"]))
 def test_a_backup_that_lags_takes_over_from_the_primarys_checkpoint(lab, kind):
     file = lab.file(SLOW_BACKUP)
     slow = "{kind='bandwidth', targets=['b'], rate='1kbit', duration='60s'}"

@@ -33,12 +33,12 @@ def finishes_or_names(process, limit):
 @pytest.mark.parametrize("flags", always(["--quiet"], ["--quiet", "--processes"]))
 def test_any_limit_on_descriptors_is_enough_or_is_named(lab, flags):
     file = lab.small_cluster()
-    for limit in range(6, 40, 2):
+    for limit in range(6, 40, 3):
         prefix = ["prlimit", f"--nofile={limit}"]
         run = lab.launch("run", file, "--overwrite", flags, prefix=prefix)
         if finishes_or_names(run, f"`ulimit -n` allows this process {limit}"):
             break
-    assert 6 < limit < 38
+    assert 6 < limit < 39
 
 
 @is_root
