@@ -1,3 +1,4 @@
+#include <charconv>
 #include <map>
 
 #include <caf/binary_deserializer.hpp>
@@ -13,6 +14,11 @@ namespace starling::wire {
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, fact& x) { // NOLINT(misc-use-internal-linkage)
   return f(x.name, x.value);
+}
+
+template <class Inspector>
+Inspector::result_type inspect(Inspector& f, run_claim& x) { // NOLINT(misc-use-internal-linkage)
+  return f(x.id, x.is_settled, x.is_binding);
 }
 
 namespace {
@@ -36,6 +42,16 @@ std::string_view value_in(const fact_index& index, std::string_view name) {
 
 } // namespace
 
+std::string to_hex(run_id id) {
+  return fmt::format("{:016x}", id);
+}
+
+std::optional<run_id> parse_run_id(std::string_view text) {
+  run_id id = 0;
+  std::from_chars(std::to_address(text.begin()), std::to_address(text.end()), id, 16);
+  return to_hex(id) == text ? std::optional(id) : std::nullopt;
+}
+
 bool is_about_model(std::string_view name) {
   return name.starts_with("the tensor ") || name.starts_with("the frozen tensor ") ||
          name.starts_with("the model");
@@ -45,7 +61,7 @@ std::vector<char> encode_hello(const hello& greeting) {
   std::vector<char> bytes;
   auto mark = magic;
   (void)caf::binary_serializer(no_context, bytes)(mark, greeting.version, greeting.node,
-                                                  greeting.instance, greeting.facts);
+                                                  greeting.instance, greeting.facts, greeting.run);
   return bytes;
 }
 
@@ -55,7 +71,7 @@ hello decode_hello(std::span<const char> bytes) {
   hello greeting;
   if (source(mark, greeting.version) || mark != magic ||
       (greeting.version == protocol_version &&
-       source(greeting.node, greeting.instance, greeting.facts)))
+       source(greeting.node, greeting.instance, greeting.facts, greeting.run)))
     throw protocol_error("it does not speak Starling's protocol");
   greeting.node = config::printable(greeting.node, 80);
   return greeting;
@@ -83,6 +99,11 @@ std::optional<std::string> first_difference(const hello& ours, const hello& thei
         ours.node, ours.version, theirs.version);
   const auto difference =
       first_difference(ours.facts, "on " + ours.node, theirs.facts, "on " + theirs.node);
+  if (!difference && ours.run.is_binding && theirs.run.is_binding && ours.run.id != theirs.run.id)
+    return fmt::format(
+        "{} has the state of run {}, and {} that of run {}; start the node whose folder is from "
+        "another experiment with --overwrite in place of --resume",
+        ours.node, to_hex(ours.run.id), theirs.node, to_hex(theirs.run.id));
   if (!difference)
     return std::nullopt;
   return *difference +

@@ -9,7 +9,7 @@
 namespace starling::wire {
 
 /// Raised with any change to the frames or the messages.
-constexpr uint32_t protocol_version = 4;
+constexpr uint32_t protocol_version = 5;
 
 /// Something that the nodes of a run must agree on: a setting, the data, or a tensor of the model.
 struct fact {
@@ -20,12 +20,31 @@ struct fact {
 /// Whether a fact of this name, or a text that begins with one, is about the model.
 bool is_about_model(std::string_view name);
 
-/// What each end of a connection says first.
+/// Tells a run from every other, and stays when it is resumed. Files from before there were ids
+/// are of run 0.
+using run_id = uint64_t;
+
+/// As 16 hexadecimal digits.
+std::string to_hex(run_id id);
+std::optional<run_id> parse_run_id(std::string_view text);
+
+/// Which run a hub is part of: see run_identity.hpp.
+struct run_claim {
+  run_id id = 0;
+  bool is_settled = false;
+  bool is_binding = false; ///< It refuses a hub that has settled on another id.
+
+  bool operator==(const run_claim&) const = default;
+};
+
+/// What each end of a connection says first. A hub repeats it, without the facts, when its claim
+/// changes.
 struct hello {
   uint32_t version = protocol_version;
   std::string node;
   uint64_t instance = 0; ///< Tells a process that dials again from another one with its name.
   std::vector<fact> facts;
+  run_claim run;
 };
 
 std::vector<char> encode_hello(const hello& greeting);
