@@ -131,6 +131,7 @@ void node::connect(caf::actor_system& system, const plan& run, node_role& part) 
                                    .local_listener = std::move(part.local_listener),
                                    .tls = part.tls,
                                    .beat = pace::of(run.cluster.network),
+                                   .run = part.identity,
                                    .answer = part.answer};
   if (!is_whole)
     settings.self.facts = run.facts();

@@ -31,8 +31,8 @@ public:
       : given_(given),
         folder_(folder),
         display_(run.training.steps, given.quiet),
-        checkpoints_(run, part.hosted),
-        worker_checkpoints_(run, part.hosted),
+        checkpoints_(run, part.hosted, folder.store()),
+        worker_checkpoints_(run, part.hosted, folder.store()),
         // Children of one `run` share a folder, and so can all add to its metrics.
         own_metrics_(given.is_supervised() ? folder.metrics() : folder.own() / "metrics.jsonl"),
         can_be_rejoined_(!part.listeners.empty() && !given.is_supervised()),
@@ -60,6 +60,7 @@ public:
     if (recorder_ && (given.resume || given.joins_live_run))
       resume(run, given.resume);
     part.loop = given.loop;
+    part.identity = folder.store()->identity();
     const checkpoint_source saved{
         .newest = std::bind_front(&owner_checkpoints::take, &checkpoints_),
         .recall = std::bind_front(&worker_checkpoints::recall, &worker_checkpoints_)};
@@ -234,6 +235,8 @@ private:
     faults_to_come_.extract({news.kind, news.subject});
     if (given_.watcher)
       given_.watcher->happened(news);
+    if (news.kind == (recorder_ ? "started" : "found")) // By now the nodes agree on the id.
+      logger().debug("this is run {}", wire::to_hex(folder_.store()->run()));
     if (recorder_ && news.kind == "found")
       return; // The server, being here, speaks for itself.
     // A crowd that joins at the start is no news.

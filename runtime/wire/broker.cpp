@@ -154,6 +154,7 @@ void broker::forget(handle id, const std::string& why) {
 void broker::tick() {
   const auto& beat = settings_.beat;
   remind_after(beat.tick, command::tick);
+  share_claim();
   for (const auto& id : handles()) {
     auto& line = connections_.at(id);
     // On a very slow link even one chunk outlasts the timeout, with the heartbeats stuck behind it.

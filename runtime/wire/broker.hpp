@@ -109,6 +109,9 @@ private:
   bool has_better_line(const peer_state& seat, const hello& theirs, bool is_dialled) const;
   bool is_held_by_another(const peer_state& seat, const hello& theirs) const;
   void establish(connection& line, size_t index, const hello& theirs);
+  void hear_claim(const connection& line, const hello& theirs);
+  void share_claim();
+  void send_claim(connection& line) const;
 
   caf::io::broker* self_;
   endpoint_settings settings_;

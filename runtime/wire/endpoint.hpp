@@ -10,7 +10,7 @@
 #include <starling/actors/liveness/pace.hpp>
 #include <starling/runtime/file_descriptor.hpp>
 #include <starling/runtime/wire/backlog.hpp>
-#include <starling/runtime/wire/hello.hpp>
+#include <starling/runtime/wire/run_identity.hpp>
 #include <starling/runtime/wire/tls.hpp>
 
 namespace starling::wire {
@@ -40,6 +40,7 @@ struct endpoint_settings {
   file_descriptor local_listener; ///< For an operator on this machine, if open.
   std::shared_ptr<const tls_context> tls;
   pace beat;
+  std::shared_ptr<run_identity> run; ///< Follows the hubs' claims, if given.
 
   // These are called on the I/O thread, and must not wait.
   std::function<bool(member)> is_local;

@@ -29,6 +29,11 @@ void broker::receive(connection& line, const greeting& frame) {
   using enum frame_kind;
   const std::string_view text(frame.payload.data(), frame.payload.size());
   const bool is_refusal = frame.kind == refusal || frame.kind == taken;
+  share_claim();
+  if (line.is_established && frame.kind == frame_kind::hello && settings_.run) {
+    hear_claim(line, decode_hello(frame.payload));
+    return;
+  }
   if (line.is_established || frame.kind == answer || (frame.kind == request && line.is_dialled))
     throw protocol_error("it spoke out of turn");
   if (is_refusal && !line.is_dialled)
@@ -164,7 +169,34 @@ void broker::establish(connection& line, size_t index, const hello& theirs) {
   other.line = line.id;
   other.dial_pause = dial_pause_min;
   settings_.dial_outcome(other.settings.name, {});
+  if (settings_.run) {
+    hear_claim(line, theirs);
+    send_claim(line); // It may have changed since this node's hello.
+  }
   pump(line);
+}
+
+void broker::hear_claim(const connection& line, const hello& theirs) {
+  const auto& other = peers_.at(line.peer.value()).settings;
+  if (std::ranges::any_of(other.members, [](member who) { return who.kind != role::worker; }))
+    settings_.run->hear(other.name, theirs.run);
+  share_claim();
+}
+
+// At once, so that an id crosses a graph of peers ahead of the messages that let them start.
+void broker::share_claim() {
+  const auto claim = settings_.run ? settings_.run->claim() : run_claim{};
+  if (claim == settings_.self.run)
+    return;
+  settings_.self.run = claim;
+  hello_ = encode_hello(settings_.self);
+  for (auto& [id, line] : connections_)
+    send_claim(line);
+}
+
+void broker::send_claim(connection& line) const {
+  if (line.is_established && !is_closing_ && settings_.self.run != run_claim{})
+    line.frames.write(frame_kind::hello, encode_hello({.run = settings_.self.run}));
 }
 
 } // namespace starling::wire

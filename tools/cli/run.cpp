@@ -8,6 +8,7 @@
 #include <starling/runtime/hosting/launcher.hpp>
 #include <starling/runtime/hosting/loading.hpp>
 #include <starling/runtime/log.hpp>
+#include <starling/runtime/output/own_files.hpp>
 #include <starling/runtime/output/recorder.hpp>
 #include <starling/tools/cli/signals.hpp>
 #include <starling/tools/cli/supervisor.hpp>
@@ -72,8 +73,10 @@ int run_command(const options& given) {
   describe(run, fmt::format("in {} processes", run.cluster.nodes.size()));
   // The children read this, since the user's file may change meanwhile, or be a pipe.
   const auto settings = absolute(folder->own() / "cluster.toml");
+  if (is_users_file(settings))
+    refuse_to_replace(settings);
   write_text_file(settings, settings_text(run));
-  folder.reset(); // The servers' processes take it over.
+  folder->release_nodes();
   return supervise(run, settings, given);
 }
 
