@@ -23,6 +23,12 @@ struct named_tensor {
   std::vector<std::string> aliases; ///< The names that are tied to it.
   size_t group = 0;                 ///< Of an application's optimizer.
 
+  std::vector<std::string> names() const {
+    auto all = aliases;
+    all.insert(all.begin(), name);
+    return all;
+  }
+
   size_t size() const {
     return std::accumulate(shape.begin(), shape.end(), size_t{1}, std::multiplies{});
   }

@@ -30,6 +30,7 @@ public:
   const layout& tensors() const { return layout_; }
   /// Those that train.
   const std::vector<at::Tensor>& parameters() const { return of(storage::parameters); }
+  const std::vector<std::pair<std::string, at::Tensor>>& frozen() const { return frozen_; }
   /// As `model_description` reads it.
   std::string description() const;
 
