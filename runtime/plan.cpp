@@ -5,8 +5,8 @@
 
 #include <starling/actors/compression/soundness.hpp>
 #include <starling/config/text.hpp>
+#include <starling/runtime/external/init_weights.hpp>
 #include <starling/runtime/output/atomic_file.hpp>
-#include <starling/runtime/output/safetensors.hpp>
 #include <starling/runtime/plan.hpp>
 #include <starling/runtime/workload.hpp>
 
@@ -92,12 +92,18 @@ void plan::adopt(model_description described) {
   external = std::move(described);
 }
 
-weights plan::read_init() const {
+void plan::with_init(const std::function<void(const safetensors_shards&)>& action) const {
   try {
-    return load_safetensors(cluster.model.init, tensors);
+    action(safetensors_shards(cluster.model.init));
   } catch (const std::runtime_error& failure) {
     throw file.error_at("model.init", failure.what());
   }
+}
+
+weights plan::read_init() const {
+  weights values;
+  with_init([&](const auto& init) { values = read_init_weights(init, external.value()); });
+  return values;
 }
 
 std::vector<config::node> plan::hubs() const {

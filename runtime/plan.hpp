@@ -10,6 +10,8 @@
 
 namespace starling {
 
+class safetensors_shards;
+
 /// A cluster file that has been checked against its data and its model, with all that follows from
 /// it worked out.
 struct plan {
@@ -34,6 +36,8 @@ struct plan {
   /// Completes such a plan. Throws `config::error`.
   void adopt(model_description described);
 
+  /// Opens model.init. A failure, also of `action`, is a `config::error` about that key.
+  void with_init(const std::function<void(const safetensors_shards&)>& action) const;
   /// What model.init holds. Throws `config::error`.
   weights read_init() const;
 

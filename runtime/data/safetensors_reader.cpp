@@ -33,6 +33,7 @@ safetensors_reader::entry entry_of(const json& given, uint64_t data_begin, uint6
     refuse_header();
   if (end > file_size - data_begin)
     refuse_cut();
+  item.size_bytes = end - begin;
   if (item.type == nullptr)
     return item;
   auto bytes = static_cast<double>(item.type->bytes); // It cannot wrap round.
@@ -91,6 +92,7 @@ void safetensors_reader::read(const entry& item, char* to) {
   for (size_t done = 0; done < item.size; done += part.size) {
     part.begin = item.begin + done * item.type->bytes;
     part.size = std::min(item.size - done, values_in_block);
+    part.size_bytes = part.size * item.type->bytes;
     read_raw(part, block.data());
     item.type->load(block.data(), part.size, to + done * wide_bytes);
   }
@@ -98,7 +100,7 @@ void safetensors_reader::read(const entry& item, char* to) {
 
 void safetensors_reader::read_raw(const entry& item, char* to) {
   if (!in_.seekg(static_cast<std::streamoff>(item.begin))
-           .read(to, static_cast<std::streamsize>(item.size * item.type->bytes)))
+           .read(to, static_cast<std::streamsize>(item.size_bytes)))
     refuse_cut();
 }
 

@@ -19,6 +19,7 @@ public:
     std::vector<int64_t> shape;
     uint64_t begin = 0; ///< In the file.
     size_t size = 0;    ///< Only if it has a `type`.
+    size_t size_bytes = 0;
   };
 
   /// Checks that every tensor lies within the file, so that its size can be trusted.
@@ -26,6 +27,8 @@ public:
 
   /// Null if there is none.
   const entry* find(const std::string& name) const;
+  const std::map<std::string, entry>& entries() const { return entries_; }
+  /// Fit to print.
   std::vector<std::string> names() const;
 
   /// As float32 or as int64, by whether its type is real.

@@ -6,37 +6,35 @@
 
 #include <starling/actors/aggregation/rows.hpp>
 #include <starling/config/text.hpp>
-#include <starling/runtime/data/safetensors_reader.hpp>
 #include <starling/runtime/output/atomic_file.hpp>
 #include <starling/runtime/output/safetensors.hpp>
 
 namespace starling {
-namespace {
 
-using nlohmann::json;
-
-/// Of tied tensors, a file may have any one.
-const safetensors_reader::entry& entry_for(const safetensors_reader& file,
-                                           const named_tensor& item) {
-  const auto flawed = [&](const std::string& flaw) {
-    return std::runtime_error(
-        fmt::format("its tensor {} {}; save it again, from the model that is to be trained",
-                    config::printable(item.name), config::printable(flaw)));
-  };
-  const auto* entry = file.find(item.name);
-  for (const auto& alias : item.aliases)
-    entry = entry != nullptr ? entry : file.find(alias);
-  if (entry == nullptr)
-    throw flawed("is missing");
-  if (entry->shape != item.shape)
-    throw flawed(fmt::format("has the shape [{}], not [{}]", fmt::join(entry->shape, ", "),
-                             fmt::join(item.shape, ", ")));
-  if (entry->type == nullptr || entry->type->is_real != item.type->is_real)
-    throw flawed(fmt::format("is {}, not {}", entry->code, item.type->code));
-  return *entry;
+void refuse_tensor(const std::string& name, const std::string& flaw) {
+  throw std::runtime_error(
+      fmt::format("its tensor {} {}; save it again, from the model that is to be trained",
+                  config::printable(name), config::printable(flaw)));
 }
 
-} // namespace
+void check_shape(const std::string& name, const std::vector<int64_t>& found,
+                 const std::vector<int64_t>& wanted) {
+  if (found != wanted)
+    refuse_tensor(name, fmt::format("has the shape [{}], not [{}]", fmt::join(found, ", "),
+                                    fmt::join(wanted, ", ")));
+}
+
+const safetensors_shards::stored& stored_for(const safetensors_shards& model,
+                                             const named_tensor& item) {
+  const auto* found = model.find_any(item.names());
+  if (found == nullptr)
+    refuse_tensor(item.name, "is missing");
+  const auto& entry = *found->entry;
+  check_shape(item.name, entry.shape, item.shape);
+  if (entry.type == nullptr || entry.type->is_real != item.type->is_real)
+    refuse_tensor(item.name, fmt::format("is {}, not {}", entry.code, item.type->code));
+  return *found;
+}
 
 std::string safetensors_type(dtype type) {
   constexpr std::array names{"F32", "I64", "U8"};
@@ -45,7 +43,7 @@ std::string safetensors_type(dtype type) {
 
 std::string safetensors_header(const std::vector<safetensors_entry>& entries,
                                const std::map<std::string, std::string>& metadata) {
-  json header{{"__metadata__", metadata}};
+  nlohmann::json header{{"__metadata__", metadata}};
   size_t offset = 0;
   for (const auto& item : entries) {
     const size_t begin = std::exchange(offset, offset + item.size_bytes);
@@ -98,13 +96,13 @@ std::string save_safetensors(const std::filesystem::path& path, const layout& te
   return out.commit();
 }
 
-weights load_safetensors(const std::filesystem::path& path, const layout& tensors) {
-  safetensors_reader file(path);
+weights load_safetensors(const safetensors_shards& saved, const layout& tensors) {
   const auto model = zeros_like(sizes_of(tensors));
   const auto offsets = offsets_of(tensors);
-  for (auto offset = offsets.begin(); const auto& item : tensors)
-    file.read(entry_for(file, item),
-              tensor(flat_tensor(model, item.home)).mutable_data<char>() + *offset++);
+  for (auto offset = offsets.begin(); const auto& item : tensors) {
+    const auto& [file, entry] = stored_for(saved, item);
+    file->read(*entry, tensor(flat_tensor(model, item.home)).mutable_data<char>() + *offset++);
+  }
   if (screened(model, {}).parameters.empty())
     throw std::runtime_error("some of its values are not finite; use an earlier model");
   return model;

@@ -5,6 +5,7 @@
 #include <string>
 
 #include <starling/runtime/data/dataset.hpp>
+#include <starling/runtime/data/safetensors_shards.hpp>
 #include <starling/runtime/models/layout.hpp>
 
 namespace starling {
@@ -28,7 +29,21 @@ std::string safetensors_header(const std::vector<safetensors_entry>& entries,
 std::string save_safetensors(const std::filesystem::path& path, const layout& tensors,
                              const weights& model, const std::optional<pixel_scale>& scale);
 
-/// A model in host memory, from a file that may hold more. Throws `std::runtime_error`.
-weights load_safetensors(const std::filesystem::path& path, const layout& tensors);
+// These throw `std::runtime_error`, worded to follow the file's name.
+
+/// A model in host memory, from files that may hold more.
+weights load_safetensors(const safetensors_shards& saved, const layout& tensors);
+
+inline weights load_safetensors(const std::filesystem::path& path, const layout& tensors) {
+  return load_safetensors(safetensors_shards(path), tensors);
+}
+
+/// Where that tensor is, if it is there in its shape and in a type that can become its own.
+const safetensors_shards::stored& stored_for(const safetensors_shards& model,
+                                             const named_tensor& item);
+
+void check_shape(const std::string& name, const std::vector<int64_t>& found,
+                 const std::vector<int64_t>& wanted);
+[[noreturn]] void refuse_tensor(const std::string& name, const std::string& flaw);
 
 } // namespace starling
