@@ -12,6 +12,8 @@ namespace starling {
 struct checkpoint {
   saved_state state;
   std::vector<wire::fact> facts; ///< Of the run that wrote it.
+  wire::run_id run = 0;
+  std::map<std::string, std::string> script; ///< As `script_digests`. Empty without a script.
 };
 
 /// The file is cut off, altered, or no checkpoint at all.

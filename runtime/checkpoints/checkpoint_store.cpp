@@ -1,6 +1,7 @@
 #include <starling/runtime/checkpoints/checkpoint_file.hpp>
 #include <starling/runtime/checkpoints/checkpoint_store.hpp>
 #include <starling/runtime/log.hpp>
+#include <starling/runtime/output/own_files.hpp>
 
 namespace starling {
 namespace {
@@ -43,12 +44,9 @@ void add_later_keys(std::vector<wire::fact>& facts, const std::vector<wire::fact
 } // namespace
 
 std::vector<fs::path> checkpoints_in(const fs::path& folder) {
-  std::vector<fs::path> files;
-  if (is_directory(folder))
-    for (const auto& item : fs::directory_iterator(folder))
-      if (item.path().extension() == ".safetensors" &&
-          item.path().filename().string().starts_with("step-"))
-        files.push_back(item.path());
+  auto files = files_in(folder);
+  std::erase_if(files,
+                [](const fs::path& file) { return !is_named_for_step(file, ".safetensors"); });
   std::ranges::sort(files, std::greater{});
   return files;
 }
@@ -60,17 +58,21 @@ std::vector<wire::fact> lasting_facts(const plan& run) {
 }
 
 void checkpoint_store::save(saved_state state) {
+  const auto run = node_->run();
   const std::scoped_lock lock(mutex_);
   std::error_code ignored; // Writing the file will fail, and say why.
   create_directories(folder_, ignored);
   const auto file = file_for(state);
-  write_checkpoint(file, {.state = std::move(state), .facts = facts_});
-  const auto all = checkpoints_in(folder_);
+  make_room_for(file);
+  write_checkpoint(
+      file, {.state = std::move(state), .facts = facts_, .run = run, .script = node_->script()});
+  auto all = checkpoints_in(folder_);
+  std::erase_if(all, std::not_fn(is_own_file));
   for (size_t age = kept_max; age < all.size(); ++age)
     fs::remove(all[age]);
-  for (const auto& item : fs::directory_iterator(folder_))
-    if (item.path().extension() == ".partial") // From a process that was killed while it saved.
-      fs::remove(item);
+  for (const auto& other : files_in(folder_)) // From a process that was killed while it saved.
+    if (other.native().ends_with("partial") && is_own_file(other))
+      fs::remove(other);
 }
 
 std::optional<saved_state> checkpoint_store::load(int64_t last_step) {
@@ -84,9 +86,13 @@ std::optional<saved_state> checkpoint_store::load(int64_t last_step) {
       if (content.state.number("step") > last_step)
         throw config::error(fmt::format("{} is past this run's last step, {}; lengthen the run",
                                         all[age].string(), last_step));
+      if (!node_->identity()->resume(content.run))
+        throw config::error(fmt::format(
+            "{} is of run {}, and this node has other state of run {}; move the files of one away",
+            all[age].string(), wire::to_hex(content.run), wire::to_hex(node_->run())));
       // Left in place, they would count among the newest, and push whole ones out.
       for (const auto& damaged : std::span(all).first(age))
-        fs::rename(damaged, damaged.string() + ".damaged");
+        fs::rename(damaged, free_name(damaged.string() + ".damaged"));
       return std::move(content.state);
     } catch (const damaged_checkpoint& damage) {
       logger().warn("the checkpoint {} is damaged: {}", all[age].string(), damage.what());
@@ -100,10 +106,11 @@ std::optional<saved_state> checkpoint_store::load(int64_t last_step) {
 }
 
 void checkpoint_store::save_as_newest(saved_state state) {
+  node_->run(); // It may fetch later ones.
   {
     const std::scoped_lock lock(mutex_);
     for (const auto& other : checkpoints_in(folder_))
-      if (other > file_for(state))
+      if (other > file_for(state) && is_own_file(other))
         fs::remove(other);
   }
   save(std::move(state));
@@ -111,11 +118,13 @@ void checkpoint_store::save_as_newest(saved_state state) {
 
 std::optional<saved_state> checkpoint_store::find(
     const std::function<bool(const saved_state&)>& is_wanted) {
+  const auto run = node_->run();
   const std::scoped_lock lock(mutex_);
   for (const auto& file : checkpoints_in(folder_)) {
     try {
       auto content = read_checkpoint(file);
-      if (!first_difference(facts_, "", content.facts, "") && is_wanted(content.state))
+      if (content.run == run && !first_difference(facts_, "", content.facts, "") &&
+          is_wanted(content.state))
         return std::move(content.state);
     } catch (const damaged_checkpoint& damage) {
       logger().warn("the checkpoint {} is damaged: {}", file.string(), damage.what());

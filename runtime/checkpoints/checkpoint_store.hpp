@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <mutex>
 
+#include <starling/runtime/output/node_store.hpp>
 #include <starling/runtime/plan.hpp>
 
 namespace starling {
@@ -15,20 +16,22 @@ class checkpoint_store {
 public:
   static constexpr size_t kept_max = 3;
 
-  checkpoint_store(std::filesystem::path folder, std::vector<wire::fact> facts)
-      : folder_(std::move(folder)), facts_(std::move(facts)) {}
+  checkpoint_store(std::filesystem::path folder, std::vector<wire::fact> facts,
+                   std::shared_ptr<node_store> node)
+      : folder_(std::move(folder)), facts_(std::move(facts)), node_(std::move(node)) {}
 
   /// Older ones are removed only once this one is whole. Throws `std::runtime_error`.
   void save(saved_state state);
 
-  /// The newest whole checkpoint. Damaged ones are reported and set aside. Throws `config::error`
-  /// if it is from other settings or past `last_step`, or if there are some but all are damaged.
+  /// The newest whole checkpoint, whose run the node is then part of. Damaged ones are reported and
+  /// set aside. Throws `config::error` if it is from other settings, from another run than the
+  /// node has settled on or past `last_step`, or if there are some but all are damaged.
   std::optional<saved_state> load(int64_t last_step);
 
   /// Saves it, and removes any of a later step: those are from a past that is being done again.
   void save_as_newest(saved_state state);
 
-  /// The newest that is whole, of these settings, and wanted.
+  /// The newest that is whole, of this run, and wanted.
   std::optional<saved_state> find(const std::function<bool(const saved_state&)>& is_wanted);
 
 private:
@@ -38,6 +41,7 @@ private:
 
   std::filesystem::path folder_;
   std::vector<wire::fact> facts_;
+  std::shared_ptr<node_store> node_;
   std::mutex mutex_;
 };
 

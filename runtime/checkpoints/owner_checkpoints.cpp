@@ -28,11 +28,12 @@ std::optional<model_description> checkpointed_model(const config::cluster& clust
   return std::nullopt;
 }
 
-owner_checkpoints::owner_checkpoints(const plan& run, const std::vector<config::node>& hosted)
-    : plan_(run) {
+owner_checkpoints::owner_checkpoints(const plan& run, const std::vector<config::node>& hosted,
+                                     std::shared_ptr<node_store> node)
+    : plan_(run), node_(std::move(node)) {
   for (const auto& spec : hosted)
     for (int rank = spec.owners().first; rank < spec.owners().end(); ++rank)
-      servers_.try_emplace(rank, checkpoint_folder(run.cluster, rank), run);
+      servers_.try_emplace(rank, checkpoint_folder(run.cluster, rank), run, node_);
 }
 
 std::optional<saved_state> owner_checkpoints::resume() {
@@ -48,8 +49,9 @@ std::optional<saved_state> owner_checkpoints::resume() {
   for (int rank = 0; rank < plan_.cluster.servers(); ++rank) {
     try {
       if (!servers_.contains(rank))
-        consider(checkpoint_store(checkpoint_folder(plan_.cluster, rank), lasting_facts(plan_))
-                     .load(plan_.training.steps));
+        consider(
+            checkpoint_store(checkpoint_folder(plan_.cluster, rank), lasting_facts(plan_), node_)
+                .load(plan_.training.steps));
     } catch (const config::error& obstacle) {
       logger().warn("{}", obstacle.what()); // Its owner may be running, and have just replaced it.
     }

@@ -13,7 +13,8 @@ std::optional<model_description> checkpointed_model(const config::cluster& clust
 /// The checkpoints of the servers or peers that a process hosts.
 class owner_checkpoints {
 public:
-  owner_checkpoints(const plan& run, const std::vector<config::node>& hosted);
+  owner_checkpoints(const plan& run, const std::vector<config::node>& hosted,
+                    std::shared_ptr<node_store> node);
 
   /// Loads the newest of each server, and returns the furthest on of those. Servers that trust each
   /// other all take the furthest that is in the folder, whoever wrote it. Throws as
@@ -27,8 +28,8 @@ public:
 
 private:
   struct shelf {
-    shelf(std::filesystem::path folder, const plan& run)
-        : store(std::move(folder), lasting_facts(run)) {}
+    shelf(std::filesystem::path folder, const plan& run, std::shared_ptr<node_store> node)
+        : store(std::move(folder), lasting_facts(run), std::move(node)) {}
 
     checkpoint_store store;
     std::optional<saved_state> resumed;
@@ -36,6 +37,7 @@ private:
   };
 
   const plan& plan_;
+  std::shared_ptr<node_store> node_;
   std::map<int, shelf> servers_;
 };
 

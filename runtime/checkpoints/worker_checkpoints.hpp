@@ -8,7 +8,8 @@ namespace starling {
 /// The checkpoints of the workers that a process hosts, if they keep state. Thread-safe.
 class worker_checkpoints {
 public:
-  worker_checkpoints(const plan& run, const std::vector<config::node>& hosted) {
+  worker_checkpoints(const plan& run, const std::vector<config::node>& hosted,
+                     const std::shared_ptr<node_store>& node) {
     if (!run.cluster.workers_keep_state())
       return;
     const auto facts = lasting_facts(run);
@@ -17,7 +18,7 @@ public:
         stores_.try_emplace(rank,
                             run.cluster.run.out / "nodes" / spec.name / "checkpoints" /
                                 to_string(member::worker(rank)),
-                            facts);
+                            facts, node);
   }
 
   void save(int worker, saved_state state) { stores_.at(worker).save_as_newest(std::move(state)); }

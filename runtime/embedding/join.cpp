@@ -1,6 +1,8 @@
+#include <ATen/ops/from_blob.h>
 #include <fmt/format.h>
 
 #include <starling/join.hpp>
+#include <starling/runtime/checkpoints/script_check.hpp>
 #include <starling/runtime/embedding/source.hpp>
 #include <starling/runtime/external/membership.hpp>
 #include <starling/runtime/log.hpp>
@@ -24,7 +26,26 @@ module_binding binding_of(const torch::nn::Module& model) {
 host_options options_for_node(const cluster_source& cluster, std::optional<std::string> name) {
   auto options = options_of(cluster);
   options.name = std::move(name);
+  options.script = digests_of_this_program();
   return options;
+}
+
+membership::local_model local_model_of(const module_binding& binding) {
+  membership::local_model model{.describe = [&binding] { return binding.description(); }};
+  std::map<const void*, size_t> places; // By the tensor's identity.
+  for (const auto& item : binding.frozen()) {
+    const auto& values = item.second;
+    const auto [place, is_new] = places.emplace(values.unsafeGetTensorImpl(), model.frozen.size());
+    if (is_new)
+      model.frozen.push_back(
+          {.shape = values.sizes().vec(),
+           .type = std::string(c10::getDtypeNames(values.scalar_type()).first),
+           .load = [values](std::span<char> bytes) {
+             values.copy_(at::from_blob(bytes.data(), values.sizes(), values.scalar_type()));
+           }});
+    model.frozen[place->second].names.push_back(item.first);
+  }
+  return model;
 }
 
 } // namespace
@@ -35,9 +56,9 @@ public:
         std::optional<std::string> name)
       : binding_(binding_of(model)),
         place_({.options = options_for_node(cluster, std::move(name)),
-                .description = binding_.description(),
                 .first = binding_.values(),
-                .model_device = from_torch(binding_.parameters().front().device())}) {
+                .model_device = from_torch(binding_.parameters().front().device())},
+               local_model_of(binding_)) {
     receive();
     seat = place_.mailbox().place();
     if (const auto threads = terms().threads)

@@ -3,12 +3,14 @@
 #include <caf/actor_system.hpp>
 
 #include <starling/runtime/checkpoints/owner_checkpoints.hpp>
+#include <starling/runtime/checkpoints/script_check.hpp>
 #include <starling/runtime/external/lobby.hpp>
 #include <starling/runtime/hosting/credentials.hpp>
 #include <starling/runtime/hosting/launch.hpp>
 #include <starling/runtime/hosting/loading.hpp>
 #include <starling/runtime/hosting/session.hpp>
 #include <starling/runtime/log.hpp>
+#include <starling/runtime/output/own_files.hpp>
 #include <starling/runtime/output/recorder.hpp>
 #include <starling/runtime/output/safetensors.hpp>
 #include <starling/runtime/output/shared_results.hpp>
@@ -64,6 +66,48 @@ node_role lone_role(const plan& run, std::vector<config::node> hosted, const run
   return part;
 }
 
+std::string digest_of_facts(const std::vector<wire::fact>& facts) {
+  sha256 digest;
+  for (const auto& [name, value] : facts)
+    if (!wire::is_about_model(name)) // A server may not know the model yet.
+      digest.add(fmt::format("{}={}\n", name, value));
+  return digest.digest().substr(0, 16);
+}
+
+run_signature signature_of_node(const plan& run) {
+  std::vector<wire::fact> nodes;
+  nodes.reserve(run.cluster.nodes.size());
+  for (const auto& spec : run.cluster.nodes)
+    nodes.push_back({spec.name, spec.reach_at ? to_string(*spec.reach_at) : ""});
+  return {digest_of_facts(run.facts()), digest_of_facts(nodes), absolute(run.file.file())};
+}
+
+std::shared_ptr<node_store> store_of(const plan& run, const config::node& self,
+                                     const host_options& given) {
+  const auto group = given.is_supervised() ? "" : self.shared_identity();
+  std::vector<config::node> places;
+  for (const auto& spec : run.cluster.nodes)
+    if (!group.empty() && spec.group == group && spec.name != self.name)
+      places.push_back(spec);
+  const int liars = run.gossip ? run.gossip->liars : run.cluster.replication.byzantine;
+  return std::make_shared<node_store>(run.cluster.run.out, self, liars, given.script,
+                                      std::move(places));
+}
+
+/// A supervisor has claimed and checked the folder for all its children.
+run_folder open_folder(const plan& run, const config::node& self, const host_options& given) {
+  const bool is_own = !given.is_supervised();
+  run_folder folder(run.cluster, {self},
+                    is_own ? std::optional(signature_of_node(run)) : std::nullopt,
+                    store_of(run, self, given));
+  if (is_own)
+    folder.check_writable(run.cluster, {self}, run.file.file());
+  copy_log_to(folder.log());
+  if (given.loop)
+    given.loop->mailbox->keep_state_in(folder.store());
+  return folder;
+}
+
 /// Returns how the wait has ended, if not with a model.
 std::optional<ending> learn_model(plan& run, const node_role& part, const host_options& given) {
   if (given.resume)
@@ -71,8 +115,6 @@ std::optional<ending> learn_model(plan& run, const node_role& part, const host_o
       run.adopt(std::move(*saved));
       return std::nullopt;
     }
-  if (const auto& init = run.cluster.model.init; !init.empty() && !exists(init))
-    run.read_init(); // It says what is wrong, before any worker is kept waiting.
   auto heard = await_description(run, part, given);
   if (auto* end = std::get_if<ending>(&heard))
     return std::move(*end);
@@ -90,8 +132,7 @@ ending run_hub(plan& run, const config::node& self, host_options given) {
       throw config::error(*objection);
     part.tls = credentials_of(run.file, run.cluster, self);
   }
-  run_folder folder(run.cluster, {self});
-  copy_log_to(folder.log());
+  auto folder = open_folder(run, self, given);
   if (is_alone)
     part = lone_role(run, {self}, folder, given);
   else
@@ -128,8 +169,7 @@ ending run_hub(plan& run, const config::node& self, host_options given) {
 ending run_workers(const plan& run, const config::node& self, const host_options& given) {
   const auto addresses = server_addresses(run, given);
   const auto tls = credentials_of(run.file, run.cluster, self);
-  run_folder folder(run.cluster, {self});
-  copy_log_to(folder.log());
+  auto folder = open_folder(run, self, given);
   for (const auto& [name, where] : addresses)
     logger().info("node {} dials {}, for up to {}", self.name, to_string(where),
                   config::to_string(run.cluster.network.join_timeout));
@@ -161,6 +201,28 @@ void try_metrics_port(const plan& run, const run_folder& folder) {
     open_metrics_port(run);
 }
 
+/// Whatever does not fit is refused while the earlier results are untouched.
+void start_or_resume(plan& run, const std::vector<config::node>& hubs, const run_folder& folder,
+                     const host_options& given) {
+  folder.check_free(given.policy());
+  if (given.resume && given.resumes_if_unfinished && given.loop)
+    check_script_is_unchanged(run.cluster, hubs.front(), given.script);
+  if (auto saved =
+          given.resume && run.lacks_model() ? checkpointed_model(run.cluster) : std::nullopt)
+    run.adopt(std::move(*saved));
+  const bool resumes = given.resume && owner_checkpoints(run, hubs, folder.store()).resume();
+  std::vector inputs{run.cluster.model.init};
+  if (!resumes && !run.cluster.model.init.empty())
+    run.with_init([&](const safetensors_shards& init) { inputs = init.files(); });
+  folder.make_way(given.policy(), inputs);
+  if (!is_users_file(folder.settings())) // Else it is the very file that is being run.
+    write_text_file(folder.settings(), settings_text(run));
+  auto& identity = *folder.store()->identity();
+  if (given.simulated) // The same file gives the same results, to the byte.
+    identity.propose(wire::parse_run_id(digest_of_facts(run.facts())).value());
+  record_run_id(folder.root(), identity.claim().id);
+}
+
 } // namespace
 
 std::optional<config::error> objection_to_listening(const plan& run, const config::node& spec) {
@@ -181,19 +243,13 @@ bool prepare_results(plan& run, const std::vector<config::node>& hubs, run_folde
                      const host_options& given) {
   if (run.cluster.metrics_at && !given.simulated)
     try_metrics_port(run, folder);
-  return folder.enter([&] {
-    if (given.is_supervised())
-      return;
-    folder.check_free(given.policy(), run.file.file());
-    if (auto saved =
-            given.resume && run.lacks_model() ? checkpointed_model(run.cluster) : std::nullopt)
-      run.adopt(std::move(*saved));
-    if (given.resume) // A checkpoint that does not fit is refused while the results are untouched.
-      owner_checkpoints(run, hubs).resume();
-    folder.make_way(given.policy());
-    if (!folder.has_foreign_settings()) // Else it is the very file that is being run.
-      write_text_file(folder.settings(), settings_text(run));
+  const bool is_live = folder.enter([&] {
+    if (!given.is_supervised())
+      start_or_resume(run, hubs, folder, given);
   });
+  if (const auto id = recorded_run_id(folder.root()))
+    folder.store()->identity()->propose(*id);
+  return is_live;
 }
 
 int usable_cores() {
@@ -223,7 +279,10 @@ std::unique_ptr<run_folder> prepare_cluster(plan& run, const host_options& given
   settle_threads(run, given.simulated ? std::numeric_limits<int>::max() : run.cluster.trainers());
   for (const auto& spec : given.simulated ? std::vector{hubs.front()} : run.cluster.nodes)
     run.place(spec); // A missing GPU is reported once, and before any result is moved.
-  auto folder = std::make_unique<run_folder>(run.cluster, hubs);
+  auto folder = std::make_unique<run_folder>(run.cluster, hubs,
+                                             run_signature{.file = absolute(run.file.file())},
+                                             store_of(run, hubs.front(), given));
+  folder->check_writable(run.cluster, run.cluster.nodes, run.file.file());
   copy_log_to(folder->log());
   prepare_results(run, hubs, *folder, given);
   return folder;
@@ -239,7 +298,9 @@ ending run_node(plan& run, const std::vector<config::node>& candidates, const ho
   if (first.owners().count > 0)
     return run_hub(run, first, given);
   // The server's node decides who holds a name, so a free place is found by asking for each.
-  for (const auto& self : candidates) {
+  auto places = candidates;
+  prefer_own_places(run.cluster.run.out, places);
+  for (const auto& self : places) {
     try {
       return run_workers(run, self, given);
     } catch (const name_taken& refusal) {

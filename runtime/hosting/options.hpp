@@ -35,6 +35,7 @@ struct host_options {
   bool overwrite = false;
   bool resume = false;
   bool resumes_if_unfinished = false;
+  script_digests script; ///< If so, an application's loop resumes only while these are the same.
   bool prints_the_end = false; ///< An application tells of it in its own way.
   bool simulated = false;
   bool joins_live_run = false;            ///< Another server is at work in the same folder.

@@ -8,16 +8,35 @@
 #include <fmt/format.h>
 #include <openssl/evp.h>
 
+#include <starling/config/error.hpp>
 #include <starling/runtime/output/atomic_file.hpp>
 
 namespace starling {
 namespace {
 
+std::string_view remedy_for(int cause) {
+  switch (cause) {
+    case ENOENT:
+      return "make its folder";
+    case EACCES:
+    case EPERM:
+      return "give this user write permission there";
+    case EROFS:
+      return "mount it writable";
+    case ENOTDIR:
+    case EISDIR:
+    case EEXIST:
+      return "move what is in its way";
+    case EMFILE:
+    case ENFILE:
+      return "raise the limit on open files with `ulimit -n`";
+    default:
+      return "make room";
+  }
+}
+
 [[noreturn]] void fail_to_write(const std::filesystem::path& path) {
-  const int cause = errno;
-  throw std::runtime_error(fmt::format("cannot write {}: {}; {}, or choose another --out",
-                                       path.string(), std::generic_category().message(cause),
-                                       cause == ENOENT ? "make its folder" : "make room"));
+  throw std::runtime_error(why_unwritable(path, errno));
 }
 
 void write_all(const file_descriptor& out, std::span<const char> bytes,
@@ -38,6 +57,23 @@ file_descriptor open_to_write(const std::filesystem::path& path, int flags) {
 }
 
 } // namespace
+
+std::string why_unwritable(const std::filesystem::path& path, int cause,
+                           std::string_view elsewhere) {
+  return fmt::format("cannot write to {}: {}; {}, or {}", path.string(),
+                     std::generic_category().message(cause), remedy_for(cause), elsewhere);
+}
+
+void require_writable(const std::filesystem::path& path, std::string_view elsewhere) {
+  if (faccessat(AT_FDCWD, path.c_str(), W_OK, AT_EACCESS) == 0)
+    return;
+  const int cause = errno;
+  const auto whole = absolute(path);
+  if (cause != ENOENT)
+    throw config::error(
+        why_unwritable(whole.has_filename() ? whole : whole.parent_path(), cause, elsewhere));
+  require_writable(whole.parent_path(), elsewhere);
+}
 
 void line_log::append(std::string_view line) {
   if (!out_.is_open())
@@ -64,7 +100,7 @@ std::string sha256::digest() const {
 
 atomic_file::atomic_file(std::filesystem::path path)
     : path_(std::move(path)),
-      partial_path_(path_.string() + ".partial"),
+      partial_path_(path_.string().append(partial_extension)),
       out_(open_to_write(partial_path_, O_TRUNC)) {}
 
 atomic_file::~atomic_file() {

@@ -12,6 +12,18 @@ struct evp_md_ctx_st;
 
 namespace starling {
 
+/// Ends the name of a file while it is being written. No file of a user's is called so.
+constexpr std::string_view partial_extension = ".starling-partial";
+
+/// The place, the cause and the remedy, for that `errno`. `elsewhere` is how to avoid the place.
+std::string why_unwritable(const std::filesystem::path& path, int cause,
+                           std::string_view elsewhere = "choose another --out");
+
+/// Throws `config::error` unless this process may write to `path` or, if that is not there yet, to
+/// the nearest folder above it that is.
+void require_writable(const std::filesystem::path& path,
+                      std::string_view elsewhere = "choose another --out");
+
 /// A file that grows by whole lines, also when several processes add to it. It is made at the
 /// first.
 class line_log {

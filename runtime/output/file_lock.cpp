@@ -6,24 +6,18 @@
 
 #include <starling/config/error.hpp>
 #include <starling/runtime/fork_guard.hpp>
+#include <starling/runtime/output/atomic_file.hpp>
 #include <starling/runtime/output/file_lock.hpp>
 
 namespace starling {
-namespace {
-
-[[noreturn]] void refuse(const std::filesystem::path& file, const std::error_code& cause) {
-  throw config::error(fmt::format("cannot write to {}: {}; choose another folder with --out",
-                                  file.parent_path().string(), cause.message()));
-}
-
-} // namespace
 
 file_lock::file_lock(std::filesystem::path path) : path_(std::move(path)) {
+  require_writable(path_);
   std::error_code failure;
   create_directories(path_.parent_path(), failure);
   file_ = file_descriptor(open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
   if (!file_.is_open())
-    refuse(path_, failure ? failure : std::error_code(errno, std::generic_category()));
+    throw config::error(why_unwritable(path_, failure ? failure.value() : errno));
   keep_from_forks(file_.get());
 }
 
@@ -34,7 +28,9 @@ bool file_lock::try_take(access kind) {
   if (fcntl(file_.get(), F_OFD_SETLK, &whole_file) == 0)
     return true;
   if (errno != EAGAIN && errno != EACCES)
-    refuse(path_, {errno, std::generic_category()});
+    throw config::error(fmt::format(
+        "cannot lock {}: {}; choose a folder on a file system that has locks, with --out",
+        path_.string(), std::generic_category().message(errno)));
   return false;
 }
 

@@ -3,6 +3,7 @@
 
 #include <fmt/format.h>
 
+#include <starling/runtime/output/own_files.hpp>
 #include <starling/runtime/output/recorder.hpp>
 #include <starling/runtime/output/safetensors.hpp>
 #include <starling/runtime/output/shared_results.hpp>
@@ -44,9 +45,13 @@ const measurement& recorder::record(measurement point) {
 }
 
 void recorder::record(const final_model& trained) {
-  model_sha256_ =
-      save_safetensors(folder_.own_draft_of(folder_.model()), plan_.tensors, trained.values,
-                       plan_.task.data ? plan_.task.data->scale : std::nullopt);
+  const auto file = folder_.own_draft_of(folder_.model());
+  make_room_for(file);
+  // An earlier process of this node may have left one, whose hash would disown the new model.
+  if (const auto outdated = folder_.own_draft_of(folder_.summary()); is_own_file(outdated))
+    remove(outdated);
+  model_sha256_ = save_safetensors(file, plan_.tensors, trained.values,
+                                   plan_.task.data ? plan_.task.data->scale : std::nullopt);
 }
 
 run_summary recorder::finish(run_result result, std::optional<std::string> trace_sha256) const {
@@ -64,7 +69,9 @@ run_summary recorder::finish(run_result result, std::optional<std::string> trace
                                ? std::nullopt
                                : evaluator_->evaluate(own.values, gives_up_))
       summary.peer_scores.emplace(rank, *score);
-  write_text_file(folder_.own_draft_of(folder_.summary()), to_json(summary));
+  make_room_for(folder_.own_draft_of(folder_.summary()));
+  write_text_file(folder_.own_draft_of(folder_.summary()),
+                  to_json(summary, wire::to_hex(folder_.store()->run())));
   if (!folder_.has_rivals())
     write_report(folder_);
   return summary;
@@ -77,8 +84,10 @@ std::string settings_text(const plan& run) {
 
 void record_ending(run_folder& folder, const ending& end) {
   const auto file = folder.own_draft_of(folder.summary());
-  if (!exists(folder.summary()) && !exists(file))
+  if (!is_own_file(folder.summary()) && !is_own_file(file)) {
+    make_room_for(file);
     write_text_file(file, to_json(run_summary{.result = {.end = end}}));
+  }
   if (folder.has_rivals())
     publish_best_result(folder);
   else if (!exists(folder.report()))

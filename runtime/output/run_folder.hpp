@@ -4,12 +4,9 @@
 #include <functional>
 
 #include <starling/config/cluster.hpp>
-#include <starling/runtime/output/file_lock.hpp>
+#include <starling/runtime/output/node_store.hpp>
 
 namespace starling {
-
-/// How Starling's cluster.toml begins, which tells it from a file of the user's.
-constexpr std::string_view settings_header = "# The settings in force";
 
 /// Another process is running as this node.
 class name_taken : public config::error {
@@ -20,12 +17,32 @@ public:
 /// What to do about results that are in the folder already.
 enum class earlier_results : uint8_t { keep, overwrite, resume };
 
+/// How the processes that share a folder know that they are of one run. One of the digests must
+/// agree: nodes may reach a hub by different addresses, and a node with the wrong settings is for
+/// the hub to refuse, which can name the difference. A whole cluster in one command has neither.
+struct run_signature {
+  std::string settings;
+  std::string nodes; ///< Their names and addresses.
+  std::string file;  ///< For a message.
+};
+
 /// A process's hold on the folder that a run writes to. It lasts until this object or its process
 /// ends.
 class run_folder {
 public:
-  /// Locks nodes/NAME for each of `nodes`, of which the first is its own. Throws `config::error`.
-  run_folder(const config::cluster& cluster, const std::vector<config::node>& nodes);
+  /// Locks nodes/NAME for each of `nodes`, of which the first is its own. With a `signature`, it
+  /// refuses a folder that another run is using. Throws `config::error`.
+  run_folder(const config::cluster& cluster, const std::vector<config::node>& nodes,
+             const std::optional<run_signature>& signature = std::nullopt,
+             std::shared_ptr<node_store> store = nullptr);
+
+  /// Lets child processes lock the nodes. The folder stays this run's.
+  void release_nodes() { locks_.clear(); }
+
+  /// Throws `config::error` unless those nodes can write all their files, and none of the user's
+  /// is in the way. A cluster.toml of the user's may be `cluster_file` itself.
+  void check_writable(const config::cluster& cluster, const std::vector<config::node>& nodes,
+                      const std::filesystem::path& cluster_file) const;
 
   /// The processes of several servers may share the folder. The first calls `prepare`. For a later
   /// one this returns true, or throws `config::error` if the run that it would join is over.
@@ -34,21 +51,20 @@ public:
   /// Calls `farewell`, while nobody else enters or leaves, with whether this process is the last.
   void leave(const std::function<void(bool is_last)>& farewell);
 
-  /// Each nodes/*/`name` that exists.
+  /// Each nodes/*/`name` that Starling has written.
   std::vector<std::filesystem::path> in_all_nodes(const std::filesystem::path& name) const;
 
-  /// Throws `config::error` if a new run would destroy a finished one unasked, or a cluster.toml of
-  /// the user's other than `cluster_file`.
-  void check_free(earlier_results policy, const std::filesystem::path& cluster_file) const;
+  /// Throws `config::error` if a new run would destroy a finished one unasked.
+  void check_free(earlier_results policy) const;
 
-  /// Clears the way for new results. Those that are to be kept move to previous/N.
-  void make_way(earlier_results policy) const;
-
-  /// Whether cluster.toml is there, and was not written by Starling.
-  bool has_foreign_settings() const;
+  /// Clears the way for new results. Those that are to be kept move to previous/N. Any that are
+  /// among the run's `inputs` are copied there, and stay until the run replaces them.
+  void make_way(earlier_results policy, const std::vector<std::filesystem::path>& inputs) const;
 
   /// Whether a server that this process does not host may write here too.
   bool has_rivals() const { return has_rivals_; }
+  /// Null if none was given.
+  const std::shared_ptr<node_store>& store() const { return store_; }
 
   const std::filesystem::path& root() const { return root_; }
   const std::filesystem::path& own() const { return own_; }
@@ -65,13 +81,18 @@ public:
   std::filesystem::path log() const { return own_ / "node.log"; }
 
 private:
+  void claim(const std::optional<run_signature>& signature);
   bool can_resume(earlier_results policy) const;
-  file_lock take_turn() const;
+  std::vector<std::filesystem::path> node_folders() const;
+  void clear(bool keeps, const std::vector<std::filesystem::path>& inputs) const;
 
   std::filesystem::path root_;
   std::filesystem::path own_;
+  std::vector<std::string> names_;                 ///< Of all nodes of the cluster.
   std::vector<std::filesystem::path> checkpoints_; ///< Of each server of the cluster.
   bool has_rivals_ = false;
+  std::shared_ptr<node_store> store_;
+  std::optional<file_lock> live_; ///< Shared by all processes of the run.
   std::vector<file_lock> locks_;
   std::optional<file_lock> in_use_; ///< Shared by the servers that have entered.
 };

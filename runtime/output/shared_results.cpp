@@ -4,6 +4,7 @@
 
 #include <starling/runtime/log.hpp>
 #include <starling/runtime/output/atomic_file.hpp>
+#include <starling/runtime/output/own_files.hpp>
 #include <starling/runtime/output/shared_results.hpp>
 #include <starling/runtime/report/report.hpp>
 
@@ -55,6 +56,7 @@ bool has_finished(const fs::path& summary, int64_t steps) {
 
 void write_report(const run_folder& folder) {
   try {
+    make_room_for(folder.report());
     write_text_file(folder.report(), report_page(std::array{folder.root()}));
   } catch (const std::exception& failure) {
     logger().warn("there is no report: {}", failure.what());
@@ -64,15 +66,17 @@ void write_report(const run_folder& folder) {
 void publish_best_result(run_folder& folder) {
   folder.leave([&](bool is_last) {
     auto candidates = folder.in_all_nodes(folder.summary().filename());
-    if (candidates.empty() || exists(folder.summary()))
+    if (candidates.empty() || is_own_file(folder.summary()))
       return;
-    std::ranges::sort(candidates);
     const auto best = std::ranges::max(candidates, {}, merit_of);
     if (const auto found = merit_of(best);
         !is_last && (!found.is_finished || found.share_of_peers <= 0.5))
       return;
-    if (const auto model = best.parent_path() / folder.model().filename(); exists(model))
+    if (const auto model = best.parent_path() / folder.model().filename(); is_own_file(model)) {
+      make_room_for(folder.model());
       rename(model, folder.model());
+    }
+    make_room_for(folder.summary());
     rename(best, folder.summary());
     write_report(folder);
   });

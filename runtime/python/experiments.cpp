@@ -142,10 +142,8 @@ py::list tensors_in(const run_outcome& result) {
   py::list all;
   for (auto offset = offsets.begin(); const auto& item : tensors) {
     const auto& flat = flat_tensor(values, item.home);
-    auto names = item.aliases;
-    names.insert(names.begin(), item.name);
-    all.append(
-        py::make_tuple(names, item.shape, item.type->name, flat, *offset++ / size_of(flat.type())));
+    all.append(py::make_tuple(item.names(), item.shape, item.type->name, flat,
+                              *offset++ / size_of(flat.type())));
   }
   return all;
 }

@@ -96,11 +96,29 @@ void bind_terms(py::module_& module) {
       });
 }
 
+/// Names, shape, type, and a function that takes the values.
+using frozen_entry =
+    std::tuple<std::vector<std::string>, std::vector<int64_t>, std::string, py::function>;
+
+membership::local_model local_model_of(const std::vector<frozen_entry>& frozen,
+                                       const py::function& describe) {
+  membership::local_model model{.describe = [&describe] { return describe().cast<std::string>(); }};
+  for (const auto& entry : frozen)
+    model.frozen.push_back({std::get<0>(entry), std::get<1>(entry), std::get<2>(entry),
+                            [&entry](std::span<char> bytes) {
+                              std::get<3>(entry)(
+                                  py::memoryview::from_memory(bytes.data(), std::ssize(bytes)));
+                            }});
+  return model;
+}
+
 std::unique_ptr<membership> join(std::string file, std::optional<std::string> node,
                                  std::vector<std::string> assignments,
                                  std::optional<std::string> out, std::optional<bool> resume,
-                                 bool overwrite, bool quiet, std::string description,
-                                 const flat_triple& first, bool can_score, std::optional<int> gpu) {
+                                 bool overwrite, bool quiet, script_digests script,
+                                 const std::vector<frozen_entry>& frozen,
+                                 const py::function& describe, const flat_triple& first,
+                                 bool can_score, std::optional<int> gpu) {
   return std::make_unique<membership>(
       membership::request{.options = {.file = std::move(file),
                                       .assignments = std::move(assignments),
@@ -109,11 +127,12 @@ std::unique_ptr<membership> join(std::string file, std::optional<std::string> no
                                       .quiet = quiet,
                                       .overwrite = overwrite,
                                       .resume = resume.value_or(false),
-                                      .resumes_if_unfinished = !resume && !overwrite},
-                          .description = std::move(description),
+                                      .resumes_if_unfinished = !resume && !overwrite,
+                                      .script = std::move(script)},
                           .first = weights_of(first),
                           .can_score = can_score,
-                          .model_device = device_at(gpu)});
+                          .model_device = device_at(gpu)},
+      local_model_of(frozen, describe));
 }
 
 void contribute(
@@ -147,7 +166,7 @@ void bind_membership(py::module_& module) {
   using without_gil = py::call_guard<py::gil_scoped_release>;
   py::class_<membership>(module, "Membership")
       .def(py::init(&join), "file"_a, "node"_a, "assignments"_a, "out"_a, "resume"_a, "overwrite"_a,
-           "quiet"_a, "description"_a, "first"_a, "can_score"_a, "gpu"_a)
+           "quiet"_a, "script"_a, "frozen"_a, "describe"_a, "first"_a, "can_score"_a, "gpu"_a)
       .def(
           "next",
           [](const membership& self, double seconds) {
@@ -157,6 +176,10 @@ void bind_membership(py::module_& module) {
       .def("has_news", [](const membership& self) { return self.mailbox().has_news(); })
       .def("is_over", [](const membership& self) { return self.mailbox().is_over(); })
       .def("seat", [](const membership& self) { return self.mailbox().place(); })
+      .def(
+          "run_id",
+          [](const membership& self) { return wire::to_hex(self.mailbox().store()->run()); },
+          without_gil())
       .def("terms", &membership::agreed)
       .def("outcome",
            [](const membership& self) {

@@ -22,8 +22,11 @@ plan plan_with(const std::vector<std::string>& assignments) {
   return make_plan(std::move(file));
 }
 
-checkpoint_store store_in(const fs::path& folder, const plan& run = plan_with({})) {
-  return {folder, lasting_facts(run)};
+checkpoint_store store_in(const fs::path& folder, const plan& run = plan_with({}),
+                          wire::run_id id = 7) {
+  auto node = std::make_shared<node_store>(folder, run.cluster.nodes.front(), 0);
+  node->identity()->propose(id);
+  return {folder, lasting_facts(run), node};
 }
 
 saved_state state_at(int64_t step) {
@@ -64,8 +67,40 @@ TEST_CASE("a worker finds the checkpoint that it wants, and none from a past tha
     return in.find([&](const auto& state) { return state.number("step") == step; }).has_value();
   };
   CHECK((has(store, 5) && has(store, 6) && !has(store, 8)));
-  auto of_another_run = store_in(folder.path, plan_with({"run.seed=2"}));
+  auto of_other_settings = store_in(folder.path, plan_with({"run.seed=2"}));
+  CHECK(!has(of_other_settings, 6));
+  auto of_another_run = store_in(folder.path, plan_with({}), 8);
   CHECK(!has(of_another_run, 6));
+}
+
+TEST_CASE("hubs agree on the lowest id, unless one has settled, and workers follow them") {
+  wire::run_identity hub(true, 0);
+  hub.propose(5);
+  hub.hear("b", {.id = 6});
+  CHECK(hub.claim().id == 5);
+  hub.hear("c", {.id = 4});
+  CHECK(hub.claim().id == 4);
+  hub.hear("d", {.id = 9, .is_settled = true});
+  hub.hear("e", {.id = 1, .is_settled = true});
+  CHECK(hub.settle() == 9);
+  CHECK(!hub.resume(1));
+
+  wire::run_identity worker(false, 0);
+  worker.hear("a", hub.claim());
+  worker.hear("b", {.id = 1, .is_settled = true});
+  CHECK(worker.settle() == 9);
+  worker.hear("a", {.id = 3});
+  CHECK(worker.settle() == 1);
+}
+
+TEST_CASE("where hubs may lie, it takes more than the liars to change a settled id") {
+  wire::run_identity hub(true, 1);
+  CHECK(hub.resume(5));
+  CHECK(!hub.claim().is_binding);
+  hub.hear("a", {.id = 6, .is_settled = true});
+  CHECK(hub.settle() == 5);
+  hub.hear("b", {.id = 6, .is_settled = true});
+  CHECK(hub.settle() == 6);
 }
 
 TEST_CASE("any changed or missing byte is noticed") {

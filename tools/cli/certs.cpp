@@ -2,6 +2,7 @@
 #include <starling/runtime/hosting/credentials.hpp>
 #include <starling/runtime/hosting/loading.hpp>
 #include <starling/runtime/log.hpp>
+#include <starling/runtime/output/atomic_file.hpp>
 #include <starling/runtime/wire/identity.hpp>
 #include <starling/tools/cli/commands.hpp>
 
@@ -81,9 +82,17 @@ int certs_command(const options& given, const certs_options& wanted) {
     file.set("network.tls={}");
   const auto cluster = config::read_cluster(file);
   file.check_values();
+  if (!wanted.groups.empty() && file.has("aggregation.byzantine") &&
+      file.table("aggregation").get("byzantine", config::whole{}, 0) > 0)
+    throw file.error_at("aggregation.byzantine",
+                        "one liar with a group's key could take all its places; leave out --group, "
+                        "so that each node has a key of its own");
   const auto folder = cluster.network.certificates.value();
   const auto authority = wire::credential_files::in(folder, config::authority_name);
   const auto holders = holders_in(cluster, folder, groups_named(cluster, wanted.groups));
+  if (std::error_code is_absent; !std::ranges::all_of(
+          holders, [&](const holder& next) { return exists(next.files.certificate, is_absent); }))
+    require_writable(folder / "", "name another folder under [network.tls]");
   if (!exists(authority.certificate))
     make_authority_in(folder, authority);
   bool has_made_any = false;
@@ -104,8 +113,6 @@ int certs_command(const options& given, const certs_options& wanted) {
   fmt::print("{}\n", has_made_any
                          ? "Each machine needs ca.pem and its own .pem and .key; ca.key stays here."
                          : "made nothing, since each node or its group has a .pem");
-  if (!wanted.groups.empty() && file.has("aggregation.byzantine"))
-    logger().warn("one liar with a group's key can take all its places; give each its own");
   if (!is_on)
     logger().warn("{} does not use them yet; add the line [network.tls]", given.file);
   return exit_finished;

@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 
-#include <starling/config/text.hpp>
 #include <starling/runtime/output/atomic_file.hpp>
+#include <starling/runtime/output/own_files.hpp>
 #include <starling/runtime/report/report.hpp>
 #include <starling/tools/cli/commands.hpp>
 
@@ -15,9 +15,11 @@ int report_command(const std::vector<std::filesystem::path>& folders,
   if (is_directory(file))
     throw config::error(fmt::format("--out {}: is a folder; name the page, as in {}", file.string(),
                                     (file / "report.html").string()));
-  if (exists(file) && !config::lower_case(file.extension().string()).starts_with(".htm"))
+  if (exists(symlink_status(file)) && !is_report(file))
     throw config::error(fmt::format(
-        "--out {}: that file would be lost; give a name that ends in .html", file.string()));
+        "{} is not a report of Starling's, and would be lost; move it, or name another page with "
+        "--out",
+        file.string()));
   write_text_file(absolute(file), page);
   fmt::print("{}\n", file.string());
   return exit_finished;

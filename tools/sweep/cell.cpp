@@ -5,7 +5,9 @@
 #include <fmt/format.h>
 
 #include <starling/config/text.hpp>
+#include <starling/runtime/data/safetensors_shards.hpp>
 #include <starling/runtime/output/atomic_file.hpp>
+#include <starling/runtime/output/own_files.hpp>
 #include <starling/tools/cli/commands.hpp>
 #include <starling/tools/sweep/cell.hpp>
 
@@ -34,6 +36,25 @@ json object_in(const fs::path& file) {
   std::ifstream in(file);
   auto value = json::parse(in, nullptr, false);
   return value.is_object() ? value : json::object();
+}
+
+/// The index of a sharded model stays the same when its values change.
+std::string digest_of_input(const fs::path& path) {
+  if (!is_directory(path) && path.extension() != ".json")
+    return sha256_of_file(path);
+  const safetensors_shards model(path);
+  std::string digests;
+  for (const auto& file : model.files())
+    digests += sha256_of_file(file);
+  return digests;
+}
+
+/// Such as 0123456789abcdef.4711.draft.
+bool is_draft(const fs::path& folder) {
+  const std::string name = folder.stem();
+  return folder.extension() == draft_extension &&
+         name.find_first_not_of("0123456789abcdef") == 16 && name[16] == '.' &&
+         name.find_first_not_of("0123456789", 17) == name.npos;
 }
 
 std::vector<std::string> joined(std::vector<std::string> first,
@@ -126,11 +147,11 @@ std::vector<std::string> cell_folders::digests_of_inputs(
        {std::pair{"model", "path"}, {"model", "init"}, {"data", "train"}, {"data", "test"}})
     if (const auto path = keys.table(table).find_path(key)) {
       if (!inputs_.contains(*path))
-        inputs_[*path] = sha256_of_file(*path);
+        inputs_[*path] = digest_of_input(*path);
       digests.push_back(inputs_[*path]);
     }
   return digests;
-} catch (const config::error&) {
+} catch (const std::runtime_error&) {
   return {}; // The cell's own process will say what is wrong.
 }
 
@@ -144,9 +165,29 @@ std::optional<cell_result> recorded_in(const fs::path& folder) {
                      std::move(summary)};
 }
 
+void check_cell_folder(const fs::path& folder) {
+  require_writable(folder / "");
+  for (const auto* name :
+       {"model.safetensors", "summary.json", "metrics.jsonl", "report.html", "cluster.toml"})
+    if (is_users_file(folder / name))
+      refuse_to_replace(folder / name);
+}
+
+void remove_cell(const fs::path& folder) {
+  const bool is_recorded = recorded_in(folder).has_value();
+  auto files = files_in(folder);
+  std::erase_if(files, [&](const fs::path& file) {
+    const auto name = file.filename();
+    return name == record_name || name == log_name ? !is_recorded : !is_own_file(file);
+  });
+  for (const auto& file : files)
+    fs::remove(file);
+  rmdir(folder.c_str()); // It stays if the user has anything in it.
+}
+
 void remove_drafts(const fs::path& cells) {
   for (const auto& entry : fs::directory_iterator(cells))
-    if (std::error_code still_written_to; entry.path().extension() == draft_extension)
+    if (std::error_code still_written_to; is_draft(entry.path()))
       remove_all(entry.path(), still_written_to);
 }
 
@@ -169,8 +210,18 @@ cell_result cell_run::keep() {
   write_text_file(draft_ / record_name,
                   text_of({{"status", status}, {"reason", reason}, {"set", assignments_}}) + "\n");
   remove_all(draft_ / "nodes"); // Checkpoints would take several times the model's room.
-  remove_all(folder_);
-  fs::rename(draft_, folder_);
+  remove_all(draft_ / bookkeeping_folder);
+  std::error_code has_users_files;
+  fs::rename(draft_, folder_, has_users_files);
+  if (has_users_files) {
+    auto files = files_in(draft_);
+    std::ranges::partition(files,
+                           [](const fs::path& file) { return file.filename() != record_name; });
+    for (const auto& file : files) { // The record is last, since it says that the cell is whole.
+      make_room_for(folder_ / file.filename());
+      fs::rename(file, folder_ / file.filename());
+    }
+  }
   return recorded_in(folder_).value();
 }
 

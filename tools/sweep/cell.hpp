@@ -50,6 +50,11 @@ private:
 
 std::optional<cell_result> recorded_in(const std::filesystem::path& folder);
 
+/// Throws `config::error` if a file of the user's is where the cell's results are to go.
+void check_cell_folder(const std::filesystem::path& folder);
+/// Removes what the cell's last run has left there, and nothing else.
+void remove_cell(const std::filesystem::path& folder);
+
 /// Removes what sweeps that were killed have left.
 void remove_drafts(const std::filesystem::path& cells);
 

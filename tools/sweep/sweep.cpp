@@ -3,6 +3,7 @@
 
 #include <starling/runtime/hosting/launch.hpp>
 #include <starling/runtime/log.hpp>
+#include <starling/runtime/output/atomic_file.hpp>
 #include <starling/tools/cli/signals.hpp>
 #include <starling/tools/sweep/sweep.hpp>
 #include <starling/tools/sweep/tables.hpp>
@@ -39,13 +40,15 @@ public:
       if (const auto [other, is_new] = cells_by_folder.emplace(place, cell); !is_new)
         throw config::error(fmt::format("{} sets just what {} does; remove one",
                                         cells.describe(cell), cells.describe(other->second)));
-      if (starts_afresh)
-        remove_all(place);
-      if (auto found = recorded_in(place); found && found->is_final())
+      if (auto found = recorded_in(place); found && found->is_final() && !starts_afresh)
         results_[cell] = std::move(*found);
       else
         waiting_.push_back(cell);
     }
+    for (const size_t cell : waiting_)
+      check_cell_folder(place_of(cell));
+    for (const size_t cell : waiting_)
+      remove_cell(place_of(cell));
   }
 
   /// The results of all cells, or nothing if it is interrupted.
@@ -123,6 +126,8 @@ int run(const cli::options& given, const options& wanted) {
   const auto cells = grid_of(wanted);
   const fs::path out =
       given.out.value_or("runs/" + fs::path(given.file).stem().string() + "-sweep");
+  findings::check_folder(out);
+  require_writable(out / "cells" / "");
   file_lock lock(out / "cells" / "lock");
   if (!lock.try_take(file_lock::access::exclusive))
     throw config::error(fmt::format(

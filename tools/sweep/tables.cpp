@@ -8,6 +8,7 @@
 #include <starling/config/error.hpp>
 #include <starling/config/text.hpp>
 #include <starling/runtime/output/atomic_file.hpp>
+#include <starling/runtime/output/own_files.hpp>
 #include <starling/tools/sweep/tables.hpp>
 
 namespace starling::sweep {
@@ -83,6 +84,21 @@ std::string csv_field(std::string text) {
   if (text.find_first_of("=+-@") == 0 && text.find_first_not_of("+-.0123456789e") != text.npos)
     text.insert(0, "'");
   return text.find_first_of(",\"\r\n") == text.npos ? text : '"' + escaped(text, "\"", '"') + '"';
+}
+
+/// Those of the three tables that are there, and lack columns that a sweep always writes.
+std::vector<std::filesystem::path> users_tables_in(const std::filesystem::path& folder) {
+  std::vector<std::filesystem::path> found;
+  for (const auto& [name, titles] :
+       {std::pair{"results.csv", "status,test_accuracy,test_loss,train_loss,steps,seconds,"},
+        {"table.csv", "finished,diverged,refused,failed"},
+        {"curves.csv", "step,seconds,train_loss,test_loss,test_accuracy"}}) {
+    const auto file = folder / name;
+    const auto head = head_of_file(file);
+    if (is_symlink(file) || (exists(file) && head.find(titles) >= head.find('\n')))
+      found.push_back(file);
+  }
+  return found;
 }
 
 void add_line(atomic_file& out, text_row fields) {
@@ -271,7 +287,15 @@ void findings::write_curves(const std::filesystem::path& file) const {
   out.commit();
 }
 
+void findings::check_folder(const std::filesystem::path& folder) {
+  require_writable(folder / "");
+  for (const auto& file : users_tables_in(folder))
+    refuse_to_replace(file);
+}
+
 void findings::write_csv(const std::filesystem::path& folder) const {
+  for (const auto& file : users_tables_in(folder))
+    make_room_for(file);
   write_results(folder / "results.csv");
   write_means(folder / "table.csv");
   write_curves(folder / "curves.csv");

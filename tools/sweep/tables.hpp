@@ -15,6 +15,9 @@ public:
   /// Means and deviations over the seeds, in Markdown, and why any cell is missing from them.
   std::string table() const;
 
+  /// Throws `config::error` if `write_csv` could not write there, or would replace a user's file.
+  static void check_folder(const std::filesystem::path& folder);
+
   /// results.csv, table.csv and curves.csv.
   void write_csv(const std::filesystem::path& folder) const;
 

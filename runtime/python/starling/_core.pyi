@@ -15,6 +15,7 @@ class Flat:
         """A DLPack capsule of the same memory."""
 
 _Values = tuple[Flat, Flat, Flat]
+_Frozen = tuple[list[str], list[int], str, Callable[[memoryview], None]]
 
 class Purpose(enum.Enum):
     TRAIN = 0
@@ -64,16 +65,20 @@ class Membership:
         resume: bool | None,
         overwrite: bool,
         quiet: bool,
-        description: str,
+        script: dict[str, str],
+        frozen: Sequence[_Frozen],
+        describe: Callable[[], str],
         first: _Values,
         can_score: bool,
         gpu: int | None,
     ) -> None: ...
     def next(self, seconds: float, /) -> Assignment | None:
-        """The only call that waits. It releases the GIL."""
+        """It releases the GIL while it waits."""
     def has_news(self) -> bool: ...
     def is_over(self) -> bool: ...
     def seat(self) -> Seat: ...
+    def run_id(self) -> str:
+        """Once there has been an assignment. Call it before any state is loaded or saved."""
     def terms(self) -> Terms: ...
     def outcome(self) -> tuple[str, bytes]:
         """A status as in summary.json, or "mistake", and the reason."""

@@ -2,6 +2,7 @@
 
 import ctypes
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -32,6 +33,15 @@ class Entry:
             "dtype": _type_of(self.tensor),
         }
         return described if self.group is None else {**described, "group": self.group}
+
+    def as_frozen(self) -> tuple[list[str], list[int], str, Callable[[memoryview], None]]:
+        """What it takes to load this tensor from `[model] init`."""
+        tensor = self.tensor.detach()
+
+        def load(values: memoryview) -> None:
+            tensor.copy_(torch.frombuffer(values, dtype=tensor.dtype).view(tensor.shape))
+
+        return self.names, list(tensor.shape), _type_of(tensor), load
 
 
 @dataclass

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
-from starling import _core, _toml
+from starling import _core, _script, _toml
 from starling._errors import SetupError, check_not_both
 from starling._metrics import Evaluator
 from starling._replica import Replica
@@ -46,7 +46,8 @@ def join(
         evaluate: Is called with the shared model, on one worker, every `run.eval_every` steps. It
             returns numbers by name, such as `loss` and `accuracy`.
         out: The folder for results, in place of `run.out`.
-        resume: Whether to go on from the checkpoints there. By default, if that run is unfinished.
+        resume: Whether to go on from the checkpoints there. By default, if that run is unfinished
+            and the script and its arguments have not changed.
         overwrite: Whether to replace a run that is there.
         settings: Keys to change, as in `{"run.steps": 100}`. None removes one.
         quiet: Whether to print only warnings.
@@ -73,7 +74,9 @@ def join(
         resume=resume,
         overwrite=overwrite,
         quiet=quiet,
-        description=replica.describe(),
+        script=_script.digests(cluster),
+        frozen=[entry.as_frozen() for entry in replica.frozen],
+        describe=replica.describe,
         first=replica.flatten(),
         can_score=evaluate is not None,
         gpu=home.index if home.type == "cuda" else None,

@@ -18,6 +18,7 @@ class Replica:
         self.optimizer = optimizer
         self._inventory = take_inventory(self.module, optimizer)
         self.parameters = [entry.tensor for entry in self._inventory.parameters]
+        self.frozen = self._inventory.frozen
         self.buffers = Buffers(self.module, self._inventory.buffers)
         self._locked = [own for own in self._inventory.frozen if not own.tensor.requires_grad]
         self._held_by_optimizer = self._count_held()

@@ -1,8 +1,10 @@
 """Saves and restores the objects of a loop that are not the model."""
 
+import itertools
 import os
 import pickle
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -14,6 +16,9 @@ from starling._errors import SetupError, log
 
 _KEPT_MAX = 3
 _FORMAT = 1
+# The first keys of the pickle. Loading the file of another experiment would import its classes.
+_HEAD = re.compile(rb"PK.*formatq\x01K.(?:X....run_idq.X....([0-9a-f]{16}))?", re.DOTALL)
+_NO_ID = "0" * 16  # As on a run that goes on from a checkpoint without one.
 
 
 @runtime_checkable
@@ -28,12 +33,14 @@ class LoopState:
     def __init__(
         self,
         folder: Path,
+        run_id: Callable[[], str],
         objects: Mapping[str, Stateful],
         optimizer: torch.optim.Optimizer | None,
         *,
         optimizer_has_state: bool,
     ) -> None:
         self._folder = folder
+        self._run_id = run_id
         self._objects = objects
         self._schedulers = {
             name: own
@@ -50,11 +57,11 @@ class LoopState:
         self._batches_here = 0
 
     def restore(self, step: int, batch: int) -> None:
-        """From the file nearest to that step. At the start of a run, all are out of date."""
+        """From this run's file nearest to that step. At the start of a run, all are out of date."""
+        run_id = self._run_id()
         if step == 0:
-            for file in self._files().values():
-                file.unlink()
-        elif (saved := self._load_nearest(step)) is not None:
+            self._remove_all_but([])
+        elif (saved := self._load_nearest(step, run_id)) is not None:
             self._adopt(saved, batch)
         elif self._objects and batch > 0:
             log.warning(
@@ -72,23 +79,30 @@ class LoopState:
     def save(self, step: int, batch: int) -> None:
         if not self._batches_here or not (self._objects or self._optimizer):
             return
+        run_id = self._run_id()
         saved = {
             "format": _FORMAT,
+            "run_id": run_id,
             "objects": {name: own.state_dict() for name, own in self._objects.items()},
             "optimizer": self._optimizer.state_dict() if self._optimizer else None,
             "leads": self._leads(batch),
         }
         self._folder.mkdir(parents=True, exist_ok=True)
-        partial = self._folder / "next.partial"
+        partial = self._folder / "next.starling-partial"
         with partial.open("wb") as out:
-            torch.save(saved, out)
+            torch.save(saved, out, pickle_protocol=2)
             out.flush()
             os.fsync(out.fileno())
-        partial.replace(self._folder / f"step-{step:013}.pt")
-        files = self._files()
-        kept = sorted(other for other in files if other <= step)[-_KEPT_MAX:]
-        for other in files.keys() - kept:
-            files[other].unlink()
+        newest = self._folder / f"step-{step:013}.pt"
+        _make_room_for(newest)
+        partial.replace(newest)
+        own = [at for at, file in self._files().items() if at <= step and _run_of(file) == run_id]
+        self._remove_all_but(sorted(own)[-_KEPT_MAX:])
+
+    def _remove_all_but(self, steps: list[int]) -> None:
+        for step, file in self._files().items():
+            if step not in steps and _is_own(file):
+                file.unlink(missing_ok=True)
 
     def _leads(self, batch: int) -> dict[str, int]:
         """How far each scheduler that is stepped once a batch is ahead of this worker's count."""
@@ -104,9 +118,15 @@ class LoopState:
         files = self._folder.glob(f"step-{'[0-9]' * 13}.pt")
         return {int(file.stem.removeprefix("step-")): file for file in files}
 
-    def _load_nearest(self, step: int) -> dict[str, Any] | None:
+    def _load_nearest(self, step: int, run_id: str) -> dict[str, Any] | None:
         files = self._files()
         for saved_at in sorted(files, key=lambda other: abs(other - step)):
+            if (theirs := _run_of(files[saved_at])) != run_id:
+                if theirs is None:
+                    log.warning(
+                        "%s is damaged: it does not begin as a loop's state", files[saved_at]
+                    )
+                continue
             try:
                 # Not weights_only: the file is this node's own, and may hold any of its objects.
                 saved: dict[str, Any] = torch.load(files[saved_at], "cpu", weights_only=False)
@@ -134,3 +154,25 @@ class LoopState:
             scheduler = self._schedulers[name]
             for _ in range(batch + saved["leads"][name] - scheduler.last_epoch):
                 scheduler.step()
+
+
+def _run_of(file: Path) -> str | None:
+    """The id of the run that has saved the file, or None if it is not a loop's state."""
+    try:
+        with file.open("rb") as stream:
+            found = _HEAD.match(stream.read(256))
+    except OSError:
+        return None
+    return None if found is None else (found[1] or b"").decode() or _NO_ID
+
+
+def _is_own(file: Path) -> bool:
+    return not file.is_symlink() and _run_of(file) is not None
+
+
+def _make_room_for(file: Path) -> None:
+    """Renames anything of that name that Starling has not saved."""
+    if os.path.lexists(file) and not _is_own(file):
+        names = (file.with_suffix(f".yours-{number}.pt") for number in itertools.count(1))
+        place = file.rename(next(name for name in names if not os.path.lexists(name)))
+        log.warning("Starling needs the name %s, so your file of that name is now %s", file, place)

@@ -214,7 +214,11 @@ class Worker:
             optimizer._opt_called = True  # Or its schedulers would warn that it has not stepped.
         node = Path(os.fsdecode(self._terms.out), "nodes", self._seat.node)
         self._state = LoopState(
-            node / "checkpoints" / "loop", state, optimizer, optimizer_has_state=takes_steps
+            node / "checkpoints" / "loop",
+            self._membership.run_id,
+            state,
+            optimizer,
+            optimizer_has_state=takes_steps,
         )
         with self._updater.on_masters():
             self._state.restore(self._step, self._batch)
