@@ -17,7 +17,9 @@ struct cluster_source {
   std::optional<std::string> text{};
   std::vector<std::string> settings{}; ///< Each as for --set, such as "run.steps=100".
   std::optional<std::filesystem::path> out{};
-  std::optional<bool> resume{}; ///< By default, if the run in `out` is unfinished.
+  /// By default, if the run in `out` is unfinished. `join` then throws `setup_error` if the program
+  /// or its arguments have changed.
+  std::optional<bool> resume{};
   bool overwrite = false;
   bool quiet = true; ///< Whether to print only warnings.
 };
