@@ -75,11 +75,11 @@ std::string digest_of_facts(const std::vector<wire::fact>& facts) {
 }
 
 run_signature signature_of_node(const plan& run) {
-  std::vector<wire::fact> nodes;
-  nodes.reserve(run.cluster.nodes.size());
+  std::vector<wire::fact> hubs;
   for (const auto& spec : run.cluster.nodes)
-    nodes.push_back({spec.name, spec.reach_at ? to_string(*spec.reach_at) : ""});
-  return {digest_of_facts(run.facts()), digest_of_facts(nodes), absolute(run.file.file())};
+    if (spec.owners().count > 0)
+      hubs.push_back({spec.name, spec.reach_at ? to_string(*spec.reach_at) : ""});
+  return {digest_of_facts(run.facts()), digest_of_facts(hubs), absolute(run.file.file())};
 }
 
 std::shared_ptr<node_store> store_of(const plan& run, const config::node& self,

@@ -102,15 +102,15 @@ void run_folder::claim(const std::optional<run_signature>& signature) {
   const auto record = root_ / bookkeeping_folder / "signature";
   auto& live = live_.emplace(root_ / bookkeeping_folder / "live");
   if (signature && live.try_take(exclusive)) {
-    write_text_file(record, fmt::format("{}\n{}\n{}\n", signature->settings, signature->nodes,
-                                        signature->file));
+    write_text_file(
+        record, fmt::format("{}\n{}\n{}\n", signature->settings, signature->hubs, signature->file));
   } else if (signature) {
     run_signature theirs;
     std::ifstream in(record);
-    for (auto* line : {&theirs.settings, &theirs.nodes, &theirs.file})
+    for (auto* line : {&theirs.settings, &theirs.hubs, &theirs.file})
       std::getline(in, *line);
     if (theirs.settings.empty() ||
-        (theirs.settings != signature->settings && theirs.nodes != signature->nodes))
+        (theirs.settings != signature->settings && theirs.hubs != signature->hubs))
       throw config::error(fmt::format(
           "another process is running {} in {}; stop it, or choose another folder with --out",
           theirs.file, root_.string()));

@@ -22,8 +22,8 @@ enum class earlier_results : uint8_t { keep, overwrite, resume };
 /// the hub to refuse, which can name the difference. A whole cluster in one command has neither.
 struct run_signature {
   std::string settings;
-  std::string nodes; ///< Their names and addresses.
-  std::string file;  ///< For a message.
+  std::string hubs; ///< Their names and addresses.
+  std::string file; ///< For a message.
 };
 
 /// A process's hold on the folder that a run writes to. It lasts until this object or its process

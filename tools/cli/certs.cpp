@@ -92,7 +92,7 @@ int certs_command(const options& given, const certs_options& wanted) {
   const auto holders = holders_in(cluster, folder, groups_named(cluster, wanted.groups));
   if (std::error_code is_absent; !std::ranges::all_of(
           holders, [&](const holder& next) { return exists(next.files.certificate, is_absent); }))
-    require_writable(folder / "", "name another folder under [network.tls]");
+    require_writable(folder / "", "name another folder as network.tls.dir");
   if (!exists(authority.certificate))
     make_authority_in(folder, authority);
   bool has_made_any = false;
