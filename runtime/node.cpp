@@ -146,6 +146,7 @@ void node::connect(caf::actor_system& system, const plan& run, node_role& part) 
                                    .tls = part.tls,
                                    .is_insecure = run.cluster.network.insecure,
                                    .beat = pace::of(run.cluster.network),
+                                   .run = part.identity,
                                    .answer = part.answer};
   if (!is_whole)
     settings.self.facts = run.facts();

@@ -175,6 +175,7 @@ void broker::tick() {
       redial(index, "");
     }
   }
+  share_claim();
   for (const auto& id : handles()) {
     auto& line = connections_.at(id);
     // On a very slow link even one chunk outlasts the timeout, with the heartbeats stuck behind it.
