@@ -1,14 +1,59 @@
+#include <starling/actors/gossip/model_age.hpp>
 #include <starling/runtime/run_results.hpp>
 
 namespace starling {
+namespace {
+
+constexpr auto never_mixed =
+    "the peers never mixed: no model reached a neighbour in time, so each peer trained alone; "
+    "check "
+    "that the peers can reach each other, and raise network.timeout (and gossip.gossip_timeout, if "
+    "it is set) above the time that a step and the sending of a model take";
+
+bool have_never_mixed(const run_result& result) {
+  // Under `adpsgd`, a healthy peer can take a few steps before its first exchange.
+  constexpr int64_t few_steps = 32;
+  int with_time_to_mix = 0;
+  bool had_trouble = result.peers.size() < result.states.size();
+  for (const auto& [rank, own] : result.peers) {
+    if (own.tally.exchanges > 0 || own.had_gossip_off)
+      return false;
+    with_time_to_mix += own.tally.steps > few_steps ? 1 : 0;
+    had_trouble |= own.tally.missed > 0;
+  }
+  return had_trouble || with_time_to_mix > 1;
+}
+
+} // namespace
 
 run_result run_results::take() {
   auto result = std::move(best_).value();
   if (result.peers.empty())
     return result;
-  // Without a collector's word, the peers of this process are all that there is to go by.
-  if (!is_collected(result))
-    result.peers = std::move(local_peers_);
+  merge_peers(result);
+  if (!result.merged) {
+    result.steps = 0;
+    return result;
+  }
+  // A collector that was interrupted, or whose loop has ended early, may be behind the rest.
+  if (const auto own = result.peers.find(result.server);
+      own != result.peers.end() && (own->second.has_retired || own->second.is_interrupted))
+    result.steps = result.merged->step;
+  result.final_model = result.merged->model;
+  result.examples = result.merged->examples;
+  if (!result.is_spare && result.end.status == run_status::finished && have_never_mixed(result))
+    result.end = {.status = run_status::failed, .reason = never_mixed};
+  return result;
+}
+
+void run_results::merge_peers(run_result& result) {
+  // Unless a collector has finished the run, the peers of this process add to what there is.
+  if (result.is_spare || result.end.status != run_status::finished)
+    result.peers.insert(local_peers_.begin(), local_peers_.end());
+  const auto liars = gossip_ ? gossip_->liars_feared() : std::nullopt;
+  const int trusted = liars ? trusted_peer(result.server) : result.server;
+  if (trusted != result.server)
+    result.peers.insert_or_assign(trusted, local_peers_.at(trusted));
   for (auto& [rank, own] : result.peers) {
     result.states.at(rank) = own.has_retired ? presence::left : presence::finished;
     if (failed_.contains(rank))
@@ -16,18 +61,21 @@ run_result run_results::take() {
     result.bytes_up += static_cast<uint64_t>(own.tally.bytes);
     own.values = screened(own.values, own.values.parameters.where());
   }
-  result.merged = final_survey(result.peers, distrusts_peers_);
-  if (!result.merged) {
-    result.steps = 0;
-    return result;
+  result.merged = survey_of(result.peers, liars, trusted);
+}
+
+/// Whose model is saved if too few can be merged: the collector's, unless that is stale or planned
+/// to lie, and this process has a better one.
+int run_results::trusted_peer(int collector) const {
+  int trusted = collector;
+  for (const auto& [rank, own] : local_peers_) {
+    const auto& so_far = local_peers_.at(trusted);
+    if (!liars_.contains(member::peer(rank)) && !failed_.contains(rank) &&
+        (liars_.contains(member::peer(trusted)) ||
+         gossip::is_stale(so_far.age.value, own.age.value, own.step)))
+      trusted = rank;
   }
-  // A collector whose loop has ended early is behind the rest.
-  if (const auto own = result.peers.find(result.server);
-      own != result.peers.end() && own->second.has_retired)
-    result.steps = result.merged->step;
-  result.final_model = result.merged->model;
-  result.examples = result.merged->examples;
-  return result;
+  return trusted;
 }
 
 } // namespace starling

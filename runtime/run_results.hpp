@@ -1,5 +1,6 @@
 #pragma once
 
+#include <starling/actors/gossip/settings.hpp>
 #include <starling/actors/observer.hpp>
 
 namespace starling {
@@ -8,8 +9,9 @@ namespace starling {
 class run_results {
 public:
   /// Those that are planned to lie cannot see their own drift, and so come last.
-  explicit run_results(int servers, std::set<member> liars = {}, bool distrusts_peers = false)
-      : awaited_(servers), liars_(std::move(liars)), distrusts_peers_(distrusts_peers) {}
+  explicit run_results(int servers, std::set<member> liars = {},
+                       std::shared_ptr<const gossip::settings> gossip = nullptr)
+      : awaited_(servers), liars_(std::move(liars)), gossip_(std::move(gossip)) {}
 
   void add(run_result next) {
     --awaited_;
@@ -25,14 +27,16 @@ public:
 
   /// Whether one has seen the run to its end, so that the rest need not go on. A few peers that are
   /// cut off may finish first, and do not speak for the others.
-  bool has_finished() const { return best_ && is_collected(*best_) && !best_->is_of_few_peers(); }
+  bool has_finished() const {
+    return best_ && !best_->is_spare && best_->end.status == run_status::finished &&
+           !best_->is_of_few_peers();
+  }
 
   run_result take();
 
 private:
-  static bool is_collected(const run_result& result) {
-    return !result.is_spare && result.end.status == run_status::finished;
-  }
+  void merge_peers(run_result& result);
+  int trusted_peer(int collector) const;
 
   std::tuple<bool, bool, bool, int64_t, size_t, bool, int> merit(const run_result& result) const {
     return {result.is_known(),
@@ -46,7 +50,7 @@ private:
 
   int awaited_;
   std::set<member> liars_;
-  bool distrusts_peers_;
+  std::shared_ptr<const gossip::settings> gossip_;
   std::map<int, peer_report> local_peers_;
   std::set<int> failed_;
   std::optional<run_result> best_;

@@ -42,6 +42,11 @@ public:
     }
   }
 
+  void note_copy() override {
+    if (waiting_ == content::share) // Or its stale model would be one of those in the median.
+      offer(content::share, 0, core_.own.values.parameters);
+  }
+
   void tick() override {
     const auto& beat = core_.setup.beat;
     if (waiting_ && beat.outlasts(++ticks_, beat.timeout + beat.join_timeout))
@@ -60,6 +65,7 @@ private:
     std::optional<transfer> own; ///< The newest.
     std::map<int, int64_t> sent; ///< The round of the last that each peer has been sent.
     first_q<admitted_row> theirs;
+    std::map<int, double> ages; ///< Of the models behind those rows.
   };
 
   static int64_t round_of(const transfer& next) { return next.step * tags + next.tag; }
@@ -68,7 +74,9 @@ private:
     waiting_.reset();
     // One step behind, it is most likely about to take that step itself.
     const auto reached = kinds_[content::gradient].theirs.round_reached_by(guard_.faulty() + 1);
-    if (const int64_t step = reached.value_or(0) / tags; step > core_.own.step + 1)
+    // With a stale model it stays at its old step, whose rows the others ignore.
+    if (const int64_t step = reached.value_or(0) / tags;
+        step > core_.own.step + 1 && !core_.wants_model)
       core_.skip_to(step);
     if (!is_done())
       core_.assign(core_.own.step);
@@ -76,7 +84,11 @@ private:
 
   void offer(content what, int64_t tag, tensor values) {
     auto& kind = kinds_[what];
-    kind.own = {.what = what, .step = core_.own.step, .tag = tag, .values = std::move(values)};
+    kind.own = {.what = what,
+                .step = core_.own.step,
+                .tag = tag,
+                .values = std::move(values),
+                .age = {core_.own.age}};
     kind.theirs.close(round_of(*kind.own) - 1);
     waiting_ = what;
     ticks_ = 0;
@@ -99,11 +111,13 @@ private:
     if (kind == kinds_.end() || arrival.step < 0 || arrival.step >= core_.steps() ||
         arrival.tag < 0 || arrival.tag >= tags)
       core_.own.count_rejection(outcome::malformed);
-    else
-      kind->second.theirs.add(
-          from, round_of(arrival),
-          {.worker = from,
-           .gradient = arrival.values.empty() ? tensor() : core_.own.screen(arrival.values)});
+    else if (!core_.is_stale(age_in(arrival.age), core_.own.age) &&
+             kind->second.theirs.add(
+                 from, round_of(arrival),
+                 {.worker = from,
+                  .gradient =
+                      arrival.values.empty() ? tensor() : core_.own.screen(arrival.values)}))
+      kind->second.ages[from] = age_in(arrival.age);
   }
 
   std::optional<std::vector<admitted_row>> first_rows(const traffic& kind) {
@@ -129,10 +143,15 @@ private:
       return false;
     if (waiting_ == content::share) {
       std::vector<weights> models;
-      for (const auto& row : *rows)
+      std::vector<double> ages;
+      for (const auto& row : *rows) {
         models.push_back({row.gradient});
-      if (auto agreed = median_of(models, guard_.faulty()))
+        ages.push_back(row.worker == core_.rank() ? own.age : kind.ages.at(row.worker));
+      }
+      if (auto agreed = median_of(models, guard_.faulty())) {
         own.values.parameters = std::move(agreed->parameters);
+        own.age = lower_median(ages);
+      }
       ++own.step;
       begin_step();
       return true;

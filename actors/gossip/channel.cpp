@@ -31,14 +31,6 @@ std::vector<transfer> channel::hear(const transfer_ack& news) {
   return lost;
 }
 
-std::vector<transfer> channel::abandon() {
-  std::vector<transfer> unconfirmed;
-  for (auto& next : std::exchange(open_, {}))
-    if (next.message.seq > arrived_)
-      unconfirmed.push_back(std::move(next.message));
-  return unconfirmed;
-}
-
 void channel::nudge() {
   nudges_ = open_.empty() ? 0 : nudges_ + 1;
   if (is_reminder_due(nudges_)) {

@@ -24,8 +24,8 @@ public:
   /// Returns the transfers that the answer shows to have been lost, to be sent again.
   std::vector<transfer> hear(const transfer_ack& news);
 
-  /// Gives up all that are open, and returns those that are not known to have arrived.
-  std::vector<transfer> abandon();
+  /// Gives up all that are open.
+  void abandon() { open_.clear(); }
 
   /// Call it at a steady pace. It asks after open transfers, ever more seldom while none is taken.
   void nudge();

@@ -9,6 +9,8 @@ namespace {
 constexpr size_t surveys_max = 3;
 /// Keeps the run's totals from overflowing.
 constexpr int64_t tally_max = INT64_MAX / config::peers_max;
+/// An order to stop the whole run reaches every peer within this time.
+constexpr duration stop_spread = std::chrono::seconds(3);
 
 } // namespace
 
@@ -17,10 +19,26 @@ constexpr int64_t tally_max = INT64_MAX / config::peers_max;
 void collection::submit(peer_report own) {
   own.head.from = core_.setup.out.self();
   own_ = std::move(own);
+  concluding_ticks_ = 0;
   turn_to(collector_);
   // Those before the collector may have come back.
   for (int rank = 0; rank < collector_; ++rank)
-    core_.send(rank, roll_call{});
+    call(rank);
+}
+
+void collection::call(int rank, roll_call message) {
+  message.is_interrupted = is_interrupted();
+  core_.send(rank, message);
+}
+
+duration collection::stop_limit() const {
+  return core_.setup.beat.timeout + core_.keys.timeout;
+}
+
+bool collection::is_stop_unanswered() const {
+  return is_interrupted() && !is_concluding() &&
+         (training_on_.contains(collector_) ||
+          core_.setup.beat.outlasts(interrupted_ticks_, 2 * stop_limit()));
 }
 
 void collection::turn_to(int collector) {
@@ -39,9 +57,12 @@ void collection::hear(const roll_call& message) {
   const int from = message.head.from.rank;
   if (const auto called = called_ticks_.find(from); called != called_ticks_.end())
     called->second = 0;
+  const auto& beat = core_.setup.beat;
+  if (!message.is_interrupted &&
+      beat.outlasts(interrupted_ticks_, std::min(stop_spread, beat.timeout)))
+    training_on_.insert(from);
   if (!message.is_answer) {
-    core_.send(from,
-               roll_call{.is_answer = true, .asks = message.asks, .has = newest_marks_[from]});
+    call(from, {.is_answer = true, .asks = message.asks, .has = newest_marks_[from]});
     return;
   }
   if (from == collector_)
@@ -58,8 +79,12 @@ void collection::tick() {
   const auto& beat = core_.setup.beat;
   for (auto& [mark, next] : surveys_)
     ++next.ticks;
+  if (is_interrupted())
+    ++interrupted_ticks_;
+  else
+    forget_interrupted();
   for (int rank = 0; is_final() && rank < collector_; ++rank)
-    core_.send(rank, roll_call{});
+    call(rank);
   if (is_concluding()) {
     ++concluding_ticks_;
     for (auto& [rank, ticks] : called_ticks_)
@@ -67,7 +92,7 @@ void collection::tick() {
     call_the_roll();
   } else if (own_ && collector_ != core_.rank()) {
     may_resend_ = true;
-    core_.send(collector_, roll_call{.asks = own_->mark});
+    call(collector_, {.asks = own_->mark});
     if (beat.outlasts(++silent_ticks_, beat.timeout))
       turn_to(collector_ + 1);
   }
@@ -97,20 +122,34 @@ void collection::hear(peer_report theirs) {
     surveys_.erase(std::next(surveys_.begin(), surveys_max));
 }
 
+/// Those peers leave a run that goes on. They may come back, and are then to be waited for.
+void collection::forget_interrupted() {
+  const auto last = surveys_.find(peer_report::final_mark);
+  if (last == surveys_.end())
+    return;
+  auto& reports = last->second.reports;
+  for (const auto& [rank, report] : reports)
+    if (report.is_interrupted)
+      newest_marks_.erase(rank);
+  std::erase_if(reports, [](const auto& item) { return item.second.is_interrupted; });
+  if (reports.empty())
+    surveys_.erase(last);
+}
+
 void collection::call_the_roll() {
   const auto& reports = surveys_[peer_report::final_mark].reports;
   for (int rank = 0; rank < core_.keys.graph.size(); ++rank) {
     if (reports.contains(rank))
       continue;
     called_ticks_.try_emplace(rank);
-    core_.send(rank, roll_call{});
+    call(rank);
   }
 }
 
 bool collection::is_there(int rank) const {
   const auto& beat = core_.setup.beat;
   const auto called = called_ticks_.find(rank);
-  return !core_.others.has_vanished(rank) &&
+  return !core_.others.has_vanished(rank) && !training_on_.contains(rank) &&
          (called == called_ticks_.end() || !beat.outlasts(called->second, beat.timeout));
 }
 
@@ -120,7 +159,8 @@ std::optional<std::map<int, peer_report>> collection::final_reports() const {
   const auto& reports = surveys_.at(peer_report::final_mark).reports;
   // An honest peer may be busy for as long as it likes. A liar could only pretend to be.
   const auto& beat = core_.setup.beat;
-  if (core_.keys.distrusts() && beat.outlasts(concluding_ticks_, beat.join_timeout))
+  if ((core_.keys.distrusts() && beat.outlasts(concluding_ticks_, beat.join_timeout)) ||
+      (is_interrupted() && beat.outlasts(concluding_ticks_, stop_limit())))
     return reports;
   for (int rank = core_.keys.graph.size() - 1; rank >= 0; --rank)
     if (!reports.contains(rank) && is_there(rank))
@@ -151,20 +191,15 @@ void collection::advance() {
 
 void collection::publish(int64_t mark, const pending_survey& next) {
   published_mark_ = mark;
-  std::vector<peer_report> sound;
-  for (int rank = 0; rank < core_.keys.graph.size(); ++rank) {
-    const auto found = next.reports.find(rank);
-    if (found == next.reports.end() && newest_marks_[rank] <= mark)
+  for (int rank = 0; rank < core_.keys.graph.size(); ++rank)
+    if (!next.reports.contains(rank) && newest_marks_[rank] <= mark)
       absent_.insert(rank);
-    else if (found != next.reports.end() && !found->second.values.parameters.empty())
-      sound.push_back(found->second);
-  }
-  if (sound.empty())
+  auto result = survey_of(next.reports, core_.keys.liars_feared(), core_.rank());
+  if (!result)
     return;
-  auto result = survey_of(sound, core_.keys.distrusts());
-  result.step = mark;
-  core_.have_scored(result);
-  core_.setup.host->surveyed(std::move(result), core_.now - next.completed);
+  result->step = mark;
+  core_.have_scored(*result);
+  core_.setup.host->surveyed(std::move(*result), core_.now - next.completed);
 }
 
 } // namespace starling::gossip

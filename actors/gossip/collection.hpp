@@ -28,6 +28,10 @@ public:
   /// Whether this peer has finished, and is the collector.
   bool is_concluding() const { return is_final() && collector_ == core_.rank(); }
 
+  /// For a peer that has been told to stop: whether it is to leave without a merged model, since
+  /// its collector trains on or takes too long.
+  bool is_stop_unanswered() const;
+
   /// For the collector, once its own is among them: the final reports, when every peer has sent one
   /// or is silent.
   std::optional<std::map<int, peer_report>> final_reports() const;
@@ -40,6 +44,10 @@ private:
   };
 
   bool is_final() const { return own_ && own_->mark == peer_report::final_mark; }
+  bool is_interrupted() const { return own_ && own_->is_interrupted; }
+  duration stop_limit() const;
+  void call(int rank, roll_call message = {});
+  void forget_interrupted();
   void turn_to(int collector);
   void call_the_roll();
   bool is_there(int rank) const;
@@ -59,6 +67,9 @@ private:
   std::set<int> absent_;                ///< From the last measurement, and so not waited for.
   std::map<int, int64_t> called_ticks_; ///< How long each has left the roll call unanswered.
   int64_t concluding_ticks_ = 0;
+
+  int64_t interrupted_ticks_ = 0;
+  std::set<int> training_on_; ///< Those that were not told to stop when this peer was.
 };
 
 } // namespace starling::gossip

@@ -2,6 +2,7 @@
 // are reliable and sums go by rank, so unless a peer is lost or a wait expires, the link changes no
 // bit of the result.
 
+#include <cmath>
 #include <map>
 
 #include <fmt/format.h>
@@ -29,23 +30,39 @@ public:
   }
 
   void take(const tensor& gradient) override {
-    core_.own.descend(gradient);
+    is_slow_ = core_.has_waited_too_long(ticks_);
+    if (!std::exchange(is_gradient_stale_, false) && !gradient.empty()) {
+      const auto before = core_.own.values.parameters;
+      core_.own.descend(gradient);
+      rule_->note_step(core_.own, before);
+    }
     enter(core_.keys.overlaps ? stage::collecting : stage::pushing);
   }
 
   void advance() override {
+    // The two ends of a new bridge may both have pushed already, and would wait for each other.
+    const auto old_bridges = std::exchange(bridges_, core_.others.bridges());
+    for (const int rank : bridges_)
+      if (!std::ranges::binary_search(old_bridges, rank))
+        for_transfers_[rank] = patience::withheld();
     while (!core_.own.divergence() && try_next_stage()) {
     }
   }
 
   void note(const neighbourhood::change& change) override {
-    if (change.has_restarted)
-      rule_->take_back(core_.own, change.rank, change.unsent);
-    else if (change.now != presence::live)
-      rule_->take_back(core_.own, change.rank, core_.others[change.rank].transfers.abandon());
+    if (change.now != presence::live)
+      core_.others[change.rank].transfers.abandon();
+    if (change.has_restarted || change.now != presence::live)
+      rule_->note_loss(change.rank);
     rule_->note_upheaval();
     for_transfers_[change.rank] = patience::withheld();
     for_room_[change.rank] = {}; // Or a peer that joins would race ahead of them all.
+  }
+
+  void note_copy() override {
+    is_gradient_stale_ = stage_ == stage::computing;
+    rule_->note_copy();
+    rule_->note_upheaval();
   }
 
   void tick() override {
@@ -60,6 +77,8 @@ private:
   enum class stage : uint8_t { computing, pushing, collecting, done };
 
   static constexpr int punctual_to_be_forgiven = 3;
+  /// Where peers may lie, no neighbour's age counts as further from this peer's.
+  static constexpr double age_gap_max = 4;
 
   void enter(stage next) {
     stage_ = next;
@@ -68,16 +87,26 @@ private:
       core_.assign(core_.own.step);
   }
 
-  int64_t anchor() const { return core_.others.vouched(&beacon::anchor); }
+  /// The step that this peer should be at. Skipping far without a copy of the model would lose
+  /// training, as when a few fast peers come back from a partition. So the peer then takes those
+  /// steps itself, unless it is too slow ever to catch up.
+  int64_t anchor() const {
+    const int64_t told = std::min(core_.others.vouched(&beacon::anchor), core_.steps());
+    const int64_t earned = std::max(core_.own.step, core_.copied_step);
+    const bool is_far = core_.is_stale(static_cast<double>(earned), static_cast<double>(told));
+    return is_far && core_.is_mixing && !is_slow_ ? earned : std::max(told, earned);
+  }
 
   void begin_step() {
-    if (const int64_t skipped = anchor() - core_.own.step; skipped > 0) {
-      core_.skip_to(anchor());
-      core_.others.anchor_all(core_.own.step);
-      if (skipped > steps_apart_max)
-        core_.announce(member::peer(core_.rank()), "skipped",
-                       fmt::format("skips {} steps, to catch up with its neighbours", skipped),
-                       true);
+    if (const int64_t step = anchor(); step > core_.own.step) {
+      core_.skip_to(step);
+      core_.others.anchor_all(step);
+    }
+    for (auto& [rank, other] : core_.others.all()) {
+      core_.others.note_lag(rank,
+                            for_transfers_[rank].is_worn_out() || for_room_[rank].is_worn_out());
+      if (other.lags && core_.own.step == core_.steps()) // The result is not to wait for it.
+        other.anchor = core_.own.step;
     }
     if (core_.own.step == core_.steps())
       enter(stage::done);
@@ -109,6 +138,12 @@ private:
   bool try_next_stage() {
     if (stage_ != stage::done && waits_for_company()) {
       ticks_ = 0;
+      return false;
+    }
+    if (stage_ == stage::computing) {
+      is_slow_ |= core_.has_waited_too_long(ticks_);
+      if (is_slow_ && anchor() == core_.steps()) // The run is over, and its gradient of no use.
+        begin_step();
       return false;
     }
     const bool is_overdue = core_.has_waited_too_long(ticks_) || anchor() > core_.own.step;
@@ -180,6 +215,7 @@ private:
         continue;
       }
       room.doubt();
+      rule_->note_upheaval();
       if (core_.has_waited_too_long(ticks_) && !room.has_run_out())
         give_up_on(next.peer);
       core_.others[next.peer].anchor = core_.own.step;
@@ -204,6 +240,7 @@ private:
     transfers.resize(to.size());
     for (size_t index = 0; index < to.size(); ++index) {
       transfers[index].step = core_.own.step;
+      transfers[index].age = {core_.own.age};
       core_.others.post(to[index].peer, std::move(transfers[index]));
     }
     return true;
@@ -216,25 +253,33 @@ private:
       const auto& inbox = other.transfers.inbox();
       while (!inbox.empty() && (inbox.front().step <= step || is_done())) {
         const auto arrival = other.transfers.take(inbox.begin());
-        note_arrival(rank, arrival);
+        const bool is_stale = core_.is_stale(age_in(arrival.age), core_.own.age);
+        const bool is_late = arrival.step != step || is_stale;
+        note_arrival(rank, arrival, is_stale);
         if (!arrival.values.empty())
-          rule_->take(core_.own, rank, arrival, arrival.step != step);
+          rule_->take(core_.own, rank, arrival, is_late);
+        // A transfer with neither values nor a weight is from a peer whose gossip is off.
+        if (is_late || !core_.is_mixing ||
+            (arrival.values.empty() && std::isnan(arrival.weight.value)))
+          rule_->note_upheaval();
       }
     }
   }
 
-  void note_arrival(int rank, const transfer& arrival) {
+  void note_arrival(int rank, const transfer& arrival, bool is_stale) {
     const int64_t step = core_.own.step;
     auto& transfers = for_transfers_[rank];
     transfers.renew(step);
     if (arrival.step == step) {
-      on_time_[rank] = !arrival.values.empty();
+      on_time_[rank] =
+          arrival.values.empty() || is_stale ? std::nullopt : std::optional(age_in(arrival.age));
       transfers.praise(punctual_to_be_forgiven);
     }
     // One that is catching up gets the time for it: where peers may lie, it would not skip to the
     // step of a lone leader. A liar can have this once a step, and could be as slow without it.
     auto& furthest = furthest_steps_[rank];
-    if (arrival.step > furthest && arrival.step < step && !transfers.has_run_out())
+    if (arrival.step > furthest && arrival.step < step && !transfers.has_run_out() &&
+        core_.others[rank].said.model_request == 0)
       ticks_ = 0;
     furthest = std::max(furthest, arrival.step);
   }
@@ -257,12 +302,35 @@ private:
       if (is_awaited(peer) && core_.has_waited_too_long(ticks_))
         give_up_on(peer);
     }
+    for (const auto& [peer, weight] : from) {
+      if (on_time_.contains(peer))
+        continue;
+      rule_->note_upheaval();
+      if (const auto& other = core_.others[peer];
+          other.transfers.inbox().empty() && other.said.step < core_.own.step)
+        for_transfers_[peer].doubt();
+    }
     core_.own.tally.missed += std::ranges::count_if(
         slots, [&](const edge& next) { return !on_time_.contains(next.peer); });
     std::erase_if(from, [&](const edge& next) { return !core_.is_mixing || !on_time_[next.peer]; });
-    on_time_.clear();
     rule_->mix(core_.own, from);
+    mix_ages(from);
+    on_time_.clear();
     return true;
+  }
+
+  void mix_ages(const std::vector<edge>& from) {
+    double pull = 0;
+    double total = 1;
+    for (const auto& [peer, weight] : from) {
+      const double theirs = on_time_[peer].value_or(0);
+      if (core_.is_behind(theirs)) // Only a copy makes up for so much.
+        continue;
+      const double gap = theirs - core_.own.age;
+      pull += weight * (core_.keys.distrusts() ? std::clamp(gap, -age_gap_max, age_gap_max) : gap);
+      total += weight;
+    }
+    core_.own.age += pull / total;
   }
 
   void give_up_on(int rank) {
@@ -283,7 +351,11 @@ private:
   std::unique_ptr<mixing_rule> rule_;
   stage stage_ = stage::computing;
   int64_t ticks_ = 0;
-  std::map<int, bool> on_time_; ///< Whose transfer for this step has come, and if it had values.
+  bool is_slow_ = false; ///< Its gradient takes longer than its neighbours wait.
+  bool is_gradient_stale_ = false;
+  /// Whose transfer for this step has come and, if it has a model that is fit to mix, its age.
+  std::map<int, std::optional<double>> on_time_;
+  std::vector<int> bridges_;
   std::map<int, patience> for_transfers_;
   std::map<int, patience> for_room_;
   std::map<int, int64_t> furthest_steps_; ///< Of the transfers from each neighbour.

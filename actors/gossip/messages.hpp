@@ -20,13 +20,15 @@ struct beacon {
   int64_t number = 0; ///< Rises, so that an old one is known as such.
   uint64_t knows = 0; ///< The receiver's incarnation, of which all the rest speaks.
   stage phase = stage::waiting;
-  int64_t ready = 0;    ///< All peers within so many hops are there.
-  int64_t anchor = 0;   ///< A step that the receiver should be at, at least.
-  int64_t sent = 0;     ///< The last transfer to it.
-  bool is_late = false; ///< The sender was training already when it met the receiver.
-  bool wants_model = false;
-  bool is_mending = false; ///< A peer has been lost, somewhere.
-  bool is_bridge = false;  ///< The receiver is the sender's next live rank, and is to mix with it.
+  int64_t ready = 0;         ///< All peers within so many hops are there.
+  int64_t anchor = 0;        ///< A step that the receiver should be at, at least.
+  int64_t sent = 0;          ///< The last transfer to it.
+  bool is_late = false;      ///< The sender was training already when it met the receiver.
+  int64_t model_request = 0; ///< Rises with each request for a model to copy. 0 is none.
+  bool is_mending = false;   ///< A peer has been lost, somewhere.
+  bool is_bridge = false; ///< The receiver is the sender's next live rank, and is to mix with it.
+  int64_t step = 0;
+  exact_double age{0}; ///< Of the sender's model, as in model_age.hpp.
 };
 
 /// The most transfers to one neighbour that a run may have under way.
@@ -38,7 +40,7 @@ struct transfer {
     share,       ///< Of a model, or a change to one. Without values, only the step counts.
     gradient,    ///< Under `learn`.
     public_copy, ///< Under `choco`: all of it, in place of a change.
-    seed,        ///< The model for a peer that joins late.
+    seed,        ///< The model for a peer that is late or has fallen behind.
   };
 
   envelope head;
@@ -50,7 +52,8 @@ struct transfer {
   int64_t tag = 0; ///< Its invitation, its exchange within a step, or for a seed the run's time.
   exact_double weight; ///< Of a push-sum share. In a seed, a learning rate that was set by hand.
   tensor values;
-  tensor counts; ///< Under `adpsgd`: the steps of each peer, as far as the sender knows.
+  tensor counts;       ///< Under `adpsgd`: the steps of each peer, as far as the sender knows.
+  exact_double age{0}; ///< Of the sender's model.
 };
 
 /// Both ends of the transfers between two peers: what has arrived, and a question about the same.
@@ -83,13 +86,14 @@ struct snapshot {
   int64_t id = 0;
   tensor values;
   tensor counts;
+  exact_double age{0}; ///< Of the sender's model.
 };
 
 /// What a peer has done so far.
 struct peer_tally {
   int64_t steps = 0; ///< Gradients applied.
   int64_t examples = 0;
-  int64_t exchanges = 0; ///< Models or shares of neighbours that it has mixed in.
+  int64_t exchanges = 0; ///< Models or shares of neighbours that it has mixed in or copied.
   int64_t missed = 0;    ///< Those that it has had to do without.
   int64_t duplicate = 0;
   int64_t non_finite = 0;
@@ -116,14 +120,19 @@ struct peer_report {
   exact_double loss;   ///< The mean since its last report.
   peer_tally tally;
   bool has_retired = false;
+  bool is_interrupted = false; ///< The report is final because the peer has been told to stop.
+  bool had_gossip_off = false; ///< At any time, by the file or an order.
+  exact_double age{0};
+  exact_double buffers_age{0};
 };
 
 /// Between a collector and any peer: are you there, and have you got my report?
 struct roll_call {
   envelope head;
   bool is_answer = false;
-  int64_t asks = 0; ///< The mark of that report, or 0.
-  int64_t has = 0;  ///< In an answer: the newest mark that has arrived.
+  int64_t asks = 0;            ///< The mark of that report, or 0.
+  int64_t has = 0;             ///< In an answer: the newest mark that has arrived.
+  bool is_interrupted = false; ///< The sender has been told to stop.
 };
 
 } // namespace starling

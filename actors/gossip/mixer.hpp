@@ -19,6 +19,8 @@ public:
   virtual void hear(const invitation& /*message*/) {}
   virtual void hear(const snapshot& /*message*/) {}
   virtual void note(const neighbourhood::change& /*change*/) {}
+  /// The peer has copied a model, in place of its stale one.
+  virtual void note_copy() = 0;
   virtual void tick() {}
   /// Comes about once a step, for asking after what may have been lost.
   virtual void nudge() {}

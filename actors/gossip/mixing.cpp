@@ -4,6 +4,7 @@
 #include <utility>
 
 #include <starling/actors/gossip/mixing.hpp>
+#include <starling/actors/gossip/model_age.hpp>
 #include <starling/kernels/row_math.hpp>
 
 namespace starling::gossip {
@@ -45,50 +46,72 @@ public:
         others.push_back({static_cast<float>(weight), theirs});
     models_.clear();
     if (!others.empty())
-      temper(others, own.values.parameters);
+      temper(others, own);
     move_towards(own, std::move(others), own.values.parameters);
   }
 
 private:
-  virtual void temper(std::vector<term>& /*others*/, const tensor& /*own*/) {}
+  virtual void temper(std::vector<term>& /*others*/, const peer_model& /*own*/) {}
 
   std::map<int, tensor> models_;
 };
 
 /// ClippedGossip (He, Karimireddy and Jaggi, arXiv:2202.01545): no neighbour counts as further away
-/// than the radius. The adaptive one is the second-largest distance, which resists one liar.
+/// than the radius. The authors adapt it to the second-largest distance, but a liar then pulls as
+/// hard as the honest peers disagree. So once the peer has taken a step, the adaptive radius is at
+/// most a share of its steps' length, and the furthest neighbour fades as it moves beyond the rest.
 class clipping : public averaging {
 public:
   explicit clipping(std::optional<double> radius) : radius_(radius) {}
 
+  void note_step(peer_model& own, const tensor& before) override {
+    if (radius_)
+      return;
+    const double length =
+        std::sqrt(kernels::squared_distances_to(std::array{before}, own.values.parameters).front());
+    const auto count = own.step_length > 0 ? std::min(own.tally.steps, steps_averaged) : 1;
+    own.step_length += (length - own.step_length) / static_cast<double>(count);
+  }
+
 private:
-  void temper(std::vector<term>& others, const tensor& own) override {
+  /// Less slows the mixing of skewed data, and more helps a liar that stays among the honest.
+  static constexpr double share_of_step = 0.5;
+  /// Many, since a peer that fits its own data takes short steps just when it most needs to mix.
+  static constexpr int64_t steps_averaged = 1000;
+
+  void temper(std::vector<term>& others, const peer_model& own) override {
     std::vector<tensor> models(others.size());
     std::ranges::transform(others, models.begin(), &term::values);
-    const auto squares = kernels::squared_distances_to(models, own);
+    const auto squares = kernels::squared_distances_to(models, own.values.parameters);
     auto falling = squares;
     std::ranges::sort(falling, std::greater{});
     if (falling.size() > 1) // A lone model, which may be the liar's, must not set its own bound.
-      adaptive_ = std::sqrt(falling[1]);
-    const double radius = radius_.value_or(adaptive_);
-    for (size_t index = 0; index < others.size(); ++index)
-      if (const double distance = std::sqrt(squares[index]); distance > radius)
-        others[index].factor *= static_cast<float>(radius / distance);
+      second_largest_ = std::sqrt(falling[1]);
+    const bool follows_steps = !radius_ && own.step_length > 0;
+    const double radius = follows_steps ? std::min(second_largest_, share_of_step * own.step_length)
+                                        : radius_.value_or(second_largest_);
+    for (size_t index = 0; index < others.size(); ++index) {
+      const double distance = std::sqrt(squares[index]);
+      if (distance <= radius)
+        continue;
+      const double fading = follows_steps ? std::min(1.0, second_largest_ / distance) : 1;
+      others[index].factor *= static_cast<float>(fading * radius / distance);
+    }
   }
 
   std::optional<double> radius_;
-  double adaptive_ = std::numeric_limits<double>::infinity();
+  double second_largest_ = std::numeric_limits<double>::infinity();
 };
 
 /// Stochastic Gradient Push (Assran et al., ICML 2019). A share is the model and a part of its
-/// weight, and adding one is a mean by weight. Nothing is lost by a share that comes late.
+/// weight, and adding one is a mean by weight.
 class push_sum : public mixing_rule {
 public:
   explicit push_sum(double min_weight) : min_weight_(min_weight) {}
 
   std::vector<transfer> push(peer_model& own, std::span<const edge> to) override {
     heal(own);
-    std::vector<transfer> shares(to.size());
+    std::vector<transfer> shares(to.size(), {.weight = {0}});
     // A step moves the model by lr/w, so a peer that only gave would soon explode.
     const double weight = own.weight;
     for (size_t index = 0; weight >= min_weight_ && index < to.size(); ++index) {
@@ -98,8 +121,10 @@ public:
     return shares;
   }
 
-  void take(peer_model& own, int from, const transfer& arrival, bool /*is_late*/) override {
-    const double weight = arrival.weight.value;
+  void take(peer_model& own, int from, const transfer& arrival, bool is_late) override {
+    // At its full weight, a share that is k steps old would undo a part of k steps.
+    const double staleness = is_late ? std::max(1.0, own.age - age_in(arrival.age)) : 1;
+    const double weight = arrival.weight.value / staleness;
     if (!std::isfinite(weight) || weight <= 0)
       own.count_rejection(outcome::malformed);
     else if (auto theirs = own.screen(arrival.values); !theirs.empty())
@@ -113,23 +138,22 @@ public:
     for (auto& [from, share] : std::exchange(shares_, {}))
       others.push_back({static_cast<float>(share.first / own.weight), std::move(share.second)});
     move_towards(own, std::move(others), own.values.parameters);
+    // Or a laggard would hoard the weight, and the peers that it starves would step far too far.
+    if (std::exchange(is_upset_, false))
+      own.weight = 1;
   }
 
-  // If the neighbour had one after all, its weight now counts twice, until that is healed.
-  void take_back(peer_model& own, int to, std::span<const transfer> unsent) override {
-    for (const auto& share : unsent)
-      if (share.what == transfer::content::share && !share.values.empty())
-        take(own, to, share, true);
+  void note_upheaval() override {
+    is_upset_ = true;
+    healing_steps_left_ = healing_steps;
   }
-
-  void note_upheaval() override { healing_steps_left_ = healing_steps; }
 
 private:
   static constexpr double healing_rate = 1.0 / 32;
   /// It must end: on a graph whose weights are uneven, healing favours some peers' data.
   static constexpr int healing_steps = 256;
 
-  /// Training moves at lr over the mean weight, which every loss and return changes. Nobody knows
+  /// Training moves at lr over the mean weight, which every upheaval changes. Nobody knows
   /// that mean, but it goes back to 1 if the weights that mix with the rest do.
   void heal(peer_model& own) {
     if (healing_steps_left_ == 0)
@@ -139,6 +163,7 @@ private:
   }
 
   double min_weight_;
+  bool is_upset_ = false;
   int healing_steps_left_ = 0;
   std::multimap<int, std::pair<double, tensor>> shares_; ///< By rank, which fixes the sum's order.
 };
@@ -192,8 +217,11 @@ public:
     move_towards(own, std::move(others), public_);
   }
 
-  void take_back(peer_model& /*own*/, int to, std::span<const transfer> /*unsent*/) override {
-    up_to_date_.erase(to);
+  void note_loss(int rank) override { up_to_date_.erase(rank); }
+
+  void note_copy() override {
+    public_ = {};
+    up_to_date_.clear();
   }
 
 private:

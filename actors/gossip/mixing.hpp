@@ -10,19 +10,27 @@ class mixing_rule {
 public:
   virtual ~mixing_rule() = default;
 
+  /// The peer's optimizer has moved its parameters, which were these.
+  virtual void note_step(peer_model& /*own*/, const tensor& /*before*/) {}
+
   /// A transfer for each of these neighbours, all different, in their order.
   virtual std::vector<transfer> push(peer_model& own, std::span<const edge> to) = 0;
 
-  /// Takes a neighbour's transfers in their order, each once. One of an earlier step `is_late`.
+  /// Takes a neighbour's transfers in their order, each once. One of an earlier step, or of a
+  /// stale model, `is_late`.
   virtual void take(peer_model& own, int from, const transfer& arrival, bool is_late) = 0;
 
   /// Ends a step. `from` are the neighbours that this peer is to be drawn towards.
   virtual void mix(peer_model& own, std::span<const edge> from) = 0;
 
-  /// The neighbour has been lost or has restarted, and is not known to have had these.
-  virtual void take_back(peer_model& /*own*/, int /*to*/, std::span<const transfer> /*unsent*/) {}
+  /// The neighbour has been lost or has restarted, and so may have missed transfers.
+  virtual void note_loss(int /*rank*/) {}
 
-  /// A neighbour has gone or come.
+  /// The peer has copied a model, in place of its stale one.
+  virtual void note_copy() {}
+
+  /// The step is not as the graph plans it: a neighbour has gone or come, or a transfer is late,
+  /// missing or held back.
   virtual void note_upheaval() {}
 };
 

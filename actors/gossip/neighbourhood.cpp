@@ -8,7 +8,7 @@ using enum beacon::stage;
 
 /// All but what would make every transfer a piece of news.
 auto gist_of(const beacon& news) {
-  return std::tie(news.knows, news.phase, news.ready, news.anchor, news.is_late, news.wants_model,
+  return std::tie(news.knows, news.phase, news.ready, news.anchor, news.is_late, news.model_request,
                   news.is_mending, news.is_bridge);
 }
 
@@ -40,7 +40,6 @@ neighbour* neighbourhood::hear(const envelope& head) {
     return &other;
   changes_.push_back({.rank = rank, .has_restarted = has_restarted});
   if (has_restarted) {
-    changes_.back().unsent = other.transfers.abandon();
     other = {.is_in_graph = other.is_in_graph,
              .incarnation = head.incarnation,
              .replaced_incarnation = other.incarnation,
@@ -96,6 +95,13 @@ void neighbourhood::drop(int rank, presence state) {
   changes_.push_back({.rank = rank, .now = state});
 }
 
+void neighbourhood::note_lag(int rank, bool lags) {
+  auto& other = watched_.at(rank);
+  other.lags = lags;
+  other.has_lagged |= lags;
+  is_mending_ |= lags;
+}
+
 void neighbourhood::tick() {
   for (auto& [rank, other] : watched_) {
     other.is_owed_beacon = true;
@@ -120,7 +126,7 @@ void neighbourhood::mend() {
   const int size = settings_.graph.size();
   const int self = out_.self().rank;
   int next = (self + 1) % size;
-  while (next != self && is_gone(next))
+  while (next != self && (is_gone(next) || (watched_.contains(next) && watched_.at(next).lags)))
     next = (next + 1) % size;
   bridge_.reset();
   if (next == self || settings_.graph.ever_sends(self, next))
@@ -144,9 +150,11 @@ void neighbourhood::speak(standing own) {
                       .anchor = other.anchor,
                       .sent = other.transfers.last_sent(),
                       .is_late = other.is_late,
-                      .wants_model = own.wants_model,
+                      .model_request = own.model_request,
                       .is_mending = is_mending_,
-                      .is_bridge = is_bridge_to(rank)};
+                      .is_bridge = is_bridge_to(rank),
+                      .step = own.step,
+                      .age = {own.age}};
     if (std::exchange(other.is_owed_beacon, false) || gist_of(news) != gist_of(other.told)) {
       ++beacons_;
       out_.send(member::peer(rank), other.told = news);
@@ -176,10 +184,11 @@ bool neighbourhood::is_bridged(int rank) const {
   if (is_bridge_to(rank))
     return true;
   // Only the nearest rank before this one can be right to ask, so a liar cannot push its way in.
+  // One that has lagged does not count: the asker may find that it still does.
   const int size = settings_.graph.size();
   const auto gap = [&](int other) { return (out_.self().rank - other + size) % size; };
   return watched_.at(rank).said.is_bridge && std::ranges::none_of(watched_, [&](const auto& item) {
-           return item.second.is_met() && gap(item.first) < gap(rank);
+           return item.second.is_met() && !item.second.has_lagged && gap(item.first) < gap(rank);
          });
 }
 
@@ -193,7 +202,7 @@ bool neighbourhood::is_partner(int rank) const {
   if (!is_adjacent(rank))
     return false;
   const auto& other = watched_.at(rank);
-  return !other.said.wants_model && (!other.is_late || other.said.phase != waiting);
+  return other.said.phase != waiting || (other.said.model_request == 0 && !other.is_late);
 }
 
 std::vector<int> neighbourhood::partners() const {
@@ -202,6 +211,13 @@ std::vector<int> neighbourhood::partners() const {
     if (is_partner(rank))
       ranks.push_back(rank);
   return ranks;
+}
+
+double neighbourhood::attendance() const {
+  const auto there = std::ranges::count_if(watched_, [&](const auto& item) {
+    return item.second.is_in_graph && is_partner(item.first);
+  });
+  return static_cast<double>(there + 1) / (degree_ + 1);
 }
 
 std::vector<int> neighbourhood::bridges() const {
@@ -216,7 +232,7 @@ int64_t neighbourhood::readiness() const {
   const int64_t all = settings_.diameter + 1;
   if (own_.phase != waiting)
     return all;
-  int64_t ready = own_.wants_model || own_.lacks_first_values ? 0 : all;
+  int64_t ready = own_.model_request != 0 || own_.lacks_first_values ? 0 : all;
   for (const auto& [rank, other] : watched_)
     if (other.is_in_graph)
       ready =
@@ -232,7 +248,7 @@ bool neighbourhood::is_ready(bool has_listened) const {
   // A neighbour that is copying a model shows that a run is under way.
   return has_listened && met > 0 && degree_ - met <= settings_.absent_max &&
          settings_.absent_max > 0 &&
-         vouched([](const beacon& said) { return said.wants_model; }) == 0;
+         vouched([](const beacon& said) { return said.model_request != 0; }) == 0;
 }
 
 std::string neighbourhood::missing() const {

@@ -23,6 +23,8 @@ struct neighbour {
   bool is_owed_beacon = true;
   bool is_late = false;
   bool has_retired = false; ///< It counts as having left, but still takes part in the result.
+  bool lags = false;        ///< It is live, but seldom in time, so bridges go round it.
+  bool has_lagged = false;
   int64_t anchor = 0;
   channel transfers;
 
@@ -30,8 +32,8 @@ struct neighbour {
   bool is_done() const { return is_met() && said.phase == beacon::stage::done; }
 };
 
-/// The peers that one peer watches: its neighbours in the graph and, once a peer has been lost
-/// anywhere, the next live rank after it. Those bridges make a ring of all who are left, so no loss
+/// The peers that one peer watches: its neighbours in the graph and, once a peer anywhere is lost
+/// or lags, the next live rank after it. Those bridges make a ring of all who are left, so no loss
 /// can split them. Nobody has to agree on any of this.
 class neighbourhood {
 public:
@@ -39,14 +41,14 @@ public:
     int rank = 0;
     presence now = presence::live;
     bool has_restarted = false;
-    std::vector<transfer> unsent; ///< To an incarnation that is gone.
   };
 
   /// What a peer says of itself.
   struct standing {
     beacon::stage phase = beacon::stage::waiting;
     int64_t step = 0;
-    bool wants_model = false;
+    double age = 0;
+    int64_t model_request = 0;
     bool lacks_first_values = false;
   };
 
@@ -60,6 +62,8 @@ public:
   /// Returns false for a repeat.
   bool hear(transfer arrival);
   void hear_farewell(const envelope& head, presence state);
+
+  void note_lag(int rank, bool lags);
 
   void tick();
   void nudge();
@@ -85,6 +89,8 @@ public:
   /// peer that restarts would not wait to hear of the run.
   bool is_ready(bool has_listened) const;
   int degree() const { return degree_; }
+  /// Of this peer and its neighbours in the graph, the share that train together.
+  double attendance() const;
   /// The names of the neighbours that are not there, as a phrase, or else of those that wait.
   std::string missing() const;
 

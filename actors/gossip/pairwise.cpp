@@ -28,7 +28,8 @@ public:
 
   void take(const tensor& gradient) override {
     is_computing_ = false;
-    core_.own.descend(gradient);
+    if (!std::exchange(is_gradient_stale_, false))
+      core_.own.descend(gradient);
     ++core_.own.counts.at(core_.rank());
     recount();
     if (!next_invitation_)
@@ -40,7 +41,7 @@ public:
     for (auto& [rank, other] : core_.others.all()) {
       while (!other.transfers.inbox().empty())
         add(rank, other.transfers.take(other.transfers.inbox().begin()));
-      if (other.is_done())
+      if (other.is_done() && !core_.wants_model)
         core_.skip_to(core_.steps());
     }
     if (const auto due = alarm(); due && *due <= core_.now)
@@ -65,16 +66,27 @@ public:
 
   void hear(const snapshot& message) override {
     const int from = message.head.from.rank;
-    merge(message.counts);
+    const double age = age_in(message.age);
+    // Without the model that they have made, the others' steps would only cut its own training
+    // short.
+    if (!core_.is_behind(age))
+      merge(message.counts);
     if (!is_exchange(from, message.id, true))
       return;
     auto& own = core_.own;
-    if (const auto theirs = own.screen(message.values); !theirs.empty()) {
+    if (core_.is_behind(age)) { // The stale one of the two is to copy a model instead.
+      core_.others[from].said.age = {age};
+    } else if (core_.is_stale(age, own.age)) {
+      core_.others[from].is_owed_beacon = true;
+    } else if (const auto theirs = own.screen(message.values); !theirs.empty()) {
       auto [mine, their_change] = kernels::meet_half_way(own.values.parameters, theirs);
       own.values.parameters = std::move(mine);
       ++own.tally.exchanges;
-      core_.others.post(from,
-                        {.tag = message.id, .values = std::move(their_change), .counts = counts()});
+      core_.others.post(from, {.tag = message.id,
+                               .values = std::move(their_change),
+                               .counts = counts(),
+                               .age = {own.age}});
+      own.age = std::midpoint(own.age, age);
     }
     end_exchange();
   }
@@ -85,6 +97,11 @@ public:
       last_invitations_.erase(change.rank);
     if (exchange_ && exchange_->with == change.rank)
       end_exchange();
+  }
+
+  void note_copy() override {
+    is_gradient_stale_ = is_computing_;
+    core_.skip_to(core_.copied_step);
   }
 
   void tick() override {
@@ -101,7 +118,8 @@ public:
     // The counts end the run, so they must spread even if no models do.
     if (const auto partners = core_.others.partners();
         ++quiet_nudges_ > quiet_nudges_max && !partners.empty() && !is_done())
-      core_.send(partners[draws_.below(partners.size())], snapshot{.counts = counts()});
+      core_.send(partners[draws_.below(partners.size())],
+                 snapshot{.counts = counts(), .age = {core_.own.age}});
   }
 
   bool is_done() const override { return !is_computing_ && core_.own.step == core_.steps(); }
@@ -125,7 +143,9 @@ private:
       core_.assign(core_.own.counts.at(core_.rank()));
   }
 
-  bool is_open_to_exchanges() const { return core_.is_mixing && core_.own.step < core_.steps(); }
+  bool is_open_to_exchanges() const {
+    return core_.is_mixing && !core_.wants_model && core_.own.step < core_.steps();
+  }
 
   bool is_exchange(int with, int64_t id, bool is_ours) const {
     return exchange_ && exchange_->with == with && exchange_->id == id &&
@@ -154,8 +174,10 @@ private:
     // Serving two at once, this peer would be moved twice from where both of them saw it.
     if (id > last && !exchange_ && is_open_to_exchanges() && is_free(from)) {
       exchange_ = {from, id, false, core_.now};
-      core_.send(from,
-                 snapshot{.id = id, .values = core_.own.values.parameters, .counts = counts()});
+      core_.send(from, snapshot{.id = id,
+                                .values = core_.own.values.parameters,
+                                .counts = counts(),
+                                .age = {core_.own.age}});
     } else {
       core_.send(from, invitation{.says = busy, .id = id});
     }
@@ -169,8 +191,10 @@ private:
       own.values.parameters = decoded{.dense = change}.added_to(own.values.parameters);
       ++own.tally.exchanges;
     }
-    if (is_exchange(from, arrival.tag, false))
+    if (is_exchange(from, arrival.tag, false)) {
+      own.age = std::midpoint(own.age, age_in(arrival.age));
       end_exchange();
+    }
   }
 
   void end_exchange() {
@@ -214,6 +238,7 @@ private:
   int64_t invitations_ = 0;
   int quiet_nudges_ = 0;
   bool is_computing_ = false;
+  bool is_gradient_stale_ = false;
 };
 
 } // namespace

@@ -19,6 +19,8 @@ public:
 
   bool has_run_out() const { return has_run_out_; }
   int lapses() const { return lapses_; }
+  /// Whether the neighbour has been late so often that it is more than a hiccup.
+  bool is_worn_out() const { return doubts_ >= 8; }
 
   /// A wait has expired in this step.
   void lapse(int64_t step) {
@@ -37,13 +39,17 @@ public:
       *this = {};
   }
 
-  void doubt() { praises_ = 0; }
+  void doubt() {
+    praises_ = 0;
+    ++doubts_;
+  }
 
 private:
   bool has_run_out_ = false;
   int lapses_ = 0;
   int64_t renewable_from_ = 0;
   int64_t praises_ = 0;
+  int64_t doubts_ = 0;
 };
 
 } // namespace starling::gossip

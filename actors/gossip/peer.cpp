@@ -51,9 +51,9 @@ protected:
         [this](const contribution& result) { guarded([&] { on_contribution(result); }); },
         [this](tick beat) { guarded([&] { on_tick(beat); }); },
         [this](deadline_alarm) { guarded([] {}); },
-        [this](const halt& order) { guarded([&] { on_halt(order.end); }); },
+        [this](const halt& order) { guarded([&] { on_halt(order); }); },
         [this](set_learning_rate order) { guarded([&] { on_rate(order.lr); }); },
-        [this](set_gossip order) { guarded([&] { core_.is_mixing = order.is_on; }); },
+        [this](set_gossip order) { guarded([&] { on_switch(order.is_on); }); },
         [this](checkpoint_now) { guarded([&] { checkpoint_if_sound(); }); },
         [](const mailbox_token& /*token*/) {},
     };
@@ -125,17 +125,27 @@ private:
   void on(const stop& message) {
     const int from = message.head.from.rank;
     if (phase_ == phase::reported && from == reports_.collector() &&
-        application_.fetch_result(from))
+        (interruption_ || application_.fetch_result(from)))
       obey(from);
   }
 
   void obey(int collector) {
-    core_.send(collector, starling::leave{});
-    depart({});
+    const auto end = interruption_.value_or(ending{});
+    core_.send(collector, starling::leave{.status = end.status, .reason = end.reason_or_status()});
+    is_dismissed_ = true;
+    depart(end);
   }
 
-  void on_halt(const ending& end) {
-    if (!end.has_quit || end.status != run_status::finished || phase_ == phase::waiting) {
+  void on_halt(const halt& order) {
+    const auto& end = order.end;
+    // If the whole run is being stopped, the peers merge their models as they do at its end.
+    if (end.status == run_status::interrupted && !order.spares_workers && !interruption_ &&
+        phase_ > phase::waiting && phase_ < phase::stopping) {
+      checkpoint_if_sound();
+      interruption_ = end;
+      enter(phase::reported);
+      reports_.submit(report(peer_report::final_mark));
+    } else if (!end.has_quit || end.status != run_status::finished || phase_ == phase::waiting) {
       depart(end);
     } else if (phase_ == phase::training) {
       has_retired_ = true;
@@ -154,7 +164,13 @@ private:
     if (phase_ != phase::training || result.id != core_.assignment_id)
       return;
     core_.step_time = result.took;
+    core_.own.age += core_.others.attendance();
     work_->take(core_.own.accept(result));
+  }
+
+  void on_switch(bool is_on) {
+    core_.is_mixing = is_on;
+    had_gossip_off_ |= !is_on;
   }
 
   void on_rate(double lr) {
@@ -195,14 +211,16 @@ private:
     return phase_ == phase::training ? "training" : "waiting";
   }
 
-  bool takes_part() const { return phase_ != phase::waiting && !has_retired_; }
+  bool takes_part() const { return phase_ != phase::waiting && !has_retired_ && !interruption_; }
 
   beacon::stage stage() const {
     if (phase_ == phase::waiting)
       return beacon::stage::waiting;
     if (has_retired_)
       return beacon::stage::retired;
-    return phase_ == phase::training ? beacon::stage::training : beacon::stage::done;
+    // Neighbours would take `done` for the end of the run.
+    return phase_ == phase::training || interruption_ ? beacon::stage::training
+                                                      : beacon::stage::done;
   }
 
   void enter(phase next) {
@@ -235,7 +253,7 @@ private:
   /// Does whatever the last message has made due.
   void review() {
     note_changes();
-    seeds_.advance(phase_ == phase::waiting);
+    review_copying();
     if (phase_ == phase::waiting)
       review_start();
     if (takes_part() && phase_ != phase::ended)
@@ -247,13 +265,23 @@ private:
       return;
     core_.others.speak({.phase = stage(),
                         .step = core_.own.step,
-                        .wants_model = seeds_.is_wanted(),
+                        .age = core_.own.age,
+                        .model_request = seeds_.request(),
                         .lacks_first_values = application_.lacks_first_values()});
+  }
+
+  void review_copying() {
+    using enum seeding::occasion;
+    if (phase_ == phase::waiting)
+      seeds_.advance(start);
+    else if (seeds_.advance(takes_part() && phase_ < phase::reported ? training : none))
+      work_->note_copy();
   }
 
   void review_start() {
     const auto& limit = core_.setup.beat.join_timeout;
-    if (core_.keys.algorithm != config::gossip_kind::adpsgd && !seeds_.is_wanted())
+    if (core_.keys.algorithm != config::gossip_kind::adpsgd && !core_.wants_model &&
+        !seeds_.has_given_up())
       core_.skip_to(core_.others.vouched(&beacon::anchor));
     const bool is_ready =
         core_.others.is_ready(ticks_in_phase_ > 2) && !application_.expects_first_values();
@@ -263,7 +291,7 @@ private:
              std::ranges::none_of(core_.others.all(),
                                   [](const auto& item) { return item.second.said.is_late; });
     };
-    if (!seeds_.is_wanted() && (is_ready || (has_lasted(limit) && may_go_without()))) {
+    if (!core_.wants_model && (is_ready || (has_lasted(limit) && may_go_without()))) {
       application_.do_without_first_values();
       core_.others.anchor_all(core_.own.step);
       core_.announce(self(), "started",
@@ -275,7 +303,7 @@ private:
           fmt::format("waited {} for {}; start the missing nodes sooner, check their addresses, or "
                       "raise network.join_timeout",
                       config::to_string(limit),
-                      seeds_.is_wanted() ? "a model to copy" : core_.others.missing()));
+                      core_.wants_model ? "a model to copy" : core_.others.missing()));
     }
   }
 
@@ -309,7 +337,7 @@ private:
     if (before == own.step)
       return;
     const int64_t every = core_.setup.eval_every;
-    if (own.step < core_.steps() && own.step / every > before / every)
+    if (own.step < core_.steps() && own.step / every > before / every && !core_.wants_model)
       reports_.submit(report(own.step / every * every));
     if (core_.setup.host->stepped({.server = core_.rank(),
                                    .step = own.step,
@@ -332,16 +360,19 @@ private:
     if (auto reports = phase_ == phase::reported ? reports_.final_reports() : std::nullopt) {
       enter(phase::stopping);
       collected_ = std::move(*reports);
-      application_.offer_result(collected_);
+      if (!interruption_)
+        application_.offer_result(collected_);
+      // Peers that have finished and were not told to stop go on to the next collector.
       for (const auto& [rank, theirs] : collected_)
         if (rank != core_.rank() && !core_.others.has_vanished(rank) &&
-            unstopped_.insert(rank).second)
+            (!interruption_ || theirs.is_interrupted) && unstopped_.insert(rank).second)
           core_.send(rank, stop{});
     }
     const bool is_forgotten = phase_ == phase::reported && !reports_.is_concluding() &&
                               core_.keys.distrusts() && has_lasted(2 * pace.join_timeout);
-    if ((is_forgotten && !has_retired_) || (phase_ == phase::stopping && has_said_farewell()))
-      depart({});
+    if ((is_forgotten && !has_retired_) || (phase_ == phase::stopping && has_said_farewell()) ||
+        (phase_ == phase::reported && reports_.is_stop_unanswered()))
+      depart(interruption_.value_or(ending{}));
   }
 
   bool has_said_farewell() const {
@@ -352,7 +383,8 @@ private:
   }
 
   bool is_drained() const {
-    return work_->is_settled() && std::ranges::all_of(core_.others.all(), [](const auto& item) {
+    return work_->is_settled() && !core_.wants_model &&
+           std::ranges::all_of(core_.others.all(), [](const auto& item) {
              return item.second.state != presence::live || item.second.transfers.open() == 0;
            });
   }
@@ -376,7 +408,11 @@ private:
             .weight = {own.weight},
             .loss = {own.take_loss()},
             .tally = own.tally,
-            .has_retired = has_retired_};
+            .has_retired = has_retired_,
+            .is_interrupted = interruption_.has_value(),
+            .had_gossip_off = had_gossip_off_,
+            .age = {own.age},
+            .buffers_age = {own.buffers_age}};
   }
 
   void checkpoint() {
@@ -399,15 +435,17 @@ private:
   void depart(ending end) {
     const bool has_result = phase_ == phase::stopping;
     if (has_result)
-      end = {};
+      end = interruption_.value_or(ending{});
     enter(phase::ended);
     farewell_ = {.status = end.status, .reason = end.reason_or_status()};
     if (const auto name = to_string(self()) + ": "; farewell_->reason.starts_with(name))
       farewell_->reason.erase(0, name.size());
     for (const auto& [rank, other] : core_.others.all())
       core_.send(rank, *farewell_);
-    checkpoint_if_sound();
-    run_result result{.is_spare = end.status == run_status::finished && !has_result};
+    if (!interruption_) // Which has taken one already.
+      checkpoint_if_sound();
+    run_result result{.is_spare =
+                          is_dismissed_ || (end.status == run_status::finished && !has_result)};
     result.end = std::move(end);
     result.server = core_.rank();
     result.is_backup = !has_result;
@@ -438,6 +476,9 @@ private:
   peer_handover application_{core_};
   phase phase_ = phase::waiting;
   bool has_retired_ = false;
+  bool had_gossip_off_ = !core_.is_mixing;
+  std::optional<ending> interruption_; ///< Once it has been told to stop, and is merging first.
+  bool is_dismissed_ = false;          ///< By its collector, which has the result.
   int64_t ticks_in_phase_ = 0;
   int64_t last_step_;
   peer_tally resumed_;

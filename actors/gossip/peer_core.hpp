@@ -1,5 +1,6 @@
 #pragma once
 
+#include <starling/actors/gossip/model_age.hpp>
 #include <starling/actors/gossip/neighbourhood.hpp>
 #include <starling/actors/gossip/peer.hpp>
 #include <starling/actors/gossip/peer_model.hpp>
@@ -20,6 +21,8 @@ struct peer_core {
   peer_model own;
   neighbourhood others{keys, setup.out, setup.beat};
   bool is_mixing = keys.is_enabled;
+  bool wants_model = false; ///< Its own is stale, and it has asked its neighbours for theirs.
+  int64_t copied_step = 0;  ///< Of the last model that it has copied.
   uint64_t assignment_id = setup.out.incarnation();
   int64_t checkpoints = 0;
   duration now{};       ///< When the message in hand arrived.
@@ -27,6 +30,10 @@ struct peer_core {
 
   int rank() const { return setup.out.self().rank; }
   int64_t steps() const { return setup.training.steps; }
+
+  bool is_stale(double age, double fresh) const { return gossip::is_stale(age, fresh, steps()); }
+  /// Whether this peer should copy a model of that age, rather than mix with it.
+  bool is_behind(double age) const { return is_mixing && is_stale(own.age, age); }
 
   /// Has the trainer compute that batch at the model as it is now.
   void assign(int64_t batch);

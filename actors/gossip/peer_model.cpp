@@ -37,6 +37,7 @@ tensor peer_model::accept(const contribution& computed) {
   carry_ = std::move(after);
   how_ = computed.how;
   values.buffers = updated(values.buffers, computed.buffers, buffer_momentum(1));
+  buffers_age += (age - buffers_age) / 10; // As BatchNorm forgets by default.
   ++tally.steps;
   tally.examples += computed.examples;
   last_loss_ = computed.loss;
@@ -71,7 +72,8 @@ void peer_model::count_rejection(outcome reason) {
   tally.malformed += reason == outcome::malformed ? 1 : 0;
 }
 
-void peer_model::start_over(tensor parameters) {
+void peer_model::start_over(tensor parameters, double their_age) {
+  age = their_age;
   values.parameters = std::move(parameters);
   weight = 1;
   optimizer_ = make_optimizer(keys_);
@@ -88,8 +90,11 @@ saved_state peer_model::save() const {
   out.share("model.", values);
   optimizer_->save(out);
   out.put("step", {step});
-  // Part of the real one may be under way, and peers that resumed without that would step too far.
-  out.put("peer.weight", {std::bit_cast<int64_t>(1.0)});
+  // Push-sum's weight is not saved: part of it may be under way, and peers that resumed without
+  // that part would step too far.
+  out.put("peer.age", {std::bit_cast<int64_t>(age)});
+  if (step_length > 0)
+    out.put("peer.step_length", {std::bit_cast<int64_t>(step_length)});
   if (fixed_lr)
     out.put("peer.lr", {std::bit_cast<int64_t>(*fixed_lr)});
   out.put("peer.counts", counts);
@@ -109,8 +114,13 @@ void peer_model::restore(const saved_state& in) {
   values = in.like("model.", values);
   optimizer_->restore(in, values.parameters);
   step = in.count("step");
-  if (const auto lr = in.numbers("peer.lr"); !lr.empty())
-    fixed_lr = std::bit_cast<double>(lr.front());
+  const auto real = [&](const std::string& name) {
+    const auto bits = in.numbers(name);
+    return bits.empty() ? std::nullopt : std::optional(std::bit_cast<double>(bits.front()));
+  };
+  fixed_lr = real("peer.lr");
+  age = buffers_age = real("peer.age").value_or(static_cast<double>(step));
+  step_length = real("peer.step_length").value_or(0);
   counts = in.numbers("peer.counts");
   carry_ = {.momentum = in.like("peer.momentum", values.parameters)};
 }

@@ -21,6 +21,9 @@ public:
   int64_t step = 0;               ///< Where the run is: the schedule goes by it.
   std::optional<double> fixed_lr; ///< In place of the schedule.
   std::vector<int64_t> counts;    ///< Under `adpsgd`: the steps of each peer, as far as is known.
+  double age = 0;                 ///< As in model_age.hpp.
+  double buffers_age = 0;         ///< The model's age at the batches that the buffers remember.
+  double step_length = 0;         ///< Under `clipped_gossip`: the mean length of its recent steps.
   peer_tally tally;
 
   device where() const { return values.parameters.where(); }
@@ -38,7 +41,7 @@ public:
   void count_rejection(outcome reason);
 
   /// Forgets the momentum, which led elsewhere, and takes these parameters.
-  void start_over(tensor parameters);
+  void start_over(tensor parameters, double their_age);
 
   /// The mean since the last call.
   double take_loss();

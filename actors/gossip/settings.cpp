@@ -44,16 +44,6 @@ void read_own_keys(const config::section& keys, settings& given) {
                                given.max_unacked);
 }
 
-bool has_lone_senders(const topology& graph) {
-  for (int rank = 0; rank < (graph.is_circulant() ? 1 : graph.size()); ++rank)
-    for (int64_t step = 0; step < graph.period(); ++step)
-      if (const auto from = graph.in(rank, step);
-          std::ranges::count(from, from.empty() ? 0 : from[0].peer, &edge::peer) ==
-          std::ssize(from))
-        return true;
-  return false;
-}
-
 void refuse_unsound_graph(const config::section& keys, const settings& given) {
   const auto* key = keys.has("edges") ? "edges" : "topology";
   if (given.algorithm == choco && !given.graph.is_symmetric())
@@ -63,11 +53,6 @@ void refuse_unsound_graph(const config::section& keys, const settings& given) {
     keys.refuse(key,
                 "some peers would receive more than they give, which skews the model; use "
                 R"(algorithm = "sgp", or two-way edges with mixing = "metropolis")");
-  if (given.algorithm == clipped_gossip && !given.clip_radius && given.graph.size() > 2 &&
-      has_lone_senders(given.graph))
-    keys.refuse(key,
-                "a peer with one model in a step has nothing to adapt its radius to; give "
-                R"(clip_radius a number, or use "torus" or "complete")");
   if (given.distrusts() && given.graph.size() > kernels::rows_max)
     keys.refuse("algorithm", fmt::format("takes at most {} peers; use fewer", kernels::rows_max));
 }

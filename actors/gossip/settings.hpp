@@ -29,6 +29,11 @@ struct settings {
            algorithm == config::gossip_kind::learn;
   }
 
+  /// As `survey_of` takes it: nothing if the peers trust each other.
+  std::optional<int> liars_feared() const {
+    return distrusts() ? std::optional(liars) : std::nullopt;
+  }
+
   /// Null unless the protocol is gossip. `byzantine` is that of [aggregation].
   static std::shared_ptr<const settings> read(config::document& file,
                                               const config::cluster& cluster, int byzantine);

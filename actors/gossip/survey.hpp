@@ -2,7 +2,6 @@
 
 #include <map>
 #include <optional>
-#include <span>
 
 #include <starling/actors/gossip/messages.hpp>
 
@@ -15,17 +14,15 @@ struct survey {
   double loss = 0;
   weights model;
   double consensus_distance = 0; ///< The mean squared distance of the models from their mean.
-  int peers = 0;
-  uint64_t bytes = 0; ///< That they have sent.
+  int peers = 0;                 ///< How many models were merged.
+  uint64_t bytes = 0;            ///< That the peers have sent.
 };
 
-/// The mean by push-sum's weights or, where peers may lie, the median of each value. Real buffers
-/// are averaged, and integer ones are those of the first. The reports are finite, on one device,
-/// and in the order of their ranks.
-survey survey_of(std::span<const peer_report> reports, bool distrusts);
-
-/// The result of a run, from reports that have been screened; nothing if none has passed. A peer
-/// that retired before the last tenth of the run is left out of the model.
-std::optional<survey> final_survey(const std::map<int, peer_report>& reports, bool distrusts);
+/// Merges reports that have been screened, and gives nothing if none has passed. Stale models are
+/// left out. The result is the mean by push-sum's weights or, if there may be `liars`, the median
+/// of each value. Liars could decide a median of fewer than 2 · `liars` + 1 models, so the result
+/// is then the model of rank `own` alone.
+std::optional<survey> survey_of(const std::map<int, peer_report>& reports,
+                                std::optional<int> liars = {}, int own = 0);
 
 } // namespace starling

@@ -76,7 +76,8 @@ bool peer_handover::fetch_result(int collector) {
 }
 
 void peer_handover::offer_result(const std::map<int, peer_report>& reports) {
-  auto merged = core_.setup.loop ? final_survey(reports, core_.keys.distrusts()) : std::nullopt;
+  auto merged =
+      core_.setup.loop ? survey_of(reports, core_.keys.liars_feared(), core_.rank()) : std::nullopt;
   if (!merged)
     return;
   result_ = {.step = merged->step, .values = merged->model};

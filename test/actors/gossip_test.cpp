@@ -56,12 +56,39 @@ std::string some_graph(uint64_t seed, int peers) {
 }
 
 double distance_between(const std::map<int, peer_report>& reports) {
-  std::vector<peer_report> all;
-  all.reserve(reports.size());
-  for (const auto& [rank, report] : reports)
-    all.push_back(report);
-  return survey_of(all, false).consensus_distance;
+  const auto merged = survey_of(reports).value();
+  CHECK(merged.peers == std::ssize(reports));
+  return merged.consensus_distance;
 }
+
+/// One for each pair of a model's only value and its age, at step 1,000.
+std::map<int, peer_report> reports_of(const std::vector<std::pair<float, double>>& models) {
+  std::map<int, peer_report> reports;
+  for (int rank = 0; const auto& [value, age] : models) {
+    reports[rank] = {.head = {.from = member::peer(rank)},
+                     .step = 1000,
+                     .values = {tensor_of({value}), {tensor_of({value})}},
+                     .weight = {1},
+                     .age = {age},
+                     .buffers_age = {age}};
+    ++rank;
+  }
+  return reports;
+}
+
+/// Four peers with gossip off, which stay at 0, 1, 2 and 3 for ever.
+struct loners : peer_scene {
+  loners()
+      : peer_scene(peer_settings(4, {"gossip.enabled=false", "run.steps=1000000"}),
+                   {{0}, {1}, {2}, {3}}, [](int, const assignment&) { return tensor_of({0}); }) {
+    system.pass(500ms);
+  }
+
+  void interrupt(std::initializer_list<int> ranks) {
+    for (const int rank : ranks)
+      tell(rank, halt{{.status = run_status::interrupted}});
+  }
+};
 
 /// What an incarnation's model must be under `adpsgd`, if it took each transfer once.
 floats account_of(const peer_scene& scene, const peer_scene::life& own) {
@@ -133,6 +160,10 @@ TEST_CASE("the sum of the models is kept, and they meet once gradients stop", "[
                     {"gossip={gossip_timeout='30s', " + algorithm + "}", some_graph(seed, peers),
                      "network.timeout=10s", "run.steps=600"},
                     seed);
+    // A peer whose start was held up would copy a model, which does not keep the sum.
+    while (std::ranges::any_of(scene.lives,
+                               [](const auto& next) { return next->assignments.empty(); }))
+      REQUIRE(scene.system.step(1min));
     scene.trouble = 0.1 * static_cast<double>(seed % 4);
     const auto reports = scene.finish();
     REQUIRE(std::ssize(reports) == peers);
@@ -180,7 +211,7 @@ TEST_CASE("through deaths and joins, the peers that are left meet and finish", "
   }
 }
 
-TEST_CASE("a push-sum peer that only gives keeps enough weight to take a step") {
+TEST_CASE("a push-sum peer that only gives keeps its weight, and so the length of its steps") {
   wanderers scene(
       4,
       {"gossip={algorithm='sgp', topology='ring', peers_per_step=1, gossip_timeout='1s'}",
@@ -191,7 +222,61 @@ TEST_CASE("a push-sum peer that only gives keeps enough weight to take a step") 
   scene.system.pass(40s);
   scene.tell(1, halt{});
   const double weight = scene.current[1]->result.value().peers.at(1).weight.value;
-  CHECK((weight >= 0.125 && weight < 0.25));
+  CHECK((weight >= 0.5 && weight <= 1));
+}
+
+TEST_CASE("stale models and stale buffers are left out of the mean") {
+  auto reports = reports_of({{2, 1000}, {100, 800}, {4, 950}});
+  reports[2].buffers_age = {10};
+  const auto merged = survey_of(reports).value();
+  CHECK(merged.peers == 2);
+  CHECK(values_of(merged.model.parameters) == floats{3});
+  CHECK(values_of(merged.model.buffers.reals) == floats{2});
+}
+
+TEST_CASE("where f peers may lie, fewer than 2f + 1 models are never merged") {
+  using models = std::vector<std::pair<float, double>>;
+  const auto [given, liars, value, count] = GENERATE(table<models, int, float, int>(
+      {{{{1, 1000}, {-99, 1000}}, 1, 1, 1},
+       {{{1, 1000}, {2, 1000}, {99, 1000}}, 1, 2, 3},
+       {{{1, 1000}, {2, 1000}, {99, 1000}, {99, 1000}}, 2, 1, 1},
+       {{{1, 1000}, {2, 1000}, {99, 1e30}}, 1, 2, 3}, // A liar cannot make the others stale.
+       {{{1, 1000}, {50, 10}, {99, 1000}}, 1, 1, 1},
+       {{{50, 10}, {1, 1000}, {2, 1000}, {99, 1000}}, 1, 2, 3}}));
+  CAPTURE(given, liars);
+  const auto merged = survey_of(reports_of(given), liars, 0).value();
+  CHECK(values_of(merged.model.parameters) == floats{value});
+  CHECK(merged.peers == count);
+}
+
+TEST_CASE("peers that are stopped merge their models, and wait only briefly for the dead") {
+  loners scene;
+  const bool is_one_dead = GENERATE(false, true);
+  if (is_one_dead)
+    scene.kill(0);
+  else
+    scene.interrupt({0});
+  scene.system.pass(1s);
+  scene.interrupt({3, 2, 1});
+  scene.system.pass(is_one_dead ? 15s : 100ms);
+  const auto& result = scene.current[is_one_dead ? 1 : 0]->result.value();
+  CHECK(result.end.status == run_status::interrupted);
+  CHECK(values_of(survey_of(result.peers).value().model.parameters) ==
+        floats{is_one_dead ? 2 : 1.5F});
+  CHECK(scene.current[3]->result.value().is_spare);
+  CHECK(scene.current[3]->checkpoint.has_value());
+}
+
+TEST_CASE("a peer that is stopped alone leaves within seconds, and the others train on") {
+  loners scene;
+  const int rank = GENERATE(0, 2);
+  scene.interrupt({rank});
+  scene.system.pass(5s);
+  CHECK(scene.current[rank]->result.value().peers.size() == 1);
+  CHECK(!scene.current[rank]->result.value().is_spare);
+  const auto steps = scene.current[1]->assignments.size();
+  scene.system.pass(1s);
+  CHECK(scene.current[1]->assignments.size() > steps);
 }
 
 TEST_CASE("the learning rate can be set, and gossip switched off and on, as training goes on") {
@@ -250,8 +335,6 @@ TEST_CASE("a graph or a setting that cannot work is refused with its reason") {
        {{"gossip={algorithm='dpsgd', topology='edges', mixing='uniform', edges=[[0, 1], [0, 2], "
          "[0, 3]]}"},
         "receive more than they give"},
-       {{"gossip={algorithm='clipped_gossip', topology='exponential'}"},
-        "nothing to adapt its radius to"},
        {{"gossip.mixing=metropolis"}, "needs a static graph"},
        {{"gossip={algorithm='choco', topology='exponential'}", "compression.kind=sign"},
         "choco needs a static graph"},

@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from conftest import ROOT, always, free_port, full, sets
+from conftest import ENDLESS, ROOT, always, free_port, full, sets
 
 GOSSIP = ROOT / "examples/gossip.toml"
 IID = "data={batch=32}"
@@ -33,6 +33,35 @@ network.timeout = "3s"
 node = [{ name = "a", peers = 2 }, { name = "b", peers = 1 }, { name = "c", peers = 1 }]
 """
 
+LAGGARD = """
+run.steps = 300
+model.hidden = [32]
+data.batch = 32
+optimizer = { lr = 0.1, schedule = "cosine" }
+gossip.algorithm = "sgp"
+simulation.step_time = "1s"
+node = [{ name = "p", count = 4, peers = 1 }]
+fault = [{ kind = "slow", targets = ["p-3"], factor = 1000 }]
+"""
+THAW = """
+run = { steps = 600, eval_every = 100 }
+model.hidden = [32, 32]
+data.batch = 32
+optimizer = { lr = 0.1, schedule = "cosine" }
+gossip.algorithm = "sgp"
+simulation = { step_time = "1s", jitter = 0 }
+node = [{ name = "n", count = 2, peers = 1 }]
+fault = [{ kind = "freeze", targets = ["peer-1"], at_step = 1, duration = "560s" }]
+"""
+SLOW_LINK = """
+run.steps = 300
+model.hidden = [32]
+data = { batch = 32, split = "dirichlet", alpha = 0.05 }
+optimizer.lr = 0.05
+simulation = { step_time = "1s", bandwidth = "58kbit" }
+node = [{ name = "p", count = 4, peers = 1 }]
+"""
+
 
 def as_options(assignments):
     return [f"--set={text}" for text in assignments]
@@ -59,7 +88,8 @@ RUNS = {
     "choco, 1%": (68, *CHOCO, "compression.k=0.01"),
     "clipped": (72, CLIPPED, LIAR),
     "clipped, iid": (81, CLIPPED, LIAR, IID, "gossip.topology=ring"),
-    "clipped, adaptive": (74, CLIPPED, LIAR, IID, "gossip.clip_radius=adaptive"),
+    "clipped, adaptive": (81, CLIPPED, LIAR, IID, "gossip.clip_radius=adaptive"),
+    "clipped, default": (72, CLIPPED, LIAR, "gossip.clip_radius="),
     "learn": (81.5, *LEARN),
 }
 
@@ -92,6 +122,85 @@ def test_a_slow_peer_holds_up_nobody(lab):
     print(f"\n{[(run['seconds'], run['test_accuracy']) for run in (gossip, sync)]}")
     assert 4 * gossip["seconds"] <= sync["seconds"]
     assert gossip["test_accuracy"] >= sync["test_accuracy"] - 0.01
+
+
+def percent_of(lab, text, *assignments):
+    keys = as_options(["run.eval_every=1000", *assignments])
+    summary = lab.train(lab.file(text), *keys, command="simulate")
+    return 100 * summary["test_accuracy"]
+
+
+@pytest.mark.parametrize(("text", "right"), [(LAGGARD, 81.7), (THAW, 81.9)], ids=["lag", "thaw"])
+def test_a_peer_that_is_far_behind_does_not_spoil_the_model(lab, text, right):
+    assert percent_of(lab, text) == pytest.approx(right, abs=1.5)
+
+
+ONE_WAY = "gossip={algorithm='sgp', topology='ring', peers_per_step=1}"
+TOP_K = ["gossip.algorithm=choco", "compression={kind='local_topk', k=0.1}"]
+MEDIAN = ["gossip.algorithm=learn", "aggregation={rule='median', byzantine=1}"]
+LAGGARDS = {
+    "one-way ring": [ONE_WAY],
+    "the collector of two": ["gossip.algorithm=dpsgd", "node.0.count=2", "fault.0.targets=['p-0']"],
+    "overlap, 30 times": ["gossip.overlap=true", "node.0.count=5", "fault.0.factor=30"],
+    "adpsgd": ["gossip.algorithm=adpsgd", "fault.0.factor=100"],
+    "choco": TOP_K,
+    "clipped_gossip": ["gossip.algorithm=clipped_gossip"],
+    "learn": [*MEDIAN, "fault.0.targets=['p-0']"],
+}
+
+
+@pytest.mark.parametrize("name", always(list(LAGGARDS)[:3], LAGGARDS))
+def test_a_laggard_is_no_worse_than_a_dead_peer(lab, name):
+    keys = LAGGARDS[name]
+    dead = ["fault.0.kind=crash", "fault.0.factor=", "fault.0.at_step=1"]
+    assert percent_of(lab, LAGGARD, *keys) >= percent_of(lab, LAGGARD, *keys, *dead) - 1.5
+
+
+SHORT = ["run.steps=300", "fault.0.duration=280s"]
+THAWS = {
+    "the collector": [*SHORT, "gossip.algorithm=dpsgd", "fault.0.targets=['peer-0']"],
+    "choco": [*SHORT, *TOP_K],
+    "three in a row": [*SHORT, ONE_WAY, "node.0.count=5", "fault.0.targets=['n-0', 'n-1', 'n-2']"],
+    "a partition": [*SHORT, "node.0.count=3", "fault.0.kind=partition"],
+    "adpsgd": ["gossip.algorithm=adpsgd", "fault.0.duration=1150s"],
+    "clipped_gossip": ["gossip.algorithm=clipped_gossip", "node.0.count=3"],
+    "learn": [*MEDIAN, "node.0.count=4"],
+}
+
+
+@pytest.mark.parametrize("name", always(list(THAWS)[:3], THAWS))
+def test_a_peer_that_thaws_is_no_worse_than_one_that_restarts(lab, name):
+    control = percent_of(lab, THAW, *THAWS[name], "fault.0.kind=crash")
+    assert percent_of(lab, THAW, *THAWS[name]) >= control - 1.5
+    assert "copied" in [event for event, _ in lab.events()]
+
+
+@pytest.mark.parametrize(("lr", "best_radius"), [(0.01, 0.01), pytest.param(0.3, 0.09, marks=full)])
+def test_the_default_radius_is_as_good_as_a_tuned_one(lab, lr, best_radius):
+    keys = [
+        "gossip={algorithm='clipped_gossip', topology='complete'}",
+        "data={batch=32, split='dirichlet', alpha=0.3}",
+        "fault=[{kind='attack', targets=['peer-4'], attack='reverse'}]",
+        "node.0.count=5",
+        f"optimizer.lr={lr}",
+    ]
+    tuned = percent_of(lab, LAGGARD, *keys, f"gossip.clip_radius={best_radius}")
+    assert percent_of(lab, LAGGARD, *keys) >= tuned - 1.5
+
+
+def test_peers_that_never_mix_fail_and_save_a_model(lab):
+    run = lab.launch("simulate", lab.file(SLOW_LINK), "--set=run.steps=60")
+    run.fails(1, "never mixed", "network.timeout")
+    assert lab.summary()["status"] == "failed"
+    assert (lab.out / "model.safetensors").exists()
+
+
+def test_a_liar_is_not_merged_with_one_honest_peer(lab):
+    liar = "fault=[{kind='attack', targets=['peer-3'], attack='random'}]"
+    keys = ["run={steps=60, eval_every=60, seed=2}", IID, "optimizer.lr=0.1", *MEDIAN, liar]
+    percent = percent_of(lab, SLOW_LINK, *keys)
+    assert lab.summary()["merged_peers"] == 1
+    assert percent == 100 * lab.summary()["actors"]["peer-0"]["test_accuracy"] > 60
 
 
 @pytest.mark.parametrize("algorithm", always(["dpsgd"], ["adpsgd", "dpsgd"]))
@@ -157,6 +266,28 @@ def test_a_node_that_is_killed_comes_back_with_its_neighbours_model(lab):
     for node in nodes.values():
         node.ends(130)
     assert lab.summary()["status"] == "interrupted"
+    assert (lab.out / "model.safetensors").exists()
+
+
+STOPS = ["Ctrl-C", "Ctrl-C of processes", "--stop of processes", "--stop of nodes"]
+
+
+@pytest.mark.parametrize("how", always(STOPS[1::2], STOPS))
+def test_a_stop_saves_the_merged_model(lab, how):
+    file = lab.file(SMALL)
+    where = addresses() if how.endswith("nodes") else []
+    if where:
+        runs = [lab.node(file, name, *where, *ENDLESS) for name in "abc"]
+    else:
+        runs = [lab.launch("run", file, *ENDLESS, *["--processes"] * how.endswith("processes"))]
+    lab.wait_for_progress()
+    if how.startswith("--stop"):
+        lab.launch("control", file, "--stop", *where).ends()
+    else:
+        runs[0].popen.send_signal(signal.SIGINT)
+    for run in runs:
+        run.ends(130)
+    assert (lab.summary()["status"], lab.summary()["merged_peers"]) == ("interrupted", 4)
     assert (lab.out / "model.safetensors").exists()
 
 

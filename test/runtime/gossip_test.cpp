@@ -140,8 +140,8 @@ TEST_CASE("peers come together again after a partition, a freeze, a restart or a
   const auto run = simulate_soundly(
       cluster, "{" + fault + ", targets=['peer-0', 'peer-1'], duration='1500ms'}", longer);
   require_trained(run, 8);
-  CHECK(run.times_of("copied", member::peer(0)).size() ==
-        (fault.starts_with("kind='crash'") ? 1 : 0));
+  if (!fault.starts_with("kind='partition'")) // The two may have trained as far as the others.
+    CHECK(!run.times_of("copied", member::peer(0)).empty());
   CHECK(run.result.peers.at(0).tally.exchanges > 80);
   CHECK(run.seconds < 12);
 }
@@ -152,12 +152,67 @@ TEST_CASE("a few peers that are cut off neither end the run nor make the rest sk
       cluster, "{kind='partition', targets=['peer-5'], at_step=20, duration='4s'}", keys);
   require_trained(healed, 8);
   CHECK(healed.result.peers.at(0).tally.steps > 190);
-  CHECK(healed.times_of("skipped", member::peer(5)).size() == 1);
+  CHECK(healed.times_of("copied", member::peer(5)).size() == 1);
   auto with_fast_pair = keys;
   with_fast_pair.emplace_back("node=[{name='pair', peers=2}, {name='site', count=6, peers=1}]");
   require_trained(
       simulate_soundly(cluster, "{kind='partition', targets=['pair'], at_step=20}", with_fast_pair),
       6);
+}
+
+TEST_CASE("a fast pair that comes back from a partition does not make the rest skip their steps") {
+  const auto run = simulate_soundly(
+      cluster, "{kind='partition', targets=['pair'], at_step=20, duration='2300ms'}",
+      {"gossip={algorithm='dpsgd', topology='complete'}", "simulation.step_time=20ms",
+       "node=[{name='site', count=6, peers=1}, {name='pair', peers=2, "
+       "simulation.step_time='10ms'}]"});
+  require_trained(run, 8);
+  CHECK(run.result.peers.at(0).tally.steps >= 180);
+  CHECK(run.times_of("copied", member::peer(0)).empty());
+}
+
+TEST_CASE("a laggard starves no peer of weight, splits no ring, and does not hold up the end") {
+  const auto keys = GENERATE(strings{"gossip={algorithm='sgp', topology='ring', peers_per_step=1}"},
+                             strings{"gossip={algorithm='dpsgd', topology='ring'}"});
+  CAPTURE(keys);
+  auto run =
+      simulate_soundly(cluster, "{kind='slow', targets=['peer-2', 'peer-6'], factor=5000}",
+                       {keys.front(), "run.steps=600", "node.0.count=9", "optimizer.lr=0.01"});
+  CHECK(run.seconds < 20);
+  run.result.peers.erase(2);
+  run.result.peers.erase(6);
+  require_trained(run, 7);
+  for (const auto& [rank, report] : run.result.peers) {
+    CHECK(report.tally.exchanges > 500);
+    CHECK(report.weight.value > 0.5);
+  }
+}
+
+TEST_CASE("a peer never copies the model of a lone neighbour that may lie") {
+  const std::string fault = GENERATE("crash", "freeze");
+  const auto run =
+      simulate_soundly(cluster,
+                       "{kind='attack', targets=['peer-1'], attack='random'}, {kind='" + fault +
+                           "', targets=['peer-0'], at_step=20, duration='1s'}",
+                       {"gossip.algorithm=clipped_gossip", "node.0.count=2"});
+  CHECK(run.times_of("copied", member::peer(0)).empty());
+  CHECK(run.result.merged.value().peers == 1);
+  CHECK(run.theta() == values_of(run.result.peers.at(0).values.parameters));
+}
+
+TEST_CASE("peers that never mix fail the run, unless that was meant") {
+  const auto [keys, fails] =
+      GENERATE(table<strings, bool>({{{"gossip.gossip_pause=1000h"}, true},
+                                     {{"node.0.count=1"}, false},
+                                     {{"gossip.enabled=false"}, false},
+                                     {{"gossip.algorithm=sgp", "node.0.count=2",
+                                       "fault=[{kind='attack', targets=['all'], attack='silent'}]"},
+                                      true}}));
+  CAPTURE(keys);
+  const auto run = simulate_soundly(cluster, "", keys);
+  CHECK(run.result.end.reason.starts_with("the peers never mixed") == fails);
+  CHECK(run.result.end.status == (fails ? run_status::failed : run_status::finished));
+  CHECK(!run.theta().empty());
 }
 
 TEST_CASE("however many blows add up, peers keep their steps, their mixing and their weight") {
