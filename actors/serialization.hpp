@@ -85,13 +85,13 @@ Inspector::result_type inspect(Inspector& f, share& x) {
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, beacon& x) {
   return f(caf::meta::type_name("beacon"), x.head, x.number, x.knows, x.phase, x.ready, x.anchor,
-           x.sent, x.is_late, x.wants_model, x.is_mending, x.is_bridge);
+           x.sent, x.is_late, x.model_request, x.is_mending, x.is_bridge, x.step, x.age);
 }
 
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, transfer& x) {
   return f(caf::meta::type_name("transfer"), x.head, x.receiver, x.seq, x.oldest, x.what, x.step,
-           x.tag, x.weight, x.values, x.counts);
+           x.tag, x.weight, x.values, x.counts, x.age);
 }
 
 template <class Inspector>
@@ -107,7 +107,7 @@ Inspector::result_type inspect(Inspector& f, invitation& x) {
 
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, snapshot& x) {
-  return f(caf::meta::type_name("snapshot"), x.head, x.id, x.values, x.counts);
+  return f(caf::meta::type_name("snapshot"), x.head, x.id, x.values, x.counts, x.age);
 }
 
 template <class Inspector>
@@ -118,12 +118,13 @@ Inspector::result_type inspect(Inspector& f, peer_tally& x) {
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, peer_report& x) {
   return f(caf::meta::type_name("peer_report"), x.head, x.mark, x.step, x.values.parameters,
-           x.values.buffers, x.weight, x.loss, x.tally, x.has_retired);
+           x.values.buffers, x.weight, x.loss, x.tally, x.has_retired, x.is_interrupted,
+           x.had_gossip_off, x.age, x.buffers_age);
 }
 
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, roll_call& x) {
-  return f(caf::meta::type_name("roll_call"), x.head, x.is_answer, x.asks, x.has);
+  return f(caf::meta::type_name("roll_call"), x.head, x.is_answer, x.asks, x.has, x.is_interrupted);
 }
 
 template <class Inspector>

@@ -43,12 +43,12 @@ auto fields_of(const leave& m) {
   return std::tuple(m.status, m.reason, m.has_quit);
 }
 auto fields_of(const beacon& m) {
-  return std::tuple(m.number, m.knows, m.phase, m.ready, m.anchor, m.sent, m.is_late, m.wants_model,
-                    m.is_mending, m.is_bridge);
+  return std::tuple(m.number, m.knows, m.phase, m.ready, m.anchor, m.sent, m.is_late,
+                    m.model_request, m.is_mending, m.is_bridge, m.step, m.age.value);
 }
 auto fields_of(const transfer& m) {
   return std::tuple(m.receiver, m.seq, m.oldest, m.what, m.step, m.tag,
-                    std::bit_cast<uint64_t>(m.weight.value));
+                    std::bit_cast<uint64_t>(m.weight.value), m.age.value);
 }
 auto fields_of(const transfer_ack& m) {
   return std::tuple(m.receiver, m.received, m.consumed, m.answers, m.asks);
@@ -57,15 +57,15 @@ auto fields_of(const invitation& m) {
   return std::tuple(m.says, m.id);
 }
 auto fields_of(const snapshot& m) {
-  return m.id;
+  return std::tuple(m.id, m.age.value);
 }
 auto fields_of(const peer_report& m) {
   return std::tuple(m.mark, m.step, m.weight.value, std::bit_cast<uint64_t>(m.loss.value),
-                    std::bit_cast<std::array<int64_t, tally_fields.size()>>(m.tally),
-                    m.has_retired);
+                    std::bit_cast<std::array<int64_t, tally_fields.size()>>(m.tally), m.has_retired,
+                    m.is_interrupted, m.had_gossip_off, m.age.value, m.buffers_age.value);
 }
 auto fields_of(const roll_call& m) {
-  return std::tuple(m.is_answer, m.asks, m.has);
+  return std::tuple(m.is_answer, m.asks, m.has, m.is_interrupted);
 }
 auto fields_of(const inquiry& m) {
   return std::tuple(m.is_final, m.seen);
