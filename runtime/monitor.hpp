@@ -86,8 +86,7 @@ public:
 
   explicit monitor(settings given)
       : settings_(std::move(given)),
-        results_(settings_.servers, settings_.attackers,
-                 settings_.gossip && settings_.gossip->distrusts()) {}
+        results_(settings_.servers, settings_.attackers, settings_.gossip) {}
 
   /// Counts on from a checkpoint that this class has stamped.
   void resume_from(const saved_state& state);

@@ -235,7 +235,12 @@ TEST_CASE("random peers finish under random faults, and go on after an interrupt
     if (why_not_tolerated(run.run.faults, run.run.cluster, run.run.training.guard))
       continue;
     ++tolerated;
-    REQUIRE(run.result.end.reason.empty());
+    // A fault may part two peers before their first exchange, and for good.
+    const auto has_mixed = [](const auto& item) { return item.second.tally.exchanges > 0; };
+    if (is_calm || std::ranges::any_of(run.result.peers, has_mixed))
+      REQUIRE(run.result.end.reason.empty());
+    else
+      require_mention(run.result.end.reason, "never mixed");
     REQUIRE(run.result.steps == run.run.training.steps);
     const auto start = make_learner(run.run.task)->initial_weights().parameters;
     REQUIRE(kernels::norm(run.result.final_model.parameters) < kernels::norm(start));

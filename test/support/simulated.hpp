@@ -164,7 +164,7 @@ private:
     const int servers = run.cluster.owners();
     virtual_system clock;
     seen->clock = &clock;
-    seen->results = run_results(servers, {}, run.gossip && run.gossip->distrusts());
+    seen->results = run_results(servers, attackers_in(run.faults), run.gossip);
     const simulation cluster(clock, run, seen,
                              {.newest = std::bind_front(&watcher::restart, seen.get()),
                               .recall = std::bind_front(&watcher::recall, seen.get())});
