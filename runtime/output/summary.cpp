@@ -119,6 +119,7 @@ void add_peers(ordered_json& out, const run_summary& summary) {
           {{"test_accuracy", or_null(score->second.accuracy)}, {"test_loss", score->second.loss}});
     actors.push_back({to_string(member::peer(rank)), std::move(own)});
   }
+  out["merged_peers"] = result.merged ? result.merged->peers : 0;
   out["consensus_distance"] = or_null(summary.last.consensus_distance);
   out["staleness"] = staleness_of({}, {});
   out["staleness"]["histogram"] = ordered_json::array();
