@@ -107,12 +107,14 @@ private:
 
   /// One that is not sound takes its seat all the same, and meets the rule as one of the f.
   void seat(int from, const transfer& arrival) {
+    // A rule that bears no liar would not bear a stale row either.
+    if (guard_.faulty() == 0 && core_.is_stale(age_in(arrival.age), core_.own.age))
+      return;
     const auto kind = kinds_.find(arrival.what);
     if (kind == kinds_.end() || arrival.step < 0 || arrival.step >= core_.steps() ||
         arrival.tag < 0 || arrival.tag >= tags)
       core_.own.count_rejection(outcome::malformed);
-    else if (!core_.is_stale(age_in(arrival.age), core_.own.age) &&
-             kind->second.theirs.add(
+    else if (kind->second.theirs.add(
                  from, round_of(arrival),
                  {.worker = from,
                   .gradient =

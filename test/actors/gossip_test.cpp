@@ -81,7 +81,7 @@ struct loners : peer_scene {
   loners()
       : peer_scene(peer_settings(4, {"gossip.enabled=false", "run.steps=1000000"}),
                    {{0}, {1}, {2}, {3}}, [](int, const assignment&) { return tensor_of({0}); }) {
-    system.pass(500ms);
+    system.pass(6s);
   }
 
   void interrupt(std::initializer_list<int> ranks) {
@@ -256,7 +256,7 @@ TEST_CASE("peers that are stopped merge their models, and wait only briefly for 
     scene.kill(0);
   else
     scene.interrupt({0});
-  scene.system.pass(1s);
+  scene.system.pass(200ms);
   scene.interrupt({3, 2, 1});
   scene.system.pass(is_one_dead ? 15s : 100ms);
   const auto& result = scene.current[is_one_dead ? 1 : 0]->result.value();

@@ -206,7 +206,7 @@ TEST_CASE("peers that never mix fail the run, unless that was meant") {
                                      {{"node.0.count=1"}, false},
                                      {{"gossip.enabled=false"}, false},
                                      {{"gossip.algorithm=sgp", "node.0.count=2",
-                                       "fault=[{kind='attack', targets=['all'], attack='silent'}]"},
+                                       "fault=[{kind='partition', targets=['peer-1'], at='1ms'}]"},
                                       true}}));
   CAPTURE(keys);
   const auto run = simulate_soundly(cluster, "", keys);

@@ -19,7 +19,7 @@ with starling.join("cluster.toml", model) as worker:
 
 
 def test_ctrl_c_saves_the_mean_of_the_scripts_models(crew, lab):
-    apart = "[gossip]\nenabled = false\n[optimizer]\nlr = 0.25"
+    apart = "[gossip]\nalgorithm = 'dpsgd'\nenabled = false\n[optimizer]\nlr = 0.25"
     file = crew.file(10**9, apart, peers=2, run="eval_every = 100")
     run = lab.launch("run", file, "--", sys.executable, "-c", SCRIPT)
     lab.wait_for_progress()
