@@ -9,22 +9,6 @@ namespace {
 
 using enum config::gossip_kind;
 
-struct radius_form {
-  using type = std::optional<double>;
-
-  static std::optional<type> parse(const config::value& given) {
-    if (config::one_of{{"adaptive"}}.parse(given))
-      return type{};
-    const auto radius = config::positive.parse(given);
-    return radius ? std::optional<type>(radius) : std::nullopt;
-  }
-
-  static std::string expected() { return R"(a number above 0, or "adaptive")"; }
-  static config::value show(const type& radius) {
-    return radius ? config::value(*radius) : config::value(std::string("adaptive"));
-  }
-};
-
 void read_own_keys(const config::section& keys, settings& given) {
   const auto only_for = [&](config::gossip_kind algorithm, std::string_view name) {
     return keys.only_with(given.algorithm == algorithm, fmt::format(R"(algorithm = "{}")", name));
@@ -37,7 +21,7 @@ void read_own_keys(const config::section& keys, settings& given) {
   given.consensus_step =
       only_for(choco, "choco").find("consensus_step", config::real{.max = 1, .excludes_min = true});
   given.clip_radius =
-      only_for(clipped_gossip, "clipped_gossip").get("clip_radius", radius_form{}, {});
+      only_for(clipped_gossip, "clipped_gossip").get("clip_radius", config::radius{}, {});
   given.is_non_iid = only_for(learn, "learn").get("non_iid", config::boolean{}, false);
   given.max_unacked = keys.only_with(given.algorithm != adpsgd, "an algorithm that runs in steps")
                           .get("max_unacked", config::whole{.min = 2, .max = transfers_open_max},
