@@ -218,16 +218,16 @@ void run_folder::check_free(earlier_results policy) const {
 }
 
 void run_folder::make_way(earlier_results policy, const std::vector<fs::path>& inputs) const {
-  const bool resumes = can_resume(policy);
-  if (!resumes)
-    clear(policy != earlier_results::overwrite, inputs);
-  // Another server's result was the better, or it is in a checkpoint too.
+  // First, while the checkpoints beside a model still show whose it is. Another server's result was
+  // the better, or it is in a checkpoint too.
   for (const auto& result : {model(), summary()})
     for (const auto& draft : in_all_nodes(result.filename()))
       if (!is_among(draft, inputs))
         fs::remove(draft);
-  if (!resumes)
+  if (!can_resume(policy)) {
+    clear(policy != earlier_results::overwrite, inputs);
     return;
+  }
   for (const auto& result : {report(), summary()}) // The rest grows, or is replaced at the end.
     if (is_own_file(result))
       fs::remove(result);
@@ -245,9 +245,7 @@ void run_folder::clear(bool keeps, const std::vector<fs::path>& inputs) const {
   };
   keeps = keeps && std::ranges::any_of(files, is_worth_keeping);
   const shelf previous(root_);
-  for (const auto& draft : in_all_nodes(model().filename()))
-    if (is_among(draft, inputs))
-      files.push_back(draft);
+  std::ranges::copy(in_all_nodes(model().filename()), std::back_inserter(files)); // Only inputs.
   for (const auto& file : files) {
     if (is_among(file, inputs)) {
       const auto copy = previous.place_for(file);

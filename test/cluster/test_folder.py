@@ -172,6 +172,14 @@ def test_machines_agree_on_the_id(lab, tables, role, folders):
     assert ids == [ids[0]] * len(folders)
 
 
+def test_overwriting_removes_every_peers_own_model(lab):
+    file = hubs(lab, 'gossip.algorithm = "dpsgd"', "peers = 1", 2)
+    lab.train(file, "--processes")
+    assert list(lab.out.glob("nodes/*/model.safetensors"))
+    lab.train(file)
+    assert not list(lab.out.glob("nodes/*/model.safetensors"))
+
+
 def test_a_peer_with_another_experiments_checkpoint_is_refused(lab):
     file = hubs(lab, 'gossip.algorithm = "dpsgd"', "peers = 1", 2)
     for folder in "ab":
