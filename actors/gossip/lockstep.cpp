@@ -61,7 +61,7 @@ public:
 
   void note_copy() override {
     is_gradient_stale_ = stage_ == stage::computing;
-    rule_->note_copy();
+    rule_->note_copy(core_.own);
     rule_->note_upheaval();
   }
 

@@ -219,8 +219,8 @@ public:
 
   void note_loss(int rank) override { up_to_date_.erase(rank); }
 
-  void note_copy() override {
-    public_ = {};
+  void note_copy(const peer_model& own) override {
+    public_ = own.values.parameters;
     up_to_date_.clear();
   }
 

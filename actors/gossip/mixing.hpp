@@ -27,7 +27,7 @@ public:
   virtual void note_loss(int /*rank*/) {}
 
   /// The peer has copied a model, in place of its stale one.
-  virtual void note_copy() {}
+  virtual void note_copy(const peer_model& /*own*/) {}
 
   /// The step is not as the graph plans it: a neighbour has gone or come, or a transfer is late,
   /// missing or held back.

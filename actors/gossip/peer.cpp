@@ -339,6 +339,9 @@ private:
     const int64_t every = core_.setup.eval_every;
     if (own.step < core_.steps() && own.step / every > before / every && !core_.wants_model)
       reports_.submit(report(own.step / every * every));
+    // A peer that has only followed the others so far has no loss to tell of.
+    if (own.tally.steps == 0 && own.step < core_.steps())
+      return;
     if (core_.setup.host->stepped({.server = core_.rank(),
                                    .step = own.step,
                                    .examples = own.tally.examples * core_.keys.graph.size(),

@@ -34,8 +34,8 @@ report_list chosen_from(report_list reports, std::optional<int> liars, int own) 
   const double fresh_age = age_of(reports[liars.value_or(0)]); // More claim it than may lie.
   const int64_t step = step_of(reports, liars.has_value());
   const auto is_fresh = [&](const peer_report& next) {
-    return !gossip::is_stale(age_of(next), fresh_age, step) &&
-           !(next.has_retired && next.step < step - step / 10);
+    const bool has_retired_early = next.has_retired && next.step < step - step / 10;
+    return !has_retired_early && !gossip::is_stale(age_of(next), fresh_age, step);
   };
   const auto stale = std::ranges::stable_partition(reports, is_fresh).begin();
   if (stale - reports.begin() < needed && std::any_of(reports.begin(), stale, is_own))

@@ -175,6 +175,16 @@ def test_a_peer_that_thaws_is_no_worse_than_one_that_restarts(lab, name):
     assert "copied" in [event for event, _ in lab.events()]
 
 
+def test_choco_copies_a_model_between_its_push_and_its_mixing(lab):
+    nodes = [
+        "node=[{name='big', count=4, peers=1}, {name='pair', peers=2}]",
+        "node.1.simulation={step_time='600ms'}",
+    ]
+    cut = "fault=[{kind='partition', targets=['pair'], at_step=10, duration='170s'}]"
+    assert percent_of(lab, LAGGARD, *TOP_K, *nodes, cut) >= 80
+    assert "copied" in [event for event, _ in lab.events()]
+
+
 @pytest.mark.parametrize(("lr", "best_radius"), [(0.01, 0.01), pytest.param(0.3, 0.09, marks=full)])
 def test_the_default_radius_is_as_good_as_a_tuned_one(lab, lr, best_radius):
     keys = [
