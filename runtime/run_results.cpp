@@ -21,7 +21,8 @@ bool have_never_mixed(const run_result& result) {
     with_time_to_mix += own.tally.steps > few_steps ? 1 : 0;
     had_trouble |= own.tally.missed > 0;
   }
-  return had_trouble || with_time_to_mix > 1;
+  return result.states.size() > 1 &&
+         (had_trouble || (result.steps > few_steps && with_time_to_mix > 1));
 }
 
 } // namespace
