@@ -182,6 +182,8 @@ private:
 
   void on_gone(const worker_gone& notice) {
     const auto who = member::worker(notice.rank);
+    if (phase_ == phase::stopping && notice.reason == end_.reason) // It only obeys the stop.
+      return;
     core_.workers.rule_out(who.rank);
     if (core_.workers.is_live(who.rank))
       drop(who, presence::lost, "is lost: " + notice.reason);

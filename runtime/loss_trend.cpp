@@ -13,12 +13,14 @@ namespace {
 constexpr size_t first_losses_kept = 10;
 constexpr size_t last_losses_kept = 5;
 constexpr double rise_max = 10;
+/// A healthy loss may start near zero and grow, as a policy's does with its KL penalty.
+constexpr double small_loss = 1;
 
 /// The very first loss, since the second may have soared already. But a batch can be lucky, as with
 /// a model that is trained already, so a small one gives way to the largest of the next few.
 double starting_level(const std::vector<double>& first) {
   const auto [least, greatest] = std::ranges::minmax(first);
-  return std::max(std::abs(first.front()), std::min(1.0, std::max(-least, greatest)));
+  return std::max(std::abs(first.front()), std::min(small_loss, std::max(-least, greatest)));
 }
 
 template <class To, class From>
@@ -46,7 +48,7 @@ std::optional<std::string> loss_trend::divergence() const {
     return std::nullopt;
   const double start = starting_level(first_);
   const double end = lower_median(last_);
-  if (start == 0 || end <= rise_max * start)
+  if (end <= std::max(rise_max * start, small_loss))
     return std::nullopt;
   return fmt::format("training diverged: the loss rose from {:.3g} to {:.3g}; {}", first_.front(),
                      end, divergence_advice);

@@ -162,7 +162,8 @@ SOARS = {
 @pytest.mark.parametrize("name", SOARS)
 def test_a_loss_that_soars_fails_the_run(lab, name):
     text, *assignments = SOARS[name]
-    simulate(lab, text, *assignments).fails(1, "diverged", "the loss rose", "lower optimizer.lr")
+    run = simulate(lab, text, *assignments).fails(1, "the loss rose", "lower optimizer.lr")
+    assert "lost" not in run.stdout + run.stderr
     assert lab.summary()["status"] == "failed"
     assert (lab.out / "model.safetensors").exists()
 

@@ -19,15 +19,15 @@ loss_trend trend_of(const std::vector<double>& first, double level, int count = 
 TEST_CASE("a loss that ends far above its start has diverged, however soon it rose") {
   require_mention(trend_of({2.3}, 5000).divergence().value_or(""), "rose from 2.3 to 5e+03");
   CHECK(trend_of({600, 1e4, 1e6, 1e8}, 1e10, 1).divergence());
-  CHECK(trend_of(std::vector(20, 1e-6), 1e-3).divergence());
+  CHECK(trend_of(std::vector(20, 1e-3), 5).divergence());
 }
 
-TEST_CASE("a lucky first batch, a spike, a negative loss and an unreported one are no divergence") {
+TEST_CASE("a lucky batch, a spike, and a small, negative or unreported loss are no divergence") {
   CHECK(!trend_of({1e-4, 0.3}, 0.2).divergence());
   CHECK(!trend_of({2.3, 1e6}, 0.5).divergence());
   CHECK(!trend_of(std::vector(20, 2.3), 1e6, 2).divergence());
   CHECK(!trend_of({0.001, -0.5}, -1e6).divergence());
-  CHECK(!trend_of(std::vector(20, 0.0), 0.1).divergence());
+  CHECK(!trend_of(std::vector(20, 1e-8), 0.004).divergence());
   CHECK(!trend_of({}, NAN).divergence());
 }
 
