@@ -99,7 +99,9 @@ std::optional<std::string> first_difference(const hello& ours, const hello& thei
         ours.node, ours.version, theirs.version);
   const auto difference =
       first_difference(ours.facts, "on " + ours.node, theirs.facts, "on " + theirs.node);
-  if (!difference && ours.run.is_binding && theirs.run.is_binding && ours.run.id != theirs.run.id)
+  const bool is_other_run = ours.run.id != theirs.run.id && ours.run.is_settled &&
+                            theirs.run.is_settled && (ours.run.is_binding || theirs.run.is_binding);
+  if (!difference && is_other_run)
     return fmt::format(
         "{} has the state of run {}, and {} that of run {}; start the node whose folder is from "
         "another experiment with --overwrite in place of --resume",

@@ -1,13 +1,15 @@
 #include <algorithm>
+#include <chrono>
 #include <random>
 
 #include <starling/runtime/wire/run_identity.hpp>
 
 namespace starling::wire {
 
+// The time comes first, so that the lower of two ids is that of the older run.
 run_id run_identity::random_id() {
-  std::random_device entropy;
-  return std::uniform_int_distribution<run_id>(1)(entropy);
+  const auto now = std::chrono::system_clock::to_time_t(std::chrono::system_clock::now());
+  return static_cast<run_id>(now) << 32U | std::random_device()();
 }
 
 void run_identity::propose(run_id id) {
@@ -18,8 +20,10 @@ void run_identity::propose(run_id id) {
 
 bool run_identity::resume(run_id id) {
   const std::scoped_lock lock(mutex_);
-  if (!is_settled_)
+  if (!is_settled_) {
     id_ = id;
+    is_untried_ = true;
+  }
   is_settled_ = true;
   return id_ == id;
 }
@@ -27,6 +31,7 @@ bool run_identity::resume(run_id id) {
 run_id run_identity::settle() {
   const std::scoped_lock lock(mutex_);
   is_settled_ = is_hub_;
+  is_untried_ = false;
   return id_;
 }
 
@@ -34,7 +39,7 @@ run_claim run_identity::claim() const {
   const std::scoped_lock lock(mutex_);
   if (!is_hub_)
     return {};
-  return {.id = id_, .is_settled = is_settled_, .is_binding = is_settled_ && liars_ == 0};
+  return {.id = id_, .is_settled = is_settled_, .is_binding = is_untried_ && liars_ == 0};
 }
 
 void run_identity::hear(const std::string& hub, run_claim theirs) {
@@ -44,9 +49,10 @@ void run_identity::hear(const std::string& hub, run_claim theirs) {
     return std::ranges::count(heard_, id, [](const auto& other) { return other.second.id; });
   };
   if (is_hub_) {
-    const bool is_outvoted = liars_ > 0 && theirs.is_settled &&
-                             votes_for(theirs.id) > std::max<ptrdiff_t>(liars_, votes_for(id_));
-    if (is_settled_ ? is_outvoted : theirs.is_settled || theirs.id < id_) {
+    const bool is_stronger =
+        liars_ > 0 ? votes_for(theirs.id) > std::max<ptrdiff_t>(liars_, votes_for(id_))
+                   : theirs.id < id_;
+    if (is_settled_ ? theirs.is_settled && is_stronger : theirs.is_settled || theirs.id < id_) {
       id_ = theirs.id;
       is_settled_ = theirs.is_settled;
     }

@@ -13,9 +13,10 @@ namespace starling::wire {
 /// settled once it trains, saves or resumes, and a settled id wins over any proposal. A node with
 /// only workers follows the hubs.
 ///
-/// Hubs that have settled on different ids refuse each other, unless hubs may lie: a liar could
-/// give two honest ones different ids. There, a hub goes over to an id that more than `liars`
-/// others have.
+/// A hub that has only resumed, and not yet trained, may have the checkpoint of another experiment,
+/// so it and a hub with another settled id refuse each other. Two that have both trained are halves
+/// of one run that began apart, and take the lower id. Where hubs may lie nobody is refused, and a
+/// hub goes over to an id that more than `liars` others have.
 class run_identity {
 public:
   run_identity(bool is_hub, int liars) : is_hub_(is_hub), liars_(liars) {}
@@ -37,6 +38,7 @@ private:
   mutable std::mutex mutex_;
   run_id id_ = random_id();
   bool is_settled_ = false;
+  bool is_untried_ = false; ///< The id is from a checkpoint, and has not been used since.
   std::map<std::string, run_claim> heard_; ///< By hub.
 
   static run_id random_id();

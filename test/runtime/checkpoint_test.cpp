@@ -81,7 +81,7 @@ TEST_CASE("hubs agree on the lowest id, unless one has settled, and workers foll
   hub.hear("c", {.id = 4});
   CHECK(hub.claim().id == 4);
   hub.hear("d", {.id = 9, .is_settled = true});
-  hub.hear("e", {.id = 1, .is_settled = true});
+  hub.hear("e", {.id = 1});
   CHECK(hub.settle() == 9);
   CHECK(!hub.resume(1));
 
@@ -91,6 +91,24 @@ TEST_CASE("hubs agree on the lowest id, unless one has settled, and workers foll
   CHECK(worker.settle() == 9);
   worker.hear("a", {.id = 3});
   CHECK(worker.settle() == 1);
+}
+
+TEST_CASE("hubs that have both trained become one run, and one that has only resumed is refused") {
+  wire::run_identity older(true, 0);
+  wire::run_identity newer(true, 0);
+  newer.propose(7);
+  newer.settle();
+  older.resume(5);
+  const auto objection = [&] {
+    return first_difference(wire::hello{.run = newer.claim()}, wire::hello{.run = older.claim()});
+  };
+  require_mention(objection().value_or(""), "another experiment");
+  older.settle();
+  CHECK(!objection());
+  older.hear("newer", newer.claim());
+  newer.hear("older", older.claim());
+  CHECK(older.settle() == 5);
+  CHECK(newer.settle() == 5);
 }
 
 TEST_CASE("where hubs may lie, it takes more than the liars to change a settled id") {
