@@ -283,11 +283,18 @@ protocol_table read_protocol(document& file, const cluster& shape) {
   return protocol;
 }
 
-aggregation_table read_aggregation(const section& keys, const cluster& shape) {
+/// It takes a copy, since the rule is to read the key.
+bool lists_pre_aggregators(document file) {
+  return !file.table("aggregation").get("pre", list_of<any_text>{}, {}).empty();
+}
+
+aggregation_table read_aggregation(document& file, const cluster& shape) {
+  const auto keys = rule_keys(file, shape);
   const auto byzantine =
       keys.find("byzantine", whole{.max = std::max(0, shape.workers_asked() - 1)});
-  const bool expects_liars =
-      byzantine ? *byzantine > 0 : keys.has("pre") || (shape.is_gossip() && shape.has_rounds());
+  const bool expects_liars = byzantine ? *byzantine > 0
+                                       : (keys.has("pre") && lists_pre_aggregators(file)) ||
+                                             (shape.is_gossip() && shape.has_rounds());
   return {.byzantine = byzantine, .has_default_defence = expects_liars && !keys.has("rule")};
 }
 
@@ -414,7 +421,7 @@ cluster read_cluster(document& file) {
   if (is_external)
     check_one_loop_each(file, result.nodes);
   result.protocol = read_protocol(file, result);
-  result.aggregation = read_aggregation(rule_keys(file, result), result);
+  result.aggregation = read_aggregation(file, result);
   read_momentum(file, result);
   result.replication = read_replication(file.table("replication"), result);
   return result;

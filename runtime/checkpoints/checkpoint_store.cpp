@@ -10,7 +10,7 @@ namespace fs = std::filesystem;
 
 /// A resumed run may be longer, and have other machines.
 bool may_change(std::string_view name) {
-  constexpr std::array<std::string_view, 17> prefixes{"run.steps",
+  constexpr std::array<std::string_view, 18> prefixes{"run.steps",
                                                       "run.epochs",
                                                       "node.",
                                                       "the number of nodes",
@@ -18,6 +18,7 @@ bool may_change(std::string_view name) {
                                                       "fault.",
                                                       "replication.",
                                                       "protocol.min_workers",
+                                                      "aggregation.byzantine",
                                                       "aggregation.quorum",
                                                       "aggregation.deadline",
                                                       "aggregation.sample",
@@ -30,10 +31,11 @@ bool may_change(std::string_view name) {
   return std::ranges::any_of(prefixes, [&](auto prefix) { return name.starts_with(prefix); });
 }
 
-/// Checkpoints from before these keys existed were made under their defaults.
-void add_later_keys(std::vector<wire::fact>& facts, const std::vector<wire::fact>& ours) {
+/// Makes a stored file's facts comparable with `ours`, whichever release has written them. Those
+/// from before a key existed were made under its default.
+void bring_up_to_date(std::vector<wire::fact>& facts, const std::vector<wire::fact>& ours) {
+  std::erase_if(facts, [](const wire::fact& item) { return may_change(item.name); });
   for (const auto& [name, value] : {std::pair{"aggregation.pre", "[]"},
-                                    {"aggregation.byzantine", "0"},
                                     {"worker.local_steps", "1"},
                                     {"compression.kind", R"("none")"},
                                     {"compression.download", R"("exact")"}})
@@ -82,7 +84,7 @@ std::optional<saved_state> checkpoint_store::load(int64_t last_step) {
   for (size_t age = 0; age < all.size(); ++age) {
     try {
       auto content = read_checkpoint(all[age]);
-      add_later_keys(content.facts, facts_);
+      bring_up_to_date(content.facts, facts_);
       check_settings(all[age], content.facts);
       if (content.state.number("step") > last_step)
         throw config::error(fmt::format("{} is past this run's last step, {}; lengthen the run",
@@ -124,6 +126,7 @@ std::optional<saved_state> checkpoint_store::find(
   for (const auto& file : checkpoints_in(folder_)) {
     try {
       auto content = read_checkpoint(file);
+      bring_up_to_date(content.facts, facts_);
       if (content.run == run && !first_difference(facts_, "", content.facts, "") &&
           is_wanted(content.state))
         return std::move(content.state);

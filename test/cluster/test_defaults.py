@@ -124,6 +124,14 @@ def test_the_default_defence_holds_against_every_attack(lab):
         assert percent(lab, THREE_LIARS, f"fault.0.attack={attack}") > calm - 5
 
 
+def test_such_a_run_resumes_with_more_workers_and_so_more_liars(lab):
+    keys = sets(optimizer={"lr": 0.001}, aggregation={"rule": "median"})
+    lab.launch("simulate", lab.file(SOARING), *keys).ends()
+    more = sets(node={"0.workers": 7}, run={"steps": 310})
+    lab.launch("simulate", lab.file(SOARING), *keys, *more, "--resume").ends()
+    assert lab.summary()["actors"]["worker-6"]["steps"] == 10
+
+
 def test_centered_clipping_needs_no_radius(lab):
     found = percent(lab, THREE_LIARS, "aggregation.rule=centered_clipping", *MOMENTUM, REVERSE)
     assert found == pytest.approx(80.8, abs=1.5)

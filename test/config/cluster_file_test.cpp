@@ -88,6 +88,7 @@ TEST_CASE("a file that expects liars gets the defence that applies") {
            {{three, "aggregation.pre=['arc']"}, "arc + trimmed_mean", 3, 0.9},
            {{three, "aggregation.rule=mean"}, "mean", 3, 0},
            {{"aggregation.byzantine=0"}, "mean", 0, 0},
+           {{"aggregation.pre=[]"}, "mean", 0, 0},
            {{peers, "gossip.algorithm=learn"}, usual, 4, 0.9},
            {{"aggregation.pre=['nnm']"}, usual, 4, 0.9},
            {{"aggregation.rule=trimmed_mean"}, "trimmed_mean", 4, 0},
