@@ -22,13 +22,15 @@ class Departure:
 
     def announce(self, error: BaseException | None) -> bool:
         """Returns whether the loop has simply ended. A server or peer here then carries on."""
-        if error is None or (isinstance(error, SystemExit) and not error.code):
+        # Without a `with` block, the SystemExit that SIGTERM has raised is not passed here.
+        is_plain_exit = error is None or (isinstance(error, SystemExit) and not error.code)
+        if is_plain_exit and not self._is_stopping:
             self._membership.retire()
             return True
         # A DataLoader whose processes got the signal too may raise an error of its own on top.
         is_terminated = self._is_stopping
         self._is_stopping = True
-        if is_terminated or isinstance(error, KeyboardInterrupt):
+        if is_terminated or error is None or isinstance(error, KeyboardInterrupt):
             self._membership.interrupt(is_terminated)
         else:
             summary = traceback.format_exception_only(error)[0].strip()[:300]

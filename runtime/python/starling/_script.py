@@ -1,6 +1,7 @@
 """Digests of the running script, by which `join` knows whether a run in its folder is this one."""
 
 import hashlib
+import itertools
 import os
 import re
 import secrets
@@ -14,6 +15,7 @@ from types import CodeType
 
 _SETTINGS_SUFFIXES = {".cfg", ".gin", ".ini", ".json", ".py", ".toml", ".yaml", ".yml"}
 _SETTINGS_BYTES_MAX = 1_000_000
+_OUTPUT_OPTION = re.compile(r"-(.*[-_])?(log|out|output|metrics|report|results?|save)([-_].*)?")
 _LOCAL_RANK = re.compile(r"(?:^|\0)--local[-_]rank[=\0]\d+(?=\0|$)")
 _IMPORT = re.compile(r"^[ \t]*(?:from +(\.*)([\w.]*) +)?import +\(?\s*([\w., ]+)", re.MULTILINE)
 
@@ -116,10 +118,11 @@ def _later_imports(source: str, file: Path) -> Iterator[tuple[str, Path]]:
 
 def _settings_in(arguments: list[str], cluster: str | os.PathLike[str] | None) -> Iterator[Path]:
     """Such as config.yaml. Which changes to the cluster file a run allows is checked apart."""
-    for argument in arguments:
-        file = argument.rpartition("=")[2]
+    for before, argument in itertools.pairwise(["", *arguments]):
+        option, _, file = argument.rpartition("=")
         if (
-            os.path.splitext(file)[1] in _SETTINGS_SUFFIXES
+            not _OUTPUT_OPTION.fullmatch(option or before)  # The script itself writes that file.
+            and os.path.splitext(file)[1] in _SETTINGS_SUFFIXES
             and os.path.isfile(file)
             and os.path.getsize(file) <= _SETTINGS_BYTES_MAX
             and os.path.realpath(file) != os.path.realpath(cluster or "")

@@ -54,6 +54,23 @@ def test_a_script_that_is_killed_is_a_loss_that_the_run_survives(crew, lab, name
     assert "worker-1" in ended.stdout
 
 
+BARE = """
+import signal, starling, torch
+model = torch.nn.Linear(2, 1)
+worker = starling.join("cluster.toml", model, node="n0")
+while worker.steps < 5:
+    model(torch.ones(2)).square().backward()
+    worker.step()
+signal.raise_signal(signal.SIGTERM)
+"""
+
+
+def test_sigterm_is_no_finish_for_a_script_without_a_with_block(crew, lab):
+    crew.file(1000, workers=1)
+    lab.start("-c", BARE, program=sys.executable).ends(143)
+    assert lab.summary()["status"] == "interrupted"
+
+
 def idles(rank):
     with join(rank, mlp()):
         pass
