@@ -15,7 +15,7 @@ starling_layer(actors
   gossip/all_to_all.cpp gossip/channel.cpp gossip/collection.cpp gossip/lockstep.cpp gossip/mixing.cpp
   gossip/neighbourhood.cpp gossip/pairwise.cpp gossip/peer.cpp gossip/peer_core.cpp
   gossip/peer_model.cpp gossip/seeding.cpp gossip/settings.cpp gossip/spectral_gap.cpp
-  gossip/survey.cpp gossip/topology.cpp
+  gossip/survey.cpp gossip/topology.cpp gossip/verdict.cpp
   handover/parcels.cpp handover/peer_handover.cpp handover/server_handover.cpp
   handover/worker_handover.cpp
   liveness/roster.cpp

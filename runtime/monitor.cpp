@@ -162,10 +162,6 @@ void monitor::concluded(run_result result) {
 
 ending monitor::judge_end(int64_t steps) const {
   const std::scoped_lock lock(mutex_);
-  return end_after(steps);
-}
-
-ending monitor::end_after(int64_t steps) const {
   const auto flaw = steps > 0 ? trend_.divergence()
                               : "the run took no step, since every loop ended before it had sent a "
                                 "gradient; check that the loop has data, and calls worker.step()";
@@ -173,9 +169,6 @@ ending monitor::end_after(int64_t steps) const {
 }
 
 void monitor::conclude(run_result result) {
-  // A server has asked already, so as to tell its workers.
-  if (settings_.gossip && !result.is_spare && result.end.status == run_status::finished)
-    result.end = end_after(result.steps);
   result.is_spare = result.is_spare && settings_.has_rivals;
   if (result.steps > 0 && !result.is_spare) {
     for (auto& item : reports_)
@@ -189,7 +182,8 @@ void monitor::conclude(run_result result) {
     auto last = latest_;
     last.bytes_up = result.bytes_up;
     last.bytes_down = result.bytes_down;
-    last.is_logged = !settings_.has_rivals || result.end.status == run_status::finished;
+    last.is_logged = !settings_.has_rivals || result.end.status == run_status::finished ||
+                     result.steps == settings_.steps;
     if (const auto& merged = result.merged) {
       last.examples = merged->examples;
       last.train_loss = std::isnan(merged->loss) ? last.train_loss : merged->loss;

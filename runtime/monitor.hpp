@@ -123,7 +123,6 @@ private:
   moment now() const;
   void adopt(const saved_state& state);
   bool is_checkpoint_due(int server, int64_t step);
-  ending end_after(int64_t steps) const;
   void conclude(run_result result);
   void add(report item);
   std::optional<weights> if_there_is_room(const weights& snapshot) const;

@@ -2,30 +2,6 @@
 #include <starling/runtime/run_results.hpp>
 
 namespace starling {
-namespace {
-
-constexpr auto never_mixed =
-    "the peers never mixed: no model reached a neighbour in time, so each peer trained alone; "
-    "check "
-    "that the peers can reach each other, and raise network.timeout (and gossip.gossip_timeout, if "
-    "it is set) above the time that a step and the sending of a model take";
-
-bool have_never_mixed(const run_result& result) {
-  // Under `adpsgd`, a healthy peer can take a few steps before its first exchange.
-  constexpr int64_t few_steps = 32;
-  int with_time_to_mix = 0;
-  bool had_trouble = result.peers.size() < result.states.size();
-  for (const auto& [rank, own] : result.peers) {
-    if (own.tally.exchanges > 0 || own.had_gossip_off)
-      return false;
-    with_time_to_mix += own.tally.steps > few_steps ? 1 : 0;
-    had_trouble |= own.tally.missed > 0;
-  }
-  return result.states.size() > 1 &&
-         (had_trouble || (result.steps > few_steps && with_time_to_mix > 1));
-}
-
-} // namespace
 
 run_result run_results::take() {
   auto result = std::move(best_).value();
@@ -42,8 +18,6 @@ run_result run_results::take() {
     result.steps = result.merged->step;
   result.final_model = result.merged->model;
   result.examples = result.merged->examples;
-  if (!result.is_spare && result.end.status == run_status::finished && have_never_mixed(result))
-    result.end = {.status = run_status::failed, .reason = never_mixed};
   return result;
 }
 

@@ -17,7 +17,7 @@ public:
     --awaited_;
     if (const auto own = next.peers.find(next.server); own != next.peers.end())
       local_peers_.insert(*own);
-    if (next.end.status == run_status::failed)
+    if (next.end.status == run_status::failed && next.is_backup && !next.is_spare)
       failed_.insert(next.server);
     if (!best_ || merit(next) > merit(*best_))
       best_ = std::move(next);
@@ -28,8 +28,11 @@ public:
   /// Whether one has seen the run to its end, so that the rest need not go on. A few peers that are
   /// cut off may finish first, and do not speak for the others.
   bool has_finished() const {
-    return best_ && !best_->is_spare && best_->end.status == run_status::finished &&
-           !best_->is_of_few_peers();
+    if (!best_ || best_->is_spare || best_->is_of_few_peers())
+      return false;
+    const bool has_collected = !best_->peers.empty() && !best_->is_backup;
+    return best_->end.status == run_status::finished ||
+           (has_collected && best_->end.status == run_status::failed);
   }
 
   run_result take();

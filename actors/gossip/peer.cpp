@@ -7,6 +7,7 @@
 #include <starling/actors/gossip/collection.hpp>
 #include <starling/actors/gossip/mixer.hpp>
 #include <starling/actors/gossip/seeding.hpp>
+#include <starling/actors/gossip/verdict.hpp>
 #include <starling/actors/handover/peer_handover.hpp>
 
 namespace starling {
@@ -124,23 +125,29 @@ private:
   // Only its collector can dismiss a peer, and only once that has reported.
   void on(const stop& message) {
     const int from = message.head.from.rank;
-    if (phase_ == phase::reported && from == reports_.collector() &&
-        (interruption_ || application_.fetch_result(from)))
+    if (phase_ != phase::reported || from != reports_.collector())
+      return;
+    if (message.status == run_status::failed)
+      verdict_ = ending_of(message);
+    if (own_end().status != run_status::finished || application_.fetch_result(from))
       obey(from);
   }
 
   void obey(int collector) {
-    const auto end = interruption_.value_or(ending{});
-    core_.send(collector, starling::leave{.status = end.status, .reason = end.reason_or_status()});
     is_dismissed_ = true;
-    depart(end);
+    depart(own_end());
+    core_.send(collector, farewell_.value());
   }
+
+  /// For a peer that has taken part in the merge.
+  ending own_end() const { return interruption_.value_or(verdict_); }
+  stop final_word() const { return {.status = verdict_.status, .reason = verdict_.reason}; }
 
   void on_halt(const halt& order) {
     const auto& end = order.end;
     // If the whole run is being stopped, the peers merge their models as they do at its end.
-    if (end.status == run_status::interrupted && !order.spares_workers && !interruption_ &&
-        phase_ > phase::waiting && phase_ < phase::stopping) {
+    if (end.status != run_status::finished && !end.has_quit && !order.spares_workers &&
+        !interruption_ && phase_ > phase::waiting && phase_ < phase::stopping) {
       checkpoint_if_sound();
       interruption_ = end;
       enter(phase::reported);
@@ -194,7 +201,7 @@ private:
     if (takes_part())
       work_->tick();
     for (const int rank : unstopped_)
-      core_.send(rank, stop{});
+      core_.send(rank, final_word());
     if (core_.setup.host->is_watched()) {
       count_bytes();
       core_.setup.host->reported(core_.status(phase_name()));
@@ -364,18 +371,20 @@ private:
       enter(phase::stopping);
       collected_ = std::move(*reports);
       if (!interruption_)
+        verdict_ = verdict_on(collected_, core_.keys.graph.size(), *core_.setup.host);
+      if (own_end().status == run_status::finished)
         application_.offer_result(collected_);
       // Peers that have finished and were not told to stop go on to the next collector.
       for (const auto& [rank, theirs] : collected_)
         if (rank != core_.rank() && !core_.others.has_vanished(rank) &&
             (!interruption_ || theirs.is_interrupted) && unstopped_.insert(rank).second)
-          core_.send(rank, stop{});
+          core_.send(rank, final_word());
     }
     const bool is_forgotten = phase_ == phase::reported && !reports_.is_concluding() &&
                               core_.keys.distrusts() && has_lasted(2 * pace.join_timeout);
     if ((is_forgotten && !has_retired_) || (phase_ == phase::stopping && has_said_farewell()) ||
         (phase_ == phase::reported && reports_.is_stop_unanswered()))
-      depart(interruption_.value_or(ending{}));
+      depart(own_end());
   }
 
   bool has_said_farewell() const {
@@ -438,9 +447,11 @@ private:
   void depart(ending end) {
     const bool has_result = phase_ == phase::stopping;
     if (has_result)
-      end = interruption_.value_or(ending{});
+      end = own_end();
     enter(phase::ended);
-    farewell_ = {.status = end.status, .reason = end.reason_or_status()};
+    // A verdict is the collector's to tell. To its neighbours, this peer has simply finished.
+    const auto told = verdict_.status == run_status::failed ? ending{} : end;
+    farewell_ = {.status = told.status, .reason = told.reason_or_status()};
     if (const auto name = to_string(self()) + ": "; farewell_->reason.starts_with(name))
       farewell_->reason.erase(0, name.size());
     for (const auto& [rank, other] : core_.others.all())
@@ -481,6 +492,7 @@ private:
   bool has_retired_ = false;
   bool had_gossip_off_ = !core_.is_mixing;
   std::optional<ending> interruption_; ///< Once it has been told to stop, and is merging first.
+  ending verdict_;                     ///< On the whole run, from its collector.
   bool is_dismissed_ = false;          ///< By its collector, which has the result.
   int64_t ticks_in_phase_ = 0;
   int64_t last_step_;

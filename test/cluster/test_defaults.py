@@ -6,7 +6,7 @@
 import re
 
 import pytest
-from conftest import always, full, sets
+from conftest import always, free_port, full, sets
 
 SMALL_MLP = """
 model.hidden = [32]
@@ -181,6 +181,17 @@ def test_workers_hear_of_it_and_resuming_does_not_hide_it(lab):
     for node in [lab.node(file, name, *soaring) for name in ("hub", "edge-0", "edge-1")]:
         node.fails(1, "the loss rose")
     lab.launch("run", file, "--resume", *soaring).fails(1, "the loss rose")
+
+
+def test_every_peer_hears_of_it(lab):
+    nodes = ", ".join(
+        f"{{name='{name}', peers=1, address='127.0.0.1:{free_port()}'}}" for name in "ab"
+    )
+    file, keys = lab.file(SOARING), [f"--set=node=[{nodes}]", "--set=run.steps=60"]
+    for node in [lab.node(file, name, *keys) for name in "ab"]:
+        node.fails(1, "the loss rose")
+    assert (lab.summary()["status"], lab.summary()["merged_peers"]) == ("failed", 2)
+    assert lab.step() == 60
 
 
 def test_the_closing_summary_names_those_lost_for_good(lab):
