@@ -56,6 +56,8 @@ public:
     const int from = message.head.from.rank;
     const bool is_current =
         is_exchange(from, message.id, message.says == busy || message.says == recall);
+    if (message.says == busy || message.says == recall)
+      take_overdue(from, message.id);
     if (message.says == invite && !is_current)
       answer(from, message.id);
     else if (message.says != invite && is_current)
@@ -71,7 +73,8 @@ public:
     // short.
     if (!core_.is_behind(age))
       merge(message.counts);
-    if (!is_exchange(from, message.id, true))
+    const bool is_current = is_exchange(from, message.id, true);
+    if (!is_current && !take_overdue(from, message.id))
       return;
     auto& own = core_.own;
     if (core_.is_behind(age)) { // The stale one of the two is to copy a model instead.
@@ -88,13 +91,15 @@ public:
                                .age = {own.age}});
       own.age = std::midpoint(own.age, age);
     }
-    end_exchange();
+    if (is_current)
+      complete_exchange();
   }
 
   // A transfer to a peer that is lost stays open, so that the sum is whole if it comes back.
   void note(const neighbourhood::change& change) override {
     if (change.has_restarted)
       last_invitations_.erase(change.rank);
+    overdue_.erase(change.rank);
     if (exchange_ && exchange_->with == change.rank)
       end_exchange();
   }
@@ -105,6 +110,10 @@ public:
   }
 
   void tick() override {
+    for (auto& [rank, waiting] : overdue_)
+      ++waiting.ticks;
+    core_.own.tally.missed += static_cast<int64_t>(std::erase_if(
+        overdue_, [&](const auto& item) { return core_.has_waited_too_long(item.second.ticks); }));
     if (exchange_ && core_.has_waited_too_long(++exchange_->ticks)) {
       ++core_.own.tally.missed;
       end_exchange();
@@ -112,9 +121,16 @@ public:
   }
 
   void nudge() override {
-    if (exchange_ && is_reminder_due(++exchange_->nudges))
-      core_.send(exchange_->with,
-                 invitation{.says = exchange_->is_ours ? invite : recall, .id = exchange_->id});
+    for (auto& [rank, waiting] : overdue_)
+      remind(waiting);
+    if (exchange_)
+      remind(*exchange_);
+    // A partner that has died or frozen must not keep this peer from mixing with the others.
+    if (exchange_ && is_overdue(*exchange_)) {
+      if (exchange_->is_ours)
+        overdue_.insert_or_assign(exchange_->with, *exchange_);
+      end_exchange();
+    }
     // The counts end the run, so they must spread even if no models do.
     if (const auto partners = core_.others.partners();
         ++quiet_nudges_ > quiet_nudges_max && !partners.empty() && !is_done())
@@ -123,7 +139,7 @@ public:
   }
 
   bool is_done() const override { return !is_computing_ && core_.own.step == core_.steps(); }
-  bool is_settled() const override { return !exchange_; }
+  bool is_settled() const override { return !exchange_ && overdue_.empty(); }
 
 private:
   static constexpr int quiet_nudges_max = 8;
@@ -136,6 +152,27 @@ private:
     int64_t ticks = 0;
     int64_t nudges = 0;
   };
+
+  void remind(exchange& open) {
+    if (is_reminder_due(++open.nudges))
+      core_.send(open.with, invitation{.says = open.is_ours ? invite : recall, .id = open.id});
+  }
+
+  /// Until one exchange has shown how long they take, only silence tells that from a slow link.
+  bool is_overdue(const exchange& open) const {
+    return open.nudges > quiet_nudges_max &&
+           (usual_time_ ? core_.now - open.began > 4 * *usual_time_
+                        : core_.others[open.with].silent_ticks > 1 && open.ticks > 1);
+  }
+
+  /// Whether that is an overdue invitation, which is then answered.
+  bool take_overdue(int from, int64_t id) {
+    const auto found = overdue_.find(from);
+    if (found == overdue_.end() || found->second.id != id)
+      return false;
+    overdue_.erase(found);
+    return true;
+  }
 
   void compute() {
     is_computing_ = core_.own.step < core_.steps() && !core_.own.divergence();
@@ -153,7 +190,8 @@ private:
   }
 
   bool is_free(int rank) const {
-    return core_.others.is_partner(rank) && core_.others[rank].transfers.open() == 0;
+    return core_.others.is_partner(rank) && core_.others[rank].transfers.open() == 0 &&
+           !overdue_.contains(rank);
   }
 
   void invite_someone() {
@@ -193,8 +231,13 @@ private:
     }
     if (is_exchange(from, arrival.tag, false)) {
       own.age = std::midpoint(own.age, age_in(arrival.age));
-      end_exchange();
+      complete_exchange();
     }
+  }
+
+  void complete_exchange() {
+    usual_time_ = core_.now - exchange_.value().began;
+    end_exchange();
   }
 
   void end_exchange() {
@@ -233,6 +276,8 @@ private:
 
   random_stream draws_;
   std::optional<exchange> exchange_;
+  std::map<int, exchange> overdue_;    ///< Invitations that are still open, but hold up no other.
+  std::optional<duration> usual_time_; ///< Of the last exchange of models.
   std::optional<duration> next_invitation_;
   std::map<int, int64_t> last_invitations_; ///< The highest that each neighbour has sent.
   int64_t invitations_ = 0;

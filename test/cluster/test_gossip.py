@@ -156,6 +156,15 @@ def test_a_laggard_is_no_worse_than_a_dead_peer(lab, name):
     assert percent_of(lab, LAGGARD, *keys) >= percent_of(lab, LAGGARD, *keys, *dead) - 1.5
 
 
+@pytest.mark.parametrize("step", always([3], [0, 3, 200]))
+def test_a_dead_partner_does_not_stop_the_others_from_mixing(lab, step):
+    """The run is shorter than the time that it takes to declare that peer lost."""
+    keys = ["gossip=", "simulation=", "run.steps=500", "optimizer={lr=0.05, momentum=0.9}"]
+    dead = [f"fault=[{{kind='crash', targets=['p-3'], at_step={step}}}]"]
+    noticed = percent_of(lab, LAGGARD, *keys, *dead, "network.timeout=200ms")
+    assert percent_of(lab, LAGGARD, *keys, *dead) >= noticed - 1.5 > 78
+
+
 SHORT = ["run.steps=300", "fault.0.duration=280s"]
 THAWS = {
     "the collector": [*SHORT, "gossip.algorithm=dpsgd", "fault.0.targets=['peer-0']"],
