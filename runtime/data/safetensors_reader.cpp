@@ -67,6 +67,8 @@ safetensors_reader::safetensors_reader(const std::filesystem::path& path)
     for (const auto& [name, given] : header.items())
       if (name != "__metadata__")
         entries_[name] = entry_of(given, sizeof(length) + length, size);
+      else if (given.contains(frozen_key))
+        frozen_digest_ = given.at(frozen_key);
   } catch (const json::exception&) {
     refuse_header();
   }

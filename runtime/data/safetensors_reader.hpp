@@ -9,6 +9,9 @@
 
 namespace starling {
 
+/// In a model's metadata: a digest of the frozen tensors that it was trained with, and lacks.
+constexpr auto frozen_key = "starling_frozen";
+
 /// A safetensors file from anywhere. Failures throw `std::runtime_error`, worded to follow its
 /// name.
 class safetensors_reader {
@@ -28,6 +31,8 @@ public:
   /// Null if there is none.
   const entry* find(const std::string& name) const;
   const std::map<std::string, entry>& entries() const { return entries_; }
+  /// Empty if it has no `frozen_key`.
+  const std::string& frozen_digest() const { return frozen_digest_; }
   /// Fit to print.
   std::vector<std::string> names() const;
 
@@ -38,6 +43,7 @@ public:
 private:
   std::ifstream in_;
   std::map<std::string, entry> entries_;
+  std::string frozen_digest_;
 };
 
 } // namespace starling

@@ -3,12 +3,27 @@
 
 #include <fmt/format.h>
 
+#include <starling/runtime/external/init_weights.hpp>
 #include <starling/runtime/output/own_files.hpp>
 #include <starling/runtime/output/recorder.hpp>
 #include <starling/runtime/output/safetensors.hpp>
 #include <starling/runtime/output/shared_results.hpp>
 
 namespace starling {
+namespace {
+
+/// What it takes to use the model, beside its tensors.
+std::map<std::string, std::string> metadata_of(const plan& run) {
+  std::map<std::string, std::string> metadata;
+  if (const auto scale = run.task.data ? run.task.data->scale : std::nullopt)
+    metadata["input"] = fmt::format("(x/255 - {:.4f})/{:.4f}", scale->mean, scale->deviation);
+  // Frozen tensors that came from init are in no script, so a later run could miss them unnoticed.
+  if (run.external && !run.external->frozen().empty() && !run.cluster.model.init.empty())
+    metadata[frozen_key] = digest_of_frozen(run.external->frozen());
+  return metadata;
+}
+
+} // namespace
 
 recorder::recorder(const plan& run, placement where, const run_folder& folder,
                    std::filesystem::path metrics, std::function<bool()> gives_up)
@@ -50,8 +65,7 @@ void recorder::record(const final_model& trained) {
   // An earlier process of this node may have left one, whose hash would disown the new model.
   if (const auto outdated = folder_.own_draft_of(folder_.summary()); is_own_file(outdated))
     remove(outdated);
-  model_sha256_ = save_safetensors(file, plan_.tensors, trained.values,
-                                   plan_.task.data ? plan_.task.data->scale : std::nullopt);
+  model_sha256_ = save_safetensors(file, plan_.tensors, trained.values, metadata_of(plan_));
 }
 
 run_summary recorder::finish(run_result result, std::optional<std::string> trace_sha256) const {

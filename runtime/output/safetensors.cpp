@@ -57,7 +57,7 @@ std::string safetensors_header(const std::vector<safetensors_entry>& entries,
 }
 
 std::string save_safetensors(const std::filesystem::path& path, const layout& tensors,
-                             const weights& model, const std::optional<pixel_scale>& scale) {
+                             const weights& model, std::map<std::string, std::string> metadata) {
   // The widest types come first, so that every tensor is aligned when the file is mapped.
   std::vector<size_t> order(tensors.size());
   std::iota(order.begin(), order.end(), 0);
@@ -73,9 +73,7 @@ std::string save_safetensors(const std::filesystem::path& path, const layout& te
     for (const auto& alias : item.aliases)
       entries.emplace_back(entry).name = alias;
   }
-  std::map<std::string, std::string> metadata{{"format", "pt"}};
-  if (scale)
-    metadata["input"] = fmt::format("(x/255 - {:.4f})/{:.4f}", scale->mean, scale->deviation);
+  metadata["format"] = "pt";
   atomic_file out(path);
   out.write(safetensors_header(entries, metadata));
   const weights on_host{model.parameters.to({}), model.buffers};

@@ -4,7 +4,6 @@
 #include <map>
 #include <string>
 
-#include <starling/runtime/data/dataset.hpp>
 #include <starling/runtime/data/safetensors_shards.hpp>
 #include <starling/runtime/models/layout.hpp>
 
@@ -24,10 +23,10 @@ std::string safetensors_header(const std::vector<safetensors_entry>& entries,
                                const std::map<std::string, std::string>& metadata);
 
 /// Saves a model under its `state_dict` names and in its own types, and returns the file's SHA-256.
-/// The file depends on nothing but the names, shapes and values, and the `scale` that its inputs
-/// need.
+/// The file depends on nothing but the names, shapes and values, and the `metadata`.
 std::string save_safetensors(const std::filesystem::path& path, const layout& tensors,
-                             const weights& model, const std::optional<pixel_scale>& scale);
+                             const weights& model,
+                             std::map<std::string, std::string> metadata = {});
 
 // These throw `std::runtime_error`, worded to follow the file's name.
 

@@ -28,7 +28,7 @@ layout data_layout(std::string_view inputs, std::string_view targets) {
 std::string saved(const layout& tensors) {
   auto values = zeros_like(sizes_of(tensors));
   values.parameters = some_values(values.parameters.size());
-  save_safetensors(scratch() / "seed", tensors, values, std::nullopt);
+  save_safetensors(scratch() / "seed", tensors, values);
   return contents_of(scratch() / "seed");
 }
 

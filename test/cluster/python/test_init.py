@@ -94,6 +94,23 @@ def test_a_worker_without_the_file_cannot_train_on_other_frozen_values(crew, lab
     crew.hub().fails(2, "frozen tensor 0.bias", "every worker's machine")
 
 
+def test_a_saved_model_is_not_put_on_other_frozen_tensors_than_its_own(crew, lab):
+    save_file(values_of(7), lab.folder / "start.safetensors")
+    with_init(crew, "start.safetensors", workers=1)
+    crew.results(1, start_of)
+    with_init(crew, "out/model.safetensors", workers=1)
+    assert "load them in your script" in crew.results(1, start_of, out="wrong")[0]
+    assert_same(crew.start(frozen_part_from_seed, 7).result(), tied(7)[:2].state_dict())
+
+
+def frozen_part_from_seed(seed):
+    model = tied(seed)
+    with join(0, model, out="right") as worker:
+        model(torch.ones(4)).backward()
+        worker.step()
+    return model[:2].state_dict()
+
+
 def test_a_run_can_start_from_the_model_that_it_overwrites(crew, lab):
     crew.file(2, '[protocol]\nkind = "sync"')
     crew.results(2, start_of, False)
