@@ -11,7 +11,8 @@
 
 namespace starling {
 
-constexpr auto divergence_advice = "lower optimizer.lr, or add optimizer.clip or optimizer.warmup";
+constexpr auto divergence_advice =
+    "lower optimizer.lr or your own optimizer's rate, or add optimizer.clip or a warm-up";
 
 /// An update rule and its state, which it makes at the first step, on the device of the weights.
 class optimizer {

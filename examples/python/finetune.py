@@ -4,7 +4,7 @@
     python finetune.py &
     python finetune.py
 
-Kill either script and start it again: it goes on with its schedule and its data.
+Each script takes about 4 GB. Kill either and start it again: it goes on with its schedule and its data.
 """
 
 from pathlib import Path

@@ -155,8 +155,8 @@ void checkpoint_store::check_settings(const fs::path& file,
                                       const std::vector<wire::fact>& theirs) const {
   if (const auto difference = first_difference(facts_, "here", theirs, "there"))
     throw config::error(
-        fmt::format("cannot resume from {}: {}; give it the value that it has there, in the file "
-                    "or with --set, or choose another --out",
+        fmt::format("cannot resume from {}: {}; make it as it is there or, to start afresh, give "
+                    "--overwrite or another --out",
                     file.string(), *difference));
 }
 

@@ -28,7 +28,7 @@ def test_an_old_checkpoint_resumes_with_the_old_default(lab, key):
         words = [f"--set={text}" for text in assignments]
         return lab.launch("simulate", FIXTURE / "cluster.toml", "--resume", *words)
 
-    resume(old).fails(2, "cannot resume", "give it the value that it has there")
+    resume(old).fails(2, "cannot resume", "make it as it is there")
     assert "resuming from step 10" in resume(old + step).ends().stderr
     assert lab.summary()["steps"] == 20
     if loss:

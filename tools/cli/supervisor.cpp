@@ -28,7 +28,10 @@ struct node_process : child {
 
   bool has_script_error() const { return is_users() && has_erred(); }
   std::string script_error() const {
-    return fmt::format("your script failed: {}; its own output, above, says why", fate());
+    return fmt::format(
+        "your script failed: {}; its own output, above, says why, and --resume goes on from the "
+        "last checkpoint",
+        fate());
   }
 
   config::node spec;
@@ -190,9 +193,9 @@ int supervise(const plan& run, const std::filesystem::path& settings, const opti
   if (signalled_stop() && !given.command.empty()) // Before any script had joined.
     return exit_interrupted;
   const auto& last = hubs.back();
-  const auto reason = (is_frozen ? "node " + last.spec.name + " no longer answers" : last.fate()) +
-                      ", and the run cannot go on without " +
-                      (run.gossip ? "any peer" : "a server");
+  const auto loss = (is_frozen ? "node " + last.spec.name + " no longer answers" : last.fate()) +
+                    ", and the run cannot go on without " + (run.gossip ? "any peer" : "a server");
+  const auto reason = last.has_script_error() ? last.script_error() : loss;
   record_failure(folder, reason);
   throw std::runtime_error(reason);
 }
