@@ -174,11 +174,11 @@ TEST_CASE("of a thousand clients without state, only the sampled take memory") {
   const std::string codec =
       GENERATE("", "kind='true_topk', k=50", "kind='sketch', k=50, columns=500");
   const size_t borrowed = kernels::bytes_borrowed_by([&] {
-    const auto run =
-        simulate_soundly(base, "",
-                         {"aggregation.sample=10", "model.parameters=20000", "run.steps=100",
-                          "node.1={name='clients', workers=1000}", "worker.local_steps=2",
-                          "simulation.serialize=true", "compression={" + codec + "}"});
+    const auto run = simulate_soundly(
+        base, "",
+        {"aggregation.sample=10", "model.parameters=20000", "run.steps=100",
+         "node.1={name='clients', workers=1000}", "worker.local_steps=2", "optimizer.lr=1",
+         "simulation.serialize=true", "compression={" + codec + "}"});
     CHECK(
         std::ranges::all_of(run.result.records, [](const auto& own) { return own.applied == 1; }));
   });
