@@ -20,8 +20,9 @@ build:
 	@tools/setup --python "$(PYTHON)" build test
 	@tools/build -DSTARLING_TESTS=ON $(CMAKE_FLAGS)
 
+# One more than the cores of a small machine, since many tests spend their time waiting.
 test: build
-	ctest --test-dir build --output-on-failure --parallel 2
+	ctest --test-dir build --output-on-failure --parallel 3
 
 test-full: build
 	STARLING_FULL=1 STARLING_SEEDS=400 ctest --test-dir build --output-on-failure --parallel 2 -C full

@@ -342,7 +342,7 @@ TEST_CASE("a graph or a setting that cannot work is refused with its reason") {
        {{"gossip.algorithm=choco"}, "choco needs a codec"},
        {{"compression.kind=sign"}, "do not survive compression"},
        {{"gossip.clip_radius=1"}, R"(only for algorithm = "clipped_gossip")"},
-       {{"aggregation.rule=median"}, R"(gossip.algorithm = "learn")"},
+       {{"gossip.algorithm=sgp", "aggregation.rule=median"}, R"(gossip.algorithm = "learn")"},
        {{"gossip.algorithm=learn", "aggregation={rule='krum', byzantine=1}"}, "needs n = 5"},
        {{"protocol.kind=sync"}, "the nodes run peers"},
        {{"node.0.servers=1"}, "keep one kind of cluster"}}));

@@ -7,10 +7,11 @@ from conftest import ROOT
 
 FIXTURE = ROOT / "test/fixtures/old_defaults"
 
-# The keys of the old run, the upgrade step, and the test loss at which the old release ended.
+# The keys of the old run, the upgrade step, and the test loss at which the old release
+# ends when it resumes that checkpoint.
 CASES = {
-    "protocol": ([], ["protocol.kind=async"], None),
-    "rule": (["aggregation.byzantine=1"], ["aggregation.rule=mean"], 0.8573177),
+    "protocol": ([], ["protocol.kind=async", "staleness.compensate_momentum=false"], 2.8415003),
+    "rule": (["aggregation.byzantine=1"], ["aggregation.rule=mean"], 0.7647547),
     "byzantine": (
         ["aggregation.rule=centered_clipping"],
         ["aggregation.byzantine=0", "aggregation.tau=100"],
@@ -31,5 +32,4 @@ def test_an_old_checkpoint_resumes_with_the_old_default(lab, key):
     resume(old).fails(2, "cannot resume", "make it as it is there")
     assert "resuming from step 10" in resume(old + step).ends().stderr
     assert lab.summary()["steps"] == 20
-    if loss:
-        assert lab.summary()["test_loss"] == pytest.approx(loss)
+    assert lab.summary()["test_loss"] == pytest.approx(loss)

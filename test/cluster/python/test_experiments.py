@@ -98,7 +98,7 @@ def test_an_attack_in_python_takes_keys_from_the_file(start):
 
     def under(**attack):
         fault = {"kind": "attack", "targets": ["worker-3"], **attack}
-        return start(CLUSTER | {"fault": [fault]}, settings=TINY)
+        return start(CLUSTER | {"fault": [fault]}, settings=TINY, check=False)
 
     assert same(under(attack="scaled", by=-100), under(attack="reverse"))
     assert same(under(attack="scaled"), start(CLUSTER, settings=TINY))

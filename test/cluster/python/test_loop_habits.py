@@ -111,6 +111,6 @@ def test_a_sampler_inside_a_batch_sampler_is_told_the_epoch():
 
 
 def test_a_buffer_that_async_damps_is_named(crew):
-    crew.file(10)
+    crew.file(10, '[protocol]\nkind = "async"')
     crew.results(2, count_in_a_buffer)
     assert any("buffer count moves only part" in job.log for job in crew.jobs)
