@@ -4,7 +4,8 @@
     python finetune.py &
     python finetune.py
 
-Each script takes about 4 GB. Kill either and start it again: it goes on with its schedule and its data.
+Kill either script and start it again: it goes on with its schedule and its data.
+Each takes about 4 GB of memory.
 """
 
 from pathlib import Path
