@@ -84,7 +84,8 @@ foreach(script ${cluster_tests})
     ENVIRONMENT "STARLING=$<TARGET_FILE:starling>;PYTHONPATH=${PROJECT_SOURCE_DIR}/.tools/test:${PROJECT_BINARY_DIR}/site;PYTHONDONTWRITEBYTECODE=;PYTHONPYCACHEPREFIX=${PROJECT_BINARY_DIR}/pycache")
 endforeach()
 # The longest start first, or one core would idle at the end.
-set_tests_properties(runtime runtime.gossip cluster.failover cluster.gossip cluster.run PROPERTIES COST 1)
+set_tests_properties(runtime runtime.gossip cluster.failover cluster.gossip cluster.nodes cluster.run
+  PROPERTIES COST 1)
 if(STARLING_MODULE)
   set_tests_properties(cluster.python PROPERTIES COST 2)
 endif()
