@@ -187,11 +187,12 @@ def test_every_peer_hears_of_it(lab):
     nodes = ", ".join(
         f"{{name='{name}', peers=1, address='127.0.0.1:{free_port()}'}}" for name in "ab"
     )
-    file, keys = lab.file(SOARING), [f"--set=node=[{nodes}]", "--set=run.steps=60"]
+    file, keys = lab.file(SOARING), [f"--set=node=[{nodes}]", "--set=run.steps=30"]
+    keys.append("--set=gossip.algorithm=dpsgd")
     for node in [lab.node(file, name, *keys) for name in "ab"]:
         node.fails(1, "the loss rose")
     assert (lab.summary()["status"], lab.summary()["merged_peers"]) == ("failed", 2)
-    assert lab.step() == 60
+    assert lab.step() == 30
 
 
 def test_the_closing_summary_names_those_lost_for_good(lab):
