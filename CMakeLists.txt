@@ -28,11 +28,11 @@ add_subdirectory(runtime)
 add_subdirectory(tools)
 
 if(NOT SKBUILD)
-  add_subdirectory(runtime/embedding)
+  add_subdirectory(runtime/api)
 endif()
 
 if(STARLING_MODULE)
-  add_subdirectory(runtime/python)
+  add_subdirectory(python)
 endif()
 
 if(STARLING_TESTS)

@@ -9,7 +9,7 @@
 #include <starling/config/nodes.hpp>
 
 // The cluster file as plain structs, one for each table. The initial values are the defaults.
-// Rules read their own keys: see actors/admission/registry.hpp.
+// Rules read their own keys: see actors/algorithms/staleness/registry.hpp.
 
 namespace starling::config {
 

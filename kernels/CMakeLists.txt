@@ -1,6 +1,6 @@
 set(simd_sources cpu/backend.cpp cpu/packing.cpp cpu/rows.cpp cpu/selection.cpp cpu/sketch.cpp)
 starling_layer(kernels ${simd_sources} cpu/top_k.cpp packing.cpp sketch.cpp sparse.cpp
-  memory_pool.cpp row_math.cpp row_set.cpp tensor.cpp update.cpp vector_math.cpp)
+  element_type.cpp memory_pool.cpp row_math.cpp row_set.cpp tensor.cpp update.cpp vector_math.cpp)
 if(STARLING_HAS_CUDA)
   target_sources(starling_kernels PRIVATE
     cuda/backend.cu cuda/packing.cu cuda/rows.cu cuda/sketch.cu cuda/sparse.cu)

@@ -42,8 +42,8 @@ endfunction()
 
 starling_test(kernels kernels packing rows sketch sparse)
 starling_test(config cluster_file)
-starling_test(actors aggregator attack compression defence federated feedback gossip gossip_vectors
-  median_contact
+starling_test(actors aggregator attack compression robust_aggregation federated feedback gossip gossip_vectors
+  median_session
   robust_vectors
   pipeline rules serialization server vectors worker)
 starling_test(runtime attacks checkpoint compression_vectors data endpoint failover frames gossip learner

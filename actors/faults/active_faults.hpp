@@ -4,7 +4,7 @@
 #include <map>
 
 #include <starling/actors/faults/fault.hpp>
-#include <starling/actors/messages.hpp>
+#include <starling/actors/protocol/messages.hpp>
 #include <starling/kernels/random.hpp>
 
 namespace starling {

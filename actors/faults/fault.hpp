@@ -3,7 +3,7 @@
 #include <set>
 #include <vector>
 
-#include <starling/actors/faults/attack.hpp>
+#include <starling/actors/algorithms/attacks/attack.hpp>
 #include <starling/actors/faults/member_set.hpp>
 #include <starling/config/cluster.hpp>
 

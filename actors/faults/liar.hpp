@@ -1,10 +1,10 @@
 #pragma once
 
-#include <starling/actors/aggregation/defence.hpp>
-#include <starling/actors/contribution/gradient_filter.hpp>
+#include <starling/actors/algorithms/aggregation/robust_aggregation.hpp>
+#include <starling/actors/algorithms/codecs/gradient_filter.hpp>
 #include <starling/actors/faults/fault.hpp>
-#include <starling/actors/messages.hpp>
-#include <starling/actors/trainer.hpp>
+#include <starling/actors/protocol/messages.hpp>
+#include <starling/actors/algorithms/optimizers/trainer.hpp>
 
 namespace starling {
 

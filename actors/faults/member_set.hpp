@@ -3,7 +3,7 @@
 #include <map>
 #include <set>
 
-#include <starling/actors/member.hpp>
+#include <starling/config/member.hpp>
 
 namespace starling {
 

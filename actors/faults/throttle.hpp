@@ -2,8 +2,8 @@
 
 #include <functional>
 
-#include <starling/actors/message_queue.hpp>
-#include <starling/actors/serialization.hpp>
+#include <starling/actors/protocol/message_queue.hpp>
+#include <starling/actors/protocol/serialization.hpp>
 
 namespace starling {
 

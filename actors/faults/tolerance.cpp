@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include <starling/actors/faults/tolerance.hpp>
-#include <starling/actors/liveness/roster.hpp>
+#include <starling/actors/protocol/view.hpp>
 
 namespace starling {
 namespace {

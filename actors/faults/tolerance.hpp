@@ -1,6 +1,6 @@
 #pragma once
 
-#include <starling/actors/aggregation/defence.hpp>
+#include <starling/actors/algorithms/aggregation/robust_aggregation.hpp>
 #include <starling/actors/faults/fault.hpp>
 
 namespace starling {

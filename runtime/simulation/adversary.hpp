@@ -1,7 +1,7 @@
 #pragma once
 
 #include <starling/actors/faults/liar.hpp>
-#include <starling/runtime/plan.hpp>
+#include <starling/runtime/node/plan/plan.hpp>
 
 namespace starling {
 

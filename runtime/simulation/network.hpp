@@ -4,8 +4,8 @@
 #include <set>
 
 #include <starling/actors/faults/throttle.hpp>
-#include <starling/actors/link.hpp>
-#include <starling/actors/virtual_system.hpp>
+#include <starling/actors/protocol/link.hpp>
+#include <starling/actors/shell/virtual_system.hpp>
 #include <starling/config/cluster.hpp>
 
 namespace starling {

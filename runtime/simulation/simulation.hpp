@@ -1,7 +1,7 @@
 #pragma once
 
-#include <starling/runtime/local_actors.hpp>
-#include <starling/runtime/output/atomic_file.hpp>
+#include <starling/runtime/node/hosting/local_actors.hpp>
+#include <starling/runtime/storage/folder/atomic_file.hpp>
 #include <starling/runtime/simulation/adversary.hpp>
 #include <starling/runtime/simulation/network.hpp>
 

@@ -1,6 +1,6 @@
-#include <starling/actors/compression/download.hpp>
-#include <starling/actors/compression/masks.hpp>
-#include <starling/actors/contribution/ledger.hpp>
+#include <starling/actors/protocol/model_delta.hpp>
+#include <starling/actors/protocol/momentum_masks.hpp>
+#include <starling/actors/worker/ledger.hpp>
 #include <starling/kernels/memory_pool.hpp>
 #include <starling/kernels/random.hpp>
 #include <starling/test/support/catch.hpp>

@@ -1,6 +1,6 @@
 // Sampling and local steps.
 
-#include <starling/actors/contribution/contributor.hpp>
+#include <starling/actors/worker/contributor.hpp>
 #include <starling/test/support/server_scene.hpp>
 
 namespace starling::test::federated_tests {

@@ -1,8 +1,8 @@
 // A real server and real workers, over a link that loses, repeats and reorders.
 
-#include <starling/actors/contribution/ledger.hpp>
-#include <starling/actors/server.hpp>
-#include <starling/actors/worker.hpp>
+#include <starling/actors/worker/ledger.hpp>
+#include <starling/actors/server/server.hpp>
+#include <starling/actors/worker/worker.hpp>
 #include <starling/kernels/random.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/fixture.hpp>

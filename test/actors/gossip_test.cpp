@@ -1,6 +1,6 @@
 #include <numbers>
 
-#include <starling/actors/gossip/channel.hpp>
+#include <starling/actors/protocol/transfer.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/peer_scene.hpp>
 

@@ -1,4 +1,4 @@
-#include <starling/actors/contribution/gradient_filter.hpp>
+#include <starling/actors/algorithms/codecs/gradient_filter.hpp>
 #include <starling/kernels/random.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/fixture.hpp>

@@ -1,4 +1,4 @@
-#include <starling/actors/worker.hpp>
+#include <starling/actors/worker/worker.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/fixture.hpp>
 

@@ -1,5 +1,5 @@
 #include <starling/actors/faults/fault.hpp>
-#include <starling/actors/pipeline.hpp>
+#include <starling/actors/server/pipeline.hpp>
 #include <starling/config/cluster.hpp>
 #include <starling/kernels/random.hpp>
 #include <starling/test/support/catch.hpp>

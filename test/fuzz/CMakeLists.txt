@@ -3,7 +3,7 @@ list(TRANSFORM targets APPEND .cpp OUTPUT_VARIABLE target_sources)
 
 if(NOT STARLING_FUZZ) # Only so that the linter knows how to read them.
   add_library(starling_fuzz OBJECT EXCLUDE_FROM_ALL ${target_sources} entry.cpp)
-  starling_join_by_folder(starling_fuzz)
+  starling_join_sources(starling_fuzz)
   target_link_libraries(starling_fuzz PRIVATE starling_test_support Starling::runtime)
   target_compile_definitions(starling_fuzz PRIVATE STARLING_FUZZ_TARGET=frames)
   return()
@@ -25,7 +25,7 @@ external/description|models/element_type|output/(atomic_file|safetensors)|wire/(
 add_library(starling_fuzz STATIC
   ${kernels_sources} ${actors_sources} ${runtime_sources} ${target_sources})
 starling_expose_headers(starling_fuzz ${PROJECT_SOURCE_DIR}/test)
-starling_join_by_folder(starling_fuzz)
+starling_join_sources(starling_fuzz)
 # For one instruction set, not each that Highway has.
 set_source_files_properties(${kernels_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
   COMPILE_OPTIONS "-march=native;-DHWY_COMPILE_ONLY_STATIC")

@@ -1,8 +1,8 @@
 // A checkpoint, a pipeline that is restored from it, and the next steps of that pipeline.
 
-#include <starling/actors/pipeline.hpp>
-#include <starling/runtime/checkpoints/checkpoint_file.hpp>
-#include <starling/runtime/output/atomic_file.hpp>
+#include <starling/actors/server/pipeline.hpp>
+#include <starling/runtime/storage/checkpoints/checkpoint_file.hpp>
+#include <starling/runtime/storage/folder/atomic_file.hpp>
 #include <starling/test/fuzz/inputs.hpp>
 
 namespace starling::fuzz {

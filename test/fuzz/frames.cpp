@@ -2,9 +2,9 @@
 
 #include <utility>
 
-#include <starling/runtime/external/description.hpp>
-#include <starling/runtime/wire/frame_reader.hpp>
-#include <starling/runtime/wire/outbox.hpp>
+#include <starling/runtime/storage/safetensors/model_description.hpp>
+#include <starling/runtime/transport/frames/frame_reader.hpp>
+#include <starling/runtime/transport/frames/outbox.hpp>
 #include <starling/test/fuzz/inputs.hpp>
 #include <starling/test/support/messages.hpp>
 #include <starling/test/support/written_bytes.hpp>
@@ -17,7 +17,7 @@ enum layer : uint8_t { from_stranger, from_member, bare_hello, bare_description,
 
 constexpr size_t model_bytes = 4096;
 
-/// As runtime/python/starling/_inventory.py writes it.
+/// As python/starling/_inventory.py writes it.
 constexpr std::string_view sound_description = R"({"tensors": [
 {"name": "w", "shape": [2, 3], "dtype": "float32", "aliases": ["tied"], "group": 1},
 {"name": "n", "shape": [], "dtype": "int64", "aliases": []}], "frozen": {"f": "float16[4]"},

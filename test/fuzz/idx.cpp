@@ -2,7 +2,7 @@
 
 #include <zlib.h>
 
-#include <starling/runtime/data/idx.hpp>
+#include <starling/runtime/training/data/idx.hpp>
 #include <starling/test/fuzz/datasets.hpp>
 
 namespace starling::fuzz {

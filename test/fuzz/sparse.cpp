@@ -1,7 +1,7 @@
 // The tensors of a push: a gradient under each codec, or a recipe.
 
-#include <starling/actors/compression/codec.hpp>
-#include <starling/actors/optimizer/recipe.hpp>
+#include <starling/actors/algorithms/codecs/codec.hpp>
+#include <starling/actors/algorithms/optimizers/step_settings.hpp>
 #include <starling/test/fuzz/inputs.hpp>
 
 namespace starling::fuzz {

@@ -3,9 +3,9 @@
 
 #include <sys/resource.h>
 
-#include <starling/runtime/checkpoints/checkpoint_file.hpp>
-#include <starling/runtime/checkpoints/checkpoint_store.hpp>
-#include <starling/runtime/output/atomic_file.hpp>
+#include <starling/runtime/storage/checkpoints/checkpoint_file.hpp>
+#include <starling/runtime/storage/checkpoints/checkpoint_store.hpp>
+#include <starling/runtime/storage/folder/atomic_file.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/fixture.hpp>
 #include <starling/test/support/scratch_folder.hpp>

@@ -3,11 +3,11 @@
 
 #include <cstring>
 
-#include <starling/actors/compression/masks.hpp>
-#include <starling/actors/contribution/contributor.hpp>
-#include <starling/actors/optimizer/selection.hpp>
-#include <starling/runtime/data/shards.hpp>
-#include <starling/runtime/data/splits.hpp>
+#include <starling/actors/protocol/momentum_masks.hpp>
+#include <starling/actors/worker/contributor.hpp>
+#include <starling/actors/algorithms/optimizers/selection.hpp>
+#include <starling/runtime/training/data/shards.hpp>
+#include <starling/runtime/training/data/splits.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/fixture.hpp>
 #include <starling/test/support/vectors.hpp>

@@ -6,9 +6,9 @@
 #include <sys/socket.h>
 
 #include <starling/kernels/memory_pool.hpp>
-#include <starling/runtime/actor_system.hpp>
-#include <starling/runtime/wire/endpoint.hpp>
-#include <starling/runtime/wire/sockets.hpp>
+#include <starling/runtime/node/hosting/actor_system.hpp>
+#include <starling/runtime/transport/routes/endpoint.hpp>
+#include <starling/runtime/transport/sockets/sockets.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/messages.hpp>
 #include <starling/test/support/scratch_folder.hpp>

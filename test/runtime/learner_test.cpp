@@ -9,9 +9,9 @@
 #include <torch/optim/sgd.h>
 
 #include <starling/kernels/vector_math.hpp>
-#include <starling/runtime/actor_system.hpp>
-#include <starling/runtime/monitor.hpp>
-#include <starling/runtime/node.hpp>
+#include <starling/runtime/node/hosting/actor_system.hpp>
+#include <starling/runtime/node/progress/monitor.hpp>
+#include <starling/runtime/node/hosting/node.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/fixture.hpp>
 

@@ -4,10 +4,10 @@
 
 #include <starling/actors/faults/fault_schedule.hpp>
 #include <starling/kernels/random.hpp>
-#include <starling/runtime/cgroups.hpp>
-#include <starling/runtime/checkpoint_interval.hpp>
-#include <starling/runtime/wire/socket_owner.hpp>
-#include <starling/runtime/wire/sockets.hpp>
+#include <starling/runtime/system/cgroups.hpp>
+#include <starling/runtime/node/progress/checkpoint_interval.hpp>
+#include <starling/runtime/transport/sockets/socket_owner.hpp>
+#include <starling/runtime/transport/sockets/sockets.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/scratch_folder.hpp>
 

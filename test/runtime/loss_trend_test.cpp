@@ -1,4 +1,4 @@
-#include <starling/runtime/loss_trend.hpp>
+#include <starling/runtime/node/progress/loss_trend.hpp>
 #include <starling/test/support/catch.hpp>
 
 namespace starling::test::loss_trend_tests {

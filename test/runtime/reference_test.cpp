@@ -1,7 +1,7 @@
 #include <fstream>
 #include <regex>
 
-#include <starling/runtime/plan.hpp>
+#include <starling/runtime/node/plan/plan.hpp>
 #include <starling/test/support/catch.hpp>
 
 namespace starling::test::reference_tests {

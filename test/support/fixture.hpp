@@ -5,10 +5,10 @@
 
 #include <caf/send.hpp>
 
-#include <starling/actors/gossip/settings.hpp>
-#include <starling/actors/interfaces.hpp>
-#include <starling/actors/link.hpp>
-#include <starling/actors/virtual_system.hpp>
+#include <starling/actors/algorithms/mixing/settings.hpp>
+#include <starling/actors/shell/actor.hpp>
+#include <starling/actors/protocol/link.hpp>
+#include <starling/actors/shell/virtual_system.hpp>
 
 namespace starling::test {
 

@@ -4,7 +4,7 @@
 #include <limits>
 #include <vector>
 
-#include <starling/actors/serialization.hpp>
+#include <starling/actors/protocol/serialization.hpp>
 
 namespace starling::test {
 

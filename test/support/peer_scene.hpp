@@ -1,6 +1,6 @@
 #pragma once
 
-#include <starling/actors/gossip/peer.hpp>
+#include <starling/actors/peer/peer.hpp>
 #include <starling/kernels/random.hpp>
 #include <starling/test/support/fixture.hpp>
 

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include <starling/actors/faults/attack.hpp>
+#include <starling/actors/algorithms/attacks/attack.hpp>
 
 namespace starling::test {
 

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include <starling/actors/server.hpp>
+#include <starling/actors/server/server.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/fixture.hpp>
 

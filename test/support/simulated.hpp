@@ -4,10 +4,10 @@
 
 #include <fmt/format.h>
 
-#include <starling/actors/contribution/ledger.hpp>
+#include <starling/actors/worker/ledger.hpp>
 #include <starling/kernels/row_math.hpp>
 #include <starling/kernels/vector_math.hpp>
-#include <starling/runtime/run_results.hpp>
+#include <starling/runtime/node/progress/run_results.hpp>
 #include <starling/runtime/simulation/simulation.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/fixture.hpp>

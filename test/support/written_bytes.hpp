@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include <starling/runtime/wire/byte_stream.hpp>
+#include <starling/runtime/transport/frames/byte_stream.hpp>
 
 namespace starling::test {
 

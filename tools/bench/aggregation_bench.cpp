@@ -2,9 +2,9 @@
 #include <ATen/ops/cdist.h>
 #include <ATen/ops/randn.h>
 
-#include <starling/actors/aggregation/aggregator.hpp>
+#include <starling/actors/algorithms/aggregation/aggregator.hpp>
 #include <starling/kernels/memory_pool.hpp>
-#include <starling/runtime/models/module_binding.hpp>
+#include <starling/runtime/training/models/module_binding.hpp>
 #include <starling/tools/bench/bench.hpp>
 
 namespace starling::bench {

@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include <starling/kernels/cpu/backend.hpp>
-#include <starling/runtime/models/devices.hpp>
+#include <starling/runtime/training/models/devices.hpp>
 #include <starling/tools/bench/bench.hpp>
 
 namespace starling::bench {

@@ -2,8 +2,8 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/randn.h>
 
-#include <starling/actors/compression/codec.hpp>
-#include <starling/runtime/models/module_binding.hpp>
+#include <starling/actors/algorithms/codecs/codec.hpp>
+#include <starling/runtime/training/models/module_binding.hpp>
 #include <starling/tools/bench/bench.hpp>
 
 namespace starling::bench {

@@ -2,7 +2,7 @@
 #include <ATen/ops/randn.h>
 
 #include <starling/kernels/sparse.hpp>
-#include <starling/runtime/models/module_binding.hpp>
+#include <starling/runtime/training/models/module_binding.hpp>
 #include <starling/tools/bench/bench.hpp>
 
 namespace starling::bench {

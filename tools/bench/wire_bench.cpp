@@ -1,8 +1,8 @@
 #include <semaphore>
 
-#include <starling/runtime/actor_system.hpp>
-#include <starling/runtime/wire/endpoint.hpp>
-#include <starling/runtime/wire/sockets.hpp>
+#include <starling/runtime/node/hosting/actor_system.hpp>
+#include <starling/runtime/transport/routes/endpoint.hpp>
+#include <starling/runtime/transport/sockets/sockets.hpp>
 #include <starling/tools/bench/bench.hpp>
 
 namespace starling::bench {

@@ -1,10 +1,10 @@
-#include <starling/actors/liveness/roster.hpp>
-#include <starling/actors/serialization.hpp>
+#include <starling/actors/protocol/view.hpp>
+#include <starling/actors/protocol/serialization.hpp>
 #include <starling/kernels/cpu/backend.hpp>
-#include <starling/runtime/hosting/console.hpp>
-#include <starling/runtime/hosting/launch.hpp>
-#include <starling/runtime/hosting/loading.hpp>
-#include <starling/runtime/log.hpp>
+#include <starling/runtime/node/progress/console.hpp>
+#include <starling/runtime/node/hosting/launch.hpp>
+#include <starling/runtime/node/plan/loading.hpp>
+#include <starling/runtime/system/log.hpp>
 #include <starling/tools/cli/commands.hpp>
 
 namespace starling::cli {

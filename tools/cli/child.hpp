@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include <starling/runtime/file_descriptor.hpp>
+#include <starling/runtime/system/file_descriptor.hpp>
 
 namespace starling::cli {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <starling/runtime/hosting/options.hpp>
+#include <starling/runtime/node/hosting/options.hpp>
 
 namespace starling::cli {
 

@@ -1,7 +1,7 @@
 #include <thread>
 
-#include <starling/runtime/log.hpp>
-#include <starling/tools/cli/switchboard.hpp>
+#include <starling/runtime/system/log.hpp>
+#include <starling/tools/cli/admin_client.hpp>
 
 namespace starling::cli {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <CLI/CLI.hpp>
 
-#include <starling/runtime/cores.hpp>
-#include <starling/runtime/log.hpp>
-#include <starling/runtime/shortage.hpp>
+#include <starling/runtime/system/cores.hpp>
+#include <starling/runtime/system/log.hpp>
+#include <starling/runtime/system/shortage.hpp>
 #include <starling/tools/bench/bench.hpp>
 #include <starling/tools/cli/commands.hpp>
 #include <starling/tools/cli/signals.hpp>

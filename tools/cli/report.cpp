@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 
-#include <starling/runtime/output/atomic_file.hpp>
-#include <starling/runtime/output/own_files.hpp>
+#include <starling/runtime/storage/folder/atomic_file.hpp>
+#include <starling/runtime/storage/folder/own_files.hpp>
 #include <starling/runtime/report/report.hpp>
 #include <starling/tools/cli/commands.hpp>
 

@@ -2,7 +2,7 @@
 #include <csignal>
 #include <thread>
 
-#include <starling/runtime/shortage.hpp>
+#include <starling/runtime/system/shortage.hpp>
 #include <starling/tools/cli/commands.hpp>
 #include <starling/tools/cli/signals.hpp>
 

@@ -2,10 +2,10 @@
 
 #include <unistd.h>
 
-#include <starling/runtime/hosting/console.hpp>
-#include <starling/runtime/output/shared_results.hpp>
-#include <starling/runtime/watch/status_board.hpp>
-#include <starling/tools/cli/switchboard.hpp>
+#include <starling/runtime/node/progress/console.hpp>
+#include <starling/runtime/storage/folder/shared_results.hpp>
+#include <starling/runtime/node/admin/status_board.hpp>
+#include <starling/tools/cli/admin_client.hpp>
 
 namespace starling::cli {
 namespace {

@@ -2,10 +2,10 @@
 #include <thread>
 #include <utility>
 
-#include <starling/runtime/log.hpp>
-#include <starling/runtime/output/recorder.hpp>
-#include <starling/runtime/output/shared_results.hpp>
-#include <starling/runtime/wire/sockets.hpp>
+#include <starling/runtime/system/log.hpp>
+#include <starling/runtime/node/progress/recorder.hpp>
+#include <starling/runtime/storage/folder/shared_results.hpp>
+#include <starling/runtime/transport/sockets/sockets.hpp>
 #include <starling/tools/cli/child.hpp>
 #include <starling/tools/cli/signals.hpp>
 #include <starling/tools/cli/supervisor.hpp>

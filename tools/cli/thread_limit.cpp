@@ -8,8 +8,8 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
-#include <starling/runtime/log.hpp>
-#include <starling/runtime/shortage.hpp>
+#include <starling/runtime/system/log.hpp>
+#include <starling/runtime/system/shortage.hpp>
 #include <starling/tools/cli/commands.hpp>
 
 // NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): glibc's are reserved.

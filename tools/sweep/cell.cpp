@@ -5,9 +5,9 @@
 #include <fmt/format.h>
 
 #include <starling/config/text.hpp>
-#include <starling/runtime/data/safetensors_shards.hpp>
-#include <starling/runtime/output/atomic_file.hpp>
-#include <starling/runtime/output/own_files.hpp>
+#include <starling/runtime/storage/safetensors/safetensors_shards.hpp>
+#include <starling/runtime/storage/folder/atomic_file.hpp>
+#include <starling/runtime/storage/folder/own_files.hpp>
 #include <starling/tools/cli/commands.hpp>
 #include <starling/tools/sweep/cell.hpp>
 
@@ -68,7 +68,7 @@ cli::program program_of(const experiment& common, const std::vector<std::string>
   create_directories(out);
   cli::program what{.log = out / log_name};
   if (!common.command.empty() && !common.is_real) {
-    // runtime/python/starling/_experiments.py reads it.
+    // python/starling/_experiments.py reads it.
     const json cell{
         {"file", absolute(common.file)}, {"assignments", assignments}, {"out", absolute(out)}};
     what.arguments = common.command;

@@ -7,8 +7,8 @@
 
 #include <starling/config/error.hpp>
 #include <starling/config/text.hpp>
-#include <starling/runtime/output/atomic_file.hpp>
-#include <starling/runtime/output/own_files.hpp>
+#include <starling/runtime/storage/folder/atomic_file.hpp>
+#include <starling/runtime/storage/folder/own_files.hpp>
 #include <starling/tools/sweep/tables.hpp>
 
 namespace starling::sweep {

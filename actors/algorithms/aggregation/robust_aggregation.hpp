@@ -1,0 +1,45 @@
+#pragma once
+
+#include <starling/actors/algorithms/aggregation/aggregator.hpp>
+#include <starling/actors/algorithms/aggregation/rows.hpp>
+#include <starling/config/cluster.hpp>
+
+namespace starling {
+
+/// How a server turns gradients into one, and how many of them may be lies.
+class defence {
+public:
+  /// None: the mean, among workers that are all trusted.
+  defence() = default;
+
+  /// Reads the rule with its keys, and settles how many may lie if the file does not say.
+  static defence read(const config::section& keys, const config::cluster& cluster);
+
+  /// Whether workers are distrusted at all.
+  bool is_on() const { return faulty_ > 0 || !rule_.is_plain_mean(); }
+  int faulty() const { return faulty_; }
+  const aggregator& rule() const { return rule_; }
+
+  /// The fewest rows that the rule may be applied to.
+  int rows_needed() const { return rule_.rows_needed(faulty_); }
+
+  /// How many of so many workers must say the same for it to be believed.
+  int votes_needed(int workers) const { return is_on() ? std::max(faulty_, workers / 2) + 1 : 1; }
+
+  /// The rows are in the order of their workers, and include that of the rule's pivot.
+  aggregate combine(std::span<const admitted_row> rows, int64_t round);
+
+  void save(saved_state& out) const { rule_.save(out); }
+  void restore(const saved_state& in, const tensor& like) { rule_.restore(in, like); }
+
+private:
+  aggregator rule_;
+  int faulty_ = 0;
+  uint64_t seed_ = 0;
+};
+
+/// How odd each row is, from 0 to 1: by what share its distance from the aggregate exceeds the
+/// median distance. A row that is not finite gets 1.
+std::vector<double> oddness_of(std::span<const admitted_row> rows, const tensor& result);
+
+} // namespace starling

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <starling/actors/algorithms/staleness/rule.hpp>
+#include <starling/actors/algorithms/aggregation/robust_aggregation.hpp>
+
+namespace starling {
+
+/// Those that are built in.
+std::vector<std::string> staleness_rule_names();
+
+/// Reads [staleness] and the quorum, for the protocol that `cluster` has.
+rule_factory read_admission_rule(config::document& file, const config::cluster& cluster,
+                                 const defence& guard);
+
+} // namespace starling

@@ -1,0 +1,192 @@
+// LEARN (El-Mhamdi et al., NeurIPS 2021): every peer is a server to all. A step exchanges gradients
+// and applies the rule to the first q; with `non_iid`, it does so again with the results, ever more
+// often; then it exchanges models and takes the median of the first q.
+
+#include <bit>
+
+#include <fmt/format.h>
+
+#include <starling/actors/algorithms/aggregation/quorum_collector.hpp>
+#include <starling/actors/peer/mixer.hpp>
+
+namespace starling::gossip {
+namespace {
+
+using content = transfer::content;
+
+/// More exchanges of gradients than any step has.
+constexpr int64_t tags = 64;
+
+class all_to_all : public mixer {
+public:
+  explicit all_to_all(peer_core& core)
+      : mixer(core), guard_(core.setup.training.guard), seats_(core.setup.training.make_rule()) {}
+
+  void begin() override { begin_step(); }
+  void take(const tensor& gradient) override { offer(content::gradient, 0, gradient); }
+
+  void advance() override {
+    for (auto& [rank, other] : core_.others.all())
+      while (!other.transfers.inbox().empty())
+        seat(rank, other.transfers.take(other.transfers.inbox().begin()));
+    do
+      spread();
+    while (waiting_ && !core_.own.divergence() && try_next_exchange());
+  }
+
+  void note(const neighbourhood::change& change) override {
+    for (auto& [what, kind] : kinds_) {
+      kind.sent.erase(change.rank);
+      if (change.has_restarted)
+        kind.theirs.forget(change.rank);
+    }
+  }
+
+  void note_copy() override {
+    if (waiting_ == content::share) // Or its stale model would be one of those in the median.
+      offer(content::share, 0, core_.own.values.parameters);
+  }
+
+  void tick() override {
+    const auto& beat = core_.setup.beat;
+    if (waiting_ && beat.outlasts(++ticks_, beat.timeout + beat.join_timeout))
+      throw std::runtime_error(fmt::format(
+          "step {} has waited {} for the {} peers that its rule needs; start the missing nodes "
+          "sooner, or raise network.join_timeout",
+          core_.own.step + 1, config::to_string(beat.timeout + beat.join_timeout),
+          guard_.rows_needed()));
+  }
+
+  bool is_done() const override { return core_.own.step == core_.steps(); }
+
+private:
+  /// Gradients, or models.
+  struct traffic {
+    std::optional<transfer> own; ///< The newest.
+    std::map<int, int64_t> sent; ///< The round of the last that each peer has been sent.
+    first_q<admitted_row> theirs;
+    std::map<int, double> ages; ///< Of the models behind those rows.
+  };
+
+  static int64_t round_of(const transfer& next) { return next.step * tags + next.tag; }
+
+  void begin_step() {
+    waiting_.reset();
+    // One step behind, it is most likely about to take that step itself.
+    const auto reached = kinds_[content::gradient].theirs.round_reached_by(guard_.faulty() + 1);
+    // With a stale model it stays at its old step, whose rows the others ignore.
+    if (const int64_t step = reached.value_or(0) / tags;
+        step > core_.own.step + 1 && !core_.wants_model)
+      core_.skip_to(step);
+    if (!is_done())
+      core_.assign(core_.own.step);
+  }
+
+  void offer(content what, int64_t tag, tensor values) {
+    auto& kind = kinds_[what];
+    kind.own = {.what = what,
+                .step = core_.own.step,
+                .tag = tag,
+                .values = std::move(values),
+                .age = {core_.own.age}};
+    kind.theirs.close(round_of(*kind.own) - 1);
+    waiting_ = what;
+    ticks_ = 0;
+  }
+
+  /// A peer whose link is full gets the newest when there is room, and counts it for earlier
+  /// rounds.
+  void spread() {
+    for (const int rank : core_.others.partners())
+      for (auto& [what, kind] : kinds_)
+        if (kind.own && core_.others[rank].transfers.open() < core_.keys.max_unacked &&
+            std::exchange(kind.sent.try_emplace(rank, -1).first->second, round_of(*kind.own)) !=
+                round_of(*kind.own))
+          core_.others.post(rank, *kind.own);
+  }
+
+  /// One that is not sound takes its seat all the same, and meets the rule as one of the f.
+  void seat(int from, const transfer& arrival) {
+    // A rule that bears no liar would not bear a stale row either.
+    if (guard_.faulty() == 0 && core_.is_stale(age_in(arrival.age), core_.own.age))
+      return;
+    const auto kind = kinds_.find(arrival.what);
+    if (kind == kinds_.end() || arrival.step < 0 || arrival.step >= core_.steps() ||
+        arrival.tag < 0 || arrival.tag >= tags)
+      core_.own.count_rejection(outcome::malformed);
+    else if (kind->second.theirs.add(
+                 from, round_of(arrival),
+                 {.worker = from,
+                  .gradient =
+                      arrival.values.empty() ? tensor() : core_.own.screen(arrival.values)}))
+      kind->second.ages[from] = age_in(arrival.age);
+  }
+
+  std::optional<std::vector<admitted_row>> first_rows(const traffic& kind) {
+    const auto& own = kind.own.value();
+    const int wanted =
+        seats_->gradients_per_update(1 + static_cast<int>(core_.others.partners().size()));
+    auto rows = kind.theirs.first(core_.is_mixing ? wanted - 1 : 0, round_of(own));
+    rows.push_back({.worker = core_.rank(), .gradient = own.values});
+    const bool is_overdue =
+        core_.setup.beat.outlasts(ticks_, seats_->deadline().value_or(core_.keys.timeout));
+    if (core_.is_mixing && std::ssize(rows) < (is_overdue ? guard_.rows_needed() : wanted))
+      return std::nullopt;
+    core_.own.tally.exchanges += std::ssize(rows) - 1;
+    std::ranges::sort(rows, {}, &admitted_row::worker);
+    return rows;
+  }
+
+  bool try_next_exchange() {
+    auto& own = core_.own;
+    const auto& kind = kinds_[waiting_.value()];
+    const auto rows = first_rows(kind);
+    if (!rows)
+      return false;
+    if (waiting_ == content::share) {
+      std::vector<weights> models;
+      std::vector<double> ages;
+      for (const auto& row : *rows) {
+        models.push_back({row.gradient});
+        ages.push_back(row.worker == core_.rank() ? own.age : kind.ages.at(row.worker));
+      }
+      if (auto agreed = median_of(models, guard_.faulty())) {
+        own.values.parameters = std::move(agreed->parameters);
+        own.age = lower_median(ages);
+      }
+      ++own.step;
+      begin_step();
+      return true;
+    }
+    const auto& sent = kind.own.value();
+    auto result = core_.is_mixing ? guard_.combine(*rows, round_of(sent)).gradient : sent.values;
+    if (core_.keys.is_non_iid &&
+        sent.tag < static_cast<int>(std::bit_width(static_cast<uint64_t>(own.step)))) {
+      offer(content::gradient, sent.tag + 1, std::move(result));
+      return true;
+    }
+    own.tally.missed += result.empty() ? 1 : 0;
+    lost_rounds_ = result.empty() ? lost_rounds_ + 1 : 0;
+    if (lost_rounds_ >= peer_model::skipped_max)
+      own.diverge(
+          fmt::format("{} rounds in a row were lost to non-finite gradients", lost_rounds_));
+    own.descend(result);
+    offer(content::share, 0, own.values.parameters);
+    return true;
+  }
+
+  defence guard_;
+  std::unique_ptr<admission_rule> seats_;
+  std::map<content, traffic> kinds_{{content::share, {}}, {content::gradient, {}}};
+  std::optional<content> waiting_; ///< Nothing while it computes.
+  int64_t ticks_ = 0;
+  int lost_rounds_ = 0;
+};
+
+} // namespace
+
+std::unique_ptr<mixer> make_all_to_all_mixer(peer_core& core) {
+  return std::make_unique<all_to_all>(core);
+}
+
+} // namespace starling::gossip

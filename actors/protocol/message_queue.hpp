@@ -1,0 +1,45 @@
+#pragma once
+
+#include <list>
+#include <map>
+#include <optional>
+#include <tuple>
+
+#include <starling/actors/protocol/messages.hpp>
+#include <starling/config/forms.hpp>
+
+namespace starling {
+
+/// Messages that wait for a link. One replaces any of its kind between the same two actors, so a
+/// receiver that is slow or frozen costs bounded memory, and then gets the newest model rather than
+/// a backlog.
+class message_queue {
+public:
+  struct item {
+    packet message;
+    duration not_before{}; ///< On a simulated link: when its last byte will have arrived.
+  };
+
+  void add(item next);
+  std::optional<item> take();
+
+  size_t size() const { return slots_.size(); }
+
+private:
+  using slot = std::tuple<member, member, size_t, int64_t>;
+
+  struct place {
+    std::list<item>::iterator content;
+    uint64_t ticket = 0; ///< Rises towards the back of the queue.
+  };
+
+  static slot slot_of(const packet& message);
+
+  bool has_tensor_behind(const slot& which) const;
+
+  std::list<item> items_;
+  std::map<slot, place> slots_;
+  uint64_t tickets_ = 0;
+};
+
+} // namespace starling

@@ -1,0 +1,315 @@
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include <fmt/format.h>
+
+#include <starling/actors/algorithms/staleness/registry.hpp>
+#include <starling/actors/algorithms/codecs/soundness.hpp>
+#include <starling/actors/algorithms/optimizers/schedule.hpp>
+#include <starling/actors/algorithms/optimizers/selection.hpp>
+#include <starling/actors/server/pipeline.hpp>
+#include <starling/config/text.hpp>
+#include <starling/kernels/vector_math.hpp>
+
+namespace starling {
+namespace {
+
+recipe common_recipe(std::span<const admitted_row> rows, int faulty) {
+  std::vector<recipe> all;
+  for (const auto& row : rows)
+    if (row.is_finite())
+      all.push_back(row.how);
+  return all.empty() ? recipe{} : recipe::common(all, faulty);
+}
+
+} // namespace
+
+pipeline::settings pipeline::settings::read(config::document& file,
+                                            const config::cluster& cluster) {
+  const auto guard = defence::read(config::rule_keys(file, cluster), cluster);
+  auto make_rule = read_admission_rule(file, cluster, guard);
+  if (cluster.protocol.min_workers.value_or(guard.rows_needed()) < guard.rows_needed())
+    file.refuse("protocol.min_workers",
+                fmt::format("{} with f = {} needs {} workers; raise it, or remove it",
+                            guard.rule().name(), guard.faulty(), guard.rows_needed()));
+  refuse_unsound(file, cluster, guard);
+  settings result{.make_rule = std::move(make_rule),
+                  .guard = guard,
+                  .optimizer = cluster.optimizer,
+                  .workers = cluster.trainers(),
+                  .workers_have_momentum = cluster.server_keeps_momentum(),
+                  .compensates_momentum = cluster.protocol.compensates_momentum,
+                  .compressed = compression::settings::of(cluster),
+                  .local_steps = cluster.worker.local_steps};
+  if (cluster.is_sampled())
+    result.sample = {.size = cluster.workers_asked(),
+                     .seed = static_cast<uint64_t>(cluster.run.seed),
+                     .turns = std::vector<int64_t>(static_cast<size_t>(cluster.workers()), 1)};
+  return result;
+}
+
+pipeline::pipeline(settings given, weights start)
+    : settings_(std::move(given)),
+      rule_(settings_.make_rule()),
+      guard_(settings_.guard),
+      codecs_(settings_.compressed, start.parameters.size()),
+      optimizer_(rule_->make_optimizer(settings_.optimizer)),
+      model_(std::move(start)),
+      records_(static_cast<size_t>(settings_.workers)) {
+  if (settings_.compressed.keys.selects_at_server())
+    optimizer_ = make_selecting_optimizer(std::move(optimizer_), codecs_);
+}
+
+flat_sizes pipeline::gradient_sizes() const {
+  auto sizes = flat_sizes::of(model_);
+  sizes.parameters = codecs_.gradient_size;
+  return sizes;
+}
+
+outcome pipeline::judge(const push& message, int live_workers) {
+  const int worker = message.head.from.rank;
+  auto& record = records_.at(worker);
+  auto values = codecs_.upload->decode(message.gradient, model_.parameters.where());
+  auto how = recipe::decode(message.recipe, settings_.parts);
+  outcome result = outcome::duplicate;
+  if (values.result == outcome::malformed || !how || !flat_sizes::of(model_).fit(message.buffers) ||
+      message.seq > saved_state::count_max || message.version < 0 || message.examples < 0 ||
+      message.examples > examples_max) {
+    result = outcome::malformed;
+  } else if (message.seq > record.last_seq) {
+    result = examine(message, std::move(values), std::move(*how), live_workers);
+    record.last_seq = message.seq;
+    record.last_outcome = result;
+    record.is_written_off = false;
+    record.masks.note_delivery(message.version);
+  } else if (message.seq == record.last_seq && std::exchange(record.is_written_off, false)) {
+    result = outcome::stale;
+  }
+  if (result != outcome::accepted)
+    count_rejection(worker, result);
+  return result;
+}
+
+outcome pipeline::examine(const push& message, decoded values, recipe how, int live_workers) {
+  const int worker = message.head.from.rank;
+  const int64_t staleness = version_ - message.version;
+  const bool in_rounds = rule_->runs_in_rounds();
+  if (staleness < 0)
+    return outcome::future;
+  if (is_seated(worker) && (!in_rounds || staleness == 0))
+    return outcome::duplicate;
+  // The loss overflows long before the gradient does. NaN is a loss that was not reported.
+  if (std::isinf(message.loss.value) || values.result == outcome::non_finite ||
+      !kernels::all_finite(message.buffers.reals)) {
+    if (!in_rounds || staleness == 0)
+      note_non_finite(worker);
+    return outcome::non_finite;
+  }
+  const auto weight = rule_->weigh(staleness, live_workers);
+  records_.at(worker).staleness.record(staleness, weight.has_value());
+  if (!weight)
+    return outcome::stale;
+  if (guard_.is_on()) // Robust rules compare whole vectors.
+    values = {.dense = values.to_dense(model_.parameters.where())};
+  records_.at(worker).kept_seq = message.seq;
+  keep({.worker = worker,
+        .weight = *weight,
+        .gradient = std::move(values.dense),
+        .buffers = message.buffers,
+        .examples = message.examples,
+        .loss = message.loss.value,
+        .sparse = std::move(values.sparse),
+        .how = std::move(how)});
+  if (!guard_.is_on()) // A rule can lose a round in spite of some finite gradients.
+    lost_rounds_ = 0;
+  return outcome::accepted;
+}
+
+void pipeline::keep(admitted_row row) {
+  const int seat = rule_->seats_each_once() ? row.worker : rows_.size();
+  rows_.add(seat, round_, std::move(row));
+  has_new_row_ = true;
+}
+
+void pipeline::note_non_finite(int worker) {
+  if (rule_->seats_each_once())
+    keep({.worker = worker}); // It takes its sender's seat, so that nobody waits for that worker.
+  else
+    non_finite_.insert(worker);
+}
+
+void pipeline::count_rejection(int worker, outcome reason) {
+  auto& record = records_.at(worker);
+  ++record.rejected[reason];
+  if (reason == outcome::malformed && guard_.is_on())
+    record.suspected.add(1);
+}
+
+bool pipeline::is_ready(attendance present) {
+  const int needed =
+      present.is_overdue ? guard_.rows_needed() : rule_->gradients_per_update(present.live_workers);
+  if (!rule_->seats_each_once())
+    return std::exchange(has_new_row_, false) && rows_.size() >= needed;
+  const auto pivot = guard_.rule().pivot();
+  return rows_.size() >= needed && (!pivot || is_seated(*pivot));
+}
+
+// Float addition depends on order. Going by rank, not arrival, gives the same bits in every run.
+std::vector<admitted_row> pipeline::rows_by_rank() const {
+  auto rows = rows_.all();
+  std::ranges::stable_sort(rows, {}, &admitted_row::worker);
+  return rows;
+}
+
+std::optional<aggregate> pipeline::gather(attendance present) {
+  if (is_complete() || divergence_)
+    return std::nullopt;
+  if (!is_ready(present)) {
+    // Without seats, a round is lost when every live worker has sent a non-finite gradient.
+    const bool is_lost = std::ssize(non_finite_) >= std::max(1, present.live_workers);
+    return is_lost ? std::optional(aggregate{}) : std::nullopt;
+  }
+  const auto rows = rows_by_rank();
+  auto result = guard_.combine(rows, round_);
+  result.how = common_recipe(rows, guard_.faulty());
+  // The mean staleness, whatever the workers' speeds. Unlike a version, no liar can claim it.
+  if (settings_.compensates_momentum)
+    result.lag = (present.live_workers - 1.0) / static_cast<double>(rows.size());
+  if (guard_.is_on())
+    suspect(rows, result.gradient,
+            rows_.size() < rule_->gradients_per_update(present.live_workers));
+  return result;
+}
+
+void pipeline::suspect(std::span<const admitted_row> rows, const tensor& result, bool is_overdue) {
+  const auto oddness = oddness_of(rows, result);
+  for (size_t index = 0; index < rows.size(); ++index)
+    records_.at(rows[index].worker).suspected.add(oddness[index]);
+  // If more have missed the deadline than may lie, it is the deadline that is wrong.
+  const bool are_few = !settings_.sample && settings_.workers - rows_.size() <= guard_.faulty();
+  for (int worker = 0; is_overdue && are_few && worker < settings_.workers; ++worker)
+    if (!is_seated(worker))
+      records_.at(worker).suspected.add(1);
+}
+
+std::optional<update_record> pipeline::apply(const aggregate& result) {
+  if (!result.is_lost())
+    return step(result);
+  if (++lost_rounds_ >= lost_rounds_max)
+    divergence_ = fmt::format("training diverged at step {}: {} rounds in a row {}", version_,
+                              lost_rounds_max, why_round_is_lost());
+  const auto waiting = rows_.all();
+  begin_round(round_ + 1);
+  for (const auto& row : waiting) {
+    if (auto& record = records_.at(row.worker); rule_->seats_each_once())
+      record.kept_seq = record.applied_seq;
+    else // Gradients that wait without seats are still good.
+      rows_.add(rows_.size(), round_, row);
+  }
+  return std::nullopt;
+}
+
+std::string pipeline::why_round_is_lost() const {
+  std::vector<std::string> senders;
+  for (const auto& row : rows_by_rank())
+    if (!row.is_finite())
+      senders.push_back(to_string(member::worker(row.worker)));
+  if (!guard_.is_on() || senders.empty() || std::ssize(senders) == rows_.size())
+    return fmt::format("had only non-finite gradients or losses; {}", divergence_advice);
+  return fmt::format(
+      "were lost to non-finite gradients, last from {}; remove those workers, {}, or {}",
+      config::listed(senders, "and"),
+      std::ssize(senders) > guard_.faulty() ? "raise aggregation.byzantine"
+                                            : "change aggregation.pivot",
+      divergence_advice);
+}
+
+std::optional<tensor> pipeline::optimize(const aggregate& result, double lr) {
+  auto segments = result.how.segments(settings_.parts, model_.parameters.size(),
+                                      settings_.optimizer.weight_decay);
+  if (settings_.compressed.decays_at_worker)
+    for (auto& part : segments)
+      part.weight_decay = 0;
+  optimizer_->tune(result.how.by_tensor(settings_.parts));
+  kernels::update update{.theta = model_.parameters,
+                         .gradient = result.gradient,
+                         .segments = segments,
+                         .lr = lr,
+                         .scale = static_cast<float>(result.scale),
+                         .lag = result.lag};
+  if (const auto& clip = settings_.optimizer.clip)
+    update.gradient_factor = codecs_.clip_factor(
+        result.sparse ? tensor::of(result.sparse->values) : result.gradient, *clip);
+  if (result.sparse && optimizer_->keeps_steps_sparse())
+    return kernels::plus(update.theta,
+                         static_cast<float>(-lr) * update.scale * update.gradient_factor,
+                         paced(*result.sparse, segments));
+  if (result.sparse) // The step touches every weight anyway.
+    update.gradient = kernels::to_dense(*result.sparse, update.theta.where());
+  return optimizer_->step(update);
+}
+
+void pipeline::credit(const admitted_row& row) {
+  auto& record = records_.at(row.worker);
+  ++record.applied;
+  record.applied_seq = record.kept_seq;
+  if (settings_.workers_have_momentum)
+    record.momentum = row.gradient;
+  if (settings_.compressed.sends_masks)
+    record.masks.add(version_ + 1, optimizer_->chosen());
+}
+
+std::optional<update_record> pipeline::step(const aggregate& result) {
+  const auto& groups = result.how.groups;
+  const double lr =
+      groups.empty()
+          ? fixed_lr_.value_or(learning_rate(settings_.optimizer, version_, settings_.steps))
+          : groups.front().lr;
+  auto next = optimize(result, groups.empty() ? lr : 1);
+  auto buffers = updated(model_.buffers, result.buffers, buffer_momentum(settings_.local_steps));
+  if (!next || !kernels::all_finite(buffers.reals)) {
+    divergence_ =
+        fmt::format("training diverged at step {}: the update made the model non-finite; {}",
+                    version_ + 1, divergence_advice);
+    return std::nullopt;
+  }
+  model_ = {.parameters = std::move(*next), .buffers = std::move(buffers)};
+  for (const auto& row : rows_.all())
+    if (row.is_finite())
+      credit(row);
+  begin_round(round_ + 1);
+  examples_ += result.examples;
+  lost_rounds_ = 0;
+  return update_record{.step = ++version_, .examples = examples_, .loss = result.loss, .lr = lr};
+}
+
+void pipeline::begin_round(int64_t round) {
+  rows_.close(round - 1);
+  round_ = round;
+  non_finite_.clear();
+}
+
+void pipeline::adopt(weights agreed, int64_t version, int64_t examples) {
+  model_ = std::move(agreed);
+  version_ = version;
+  examples_ = examples;
+  begin_round(version + 1);
+}
+
+int64_t pipeline::seq_due(int worker) const {
+  return rule_->runs_in_rounds() ? round_ : records_.at(worker).last_seq + 1;
+}
+
+void pipeline::write_off(int worker) {
+  // In rounds there is no need: work for an old version is stale, and for this one it is not.
+  if (rule_->runs_in_rounds())
+    return;
+  auto& record = records_.at(worker);
+  ++record.last_seq;
+  record.last_outcome = outcome::stale;
+  record.is_written_off = true;
+  non_finite_.erase(worker);
+}
+
+} // namespace starling

@@ -1,0 +1,184 @@
+#pragma once
+
+#include <set>
+#include <vector>
+
+#include <starling/actors/algorithms/staleness/rule.hpp>
+#include <starling/actors/algorithms/staleness/sampler.hpp>
+#include <starling/actors/algorithms/staleness/statistics.hpp>
+#include <starling/actors/algorithms/aggregation/robust_aggregation.hpp>
+#include <starling/actors/algorithms/codecs/compression.hpp>
+#include <starling/actors/protocol/momentum_masks.hpp>
+#include <starling/actors/algorithms/aggregation/quorum_collector.hpp>
+#include <starling/actors/protocol/messages.hpp>
+
+namespace starling {
+
+/// The mean oddness of what a worker has sent, from 0 to 1.
+struct suspicion {
+  double sum = 0;
+  int64_t count = 0;
+
+  void add(double oddness) {
+    sum += oddness;
+    ++count;
+  }
+
+  std::optional<double> score() const {
+    return count > 0 ? std::optional(sum / static_cast<double>(count)) : std::nullopt;
+  }
+};
+
+/// What a server has seen of one worker.
+struct worker_record {
+  int64_t last_seq = 0;
+  outcome last_outcome = outcome::accepted;
+  int64_t kept_seq = 0;    ///< The last push that is in the model, or waits to be.
+  int64_t applied_seq = 0; ///< The last that is in it.
+  int64_t applied = 0;     ///< Gradients that went into an update.
+  std::map<outcome, int64_t> rejected;
+  staleness_statistics staleness;
+  suspicion suspected; ///< Only under a defence.
+  /// The last push that was applied, if pushes are the worker's momentum. That is all the state
+  /// that a worker has, so a checkpoint needs no part from it, and a replacement can carry on.
+  tensor momentum;
+  pending_masks masks;
+  bool is_written_off = false; ///< Push `last_seq` has been refused before its arrival.
+};
+
+/// One update of the model.
+struct update_record {
+  int server = 0;
+  int64_t step = 0;         ///< The version that it made.
+  int64_t examples = 0;     ///< In all updates so far.
+  double loss = 0;          ///< What its workers reported.
+  std::optional<double> lr; ///< None, and no loss, if the model was only taken from other servers.
+  uint64_t bytes_up = 0;    ///< So far.
+  uint64_t bytes_down = 0;
+};
+
+/// Who an update may wait for.
+struct attendance {
+  int live_workers = 0;
+  bool is_overdue = false; ///< The rule's deadline has passed.
+};
+
+/// A server's model and all that changes it: decode, admit, aggregate, optimize. It has no clock
+/// and sends nothing. A push that is not accepted leaves the model, the rule and the optimizer as
+/// they were.
+class pipeline {
+public:
+  /// So many rounds in a row that are lost to non-finite gradients mean that the run has diverged.
+  static constexpr int lost_rounds_max = 10;
+  /// In one push. It keeps the run's count of examples from overflowing.
+  static constexpr int64_t examples_max = int64_t{1} << 31U;
+
+  struct settings {
+    rule_factory make_rule;
+    defence guard;
+    config::optimizer_table optimizer;
+    int workers = 1;
+    int64_t steps = 1;
+    bool workers_have_momentum = false;
+    bool compensates_momentum = false;
+    compression::settings compressed;
+    int64_t local_steps = 1;
+    std::optional<sampler::settings> sample;
+    model_parts parts;
+
+    /// All but what depends on the data and the model: `steps`, turns and the sizes of tensors.
+    static settings read(config::document& file, const config::cluster& cluster);
+  };
+
+  /// The parameters, and with them all state and arithmetic, stay on the device where they start.
+  pipeline(settings given, weights start);
+
+  /// Judges a push from a worker of the run, and keeps its gradient if it is accepted.
+  outcome judge(const push& message, int live_workers);
+
+  /// Counts a push that was refused before it got here.
+  void count_rejection(int worker, outcome reason);
+
+  /// Whether the next update has all that it will take from this worker.
+  bool is_seated(int worker) const { return rule_->seats_each_once() && rows_.round_of(worker); }
+
+  /// The aggregate of the kept gradients, if they are enough. Unless workers have seats nobody is
+  /// kept waiting, so only a new push can bring that about. `apply` must come before the next push.
+  std::optional<aggregate> gather(attendance present);
+
+  /// Ends the round: with a step, unless the aggregate is empty or the step overflows.
+  std::optional<update_record> apply(const aggregate& result);
+
+  std::optional<update_record> advance(int live_workers, bool is_overdue = false) {
+    const auto result = gather({.live_workers = live_workers, .is_overdue = is_overdue});
+    return result ? apply(*result) : std::nullopt;
+  }
+
+  /// Takes the model that other servers agree on, as of this version or a later one.
+  void adopt(weights agreed, int64_t version, int64_t examples);
+
+  /// In place of the schedule, from the next update on. It has no effect on a carried optimizer.
+  void fix_learning_rate(double lr) { fixed_lr_ = lr; }
+
+  /// Makes the last step so far the last of the run.
+  void end_here() { settings_.steps = version_; }
+
+  /// The `seq` that this worker's next push must have, unless it has pushed that one already.
+  int64_t seq_due(int worker) const;
+
+  /// Makes whatever a lost worker was computing count as stale, should it come back.
+  void write_off(int worker);
+
+  saved_state save() const;
+  /// Replaces all state. Throws `std::runtime_error` if the new one is not of this model.
+  void restore(const saved_state& in);
+
+  /// Why training cannot go on, if so. The model is then the last finite one.
+  const std::optional<std::string>& divergence() const { return divergence_; }
+
+  const weights& model() const { return model_; }
+  int64_t version() const { return version_; }
+  int64_t round() const { return round_; }
+  int64_t examples() const { return examples_; }
+  int64_t steps() const { return settings_.steps; }
+  bool is_complete() const { return version_ >= settings_.steps; }
+  const admission_rule& rule() const { return *rule_; }
+  const settings& given() const { return settings_; }
+  const compression& codecs() const { return codecs_; }
+  /// Those of an aggregate.
+  flat_sizes gradient_sizes() const;
+  const defence& guard() const { return guard_; }
+  const std::vector<worker_record>& records() const { return records_; }
+
+private:
+  outcome examine(const push& message, decoded values, recipe how, int live_workers);
+  void keep(admitted_row row);
+  void note_non_finite(int worker);
+  bool is_ready(attendance present);
+  std::vector<admitted_row> rows_by_rank() const;
+  void suspect(std::span<const admitted_row> rows, const tensor& result, bool is_overdue);
+  std::optional<update_record> step(const aggregate& result);
+  std::optional<tensor> optimize(const aggregate& result, double lr);
+  void credit(const admitted_row& row);
+  std::string why_round_is_lost() const;
+  void begin_round(int64_t round);
+
+  settings settings_;
+  std::unique_ptr<admission_rule> rule_;
+  defence guard_;
+  compression codecs_;
+  std::unique_ptr<optimizer> optimizer_;
+  weights model_;
+  int64_t version_ = 0;
+  int64_t round_ = 1; ///< Runs ahead of the version when rounds are lost, so the batch changes.
+  int64_t examples_ = 0;
+  std::optional<double> fixed_lr_;
+  std::vector<worker_record> records_;
+  first_q<admitted_row> rows_;
+  std::set<int> non_finite_; ///< Without seats: workers whose gradient this round was not finite.
+  bool has_new_row_ = false;
+  int lost_rounds_ = 0;
+  std::optional<std::string> divergence_;
+};
+
+} // namespace starling

@@ -1,0 +1,131 @@
+// A pipeline to and from a checkpoint. docs/checkpoints.md lists the names: they are a format.
+
+#include <bit>
+
+#include <fmt/format.h>
+
+#include <starling/actors/server/pipeline.hpp>
+
+namespace starling {
+namespace {
+
+constexpr size_t row_fields = 4;
+
+void save_record(saved_state& out, const std::string& prefix, const worker_record& record) {
+  std::vector<int64_t> counts{record.last_seq, static_cast<int64_t>(record.last_outcome),
+                              record.applied};
+  for (const auto reason : rejections)
+    counts.push_back(record.rejected.contains(reason) ? record.rejected.at(reason) : 0);
+  out.put(prefix + "counts", counts);
+  out.put(prefix + "staleness", record.staleness.save());
+  out.put(prefix + "kept", {record.kept_seq, record.applied_seq});
+  out.share(prefix + "momentum", record.momentum);
+  record.masks.save(out, prefix);
+  if (const auto& [sum, count] = record.suspected; count > 0)
+    out.put(prefix + "suspicion", {std::bit_cast<int64_t>(sum), count});
+}
+
+worker_record load_record(const saved_state& in, const std::string& prefix, const tensor& like) {
+  const auto counts = in.counts(prefix + "counts", 3 + rejections.size());
+  if (counts.empty())
+    return {};
+  worker_record record{.last_seq = counts[0],
+                       .last_outcome = static_cast<outcome>(counts[1]),
+                       .applied = counts[2],
+                       .momentum = in.like(prefix + "momentum", like)};
+  for (size_t index = 3; const auto reason : rejections)
+    if (const int64_t count = counts[index++]; count > 0)
+      record.rejected[reason] = count;
+  record.staleness.restore(in.counts(prefix + "staleness", 3));
+  record.masks.restore(in, prefix, like.size());
+  if (const auto pair = in.counts(prefix + "kept", 2); !pair.empty())
+    std::tie(record.kept_seq, record.applied_seq) = std::pair(pair[0], pair[1]);
+  if (const auto pair = in.numbers(prefix + "suspicion", 2); !pair.empty())
+    record.suspected = {.sum = std::bit_cast<double>(pair[0]), .count = pair[1]};
+  if (record.suspected.count < 0 || record.suspected.count > saved_state::count_max)
+    saved_state::refuse(prefix + "suspicion");
+  return record;
+}
+
+} // namespace
+
+saved_state pipeline::save() const {
+  saved_state out;
+  out.share("model.", model_);
+  out.put("step", {version_});
+  out.put("round", {round_});
+  out.put("examples", {examples_});
+  out.put("lost_rounds", {lost_rounds_});
+  if (fixed_lr_)
+    out.put("fixed_lr", {std::bit_cast<int64_t>(*fixed_lr_)});
+  optimizer_->save(out);
+  rule_->save(out);
+  guard_.save(out);
+  for (size_t rank = 0; rank < records_.size(); ++rank)
+    save_record(out, fmt::format("worker.{}.", rank), records_[rank]);
+  std::vector<int64_t> fields;
+  std::vector<int64_t> non_finite(non_finite_.begin(), non_finite_.end());
+  for (const auto& row : rows_.all()) {
+    if (!row.is_finite()) {
+      non_finite.push_back(row.worker);
+      continue;
+    }
+    const auto prefix = fmt::format("row.{}.", fields.size() / row_fields);
+    out.share(prefix, weights{row.gradient, row.buffers});
+    out.share(prefix + "recipe", row.how.encode());
+    if (row.sparse)
+      out.share(prefix + "sparse", encode_sparse(*row.sparse, {}));
+    fields.insert(fields.end(), {row.worker, row.examples, std::bit_cast<int64_t>(row.weight),
+                                 std::bit_cast<int64_t>(row.loss)});
+  }
+  out.put("rows", fields);
+  out.put("non_finite_workers", non_finite);
+  return out;
+}
+
+void pipeline::restore(const saved_state& in) {
+  *this = pipeline(settings_, in.like("model.", model_));
+  version_ = in.count("step");
+  round_ = in.count("round");
+  examples_ = in.count("examples", INT64_MAX / 2);
+  lost_rounds_ = static_cast<int>(std::min<int64_t>(in.count("lost_rounds"), lost_rounds_max));
+  if (const auto lr = in.numbers("fixed_lr"); !lr.empty())
+    fixed_lr_ = std::bit_cast<double>(lr.front());
+  optimizer_->restore(in, model_.parameters);
+  rule_->restore(in);
+  const weights row_like{tensor::uninitialized(codecs_.gradient_size, model_.parameters.where()),
+                         model_.buffers};
+  guard_.restore(in, row_like.parameters);
+  for (size_t rank = 0; rank < records_.size(); ++rank)
+    records_[rank] = load_record(in, fmt::format("worker.{}.", rank), model_.parameters);
+  // The run may go on with fewer workers than it had.
+  const auto is_here = [&](int64_t rank) { return rank >= 0 && rank < settings_.workers; };
+  for (const int64_t rank : in.numbers("non_finite_workers"))
+    if (is_here(rank))
+      note_non_finite(static_cast<int>(rank));
+  const auto fields = in.numbers("rows", row_fields);
+  for (size_t first = 0; first < fields.size(); first += row_fields) {
+    if (!is_here(fields[first]))
+      continue;
+    const auto prefix = fmt::format("row.{}.", first / row_fields);
+    const bool is_sparse = !in.any(prefix + "sparse").empty();
+    auto values = in.like(prefix, row_like, !is_sparse);
+    auto how = recipe::decode(in.any(prefix + "recipe"), settings_.parts);
+    if (!how)
+      saved_state::refuse(prefix + "recipe");
+    if (fields[first + 1] < 0 || fields[first + 1] > examples_max)
+      saved_state::refuse("rows");
+    keep(
+        {.worker = static_cast<int>(fields[first]),
+         .weight = std::bit_cast<double>(fields[first + 2]),
+         .gradient = std::move(values.parameters),
+         .buffers = std::move(values.buffers),
+         .examples = fields[first + 1],
+         .loss = std::bit_cast<double>(fields[first + 3]),
+         .sparse = is_sparse ? saved_sparse(in, prefix + "sparse", codecs_.gradient_size) : nullptr,
+         .how = std::move(*how)});
+  }
+  has_new_row_ = false;
+}
+
+} // namespace starling

@@ -1,0 +1,111 @@
+#include <cmath>
+#include <utility>
+
+#include <starling/actors/worker/contributor.hpp>
+
+namespace starling {
+
+contributor::contributor(const worker_setup& setup)
+    : setup_(setup),
+      filter_(setup.filter, setup.compressed, setup.sizes.parameters),
+      assignment_id_(setup.out.incarnation()) {}
+
+void contributor::begin(contact::job work) {
+  catch_up(work);
+  seq_ = work.known.next_seq;
+  version_ = work.version;
+  turn_ = work.turn > 0 ? work.turn : seq_;
+  if (work.wants_score && setup_.loop)
+    setup_.computer->assign(
+        {.values = work.values, .step = version_, .what = assignment::purpose::score});
+  if (filter_.needs_parameters() || (setup_.compressed.decays_at_worker && setup_.parts.groups > 0))
+    parameters_ = work.values.parameters;
+  if (setup_.filter.local_steps > 1 && !(setup_.loop && setup_.loop->takes_steps))
+    steps_.emplace(setup_.filter, setup_.parts, version_, setup_.steps, work.values,
+                   ledger_.settled().optimizer);
+  assign(std::move(work.values));
+}
+
+void contributor::catch_up(const contact::job& work) {
+  const auto& known = work.known;
+  if (setup_.recall && (seq_ == 0 || (known.next_seq <= seq_ && !ledger_.matches(known.kept_seq))))
+    recall(work);
+  ledger_.settle(known, filter_);
+  auto state = ledger_.settled().filter;
+  if (work.momentum && !setup_.recall)
+    state = {.momentum = *work.momentum};
+  if (!work.mask.empty() && !state.momentum.empty())
+    kernels::clear(state.momentum = kernels::scaled(1, state.momentum), work.mask);
+  if (const auto& limit = setup_.compressed.keys.max_error_age;
+      limit && work.version - ledger_.settled().version - 1 > *limit)
+    state = {};
+  ledger_.replace_carry(std::move(state));
+}
+
+// Any other checkpoint would be wrong: an older residual has been sent since. But a worker that has
+// outlived its server does better with the state that it has than with none.
+void contributor::recall(const contact::job& work) {
+  if (work.known.next_seq == 1)
+    ledger_ = {};
+  else if (const auto saved = setup_.recall(work.known.kept_seq))
+    ledger_ = ledger::load(*saved, work.values.parameters);
+  else if (seq_ == 0 && work.known.kept_seq > 0)
+    setup_.host->happened({.kind = "afresh",
+                           .subject = setup_.out.self(),
+                           .text = "has no checkpoint for where the run is, so its residual, "
+                                   "momentum and local optimizer start from zero",
+                           .is_trouble = true});
+}
+
+void contributor::assign(weights values) {
+  const int64_t batch = (turn_ - 1) * setup_.filter.local_steps + (steps_ ? steps_->taken() : 0);
+  setup_.computer->assign({.batch = batch,
+                           .values = std::move(values),
+                           .id = ++assignment_id_,
+                           .step = version_,
+                           .checkpoints = checkpoints_,
+                           .bytes_sent = setup_.out.bytes_sent()});
+}
+
+std::optional<push> contributor::take(contribution result) {
+  if (result.id != assignment_id_)
+    return std::nullopt; // The server has restarted since, or this worker has.
+  worker_state after{.kept_seq = seq_, .version = version_};
+  if (steps_) {
+    auto change = steps_->take(result);
+    if (!change) {
+      assign(steps_->current());
+      return std::nullopt;
+    }
+    result = std::move(*change);
+    after.optimizer = steps_->optimizer_state();
+    steps_.reset();
+  }
+  // The server will reject it, so nothing of it may stay behind.
+  if (std::isinf(result.loss) || !kernels::all_finite(result.buffers.reals))
+    result.gradient = kernels::scaled(NAN, result.gradient);
+  std::vector<kernels::segment> decay;
+  if (!parameters_.empty() && !setup_.parts.tensors.empty())
+    decay = result.how.segments(setup_.parts, parameters_.size(), setup_.compressed.worker_decay);
+  auto [payload, carried] =
+      filter_.apply(ledger_.settled().filter, {.gradient = std::move(result.gradient),
+                                               .parameters = std::exchange(parameters_, {}),
+                                               .examples = result.examples,
+                                               .decay = decay});
+  after.filter = std::move(carried);
+  ledger_.record(std::move(after), payload);
+  is_saved_ = false;
+  return push{.gradient = std::move(payload),
+              .buffers = std::move(result.buffers),
+              .examples = result.examples,
+              .loss = {result.loss},
+              .recipe = result.how.encode()};
+}
+
+void contributor::checkpoint() {
+  ++checkpoints_;
+  if (setup_.recall && !std::exchange(is_saved_, true))
+    setup_.host->checkpointed(setup_.out.self(), ledger_.save());
+}
+
+} // namespace starling

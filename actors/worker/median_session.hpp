@@ -1,0 +1,39 @@
+#pragma once
+
+#include <starling/actors/worker/server_session.hpp>
+#include <starling/actors/protocol/stop_votes.hpp>
+
+namespace starling {
+
+/// Works for servers of which some may lie: computes at the median of the first q models of a
+/// round, and sends the gradient to all. Nothing that fewer servers say than may lie has any
+/// effect.
+class median_contact : public contact {
+public:
+  explicit median_contact(worker_setup& setup);
+
+  void hear(packet message) override;
+  void tick() override;
+  std::optional<job> next_job() override;
+  bool is_computing() const override { return is_computing_; }
+  void submit(push result) override;
+
+private:
+  void take(model message);
+  void take(const verdict& message);
+  void ask(member server, bool lacks_model);
+
+  int quorum_;
+  roster servers_;
+  first_q<model> models_;
+  std::map<int, model_copy> held_; ///< By server.
+  stop_votes votes_;
+  int64_t seq_ = 0; ///< Of the last job.
+  bool is_computing_ = false;
+  std::optional<push> last_push_;
+  std::set<int> may_resend_; ///< To these servers, once for each question.
+  int64_t idle_ticks_ = 0;
+  int64_t ticks_without_quorum_ = 0;
+};
+
+} // namespace starling

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <functional>
+#include <numeric>
+#include <string>
+#include <vector>
+
+#include <starling/kernels/weights.hpp>
+#include <starling/kernels/element_type.hpp>
+
+namespace starling {
+
+/// Which of the flat tensors of `weights` holds a tensor of the model.
+enum class storage : uint8_t { parameters, real_buffers, integer_buffers };
+
+struct named_tensor {
+  std::string name; ///< As in the model's `state_dict`.
+  std::vector<int64_t> shape;
+  storage home = storage::parameters;
+  /// The model's own. Its flat tensor is float32 or int64 all the same.
+  const element_type* type =
+      element_type::named(home == storage::integer_buffers ? "int64" : "float32");
+  std::vector<std::string> aliases; ///< The names that are tied to it.
+  size_t group = 0;                 ///< Of an application's optimizer.
+
+  std::vector<std::string> names() const {
+    auto all = aliases;
+    all.insert(all.begin(), name);
+    return all;
+  }
+
+  size_t size() const {
+    return std::accumulate(shape.begin(), shape.end(), size_t{1}, std::multiplies{});
+  }
+};
+
+/// A model's tensors, in the order in which they lie in the flat ones.
+using layout = std::vector<named_tensor>;
+
+inline size_t& size_in(flat_sizes& sizes, storage home) {
+  if (home == storage::parameters)
+    return sizes.parameters;
+  return home == storage::real_buffers ? sizes.real_buffers : sizes.integer_buffers;
+}
+
+inline const tensor& flat_tensor(const weights& model, storage home) {
+  if (home == storage::parameters)
+    return model.parameters;
+  return home == storage::real_buffers ? model.buffers.reals : model.buffers.integers;
+}
+
+/// Where each tensor begins in its flat one, in bytes.
+inline std::vector<size_t> offsets_of(const layout& tensors) {
+  std::vector<size_t> offsets;
+  offsets.reserve(tensors.size());
+  flat_sizes filled;
+  for (const auto& item : tensors) {
+    auto& size = size_in(filled, item.home);
+    offsets.push_back(size * (item.type->is_real ? sizeof(float) : sizeof(int64_t)));
+    size += item.size();
+  }
+  return offsets;
+}
+
+inline weights zeros_like(const flat_sizes& sizes) {
+  return {
+      tensor::zeros(sizes.parameters),
+      {tensor::zeros(sizes.real_buffers), tensor::of(std::vector<int64_t>(sizes.integer_buffers))}};
+}
+
+inline flat_sizes sizes_of(const layout& tensors) {
+  flat_sizes sizes;
+  for (const auto& item : tensors)
+    size_in(sizes, item.home) += item.size();
+  return sizes;
+}
+
+} // namespace starling

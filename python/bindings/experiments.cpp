@@ -1,0 +1,167 @@
+// A whole cluster inside one call from Python, maybe with a model that only Python can run.
+
+#include <starling/runtime/node/hosting/launch.hpp>
+#include <starling/runtime/node/plan/loading.hpp>
+#include <starling/runtime/system/log.hpp>
+#include <starling/runtime/storage/safetensors/safetensors.hpp>
+#include "bindings.hpp"
+#include <starling/runtime/system/shortage.hpp>
+
+namespace starling {
+namespace {
+
+/// Passes each call on to a `Task` of starling/_task.py.
+class python_learner : public learner {
+public:
+  python_learner(py::handle own, workload task, placement where)
+      : own_(own), task_(std::move(task)), where_(where.kernels) {}
+
+  layout tensors() const override {
+    return model_description(ask<std::string>("describe", task_.seed)).tensors();
+  }
+
+  weights initial_weights() override { return weights_of(ask<flat_triple>("first")); }
+
+  contribution compute(int rank, const assignment& work) override {
+    const auto rows = task_.dealer.value().batch(rank, work.batch);
+    auto [values, loss, unused] = ask<std::tuple<flat_triple, double, std::vector<int64_t>>>(
+        "compute", triple_of(work.values), rows, task_.seed_of(rank, work.batch),
+        work.flips_labels ? task_.data->classes : 0,
+        std::pair(buffer_momentum(1), task_.may_be_stale));
+    const auto [gradient, buffers] = weights_of(values);
+    return {.gradient = gradient.to(where_),
+            .buffers = buffers,
+            .examples = std::ssize(rows),
+            .loss = loss,
+            .how = {.unused = task_.reports_unused ? std::move(unused) : std::vector<int64_t>{}}};
+  }
+
+  std::optional<test_score> evaluate(const weights& model,
+                                     const std::function<bool()>& /*gives_up*/) override {
+    const auto score = ask<std::optional<std::pair<double, std::optional<double>>>>(
+        "evaluate", triple_of(model), task_.seed_of(-1, 0));
+    return score ? std::optional(test_score{score->first, score->second}) : std::nullopt;
+  }
+
+private:
+  template <class Answer>
+  Answer ask(const char* method, const auto&... arguments) const {
+    return from_python<Answer>([&] { return own_.attr(method)(arguments...); });
+  }
+
+  py::handle own_;
+  workload task_;
+  device where_;
+};
+
+brought_task task_of(py::handle own) {
+  return {
+      .make_learner =
+          [own](const workload& task, placement where) {
+            return std::make_unique<python_learner>(own, task, where);
+          },
+      .describe_data =
+          [own](bool needs_classes) {
+            const py::gil_scoped_acquire gil;
+            auto [targets, classes] =
+                own.attr("targets")(needs_classes).cast<std::pair<std::vector<float>, int64_t>>();
+            return dataset{.classes = classes, .train = {.targets = std::move(targets)}};
+          }};
+}
+
+/// Python answers signals only while it runs, so it is asked, though not at every message.
+auto asking(py::handle should_stop) {
+  using clock = std::chrono::steady_clock;
+  return
+      [should_stop, next = clock::time_point{}, answer = std::optional<stop_request>{}]() mutable {
+        if (!answer && clock::now() >= next) {
+          const py::gil_scoped_acquire gil;
+          if (should_stop().cast<bool>())
+            answer.emplace();
+          next = clock::now() + std::chrono::milliseconds(20);
+        }
+        return answer;
+      };
+}
+
+struct saved_model {
+  layout tensors;
+  weights values;
+};
+
+struct run_outcome {
+  std::string status;
+  std::string reason;
+  std::filesystem::path out;
+  saved_model model;
+};
+
+run_outcome run_cluster(const host_options& given) {
+  start_logging(given.quiet);
+  auto run = load_plan(given);
+  if (run.cluster.model.is_external())
+    throw run.file.error_at("model.kind",
+                            "the model is not here; give starling.simulate model= and "
+                            "dataset=, or train it with starling.join");
+  if (auto probe = run.file; given.resume && !probe.table("run").has("out"))
+    throw config::error("resume=True needs the folder of the earlier run; give it as out=");
+  const auto folder = prepare_cluster(run, given);
+  const auto end = run_cluster(run, *folder, given);
+  run_outcome result{std::string(name_of(end.status)), end.reason, absolute(folder->root())};
+  if (end.status == run_status::finished)
+    result.model = {run.tensors, load_safetensors(folder->model(), run.tensors)};
+  return result;
+}
+
+run_outcome train(std::string file, std::optional<std::string> text,
+                  std::vector<std::string> assignments, std::optional<std::string> out,
+                  std::optional<std::string> spare_out, bool resume, bool overwrite, bool quiet,
+                  bool simulated, py::handle task, py::handle should_stop) {
+  const py::gil_scoped_release without_gil;
+  try {
+    return run_cluster({.file = std::move(file),
+                        .text = std::move(text),
+                        .assignments = std::move(assignments),
+                        .out = std::move(out),
+                        .spare_out = std::move(spare_out),
+                        .quiet = quiet,
+                        .overwrite = overwrite,
+                        .resume = resume,
+                        .simulated = simulated,
+                        .brought = task.is_none() ? brought_task{} : task_of(task),
+                        .stop_requested = asking(should_stop)});
+  } catch (const config::error& mistake) {
+    return {is_shortage(mistake) ? "failed" : "mistake", explained(mistake)};
+  } catch (const std::exception& failure) {
+    return {"failed", explained(failure)};
+  }
+}
+
+py::list tensors_in(const run_outcome& result) {
+  const auto& [tensors, values] = result.model;
+  const auto offsets = offsets_of(tensors);
+  py::list all;
+  for (auto offset = offsets.begin(); const auto& item : tensors) {
+    const auto& flat = flat_tensor(values, item.home);
+    all.append(py::make_tuple(item.names(), item.shape, item.type->name, flat,
+                              *offset++ / size_of(flat.type())));
+  }
+  return all;
+}
+
+} // namespace
+
+void bind_experiments(py::module_& module) {
+  using namespace py::literals;
+  py::class_<run_outcome>(module, "Outcome")
+      .def_readonly("status", &run_outcome::status)
+      .def_property_readonly("reason",
+                             [](const run_outcome& self) { return py::bytes(self.reason); })
+      .def_property_readonly("out",
+                             [](const run_outcome& self) { return py::bytes(self.out.string()); })
+      .def("tensors", tensors_in);
+  module.def("train", train, "file"_a, "text"_a, "assignments"_a, "out"_a, "spare_out"_a,
+             "resume"_a, "overwrite"_a, "quiet"_a, "simulated"_a, "task"_a, "should_stop"_a);
+}
+
+} // namespace starling

@@ -1,0 +1,152 @@
+#include <caf/actor_system.hpp>
+#include <caf/event_based_actor.hpp>
+#include <caf/send.hpp>
+#include <caf/typed_response_promise.hpp>
+
+#include <starling/actors/shell/actor.hpp>
+#include <starling/runtime/api/handle_actor.hpp>
+
+namespace starling {
+namespace {
+
+model_snapshot snapshot_of(const layout& tensors, int64_t step, weights values) {
+  values.parameters = values.parameters.to({});
+  model_snapshot result{.step = step};
+  const auto offsets = offsets_of(tensors);
+  for (auto offset = offsets.begin(); const auto& item : tensors) {
+    const auto& flat = flat_tensor(values, item.home);
+    const size_t first = *offset++ / size_of(flat.type());
+    auto& own = result.tensors[item.name] = {.shape = item.shape};
+    if (item.type->is_real)
+      own.reals.assign(flat.data() + first, flat.data() + first + item.size());
+    else
+      own.integers.assign(flat.data<int64_t>() + first, flat.data<int64_t>() + first + item.size());
+    for (const auto& alias : item.aliases)
+      result.tensors[alias] = own;
+  }
+  return result;
+}
+
+class front : public caf::event_based_actor {
+public:
+  front(caf::actor_config& config, member who, std::shared_ptr<const plan> run,
+        std::shared_ptr<model_slot> newest, std::function<void()> stop_node)
+      : caf::event_based_actor(config),
+        who_(who),
+        plan_(std::move(run)),
+        newest_(std::move(newest)),
+        stop_node_(std::move(stop_node)) {}
+
+  void on_exit() override {
+    end_ = end_.value_or(run_end{});
+    answer_askers();
+    subscribers_.clear();
+    inner_ = nullptr;
+  }
+
+protected:
+  caf::behavior make_behavior() override {
+    set_down_handler([this](const caf::down_msg& gone) {
+      std::erase_if(subscribers_,
+                    [&](const subscribe& next) { return next.listener == gone.source; });
+    });
+    return {
+        [this](get_snapshot) {
+          auto answer = askers_.emplace_back(make_response_promise());
+          answer_askers();
+          return answer;
+        },
+        [this](const subscribe& wish) { add(wish); },
+        [this](leave_run) { go(); },
+        [this](set_learning_rate order) { pass_on(caf::make_message(order)); },
+        [this](set_gossip order) { pass_on(caf::make_message(order)); },
+        [this](const attachment& found) {
+          inner_ = found.inner;
+          for (auto& order : std::exchange(orders_, {}))
+            pass_on(std::move(order));
+        },
+        [this](const model_update& update) {
+          answer_askers();
+          for (const auto& [listener, every] : subscribers_)
+            if (every > 0 && update.step / every > last_step_ / every)
+              caf::anon_send(listener, update);
+          last_step_ = update.step;
+        },
+        [this](const run_event& news) {
+          for (const auto& next : subscribers_)
+            caf::anon_send(next.listener, news);
+        },
+        [this](const run_end& end) {
+          end_ = end;
+          answer_askers();
+          for (const auto& next : std::exchange(subscribers_, {}))
+            caf::anon_send(next.listener, end);
+        },
+    };
+  }
+
+private:
+  void add(const subscribe& wish) {
+    if (end_) {
+      caf::anon_send(wish.listener, *end_);
+    } else if (wish.listener) {
+      monitor(wish.listener);
+      subscribers_.push_back(wish);
+    }
+  }
+
+  void pass_on(caf::message order) {
+    if (inner_)
+      caf::anon_send(inner_, std::move(order));
+    else if (!end_)
+      orders_.push_back(std::move(order));
+  }
+
+  void go() {
+    const bool is_worker = who_.kind == role::worker;
+    if (!inner_)
+      stop_node_();
+    else if (is_worker)
+      caf::anon_send(inner_, halt{{.reason = "it was told to", .has_quit = true}});
+    else
+      caf::anon_send(inner_, halt{{.status = run_status::interrupted}, true});
+  }
+
+  void answer_askers() {
+    if (askers_.empty())
+      return;
+    std::unique_lock lock(newest_->mutex);
+    const int64_t step = newest_->step;
+    const auto values = newest_->values;
+    lock.unlock();
+    if (step == 0 && !end_)
+      return;
+    for (auto& asker : std::exchange(askers_, {})) {
+      if (step > 0)
+        asker.deliver(snapshot_of(plan_->tensors, step, values));
+      else
+        asker.deliver(caf::make_error(caf::sec::runtime_error,
+                                      to_string(who_) + " has ended without a step"));
+    }
+  }
+
+  member who_;
+  std::shared_ptr<const plan> plan_;
+  std::shared_ptr<model_slot> newest_;
+  std::function<void()> stop_node_;
+  caf::actor inner_;
+  std::vector<caf::message> orders_;
+  std::vector<caf::response_promise> askers_;
+  std::vector<subscribe> subscribers_;
+  int64_t last_step_ = 0;
+  std::optional<run_end> end_;
+};
+
+} // namespace
+
+caf::actor spawn_front(caf::actor_system& system, member who, std::shared_ptr<const plan> run,
+                       std::shared_ptr<model_slot> newest, std::function<void()> stop_node) {
+  return system.spawn<front>(who, std::move(run), std::move(newest), std::move(stop_node));
+}
+
+} // namespace starling

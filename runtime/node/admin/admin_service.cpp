@@ -1,0 +1,90 @@
+#include <utility>
+
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include <starling/runtime/node/admin/admin_service.hpp>
+
+namespace starling {
+namespace {
+
+constexpr size_t orders_waiting_max = 16;
+
+} // namespace
+
+desk::desk(const plan& run, const std::vector<config::node>& hosted, bool is_on_own_ports)
+    : board(run.training.steps, run.cluster.network.timeout),
+      parts_(run.training.parts),
+      is_rate_a_share_(
+          !run.cluster.optimizer.is_given &&
+          (run.own_optimizer == optimizer_role::takes_steps || run.cluster.worker.local_steps > 1)),
+      is_gossip_(run.gossip != nullptr),
+      is_on_own_ports_(is_on_own_ports),
+      outline_(outline_of(run.cluster.nodes)) {
+  for (const auto& spec : hosted)
+    if (spec.owners().count > 0)
+      hubs_.push_back(spec.name);
+}
+
+operator_order desk::order_in(const nlohmann::json& request) const {
+  const auto& value = request.front();
+  const auto& name = request.begin().key();
+  if (name == "lr" && value.is_number()) {
+    if (const auto reason = why_not_rate(value.get<double>(), parts_))
+      throw std::runtime_error("it " + *reason);
+    if (is_rate_a_share_)
+      throw std::runtime_error(
+          "its rate is that of the local steps, which no order reaches; stop the run, change "
+          "[worker.optimizer] or your script, and resume");
+    return set_learning_rate{value.get<double>()};
+  }
+  if (name == "gossip" && value.is_boolean()) {
+    if (!is_gossip_)
+      throw std::runtime_error("it has a server, and so no gossip to switch");
+    return set_gossip{value.get<bool>()};
+  }
+  if (name == "checkpoint") {
+    if (board.step() == 0)
+      throw std::runtime_error("it has taken no step yet, and so has nothing to save");
+    return checkpoint_now{};
+  }
+  if (name == "stop")
+    return stop_order{};
+  throw std::runtime_error("it does not know that order; use the same release of Starling");
+}
+
+std::string desk::answer(std::string_view request) {
+  using nlohmann::json;
+  try {
+    const auto asked = json::parse(request, nullptr, false);
+    if (!asked.is_object() || asked.size() > 1)
+      throw std::runtime_error("it takes a JSON object with at most one order");
+    // As of before the order, so that whoever gave it can see it take effect.
+    auto status = board.status();
+    status.update({{"nodes", hubs_}, {"own_ports", is_on_own_ports_}, {"outline", outline_}});
+    if (!asked.empty()) {
+      const std::scoped_lock lock(mutex_);
+      if (orders_.size() == orders_waiting_max)
+        throw std::runtime_error("it has yet to follow earlier orders; try again later");
+      orders_.push_back(order_in(asked));
+    }
+    return status.dump();
+  } catch (const std::runtime_error& objection) {
+    return json{{"error", objection.what()}}.dump();
+  }
+}
+
+std::vector<operator_order> desk::take_orders() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(orders_, {});
+}
+
+std::string to_string(const operator_order& order) {
+  if (const auto* rate = std::get_if<set_learning_rate>(&order))
+    return fmt::format("to set the learning rate to {}", rate->lr);
+  if (const auto* mixing = std::get_if<set_gossip>(&order))
+    return mixing->is_on ? "to switch gossip on" : "to switch gossip off";
+  return std::holds_alternative<stop_order>(order) ? "to stop" : "to take a checkpoint";
+}
+
+} // namespace starling

@@ -1,0 +1,60 @@
+#include <starling/runtime/node/hosting/credentials.hpp>
+#include <starling/runtime/system/log.hpp>
+#include <starling/runtime/transport/tls/identity.hpp>
+
+namespace starling {
+namespace {
+
+wire::credential_files files_of_node(const std::filesystem::path& folder,
+                                     const config::node& spec) {
+  const auto own = wire::credential_files::in(folder, spec.name);
+  const auto shared = files_of_group(folder, spec.group);
+  const bool takes_shared =
+      !spec.shared_identity().empty() && !exists(own.certificate) && exists(shared.certificate);
+  return takes_shared ? shared : own;
+}
+
+} // namespace
+
+wire::credential_files files_of_group(const std::filesystem::path& folder,
+                                      const std::string& group) {
+  return wire::credential_files::in(folder, group + ".group");
+}
+
+bool has_certificate(const config::cluster& cluster, const config::node& spec) {
+  const auto& folder = cluster.network.certificates;
+  return !folder || exists(files_of_node(*folder, spec).certificate);
+}
+
+std::shared_ptr<const wire::tls_context> credentials_of(const config::document& file,
+                                                        const config::cluster& cluster,
+                                                        const config::node& spec) {
+  using std::filesystem::perms;
+  const auto& folder = cluster.network.certificates;
+  if (!folder)
+    return nullptr;
+  const auto authority = wire::credential_files::in(*folder, config::authority_name).certificate;
+  const auto own = files_of_node(*folder, spec);
+  std::shared_ptr<const wire::tls_context> context;
+  try {
+    for (const auto& needed : {authority, own.certificate, own.key})
+      if (!exists(needed))
+        throw std::runtime_error(
+            fmt::format("{} is missing; make it with `starling certs`, and copy it to this machine",
+                        needed.string()));
+    context = std::make_shared<wire::tls_context>(authority, own);
+  } catch (const std::runtime_error& failure) {
+    throw file.error_at("network.tls.dir", failure.what());
+  }
+  // Only warnings, so that the other end sees who was refused, and why.
+  if (const auto doubt = context->doubt(); !doubt.empty())
+    logger().warn("{} {}", own.certificate.string(), doubt);
+  if (const auto objection =
+          wire::objection_to_identity(context->identity(), spec.name, spec.shared_identity()))
+    logger().warn("{}: {}", own.certificate.string(), *objection);
+  if ((status(own.key).permissions() & perms::others_read) != perms::none)
+    logger().warn("other users can read {0}; run chmod 600 {0}", own.key.string());
+  return context;
+}
+
+} // namespace starling

@@ -1,0 +1,87 @@
+#include <ranges>
+
+#include <fmt/format.h>
+
+#include <starling/config/text.hpp>
+#include <starling/runtime/node/hosting/credentials.hpp>
+#include <starling/runtime/node/hosting/launcher.hpp>
+#include <starling/runtime/system/log.hpp>
+
+namespace starling {
+namespace {
+
+struct launcher_variable {
+  const char* name;
+  const char* value;
+};
+
+/// The first that is set. The inner launcher comes first, since Slurm may start the others.
+std::optional<launcher_variable> first_set(std::initializer_list<const char*> names) {
+  for (const char* name : names)
+    if (const char* value = std::getenv(name)) // NOLINT(concurrency-mt-unsafe): nothing sets any.
+      return launcher_variable{name, value};
+  return std::nullopt;
+}
+
+std::optional<int> first_number(std::initializer_list<const char*> names) {
+  const auto found = first_set(names);
+  return found ? std::optional<int>(config::small_number(found->value)) : std::nullopt;
+}
+
+const config::node& node_at_launcher_rank(const plan& run) {
+  const auto& nodes = run.cluster.nodes;
+  const auto found = first_set({"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"});
+  if (!found)
+    throw config::error("no launcher has set a rank; say which node to run with --name, such as " +
+                        nodes[0].name);
+  const auto rank = config::small_number(found->value);
+  if (!rank || *rank >= nodes.size())
+    throw config::error(fmt::format(
+        "{}={}: {} has the nodes 0 to {}; launch one process for each, or give --name", found->name,
+        config::printable(found->value), run.file.file().string(), nodes.size() - 1));
+  const auto size =
+      first_number({"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS"});
+  if (size && size < std::ssize(nodes) && rank == 0)
+    logger().warn("the launcher starts {} of the {} nodes; start the others too", *size,
+                  nodes.size());
+  return nodes[*rank];
+}
+
+int local_rank() {
+  return first_number(
+             {"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"})
+      .value_or(0);
+}
+
+} // namespace
+
+std::vector<config::node> nodes_to_try(const plan& run, const host_options& given) {
+  auto nodes = given.name ? run.nodes_named(*given.name) : std::vector{node_at_launcher_rank(run)};
+  const auto is_barred = [&](const config::node& spec) {
+    return !has_certificate(run.cluster, spec);
+  };
+  if (!std::ranges::all_of(nodes, is_barred)) // Else the first will say what is missing.
+    std::erase_if(nodes, is_barred);
+  if (nodes.size() > 1 && nodes.front().owners().count > 0)
+    throw config::error(fmt::format(
+        "--name {}: only workers can take any free place in a group; name one node, such as {}",
+        nodes.front().group, nodes.front().name));
+  for (auto& [wanted, gpu] : nodes | std::views::transform(&config::node::device))
+    gpu = wanted == config::device_request::kind::automatic ? local_rank() : gpu;
+  return nodes;
+}
+
+bool is_on_one_machine(const plan& run) {
+  const auto hub = run.hubs().front().reach_at;
+  return hub && (hub->host == "localhost" || hub->host == "::1" || hub->host.starts_with("127."));
+}
+
+int trainers_beside(const plan& run, const config::node& self) {
+  if (is_on_one_machine(run))
+    return run.cluster.trainers();
+  const auto processes =
+      first_number({"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"});
+  return self.trainers().count * processes.value_or(1);
+}
+
+} // namespace starling

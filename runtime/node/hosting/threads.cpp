@@ -1,0 +1,35 @@
+#include <starling/runtime/system/cores.hpp>
+#include <starling/runtime/node/hosting/launcher.hpp>
+#include <starling/runtime/node/hosting/threads.hpp>
+
+namespace starling {
+namespace {
+
+/// The most that run.threads may be, so that the file that a run writes can be read.
+constexpr int threads_max = 1024;
+
+// A batch script often sets OMP_NUM_THREADS to all its cores. Trainers must then share those.
+int threads_for_each_of(int trainers) {
+  const auto requested = requested_threads();
+  const int share = std::max(usable_cores(), requested.value_or(1)) / std::max(1, trainers);
+  return std::clamp(share, 1, std::min(requested.value_or(threads_max), threads_max));
+}
+
+} // namespace
+
+void settle_threads(plan& run, int trainers) {
+  auto& threads = run.cluster.run.threads;
+  if (!threads) {
+    threads = threads_for_each_of(trainers);
+    run.file.table("run").per_node().record("threads", *threads);
+  }
+  configure_libtorch(static_cast<int>(*threads));
+}
+
+std::optional<int64_t> threads_in_application(const plan& run, const config::node& self) {
+  if (run.cluster.run.threads || requested_threads() || !is_limited_by_quota())
+    return run.cluster.run.threads;
+  return std::min(libtorch_threads(), threads_for_each_of(trainers_beside(run, self)));
+}
+
+} // namespace starling

@@ -1,0 +1,174 @@
+#include <starling/runtime/node/loop/loop_host.hpp>
+#include <starling/runtime/node/progress/console.hpp>
+#include <starling/runtime/node/hosting/launch.hpp>
+#include <starling/runtime/node/hosting/launcher.hpp>
+#include <starling/runtime/node/plan/loading.hpp>
+#include <starling/runtime/node/hosting/threads.hpp>
+#include <starling/runtime/storage/folder/atomic_file.hpp>
+#include <starling/runtime/system/shortage.hpp>
+
+namespace starling {
+namespace {
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name); // NOLINT(concurrency-mt-unsafe): the application waits.
+  return value != nullptr ? value : "";
+}
+
+void defer_to_supervisor(host_options& options) {
+  const auto ports = variable(supervised_variable::ports);
+  if (ports.empty())
+    return;
+  options.parent = std::make_shared<parent_process>(ports);
+  options.file = variable(supervised_variable::file);
+  options.out = variable(supervised_variable::out);
+  options.name = variable(supervised_variable::node);
+  options.resume = !variable(supervised_variable::resume).empty();
+  options.quiet |= !variable(supervised_variable::quiet).empty();
+  options.text.reset();
+  options.resumes_if_unfinished = false;
+}
+
+std::string digest_of(const weights& model) {
+  sha256 digest;
+  for (const auto& values : {model.parameters, model.buffers.reals, model.buffers.integers})
+    digest.add({values.data<char>(), values.size_bytes()});
+  return "of checksum " + digest.digest().substr(0, 16);
+}
+
+membership::terms terms_of(const plan& run, const host_options& options) {
+  const auto& cluster = run.cluster;
+  const bool sends_rounds = run.own_optimizer == optimizer_role::takes_steps && !run.gossip;
+  return {.steps = run.training.steps,
+          .local_steps = cluster.worker.local_steps,
+          .trainers = cluster.trainers(),
+          .own_optimizer = run.own_optimizer,
+          .buffer_momentum = buffer_momentum(sends_rounds ? cluster.worker.local_steps : 1),
+          .may_be_stale = run.task.may_be_stale,
+          .has_memory = cluster.pushes_have_memory(),
+          .threads = cluster.run.threads,
+          .out = absolute(cluster.run.out),
+          .is_supervised = options.is_supervised()};
+}
+
+} // namespace
+
+struct membership::state {
+  std::shared_ptr<loop_mailbox> mailbox = std::make_shared<loop_mailbox>();
+  terms agreed;
+  outcome result;
+  std::mutex mutex;
+  std::optional<stop_request> stop;
+
+  plan prepare(request& given, const local_model& model) {
+    auto& options = given.options;
+    defer_to_supervisor(options);
+    agreed.is_supervised = options.is_supervised();
+    start_logging(options.quiet);
+    if (options.file.empty())
+      throw config::error(
+          "no cluster file is named; give join its path, or use `starling run FILE -- python "
+          "SCRIPT`");
+    options.stop_requested = [this] {
+      const std::scoped_lock lock(mutex);
+      return stop;
+    };
+    options.loop.emplace(
+        mailbox, loop_traits{.first = std::move(given.first), .can_score = given.can_score});
+    auto run = load_plan(options);
+    run.cluster.run.out = absolute(run.cluster.run.out); // The application may change its folder.
+    options.script["model.init"] = run.cluster.model.init.filename(); // Resuming would ignore it.
+    // A machine may lack the file. The server then finds out whether it had anything for this one.
+    std::error_code is_absent;
+    const bool has_init = exists(run.cluster.model.init, is_absent);
+    if (has_init)
+      run.with_init([&](const auto& init) { load_frozen(init, model.frozen); });
+    run.adopt(model_description(model.describe()));
+    if (has_init)
+      run.with_init([&](const auto& init) { check_init_fits(init, run.tensors, model.frozen); });
+    return run;
+  }
+
+  ending host(plan& run, request& given) {
+    auto& options = given.options;
+    auto& traits = options.loop.value().traits;
+    traits.takes_steps = run.own_optimizer == optimizer_role::takes_steps;
+    const bool has_init = !run.cluster.model.init.empty();
+    if (run.gossip && has_init)
+      traits.first = run.read_init();
+    if (run.gossip && (has_init || run.gossip->distrusts()))
+      run.first_values = digest_of(traits.first);
+    settle_resuming(run, options);
+    auto candidates = run.cluster.nodes.size() == 1 && !options.name ? run.cluster.nodes
+                                                                     : nodes_to_try(run, options);
+    for (auto& spec : candidates)
+      if (auto& [wanted, gpu] = spec.device; wanted == config::device_request::kind::automatic) {
+        wanted = given.model_device.is_cuda() ? wanted : config::device_request::kind::cpu;
+        gpu = std::max(0, given.model_device.gpu);
+      }
+    run.cluster.run.threads = threads_in_application(run, candidates.front());
+    agreed = terms_of(run, options);
+    return run_node(run, candidates, options);
+  }
+
+  void fail(const std::exception& failure) {
+    result = {.end = {.status = run_status::failed, .reason = explained(failure)},
+              .is_mistake =
+                  dynamic_cast<const config::error*>(&failure) != nullptr && !is_shortage(failure)};
+  }
+};
+
+membership::membership(request given, const local_model& model)
+    : state_(std::make_shared<state>()) {
+  try {
+    auto run = state_->prepare(given, model);
+    host_ =
+        start_thread([shared = state_, run = std::move(run), given = std::move(given)]() mutable {
+          try {
+            shared->result = {.end = shared->host(run, given)};
+          } catch (const std::exception& failure) {
+            shared->fail(failure);
+          }
+          shared->mailbox->close();
+        });
+  } catch (const std::runtime_error& failure) { // What the application itself throws is its own.
+    state_->fail(failure);
+    state_->mailbox->close();
+  }
+}
+
+membership::~membership() {
+  stop({});
+  if (!host_.joinable())
+    return;
+  if (mailbox().is_over())
+    host_.join();
+  else
+    host_.detach();
+}
+
+loop_mailbox& membership::mailbox() const {
+  return *state_->mailbox;
+}
+
+const membership::terms& membership::agreed() const {
+  return state_->agreed;
+}
+
+const membership::outcome& membership::result() const {
+  return state_->result;
+}
+
+void membership::retire() const {
+  mailbox().send(halt{{.reason = "its loop has ended", .has_quit = true}});
+}
+
+void membership::stop(stop_request why) const {
+  if (why.end.has_quit) // So that a server which is here too takes it as a leave.
+    mailbox().send(halt{why.end});
+  const std::scoped_lock lock(state_->mutex);
+  if (!state_->stop)
+    state_->stop = std::move(why);
+}
+
+} // namespace starling

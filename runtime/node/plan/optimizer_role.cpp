@@ -1,0 +1,55 @@
+#include <starling/runtime/node/plan/optimizer_role.hpp>
+
+namespace starling {
+namespace {
+
+void carry_to_server(const config::document& file, config::cluster& cluster, const defence& guard,
+                     const own_optimizer& own) {
+  constexpr auto or_local = ", or let it take steps of its own with worker.local_steps above 1";
+  if (!own.kind)
+    throw file.error_at(
+        "worker.local_steps",
+        own.name +
+            " cannot be carried to the server, which has plain SGD and AdamW; use one of those" +
+            or_local);
+  if (guard.is_on())
+    throw file.error_at("aggregation",
+                        std::string("workers that may lie cannot set the server's learning rate; "
+                                    "give [optimizer] here in place of your optimizer") +
+                            or_local);
+  if (cluster.compression.selects_at_server() && own.momenta.size() > 1)
+    throw file.error_at(
+        "compression.kind",
+        R"(keeps one momentum for all of the model; give your optimizer's groups the same, or use "local_topk")");
+  cluster.optimizer.kind = *own.kind;
+  cluster.optimizer.momentum = own.momenta.empty() ? 0 : std::ranges::max(own.momenta);
+}
+
+} // namespace
+
+optimizer_role settle_optimizer(const config::document& file, config::cluster& cluster,
+                                const defence& guard, const std::optional<own_optimizer>& own) {
+  const bool has_local_steps = cluster.worker.local_steps > 1;
+  if (!own && has_local_steps && cluster.is_gossip())
+    throw file.error_at("worker.local_steps",
+                        "under gossip, only an optimizer of your own can take them; pass one to "
+                        "join, or remove this key");
+  if (!own)
+    return optimizer_role::none;
+  if (const auto& inner = cluster.worker.optimizer; inner.is_given || inner.clip)
+    throw file.error_at(
+        "worker.optimizer",
+        "has no effect, since your own optimizer takes the local steps; remove one of the two");
+  if (cluster.optimizer.is_given && !has_local_steps)
+    throw file.error_at("optimizer",
+                        "has no effect, since your own optimizer is used; remove all but `clip` "
+                        "from this table, or pass no optimizer to join");
+  if (cluster.is_gossip())
+    cluster.optimizer.lr = cluster.optimizer.is_given ? cluster.optimizer.lr : 1;
+  if (has_local_steps || cluster.is_gossip())
+    return optimizer_role::takes_steps;
+  carry_to_server(file, cluster, guard, *own);
+  return optimizer_role::carried;
+}
+
+} // namespace starling

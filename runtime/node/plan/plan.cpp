@@ -1,0 +1,195 @@
+#include <cmath>
+#include <utility>
+
+#include <fmt/format.h>
+
+#include <starling/actors/algorithms/codecs/soundness.hpp>
+#include <starling/config/text.hpp>
+#include <starling/runtime/storage/safetensors/init_weights.hpp>
+#include <starling/runtime/storage/folder/atomic_file.hpp>
+#include <starling/runtime/node/plan/plan.hpp>
+#include <starling/runtime/node/plan/workload.hpp>
+
+namespace starling {
+namespace {
+
+int64_t count_steps(const config::cluster& cluster, const workload& task,
+                    const admission_rule& rule) {
+  if (!cluster.run.epochs || !task.dealer)
+    return cluster.run.steps.value_or(1);
+  const int workers = cluster.trainers();
+  const auto gradients = std::llround(
+      *cluster.run.epochs * static_cast<double>(workers * task.dealer->batches_per_epoch()));
+  const int per_step = cluster.is_gossip() ? workers : rule.gradients_per_update(workers);
+  return std::max<int64_t>(1, gradients / (per_step * cluster.worker.local_steps));
+}
+
+void check_steps_are_reached(const config::document& file, const config::cluster& cluster,
+                             int64_t steps, const fault_plan& faults) {
+  const auto check = [&](const std::string& path, int64_t step, int64_t end,
+                         std::string_view what) {
+    if (step >= end)
+      throw file.error_at(
+          path,
+          fmt::format("{} has no effect, since the run ends at step {}; lower it or remove it",
+                      what, end));
+  };
+  const auto check_schedule = [&](const std::string& table, const config::optimizer_table& keys,
+                                  int64_t end) {
+    if (keys.schedule == config::schedule_kind::cosine ||
+        keys.schedule == config::schedule_kind::linear)
+      check(table + ".warmup", keys.warmup, end, "the schedule after it");
+    for (const int64_t milestone : keys.milestones)
+      check(table + ".milestones", milestone, end, std::to_string(milestone));
+  };
+  check_schedule("optimizer", cluster.optimizer, steps);
+  check_schedule("worker.optimizer", cluster.worker.optimizer, steps * cluster.worker.local_steps);
+  for (const auto& next : faults)
+    check(next.table + ".at_step", next.at_step.value_or(0), steps, "the fault");
+}
+
+/// Tells the pipeline's settings what they need to know of the data and the model.
+void complete(pipeline::settings& training, const workload& task, const layout& tensors) {
+  for (const auto& item : tensors) {
+    if (item.home != storage::parameters)
+      continue;
+    training.compressed.tensor_sizes.push_back(item.size());
+    if (task.model.is_users())
+      training.parts.tensors.push_back({.size = item.size(), .group = item.group});
+  }
+  for (int rank = 0; training.sample && task.dealer && rank < training.workers; ++rank)
+    training.sample->turns.at(rank) =
+        std::max<int64_t>(1, task.dealer->batches_of(rank) / training.local_steps);
+}
+
+wire::fact fact_about(const named_tensor& item, bool is_external) {
+  auto text = fmt::format("{}[{}]", item.type->name, fmt::join(item.shape, ", "));
+  if (is_external && item.home != storage::parameters)
+    text += ", a buffer";
+  if (item.group > 0)
+    text += fmt::format(", in group {}", item.group);
+  if (!item.aliases.empty())
+    text += ", tied to " + config::listed(item.aliases, "and");
+  return {.name = "the tensor " + item.name, .value = std::move(text)};
+}
+
+} // namespace
+
+void plan::adopt(model_description described) {
+  own_optimizer = settle_optimizer(file, cluster, training.guard, described.optimizer());
+  auto again = file; // Reading it would record each key a second time.
+  auto settled = pipeline::settings::read(again, cluster);
+  again.check();
+  settled.steps = training.steps;
+  training = std::move(settled);
+  tensors = described.tensors();
+  const auto sizes = sizes_of(tensors);
+  check_model_fits(file, "model.kind", static_cast<double>(sizes.bytes()) / sizeof(float));
+  check_compression_fits(file, cluster, sizes.parameters);
+  complete(training, task, tensors);
+  if (own_optimizer == optimizer_role::carried)
+    training.parts.groups = described.optimizer().value().groups;
+  external = std::move(described);
+}
+
+void plan::with_init(const std::function<void(const safetensors_shards&)>& action) const {
+  try {
+    action(safetensors_shards(cluster.model.init));
+  } catch (const std::runtime_error& failure) {
+    throw file.error_at("model.init", failure.what());
+  }
+}
+
+weights plan::read_init() const {
+  weights values;
+  with_init([&](const auto& init) { values = read_init_weights(init, external.value()); });
+  return values;
+}
+
+std::vector<config::node> plan::hubs() const {
+  std::vector<config::node> found;
+  std::ranges::copy_if(cluster.nodes, std::back_inserter(found),
+                       [](const auto& node) { return node.owners().count > 0; });
+  return found;
+}
+
+std::vector<config::node> plan::nodes_named(std::string_view name) const {
+  const auto is_it = [&](const std::string& known) {
+    return !known.empty() && config::lower_case(known) == config::lower_case(name);
+  };
+  std::vector<config::node> group;
+  std::vector<std::string> names;
+  for (const auto& node : cluster.nodes) {
+    if (is_it(node.name))
+      return {node};
+    if (is_it(node.group))
+      group.push_back(node);
+    names.push_back(node.name);
+  }
+  if (!group.empty())
+    return group;
+  throw config::error(fmt::format("--name {}: {} has no such node; use {}", config::printable(name),
+                                  file.file().string(), config::listed(names)));
+}
+
+placement plan::place(const config::node& node) const {
+  try {
+    return starling::place(node.device);
+  } catch (const std::runtime_error& failure) {
+    throw file.error_at(node.table + ".device", failure.what());
+  }
+}
+
+std::vector<wire::fact> plan::facts() const {
+  // First, since the defaults of other keys follow from it.
+  std::vector<wire::fact> all{{"the number of nodes", std::to_string(cluster.nodes.size())}};
+  for (const auto& setting : file.in_force())
+    if (setting.shared)
+      all.push_back({.name = setting.path, .value = setting.text});
+  if (task.data)
+    all.push_back({.name = "the training data",
+                   .value = fmt::format("{} examples with checksum {:08x}", task.data->train.size(),
+                                        task.data->fingerprint())});
+  for (const auto& item : tensors)
+    all.push_back(fact_about(item, external.has_value()));
+  if (external)
+    std::ranges::copy(external->facts(), std::back_inserter(all));
+  if (!script_digest.empty())
+    all.push_back({.name = "the TorchScript file", .value = "of checksum " + script_digest});
+  if (!first_values.empty())
+    all.push_back({.name = "the model's first values", .value = first_values});
+  return all;
+}
+
+plan make_plan(config::document file, const brought_task& brought) {
+  auto cluster = config::read_cluster(file);
+  auto training = pipeline::settings::read(file, cluster);
+  auto peers = gossip::settings::read(file, cluster, training.guard.faulty());
+  auto faults = read_faults(file, cluster);
+  file.check();
+  auto task = load_workload(file, cluster, faults, brought);
+  training.steps = count_steps(cluster, task, *training.make_rule());
+  check_steps_are_reached(file, cluster, training.steps, faults);
+  const int64_t eval_every = cluster.run.eval_every.value_or((training.steps + 9) / 10);
+  if (!cluster.run.eval_every)
+    file.table("run").per_node().record("eval_every", eval_every);
+  layout tensors;
+  if (!cluster.model.is_external()) {
+    tensors = tensors_of(file, task);
+    check_compression_fits(file, cluster, sizes_of(tensors).parameters);
+    complete(training, task, tensors);
+  }
+  const bool is_scripted = cluster.model.kind == config::model_kind::torchscript;
+  auto script_digest = is_scripted ? sha256_of_file(cluster.model.path).substr(0, 16) : "";
+  return {.file = std::move(file),
+          .cluster = std::move(cluster),
+          .task = std::move(task),
+          .tensors = std::move(tensors),
+          .training = std::move(training),
+          .gossip = std::move(peers),
+          .faults = std::move(faults),
+          .eval_every = eval_every,
+          .script_digest = std::move(script_digest)};
+}
+
+} // namespace starling

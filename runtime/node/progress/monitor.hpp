@@ -1,0 +1,147 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+
+#include <starling/actors/algorithms/mixing/settings.hpp>
+#include <starling/actors/protocol/observer.hpp>
+#include <starling/runtime/node/progress/checkpoint_interval.hpp>
+#include <starling/runtime/node/progress/loss_trend.hpp>
+#include <starling/runtime/training/models/learner.hpp>
+#include <starling/runtime/node/progress/run_results.hpp>
+
+namespace starling {
+
+/// Where the run stands after an update.
+struct measurement {
+  int64_t step = 0;
+  duration time{};
+  int64_t examples = 0;
+  std::optional<double> lr;
+  /// The mean over the updates since the last measurement.
+  double train_loss = std::numeric_limits<double>::quiet_NaN();
+  std::optional<weights> snapshot; ///< To evaluate, unless evaluation has fallen too far behind.
+  std::optional<test_score> score;
+  std::optional<double> consensus_distance;
+  uint64_t bytes_up = 0;
+  uint64_t bytes_down = 0;
+  bool is_logged = true; ///< Not the last of a server that leaves a run which may go on.
+};
+
+struct timed_event {
+  event news;
+  moment when;
+};
+
+struct timed_push {
+  push_record record;
+  moment when;
+};
+
+struct timed_note {
+  member who;
+  note content;
+  duration time{};
+};
+
+struct checkpoint_due {
+  member who;
+  saved_state state;
+};
+
+/// One server has seen the run to its end, and others here are still running.
+struct run_finished {};
+
+struct final_model {
+  weights values;
+};
+
+struct worker_result {
+  member worker;
+  ending end;
+};
+
+using report = std::variant<timed_event, timed_push, timed_note, measurement, checkpoint_due,
+                            run_finished, final_model, run_result, worker_result>;
+
+/// Takes the actors' reports without making them wait, and queues them for a thread that may:
+/// evaluating, printing and saving all happen there.
+class monitor : public observer {
+public:
+  struct settings {
+    int64_t steps = 1;
+    int64_t eval_every = 1;
+    checkpoint_interval checkpoint_every;
+    bool evaluates = false;
+    bool logs_pushes = false;
+    std::function<duration()> clock; ///< The actors' clock.
+    int servers = 1;                 ///< In this process.
+    bool has_rivals = false;         ///< Whether there are servers elsewhere.
+    bool servers_echo = false;       ///< Whether they all train, and so all report the same.
+    std::set<member> attackers;      ///< By the fault plan.
+    std::shared_ptr<const gossip::settings> gossip; ///< With it, the servers above are peers.
+    /// Hears of every server's and peer's step, from its handler.
+    std::function<void(const update_record&, const weights&)> on_step;
+    std::function<void(const status_report&)> on_status;
+  };
+
+  explicit monitor(settings given)
+      : settings_(std::move(given)),
+        results_(settings_.servers, settings_.attackers, settings_.gossip) {}
+
+  /// Counts on from a checkpoint that this class has stamped.
+  void resume_from(const saved_state& state);
+
+  /// A server's or peer's checkpoint has taken so long to save.
+  void note_checkpoint_cost(duration cost);
+
+  void happened(event news) override;
+  void judged(const push_record& record) override;
+  bool stepped(const update_record& update, const weights& snapshot) override;
+  void surveyed(survey result, duration ago) override;
+  void noted(member who, note content) override;
+  void stamp(int server, saved_state& state) override;
+  bool copied(int server, const saved_state& state) override;
+  void checkpointed(member who, saved_state state) override;
+  void concluded(run_result result) override;
+  void worker_ended(member worker, ending end) override;
+  ending judge_end(int64_t steps) const override;
+  bool is_watched() const override { return settings_.on_status != nullptr; }
+  void reported(const status_report& status) override { settings_.on_status(status); }
+
+  /// The next report, if there is one within `limit`. Only an actor's newest checkpoint waits. At
+  /// the end, what is to be saved jumps the queue. One `run_result` comes when all the servers
+  /// have ended: right after the measurement of its model, unless it is spare.
+  std::optional<report> next(duration limit);
+  bool has_reports() const;
+
+  /// The newest update, without a snapshot.
+  measurement latest() const;
+
+private:
+  moment now() const;
+  void adopt(const saved_state& state);
+  bool is_checkpoint_due(int server, int64_t step);
+  void conclude(run_result result);
+  void add(report item);
+  std::optional<weights> if_there_is_room(const weights& snapshot) const;
+  void measure(measurement point, std::optional<weights> snapshot);
+
+  settings settings_;
+  run_results results_;
+  mutable std::mutex mutex_;
+  std::condition_variable arrived_;
+  std::deque<report> reports_;
+  measurement latest_;
+  double loss_sum_ = 0;
+  int64_t losses_ = 0;
+  loss_trend trend_;
+  size_t snapshots_ = 0;
+  std::optional<duration> origin_; ///< The clock's reading at which the run's time is zero.
+  std::map<member, std::string> last_news_; ///< The kind of the last event about each.
+  moment resumed_at_;
+  std::map<int, moment> checkpointed_at_; ///< By server.
+};
+
+} // namespace starling

@@ -1,0 +1,111 @@
+#include <cmath>
+#include <utility>
+
+#include <fmt/format.h>
+
+#include <starling/runtime/storage/safetensors/init_weights.hpp>
+#include <starling/runtime/storage/folder/own_files.hpp>
+#include <starling/runtime/node/progress/recorder.hpp>
+#include <starling/runtime/storage/safetensors/safetensors.hpp>
+#include <starling/runtime/storage/folder/shared_results.hpp>
+
+namespace starling {
+namespace {
+
+/// What it takes to use the model, beside its tensors.
+std::map<std::string, std::string> metadata_of(const plan& run) {
+  std::map<std::string, std::string> metadata;
+  if (const auto scale = run.task.data ? run.task.data->scale : std::nullopt)
+    metadata["input"] = fmt::format("(x/255 - {:.4f})/{:.4f}", scale->mean, scale->deviation);
+  // Frozen tensors that came from init are in no script, so a later run could miss them unnoticed.
+  if (run.external && !run.external->frozen().empty() && !run.cluster.model.init.empty())
+    metadata[frozen_key] = digest_of_frozen(run.external->frozen());
+  return metadata;
+}
+
+} // namespace
+
+recorder::recorder(const plan& run, placement where, const run_folder& folder,
+                   std::filesystem::path metrics, std::function<bool()> gives_up)
+    : plan_(run),
+      folder_(folder),
+      gives_up_(std::move(gives_up)),
+      metrics_(std::move(metrics)),
+      pushes_(folder.pushes()),
+      evaluator_(run.external ? nullptr : make_learner(run.task, where)) {}
+
+std::optional<test_score> recorder::record(const timed_note& item) {
+  metrics_.append(to_json(item));
+  if (!item.content.is_score)
+    return std::nullopt;
+  test_score score{.loss = NAN};
+  for (const auto& [name, number] : item.content.metrics) {
+    if (name == "test_loss")
+      score.loss = number.value;
+    if (name == "test_accuracy")
+      score.accuracy = number.value;
+  }
+  if (!reported_score_ || item.content.step >= reported_score_->first)
+    reported_score_ = {item.content.step, score};
+  return score;
+}
+
+const measurement& recorder::record(measurement point) {
+  last_ = std::move(point);
+  if (const auto snapshot = std::exchange(last_.snapshot, std::nullopt))
+    last_.score = evaluator_->evaluate(*snapshot, gives_up_);
+  if (last_.is_logged)
+    metrics_.append(to_json(last_));
+  return last_;
+}
+
+void recorder::record(const final_model& trained) {
+  const auto file = folder_.own_draft_of(folder_.model());
+  make_room_for(file);
+  // An earlier process of this node may have left one, whose hash would disown the new model.
+  if (const auto outdated = folder_.own_draft_of(folder_.summary()); is_own_file(outdated))
+    remove(outdated);
+  model_sha256_ = save_safetensors(file, plan_.tensors, trained.values, metadata_of(plan_));
+}
+
+run_summary recorder::finish(run_result result, std::optional<std::string> trace_sha256) const {
+  if (result.end.status == run_status::finished && last_.score && !std::isfinite(last_.score->loss))
+    result.end = {.status = run_status::failed,
+                  .reason = "training diverged: the test loss is not finite; lower optimizer.lr"};
+  run_summary summary{.result = std::move(result),
+                      .last = last_,
+                      .model_sha256 = model_sha256_,
+                      .trace_sha256 = std::move(trace_sha256)};
+  if (reported_score_ && reported_score_->first == summary.result.steps)
+    summary.last.score = reported_score_->second;
+  for (const auto& [rank, own] : summary.result.peers)
+    if (const auto score = own.values.parameters.empty() || !evaluator_
+                               ? std::nullopt
+                               : evaluator_->evaluate(own.values, gives_up_))
+      summary.peer_scores.emplace(rank, *score);
+  make_room_for(folder_.own_draft_of(folder_.summary()));
+  write_text_file(folder_.own_draft_of(folder_.summary()),
+                  to_json(summary, wire::to_hex(folder_.store()->run())));
+  if (!folder_.has_rivals())
+    write_report(folder_);
+  return summary;
+}
+
+std::string settings_text(const plan& run) {
+  return fmt::format("{}, under Starling {}.\n{}", settings_header, STARLING_VERSION,
+                     to_cluster_file(run.file.in_force()));
+}
+
+void record_ending(run_folder& folder, const ending& end) {
+  const auto file = folder.own_draft_of(folder.summary());
+  if (!is_own_file(folder.summary()) && !is_own_file(file)) {
+    make_room_for(file);
+    write_text_file(file, to_json(run_summary{.result = {.end = end}}));
+  }
+  if (folder.has_rivals())
+    publish_best_result(folder);
+  else if (!exists(folder.report()))
+    write_report(folder);
+}
+
+} // namespace starling

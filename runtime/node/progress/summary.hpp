@@ -1,0 +1,30 @@
+#pragma once
+
+#include <string>
+
+#include <starling/runtime/node/progress/monitor.hpp>
+
+// The run's results as JSON text. A number that is unknown or not finite is null.
+
+namespace starling {
+
+struct run_summary {
+  run_result result;
+  measurement last;
+  std::optional<std::string> model_sha256;
+  std::optional<std::string> trace_sha256; ///< Of a simulation.
+  std::map<int, test_score> peer_scores;
+};
+
+/// summary.json.
+std::string to_json(const run_summary& summary, const std::optional<std::string>& run_id = {});
+
+/// A line of metrics.jsonl.
+std::string to_json(const measurement& point);
+std::string to_json(const timed_event& item);
+std::string to_json(const timed_note& item);
+
+/// A line of pushes.jsonl.
+std::string to_json(const timed_push& item);
+
+} // namespace starling

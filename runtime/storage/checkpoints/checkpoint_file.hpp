@@ -1,0 +1,32 @@
+#pragma once
+
+#include <filesystem>
+
+#include <starling/kernels/saved_state.hpp>
+#include <starling/runtime/transport/admission/hello.hpp>
+
+// One checkpoint on disk. docs/checkpoints.md describes the format.
+
+namespace starling {
+
+struct checkpoint {
+  saved_state state;
+  std::vector<wire::fact> facts; ///< Of the run that wrote it.
+  wire::run_id run = 0;
+  std::map<std::string, std::string> script; ///< As `script_digests`. Empty without a script.
+};
+
+/// The file is cut off, altered, or no checkpoint at all.
+class damaged_checkpoint : public std::runtime_error {
+public:
+  using std::runtime_error::runtime_error;
+};
+
+/// The file appears whole or not at all. Throws `std::runtime_error`.
+void write_checkpoint(const std::filesystem::path& path, const checkpoint& content);
+
+/// Throws `damaged_checkpoint`, or `config::error` for a file that is unreadable or of a later
+/// format.
+checkpoint read_checkpoint(const std::filesystem::path& path);
+
+} // namespace starling

@@ -1,0 +1,163 @@
+#include <starling/runtime/storage/checkpoints/checkpoint_file.hpp>
+#include <starling/runtime/storage/checkpoints/checkpoint_store.hpp>
+#include <starling/runtime/system/log.hpp>
+#include <starling/runtime/storage/folder/own_files.hpp>
+
+namespace starling {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// A resumed run may be longer, and have other machines.
+bool may_change(std::string_view name) {
+  constexpr std::array<std::string_view, 18> prefixes{"run.steps",
+                                                      "run.epochs",
+                                                      "node.",
+                                                      "the number of nodes",
+                                                      "network.",
+                                                      "fault.",
+                                                      "replication.",
+                                                      "protocol.min_workers",
+                                                      "aggregation.byzantine",
+                                                      "aggregation.quorum",
+                                                      "aggregation.deadline",
+                                                      "aggregation.sample",
+                                                      "staleness.softsync",
+                                                      "staleness.compensate_momentum",
+                                                      "gossip.enabled",
+                                                      "gossip.gossip_",
+                                                      "gossip.resend_interval",
+                                                      "the model's first values"};
+  return std::ranges::any_of(prefixes, [&](auto prefix) { return name.starts_with(prefix); });
+}
+
+/// Makes a stored file's facts comparable with `ours`, whichever release has written them. Those
+/// from before a key existed were made under its default.
+void bring_up_to_date(std::vector<wire::fact>& facts, const std::vector<wire::fact>& ours) {
+  std::erase_if(facts, [](const wire::fact& item) { return may_change(item.name); });
+  for (const auto& [name, value] : {std::pair{"aggregation.pre", "[]"},
+                                    {"worker.local_steps", "1"},
+                                    {"compression.kind", R"("none")"},
+                                    {"compression.download", R"("exact")"}})
+    if (std::ranges::count(facts, name, &wire::fact::name) == 0 &&
+        std::ranges::count(ours, name, &wire::fact::name) > 0)
+      facts.push_back({.name = name, .value = value});
+}
+
+} // namespace
+
+std::vector<fs::path> checkpoints_in(const fs::path& folder) {
+  auto files = files_in(folder);
+  std::erase_if(files,
+                [](const fs::path& file) { return !is_named_for_step(file, ".safetensors"); });
+  std::ranges::sort(files, std::greater{});
+  return files;
+}
+
+std::vector<wire::fact> lasting_facts(const plan& run) {
+  auto facts = run.facts();
+  std::erase_if(facts, [](const wire::fact& item) { return may_change(item.name); });
+  return facts;
+}
+
+void checkpoint_store::save(saved_state state) {
+  const auto run = node_->run();
+  const std::scoped_lock lock(mutex_);
+  std::error_code ignored; // Writing the file will fail, and say why.
+  create_directories(folder_, ignored);
+  const auto file = file_for(state);
+  make_room_for(file);
+  write_checkpoint(
+      file, {.state = std::move(state), .facts = facts_, .run = run, .script = node_->script()});
+  auto all = checkpoints_in(folder_);
+  std::erase_if(all, std::not_fn(is_own_file));
+  for (size_t age = kept_max; age < all.size(); ++age)
+    fs::remove(all[age]);
+  for (const auto& other : files_in(folder_)) // From a process that was killed while it saved.
+    if (other.native().ends_with("partial") && is_own_file(other))
+      fs::remove(other);
+}
+
+std::optional<saved_state> checkpoint_store::load(int64_t last_step) {
+  const std::scoped_lock lock(mutex_);
+  const auto all = checkpoints_in(folder_);
+  for (size_t age = 0; age < all.size(); ++age) {
+    try {
+      auto content = read_checkpoint(all[age]);
+      bring_up_to_date(content.facts, facts_);
+      check_settings(all[age], content.facts);
+      if (content.state.number("step") > last_step)
+        throw config::error(fmt::format("{} is past this run's last step, {}; lengthen the run",
+                                        all[age].string(), last_step));
+      if (!node_->identity()->resume(content.run))
+        throw config::error(fmt::format(
+            "{} is of run {}, and this node has other state of run {}; move the files of one away",
+            all[age].string(), wire::to_hex(content.run), wire::to_hex(node_->run())));
+      // Left in place, they would count among the newest, and push whole ones out.
+      for (const auto& damaged : std::span(all).first(age))
+        fs::rename(damaged, free_name(damaged.string() + ".damaged"));
+      return std::move(content.state);
+    } catch (const damaged_checkpoint& damage) {
+      logger().warn("the checkpoint {} is damaged: {}", all[age].string(), damage.what());
+    }
+  }
+  if (!all.empty())
+    throw config::error(fmt::format(
+        "every checkpoint in {} is damaged; restore one, or start afresh without --resume",
+        folder_.string()));
+  return std::nullopt;
+}
+
+void checkpoint_store::save_as_newest(saved_state state) {
+  node_->run(); // It may fetch later ones.
+  {
+    const std::scoped_lock lock(mutex_);
+    for (const auto& other : checkpoints_in(folder_))
+      if (other > file_for(state) && is_own_file(other))
+        fs::remove(other);
+  }
+  save(std::move(state));
+}
+
+std::optional<saved_state> checkpoint_store::find(
+    const std::function<bool(const saved_state&)>& is_wanted) {
+  const auto run = node_->run();
+  const std::scoped_lock lock(mutex_);
+  for (const auto& file : checkpoints_in(folder_)) {
+    try {
+      auto content = read_checkpoint(file);
+      bring_up_to_date(content.facts, facts_);
+      if (content.run == run && !first_difference(facts_, "", content.facts, "") &&
+          is_wanted(content.state))
+        return std::move(content.state);
+    } catch (const damaged_checkpoint& damage) {
+      logger().warn("the checkpoint {} is damaged: {}", file.string(), damage.what());
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<saved_state> checkpoint_store::find_between(int64_t first_step, int64_t last_step) {
+  saved_state first;
+  first.put("step", {first_step});
+  if (const auto all = checkpoints_in(folder_); all.empty() || all.front() < file_for(first))
+    return std::nullopt;
+  return find([&](const saved_state& state) {
+    return state.number("step") >= first_step && state.number("step") <= last_step;
+  });
+}
+
+fs::path checkpoint_store::file_for(const saved_state& state) const {
+  return folder_ / fmt::format("step-{:013}.safetensors", state.number("step"));
+}
+
+void checkpoint_store::check_settings(const fs::path& file,
+                                      const std::vector<wire::fact>& theirs) const {
+  if (const auto difference = first_difference(facts_, "here", theirs, "there"))
+    throw config::error(
+        fmt::format("cannot resume from {}: {}; make it as it is there or, to start afresh, give "
+                    "--overwrite or another --out",
+                    file.string(), *difference));
+}
+
+} // namespace starling

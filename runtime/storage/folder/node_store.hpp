@@ -1,0 +1,51 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+
+#include <starling/config/cluster.hpp>
+#include <starling/runtime/storage/folder/file_lock.hpp>
+#include <starling/runtime/transport/admission/run_identity.hpp>
+
+namespace starling {
+
+/// Digests of an application's code and arguments, each under the words for it in a message.
+using script_digests = std::map<std::string, std::string>;
+
+/// Whose state a node saves and loads: that of which run, under which script. Thread-safe.
+class node_store {
+public:
+  /// `places` are the other nodes of its `count` group, which this machine may have been before.
+  node_store(std::filesystem::path root, config::node self, int lying_hubs,
+             script_digests script = {}, std::vector<config::node> places = {});
+
+  /// The run's id. Call it before any state is saved or loaded: it first fetches what this machine
+  /// has saved for this run in another of its `places`. Throws `std::runtime_error`.
+  wire::run_id run();
+
+  const std::shared_ptr<wire::run_identity>& identity() const { return identity_; }
+  const script_digests& script() const { return script_; }
+
+private:
+  void take_over_from(const config::node& earlier) const;
+
+  std::filesystem::path root_;
+  config::node self_;
+  script_digests script_;
+  std::vector<config::node> places_;
+  std::shared_ptr<wire::run_identity> identity_;
+  std::mutex mutex_;
+  std::optional<wire::run_id> prepared_for_;
+};
+
+/// Puts first the nodes that this folder has served as, the latest in front.
+void prefer_own_places(const std::filesystem::path& root, std::vector<config::node>& candidates);
+
+/// The id that the hubs which share a folder all propose.
+void record_run_id(const std::filesystem::path& root, wire::run_id id);
+std::optional<wire::run_id> recorded_run_id(const std::filesystem::path& root);
+
+/// While a process has the turn, no other enters or leaves the folder.
+file_lock take_turn(const std::filesystem::path& root);
+
+} // namespace starling

@@ -1,0 +1,93 @@
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include <starling/config/text.hpp>
+#include <starling/runtime/storage/safetensors/json_sizes.hpp>
+#include <starling/runtime/storage/safetensors/model_description.hpp>
+
+namespace starling {
+namespace {
+
+using nlohmann::json;
+
+constexpr auto fact_name = "the model";
+/// Keeps sums of sizes from overflowing.
+constexpr double values_max = 1e13;
+
+[[noreturn]] void refuse() {
+  throw config::error(
+      "the description of the model is malformed; run the same release of Starling on all nodes");
+}
+
+own_optimizer optimizer_from(const json& given) {
+  own_optimizer found{.name = config::printable(given.at("name").get<std::string>()),
+                      .groups = size_in(given.at("groups")),
+                      .momenta = given.at("momenta").get<std::vector<double>>()};
+  if (!given.at("kind").is_null())
+    found.kind =
+        given.at("kind") == "sgd" ? config::optimizer_kind::sgd : config::optimizer_kind::adamw;
+  if (found.groups > model_description::bytes_max)
+    refuse();
+  return found;
+}
+
+named_tensor tensor_from(const json& given, size_t groups) {
+  named_tensor item{.name = given.at("name"),
+                    .shape = shape_in(given.at("shape")),
+                    .type = element_type::named(given.at("dtype").get<std::string>()),
+                    .aliases = given.at("aliases").get<std::vector<std::string>>()};
+  double size = 1;
+  for (const int64_t length : item.shape)
+    size *= length < 0 ? values_max + 1 : std::max(1.0, static_cast<double>(length));
+  if (item.type == nullptr || size > values_max)
+    refuse();
+  if (given.contains("group"))
+    item.group = size_in(given.at("group"));
+  else
+    item.home = item.type->is_real ? storage::real_buffers : storage::integer_buffers;
+  if (item.home == storage::parameters && (!item.type->is_real || item.group >= groups))
+    refuse();
+  return item;
+}
+
+} // namespace
+
+model_description::model_description(std::string text) : text_(std::move(text)) {
+  if (text_.size() > bytes_max)
+    throw config::error(
+        fmt::format("the names and shapes of the model's tensors take over {} bytes, the limit; "
+                    "fuse some, or pass only the part that trains",
+                    bytes_max));
+  try {
+    const auto given = json::parse(text_);
+    if (!given.at("optimizer").is_null())
+      optimizer_ = optimizer_from(given.at("optimizer"));
+    for (const auto& next : given.at("tensors"))
+      tensors_.push_back(tensor_from(next, optimizer_ ? optimizer_->groups : 1));
+    given.at("frozen").get_to(frozen_);
+  } catch (const json::exception&) {
+    refuse();
+  }
+  if (sizes_of(tensors_).parameters == 0)
+    refuse();
+}
+
+std::optional<std::string> model_description::text_among(const std::vector<wire::fact>& facts) {
+  const auto found = std::ranges::find(facts, fact_name, &wire::fact::name);
+  return found == facts.end() ? std::nullopt : std::optional(found->value);
+}
+
+std::vector<wire::fact> model_description::facts() const {
+  std::vector<wire::fact> all;
+  all.reserve(frozen_.size() + 2);
+  for (const auto& [name, summary] : frozen_)
+    all.push_back({.name = "the frozen tensor " + name, .value = summary});
+  if (optimizer_)
+    all.push_back({.name = "the model's optimizer",
+                   .value = fmt::format("{} with {} groups and momenta [{}]", optimizer_->name,
+                                        optimizer_->groups, fmt::join(optimizer_->momenta, ", "))});
+  all.push_back({.name = fact_name, .value = text_});
+  return all;
+}
+
+} // namespace starling

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <starling/config/cluster.hpp>
+#include <starling/kernels/layout.hpp>
+#include <starling/runtime/transport/admission/hello.hpp>
+
+namespace starling {
+
+/// The `torch.optim` optimizer that an application has brought.
+struct own_optimizer {
+  std::string name;
+  std::optional<config::optimizer_kind> kind; ///< If a server can take its steps.
+  size_t groups = 1;
+  std::vector<double> momenta; ///< SGD's, each once.
+};
+
+/// All that Starling knows of an application's model. It is made from JSON, in which form it also
+/// goes to servers and into checkpoints, as one of the facts.
+class model_description {
+public:
+  /// So that the facts fit in a frame. A tensor takes 100 to 150.
+  static constexpr size_t bytes_max = 1'500'000;
+
+  /// Throws `config::error`.
+  explicit model_description(std::string text);
+
+  /// The text that `facts` has put among them, if any.
+  static std::optional<std::string> text_among(const std::vector<wire::fact>& facts);
+
+  const layout& tensors() const { return tensors_; }
+  const std::optional<own_optimizer>& optimizer() const { return optimizer_; }
+  /// The type, shape and checksum of each, by name.
+  const std::map<std::string, std::string>& frozen() const { return frozen_; }
+  /// Those beside the facts of `tensors`.
+  std::vector<wire::fact> facts() const;
+
+private:
+  std::string text_;
+  layout tensors_;
+  std::map<std::string, std::string> frozen_;
+  std::optional<own_optimizer> optimizer_;
+};
+
+} // namespace starling

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+
+#include <starling/runtime/storage/safetensors/safetensors_shards.hpp>
+#include <starling/kernels/layout.hpp>
+
+namespace starling {
+
+struct safetensors_entry {
+  std::string name;
+  std::string type; ///< As the format spells it, such as "F32".
+  std::vector<int64_t> shape;
+  size_t size_bytes = 0;
+};
+
+std::string safetensors_type(dtype type);
+
+/// All that comes before the values, for entries that follow in this order.
+std::string safetensors_header(const std::vector<safetensors_entry>& entries,
+                               const std::map<std::string, std::string>& metadata);
+
+/// Saves a model under its `state_dict` names and in its own types, and returns the file's SHA-256.
+/// The file depends on nothing but the names, shapes and values, and the `metadata`.
+std::string save_safetensors(const std::filesystem::path& path, const layout& tensors,
+                             const weights& model,
+                             std::map<std::string, std::string> metadata = {});
+
+// These throw `std::runtime_error`, worded to follow the file's name.
+
+/// A model in host memory, from files that may hold more.
+weights load_safetensors(const safetensors_shards& saved, const layout& tensors);
+
+inline weights load_safetensors(const std::filesystem::path& path, const layout& tensors) {
+  return load_safetensors(safetensors_shards(path), tensors);
+}
+
+/// Where that tensor is, if it is there in its shape and in a type that can become its own.
+const safetensors_shards::stored& stored_for(const safetensors_shards& model,
+                                             const named_tensor& item);
+
+void check_shape(const std::string& name, const std::vector<int64_t>& found,
+                 const std::vector<int64_t>& wanted);
+[[noreturn]] void refuse_tensor(const std::string& name, const std::string& flaw);
+
+} // namespace starling

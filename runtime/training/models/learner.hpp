@@ -1,0 +1,62 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include <starling/actors/algorithms/optimizers/trainer.hpp>
+#include <starling/config/cluster.hpp>
+#include <starling/runtime/training/data/dataset.hpp>
+#include <starling/runtime/training/data/shards.hpp>
+#include <starling/runtime/training/models/devices.hpp>
+#include <starling/kernels/layout.hpp>
+
+namespace starling {
+
+class learner;
+
+/// What is being learnt, and from what.
+struct workload {
+  config::model_table model;
+  uint64_t seed = 0;
+  std::shared_ptr<const dataset> data; ///< Null for a synthetic model.
+  std::optional<shards> dealer;
+  /// Not if what is left of an earlier gradient may still be on its way to such a tensor.
+  bool reports_unused = false;
+  bool may_be_stale = false; ///< Whether the model may move while a gradient is computed.
+  std::function<std::unique_ptr<learner>(const workload&, placement)>
+      make_own; ///< In place of `model`.
+
+  /// For whatever a model draws while it computes a batch, such as dropout.
+  uint64_t seed_of(int rank, int64_t batch) const;
+};
+
+/// What an application gives a simulation in place of the file's model, and maybe of its data.
+struct brought_task {
+  decltype(workload::make_own) make_learner;
+  /// It need have only as many targets as examples, which matter only if `needs_classes`.
+  std::function<dataset(bool needs_classes)> describe_data;
+};
+
+struct test_score {
+  double loss = 0;
+  std::optional<double> accuracy; ///< For classes, from 0 to 1.
+};
+
+/// A model and its data. No call depends on an earlier one, so any learner can serve any worker,
+/// though only one thread at a time.
+class learner {
+public:
+  virtual ~learner() = default;
+
+  virtual layout tensors() const = 0;
+  /// In host memory, and the same for a seed on every machine.
+  virtual weights initial_weights() = 0;
+  virtual contribution compute(int rank, const assignment& work) = 0;
+  /// Nothing if there is no test set, or if `gives_up` says so along the way.
+  virtual std::optional<test_score> evaluate(const weights& model,
+                                             const std::function<bool()>& gives_up) = 0;
+};
+
+std::unique_ptr<learner> make_learner(const workload& task, placement where = {});
+
+} // namespace starling

@@ -1,0 +1,228 @@
+#include <ATen/ops/from_blob.h>
+#include <c10/core/GradMode.h>
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+#include <torch/nn/modules/batchnorm.h>
+#include <zlib.h>
+
+#include <starling/actors/algorithms/aggregation/rows.hpp>
+#include <starling/runtime/training/models/module_binding.hpp>
+
+namespace starling {
+namespace {
+
+/// The stretch of `flat` that mirrors each part.
+std::vector<at::Tensor> slices_of(tensor flat, const std::vector<at::Tensor>& parts) {
+  const auto options = at::TensorOptions(to_torch(flat.where()))
+                           .dtype(flat.type() == dtype::float32 ? at::kFloat : at::kLong);
+  std::vector<at::Tensor> slices;
+  slices.reserve(parts.size());
+  for (char* next = flat.mutable_data<char>(); const auto& part : parts)
+    next += slices.emplace_back(at::from_blob(next, part.sizes(), options)).nbytes();
+  return slices;
+}
+
+/// In the shapes of `like`. A part that is undefined gives zeros.
+tensor flatten(const std::vector<at::Tensor>& parts, const std::vector<at::Tensor>& like,
+               device where = {}, dtype type = dtype::float32) {
+  const c10::NoGradGuard outside_the_graph;
+  size_t size = 0;
+  for (const auto& part : like)
+    size += static_cast<size_t>(part.numel());
+  auto flat = tensor::uninitialized(size, where, type);
+  for (auto part = parts.begin(); const auto& slice : slices_of(flat, like)) {
+    if (part->defined())
+      slice.copy_(part->is_sparse() ? part->to_dense() : *part);
+    else
+      slice.zero_();
+    ++part;
+  }
+  return flat;
+}
+
+/// A flag is true if its number is above 0.
+at::Tensor as_loaded(const at::Tensor& slice, const at::Tensor& part) {
+  return part.scalar_type() == at::kBool ? slice.gt(0) : slice;
+}
+
+std::string type_name_of(const at::Tensor& values) {
+  return std::string(c10::getDtypeNames(values.scalar_type()).first);
+}
+
+/// "norm." for "norm.running_mean".
+std::string prefix_of(const std::string& name) {
+  return name.substr(0, name.rfind('.') + 1);
+}
+
+template <class... Norms>
+std::optional<double> momentum_of(const torch::nn::Module& part) {
+  std::optional<double> found;
+  const auto look = [&](const auto* norm) {
+    if (norm != nullptr)
+      found = norm->options.momentum();
+  };
+  (look(dynamic_cast<const Norms*>(&part)), ...);
+  return found;
+}
+
+} // namespace
+
+module_binding::module_binding(const torch::nn::Module& model) {
+  namespace nn = torch::nn;
+  for (const auto& item : model.named_parameters())
+    add_parameter(item.key(), item.value());
+  for (const auto& item : model.named_buffers())
+    add_buffer(item.key(), item.value());
+  for (const auto& item : model.named_modules({}, false))
+    if (const auto share =
+            momentum_of<nn::BatchNorm1dImpl, nn::BatchNorm2dImpl, nn::BatchNorm3dImpl>(
+                *item.value()))
+      set_momentum(item.key() + ".", *share);
+}
+
+void module_binding::add_parameter(const std::string& name, const at::Tensor& values) {
+  if (values.requires_grad())
+    add(name, values, storage::parameters);
+  else
+    frozen_.emplace_back(name, values);
+}
+
+void module_binding::add_buffer(const std::string& name, const at::Tensor& values) {
+  add(name, values, values.is_floating_point() ? storage::real_buffers : storage::integer_buffers);
+}
+
+void module_binding::add(const std::string& name, const at::Tensor& values, storage home) {
+  const auto* type = element_type::named(type_name_of(values));
+  if (type == nullptr || values.layout() != at::kStrided)
+    throw std::runtime_error(
+        fmt::format("the tensor {} is {}; make it a dense one of float32, bfloat16 or float16",
+                    name, type == nullptr ? type_name_of(values) : "sparse"));
+  if (const auto [place, is_new] = places_.emplace(values.unsafeGetTensorImpl(), layout_.size());
+      !is_new) {
+    layout_[place->second].aliases.push_back(name);
+    return;
+  }
+  if (!values.isfinite().all().item<bool>())
+    throw std::runtime_error(
+        fmt::format("the tensor {} has values that are not finite; mend them or, for a mask, use "
+                    "bool or finfo.min",
+                    name));
+  layout_.push_back({.name = name, .shape = values.sizes().vec(), .home = home, .type = type});
+  bound_[static_cast<size_t>(home)].push_back(values);
+}
+
+std::string module_binding::description() const {
+  using nlohmann::ordered_json;
+  ordered_json all{{"tensors", ordered_json::array()},
+                   {"frozen", ordered_json::object()},
+                   {"optimizer", nullptr}};
+  for (const auto& item : layout_) {
+    auto& next = all["tensors"].emplace_back(ordered_json{{"name", item.name},
+                                                          {"aliases", item.aliases},
+                                                          {"shape", item.shape},
+                                                          {"dtype", item.type->name}});
+    if (item.home == storage::parameters)
+      next["group"] = 0;
+  }
+  for (const auto& [name, values] : frozen_) {
+    const auto plain = values.cpu().contiguous();
+    all["frozen"][name] = fmt::format(
+        "{}[{}] of checksum {:08x}", type_name_of(values), fmt::join(values.sizes(), ", "),
+        crc32_z(0, static_cast<const Bytef*>(plain.const_data_ptr()), plain.nbytes()));
+  }
+  return all.dump();
+}
+
+weights module_binding::values() const {
+  const auto& reals = of(storage::real_buffers);
+  const auto& integers = of(storage::integer_buffers);
+  return {flatten(parameters(), parameters()),
+          {flatten(reals, reals), flatten(integers, integers, {}, dtype::int64)}};
+}
+
+void module_binding::load(const weights& model, storage home) {
+  const c10::NoGradGuard outside_the_graph;
+  for (auto part = of(home).begin();
+       const auto& slice : slices_of(flat_tensor(model, home), of(home))) {
+    part->copy_(as_loaded(slice, *part));
+    ++part;
+  }
+}
+
+void module_binding::load(const weights& model) {
+  for (const auto home : {storage::parameters, storage::real_buffers, storage::integer_buffers})
+    load(model, home);
+}
+
+void module_binding::borrow(const weights& model) {
+  for (auto part = parameters().begin();
+       const auto& slice : slices_of(model.parameters, parameters())) {
+    part->set_data(slice.to(part->device()));
+    ++part;
+  }
+  load(model, storage::real_buffers);
+  load(model, storage::integer_buffers);
+}
+
+contribution module_binding::contribution_of(const std::vector<at::Tensor>& gradients,
+                                             const buffer_set& loaded, device where,
+                                             bool may_be_stale) const {
+  contribution result{.gradient = flatten(gradients, parameters(), where),
+                      .buffers = changes_since(loaded, may_be_stale)};
+  for (size_t index = 0; index < gradients.size(); ++index)
+    if (!gradients[index].defined())
+      result.how.unused.push_back(static_cast<int64_t>(index));
+  return result;
+}
+
+// The shared values move a tenth of the way to what is sent, so that is placed where they move just
+// as these have. But if they may have moved since, it is no further than what the batches measured,
+// or a variance could fall below 0.
+buffer_set module_binding::changes_since(const buffer_set& loaded, bool may_be_stale) const {
+  auto reals = of(storage::real_buffers);
+  auto integers = of(storage::integer_buffers);
+  std::map<std::string, double> replaced; // The share of each norm's statistics.
+  const auto counts = slices_of(loaded.integers, integers);
+  for (size_t index = 0; const auto& item : layout_) {
+    if (item.home != storage::integer_buffers)
+      continue;
+    const auto now = integers[index].cpu();
+    const auto& before = counts[index];
+    const auto& increment = integers[index++] =
+        (now.to(at::kLong) - before) * now.ne(as_loaded(before, now).to(now.scalar_type()));
+    if (!item.name.ends_with("num_batches_tracked") || increment.numel() != 1)
+      continue;
+    const double batches = std::max(1.0, increment.item<double>());
+    const auto own = momenta_.find(prefix_of(item.name));
+    replaced[prefix_of(item.name)] = own != momenta_.end() && own->second > 0
+                                         ? 1 - std::pow(1 - own->second, batches)
+                                         : batches / std::max(batches, now.item<double>());
+  }
+  const auto starts = slices_of(loaded.reals, reals);
+  for (size_t index = 0; const auto& item : layout_) {
+    if (item.home != storage::real_buffers)
+      continue;
+    const double measured = replaced.try_emplace(prefix_of(item.name), 1).first->second;
+    const double share = std::max<double>(buffer_momentum(1), may_be_stale ? measured : 0);
+    const auto now = reals[index].cpu();
+    reals[index] =
+        starts[index] + (now.to(at::kFloat) - starts[index].to(now.scalar_type())) / share;
+    ++index;
+  }
+  return {flatten(reals, reals), flatten(integers, integers, {}, dtype::int64)};
+}
+
+tensor flat_copy(const at::Tensor& values, device where) {
+  return flatten({values}, {values}, where);
+}
+
+at::Device to_torch(device where) {
+  return where.is_cuda() ? at::Device(at::kCUDA, static_cast<at::DeviceIndex>(where.gpu))
+                         : at::Device(at::kCPU);
+}
+
+device from_torch(at::Device where) {
+  return where.is_cuda() ? device{.gpu = where.index()} : device{};
+}
+
+} // namespace starling

@@ -1,0 +1,10 @@
+#pragma once
+
+#include <starling/runtime/training/models/learner.hpp>
+
+namespace starling {
+
+/// A learner for the models that are LibTorch modules.
+std::unique_ptr<learner> make_module_learner(const workload& task, placement where);
+
+} // namespace starling

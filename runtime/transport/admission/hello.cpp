@@ -1,0 +1,117 @@
+#include <charconv>
+#include <map>
+
+#include <caf/binary_deserializer.hpp>
+#include <caf/binary_serializer.hpp>
+#include <fmt/format.h>
+
+#include <starling/config/text.hpp>
+#include <starling/runtime/transport/frames/frames.hpp>
+#include <starling/runtime/transport/admission/hello.hpp>
+
+namespace starling::wire {
+
+template <class Inspector>
+Inspector::result_type inspect(Inspector& f, fact& x) { // NOLINT(misc-use-internal-linkage)
+  return f(x.name, x.value);
+}
+
+template <class Inspector>
+Inspector::result_type inspect(Inspector& f, run_claim& x) { // NOLINT(misc-use-internal-linkage)
+  return f(x.id, x.is_settled, x.is_binding);
+}
+
+namespace {
+
+constexpr caf::execution_unit* no_context = nullptr;
+constexpr uint32_t magic = 0x5354524CU; // "STRL"
+
+using fact_index = std::map<std::string_view, std::string_view>;
+
+fact_index index_of(const std::vector<fact>& facts) {
+  fact_index index;
+  for (const auto& [name, value] : facts)
+    index.emplace(name, value);
+  return index;
+}
+
+std::string_view value_in(const fact_index& index, std::string_view name) {
+  const auto found = index.find(name);
+  return found == index.end() ? "not set" : found->second;
+}
+
+} // namespace
+
+std::string to_hex(run_id id) {
+  return fmt::format("{:016x}", id);
+}
+
+std::optional<run_id> parse_run_id(std::string_view text) {
+  run_id id = 0;
+  std::from_chars(std::to_address(text.begin()), std::to_address(text.end()), id, 16);
+  return to_hex(id) == text ? std::optional(id) : std::nullopt;
+}
+
+bool is_about_model(std::string_view name) {
+  return name.starts_with("the tensor ") || name.starts_with("the frozen tensor ") ||
+         name.starts_with("the model");
+}
+
+std::vector<char> encode_hello(const hello& greeting) {
+  std::vector<char> bytes;
+  auto mark = magic;
+  (void)caf::binary_serializer(no_context, bytes)(mark, greeting.version, greeting.node,
+                                                  greeting.instance, greeting.facts, greeting.run);
+  return bytes;
+}
+
+hello decode_hello(std::span<const char> bytes) {
+  caf::binary_deserializer source(no_context, bytes.data(), bytes.size());
+  uint32_t mark = 0;
+  hello greeting;
+  if (source(mark, greeting.version) || mark != magic ||
+      (greeting.version == protocol_version &&
+       source(greeting.node, greeting.instance, greeting.facts, greeting.run)))
+    throw protocol_error("it does not speak Starling's protocol");
+  greeting.node = config::printable(greeting.node, 80);
+  return greeting;
+}
+
+std::optional<std::string> first_difference(const std::vector<fact>& ours, std::string_view here,
+                                            const std::vector<fact>& theirs,
+                                            std::string_view there) {
+  const auto our_index = index_of(ours);
+  const auto their_index = index_of(theirs);
+  for (const auto* side : {&ours, &theirs})
+    for (const auto& [name, value] : *side)
+      if (value_in(our_index, name) != value_in(their_index, name))
+        return fmt::format("{} is {} {} but {} {}", config::printable(name),
+                           config::printable(value_in(our_index, name)), here,
+                           config::printable(value_in(their_index, name)), there);
+  return std::nullopt;
+}
+
+std::optional<std::string> first_difference(const hello& ours, const hello& theirs) {
+  if (ours.version != theirs.version)
+    return fmt::format(
+        "{} speaks version {} of the protocol and the other node version {}; run "
+        "the same release of Starling on all nodes",
+        ours.node, ours.version, theirs.version);
+  const auto difference =
+      first_difference(ours.facts, "on " + ours.node, theirs.facts, "on " + theirs.node);
+  const bool is_other_run = ours.run.id != theirs.run.id && ours.run.is_settled &&
+                            theirs.run.is_settled && (ours.run.is_binding || theirs.run.is_binding);
+  if (!difference && is_other_run)
+    return fmt::format(
+        "{} has the state of run {}, and {} that of run {}; start the node whose folder is from "
+        "another experiment with --overwrite in place of --resume",
+        ours.node, to_hex(ours.run.id), theirs.node, to_hex(theirs.run.id));
+  if (!difference)
+    return std::nullopt;
+  return *difference +
+         (is_about_model(*difference)
+              ? "; build the model alike on all nodes, after torch.manual_seed with one seed"
+              : "; give all nodes the same cluster file, --set options and data");
+}
+
+} // namespace starling::wire

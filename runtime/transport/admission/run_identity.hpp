@@ -1,0 +1,47 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include <starling/runtime/transport/admission/hello.hpp>
+
+namespace starling::wire {
+
+/// Which run a node is part of. Thread-safe.
+///
+/// Each hub proposes an id when it starts afresh, and the hubs go over to the lowest. A hub's id is
+/// settled once it trains, saves or resumes, and a settled id wins over any proposal. A node with
+/// only workers follows the hubs.
+///
+/// A hub that has only resumed, and not yet trained, may have the checkpoint of another experiment,
+/// so it and a hub with another settled id refuse each other. Two that have both trained are halves
+/// of one run that began apart, and take the lower id. Where hubs may lie nobody is refused, and a
+/// hub goes over to an id that more than `liars` others have.
+class run_identity {
+public:
+  run_identity(bool is_hub, int liars) : is_hub_(is_hub), liars_(liars) {}
+
+  /// Has no effect on an id that is settled.
+  void propose(run_id id);
+  /// Settles on the id of a checkpoint. Returns false if another id is settled already.
+  bool resume(run_id id);
+  /// The id to put on a file.
+  run_id settle();
+
+  /// What this node tells others.
+  run_claim claim() const;
+  void hear(const std::string& hub, run_claim theirs);
+
+private:
+  const bool is_hub_;
+  const int liars_;
+  mutable std::mutex mutex_;
+  run_id id_ = random_id();
+  bool is_settled_ = false;
+  bool is_untried_ = false; ///< The id is from a checkpoint, and has not been used since.
+  std::map<std::string, run_claim> heard_; ///< By hub.
+
+  static run_id random_id();
+};
+
+} // namespace starling::wire

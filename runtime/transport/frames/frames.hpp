@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <stdexcept>
+#include <string_view>
+#include <vector>
+
+#include <starling/runtime/transport/frames/byte_stream.hpp>
+
+// What a connection carries: frames of a 4-byte little-endian length, a kind, and that many bytes.
+
+namespace starling::wire {
+
+enum class frame_kind : uint8_t {
+  hello = 1,
+  refusal, ///< The reason, as text.
+  taken,   ///< The same, where the reason is that a live process has the name.
+  ping,    ///< Empty. It shows that an idle connection is alive.
+  message, ///< A 4-byte count and the shapes of its tensors, then a message without their values.
+  chunk,   ///< The next values of the last message that had any.
+  request, ///< From an operator, in place of a hello: JSON.
+  answer,  ///< The next part of the JSON that answers it. The last is empty.
+};
+
+constexpr size_t frame_header_bytes = 5;
+constexpr size_t frame_bytes_max = size_t{4} << 20U;
+constexpr size_t chunk_bytes = size_t{256} << 10U;
+
+/// The other end broke the format. It costs the connection, and nothing else.
+class protocol_error : public std::runtime_error {
+public:
+  using std::runtime_error::runtime_error;
+};
+
+/// The two ends cannot talk, and trying again will not help. The text gives the reason and the fix.
+class refusal : public protocol_error {
+public:
+  using protocol_error::protocol_error;
+};
+
+/// Only one end uses TLS, so the reason must be told in the clear.
+class tls_mismatch : public refusal {
+public:
+  explicit tls_mismatch(bool is_ours)
+      : refusal(is_ours ? "it does not use TLS, as this end does; give both [network.tls]"
+                        : "it uses TLS, and this end does not; give both [network.tls]") {}
+
+  /// As the other end sees it.
+  static constexpr std::string_view reply =
+      "only one end uses TLS; give both [network.tls], and a certificate from `starling certs`";
+};
+
+/// Whether the first three bytes of a connection are those of a TLS handshake or alert.
+inline bool looks_like_tls(std::span<const char> first) {
+  return (first[0] == 21 || first[0] == 22) && first[1] == 3 && first[2] >= 1 && first[2] <= 4;
+}
+
+inline void append_header(std::vector<char>& out, frame_kind kind, size_t length) {
+  for (unsigned shift = 0; shift < 32; shift += 8)
+    out.push_back(static_cast<char>(length >> shift));
+  out.push_back(static_cast<char>(kind));
+}
+
+inline void write_frame(byte_stream& out, frame_kind kind, std::span<const char> payload) {
+  std::vector<char> header;
+  append_header(header, kind, payload.size());
+  out.write(header, payload);
+}
+
+/// How a message frame announces one tensor. Its bytes are the format.
+struct [[gnu::packed]] tensor_notice {
+  uint8_t type;
+  uint64_t size;
+};
+
+} // namespace starling::wire

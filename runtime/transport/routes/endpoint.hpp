@@ -1,0 +1,79 @@
+#pragma once
+
+#include <functional>
+#include <future>
+
+#include <caf/actor.hpp>
+#include <caf/fwd.hpp>
+
+#include <starling/actors/protocol/link.hpp>
+#include <starling/actors/protocol/liveness_timing.hpp>
+#include <starling/runtime/system/file_descriptor.hpp>
+#include <starling/runtime/transport/routes/backlog.hpp>
+#include <starling/runtime/transport/admission/run_identity.hpp>
+#include <starling/runtime/transport/tls/tls.hpp>
+
+namespace starling::wire {
+
+/// Another node that this one exchanges messages with.
+struct peer {
+  std::string name;
+  std::vector<member> members;            ///< The actors that it may speak for.
+  std::optional<config::address> dial_at; ///< Without one, it dials us.
+  size_t tensor_bytes_max = 0;            ///< In one message from it.
+  bool is_on_demand = false; ///< Either end dials, and only once it has something to send.
+  bool yields = false;       ///< If both do at once, its connection gives way to ours.
+  std::string group;         ///< If a certificate for that group may stand in for its own.
+};
+
+/// How an attempt to reach a node has ended.
+struct dial_status {
+  std::string failure;        ///< Empty if it has succeeded.
+  bool is_refused = false;    ///< Trying again will not help, until a user steps in.
+  bool is_name_taken = false; ///< Another name may help.
+};
+
+struct endpoint_settings {
+  hello self;
+  std::vector<peer> peers;
+  std::vector<file_descriptor> listeners;
+  file_descriptor local_listener; ///< For an operator on this machine, if open.
+  std::shared_ptr<const tls_context> tls;
+  bool is_insecure = false; ///< Whether other users of this machine get in without TLS.
+  pace beat;
+  std::shared_ptr<run_identity> run; ///< Follows the hubs' claims, if given.
+
+  // These are called on the I/O thread, and must not wait.
+  std::function<bool(member)> is_local;
+  std::function<void(packet)> deliver;
+  /// Also reports success for a node that has dialled us.
+  std::function<void(const std::string& node, dial_status)> dial_outcome;
+  /// Puts a token behind what has been delivered to an actor.
+  backlog::token_sender send_token = [](member /*to*/, const std::shared_ptr<void>& /*token*/) {};
+  /// For an operator's request.
+  std::function<std::string(std::string_view)> answer;
+};
+
+/// A node's end of the wire: the link to the actors of other nodes. It dials until it gets through,
+/// and again whenever a connection breaks. The actor system needs CAF's I/O module.
+class endpoint : public link {
+public:
+  endpoint(caf::actor_system& system, endpoint_settings settings);
+  endpoint(const endpoint&) = delete;
+  endpoint& operator=(const endpoint&) = delete;
+  ~endpoint() override { close(); }
+
+  /// Begins to accept and to dial.
+  void open();
+
+  /// Gives farewells a second to leave, and waits until the connections are closed.
+  void close();
+
+  void carry(packet message) override;
+
+private:
+  caf::actor broker_;
+  std::future<void> closed_;
+};
+
+} // namespace starling::wire

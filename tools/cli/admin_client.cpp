@@ -1,0 +1,205 @@
+#include <atomic>
+#include <thread>
+
+#include <fmt/format.h>
+
+#include <starling/runtime/node/hosting/credentials.hpp>
+#include <starling/runtime/node/plan/loading.hpp>
+#include <starling/runtime/storage/folder/shared_results.hpp>
+#include <starling/runtime/system/shortage.hpp>
+#include <starling/runtime/transport/frames/frame_stream.hpp>
+#include <starling/runtime/transport/tls/identity.hpp>
+#include <starling/runtime/transport/admission/limits.hpp>
+#include <starling/runtime/transport/sockets/socket_stream.hpp>
+#include <starling/runtime/transport/sockets/sockets.hpp>
+#include <starling/tools/cli/admin_client.hpp>
+
+namespace starling::cli {
+namespace {
+
+using nlohmann::json;
+
+constexpr size_t calls_at_once = 64;
+constexpr duration call_limit = std::chrono::seconds(5);
+constexpr std::string_view not_here = "it is not running on this machine";
+
+/// One request and its answer. Failures throw `std::runtime_error`.
+class call {
+public:
+  call(file_descriptor socket, const wire::tls_context* tls)
+      : socket_(std::move(socket)), frames_(socket_, tls, true) {}
+
+  std::string ask(const std::string& node, const std::string& request) {
+    while (!frames_.is_ready())
+      wait();
+    const auto certified = frames_.identity();
+    if (const auto objection =
+            certified ? wire::objection_to_identity(*certified, node) : std::nullopt)
+      throw std::runtime_error(*objection);
+    frames_.write(wire::frame_kind::request, request);
+    std::string answer;
+    for (auto part = next_part(); !part.empty(); part = next_part()) {
+      answer += part;
+      if (answer.size() > wire::answer_bytes_max)
+        throw std::runtime_error("its answer is too long");
+    }
+    return answer;
+  }
+
+private:
+  void wait() const {
+    auto awaited = socket_.awaited();
+    if (socket_.has_ended())
+      throw std::runtime_error("it hung up");
+    if (std::chrono::steady_clock::now() > deadline_)
+      throw std::runtime_error("it does not answer");
+    poll(&awaited, 1, 100);
+  }
+
+  std::string next_part() {
+    auto item = frames_.read();
+    for (; !item; item = frames_.read())
+      wait();
+    const auto& [kind, payload] = std::get<wire::greeting>(*item);
+    std::string text(payload.begin(), payload.end());
+    if (kind != wire::frame_kind::answer)
+      throw std::runtime_error(text);
+    return text;
+  }
+
+  wire::socket_stream socket_;
+  wire::frame_stream frames_;
+  std::chrono::steady_clock::time_point deadline_ = std::chrono::steady_clock::now() + call_limit;
+};
+
+/// A node may lie. Whatever is printed or compared of its answer must have the right type.
+bool is_well_formed(const json& status) {
+  const auto is_flat = [](const json& fields) {
+    return fields.is_object() && std::ranges::all_of(fields, &json::is_primitive);
+  };
+  const auto is_row = [&](const json& row) {
+    return is_flat(row) && row.contains("witness") && row.contains("last_contact") &&
+           row.value("state", json()).is_string();
+  };
+  const auto actors = status.value("actors", json());
+  return actors.is_object() && std::ranges::all_of(actors, is_row) &&
+         status.value("step", json()).is_number() && status.value("nodes", json()).is_array();
+}
+
+} // namespace
+
+bool reply::is_absent() const {
+  return failure == not_here || failure == "Connection refused";
+}
+
+switchboard::switchboard(const options& given)
+    : file_(load_file(given)),
+      cluster_(config::read_cluster(file_)),
+      is_folder_named_(given.out.has_value()) {
+  file_.check_values();
+  tls_ = credentials_of(file_, cluster_, {.name = config::operator_name});
+}
+
+json switchboard::exchange(const reply& route, const json& request) const {
+  const auto& hub = *route.hub;
+  // Root may watch anyone's run.
+  const auto trust = tls_ || cluster_.network.insecure || geteuid() == 0 ? wire::trust::everyone
+                                                                         : wire::trust::own_user;
+  auto socket = route.is_local
+                    ? wire::dial_locally(cluster_.run.out / "nodes" / hub.name)
+                    : wire::dial(settled(hub.reach_at.value(), file_, hub.table + ".address"),
+                                 call_limit, trust);
+  if (!socket.is_open())
+    throw std::runtime_error(std::string(not_here));
+  const auto is_shallow = [](int depth, json::parse_event_t /*event*/, json& /*part*/) {
+    return depth <= 3;
+  };
+  auto status = json::parse(call(std::move(socket), tls_.get()).ask(hub.name, request.dump()),
+                            is_shallow, false);
+  if (status.contains("error"))
+    throw std::runtime_error(status["error"].get<std::string>());
+  if (!status.is_object() || !is_well_formed(status))
+    throw std::runtime_error("its answer makes no sense; use the same release of Starling");
+  if (std::ranges::count(status["nodes"], json(hub.name)) == 0)
+    throw std::runtime_error("another node has that address; correct it");
+  if (!route.is_local && status.value("outline", json()) != outline_of(cluster_.nodes))
+    throw std::runtime_error("it is in a run with other nodes; give that run's file and --set");
+  return status;
+}
+
+std::vector<reply> switchboard::ask(std::vector<reply> reached, const json& request) const {
+  std::atomic<size_t> next = 0;
+  const auto call_the_rest = [&] {
+    for (size_t index = next++; index < reached.size(); index = next++) {
+      auto& own = reached[index];
+      try {
+        own.status = exchange(own, request);
+      } catch (const std::exception& failure) {
+        own.status = nullptr;
+        own.failure = config::printable(explained(failure));
+      }
+    }
+  };
+  std::vector<std::jthread> callers;
+  // Each call has a socket, and another descriptor for a moment.
+  size_t at_once = std::min(calls_at_once, reached.size());
+  while (at_once > 1 && !has_free_descriptors(2 * at_once))
+    at_once /= 2;
+  while (callers.size() + 1 < at_once)
+    callers.push_back(start_thread<std::jthread>(call_the_rest));
+  call_the_rest();
+  callers.clear();
+  return reached;
+}
+
+std::vector<reply> switchboard::survey() const {
+  std::vector<reply> hubs;
+  for (const auto& spec : cluster_.nodes)
+    if (spec.owners().count > 0)
+      hubs.push_back({.hub = &spec, .is_local = true});
+  hubs = ask(std::move(hubs), json::object());
+  bool may_use_addresses = !is_folder_named_ || std::ranges::any_of(hubs, &reply::has_come);
+  std::set<json> covered;
+  for (const auto& next : hubs) {
+    if (!next.has_come())
+      continue;
+    may_use_addresses &= next.status.value("own_ports", json()) != true;
+    covered.insert(next.status["nodes"].begin(), next.status["nodes"].end());
+  }
+  std::vector<reply> replies;
+  std::vector<reply> elsewhere;
+  for (auto& next : hubs) {
+    if (next.failure == not_here && may_use_addresses && next.hub->reach_at)
+      elsewhere.push_back({.hub = next.hub});
+    else if (next.has_come() || !covered.contains(next.hub->name))
+      replies.push_back(std::move(next));
+  }
+  std::ranges::move(ask(std::move(elsewhere), json::object()), std::back_inserter(replies));
+  std::ranges::sort(replies, {}, &reply::hub);
+  return replies;
+}
+
+std::runtime_error switchboard::silence_of(const std::vector<reply>& replies) const {
+  const auto telling = std::ranges::find_if_not(replies, &reply::is_absent);
+  if (telling != replies.end())
+    return std::runtime_error(fmt::format("no node answers; {}", to_string(*telling)));
+  if (const auto status = recorded_status(cluster_.run.out / "summary.json"))
+    return std::runtime_error(
+        fmt::format("no node answers; the run in {} has ended as {}; see its report.html",
+                    cluster_.run.out.string(), name_of(*status)));
+  if (is_folder_named_)
+    return std::runtime_error(fmt::format(
+        "no node answers in {}; correct --out, or leave it out to go by the file's addresses",
+        cluster_.run.out.string()));
+  return std::runtime_error(
+      fmt::format("no node answers; {}; start the run or, if it is not in {}, give its --out",
+                  to_string(replies.front()), cluster_.run.out.string()));
+}
+
+std::string to_string(const reply& failed) {
+  return fmt::format("node {}{}: {}", failed.hub->name,
+                     failed.is_local ? "" : " at " + to_string(failed.hub->reach_at.value()),
+                     failed.failure);
+}
+
+} // namespace starling::cli
