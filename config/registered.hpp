@@ -20,16 +20,16 @@ template <class Extension>
 class registered {
 public:
   static void add(Extension next) {
-    const std::scoped_lock lock(shelf().mutex);
+    const std::scoped_lock lock(registry().mutex);
     const auto name = next.name;
-    shelf().by_name[name] = std::make_shared<const Extension>(std::move(next));
+    registry().by_name[name] = std::make_shared<const Extension>(std::move(next));
   }
 
   /// `built_in`, and then each of them, with that one `meaning`.
   template <class T>
   static std::vector<choice<T>> after(std::vector<choice<T>> built_in, T meaning) {
-    const std::scoped_lock lock(shelf().mutex);
-    for (const auto& [name, code] : shelf().by_name) {
+    const std::scoped_lock lock(registry().mutex);
+    for (const auto& [name, code] : registry().by_name) {
       auto& option = built_in.emplace_back(choice<T>{name, meaning});
       for (const auto& key : code->keys)
         option.keys.push_back(key.first);
@@ -39,8 +39,8 @@ public:
 
   /// Reads the keys of the one of that name.
   static chosen<Extension> read(const section& keys, const std::string& name) {
-    const std::scoped_lock lock(shelf().mutex);
-    chosen<Extension> result{.code = shelf().by_name.at(name)};
+    const std::scoped_lock lock(registry().mutex);
+    chosen<Extension> result{.code = registry().by_name.at(name)};
     constexpr real any_number{.min = std::numeric_limits<float>::lowest()};
     for (const auto& [key, usual] : result.code->keys)
       result.keys[key] = keys.get(key, any_number, usual);
@@ -54,7 +54,7 @@ private:
   };
 
   /// A function, so that a static initialiser may register.
-  static contents& shelf() {
+  static contents& registry() {
     static contents all;
     return all;
   }

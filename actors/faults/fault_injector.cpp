@@ -31,27 +31,27 @@ namespace {
 using enum fault_kind;
 
 /// The inner actor's link and trainer.
-class way_to_gate : public link, public trainer {
+class injector_port : public link, public trainer {
 public:
-  way_to_gate(caf::actor_addr gate, int generation)
-      : gate_(std::move(gate)), generation_(generation) {}
+  injector_port(caf::actor_addr injector, int generation)
+      : injector_(std::move(injector)), generation_(generation) {}
 
   void carry(packet message) override {
-    caf::anon_send(caf::actor_cast<caf::actor>(gate_), outbound{std::move(message), generation_});
+    caf::anon_send(caf::actor_cast<caf::actor>(injector_), outbound{std::move(message), generation_});
   }
 
   void assign(assignment work) override {
-    caf::anon_send(caf::actor_cast<caf::actor>(gate_), std::move(work));
+    caf::anon_send(caf::actor_cast<caf::actor>(injector_), std::move(work));
   }
 
 private:
-  caf::actor_addr gate_;
+  caf::actor_addr injector_;
   int generation_;
 };
 
-class gate : public caf::event_based_actor {
+class fault_injector : public caf::event_based_actor {
 public:
-  gate(caf::actor_config& config, gate_setup setup)
+  fault_injector(caf::actor_config& config, injector_setup setup)
       : caf::event_based_actor(config),
         setup_(std::move(setup)),
         active_(setup_.self, {setup_.known.seed, "faults of " + to_string(setup_.self)}),
@@ -79,7 +79,7 @@ protected:
         [this](contribution& result) { take_in(std::move(result)); },
         [this](const halt& order) { on_halt(order); },
         [this](const worker_gone& notice) { caf::anon_send(inner_, notice); },
-        [this](const starling::note& content) { caf::anon_send(inner_, content); },
+        [this](const starling::metrics_record& content) { caf::anon_send(inner_, content); },
         [this](set_learning_rate order) { caf::anon_send(inner_, order); },
         [this](set_gossip order) { caf::anon_send(inner_, order); },
         [this](checkpoint_now order) { caf::anon_send(inner_, order); },
@@ -214,7 +214,7 @@ private:
 
   void start_inner() {
     try {
-      const auto way = std::make_shared<way_to_gate>(address(), generation_);
+      const auto way = std::make_shared<injector_port>(address(), generation_);
       inner_ = setup_.spawn_inner(way, way);
       tick_inner();
     } catch (const std::exception& failure) {
@@ -231,7 +231,7 @@ private:
   }
 
   void on_tick() {
-    delayed_send(this, setup_.beat.tick, tick{});
+    delayed_send(this, setup_.timing.tick, tick{});
     if (std::exchange(is_started_, true)) {
       tick_inner();
       return;
@@ -312,7 +312,7 @@ private:
       return;
     // A farewell that waited would be lost with its process, and must not pass the last score.
     if (head.from == setup_.self && (std::holds_alternative<starling::leave>(message) ||
-                                     std::holds_alternative<remark>(message)))
+                                     std::holds_alternative<user_metrics>(message)))
       send_on(message);
     else
       while (copies-- > 0)
@@ -359,7 +359,7 @@ private:
       deliver(inner_.address(), std::move(message));
   }
 
-  gate_setup setup_;
+  injector_setup setup_;
   active_faults active_;
   // The faults that have yet to begin.
   fault_list from_start_ = setup_.faults->from_start;
@@ -383,8 +383,8 @@ private:
 
 } // namespace
 
-caf::actor spawn_gate(caf::actor_system& system, gate_setup setup) {
-  return system.spawn<gate>(std::move(setup));
+caf::actor spawn_fault_injector(caf::actor_system& system, injector_setup setup) {
+  return system.spawn<fault_injector>(std::move(setup));
 }
 
 } // namespace starling

@@ -9,7 +9,7 @@
 
 namespace starling {
 
-struct gate_setup {
+struct injector_setup {
   member self;
   std::shared_ptr<const fault_schedule> faults;
   attack_surface known;
@@ -17,7 +17,7 @@ struct gate_setup {
   std::shared_ptr<trainer> computer;  ///< Not for a server.
   std::shared_ptr<link> out;
   std::shared_ptr<observer> host;
-  pace beat;
+  liveness_timing timing;
   int lying_servers = 0;
   /// Spawns an incarnation of the actor, with the given link and trainer.
   std::function<caf::actor(std::shared_ptr<link>, std::shared_ptr<trainer>)> spawn_inner;
@@ -27,6 +27,6 @@ struct gate_setup {
 /// makes its faults happen. Its messages in and out, its ticks and its trainer's work all pass
 /// through the gate, so the actor itself knows nothing of faults, and one plan works on any clock.
 /// It answers a `flush_atom`, which shows that it has passed on what it was given before.
-caf::actor spawn_gate(caf::actor_system& system, gate_setup setup);
+caf::actor spawn_fault_injector(caf::actor_system& system, injector_setup setup);
 
 } // namespace starling

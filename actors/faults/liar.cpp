@@ -31,7 +31,7 @@ tensor forged_payload(const fault& plan, const attack_surface& known, const comp
       {.own = own,
        .first = payloads.first,
        .honest = rows.empty() ? std::span(&own, 1) : rows,
-       .defence = &known.guard.rule(),
+       .server_rule = &known.guard.rule(),
        .faulty = known.guard.faulty(),
        .copies = static_cast<int>(plan.targets.size()) - count_of(role::server, plan.targets),
        .seed = payloads.seed});
@@ -93,7 +93,7 @@ void liar::overhear(const packet& message) {
 std::optional<packet> liar::distort(packet message, const tensor& first) {
   if (auto* up = std::get_if<push>(&message))
     return distort(std::move(*up));
-  if (plan_->lie.is_silent() && has_tensors(message) && !std::holds_alternative<parcel>(message))
+  if (plan_->lie.is_silent() && has_tensors(message) && !std::holds_alternative<state_reply>(message))
     return std::nullopt;
   const auto head = head_of(message);
   const auto forge_whole = [&](tensor& values, int64_t step) {

@@ -48,12 +48,12 @@ public:
   }
 
   void tick() override {
-    const auto& beat = core_.setup.beat;
-    if (waiting_ && beat.outlasts(++ticks_, beat.timeout + beat.join_timeout))
+    const auto& timing = core_.setup.timing;
+    if (waiting_ && timing.outlasts(++ticks_, timing.timeout + timing.join_timeout))
       throw std::runtime_error(fmt::format(
           "step {} has waited {} for the {} peers that its rule needs; start the missing nodes "
           "sooner, or raise network.join_timeout",
-          core_.own.step + 1, config::to_string(beat.timeout + beat.join_timeout),
+          core_.own.step + 1, config::to_string(timing.timeout + timing.join_timeout),
           guard_.rows_needed()));
   }
 
@@ -64,7 +64,7 @@ private:
   struct traffic {
     std::optional<transfer> own; ///< The newest.
     std::map<int, int64_t> sent; ///< The round of the last that each peer has been sent.
-    first_q<admitted_row> theirs;
+    quorum_collector<admitted_row> theirs;
     std::map<int, double> ages; ///< Of the models behind those rows.
   };
 
@@ -129,10 +129,10 @@ private:
     auto rows = kind.theirs.first(core_.is_mixing ? wanted - 1 : 0, round_of(own));
     rows.push_back({.worker = core_.rank(), .gradient = own.values});
     const bool is_overdue =
-        core_.setup.beat.outlasts(ticks_, seats_->deadline().value_or(core_.keys.timeout));
+        core_.setup.timing.outlasts(ticks_, seats_->deadline().value_or(core_.keys.timeout));
     if (core_.is_mixing && std::ssize(rows) < (is_overdue ? guard_.rows_needed() : wanted))
       return std::nullopt;
-    core_.own.tally.exchanges += std::ssize(rows) - 1;
+    core_.own.counters.exchanges += std::ssize(rows) - 1;
     std::ranges::sort(rows, {}, &admitted_row::worker);
     return rows;
   }
@@ -165,7 +165,7 @@ private:
       offer(content::gradient, sent.tag + 1, std::move(result));
       return true;
     }
-    own.tally.missed += result.empty() ? 1 : 0;
+    own.counters.missed += result.empty() ? 1 : 0;
     lost_rounds_ = result.empty() ? lost_rounds_ + 1 : 0;
     if (lost_rounds_ >= peer_model::skipped_max)
       own.diverge(
@@ -175,7 +175,7 @@ private:
     return true;
   }
 
-  defence guard_;
+  robust_aggregation guard_;
   std::unique_ptr<admission_rule> seats_;
   std::map<content, traffic> kinds_{{content::share, {}}, {content::gradient, {}}};
   std::optional<content> waiting_; ///< Nothing while it computes.

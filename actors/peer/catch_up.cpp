@@ -4,14 +4,14 @@
 
 namespace starling::gossip {
 
-bool seeding::is_late() const {
+bool catch_up::is_late() const {
   return !has_copied_ && !has_given_up_ && core_.others.vouched([&](const beacon& said) {
     return said.anchor > core_.own.step + steps_apart_max ||
            (said.anchor > 0 && (said.is_late || !has_model_));
   }) > 0;
 }
 
-bool seeding::is_behind() const {
+bool catch_up::is_behind() const {
   const auto algorithm = core_.keys.algorithm;
   const bool is_waited_for =
       algorithm != config::gossip_kind::adpsgd && algorithm != config::gossip_kind::learn;
@@ -23,11 +23,11 @@ bool seeding::is_behind() const {
   }) > 0;
 }
 
-bool seeding::advance(occasion now) {
+bool catch_up::advance(occasion now) {
   // Honest neighbours answer in the end, but a liar need not, and there may be too few others.
-  const auto& beat = core_.setup.beat;
+  const auto& timing = core_.setup.timing;
   has_given_up_ |= now == occasion::start && core_.keys.liars > 0 &&
-                   beat.outlasts(ticks_, 2 * beat.timeout + core_.keys.timeout);
+                   timing.outlasts(ticks_, 2 * timing.timeout + core_.keys.timeout);
   const bool wants = now == occasion::start ? is_late() : now == occasion::training && is_behind();
   if (std::exchange(core_.wants_model, wants) != wants) {
     ++requests_;
@@ -44,7 +44,7 @@ bool seeding::advance(occasion now) {
   return true;
 }
 
-void seeding::serve(int rank, const neighbour& other) {
+void catch_up::serve(int rank, const neighbour& other) {
   const auto& own = core_.own;
   if (!other.is_met()) { // A seed that was under way may have been given up.
     served_.erase(rank);
@@ -66,7 +66,7 @@ void seeding::serve(int rank, const neighbour& other) {
                              .age = {own.age}});
 }
 
-void seeding::take_seeds(int rank, neighbour& other, occasion now) {
+void catch_up::take_seeds(int rank, neighbour& other, occasion now) {
   const auto& inbox = other.transfers.inbox();
   for (auto next = inbox.begin(); (next = std::ranges::find(inbox, transfer::content::seed,
                                                             &transfer::what)) != inbox.end();) {
@@ -86,20 +86,20 @@ void seeding::take_seeds(int rank, neighbour& other, occasion now) {
 }
 
 /// A median needs 2f + 1 models. This peer's own is the last resort for one of them.
-int seeding::seeds_needed(occasion now) const {
+int catch_up::seeds_needed(occasion now) const {
   const int least = 2 * core_.keys.liars;
   const auto senders =
       now == occasion::start ? core_.others.degree() : std::ssize(core_.others.partners());
   return senders <= least || core_.has_waited_too_long(ticks_) ? least : least + 1;
 }
 
-int64_t seeding::run_time() const {
+int64_t catch_up::run_time() const {
   saved_state state;
   core_.setup.host->stamp(core_.rank(), state);
   return state.number("nanoseconds");
 }
 
-void seeding::adopt(occasion now) {
+void catch_up::adopt(occasion now) {
   auto& own = core_.own;
   std::vector<weights> models;
   std::vector<double> ages;
@@ -117,7 +117,7 @@ void seeding::adopt(occasion now) {
   if (core_.keys.liars > 0 && models.size() % 2 == 0)
     models.push_back({own.values.parameters});
   own.start_over(median_of(models, 0).value().parameters, lower_median(ages));
-  ++own.tally.exchanges;
+  ++own.counters.exchanges;
   core_.copied_step = lower_median(steps);
   if (now == occasion::start) { // Later on, the algorithm moves the step when it suits.
     core_.skip_to(core_.copied_step);

@@ -6,11 +6,11 @@ namespace starling::gossip {
 
 /// How a peer copies a model when it is late, has restarted or has fallen behind. Each neighbour
 /// answers a request once, with its own model: a seed.
-class seeding {
+class catch_up {
 public:
   enum class occasion : uint8_t { start, training, none };
 
-  seeding(peer_core& core, bool has_checkpoint) : core_(core), has_model_(has_checkpoint) {}
+  catch_up(peer_core& core, bool has_checkpoint) : core_(core), has_model_(has_checkpoint) {}
 
   /// Answers the neighbours that ask, and keeps `peer_core::wants_model` up to date. Returns
   /// whether the peer has just copied a model.

@@ -32,13 +32,13 @@ void collection::call(int rank, roll_call message) {
 }
 
 duration collection::stop_limit() const {
-  return core_.setup.beat.timeout + core_.keys.timeout;
+  return core_.setup.timing.timeout + core_.keys.timeout;
 }
 
 bool collection::is_stop_unanswered() const {
   return is_interrupted() && !is_concluding() &&
          (training_on_.contains(collector_) ||
-          core_.setup.beat.outlasts(interrupted_ticks_, 2 * stop_limit()));
+          core_.setup.timing.outlasts(interrupted_ticks_, 2 * stop_limit()));
 }
 
 void collection::turn_to(int collector) {
@@ -57,9 +57,9 @@ void collection::hear(const roll_call& message) {
   const int from = message.head.from.rank;
   if (const auto called = called_ticks_.find(from); called != called_ticks_.end())
     called->second = 0;
-  const auto& beat = core_.setup.beat;
+  const auto& timing = core_.setup.timing;
   if (!message.is_interrupted &&
-      beat.outlasts(interrupted_ticks_, std::min(stop_spread, beat.timeout)))
+      timing.outlasts(interrupted_ticks_, std::min(stop_spread, timing.timeout)))
     training_on_.insert(from);
   if (!message.is_answer) {
     call(from, {.is_answer = true, .asks = message.asks, .has = newest_marks_[from]});
@@ -76,7 +76,7 @@ void collection::hear(const roll_call& message) {
 }
 
 void collection::tick() {
-  const auto& beat = core_.setup.beat;
+  const auto& timing = core_.setup.timing;
   for (auto& [mark, next] : surveys_)
     ++next.ticks;
   if (is_interrupted())
@@ -93,7 +93,7 @@ void collection::tick() {
   } else if (own_ && collector_ != core_.rank()) {
     may_resend_ = true;
     call(collector_, {.asks = own_->mark});
-    if (beat.outlasts(++silent_ticks_, beat.timeout))
+    if (timing.outlasts(++silent_ticks_, timing.timeout))
       turn_to(collector_ + 1);
   }
 }
@@ -110,8 +110,8 @@ void collection::hear(peer_report theirs) {
     return;
   theirs.values = screened(theirs.values, core_.own.where());
   theirs.step = std::clamp<int64_t>(theirs.step, 0, core_.steps());
-  for (const auto field : tally_fields)
-    theirs.tally.*field = std::clamp<int64_t>(theirs.tally.*field, 0, tally_max);
+  for (const auto field : counter_fields)
+    theirs.counters.*field = std::clamp<int64_t>(theirs.counters.*field, 0, tally_max);
   if (!std::isnormal(theirs.weight.value) || theirs.weight.value < 0)
     theirs.values = {};
   auto& next = surveys_[mark];
@@ -147,10 +147,10 @@ void collection::call_the_roll() {
 }
 
 bool collection::is_there(int rank) const {
-  const auto& beat = core_.setup.beat;
+  const auto& timing = core_.setup.timing;
   const auto called = called_ticks_.find(rank);
   return !core_.others.has_vanished(rank) && !training_on_.contains(rank) &&
-         (called == called_ticks_.end() || !beat.outlasts(called->second, beat.timeout));
+         (called == called_ticks_.end() || !timing.outlasts(called->second, timing.timeout));
 }
 
 std::optional<std::map<int, peer_report>> collection::final_reports() const {
@@ -158,9 +158,9 @@ std::optional<std::map<int, peer_report>> collection::final_reports() const {
     return std::nullopt;
   const auto& reports = surveys_.at(peer_report::final_mark).reports;
   // An honest peer may be busy for as long as it likes. A liar could only pretend to be.
-  const auto& beat = core_.setup.beat;
-  if ((core_.keys.distrusts() && beat.outlasts(concluding_ticks_, beat.join_timeout)) ||
-      (is_interrupted() && beat.outlasts(concluding_ticks_, stop_limit())))
+  const auto& timing = core_.setup.timing;
+  if ((core_.keys.distrusts() && timing.outlasts(concluding_ticks_, timing.join_timeout)) ||
+      (is_interrupted() && timing.outlasts(concluding_ticks_, stop_limit())))
     return reports;
   for (int rank = core_.keys.graph.size() - 1; rank >= 0; --rank)
     if (!reports.contains(rank) && is_there(rank))
@@ -169,9 +169,9 @@ std::optional<std::map<int, peer_report>> collection::final_reports() const {
 }
 
 bool collection::is_whole(const pending_survey& next) const {
-  const auto& beat = core_.setup.beat;
+  const auto& timing = core_.setup.timing;
   return std::ssize(next.reports) + std::ssize(absent_) >= core_.keys.graph.size() ||
-         beat.outlasts(next.ticks, beat.timeout) || surveys_.size() >= surveys_max;
+         timing.outlasts(next.ticks, timing.timeout) || surveys_.size() >= surveys_max;
 }
 
 void collection::advance() {
@@ -194,12 +194,12 @@ void collection::publish(int64_t mark, const pending_survey& next) {
   for (int rank = 0; rank < core_.keys.graph.size(); ++rank)
     if (!next.reports.contains(rank) && newest_marks_[rank] <= mark)
       absent_.insert(rank);
-  auto result = survey_of(next.reports, core_.keys.liars_feared(), core_.rank());
+  auto result = merge_reports(next.reports, core_.keys.liars_feared(), core_.rank());
   if (!result)
     return;
   result->step = mark;
   core_.have_scored(*result);
-  core_.setup.host->surveyed(std::move(*result), core_.now - next.completed);
+  core_.setup.host->models_merged(std::move(*result), core_.now - next.completed);
 }
 
 } // namespace starling::gossip

@@ -124,15 +124,15 @@ private:
             all, [&](const auto& item) { return core_.others.is_partner(item.first); }) &&
         std::ranges::any_of(all,
                             [](const auto& item) { return item.second.state == presence::lost; });
-    const auto& beat = core_.setup.beat;
+    const auto& timing = core_.setup.timing;
     if (!is_cut_off)
       ticks_alone_.reset();
     else if (!std::exchange(ticks_alone_, ticks_alone_.value_or(0)))
       core_.announce(member::peer(core_.rank()), "paused",
                      fmt::format("has lost all its neighbours, and waits {} before it trains alone",
-                                 config::to_string(beat.join_timeout)),
+                                 config::to_string(timing.join_timeout)),
                      true);
-    return ticks_alone_ && !beat.outlasts(*ticks_alone_, beat.join_timeout);
+    return ticks_alone_ && !timing.outlasts(*ticks_alone_, timing.join_timeout);
   }
 
   bool try_next_stage() {
@@ -310,7 +310,7 @@ private:
           other.transfers.inbox().empty() && other.said.step < core_.own.step)
         for_transfers_[peer].doubt();
     }
-    core_.own.tally.missed += std::ranges::count_if(
+    core_.own.counters.missed += std::ranges::count_if(
         slots, [&](const edge& next) { return !on_time_.contains(next.peer); });
     std::erase_if(from, [&](const edge& next) { return !core_.is_mixing || !on_time_[next.peer]; });
     rule_->mix(core_.own, from);

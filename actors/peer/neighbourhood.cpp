@@ -14,8 +14,8 @@ auto gist_of(const beacon& news) {
 
 } // namespace
 
-neighbourhood::neighbourhood(const settings& given, outlet& out, pace beat)
-    : settings_(given), out_(out), beat_(beat) {
+neighbourhood::neighbourhood(const settings& given, outlet& out, liveness_timing timing)
+    : settings_(given), out_(out), timing_(timing) {
   for (const int rank : given.graph.neighbours(out.self().rank))
     watched_[rank].is_in_graph = true;
   degree_ = static_cast<int>(watched_.size());
@@ -109,7 +109,7 @@ void neighbourhood::tick() {
         other.state == presence::live ||
         (other.state == presence::absent && (own_.phase != waiting || is_mending_));
     other.silent_ticks += is_expected || other.state != presence::absent ? 1 : 0;
-    if (is_expected && beat_.outlasts(other.silent_ticks, beat_.timeout))
+    if (is_expected && timing_.outlasts(other.silent_ticks, timing_.timeout))
       drop(rank, presence::lost);
   }
 }

@@ -53,7 +53,7 @@ public:
   };
 
   /// Both references must outlive it.
-  neighbourhood(const settings& given, outlet& out, pace beat);
+  neighbourhood(const settings& given, outlet& out, liveness_timing timing);
 
   /// Takes any message as a sign of life. Null if its sender is not watched, or has been replaced.
   neighbour* hear(const envelope& head);
@@ -115,7 +115,7 @@ private:
 
   const settings& settings_;
   outlet& out_;
-  pace beat_;
+  liveness_timing timing_;
   std::map<int, neighbour> watched_;
   int degree_ = 0;
   std::vector<change> changes_;

@@ -21,7 +21,7 @@ public:
   void begin() override {
     auto& own = core_.own;
     own.counts.resize(static_cast<size_t>(core_.keys.graph.size()));
-    own.tally.steps = std::max(own.tally.steps, own.counts.at(core_.rank()));
+    own.counters.steps = std::max(own.counters.steps, own.counts.at(core_.rank()));
     recount();
     compute();
   }
@@ -84,7 +84,7 @@ public:
     } else if (const auto theirs = own.screen(message.values); !theirs.empty()) {
       auto [mine, their_change] = kernels::meet_half_way(own.values.parameters, theirs);
       own.values.parameters = std::move(mine);
-      ++own.tally.exchanges;
+      ++own.counters.exchanges;
       core_.others.post(from, {.tag = message.id,
                                .values = std::move(their_change),
                                .counts = counts(),
@@ -112,10 +112,10 @@ public:
   void tick() override {
     for (auto& [rank, waiting] : overdue_)
       ++waiting.ticks;
-    core_.own.tally.missed += static_cast<int64_t>(std::erase_if(
+    core_.own.counters.missed += static_cast<int64_t>(std::erase_if(
         overdue_, [&](const auto& item) { return core_.has_waited_too_long(item.second.ticks); }));
     if (exchange_ && core_.has_waited_too_long(++exchange_->ticks)) {
-      ++core_.own.tally.missed;
+      ++core_.own.counters.missed;
       end_exchange();
     }
   }
@@ -227,7 +227,7 @@ private:
     merge(arrival.counts);
     if (const auto change = own.screen(arrival.values); !change.empty()) {
       own.values.parameters = decoded{.dense = change}.added_to(own.values.parameters);
-      ++own.tally.exchanges;
+      ++own.counters.exchanges;
     }
     if (is_exchange(from, arrival.tag, false)) {
       own.age = std::midpoint(own.age, age_in(arrival.age));
@@ -248,7 +248,7 @@ private:
   /// At random, so that two peers do not keep inviting each other at the same moment.
   void pause(duration last_exchange) {
     const auto longest = core_.keys.pause.value_or(
-        std::max(core_.step_time, std::min<duration>(2 * last_exchange, core_.setup.beat.tick)));
+        std::max(core_.step_time, std::min<duration>(2 * last_exchange, core_.setup.timing.tick)));
     next_invitation_ =
         core_.now + std::chrono::ceil<duration>(longest * draws_.uniform()) + duration(1);
   }

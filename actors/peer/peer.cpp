@@ -31,7 +31,7 @@ public:
         state_(std::move(core)),
         seeds_(core_, core_.own.step > 0),
         last_step_(core_.own.step),
-        resumed_(core_.own.tally) {}
+        resumed_(core_.own.counters) {}
 
 protected:
   behavior_type make_behavior() override {
@@ -46,11 +46,11 @@ protected:
         [this](const heartbeat& message) { handle(message); },
         [this](const stop& message) { handle(message); },
         [this](const starling::leave& message) { handle(message); },
-        [this](const inquiry& message) { handle(message); },
-        [this](const parcel& message) { handle(message); },
-        [this](note& content) { guarded([&] { application_.pass_on(std::move(content)); }); },
+        [this](const state_request& message) { handle(message); },
+        [this](const state_reply& message) { handle(message); },
+        [this](metrics_record& content) { guarded([&] { application_.pass_on(std::move(content)); }); },
         [this](const contribution& result) { guarded([&] { on_contribution(result); }); },
-        [this](tick beat) { guarded([&] { on_tick(beat); }); },
+        [this](tick timing) { guarded([&] { on_tick(timing); }); },
         [this](deadline_alarm) { guarded([] {}); },
         [this](const halt& order) { guarded([&] { on_halt(order); }); },
         [this](set_learning_rate order) { guarded([&] { on_rate(order.lr); }); },
@@ -95,7 +95,7 @@ private:
   void on(const beacon& message) { core_.others.hear(message); }
   void on(const transfer_ack& message) { core_.others.hear(message); }
   void on(const transfer& message) {
-    core_.own.tally.duplicate += core_.others.hear(message) ? 0 : 1;
+    core_.own.counters.duplicate += core_.others.hear(message) ? 0 : 1;
   }
   void on(const heartbeat& message) { core_.others.hear(message.head); }
 
@@ -106,9 +106,9 @@ private:
     reports_.hear(message);
   }
 
-  void on(const inquiry& message) { application_.hear(message); }
+  void on(const state_request& message) { application_.hear(message); }
 
-  void on(const parcel& message) {
+  void on(const state_reply& message) {
     application_.hear(message);
     if (phase_ == phase::reported && application_.has_result())
       obey(message.head.from.rank);
@@ -181,22 +181,22 @@ private:
   }
 
   void on_rate(double lr) {
-    if (const auto reason = why_not_rate(lr, core_.setup.training.parts))
+    if (const auto reason = objection_to_lr(lr, core_.setup.training.parts))
       core_.announce(self(), "refused", *reason, true);
     else
       core_.own.fixed_lr = lr;
   }
 
-  void on_tick(tick beat) {
-    const auto& pace = core_.setup.beat;
-    if (beat.repeats)
-      delayed_anon_send(peer_actor(this), pace.tick, beat);
+  void on_tick(tick timing) {
+    const auto& timing = core_.setup.timing;
+    if (timing.repeats)
+      delayed_anon_send(peer_actor(this), timing.tick, timing);
     ++ticks_in_phase_;
     core_.others.tick();
     seeds_.tick();
     reports_.tick();
     application_.tick();
-    if (phase_ == phase::waiting && ticks_in_phase_ == 5s / pace.tick + 1)
+    if (phase_ == phase::waiting && ticks_in_phase_ == 5s / timing.tick + 1)
       core_.announce(self(), "waiting", "is waiting for " + core_.others.missing());
     if (takes_part())
       work_->tick();
@@ -236,7 +236,7 @@ private:
   }
 
   bool has_lasted(duration limit) const {
-    return core_.setup.beat.outlasts(ticks_in_phase_, limit);
+    return core_.setup.timing.outlasts(ticks_in_phase_, limit);
   }
 
   void note_changes() {
@@ -247,7 +247,7 @@ private:
       work_->note(change);
       if (change.now == presence::lost)
         core_.announce(who, "lost",
-                       "is lost: silent for " + config::to_string(core_.setup.beat.timeout), true);
+                       "is lost: silent for " + config::to_string(core_.setup.timing.timeout), true);
       else if (core_.others[change.rank].has_retired)
         core_.announce(who, "left", "left: its loop has ended");
       else if (change.now == presence::left)
@@ -278,7 +278,7 @@ private:
   }
 
   void review_copying() {
-    using enum seeding::occasion;
+    using enum catch_up::occasion;
     if (phase_ == phase::waiting)
       seeds_.advance(start);
     else if (seeds_.advance(takes_part() && phase_ < phase::reported ? training : none))
@@ -286,7 +286,7 @@ private:
   }
 
   void review_start() {
-    const auto& limit = core_.setup.beat.join_timeout;
+    const auto& limit = core_.setup.timing.join_timeout;
     if (core_.keys.algorithm != config::gossip_kind::adpsgd && !core_.wants_model &&
         !seeds_.has_given_up())
       core_.skip_to(core_.others.vouched(&beacon::anchor));
@@ -315,12 +315,12 @@ private:
   }
 
   void review_training() {
-    const auto& pace = core_.setup.beat;
+    const auto& timing = core_.setup.timing;
     if (core_.now >= next_nudge_) {
       core_.others.nudge();
       work_->nudge();
       next_nudge_ = core_.now + core_.keys.resend_interval.value_or(std::min<duration>(
-                                    std::max<duration>(core_.step_time, 5ms), pace.tick));
+                                    std::max<duration>(core_.step_time, 5ms), timing.tick));
     }
     work_->advance();
     if (const auto& reason = core_.own.divergence()) {
@@ -347,11 +347,11 @@ private:
     if (own.step < core_.steps() && own.step / every > before / every && !core_.wants_model)
       reports_.submit(report(own.step / every * every));
     // A peer that has only followed the others so far has no loss to tell of.
-    if (own.tally.steps == 0 && own.step < core_.steps())
+    if (own.counters.steps == 0 && own.step < core_.steps())
       return;
     if (core_.setup.host->stepped({.server = core_.rank(),
                                    .step = own.step,
-                                   .examples = own.tally.examples * core_.keys.graph.size(),
+                                   .examples = own.counters.examples * core_.keys.graph.size(),
                                    .loss = own.last_loss(),
                                    .lr = own.lr()},
                                   own.values) &&
@@ -360,7 +360,7 @@ private:
   }
 
   void review_end() {
-    const auto& pace = core_.setup.beat;
+    const auto& timing = core_.setup.timing;
     if (phase_ == phase::draining &&
         (has_retired_ || is_drained() || has_lasted(core_.keys.timeout))) {
       enter(phase::reported);
@@ -381,17 +381,17 @@ private:
           core_.send(rank, final_word());
     }
     const bool is_forgotten = phase_ == phase::reported && !reports_.is_concluding() &&
-                              core_.keys.distrusts() && has_lasted(2 * pace.join_timeout);
+                              core_.keys.distrusts() && has_lasted(2 * timing.join_timeout);
     if ((is_forgotten && !has_retired_) || (phase_ == phase::stopping && has_said_farewell()) ||
         (phase_ == phase::reported && reports_.is_stop_unanswered()))
       depart(own_end());
   }
 
   bool has_said_farewell() const {
-    const auto& pace = core_.setup.beat;
+    const auto& timing = core_.setup.timing;
     if (application_.awaits_score() || (!unstopped_.empty() && application_.is_asked()))
-      return has_lasted(pace.join_timeout);
-    return unstopped_.empty() || has_lasted(pace.timeout);
+      return has_lasted(timing.join_timeout);
+    return unstopped_.empty() || has_lasted(timing.timeout);
   }
 
   bool is_drained() const {
@@ -404,9 +404,9 @@ private:
   // -- Reporting ----------------------------------------------------------------------------------
 
   void count_bytes() {
-    auto& tally = core_.own.tally;
-    tally.bytes = resumed_.bytes + static_cast<int64_t>(core_.setup.out.bytes_sent());
-    tally.liveness_bytes =
+    auto& counters = core_.own.counters;
+    counters.bytes = resumed_.bytes + static_cast<int64_t>(core_.setup.out.bytes_sent());
+    counters.liveness_bytes =
         resumed_.liveness_bytes + static_cast<int64_t>(core_.setup.out.liveness_bytes());
   }
 
@@ -419,7 +419,7 @@ private:
             .values = own.values,
             .weight = {own.weight},
             .loss = {own.take_loss()},
-            .tally = own.tally,
+            .counters = own.counters,
             .has_retired = has_retired_,
             .is_interrupted = interruption_.has_value(),
             .had_gossip_off = had_gossip_off_,
@@ -485,7 +485,7 @@ private:
   std::shared_ptr<peer_core> state_;
   peer_core& core_ = *state_;
   std::unique_ptr<mixer> work_ = make_mixer(core_);
-  seeding seeds_;
+  catch_up seeds_;
   collection reports_{core_};
   peer_handover application_{core_};
   phase phase_ = phase::waiting;
@@ -496,7 +496,7 @@ private:
   bool is_dismissed_ = false;          ///< By its collector, which has the result.
   int64_t ticks_in_phase_ = 0;
   int64_t last_step_;
-  peer_tally resumed_;
+  peer_counters resumed_;
   duration next_nudge_{};
   duration alarm_at_{};
   bool is_sound_ = true; ///< False after a failure, which may have left an update half done.

@@ -14,7 +14,7 @@ struct peer_setup {
   pipeline::settings training; ///< For the optimizer, the length, the codec and `learn`'s rule.
   config::worker_table filter;
   weights start;
-  pace beat;
+  liveness_timing timing;
   int64_t eval_every = 1;
   std::optional<saved_state> resume_from;
   std::optional<loop_traits> loop;  ///< If the trainer is an application's.

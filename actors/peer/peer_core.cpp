@@ -21,7 +21,7 @@ void peer_core::assign(int64_t batch) {
                           .bytes_sent = setup.out.bytes_sent()});
 }
 
-bool peer_core::have_scored(const survey& shared) const {
+bool peer_core::have_scored(const merged_model& shared) const {
   if (!setup.loop || !setup.loop->can_score)
     return false;
   setup.computer->assign(
@@ -38,19 +38,19 @@ void peer_core::announce(member subject, std::string kind, std::string text,
 }
 
 status_report peer_core::status(std::string_view own_state) const {
-  const auto& tally = own.tally;
+  const auto& counters = own.counters;
   status_report report{.own = {.who = setup.out.self(),
                                .state = own_state,
-                               .steps = tally.steps,
-                               .bytes = tally.bytes,
-                               .rejected = tally.non_finite + tally.malformed},
+                               .steps = counters.steps,
+                               .bytes = counters.bytes,
+                               .rejected = counters.non_finite + counters.malformed},
                        .step = own.step,
                        .is_mixing = is_mixing};
   for (const auto& [other, known] : others.all())
     report.others.push_back(
         {.who = member::peer(other),
          .state = name_of(known.state),
-         .silence = setup.beat.tick * std::max<int64_t>(0, known.silent_ticks - 1)});
+         .silence = setup.timing.tick * std::max<int64_t>(0, known.silent_ticks - 1)});
   return report;
 }
 

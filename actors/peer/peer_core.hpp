@@ -19,7 +19,7 @@ struct peer_core {
   peer_setup setup;
   const settings& keys = *setup.gossip;
   peer_model own;
-  neighbourhood others{keys, setup.out, setup.beat};
+  neighbourhood others{keys, setup.out, setup.timing};
   bool is_mixing = keys.is_enabled;
   bool wants_model = false; ///< Its own is stale, and it has asked its neighbours for theirs.
   int64_t copied_step = 0;  ///< Of the last model that it has copied.
@@ -38,9 +38,9 @@ struct peer_core {
   /// Has the trainer compute that batch at the model as it is now.
   void assign(int64_t batch);
   /// Has it evaluate the peers' shared model. Returns false if it cannot.
-  bool have_scored(const survey& shared) const;
+  bool have_scored(const merged_model& shared) const;
   void send(int to, packet message) { setup.out.send(member::peer(to), std::move(message)); }
-  bool has_waited_too_long(int64_t ticks) const { return setup.beat.outlasts(ticks, keys.timeout); }
+  bool has_waited_too_long(int64_t ticks) const { return setup.timing.outlasts(ticks, keys.timeout); }
   void announce(member subject, std::string kind, std::string text, bool is_trouble = false) const;
   status_report status(std::string_view own_state) const;
 

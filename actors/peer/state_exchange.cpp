@@ -15,7 +15,7 @@ void peer_handover::overhear(int rank) {
     ticks_without_peer_0_ = 0;
 }
 
-void peer_handover::hear(const inquiry& question) {
+void peer_handover::hear(const state_request& question) {
   auto& setup = core_.setup;
   if (question.is_final && result_) {
     ticks_since_asked_ = 0;
@@ -25,7 +25,7 @@ void peer_handover::hear(const inquiry& question) {
   }
 }
 
-void peer_handover::hear(const parcel& answer) {
+void peer_handover::hear(const state_reply& answer) {
   auto values = (answer.is_final ? final_borrower_ : first_borrower_).take(answer);
   if (!values || values->parameters.empty())
     return;
@@ -46,8 +46,8 @@ void peer_handover::tick() {
 }
 
 bool peer_handover::expects_first_values() const {
-  const auto& beat = core_.setup.beat;
-  return lacks_first_values() && !beat.outlasts(ticks_without_peer_0_, beat.timeout);
+  const auto& timing = core_.setup.timing;
+  return lacks_first_values() && !timing.outlasts(ticks_without_peer_0_, timing.timeout);
 }
 
 void peer_handover::do_without_first_values() {
@@ -59,10 +59,10 @@ void peer_handover::do_without_first_values() {
   lacks_first_values_ = false;
 }
 
-void peer_handover::pass_on(note content) {
+void peer_handover::pass_on(metrics_record content) {
   if (content.is_score && content.step == awaited_score_)
     awaited_score_.reset();
-  core_.setup.host->noted(core_.setup.out.self(), std::move(content));
+  core_.setup.host->metrics_logged(core_.setup.out.self(), std::move(content));
 }
 
 bool peer_handover::fetch_result(int collector) {
@@ -77,7 +77,7 @@ bool peer_handover::fetch_result(int collector) {
 
 void peer_handover::offer_result(const std::map<int, peer_report>& reports) {
   auto merged =
-      core_.setup.loop ? survey_of(reports, core_.keys.liars_feared(), core_.rank()) : std::nullopt;
+      core_.setup.loop ? merge_reports(reports, core_.keys.liars_feared(), core_.rank()) : std::nullopt;
   if (!merged)
     return;
   result_ = {.step = merged->step, .values = merged->model};
@@ -87,8 +87,8 @@ void peer_handover::offer_result(const std::map<int, peer_report>& reports) {
 }
 
 bool peer_handover::is_asked() const {
-  const auto& beat = core_.setup.beat;
-  return ticks_since_asked_ && !beat.outlasts(*ticks_since_asked_, beat.timeout);
+  const auto& timing = core_.setup.timing;
+  return ticks_since_asked_ && !timing.outlasts(*ticks_since_asked_, timing.timeout);
 }
 
 void peer_handover::finish(weights values, int64_t step) {

@@ -13,8 +13,8 @@ public:
 
   /// Takes any message from a peer.
   void overhear(int rank);
-  void hear(const inquiry& question);
-  void hear(const parcel& answer);
+  void hear(const state_request& question);
+  void hear(const state_reply& answer);
   void tick();
 
   bool lacks_first_values() const { return lacks_first_values_ && core_.own.step == 0; }
@@ -22,7 +22,7 @@ public:
   bool expects_first_values() const;
   void do_without_first_values();
 
-  void pass_on(note content);
+  void pass_on(metrics_record content);
 
   /// For a peer that the collector has stopped. Returns whether it is done.
   bool fetch_result(int collector);
@@ -39,11 +39,11 @@ private:
 
   peer_core& core_;
   bool lacks_first_values_;
-  borrower first_borrower_;
-  borrower final_borrower_;
-  lender first_lender_;
-  lender final_lender_;
-  std::optional<parcel> result_;
+  state_fetcher first_borrower_;
+  state_fetcher final_borrower_;
+  state_source first_lender_;
+  state_source final_lender_;
+  std::optional<state_reply> result_;
   bool has_result_ = false;
   std::optional<int64_t> awaited_score_; ///< Its step.
   int64_t ticks_without_peer_0_ = 0;

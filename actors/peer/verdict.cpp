@@ -15,10 +15,10 @@ bool have_never_mixed(const std::map<int, peer_report>& reports, int peers, int6
   int with_time_to_mix = 0;
   bool had_trouble = std::ssize(reports) < peers;
   for (const auto& [rank, own] : reports) {
-    if (own.tally.exchanges > 0 || own.had_gossip_off)
+    if (own.counters.exchanges > 0 || own.had_gossip_off)
       return false;
-    with_time_to_mix += own.tally.steps > few_steps ? 1 : 0;
-    had_trouble |= own.tally.missed > 0;
+    with_time_to_mix += own.counters.steps > few_steps ? 1 : 0;
+    had_trouble |= own.counters.missed > 0;
   }
   return peers > 1 && (had_trouble || (steps > few_steps && with_time_to_mix > 1));
 }

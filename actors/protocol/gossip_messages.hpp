@@ -90,7 +90,7 @@ struct snapshot {
 };
 
 /// What a peer has done so far.
-struct peer_tally {
+struct peer_counters {
   int64_t steps = 0; ///< Gradients applied.
   int64_t examples = 0;
   int64_t exchanges = 0; ///< Models or shares of neighbours that it has mixed in or copied.
@@ -103,10 +103,10 @@ struct peer_tally {
 };
 
 /// In the order in which they are sent and saved.
-inline constexpr std::array tally_fields{
-    &peer_tally::steps,     &peer_tally::examples,  &peer_tally::exchanges,
-    &peer_tally::missed,    &peer_tally::duplicate, &peer_tally::non_finite,
-    &peer_tally::malformed, &peer_tally::bytes,     &peer_tally::liveness_bytes};
+inline constexpr std::array counter_fields{
+    &peer_counters::steps,     &peer_counters::examples,  &peer_counters::exchanges,
+    &peer_counters::missed,    &peer_counters::duplicate, &peer_counters::non_finite,
+    &peer_counters::malformed, &peer_counters::bytes,     &peer_counters::liveness_bytes};
 
 /// To the collector, the lowest rank that answers: my model, for a measurement or the result.
 struct peer_report {
@@ -118,7 +118,7 @@ struct peer_report {
   weights values;
   exact_double weight; ///< Push-sum's.
   exact_double loss;   ///< The mean since its last report.
-  peer_tally tally;
+  peer_counters counters;
   bool has_retired = false;
   bool is_interrupted = false; ///< The report is final because the peer has been told to stop.
   bool had_gossip_off = false; ///< At any time, by the file or an order.

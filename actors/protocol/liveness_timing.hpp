@@ -11,12 +11,12 @@ namespace starling {
 ///
 /// A wait is counted in an actor's own ticks, not read from a clock. So an actor that was itself
 /// frozen or starved does not wake to find everyone else overdue.
-struct pace {
+struct liveness_timing {
   duration tick;
   duration timeout;
   duration join_timeout;
 
-  static pace of(const config::network_table& network) {
+  static liveness_timing of(const config::network_table& network) {
     return {.tick = std::min<duration>(network.timeout / 10, std::chrono::seconds(1)),
             .timeout = network.timeout,
             .join_timeout = network.join_timeout};

@@ -12,7 +12,7 @@
 namespace starling {
 
 /// Asks for the first or the final model.
-struct inquiry {
+struct state_request {
   envelope head;
   bool is_final = false;
   int64_t seen = 0; ///< The serial number in the last answer.
@@ -20,7 +20,7 @@ struct inquiry {
 
 /// The answer. Without values it travels behind the last parcel that had them, and so shows that
 /// that one is lost.
-struct parcel {
+struct state_reply {
   envelope head;
   bool is_final = false;
   int64_t serial = 0;
@@ -37,7 +37,7 @@ struct metric {
 };
 
 /// What an application has logged, or its score of the shared model.
-struct note {
+struct metrics_record {
   static constexpr size_t metrics_max = 100;
 
   int64_t step = 0;
@@ -46,10 +46,10 @@ struct note {
 };
 
 /// Worker to server: a note for the metrics. It is not sent again if it is lost.
-struct remark {
+struct user_metrics {
   envelope head;
   int64_t number = 0;
-  note content;
+  metrics_record content;
 };
 
 } // namespace starling

@@ -63,12 +63,12 @@ buffer_set mean_buffers(report_list reports, int64_t step) {
   return {kernels::blend_of(reals, plain), reports.front().values.buffers.integers};
 }
 
-survey merged(const report_list& reports, bool distrusts) {
+merged_model merged(const report_list& reports, bool distrusts) {
   const auto count = static_cast<double>(reports.size());
   double total_weight = 0;
   for (const auto& next : reports)
     total_weight += next.weight.value;
-  survey result{.step = step_of(reports, distrusts), .peers = static_cast<int>(reports.size())};
+  merged_model result{.step = step_of(reports, distrusts), .peers = static_cast<int>(reports.size())};
   std::vector<weights> models;
   std::vector<tensor> rows;
   std::vector<double> losses;
@@ -94,7 +94,7 @@ survey merged(const report_list& reports, bool distrusts) {
 
 } // namespace
 
-std::optional<survey> survey_of(const std::map<int, peer_report>& reports, std::optional<int> liars,
+std::optional<merged_model> merge_reports(const std::map<int, peer_report>& reports, std::optional<int> liars,
                                 int own) {
   report_list sound;
   int64_t examples = 0;
@@ -102,8 +102,8 @@ std::optional<survey> survey_of(const std::map<int, peer_report>& reports, std::
   for (const auto& [rank, next] : reports) {
     if (next.values.parameters.empty())
       continue;
-    examples += next.tally.examples;
-    bytes += static_cast<uint64_t>(next.tally.bytes);
+    examples += next.counters.examples;
+    bytes += static_cast<uint64_t>(next.counters.bytes);
     // The peers of one process may each have a GPU of their own.
     auto& parameters = sound.emplace_back(next).values.parameters;
     parameters = parameters.to(sound.front().values.parameters.where());

@@ -8,7 +8,7 @@
 namespace starling {
 
 /// The peers' models at one time, as one.
-struct survey {
+struct merged_model {
   int64_t step = 0;
   int64_t examples = 0;
   double loss = 0;
@@ -22,7 +22,7 @@ struct survey {
 /// left out. The result is the mean by push-sum's weights or, if there may be `liars`, the median
 /// of each value. Liars could decide a median of fewer than 2 · `liars` + 1 models, so the result
 /// is then the model of rank `own` alone.
-std::optional<survey> survey_of(const std::map<int, peer_report>& reports,
+std::optional<merged_model> merge_reports(const std::map<int, peer_report>& reports,
                                 std::optional<int> liars = {}, int own = 0);
 
 } // namespace starling

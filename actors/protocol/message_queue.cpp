@@ -16,9 +16,9 @@ int64_t lane_of(const packet& message) {
     return static_cast<int64_t>(word->says);
   if (const auto* answer = std::get_if<snapshot>(&message))
     return answer->id == 0 ? 0 : 1;
-  if (const auto* handed = std::get_if<parcel>(&message))
+  if (const auto* handed = std::get_if<state_reply>(&message))
     return handed->values.parameters.empty() ? 0 : 1;
-  if (const auto* logged = std::get_if<remark>(&message))
+  if (const auto* logged = std::get_if<user_metrics>(&message))
     return static_cast<int64_t>(static_cast<uint64_t>(logged->number) % remarks_waiting_max);
   const auto* call = std::get_if<roll_call>(&message);
   return call != nullptr && call->is_answer ? 1 : 0;
@@ -51,7 +51,7 @@ void message_queue::add(item next) {
   *content = std::move(next);
   // A pull or a verdict speaks of tensors sent before it, so it must stay behind them. Otherwise it
   // keeps the old one's place: going to the back at each repeat, it would never leave a busy link.
-  const auto* handed = std::get_if<parcel>(&content->message);
+  const auto* handed = std::get_if<state_reply>(&content->message);
   const bool is_question =
       handed ? handed->values.parameters.empty() : !has_tensors(content->message);
   if (is_question && has_tensor_behind(found->first)) {

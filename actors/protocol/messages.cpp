@@ -37,7 +37,7 @@ std::string_view type_name(const packet& message) {
 bool overtakes(const packet& message) {
   return std::holds_alternative<heartbeat>(message) || std::holds_alternative<stop>(message) ||
          std::holds_alternative<leave>(message) || std::holds_alternative<beacon>(message) ||
-         std::holds_alternative<remark>(message);
+         std::holds_alternative<user_metrics>(message);
 }
 
 } // namespace starling

@@ -54,7 +54,7 @@ struct push {
   int64_t examples = 0;
   exact_double loss;
   int64_t held = 0; ///< The serial number of the model that the worker holds.
-  tensor recipe;    ///< From an application's loop: see optimizer/recipe.hpp.
+  tensor settings;    ///< From an application's loop: see optimizer/recipe.hpp.
 };
 
 enum class outcome : uint8_t {
@@ -140,7 +140,7 @@ struct share {
 /// Any message. The position in this list is its type on the wire.
 using packet = std::variant<model, push, verdict, pull, heartbeat, stop, leave, replica, share,
                             beacon, transfer, transfer_ack, invitation, snapshot, peer_report,
-                            roll_call, inquiry, parcel, remark>;
+                            roll_call, state_request, state_reply, user_metrics>;
 
 /// Such as "push".
 std::string_view type_name(const packet& message);
@@ -168,9 +168,9 @@ void for_each_tensor(Packet& message, Visitor visit) {
   }
   if (auto* up = std::get_if<push>(&message)) {
     visit_all(up->gradient, up->buffers);
-    visit(up->recipe);
+    visit(up->settings);
   }
-  if (auto* handed = std::get_if<parcel>(&message))
+  if (auto* handed = std::get_if<state_reply>(&message))
     visit_all(handed->values.parameters, handed->values.buffers);
   if (auto* across = std::get_if<share>(&message))
     visit_all(across->values.parameters, across->values.buffers);

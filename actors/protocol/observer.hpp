@@ -65,7 +65,7 @@ struct run_result {
   std::vector<std::optional<double>> drifts;
   /// By rank: all that a collecting peer has, and else a peer's own. `states` are then the peers'.
   std::map<int, peer_report> peers;
-  std::optional<survey> merged; ///< Those, as the host has put them together.
+  std::optional<merged_model> merged; ///< Those, as the host has put them together.
 
   /// False if the actor was not there to report.
   bool is_known() const { return !records.empty() || !peers.empty(); }
@@ -82,9 +82,9 @@ public:
   /// The snapshot may be kept. Returns whether a checkpoint is due.
   virtual bool stepped(const update_record& update, const weights& snapshot) = 0;
   /// A collecting peer has the peers' models for a measurement, since so long `ago`.
-  virtual void surveyed(survey result, duration ago) = 0;
+  virtual void models_merged(merged_model result, duration ago) = 0;
   /// An application has measured something. A note from another node has been checked for size.
-  virtual void noted(member who, note content) = 0;
+  virtual void metrics_logged(member who, metrics_record content) = 0;
   /// Adds the host's own account of the run, such as its time, to a state that is being saved.
   virtual void stamp(int server, saved_state& state) = 0;
   /// A backup has taken over the primary's state, or a peer its neighbours'. Returns whether a

@@ -4,7 +4,7 @@
 namespace starling {
 
 // If either has restarted, their numbers differ, and one small answer brings them in line.
-void lender::answer(outlet& out, const inquiry& question, parcel content) {
+void state_source::answer(outlet& out, const state_request& question, state_reply content) {
   auto& serial = serials_[question.head.from];
   if (question.seen == serial)
     ++serial;
@@ -15,12 +15,12 @@ void lender::answer(outlet& out, const inquiry& question, parcel content) {
   out.send(question.head.from, std::move(content));
 }
 
-void borrower::ask(outlet& out, member holder) {
+void state_fetcher::ask(outlet& out, member holder) {
   if (const auto& [seen, has_come] = loans_[holder]; !has_come)
-    out.send(holder, inquiry{.is_final = is_final_, .seen = seen});
+    out.send(holder, state_request{.is_final = is_final_, .seen = seen});
 }
 
-std::optional<weights> borrower::take(const parcel& answer) {
+std::optional<weights> state_fetcher::take(const state_reply& answer) {
   const auto asked = loans_.find(answer.head.from);
   if (answer.is_final != is_final_ || asked == loans_.end() || asked->second.has_come)
     return std::nullopt;

@@ -9,25 +9,25 @@
 
 namespace starling {
 
-class lender {
+class state_source {
 public:
   /// `content` has all but the serial number.
-  void answer(outlet& out, const inquiry& question, parcel content);
+  void answer(outlet& out, const state_request& question, state_reply content);
 
 private:
   std::map<member, int64_t> serials_;
 };
 
-class borrower {
+class state_fetcher {
 public:
-  borrower(bool is_final, flat_sizes sizes) : is_final_(is_final), sizes_(sizes) {}
+  state_fetcher(bool is_final, flat_sizes sizes) : is_final_(is_final), sizes_(sizes) {}
 
   /// Does nothing once `holder` has answered with values.
   void ask(outlet& out, member holder);
 
   /// Returns a holder's values, the first time that they come. They are empty if they are not
   /// sound.
-  std::optional<weights> take(const parcel& answer);
+  std::optional<weights> take(const state_reply& answer);
 
   int answers() const { return answers_; }
 

@@ -87,9 +87,9 @@ void register_message_types(caf::actor_system_config& config) {
       .add_message_type<snapshot>("starling::snapshot")
       .add_message_type<peer_report>("starling::peer_report")
       .add_message_type<roll_call>("starling::roll_call")
-      .add_message_type<inquiry>("starling::inquiry")
-      .add_message_type<parcel>("starling::parcel")
-      .add_message_type<remark>("starling::remark");
+      .add_message_type<state_request>("starling::inquiry")
+      .add_message_type<state_reply>("starling::parcel")
+      .add_message_type<user_metrics>("starling::remark");
 }
 
 void encode(packet message, std::vector<char>& bytes) {

@@ -42,7 +42,7 @@ Inspector::result_type inspect(Inspector& f, model& x) {
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, push& x) {
   return f(caf::meta::type_name("push"), x.head, x.server_incarnation, x.seq, x.version, x.gradient,
-           x.buffers, x.examples, x.loss, x.held, x.recipe);
+           x.buffers, x.examples, x.loss, x.held, x.settings);
 }
 
 template <class Inspector>
@@ -111,14 +111,14 @@ Inspector::result_type inspect(Inspector& f, snapshot& x) {
 }
 
 template <class Inspector>
-Inspector::result_type inspect(Inspector& f, peer_tally& x) {
-  return std::apply([&](auto... field) { return f(x.*field...); }, tally_fields);
+Inspector::result_type inspect(Inspector& f, peer_counters& x) {
+  return std::apply([&](auto... field) { return f(x.*field...); }, counter_fields);
 }
 
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, peer_report& x) {
   return f(caf::meta::type_name("peer_report"), x.head, x.mark, x.step, x.values.parameters,
-           x.values.buffers, x.weight, x.loss, x.tally, x.has_retired, x.is_interrupted,
+           x.values.buffers, x.weight, x.loss, x.counters, x.has_retired, x.is_interrupted,
            x.had_gossip_off, x.age, x.buffers_age);
 }
 
@@ -128,12 +128,12 @@ Inspector::result_type inspect(Inspector& f, roll_call& x) {
 }
 
 template <class Inspector>
-Inspector::result_type inspect(Inspector& f, inquiry& x) {
+Inspector::result_type inspect(Inspector& f, state_request& x) {
   return f(caf::meta::type_name("inquiry"), x.head, x.is_final, x.seen);
 }
 
 template <class Inspector>
-Inspector::result_type inspect(Inspector& f, parcel& x) {
+Inspector::result_type inspect(Inspector& f, state_reply& x) {
   return f(caf::meta::type_name("parcel"), x.head, x.is_final, x.serial, x.step, x.wants_score,
            x.values.parameters, x.values.buffers);
 }
@@ -144,7 +144,7 @@ Inspector::result_type inspect(Inspector& f, metric& x) {
 }
 
 template <class Inspector>
-Inspector::result_type inspect(Inspector& f, remark& x) {
+Inspector::result_type inspect(Inspector& f, user_metrics& x) {
   return f(caf::meta::type_name("remark"), x.head, x.number, x.content.step, x.content.is_score,
            x.content.metrics);
 }

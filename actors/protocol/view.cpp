@@ -11,11 +11,11 @@ std::string_view name_of(presence state) {
   return names.at(static_cast<size_t>(state));
 }
 
-roster::roster(int workers, std::optional<int64_t> min_workers, pace beat, int floor)
-    : seats_(static_cast<size_t>(workers)), min_workers_(min_workers), floor_(floor), beat_(beat) {}
+roster::roster(int workers, std::optional<int64_t> min_workers, liveness_timing timing, int floor)
+    : seats_(static_cast<size_t>(workers)), min_workers_(min_workers), floor_(floor), timing_(timing) {}
 
-roster roster::of_servers(int servers, member self, pace beat) {
-  roster result(servers, std::nullopt, beat);
+roster roster::of_servers(int servers, member self, liveness_timing timing) {
+  roster result(servers, std::nullopt, timing);
   result.kind_ = role::server;
   if (self.kind == role::server) {
     result.own_rank_ = self.rank;
@@ -51,7 +51,7 @@ roster::news roster::hear(const envelope& head, std::optional<uint64_t> size) {
 std::vector<int> roster::tick() {
   std::vector<int> lost;
   for (int rank = 0; rank < size(); ++rank) {
-    if (rank != own_rank_ && beat_.outlasts(++seats_.at(rank).silent_ticks, beat_.timeout) &&
+    if (rank != own_rank_ && timing_.outlasts(++seats_.at(rank).silent_ticks, timing_.timeout) &&
         is_live(rank)) {
       set(rank, presence::lost);
       lost.push_back(rank);
@@ -118,7 +118,7 @@ actor_status roster::status(int rank) const {
   const auto& place = seats_.at(rank);
   return {.who = {.kind = kind_, .rank = rank},
           .state = name_of(place.state),
-          .silence = beat_.tick * std::max<int64_t>(0, place.silent_ticks - 1),
+          .silence = timing_.tick * std::max<int64_t>(0, place.silent_ticks - 1),
           .bytes = static_cast<int64_t>(place.bytes_sent)};
 }
 

@@ -3,7 +3,7 @@
 #include <string_view>
 #include <vector>
 
-#include <starling/actors/protocol/liveness_timing.hpp>
+#include <starling/actors/protocol/timing.hpp>
 #include <starling/actors/protocol/messages.hpp>
 #include <starling/kernels/saved_state.hpp>
 #include <starling/actors/protocol/status.hpp>
@@ -24,10 +24,10 @@ public:
   };
 
   /// Fewer than `floor` are never enough.
-  roster(int workers, std::optional<int64_t> min_workers, pace beat, int floor = 1);
+  roster(int workers, std::optional<int64_t> min_workers, liveness_timing timing, int floor = 1);
 
   /// The servers as `self` sees them. If it is one of them, it counts as live.
-  static roster of_servers(int servers, member self, pace beat);
+  static roster of_servers(int servers, member self, liveness_timing timing);
 
   /// Whether `who` has a seat here, and is not the one who keeps the roster.
   bool expects(member who) const {
@@ -97,7 +97,7 @@ private:
   std::vector<seat> seats_;
   std::optional<int> min_workers_;
   int floor_;
-  pace beat_;
+  liveness_timing timing_;
   int live_ = 0;
   int left_ = 0;
   uint64_t bytes_sent_ = 0; ///< Past incarnations included.

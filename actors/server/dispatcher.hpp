@@ -66,7 +66,7 @@ private:
   std::vector<offer> offers_;
   change_maker changes_;
   std::optional<sampler> sample_;
-  first_q<push> held_;
+  quorum_collector<push> held_;
   int64_t open_round_ = 0; ///< The last that its workers have been told of.
   bool may_take_held_ = false;
   int64_t overdue_round_ = 0;

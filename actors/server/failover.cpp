@@ -21,8 +21,8 @@ void failover::hear(const packet& message) {
   const bool is_from_primary = head.from == primary() && head.epoch == core_.out.epoch();
   if (head.from == primary())
     ticks_without_primary_ = 0;
-  if (const auto* beat = std::get_if<heartbeat>(&message)) {
-    note_version(head.from, beat->version);
+  if (const auto* timing = std::get_if<heartbeat>(&message)) {
+    note_version(head.from, timing->version);
     fellows_.at(head.from.rank).is_current = true;
   } else if (const auto* receipt = std::get_if<verdict>(&message)) {
     note_version(head.from, receipt->model_seq);
@@ -101,7 +101,7 @@ void failover::tick() {
   ticks_without_primary_ = leads() ? 0 : ticks_without_primary_ + 1;
   if (core_.servers.is_live(primary().rank))
     primary_versions_.push_back(fellows_.at(primary().rank).version.value_or(0));
-  if (core_.beat.outlasts(std::ssize(primary_versions_), core_.beat.timeout))
+  if (core_.timing.outlasts(std::ssize(primary_versions_), core_.timing.timeout))
     primary_versions_.pop_front();
   if (core_.training.is_complete() && ++ticks_since_last_step_ == 2 && leads())
     core_.checkpoint(); // The wait for a backup may be long.
@@ -114,7 +114,7 @@ void failover::tick() {
   // The user is to learn of it while the primary still lives.
   const auto flaw = version() > 0 ? weakness() : std::nullopt;
   ticks_of_weakness_ = flaw ? ticks_of_weakness_ + 1 : 0;
-  if (flaw && core_.beat.outlasts(ticks_of_weakness_, core_.beat.timeout) &&
+  if (flaw && core_.timing.outlasts(ticks_of_weakness_, core_.timing.timeout) &&
       !std::exchange(has_warned_, true))
     core_.announce(core_.out.self(), "unprotected", *flaw, true);
 }
@@ -165,7 +165,7 @@ std::optional<std::string> failover::reason_to_take_over(bool has_started) const
       core_.servers.is_live(rank) && theirs && *theirs < version())
     return fmt::format("is only at step {}", *theirs);
   // If the workers still hear the primary, then it is this server that is cut off.
-  if (core_.beat.outlasts(ticks_without_primary_, core_.beat.timeout) &&
+  if (core_.timing.outlasts(ticks_without_primary_, core_.timing.timeout) &&
       std::ranges::count_if(unserved_, [&](int worker) { return workers.is_live(worker); }) >=
           needed)
     return "is silent";
@@ -185,13 +185,13 @@ void failover::read_newer_checkpoint() {
 bool failover::awaits_last_checkpoint() const {
   return core_.servers.state(primary().rank) == presence::left && !primary_versions_.empty() &&
          version() < primary_versions_.front() &&
-         !core_.beat.outlasts(ticks_without_primary_, core_.beat.timeout);
+         !core_.timing.outlasts(ticks_without_primary_, core_.timing.timeout);
 }
 
 void failover::review() {
   if (outcome_)
     return;
-  const auto& beat = core_.beat;
+  const auto& timing = core_.timing;
   // A backup that has no replica yet may find that the run has started, and needs fewer workers.
   if (!leads() && reason_to_take_over(true) && is_best_placed())
     read_newer_checkpoint();
@@ -206,8 +206,8 @@ void failover::review() {
   }
   if (leads())
     send_copies();
-  if (const auto limit = beat.timeout + beat.join_timeout;
-      beat.outlasts(ticks_without_primary_, limit))
+  if (const auto limit = timing.timeout + timing.join_timeout;
+      timing.outlasts(ticks_without_primary_, limit))
     outcome_ = {
         .status = run_status::failed,
         .reason = fmt::format(
@@ -218,7 +218,7 @@ void failover::review() {
             core_.workers.live())};
 }
 
-std::optional<int64_t> failover::reign() const {
+std::optional<int64_t> failover::leader_epoch() const {
   return leads() ? std::optional(core_.out.epoch()) : std::nullopt;
 }
 
@@ -235,7 +235,7 @@ bool failover::is_ready() const {
 
 // Once the workers are gone, a backup that lacks the last steps could not do them again.
 bool failover::is_settled() const {
-  return core_.beat.outlasts(ticks_since_last_step_, core_.beat.join_timeout) ||
+  return core_.timing.outlasts(ticks_since_last_step_, core_.timing.join_timeout) ||
          std::ranges::all_of(core_.servers.live_others(), [&](member other) {
            return fellows_.at(other.rank).version >= version();
          });

@@ -25,7 +25,7 @@ public:
   void review() override;
   void stepped() override { send_copies(); }
 
-  std::optional<int64_t> reign() const override;
+  std::optional<int64_t> leader_epoch() const override;
   bool is_ready() const override;
   bool is_settled() const override;
 
@@ -60,7 +60,7 @@ private:
   std::optional<int64_t> looked_at_age_; ///< When it last looked for a newer checkpoint.
   int64_t ticks_of_weakness_ = 0;
   bool has_warned_ = false;
-  first_q<std::monostate> epochs_of_workers_;
+  quorum_collector<std::monostate> epochs_of_workers_;
   int64_t replicas_sent_ = 0;
   int64_t ticks_without_primary_ = 0;
   int64_t ticks_since_last_step_ = 0;

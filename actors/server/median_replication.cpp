@@ -194,7 +194,7 @@ void median_replication::merge() {
   auto& training = core_.training;
   // The last merge makes the run's result, so it waits a while for every server.
   const bool is_last = training.is_complete();
-  if (is_last && !awaited().empty() && !core_.beat.outlasts(ticks_in_stage_, core_.beat.timeout))
+  if (is_last && !awaited().empty() && !core_.timing.outlasts(ticks_in_stage_, core_.timing.timeout))
     return;
   auto shares =
       replies(content::model, training.version(), is_last ? core_.servers.size() : quorum_ - 1);
@@ -229,7 +229,7 @@ void median_replication::review() {
   const auto decision = votes_.decision();
   // If the others have finished, they wait a timeout for this server to do so.
   if (decision && (decision->status != run_status::finished ||
-                   core_.beat.outlasts(ticks_since_others_finished_, core_.beat.timeout)))
+                   core_.timing.outlasts(ticks_since_others_finished_, core_.timing.timeout)))
     outcome_ = decision;
 }
 

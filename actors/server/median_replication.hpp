@@ -54,7 +54,7 @@ private:
   config::replication_table settings_;
   int quorum_;
   stage stage_ = stage::training;
-  std::map<share::content, first_q<share>> theirs_;
+  std::map<share::content, quorum_collector<share>> theirs_;
   std::map<share::content, share> own_; ///< The last that were sent.
   aggregate gathered_;                  ///< This server's own, while it is agreeing.
   std::optional<update_record> update_; ///< To be reported once the models are merged.

@@ -15,19 +15,19 @@
 namespace starling {
 namespace {
 
-recipe common_recipe(std::span<const admitted_row> rows, int faulty) {
-  std::vector<recipe> all;
+step_settings common_recipe(std::span<const admitted_row> rows, int faulty) {
+  std::vector<step_settings> all;
   for (const auto& row : rows)
     if (row.is_finite())
       all.push_back(row.how);
-  return all.empty() ? recipe{} : recipe::common(all, faulty);
+  return all.empty() ? step_settings{} : step_settings::common(all, faulty);
 }
 
 } // namespace
 
 pipeline::settings pipeline::settings::read(config::document& file,
                                             const config::cluster& cluster) {
-  const auto guard = defence::read(config::rule_keys(file, cluster), cluster);
+  const auto guard = robust_aggregation::read(config::rule_keys(file, cluster), cluster);
   auto make_rule = read_admission_rule(file, cluster, guard);
   if (cluster.protocol.min_workers.value_or(guard.rows_needed()) < guard.rows_needed())
     file.refuse("protocol.min_workers",
@@ -71,7 +71,7 @@ outcome pipeline::judge(const push& message, int live_workers) {
   const int worker = message.head.from.rank;
   auto& record = records_.at(worker);
   auto values = codecs_.upload->decode(message.gradient, model_.parameters.where());
-  auto how = recipe::decode(message.recipe, settings_.parts);
+  auto how = step_settings::decode(message.settings, settings_.parts);
   outcome result = outcome::duplicate;
   if (values.result == outcome::malformed || !how || !flat_sizes::of(model_).fit(message.buffers) ||
       message.seq > saved_state::count_max || message.version < 0 || message.examples < 0 ||
@@ -91,7 +91,7 @@ outcome pipeline::judge(const push& message, int live_workers) {
   return result;
 }
 
-outcome pipeline::examine(const push& message, decoded values, recipe how, int live_workers) {
+outcome pipeline::examine(const push& message, decoded values, step_settings how, int live_workers) {
   const int worker = message.head.from.rank;
   const int64_t staleness = version_ - message.version;
   const bool in_rounds = rule_->runs_in_rounds();

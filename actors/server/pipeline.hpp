@@ -75,7 +75,7 @@ public:
 
   struct settings {
     rule_factory make_rule;
-    defence guard;
+    robust_aggregation guard;
     config::optimizer_table optimizer;
     int workers = 1;
     int64_t steps = 1;
@@ -147,11 +147,11 @@ public:
   const compression& codecs() const { return codecs_; }
   /// Those of an aggregate.
   flat_sizes gradient_sizes() const;
-  const defence& guard() const { return guard_; }
+  const robust_aggregation& guard() const { return guard_; }
   const std::vector<worker_record>& records() const { return records_; }
 
 private:
-  outcome examine(const push& message, decoded values, recipe how, int live_workers);
+  outcome examine(const push& message, decoded values, step_settings how, int live_workers);
   void keep(admitted_row row);
   void note_non_finite(int worker);
   bool is_ready(attendance present);
@@ -165,7 +165,7 @@ private:
 
   settings settings_;
   std::unique_ptr<admission_rule> rule_;
-  defence guard_;
+  robust_aggregation guard_;
   compression codecs_;
   std::unique_ptr<optimizer> optimizer_;
   weights model_;
@@ -174,7 +174,7 @@ private:
   int64_t examples_ = 0;
   std::optional<double> fixed_lr_;
   std::vector<worker_record> records_;
-  first_q<admitted_row> rows_;
+  quorum_collector<admitted_row> rows_;
   std::set<int> non_finite_; ///< Without seats: workers whose gradient this round was not finite.
   bool has_new_row_ = false;
   int lost_rounds_ = 0;

@@ -110,7 +110,7 @@ void pipeline::restore(const saved_state& in) {
     const auto prefix = fmt::format("row.{}.", first / row_fields);
     const bool is_sparse = !in.any(prefix + "sparse").empty();
     auto values = in.like(prefix, row_like, !is_sparse);
-    auto how = recipe::decode(in.any(prefix + "recipe"), settings_.parts);
+    auto how = step_settings::decode(in.any(prefix + "recipe"), settings_.parts);
     if (!how)
       saved_state::refuse(prefix + "recipe");
     if (fields[first + 1] < 0 || fields[first + 1] > examples_max)

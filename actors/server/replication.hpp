@@ -40,7 +40,7 @@ public:
   virtual std::vector<std::optional<double>> drifts() const { return {}; }
 
   /// The epoch in which this server hands out models. A backup has none.
-  virtual std::optional<int64_t> reign() const { return 0; }
+  virtual std::optional<int64_t> leader_epoch() const { return 0; }
   /// Whether, as far as the other servers go, it may begin to.
   virtual bool is_ready() const { return true; }
   /// Whether the other servers can do without it, now that it has done the last step.

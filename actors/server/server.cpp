@@ -25,8 +25,8 @@ public:
       : server_actor::base(config),
         core_(std::move(core)),
         others_(make_replication(settings, core_)),
-        reign_(others_->reign()),
-        phase_(reign_ ? phase::gathering : phase::standby) {}
+        leader_epoch_(others_->leader_epoch()),
+        phase_(leader_epoch_ ? phase::gathering : phase::standby) {}
 
 protected:
   behavior_type make_behavior() override {
@@ -39,11 +39,11 @@ protected:
         [this](const stop& message) { handle(message); },
         [this](const replica& message) { handle(message); },
         [this](const share& message) { handle(message); },
-        [this](const inquiry& message) { handle(message); },
-        [this](const parcel& message) { handle(message); },
-        [this](const remark& message) { handle(message); },
+        [this](const state_request& message) { handle(message); },
+        [this](const state_reply& message) { handle(message); },
+        [this](const user_metrics& message) { handle(message); },
         [this](deadline_alarm) { guarded([&] { round_.ring(); }); },
-        [this](tick beat) { guarded([&] { on_tick(beat); }); },
+        [this](tick timing) { guarded([&] { on_tick(timing); }); },
         [this](const halt& order) { guarded([&] { on_halt(order); }); },
         [this](const worker_gone& notice) { guarded([&] { on_gone(notice); }); },
         [this](set_learning_rate order) { guarded([&] { on_rate(order.lr); }); },
@@ -92,7 +92,7 @@ private:
 
   /// A backup sees the same comings and goings as the primary, and leaves them to it.
   void announce(member subject, std::string kind, std::string text, bool is_trouble = false) {
-    if (reign_ && ++events_in_tick_[subject] <= events_in_tick_max)
+    if (leader_epoch_ && ++events_in_tick_[subject] <= events_in_tick_max)
       core_.announce(subject, std::move(kind), std::move(text), is_trouble);
   }
 
@@ -165,7 +165,7 @@ private:
     drop(who, state, (has_failed ? "is lost: " : "left: ") + config::printable(message.reason),
          !has_quit || message.status != run_status::finished);
     roster_of(who).dismiss(who.rank, state);
-    if (!reign_ && who.kind == role::server && message.status == run_status::failed)
+    if (!leader_epoch_ && who.kind == role::server && message.status == run_status::failed)
       core_.announce(who, "left", "left: " + config::printable(message.reason), true);
   }
 
@@ -187,7 +187,7 @@ private:
     core_.workers.rule_out(who.rank);
     if (core_.workers.is_live(who.rank))
       drop(who, presence::lost, "is lost: " + notice.reason);
-    if (reign_ && !core_.workers.is_deserted() &&
+    if (leader_epoch_ && !core_.workers.is_deserted() &&
         core_.workers.possible() < core_.workers.needed(has_started_ || has_liars()))
       fail(fmt::format("too few workers are left to go on without {}: {}", to_string(who),
                        notice.reason));
@@ -200,20 +200,20 @@ private:
     announce(who, std::string(name_of(state)), std::move(text), is_trouble);
   }
 
-  void on_tick(tick beat) {
-    const auto& pace = core_.beat;
-    if (beat.repeats)
-      delayed_anon_send(server_actor(this), pace.tick, beat);
+  void on_tick(tick timing) {
+    const auto& timing = core_.timing;
+    if (timing.repeats)
+      delayed_anon_send(server_actor(this), timing.tick, timing);
     for (const auto kind : {role::server, role::worker})
       for (const int rank : roster_of({.kind = kind}).tick())
         drop({.kind = kind, .rank = rank}, presence::lost,
-             "is lost: silent for " + config::to_string(pace.timeout));
+             "is lost: silent for " + config::to_string(timing.timeout));
     ++core_.age;
     ++ticks_in_phase_;
     events_in_tick_.clear();
     applications_.tick();
     if (core_.host->is_watched())
-      core_.host->reported(core_.status(phase_name(), !reign_));
+      core_.host->reported(core_.status(phase_name(), !leader_epoch_));
     if (phase_ == phase::stopping) {
       core_.tell_live(core_.workers, final_word());
       core_.tell_live(core_.servers, final_word());
@@ -221,34 +221,34 @@ private:
     }
     const heartbeat alive{.version = core_.training.version(), .checkpoint = core_.checkpoint_step};
     tell_other_servers(alive);
-    if (reign_)
+    if (leader_epoch_)
       core_.tell_live(core_.workers, alive);
     others_->tick();
     if (phase_ == phase::gathering)
       applications_.ask_for_first_values(true);
-    if (phase_ == phase::gathering && ticks_in_phase_ == std::chrono::seconds(5) / pace.tick + 1)
+    if (phase_ == phase::gathering && ticks_in_phase_ == std::chrono::seconds(5) / timing.tick + 1)
       announce(core_.out.self(), "waiting", "is waiting for " + awaited());
     review(); // A wait that has just come to a good end is not to fail.
     limit_waits();
   }
 
   void limit_waits() {
-    const auto& pace = core_.beat;
+    const auto& timing = core_.timing;
     const bool is_overdue = (phase_ == phase::gathering || phase_ == phase::paused) &&
-                            pace.outlasts(ticks_in_phase_, pace.join_timeout);
+                            timing.outlasts(ticks_in_phase_, timing.join_timeout);
     if (is_overdue && has_started_ && early_end_ && core_.workers.live() == 0)
       end_early(*early_end_);
     else if (is_overdue)
       fail(fmt::format(
           "waited {} for {}; start the missing nodes sooner, or raise network.join_timeout",
-          config::to_string(pace.join_timeout), awaited()));
+          config::to_string(timing.join_timeout), awaited()));
     // An honest worker may be busy for as long as it likes. A liar could only pretend to be.
-    if ((has_liars() || others_->has_rivals()) && has_started_ && reign_ &&
+    if ((has_liars() || others_->has_rivals()) && has_started_ && leader_epoch_ &&
         (!core_.training.is_complete() || others_->is_busy()) &&
-        pace.outlasts(round_.tick(), pace.timeout + pace.join_timeout))
+        timing.outlasts(round_.tick(), timing.timeout + timing.join_timeout))
       fail(fmt::format(
           "step {} has waited {} for {}; if they are only slow, raise network.join_timeout",
-          core_.training.version() + 1, config::to_string(pace.timeout + pace.join_timeout),
+          core_.training.version() + 1, config::to_string(timing.timeout + timing.join_timeout),
           unanswered()));
   }
 
@@ -297,7 +297,7 @@ private:
   bool is_under_way() const {
     const auto& workers = core_.workers;
     return has_started_ || (core_.training.version() > 0 && core_.has_listened()) ||
-           (core_.beat.outlasts(core_.age, core_.beat.join_timeout) &&
+           (core_.timing.outlasts(core_.age, core_.timing.join_timeout) &&
             workers.live() >= workers.size() - core_.training.guard().faulty());
   }
 
@@ -307,7 +307,7 @@ private:
       review_succession();
     if (phase_ == phase::gathering)
       applications_.ask_for_first_values(false);
-    if (phase_ < phase::stopping && reign_ && early_end_ && core_.workers.is_deserted())
+    if (phase_ < phase::stopping && leader_epoch_ && early_end_ && core_.workers.is_deserted())
       end_early(*early_end_);
     const auto& workers = core_.workers;
     const int needed = workers.needed(is_under_way());
@@ -318,7 +318,7 @@ private:
       announce(core_.out.self(), "paused",
                fmt::format("paused at step {} with {} of {} workers needed; waiting {} for {}",
                            core_.training.version(), workers.live(), needed,
-                           config::to_string(core_.beat.join_timeout), awaited()),
+                           config::to_string(core_.timing.join_timeout), awaited()),
                true);
     } else if ((phase_ == phase::gathering || phase_ == phase::paused) && enough &&
                others_->is_ready() && !applications_.lacks_first_values()) {
@@ -336,22 +336,22 @@ private:
 
   /// Applications take longer than others: they fetch the final model, and one of them scores it.
   bool has_said_farewell() const {
-    const auto& pace = core_.beat;
+    const auto& timing = core_.timing;
     const bool has_workers = core_.workers.live() > 0;
     const bool is_patient = has_workers && core_.application && end_.status == run_status::finished;
     return (!has_workers && core_.servers.live() == 1) ||
-           pace.outlasts(ticks_in_phase_, is_patient ? pace.join_timeout : pace.timeout);
+           timing.outlasts(ticks_in_phase_, is_patient ? timing.join_timeout : timing.timeout);
   }
 
   void review_succession() {
     others_->review();
     if (const auto& end = others_->outcome()) {
       resign(*end);
-    } else if (const auto reign = others_->reign(); reign != reign_) {
-      if (!reign && has_started_)
+    } else if (const auto leader_epoch = others_->leader_epoch(); leader_epoch != leader_epoch_) {
+      if (!leader_epoch && has_started_)
         announce(core_.out.self(), "stood_down", "is a backup from now on");
-      reign_ = reign;
-      enter(reign ? phase::gathering : phase::standby);
+      leader_epoch_ = leader_epoch;
+      enter(leader_epoch ? phase::gathering : phase::standby);
       work_.start_over();
     }
   }
@@ -389,24 +389,24 @@ private:
   }
 
   void on_rate(double lr) {
-    if (const auto reason = why_not_rate(lr, core_.training.given().parts))
+    if (const auto reason = objection_to_lr(lr, core_.training.given().parts))
       core_.announce(core_.out.self(), "refused", *reason, true);
     else
       core_.training.fix_learning_rate(lr);
   }
 
-  void on(const parcel& message) {
+  void on(const state_reply& message) {
     if (const auto obstacle = applications_.take(message))
       fail(*obstacle);
   }
 
-  void on(const inquiry& message) {
+  void on(const state_request& message) {
     if (phase_ == phase::stopping && core_.application && message.is_final)
       applications_.lend_final_model(message);
   }
 
-  void on(const remark& message) {
-    if (reign_)
+  void on(const user_metrics& message) {
+    if (leader_epoch_)
       applications_.take(message);
   }
 
@@ -431,7 +431,7 @@ private:
   void on_halt(const halt& order) {
     if (phase_ == phase::stopping) {
       report_result();
-    } else if (order.spares_workers || !reign_) {
+    } else if (order.spares_workers || !leader_epoch_) {
       resign(order.end);
     } else {
       stop_run(order.end);
@@ -469,12 +469,12 @@ private:
     const auto& training = core_.training;
     checkpoint_if_sound();
     const bool has_missed_the_end = end_.status == run_status::finished &&
-                                    (!reign_ || !training.is_complete() || others_->is_busy());
+                                    (!leader_epoch_ || !training.is_complete() || others_->is_busy());
     enter(phase::ended);
     core_.host->concluded({.end = end_,
                            .server = core_.rank(),
-                           .is_spare = (!reign_ && others_->is_overruled()) || has_missed_the_end,
-                           .is_backup = !reign_,
+                           .is_spare = (!leader_epoch_ && others_->is_overruled()) || has_missed_the_end,
+                           .is_backup = !leader_epoch_,
                            .final_model = training.model(),
                            .steps = training.version(),
                            .examples = training.examples(),
@@ -491,7 +491,7 @@ private:
   std::unique_ptr<replication> others_;
   dispatcher work_{core_, *others_};
   server_handover applications_{core_};
-  std::optional<int64_t> reign_;
+  std::optional<int64_t> leader_epoch_;
   phase phase_;
   int64_t ticks_in_phase_ = 0;
   std::map<member, int> events_in_tick_;

@@ -17,7 +17,7 @@ struct server_setup {
   pipeline::settings training;
   weights start;
   std::optional<int64_t> min_workers;
-  pace beat;
+  liveness_timing timing;
   std::optional<saved_state> resume_from;
   int servers = 1;
   config::replication_table replication;

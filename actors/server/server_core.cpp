@@ -5,9 +5,9 @@ namespace starling {
 server_core::server_core(server_setup setup)
     : out(std::move(setup.out)),
       host(std::move(setup.host)),
-      beat(setup.beat),
-      workers(setup.training.workers, setup.min_workers, beat, setup.training.guard.rows_needed()),
-      servers(roster::of_servers(setup.servers, out.self(), beat)),
+      timing(setup.timing),
+      workers(setup.training.workers, setup.min_workers, timing, setup.training.guard.rows_needed()),
+      servers(roster::of_servers(setup.servers, out.self(), timing)),
       training(std::move(setup.training), std::move(setup.start)),
       application(setup.application),
       newer_checkpoint(std::move(setup.newer_checkpoint)) {

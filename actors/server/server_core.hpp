@@ -12,7 +12,7 @@ public:
 
   outlet out;
   std::shared_ptr<observer> host;
-  pace beat;
+  liveness_timing timing;
   roster workers;
   roster servers;
   pipeline training;
@@ -27,7 +27,7 @@ public:
 
   /// Whether whoever else was running when this server started has had time to be heard.
   bool has_listened() const {
-    return beat.outlasts(age, std::min(beat.timeout, beat.join_timeout));
+    return timing.outlasts(age, std::min(timing.timeout, timing.join_timeout));
   }
 
   /// The lowest of `scorers` that is live.

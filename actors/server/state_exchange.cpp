@@ -40,7 +40,7 @@ void server_handover::ask_for_first_values(bool repeats) {
       first_.ask(core_.out, holder);
 }
 
-std::optional<std::string> server_handover::take(const parcel& answer) {
+std::optional<std::string> server_handover::take(const state_reply& answer) {
   auto values = lacks_first_values() ? first_.take(answer) : std::nullopt;
   if (!values)
     return std::nullopt;
@@ -67,7 +67,7 @@ std::optional<std::string> server_handover::take(const parcel& answer) {
       needed);
 }
 
-void server_handover::lend_final_model(const inquiry& question) {
+void server_handover::lend_final_model(const state_request& question) {
   const int worker = question.head.from.rank;
   // Servers that may lie must choose alike, so it is not simply the first to ask.
   if (!final_scorer_ || core_.workers.state(*final_scorer_) == presence::lost)
@@ -78,17 +78,17 @@ void server_handover::lend_final_model(const inquiry& question) {
                  .values = core_.training.model()});
 }
 
-void server_handover::take(const remark& message) {
+void server_handover::take(const user_metrics& message) {
   const int limit =
       core_.training.guard().is_on() ? distrusted_remarks_in_tick_max : remarks_in_tick_max;
   auto content = message.content;
-  if (!core_.application || content.metrics.size() > note::metrics_max ||
+  if (!core_.application || content.metrics.size() > metrics_record::metrics_max ||
       ++remarks_in_tick_[message.head.from.rank] > limit)
     return;
   content.step = std::clamp<int64_t>(content.step, 0, core_.training.steps());
   for (auto& next : content.metrics)
     next.name = config::printable(next.name, metric::name_bytes_max);
-  core_.host->noted(message.head.from, std::move(content));
+  core_.host->metrics_logged(message.head.from, std::move(content));
 }
 
 } // namespace starling

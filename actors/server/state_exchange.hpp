@@ -18,11 +18,11 @@ public:
   void ask_for_first_values(bool repeats);
 
   /// Returns why the run cannot start, if that is now certain.
-  std::optional<std::string> take(const parcel& answer);
+  std::optional<std::string> take(const state_reply& answer);
 
-  void lend_final_model(const inquiry& question);
+  void lend_final_model(const state_request& question);
 
-  void take(const remark& message);
+  void take(const user_metrics& message);
   void tick() { remarks_in_tick_.clear(); }
 
 private:
@@ -33,10 +33,10 @@ private:
 
   server_core& core_;
   bool lacks_first_values_;
-  borrower first_;
+  state_fetcher first_;
   std::set<int> asked_;
   std::vector<candidate> candidates_; ///< All differ.
-  lender final_;
+  state_source final_;
   std::optional<int> final_scorer_;
   std::map<int, int> remarks_in_tick_;
 };

@@ -51,21 +51,21 @@ CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::deadline_alarm)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::halt)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::worker_gone)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::contribution)
-CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::note)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::metrics_record)
 
 namespace starling {
 
 template <class... Messages>
 using actor_for = caf::typed_actor<caf::reacts_to<Messages>...>;
 
-using server_actor = actor_for<pull, push, heartbeat, leave, verdict, stop, replica, share, inquiry,
-                               parcel, remark, tick, deadline_alarm, halt, worker_gone,
+using server_actor = actor_for<pull, push, heartbeat, leave, verdict, stop, replica, share, state_request,
+                               state_reply, user_metrics, tick, deadline_alarm, halt, worker_gone,
                                set_learning_rate, checkpoint_now, mailbox_token>;
-using worker_actor = actor_for<model, verdict, heartbeat, stop, inquiry, parcel, tick, halt,
-                               contribution, note, mailbox_token>;
+using worker_actor = actor_for<model, verdict, heartbeat, stop, state_request, state_reply, tick, halt,
+                               contribution, metrics_record, mailbox_token>;
 using peer_actor =
     actor_for<beacon, transfer, transfer_ack, invitation, snapshot, peer_report, roll_call,
-              heartbeat, stop, leave, inquiry, parcel, contribution, note, tick, deadline_alarm,
+              heartbeat, stop, leave, state_request, state_reply, contribution, metrics_record, tick, deadline_alarm,
               halt, set_learning_rate, set_gossip, checkpoint_now, mailbox_token>;
 
 /// Sends `message` to the actor that it is addressed to, unless its role does not take that type.

@@ -10,7 +10,7 @@ contributor::contributor(const worker_setup& setup)
       filter_(setup.filter, setup.compressed, setup.sizes.parameters),
       assignment_id_(setup.out.incarnation()) {}
 
-void contributor::begin(contact::job work) {
+void contributor::begin(server_session::job work) {
   catch_up(work);
   seq_ = work.known.next_seq;
   version_ = work.version;
@@ -26,7 +26,7 @@ void contributor::begin(contact::job work) {
   assign(std::move(work.values));
 }
 
-void contributor::catch_up(const contact::job& work) {
+void contributor::catch_up(const server_session::job& work) {
   const auto& known = work.known;
   if (setup_.recall && (seq_ == 0 || (known.next_seq <= seq_ && !ledger_.matches(known.kept_seq))))
     recall(work);
@@ -44,7 +44,7 @@ void contributor::catch_up(const contact::job& work) {
 
 // Any other checkpoint would be wrong: an older residual has been sent since. But a worker that has
 // outlived its server does better with the state that it has than with none.
-void contributor::recall(const contact::job& work) {
+void contributor::recall(const server_session::job& work) {
   if (work.known.next_seq == 1)
     ledger_ = {};
   else if (const auto saved = setup_.recall(work.known.kept_seq))
@@ -99,7 +99,7 @@ std::optional<push> contributor::take(contribution result) {
               .buffers = std::move(result.buffers),
               .examples = result.examples,
               .loss = {result.loss},
-              .recipe = result.how.encode()};
+              .settings = result.how.encode()};
 }
 
 void contributor::checkpoint() {

@@ -14,7 +14,7 @@ public:
   explicit contributor(const worker_setup& setup);
 
   /// Drops any job that is under way.
-  void begin(contact::job work);
+  void begin(server_session::job work);
 
   /// Returns the push, without its numbers, once the job is done.
   std::optional<push> take(contribution result);
@@ -23,8 +23,8 @@ public:
   void checkpoint();
 
 private:
-  void catch_up(const contact::job& work);
-  void recall(const contact::job& work);
+  void catch_up(const server_session::job& work);
+  void recall(const server_session::job& work);
   void assign(weights values);
 
   const worker_setup& setup_;

@@ -14,13 +14,13 @@ int64_t median_of(const std::vector<model>& offers, int64_t model::* number) {
 
 } // namespace
 
-median_contact::median_contact(worker_setup& setup)
-    : contact(setup),
+median_session::median_session(worker_setup& setup)
+    : server_session(setup),
       quorum_(setup.servers - setup.lying_servers),
-      servers_(roster::of_servers(setup.servers, setup.out.self(), setup.beat)),
+      servers_(roster::of_servers(setup.servers, setup.out.self(), setup.timing)),
       votes_(setup.lying_servers) {}
 
-void median_contact::hear(packet message) {
+void median_session::hear(packet message) {
   const int server = head_of(message).from.rank;
   const auto news = servers_.hear(head_of(message));
   if (news == roster::news::ignored)
@@ -40,7 +40,7 @@ void median_contact::hear(packet message) {
   }
 }
 
-void median_contact::take(model message) {
+void median_session::take(model message) {
   const auto server = message.head.from;
   // One that does not fit is left for the next verdict to show as missing.
   if (message.seq <= models_.round_of(server.rank).value_or(0) ||
@@ -53,7 +53,7 @@ void median_contact::take(model message) {
   models_.add(server.rank, message.seq, message);
 }
 
-void median_contact::take(const verdict& message) {
+void median_session::take(const verdict& message) {
   const auto server = message.head.from;
   if (may_resend_.erase(server.rank) == 0)
     return;
@@ -63,7 +63,7 @@ void median_contact::take(const verdict& message) {
     setup_.out.send(server, *last_push_);
 }
 
-std::optional<contact::job> median_contact::next_job() {
+std::optional<server_session::job> median_session::next_job() {
   const auto round = models_.round_reached_by(quorum_);
   // The round goes back only if servers have resumed from checkpoints, and then all stands still.
   if (is_computing_ || !round || round == seq_ || (round < seq_ && idle_ticks_ < 2))
@@ -95,7 +95,7 @@ std::optional<contact::job> median_contact::next_job() {
       .wants_score = std::ranges::count(offers, true, &model::wants_score) > setup_.lying_servers};
 }
 
-void median_contact::submit(push result) {
+void median_session::submit(push result) {
   result.seq = seq_;
   result.version = seq_ - 1;
   is_computing_ = false;
@@ -105,13 +105,13 @@ void median_contact::submit(push result) {
     setup_.out.send(server, *last_push_);
 }
 
-void median_contact::tick() {
-  const auto& beat = setup_.beat;
+void median_session::tick() {
+  const auto& timing = setup_.timing;
   tell_all(heartbeat{.can_score = can_score()});
   for (const int server : servers_.tick())
     setup_.host->happened({.kind = "lost",
                            .subject = member::server(server),
-                           .text = "is lost: silent for " + config::to_string(beat.timeout),
+                           .text = "is lost: silent for " + config::to_string(timing.timeout),
                            .is_trouble = true});
   // A wait counts as long once it spans a whole tick.
   if (!is_computing_ && ++idle_ticks_ > 1) {
@@ -121,13 +121,13 @@ void median_contact::tick() {
     }
   }
   ticks_without_quorum_ = servers_.live() < quorum_ ? ticks_without_quorum_ + 1 : 0;
-  if (beat.outlasts(ticks_without_quorum_, beat.join_timeout))
+  if (timing.outlasts(ticks_without_quorum_, timing.join_timeout))
     fail(fmt::format(
         "waited {} for {}; start their nodes, check their addresses, or raise network.join_timeout",
-        config::to_string(beat.join_timeout), servers_.missing()));
+        config::to_string(timing.join_timeout), servers_.missing()));
 }
 
-void median_contact::ask(member server, bool lacks_model) {
+void median_session::ask(member server, bool lacks_model) {
   setup_.out.send(server, pull{.seq = last_push_ ? last_push_->seq : 0,
                                .lacks_model = lacks_model,
                                .held = held_[server.rank].serial});

@@ -8,9 +8,9 @@ namespace starling {
 /// Works for servers of which some may lie: computes at the median of the first q models of a
 /// round, and sends the gradient to all. Nothing that fewer servers say than may lie has any
 /// effect.
-class median_contact : public contact {
+class median_session : public server_session {
 public:
-  explicit median_contact(worker_setup& setup);
+  explicit median_session(worker_setup& setup);
 
   void hear(packet message) override;
   void tick() override;
@@ -25,7 +25,7 @@ private:
 
   int quorum_;
   roster servers_;
-  first_q<model> models_;
+  quorum_collector<model> models_;
   std::map<int, model_copy> held_; ///< By server.
   stop_votes votes_;
   int64_t seq_ = 0; ///< Of the last job.

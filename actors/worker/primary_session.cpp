@@ -7,7 +7,7 @@
 
 namespace starling {
 
-void primary_contact::hear(packet message) {
+void primary_session::hear(packet message) {
   if (!is_from_primary(head_of(message)))
     return;
   follow(head_of(message));
@@ -15,13 +15,13 @@ void primary_contact::hear(packet message) {
     take(std::move(*offer));
   else if (const auto* answer = std::get_if<verdict>(&message))
     take(*answer);
-  else if (const auto* beat = std::get_if<heartbeat>(&message))
-    note_checkpoint(beat->checkpoint);
+  else if (const auto* timing = std::get_if<heartbeat>(&message))
+    note_checkpoint(timing->checkpoint);
   else if (const auto* order = std::get_if<stop>(&message))
     outcome_ = ending_of(*order);
 }
 
-bool primary_contact::is_from_primary(const envelope& head) const {
+bool primary_session::is_from_primary(const envelope& head) const {
   const int64_t epoch = setup_.out.epoch();
   if (head.epoch < epoch || head.from != primary_of(head.epoch, setup_.servers))
     return false;
@@ -29,7 +29,7 @@ bool primary_contact::is_from_primary(const envelope& head) const {
   return head.epoch > epoch || head.incarnation != replaced_incarnation_ || is_server_lost_;
 }
 
-void primary_contact::follow(const envelope& head) {
+void primary_session::follow(const envelope& head) {
   if (head.epoch > setup_.out.epoch()) {
     setup_.out.enter_epoch(head.epoch);
     server_ = head.from;
@@ -47,7 +47,7 @@ void primary_contact::follow(const envelope& head) {
   }
 }
 
-void primary_contact::take(model message) {
+void primary_session::take(model message) {
   if (message.seq <= session_.newest_seq || (message.continues && !session_.has_computed))
     return;
   if (message.base != 0 && message.base != session_.held.serial) {
@@ -68,14 +68,14 @@ void primary_contact::take(model message) {
 }
 
 // The newest word counts, not the highest: a round that is lost gives its pushes up again.
-void primary_contact::note_kept(const envelope& head, int64_t kept_seq) {
+void primary_session::note_kept(const envelope& head, int64_t kept_seq) {
   if (head.bytes_sent < session_.known_at)
     return;
   session_.known_at = head.bytes_sent;
   session_.known.kept_seq = kept_seq;
 }
 
-void primary_contact::take(const verdict& message) {
+void primary_session::take(const verdict& message) {
   note_kept(message.head, message.kept_seq);
   if (message.model_seq > session_.newest_seq)
     ask(true);
@@ -92,7 +92,7 @@ void primary_contact::take(const verdict& message) {
     session_.in_flight.reset();
 }
 
-std::optional<contact::job> primary_contact::next_job() {
+std::optional<server_session::job> primary_session::next_job() {
   if (session_.preparing || session_.in_flight || !session_.unused)
     return std::nullopt;
   auto next = std::move(*session_.unused);
@@ -112,7 +112,7 @@ std::optional<contact::job> primary_contact::next_job() {
   return work;
 }
 
-void primary_contact::submit(push result) {
+void primary_session::submit(push result) {
   const auto numbers = std::exchange(session_.preparing, std::nullopt).value();
   result.server_incarnation = session_.incarnation;
   result.seq = numbers.seq;
@@ -123,10 +123,10 @@ void primary_contact::submit(push result) {
   setup_.out.send(server_, std::move(result));
 }
 
-void primary_contact::tick() {
-  const auto& beat = setup_.beat;
+void primary_session::tick() {
+  const auto& timing = setup_.timing;
   tell_all(heartbeat{.is_served = session_.incarnation != 0 && !is_server_lost_ &&
-                                  !beat.outlasts(silent_ticks_, beat.timeout / 2),
+                                  !timing.outlasts(silent_ticks_, timing.timeout / 2),
                      .can_score = can_score()});
   // A wait counts as long once it spans a whole tick.
   if (!session_.preparing && (++idle_ticks_ > 1 || session_.incarnation == 0))
@@ -134,31 +134,31 @@ void primary_contact::tick() {
   watch_server();
 }
 
-void primary_contact::ask(bool lacks_model) {
+void primary_session::ask(bool lacks_model) {
   setup_.out.send(server_, pull{.seq = session_.in_flight ? session_.in_flight->seq : 0,
                                 .lacks_model = lacks_model,
                                 .held = session_.held.serial});
 }
 
-void primary_contact::watch_server() {
-  const auto& beat = setup_.beat;
+void primary_session::watch_server() {
+  const auto& timing = setup_.timing;
   const auto* or_a_backup = setup_.servers > 1 ? " or a backup" : "";
   const bool has_met = session_.incarnation != 0;
   ++silent_ticks_;
-  if (has_met && !is_server_lost_ && beat.outlasts(silent_ticks_, beat.timeout)) {
+  if (has_met && !is_server_lost_ && timing.outlasts(silent_ticks_, timing.timeout)) {
     is_server_lost_ = true;
     silent_ticks_ = 1;
     setup_.host->happened({.kind = "lost",
                            .subject = server_,
                            .text = fmt::format("is lost: silent for {}; waiting {} for it{}",
-                                               config::to_string(beat.timeout),
-                                               config::to_string(beat.join_timeout), or_a_backup),
+                                               config::to_string(timing.timeout),
+                                               config::to_string(timing.join_timeout), or_a_backup),
                            .is_trouble = true});
   }
-  if ((!has_met || is_server_lost_) && beat.outlasts(silent_ticks_, beat.join_timeout))
+  if ((!has_met || is_server_lost_) && timing.outlasts(silent_ticks_, timing.join_timeout))
     fail(fmt::format(
         "waited {} for {}{}; start its node, check its address, or raise network.join_timeout",
-        config::to_string(beat.join_timeout), to_string(server_), or_a_backup));
+        config::to_string(timing.join_timeout), to_string(server_), or_a_backup));
 }
 
 } // namespace starling

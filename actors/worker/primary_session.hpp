@@ -5,9 +5,9 @@
 namespace starling {
 
 /// Works for one trusted server: the only one, or the primary of the highest epoch.
-class primary_contact : public contact {
+class primary_session : public server_session {
 public:
-  using contact::contact;
+  using server_session::server_session;
 
   void hear(packet message) override;
   void tick() override;

@@ -9,7 +9,7 @@
 namespace starling {
 
 /// A worker's dealings with the servers: where its models come from, and where its gradients go.
-class contact {
+class server_session {
 public:
   struct job {
     receipt known;
@@ -22,9 +22,9 @@ public:
   };
 
   /// `setup` must outlive it.
-  explicit contact(worker_setup& setup)
+  explicit server_session(worker_setup& setup)
       : setup_(setup), codecs_(setup.compressed, setup.sizes.parameters) {}
-  virtual ~contact() = default;
+  virtual ~server_session() = default;
 
   /// Takes any message from a server of the run.
   virtual void hear(packet message) = 0;

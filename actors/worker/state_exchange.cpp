@@ -6,9 +6,9 @@ void worker_handover::hear(const packet& message) {
   if (!setup_.loop)
     return;
   const auto from = head_of(message).from;
-  if (const auto* question = std::get_if<inquiry>(&message); question && !question->is_final)
+  if (const auto* question = std::get_if<state_request>(&message); question && !question->is_final)
     first_.answer(setup_.out, *question, {.values = setup_.loop->first});
-  else if (const auto* answer = std::get_if<parcel>(&message))
+  else if (const auto* answer = std::get_if<state_reply>(&message))
     take(*answer);
   else if (const auto* order = std::get_if<stop>(&message); order != nullptr &&
                                                             order->status == run_status::finished &&
@@ -28,7 +28,7 @@ void worker_handover::tick() {
       final_.ask(setup_.out, server);
 }
 
-void worker_handover::take(const parcel& answer) {
+void worker_handover::take(const state_reply& answer) {
   if (auto values = has_handed_over_ ? std::nullopt : final_.take(answer);
       values && !values->parameters.empty()) {
     models_.push_back(std::move(*values));
@@ -53,10 +53,10 @@ void worker_handover::hand_over() {
   has_handed_over_ = true;
 }
 
-void worker_handover::pass_on(note content) {
+void worker_handover::pass_on(metrics_record content) {
   if (content.is_score && content.step == awaited_score_)
     awaited_score_.reset();
-  const remark message{.number = ++remarks_, .content = std::move(content)};
+  const user_metrics message{.number = ++remarks_, .content = std::move(content)};
   for (int rank = 0; rank < setup_.servers; ++rank)
     setup_.out.send(member::server(rank), message);
 }
@@ -67,8 +67,8 @@ bool worker_handover::conclude() {
   const auto ticks = ticks_.emplace(ticks_.value_or(0));
   if (std::ssize(models_) > 2 * int64_t{setup_.lying_servers})
     hand_over();
-  const auto& beat = setup_.beat;
-  if (!beat.outlasts(silent_ticks_, beat.timeout) && !beat.outlasts(ticks, beat.join_timeout))
+  const auto& timing = setup_.timing;
+  if (!timing.outlasts(silent_ticks_, timing.timeout) && !timing.outlasts(ticks, timing.join_timeout))
     return has_handed_over_ && !awaited_score_;
   if (!has_handed_over_)
     setup_.host->happened({.kind = "incomplete",

@@ -19,18 +19,18 @@ public:
   void tick();
 
   /// Sends a note to the servers.
-  void pass_on(note content);
+  void pass_on(metrics_record content);
 
   /// For a run that has finished. Returns whether the loop has had all that it is going to get.
   bool conclude();
 
 private:
-  void take(const parcel& answer);
+  void take(const state_reply& answer);
   void hand_over();
 
   worker_setup& setup_;
-  lender first_;
-  borrower final_;
+  state_source first_;
+  state_fetcher final_;
   std::set<member> finishers_; ///< The servers that have said that the run has finished.
   std::vector<weights> models_;
   std::vector<int64_t> steps_;

@@ -9,10 +9,10 @@
 namespace starling {
 namespace {
 
-std::unique_ptr<contact> make_contact(worker_setup& setup) {
+std::unique_ptr<server_session> make_contact(worker_setup& setup) {
   if (setup.lying_servers > 0)
-    return std::make_unique<median_contact>(setup);
-  return std::make_unique<primary_contact>(setup);
+    return std::make_unique<median_session>(setup);
+  return std::make_unique<primary_session>(setup);
 }
 
 class worker : public worker_actor::base {
@@ -27,10 +27,10 @@ protected:
         [this](const verdict& message) { handle(message); },
         [this](const heartbeat& message) { handle(message); },
         [this](const stop& message) { handle(message); },
-        [this](const inquiry& message) { handle(message); },
-        [this](const parcel& message) { handle(message); },
-        [this](note& content) { guarded([&] { application_.pass_on(std::move(content)); }); },
-        [this](tick beat) { guarded([&] { on_tick(beat); }); },
+        [this](const state_request& message) { handle(message); },
+        [this](const state_reply& message) { handle(message); },
+        [this](metrics_record& content) { guarded([&] { application_.pass_on(std::move(content)); }); },
+        [this](tick timing) { guarded([&] { on_tick(timing); }); },
         [this](const halt& order) { guarded([&] { depart(order.end); }); },
         [this](contribution& result) { guarded([&] { on_contribution(result); }); },
         [](const mailbox_token& /*token*/) {},
@@ -64,9 +64,9 @@ private:
     });
   }
 
-  void on_tick(tick beat) {
-    if (beat.repeats)
-      delayed_anon_send(worker_actor(this), setup_.beat.tick, beat);
+  void on_tick(tick timing) {
+    if (timing.repeats)
+      delayed_anon_send(worker_actor(this), setup_.timing.tick, timing);
     servers_->tick();
     application_.tick();
   }
@@ -98,7 +98,7 @@ private:
 
   worker_setup setup_;
   contributor work_{setup_};
-  std::unique_ptr<contact> servers_;
+  std::unique_ptr<server_session> servers_;
   worker_handover application_{setup_};
   std::optional<ending> end_;               ///< Once the servers have decided it.
   std::optional<starling::leave> farewell_; ///< Once it has ended.

@@ -12,7 +12,7 @@ struct worker_setup {
   std::shared_ptr<trainer> computer;
   flat_sizes sizes;
   config::worker_table filter;
-  pace beat;
+  liveness_timing timing;
   int servers = 1;
   int lying_servers = 0;
   device where; ///< For the median of their models.

@@ -1,4 +1,4 @@
-// starling._core, with `membership` as Python sees it.
+// starling._core, with `loop_host` as Python sees it.
 
 #include <ATen/dlpack.h>
 
@@ -71,7 +71,7 @@ void bind_values(py::module_& module) {
 }
 
 void bind_terms(py::module_& module) {
-  using terms = membership::terms;
+  using terms = loop_host::terms;
   py::enum_<optimizer_role>(module, "OptimizerRole")
       .value("NONE", optimizer_role::none)
       .value("CARRIED", optimizer_role::carried)
@@ -100,9 +100,9 @@ void bind_terms(py::module_& module) {
 using frozen_entry =
     std::tuple<std::vector<std::string>, std::vector<int64_t>, std::string, py::function>;
 
-membership::local_model local_model_of(const std::vector<frozen_entry>& frozen,
+loop_host::local_model local_model_of(const std::vector<frozen_entry>& frozen,
                                        const py::function& describe) {
-  membership::local_model model{.describe = [&describe] { return describe().cast<std::string>(); }};
+  loop_host::local_model model{.describe = [&describe] { return describe().cast<std::string>(); }};
   for (const auto& entry : frozen)
     model.frozen.push_back({std::get<0>(entry), std::get<1>(entry), std::get<2>(entry),
                             [&entry](std::span<char> bytes) {
@@ -112,15 +112,15 @@ membership::local_model local_model_of(const std::vector<frozen_entry>& frozen,
   return model;
 }
 
-std::unique_ptr<membership> join(std::string file, std::optional<std::string> node,
+std::unique_ptr<loop_host> join(std::string file, std::optional<std::string> node,
                                  std::vector<std::string> assignments,
                                  std::optional<std::string> out, std::optional<bool> resume,
                                  bool overwrite, bool quiet, script_digests script,
                                  const std::vector<frozen_entry>& frozen,
                                  const py::function& describe, const flat_triple& first,
                                  bool can_score, std::optional<int> gpu) {
-  return std::make_unique<membership>(
-      membership::request{.options = {.file = std::move(file),
+  return std::make_unique<loop_host>(
+      loop_host::request{.options = {.file = std::move(file),
                                       .assignments = std::move(assignments),
                                       .out = std::move(out),
                                       .name = std::move(node),
@@ -136,7 +136,7 @@ std::unique_ptr<membership> join(std::string file, std::optional<std::string> no
 }
 
 void contribute(
-    const membership& self, uint64_t id, const flat_triple& values, int64_t examples, double loss,
+    const loop_host& self, uint64_t id, const flat_triple& values, int64_t examples, double loss,
     double seconds,
     const std::vector<std::array<double, sizeof(group_settings) / sizeof(double)>>& groups,
     std::vector<int64_t> unused) {
@@ -153,9 +153,9 @@ void contribute(
   self.mailbox().send(std::move(result));
 }
 
-void send_note(const membership& self, int64_t step, bool is_score,
+void send_note(const loop_host& self, int64_t step, bool is_score,
                const std::vector<std::pair<std::string, double>>& metrics) {
-  note content{.step = step, .is_score = is_score};
+  metrics_record content{.step = step, .is_score = is_score};
   for (const auto& [name, value] : metrics)
     content.metrics.push_back({name, {value}});
   self.mailbox().send(std::move(content));
@@ -164,37 +164,37 @@ void send_note(const membership& self, int64_t step, bool is_score,
 void bind_membership(py::module_& module) {
   using namespace py::literals;
   using without_gil = py::call_guard<py::gil_scoped_release>;
-  py::class_<membership>(module, "Membership")
+  py::class_<loop_host>(module, "Membership")
       .def(py::init(&join), "file"_a, "node"_a, "assignments"_a, "out"_a, "resume"_a, "overwrite"_a,
            "quiet"_a, "script"_a, "frozen"_a, "describe"_a, "first"_a, "can_score"_a, "gpu"_a)
       .def(
           "next",
-          [](const membership& self, double seconds) {
+          [](const loop_host& self, double seconds) {
             return self.mailbox().next(in_time(seconds));
           },
           without_gil())
-      .def("has_news", [](const membership& self) { return self.mailbox().has_news(); })
-      .def("is_over", [](const membership& self) { return self.mailbox().is_over(); })
-      .def("seat", [](const membership& self) { return self.mailbox().place(); })
+      .def("has_news", [](const loop_host& self) { return self.mailbox().has_news(); })
+      .def("is_over", [](const loop_host& self) { return self.mailbox().is_over(); })
+      .def("seat", [](const loop_host& self) { return self.mailbox().place(); })
       .def(
           "run_id",
-          [](const membership& self) { return wire::to_hex(self.mailbox().store()->run()); },
+          [](const loop_host& self) { return wire::to_hex(self.mailbox().store()->run()); },
           without_gil())
-      .def("terms", &membership::agreed)
+      .def("terms", &loop_host::agreed)
       .def("outcome",
-           [](const membership& self) {
+           [](const loop_host& self) {
              const auto& [end, is_mistake] = self.result();
              return std::tuple(is_mistake ? "mistake" : name_of(end.status), py::bytes(end.reason));
            })
       .def("contribute", contribute)
       .def("note", send_note)
-      .def("retire", &membership::retire)
-      .def("interrupt", [](const membership& self,
+      .def("retire", &loop_host::retire)
+      .def("interrupt", [](const loop_host& self,
                            bool may_be_back) { self.stop({.may_be_back = may_be_back}); })
-      .def("fail", [](const membership& self, std::string reason) {
+      .def("fail", [](const loop_host& self, std::string reason) {
         self.stop({.end = {run_status::failed, std::move(reason), true}, .may_be_back = true});
       });
-  module.attr("METRICS_MAX") = note::metrics_max;
+  module.attr("METRICS_MAX") = metrics_record::metrics_max;
   module.attr("METRIC_NAME_BYTES_MAX") = metric::name_bytes_max;
 }
 

@@ -141,7 +141,7 @@ public:
 private:
   void add_front(caf::actor_system& system, member who) {
     auto& [front, newest] = board->lines[who];
-    front = spawn_front(system, who, plan_, newest, [flag = is_stopping_] { *flag = true; });
+    front = spawn_handle_actor(system, who, plan_, newest, [flag = is_stopping_] { *flag = true; });
     if (who.kind == role::server)
       servers.push_back(caf::actor_cast<server_handle>(front));
     else if (who.kind == role::worker)

@@ -27,9 +27,9 @@ model_snapshot snapshot_of(const layout& tensors, int64_t step, weights values) 
   return result;
 }
 
-class front : public caf::event_based_actor {
+class handle_actor : public caf::event_based_actor {
 public:
-  front(caf::actor_config& config, member who, std::shared_ptr<const plan> run,
+  handle_actor(caf::actor_config& config, member who, std::shared_ptr<const plan> run,
         std::shared_ptr<model_slot> newest, std::function<void()> stop_node)
       : caf::event_based_actor(config),
         who_(who),
@@ -144,9 +144,9 @@ private:
 
 } // namespace
 
-caf::actor spawn_front(caf::actor_system& system, member who, std::shared_ptr<const plan> run,
+caf::actor spawn_handle_actor(caf::actor_system& system, member who, std::shared_ptr<const plan> run,
                        std::shared_ptr<model_slot> newest, std::function<void()> stop_node) {
-  return system.spawn<front>(who, std::move(run), std::move(newest), std::move(stop_node));
+  return system.spawn<handle_actor>(who, std::move(run), std::move(newest), std::move(stop_node));
 }
 
 } // namespace starling

@@ -30,8 +30,8 @@ host_options options_for_node(const cluster_source& cluster, std::optional<std::
   return options;
 }
 
-membership::local_model local_model_of(const module_binding& binding) {
-  membership::local_model model{.describe = [&binding] { return binding.description(); }};
+loop_host::local_model local_model_of(const module_binding& binding) {
+  loop_host::local_model model{.describe = [&binding] { return binding.description(); }};
   std::map<const void*, size_t> places; // By the tensor's identity.
   for (const auto& item : binding.frozen()) {
     const auto& values = item.second;
@@ -65,7 +65,7 @@ public:
       configure_libtorch(static_cast<int>(*threads));
   }
 
-  const membership::terms& terms() const { return place_.agreed(); }
+  const loop_host::terms& terms() const { return place_.agreed(); }
 
   void contribute(double loss, int64_t examples) {
     std::vector<at::Tensor> gradients(binding_.parameters().size());
@@ -88,7 +88,7 @@ public:
     receive();
   }
 
-  void send(note content) const { place_.mailbox().send(std::move(content)); }
+  void send(metrics_record content) const { place_.mailbox().send(std::move(content)); }
 
   void close() {
     if (!is_running)
@@ -138,7 +138,7 @@ private:
   }
 
   module_binding binding_;
-  membership place_;
+  loop_host place_;
   std::set<int64_t> ever_used_;
   std::chrono::steady_clock::time_point loaded_at_;
 };
@@ -187,14 +187,14 @@ bool participant::step(double loss, int64_t examples) {
 }
 
 void participant::log(const std::map<std::string, double>& metrics) const {
-  note content{.step = steps()};
+  metrics_record content{.step = steps()};
   for (const auto& [name, value] : metrics) {
-    if (metrics.size() > note::metrics_max || name.size() > metric::name_bytes_max ||
+    if (metrics.size() > metrics_record::metrics_max || name.size() > metric::name_bytes_max ||
         name == "step" || name == "seconds" || name == "actor" || name == "event")
       throw setup_error(
           fmt::format("log up to {} metrics, with names of up to {} bytes other than "
                       "step, seconds, actor and event",
-                      note::metrics_max, metric::name_bytes_max));
+                      metrics_record::metrics_max, metric::name_bytes_max));
     content.metrics.push_back({name, {value}});
   }
   state_->send(std::move(content));

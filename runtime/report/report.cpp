@@ -87,7 +87,7 @@ public:
       notices_ +=
           fmt::format("<p class='error'><b>{}</b>: {}</p>\n", name, escaped(run.error, 600));
     if (run.lines_skipped > 0)
-      notices_ += remark(fmt::format("{}: lines of metrics.jsonl that are not JSON objects: {}.",
+      notices_ += user_metrics(fmt::format("{}: lines of metrics.jsonl that are not JSON objects: {}.",
                                      name, run.lines_skipped));
     for (const auto& [key, value] : run.settings)
       settings_.try_emplace(key, runs_, figure(NAN)).first->second[position] = value;
@@ -104,7 +104,7 @@ public:
   std::string body() const {
     auto html = table_of(headline_) + notices_ + differences() + charts() + details_;
     if (runs_ > detailed_runs_max)
-      html += remark(fmt::format("The actors of {} more runs are left out: see their own pages.",
+      html += user_metrics(fmt::format("The actors of {} more runs are left out: see their own pages.",
                                  runs_ - detailed_runs_max));
     return html;
   }
@@ -125,12 +125,12 @@ private:
                             runs_ > 1 ? keys_.back() : "Actors",
                             timeline(run, actors, timeline_bytes_max / shares));
     if (actors.size() < run.actors.size())
-      details_ += remark(fmt::format("{} of {} actors are left out, the least troubled first.",
+      details_ += user_metrics(fmt::format("{} of {} actors are left out, the least troubled first.",
                                      run.actors.size() - actors.size(), run.actors.size()));
     const auto histogram = staleness_chart(run.staleness_histogram);
     details_ += fmt::format(
         "<div class='details'>{}{}</div></section>\n", actors.empty() ? "" : table_of(rows),
-        histogram.empty() ? remark("No staleness histogram: no summary counts gradients that a "
+        histogram.empty() ? user_metrics("No staleness histogram: no summary counts gradients that a "
                                    "server accepted.")
                           : histogram);
   }
@@ -156,14 +156,14 @@ private:
         row.push_back(escaped(value, 60));
     }
     if (shared.size() == 1 && partial.size() == 1)
-      return runs_ > 1 && !settings_.empty() ? remark("The runs have the same settings.") : "";
+      return runs_ > 1 && !settings_.empty() ? user_metrics("The runs have the same settings.") : "";
     auto html = "<h2>Settings that differ</h2>\n" + (shared.size() > 1 ? table_of(shared) : "");
     if (partial.size() > 1)
       html += fmt::format(
           "<details><summary class='remark'>Keys that only some runs have: "
           "{}</summary>{}</details>\n",
           partial.size() - 1, table_of(partial));
-    return html + (left_out > 0 ? remark(fmt::format("{} more keys differ.", left_out)) : "");
+    return html + (left_out > 0 ? user_metrics(fmt::format("{} more keys differ.", left_out)) : "");
   }
 
   std::string charts() const {
@@ -180,7 +180,7 @@ private:
       against_time += first;
       against_bytes += second;
       if (first.empty() || second.empty())
-        reasons += remark(fmt::format(
+        reasons += user_metrics(fmt::format(
             "No chart of {}{}.", metric_names.at(metric),
             first.empty() ? ": it was not measured" : " against bytes: they were not counted"));
     }

@@ -50,9 +50,9 @@ std::function<uint64_t()> incarnations_from(uint64_t seed) {
 } // namespace
 
 simulation::simulation(virtual_system& clock, const plan& run, std::shared_ptr<observer> host,
-                       checkpoint_source checkpoints, std::function<void(packet)> postman)
+                       checkpoint_source checkpoints, std::function<void(packet)> interceptor)
     : clock_(clock),
-      postman_(std::move(postman)),
+      interceptor_(std::move(interceptor)),
       adversary_(std::make_shared<adversary>(run, std::bind_front(&simulation::deliver, this))),
       network_(std::make_shared<simulated_network>(clock, run.cluster, adversary_->rushing(),
                                                    std::bind_front(&simulation::deliver, this))),
@@ -90,8 +90,8 @@ simulation::simulation(virtual_system& clock, const plan& run, std::shared_ptr<o
 
 void simulation::deliver(packet message) {
   adversary_->overhear(message);
-  if (postman_) {
-    postman_(std::move(message));
+  if (interceptor_) {
+    interceptor_(std::move(message));
     return;
   }
   auto outline = message;

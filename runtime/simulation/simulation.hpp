@@ -12,9 +12,9 @@ namespace starling {
 class simulation {
 public:
   /// Nothing happens until `clock` is stepped. Messages that have crossed the network go to the
-  /// `postman`, if there is one, who may `hand_over` each.
+  /// `interceptor`, if there is one, who may `hand_over` each.
   simulation(virtual_system& clock, const plan& run, std::shared_ptr<observer> host,
-             checkpoint_source checkpoints, std::function<void(packet)> postman = {});
+             checkpoint_source checkpoints, std::function<void(packet)> interceptor = {});
 
   void hand_over(packet message) const { addresses_->carry(std::move(message)); }
 
@@ -28,7 +28,7 @@ private:
   void deliver(packet message);
 
   virtual_system& clock_;
-  std::function<void(packet)> postman_;
+  std::function<void(packet)> interceptor_;
   sha256 trace_;
   std::shared_ptr<directory> addresses_ = std::make_shared<directory>();
   std::shared_ptr<adversary> adversary_;

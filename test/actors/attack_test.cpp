@@ -31,14 +31,14 @@ double mean_power(const tensor& values, int power) {
 
 void check_every_attack(device where) {
   const auto honest = random_rows(5, 33, 1, where);
-  const auto defence = aggregator_with({"rule=median"});
+  const auto server_rule = aggregator_with({"rule=median"});
   for (const auto& name : all_attacks()) {
     INFO(name);
     const auto chosen = attack_with({"attack=" + name});
     const auto forged = chosen.forge({.own = honest[0],
                                       .first = honest[1].to({}),
                                       .honest = honest,
-                                      .defence = &defence,
+                                      .server_rule = &server_rule,
                                       .faulty = 2,
                                       .copies = 2});
     CHECK(chosen.name() == name);
@@ -107,25 +107,25 @@ TEST_CASE("a search makes do with too few honest rows, and leaves the defence as
   const auto honest = random_rows(2, 9, 1);
   for (const auto& name : robust::rule_names()) {
     INFO(name);
-    const auto defence = aggregator_with({"rule=" + name});
+    const auto server_rule = aggregator_with({"rule=" + name});
     const auto forged = attack_with({"attack=opt_alie"})
                             .forge({.own = honest[0],
                                     .honest = honest,
-                                    .defence = &defence,
+                                    .server_rule = &server_rule,
                                     .faulty = 2,
                                     .copies = 2});
     CHECK(kernels::all_finite(forged));
     saved_state state;
-    defence.save(state);
+    robust_aggregation.save(state);
     CHECK(state.tensors().empty());
   }
 }
 
 TEST_CASE("a search that the defence refuses falls back on the plain attack") {
   const auto honest = random_rows(6, 9, 1);
-  const auto defence = aggregator_with({"rule=mda", "max_subsets=1"});
+  const auto server_rule = aggregator_with({"rule=mda", "max_subsets=1"});
   const attack::input given{
-      .own = honest[0], .honest = honest, .defence = &defence, .faulty = 2, .copies = 2};
+      .own = honest[0], .honest = honest, .server_rule = &server_rule, .faulty = 2, .copies = 2};
   CHECK(fetched(attack_with({"attack=opt_ipm"}).forge(given)) ==
         fetched(attack_with({"attack=ipm"}).forge(given)));
 }

@@ -73,14 +73,14 @@ struct scripted_trainer : trainer {
 
 std::shared_ptr<chaos> play(test_system& system, const settings& given, uint64_t seed) {
   auto world = std::make_shared<chaos>(system, seed);
-  const auto beat = pace::of(given.cluster.network);
+  const auto timing = liveness_timing::of(given.cluster.network);
   world->addresses[member::server(0)] =
       system
           .start(spawn_server(system.get(), {.out = outlet(member::server(0), 1, world),
                                              .host = world,
                                              .training = given.training,
                                              .start = {tensor::zeros(size)},
-                                             .beat = beat}))
+                                             .timing = timing}))
           .address();
   for (int rank = 0; rank < workers; ++rank)
     world->addresses[member::worker(rank)] =
@@ -90,7 +90,7 @@ std::shared_ptr<chaos> play(test_system& system, const settings& given, uint64_t
                                  .host = world,
                                  .computer = std::make_shared<scripted_trainer>(*world, rank),
                                  .sizes = {.parameters = size},
-                                 .beat = beat,
+                                 .timing = timing,
                                  .compressed = given.training.compressed,
                                  .recall = [](int64_t) { return std::nullopt; }}))
             .address();

@@ -56,7 +56,7 @@ std::string some_graph(uint64_t seed, int peers) {
 }
 
 double distance_between(const std::map<int, peer_report>& reports) {
-  const auto merged = survey_of(reports).value();
+  const auto merged = merge_reports(reports).value();
   CHECK(merged.peers == std::ssize(reports));
   return merged.consensus_distance;
 }
@@ -229,7 +229,7 @@ TEST_CASE("a push-sum peer that only gives keeps its weight, and so the length o
 TEST_CASE("stale models and stale buffers are left out of the mean") {
   auto reports = reports_of({{2, 1000}, {100, 800}, {4, 950}});
   reports[2].buffers_age = {10};
-  const auto merged = survey_of(reports).value();
+  const auto merged = merge_reports(reports).value();
   CHECK(merged.peers == 2);
   CHECK(values_of(merged.model.parameters) == floats{3});
   CHECK(values_of(merged.model.buffers.reals) == floats{2});
@@ -245,7 +245,7 @@ TEST_CASE("where f peers may lie, fewer than 2f + 1 models are never merged") {
        {{{1, 1000}, {50, 10}, {99, 1000}}, 1, 1, 1},
        {{{50, 10}, {1, 1000}, {2, 1000}, {99, 1000}}, 1, 2, 3}}));
   CAPTURE(given, liars);
-  const auto merged = survey_of(reports_of(given), liars, 0).value();
+  const auto merged = merge_reports(reports_of(given), liars, 0).value();
   CHECK(values_of(merged.model.parameters) == floats{value});
   CHECK(merged.peers == count);
 }
@@ -262,7 +262,7 @@ TEST_CASE("peers that are stopped merge their models, and wait only briefly for 
   scene.system.pass(is_one_dead ? 15s : 100ms);
   const auto& result = scene.current[is_one_dead ? 1 : 0]->result.value();
   CHECK(result.end.status == run_status::interrupted);
-  CHECK(values_of(survey_of(result.peers).value().model.parameters) ==
+  CHECK(values_of(merge_reports(result.peers).value().model.parameters) ==
         floats{is_one_dead ? 2 : 1.5F});
   CHECK(scene.current[3]->result.value().is_spare);
   CHECK(scene.current[3]->checkpoint.has_value());

@@ -17,7 +17,7 @@ struct scene {
                                                       .host = seen,
                                                       .computer = seen,
                                                       .sizes = {.parameters = 1},
-                                                      .beat = pace::of({.join_timeout = 30s}),
+                                                      .timing = liveness_timing::of({.join_timeout = 30s}),
                                                       .servers = 5,
                                                       .lying_servers = 1}));
     for (int server = 0; server < 5; ++server)

@@ -212,8 +212,8 @@ TEST_CASE("a checkpoint whose model or waiting gradient is not finite is refused
 
 TEST_CASE("a recipe whose settings are beyond a float is malformed") {
   const model_parts parts{.tensors = {{3, 0}}, .groups = 1};
-  CHECK(recipe::decode(recipe{.groups = {{.lr = 1e38}}}.encode(), parts));
-  CHECK(!recipe::decode(recipe{.groups = {{.lr = 1e39}}}.encode(), parts));
+  CHECK(step_settings::decode(step_settings{.groups = {{.lr = 1e38}}}.encode(), parts));
+  CHECK(!step_settings::decode(step_settings{.groups = {{.lr = 1e39}}}.encode(), parts));
 }
 
 TEST_CASE("a pipeline that is saved and restored at every push gives the same trace") {

@@ -26,7 +26,7 @@ floats theta_of(const scene& s) {
 } // namespace
 
 TEST_CASE("first_q takes each sender's first reply to a round, in order, and none that is old") {
-  first_q<char> replies;
+  quorum_collector<char> replies;
   CHECK(replies.add(7, 1, 'a'));
   CHECK(!replies.add(7, 1, 'x'));
   CHECK(replies.add(2, 1, 'b'));
@@ -41,7 +41,7 @@ TEST_CASE("first_q takes each sender's first reply to a round, in order, and non
 }
 
 TEST_CASE("in first_q, a sender has one seat however far ahead it claims to be") {
-  first_q<char> replies;
+  quorum_collector<char> replies;
   replies.add(0, 1, 'a');
   for (int64_t round = 1; round < 1000; ++round)
     replies.add(1, round, 'l');

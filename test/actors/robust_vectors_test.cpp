@@ -148,11 +148,11 @@ void check_attack(const json& item) {
   const auto& params = item["params"];
   const auto& input = item["input"];
   const auto honest = rows_in(input.value("honest", json::array()));
-  const auto defence = params.contains("rule") ? pipeline_of(params) : aggregator();
+  const auto server_rule = params.contains("rule") ? pipeline_of(params) : aggregator();
   const attack::input given{
       .own = input.contains("own") ? tensor::of(floats_of(input["own"])) : honest.at(0),
       .honest = honest,
-      .defence = &defence,
+      .server_rule = &server_rule,
       .faulty = params.value("f", 0),
       .copies = params.value("f", 0)};
   given_draws draws(input);

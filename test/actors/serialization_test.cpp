@@ -61,19 +61,19 @@ auto fields_of(const snapshot& m) {
 }
 auto fields_of(const peer_report& m) {
   return std::tuple(m.mark, m.step, m.weight.value, std::bit_cast<uint64_t>(m.loss.value),
-                    std::bit_cast<std::array<int64_t, tally_fields.size()>>(m.tally), m.has_retired,
+                    std::bit_cast<std::array<int64_t, counter_fields.size()>>(m.counters), m.has_retired,
                     m.is_interrupted, m.had_gossip_off, m.age.value, m.buffers_age.value);
 }
 auto fields_of(const roll_call& m) {
   return std::tuple(m.is_answer, m.asks, m.has, m.is_interrupted);
 }
-auto fields_of(const inquiry& m) {
+auto fields_of(const state_request& m) {
   return std::tuple(m.is_final, m.seen);
 }
-auto fields_of(const parcel& m) {
+auto fields_of(const state_reply& m) {
   return std::tuple(m.is_final, m.serial, m.step, m.wants_score);
 }
-auto fields_of(const remark& m) {
+auto fields_of(const user_metrics& m) {
   const auto& [name, number] = m.content.metrics.at(0);
   return std::tuple(m.number, m.content.step, m.content.is_score, m.content.metrics.size(), name,
                     std::bit_cast<uint64_t>(number.value));

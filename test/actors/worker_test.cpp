@@ -14,7 +14,7 @@ struct scene {
                                                       .host = seen,
                                                       .computer = seen,
                                                       .sizes = {.parameters = 2},
-                                                      .beat = pace::of({.join_timeout = 30s})}));
+                                                      .timing = liveness_timing::of({.join_timeout = 30s})}));
     system.settle();
   }
 

@@ -16,7 +16,7 @@ constexpr std::string_view minimal =
 
 struct reading {
   config::cluster cluster;
-  defence guard;
+  robust_aggregation guard;
   std::string in_force;
   std::map<std::string, std::string> by_key;
 

@@ -49,7 +49,7 @@ pipeline fresh_pipeline(size_t choice) {
 
 void train(pipeline& server, int pushes) {
   const auto gradient = server.codecs().upload->encode(some_values(parameter_count));
-  recipe how;
+  step_settings how;
   if (server.given().parts.groups > 0)
     how = {.groups = {{.lr = 0.1, .momentum = 0.9, .beta2 = 0.99, .eps = 1e-8}}, .unused = {1}};
   for (int turn = 0; turn < pushes; ++turn) {
@@ -60,7 +60,7 @@ void train(pipeline& server, int pushes) {
                   .gradient = gradient,
                   .buffers = server.model().buffers,
                   .examples = 4,
-                  .recipe = how.encode()},
+                  .settings = how.encode()},
                  worker_count);
     server.advance(worker_count);
   }

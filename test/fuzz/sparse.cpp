@@ -60,11 +60,11 @@ void check_payload(const codec_case& given, const tensor& payload) {
 }
 
 void check_recipe(const model_parts& parts, const tensor& numbers) {
-  const auto how = recipe::decode(numbers, parts);
+  const auto how = step_settings::decode(numbers, parts);
   if (!how)
     return;
   invariant(bytes_of(how->encode()) == bytes_of(numbers), "a recipe survives a round trip");
-  invariant(numbers.size_bytes() <= recipe::bytes_max(parts), "it is within its limit");
+  invariant(numbers.size_bytes() <= step_settings::bytes_max(parts), "it is within its limit");
   for (const auto& part : how->segments(parts, 6, 0))
     invariant(are_finite(std::array{part.lr_factor, part.weight_decay}), "its rates are finite");
   for (const auto& group : how->by_tensor(parts))
@@ -96,7 +96,7 @@ std::vector<std::string> sparse_seeds() {
   for (const auto& next : codec_cases())
     add(next.coder->encode(some_values(next.size)));
   for (size_t groups = 0; groups < recipe_cases; ++groups)
-    add(recipe{std::vector(groups, group_settings{.lr = 0.1, .momentum = 0.9}), {0, 2}}.encode());
+    add(step_settings{std::vector(groups, group_settings{.lr = 0.1, .momentum = 0.9}), {0, 2}}.encode());
   return seeds;
 }
 

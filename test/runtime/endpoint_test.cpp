@@ -58,7 +58,7 @@ struct test_node {
                  .facts = {{"run.seed", seed}}},
         .peers = {is_hub ? wire::peer{"edge", {up.from}, {}, 100'000'000}
                          : wire::peer{"hub", {down.from}, address, 100'000'000}},
-        .beat = pace::of({.timeout = 2s}),
+        .timing = liveness_timing::of({.timeout = 2s}),
         .is_local = [kind](member who) { return who == member{kind, 0}; },
         .deliver = [this](packet message) { messages.put(std::move(message)); },
         .dial_outcome =

@@ -16,10 +16,10 @@ constexpr auto cluster = R"(
   node = [{ name = "site", count = 8, peers = 1 }]
 )";
 
-int64_t total(const simulated_run& run, int64_t peer_tally::* field) {
+int64_t total(const simulated_run& run, int64_t peer_counters::* field) {
   int64_t sum = 0;
   for (const auto& [rank, report] : run.result.peers)
-    sum += report.tally.*field;
+    sum += report.counters.*field;
   return sum;
 }
 
@@ -78,9 +78,9 @@ TEST_CASE("every topology trains at every small size, or is refused with its rul
     }
     const auto run = simulate_soundly(cluster, "", keys);
     require_trained(run, peers);
-    CHECK(total(run, &peer_tally::exchanges) >= (peers > 1 ? 12 * peers : 0));
-    CHECK(total(run, &peer_tally::steps) >= 120 * int64_t{peers});
-    CHECK(total(run, &peer_tally::steps) < 130 * int64_t{peers});
+    CHECK(total(run, &peer_counters::exchanges) >= (peers > 1 ? 12 * peers : 0));
+    CHECK(total(run, &peer_counters::steps) >= 120 * int64_t{peers});
+    CHECK(total(run, &peer_counters::steps) < 130 * int64_t{peers});
   }
 }
 
@@ -98,7 +98,7 @@ TEST_CASE("a bad link changes no bit of peers that work in steps") {
                        "{kind='slow', targets=['peer-3'], factor=5}",
                        patient);
   require_trained(troubled, 8);
-  CHECK(total(troubled, &peer_tally::duplicate) > 0);
+  CHECK(total(troubled, &peer_counters::duplicate) > 0);
   CHECK(troubled.theta() == simulate_soundly(cluster, "", keys).theta());
 }
 
@@ -118,7 +118,7 @@ TEST_CASE("peers mend their graph round those who die, and the lowest that is le
   CHECK(run.result.states[0] == presence::lost);
   CHECK(run.surveys.size() >= 8);
   for (const auto& [rank, report] : run.result.peers)
-    CHECK(report.tally.exchanges > 50);
+    CHECK(report.counters.exchanges > 50);
   const auto alone = simulate_soundly(
       cluster, "", {"gossip.enabled=false", "run.steps=300", "optimizer.lr=0.002", "data.batch=1"});
   CHECK(run.result.merged.value().consensus_distance <
@@ -142,7 +142,7 @@ TEST_CASE("peers come together again after a partition, a freeze, a restart or a
   require_trained(run, 8);
   if (!fault.starts_with("kind='partition'")) // The two may have trained as far as the others.
     CHECK(!run.times_of("copied", member::peer(0)).empty());
-  CHECK(run.result.peers.at(0).tally.exchanges > 80);
+  CHECK(run.result.peers.at(0).counters.exchanges > 80);
   CHECK(run.seconds < 12);
 }
 
@@ -151,7 +151,7 @@ TEST_CASE("a few peers that are cut off neither end the run nor make the rest sk
   const auto healed = simulate_soundly(
       cluster, "{kind='partition', targets=['peer-5'], at_step=20, duration='4s'}", keys);
   require_trained(healed, 8);
-  CHECK(healed.result.peers.at(0).tally.steps > 190);
+  CHECK(healed.result.peers.at(0).counters.steps > 190);
   CHECK(healed.times_of("copied", member::peer(5)).size() == 1);
   auto with_fast_pair = keys;
   with_fast_pair.emplace_back("node=[{name='pair', peers=2}, {name='site', count=6, peers=1}]");
@@ -167,7 +167,7 @@ TEST_CASE("a fast pair that comes back from a partition does not make the rest s
        "node=[{name='site', count=6, peers=1}, {name='pair', peers=2, "
        "simulation.step_time='10ms'}]"});
   require_trained(run, 8);
-  CHECK(run.result.peers.at(0).tally.steps >= 180);
+  CHECK(run.result.peers.at(0).counters.steps >= 180);
   CHECK(run.times_of("copied", member::peer(0)).empty());
 }
 
@@ -183,7 +183,7 @@ TEST_CASE("a laggard starves no peer of weight, splits no ring, and does not hol
   run.result.peers.erase(6);
   require_trained(run, 7);
   for (const auto& [rank, report] : run.result.peers) {
-    CHECK(report.tally.exchanges > 500);
+    CHECK(report.counters.exchanges > 500);
     CHECK(report.weight.value > 0.5);
   }
 }
@@ -225,8 +225,8 @@ TEST_CASE("however many blows add up, peers keep their steps, their mixing and t
       {"gossip.algorithm=sgp", "node.0.count=6", "run={steps=2200, checkpoint_every=5}",
        "simulation={step_time='1ms', latency='40ms'}"});
   require_trained(run, 6);
-  CHECK(total(run, &peer_tally::steps) > 6 * 2200 * 9 / 10);
-  CHECK(total(run, &peer_tally::exchanges) > 6 * 2200 * 8 / 10);
+  CHECK(total(run, &peer_counters::steps) > 6 * 2200 * 9 / 10);
+  CHECK(total(run, &peer_counters::exchanges) > 6 * 2200 * 8 / 10);
   CHECK(std::abs(mean_weight(run) - 1) < 0.01);
 }
 
@@ -252,8 +252,8 @@ TEST_CASE("a peer whose neighbours are out of step with it does not run away fro
   keys.insert(keys.end(), {"run.steps=600", "simulation={step_time='1ms', latency='40ms'}"});
   const auto run = simulate_soundly(cluster, faults, keys);
   require_trained(run, 8);
-  CHECK(total(run, &peer_tally::steps) > 8 * 600 * 95 / 100);
-  CHECK(total(run, &peer_tally::missed) < total(run, &peer_tally::exchanges) / 3);
+  CHECK(total(run, &peer_counters::steps) > 8 * 600 * 95 / 100);
+  CHECK(total(run, &peer_counters::missed) < total(run, &peer_counters::exchanges) / 3);
 }
 
 TEST_CASE("once it has healed, push-sum has the uneven weights that its graph calls for") {
@@ -286,7 +286,7 @@ TEST_CASE("a peer that restarts copies a model even if its own neighbours have n
       cluster, faults,
       {"gossip={topology='ring'}", "gossip.algorithm=" + algorithm, "run.steps=400"});
   CHECK(run.times_of("copied", member::peer(3)).size() == 1);
-  CHECK(run.result.peers.at(3).tally.exchanges > 80);
+  CHECK(run.result.peers.at(3).counters.exchanges > 80);
 }
 
 TEST_CASE("peers that are interrupted resume where they were") {
@@ -296,7 +296,7 @@ TEST_CASE("peers that are interrupted resume where they were") {
   require_trained(run, 8);
   CHECK(run.times_of("started", member::peer(0)).size() == 2);
   CHECK(run.times_of("copied", member::peer(0)).empty());
-  CHECK(is_near(static_cast<double>(total(run, &peer_tally::steps)), 1600, 60));
+  CHECK(is_near(static_cast<double>(total(run, &peer_counters::steps)), 1600, 60));
 }
 
 TEST_CASE("every attack ruins or spares peers as their algorithm promises") {

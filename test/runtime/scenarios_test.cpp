@@ -241,7 +241,7 @@ TEST_CASE("random peers finish under random faults, and go on after an interrupt
       continue;
     ++tolerated;
     // A fault may part two peers before their first exchange, and for good.
-    const auto has_mixed = [](const auto& item) { return item.second.tally.exchanges > 0; };
+    const auto has_mixed = [](const auto& item) { return item.second.counters.exchanges > 0; };
     if (is_calm || std::ranges::any_of(run.result.peers, has_mixed))
       REQUIRE(run.result.end.reason.empty());
     else

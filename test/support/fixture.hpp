@@ -73,8 +73,8 @@ struct recorder : link, observer, trainer {
   std::vector<packet> sent;
   std::vector<event> events;
   std::vector<update_record> updates;
-  std::vector<survey> surveys;
-  std::vector<note> notes;
+  std::vector<merged_model> surveys;
+  std::vector<metrics_record> notes;
   std::vector<assignment> assignments;
   std::optional<run_result> result;
   std::map<int, ending> worker_endings;
@@ -87,8 +87,8 @@ struct recorder : link, observer, trainer {
   void concluded(run_result last) override { result = std::move(last); }
   void worker_ended(member worker, ending end) override { worker_endings[worker.rank] = end; }
 
-  void surveyed(survey next, duration /*ago*/) override { surveys.push_back(std::move(next)); }
-  void noted(member /*who*/, note content) override { notes.push_back(std::move(content)); }
+  void models_merged(merged_model next, duration /*ago*/) override { surveys.push_back(std::move(next)); }
+  void metrics_logged(member /*who*/, metrics_record content) override { notes.push_back(std::move(content)); }
   void judged(const push_record& /*record*/) override {}
   void stamp(int /*server*/, saved_state& /*state*/) override {}
   bool copied(int /*server*/, const saved_state& /*state*/) override { return false; }

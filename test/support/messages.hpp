@@ -51,9 +51,9 @@ inline std::vector<packet> one_of_each_message(double loss = 0.5) {
                       {3.5},
                       {4.5}},
           roll_call{head, true, 1, 2, true},
-          inquiry{head, true, 1},
-          parcel{head, true, 1, 2, true, {awkward, buffers}},
-          remark{head, 1, {2, true, {{"loss", {loss}}, {"", {1}}}}}};
+          state_request{head, true, 1},
+          state_reply{head, true, 1, 2, true, {awkward, buffers}},
+          user_metrics{head, 1, {2, true, {{"loss", {loss}}, {"", {1}}}}}};
 }
 
 inline std::vector<char> encoded(const packet& message) {

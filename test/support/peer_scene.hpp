@@ -67,7 +67,7 @@ public:
                                          .training = given_.training,
                                          .filter = given_.cluster.worker,
                                          .start = {tensor_of(values)},
-                                         .beat = pace::of(given_.cluster.network),
+                                         .timing = liveness_timing::of(given_.cluster.network),
                                          .eval_every = given_.training.steps}))
                       .address();
   }

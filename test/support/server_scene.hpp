@@ -23,7 +23,7 @@ struct server_scene {
                                     .training = given.training,
                                     .start = {tensor_of({10, 20})},
                                     .min_workers = given.cluster.protocol.min_workers,
-                                    .beat = pace::of(given.cluster.network),
+                                    .timing = liveness_timing::of(given.cluster.network),
                                     .resume_from = std::move(resume_from),
                                     .servers = given.cluster.servers(),
                                     .replication = given.cluster.replication}));

@@ -46,7 +46,7 @@ public:
   double spread = 0;
   double seconds = 0; ///< Until the last update.
   std::vector<std::pair<double, event>> events;
-  std::vector<survey> surveys;
+  std::vector<merged_model> surveys;
   std::vector<std::string> violations;
 
 private:
@@ -88,7 +88,7 @@ private:
       return is_checkpoint_due(update.step);
     }
 
-    void surveyed(survey next, duration /*ago*/) override {
+    void models_merged(merged_model next, duration /*ago*/) override {
       owner_.surveys.push_back(std::move(next));
     }
 
@@ -121,7 +121,7 @@ private:
     }
 
     void concluded(run_result last) override { results.add(std::move(last)); }
-    void noted(member /*who*/, note /*content*/) override {}
+    void metrics_logged(member /*who*/, metrics_record /*content*/) override {}
     void worker_ended(member /*worker*/, ending /*end*/) override {}
 
     run_results results{0};

@@ -62,7 +62,7 @@ private:
                        .members = {other},
                        .tensor_bytes_max = payload_.size_bytes()}},
             .tls = std::move(tls),
-            .beat = pace::of({}),
+            .timing = liveness_timing::of({}),
             .is_local = [self](member who) { return who == self; },
             .dial_outcome = [](const std::string&, const wire::dial_status&) {}};
   }

@@ -92,7 +92,7 @@ bool reply::is_absent() const {
   return failure == not_here || failure == "Connection refused";
 }
 
-switchboard::switchboard(const options& given)
+admin_client::admin_client(const options& given)
     : file_(load_file(given)),
       cluster_(config::read_cluster(file_)),
       is_folder_named_(given.out.has_value()) {
@@ -100,7 +100,7 @@ switchboard::switchboard(const options& given)
   tls_ = credentials_of(file_, cluster_, {.name = config::operator_name});
 }
 
-json switchboard::exchange(const reply& route, const json& request) const {
+json admin_client::exchange(const reply& route, const json& request) const {
   const auto& hub = *route.hub;
   // Root may watch anyone's run.
   const auto trust = tls_ || cluster_.network.insecure || geteuid() == 0 ? wire::trust::everyone
@@ -127,7 +127,7 @@ json switchboard::exchange(const reply& route, const json& request) const {
   return status;
 }
 
-std::vector<reply> switchboard::ask(std::vector<reply> reached, const json& request) const {
+std::vector<reply> admin_client::ask(std::vector<reply> reached, const json& request) const {
   std::atomic<size_t> next = 0;
   const auto call_the_rest = [&] {
     for (size_t index = next++; index < reached.size(); index = next++) {
@@ -152,7 +152,7 @@ std::vector<reply> switchboard::ask(std::vector<reply> reached, const json& requ
   return reached;
 }
 
-std::vector<reply> switchboard::survey() const {
+std::vector<reply> admin_client::merged_model() const {
   std::vector<reply> hubs;
   for (const auto& spec : cluster_.nodes)
     if (spec.owners().count > 0)
@@ -179,7 +179,7 @@ std::vector<reply> switchboard::survey() const {
   return replies;
 }
 
-std::runtime_error switchboard::silence_of(const std::vector<reply>& replies) const {
+std::runtime_error admin_client::silence_of(const std::vector<reply>& replies) const {
   const auto telling = std::ranges::find_if_not(replies, &reply::is_absent);
   if (telling != replies.end())
     return std::runtime_error(fmt::format("no node answers; {}", to_string(*telling)));

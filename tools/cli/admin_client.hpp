@@ -23,17 +23,17 @@ struct reply {
 std::string to_string(const reply& failed);
 
 /// The operator's way to a run. It reads no data and builds no model.
-class switchboard {
+class admin_client {
 public:
   /// Throws `config::error`.
-  explicit switchboard(const options& given);
+  explicit admin_client(const options& given);
 
   const config::cluster& cluster() const { return cluster_; }
 
   /// Asks each process for its status: under its folder if it is on this machine, and else at its
   /// address. No address is tried if that could be another run's: when one has said that the run is
   /// on ports of its own, or none is in the folder that `--out` names.
-  std::vector<reply> survey() const;
+  std::vector<reply> merged_model() const;
 
   /// Puts a request to the same processes again.
   std::vector<reply> ask(std::vector<reply> reached, const nlohmann::json& request) const;

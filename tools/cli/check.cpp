@@ -149,7 +149,7 @@ void print_tolerance(const plan& run) {
   const auto& cluster = run.cluster;
   const auto& guard = run.training.guard;
   const int workers = cluster.workers();
-  const roster seats(workers, cluster.protocol.min_workers, pace::of(cluster.network),
+  const roster seats(workers, cluster.protocol.min_workers, liveness_timing::of(cluster.network),
                      guard.rows_needed());
   print_row("tolerates", fmt::format("the loss of {} of {} workers, once {} have joined",
                                      workers - seats.needed(true), workers, seats.needed(false)));

@@ -34,7 +34,7 @@ std::optional<json> saved_between(const json& before, const json& after) {
 }
 
 /// Returns whether it has been written.
-bool await_checkpoint(const switchboard& run, const reply& ordered,
+bool await_checkpoint(const admin_client& run, const reply& ordered,
                       std::chrono::steady_clock::time_point deadline) {
   auto now = ordered;
   do {
@@ -56,8 +56,8 @@ bool await_checkpoint(const switchboard& run, const reply& ordered,
 
 int control_command(const options& given, const control_options& wanted) {
   const auto request = request_for(wanted);
-  const switchboard run(given);
-  auto replies = run.survey();
+  const admin_client run(given);
+  auto replies = run.merged_model();
   if (std::ranges::none_of(replies, &reply::has_come))
     throw run.silence_of(replies);
   bool is_done = true;

@@ -118,12 +118,12 @@ std::optional<int> tell_the_end(const std::filesystem::path& folder,
 } // namespace
 
 int status_command(const options& given, status_options wanted) {
-  const switchboard run(given);
+  const admin_client run(given);
   const bool redraws = wanted.repeats && !wanted.as_json && isatty(STDOUT_FILENO) == 1;
   std::optional<std::chrono::steady_clock::time_point> heard_at;
   std::vector<reply> heard;
   while (true) {
-    const auto replies = run.survey();
+    const auto replies = run.merged_model();
     const auto now = std::chrono::steady_clock::now();
     if (std::ranges::any_of(replies, &reply::has_come)) {
       heard_at = now;

@@ -16,7 +16,7 @@ namespace starling {
 /// too. So its memory is bounded, nobody has two votes, and whoever lags is never left waiting for
 /// a reply that the others have moved on from.
 template <class Reply>
-class first_q {
+class quorum_collector {
 public:
   /// Returns false, and changes nothing, for a round that is closed or that the sender has
   /// answered.

@@ -42,8 +42,8 @@ int most_liars(const aggregator& rule, const config::section& keys,
 
 } // namespace
 
-defence defence::read(const config::section& keys, const config::cluster& cluster) {
-  defence result;
+robust_aggregation robust_aggregation::read(const config::section& keys, const config::cluster& cluster) {
+  robust_aggregation result;
   result.rule_ = aggregator::read_over(usual_stages(cluster), keys);
   result.seed_ = static_cast<uint64_t>(cluster.run.seed);
   if (const auto& given = cluster.aggregation.byzantine) {
@@ -55,7 +55,7 @@ defence defence::read(const config::section& keys, const config::cluster& cluste
   return result;
 }
 
-aggregate defence::combine(std::span<const admitted_row> rows, int64_t round) {
+aggregate robust_aggregation::combine(std::span<const admitted_row> rows, int64_t round) {
   if (!is_on())
     return mean_of(rows);
   // Each weight scales only its own row, so that a false version buys a liar nothing that it could

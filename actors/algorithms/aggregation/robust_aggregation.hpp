@@ -7,13 +7,13 @@
 namespace starling {
 
 /// How a server turns gradients into one, and how many of them may be lies.
-class defence {
+class robust_aggregation {
 public:
   /// None: the mean, among workers that are all trusted.
-  defence() = default;
+  robust_aggregation() = default;
 
   /// Reads the rule with its keys, and settles how many may lie if the file does not say.
-  static defence read(const config::section& keys, const config::cluster& cluster);
+  static robust_aggregation read(const config::section& keys, const config::cluster& cluster);
 
   /// Whether workers are distrusted at all.
   bool is_on() const { return faulty_ > 0 || !rule_.is_plain_mean(); }

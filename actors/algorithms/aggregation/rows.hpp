@@ -23,7 +23,7 @@ struct admitted_row {
   int64_t examples = 0;
   double loss = 0;
   shared_sparse sparse; ///< In place of `gradient`. Never under a defence.
-  recipe how;
+  step_settings how;
 
   /// If not, it only takes its sender's seat.
   bool is_finite() const { return !gradient.empty() || sparse; }
@@ -36,7 +36,7 @@ struct aggregate {
   int64_t examples = 0;
   double loss = 0;
   shared_sparse sparse; ///< In place of `gradient`, if the rows were.
-  recipe how;
+  step_settings how;
   double lag = 0; ///< As in `kernels::update`.
 
   /// To rows that were not finite.

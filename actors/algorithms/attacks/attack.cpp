@@ -41,9 +41,9 @@ tensor noise(size_t size, double mu, double sigma, random_draws& draws) {
 class rehearsal {
 public:
   explicit rehearsal(const attack::input& given) : given_(&given) {
-    invariant(given.defence != nullptr, "a search has a defence to try");
+    invariant(given.server_rule != nullptr, "a search has a defence to try");
     // A real process knows only a few honest rows, and repeats them to fill the quorum.
-    const int needed = std::min(given.defence->rows_needed(given.faulty), kernels::rows_max);
+    const int needed = std::min(given.server_rule->rows_needed(given.faulty), kernels::rows_max);
     while (rows_.size() < given.honest.size() || std::ssize(rows_) + given.copies < needed)
       rows_.push_back(screened(given.honest[rows_.size() % given.honest.size()]));
     honest_count_ = static_cast<int>(rows_.size());
@@ -51,16 +51,16 @@ public:
   }
 
   bool is_possible() const {
-    return !given_->defence->objection(static_cast<int>(rows_.size()), given_->faulty);
+    return !given_->server_rule->objection(static_cast<int>(rows_.size()), given_->faulty);
   }
 
   /// The squared distance from `mean` to the result; zero if there is none.
   double harm(const tensor& forged, const tensor& mean) {
     std::fill(rows_.begin() + honest_count_, rows_.end(), screened(forged));
-    auto defence = *given_->defence;
-    const auto result = defence({.rows = rows_,
+    auto server_rule = *given_->server_rule;
+    const auto result = server_rule({.rows = rows_,
                                  .faulty = given_->faulty,
-                                 .trusted_row = defence.pivot().value_or(0) % honest_count_,
+                                 .trusted_row = server_rule.pivot().value_or(0) % honest_count_,
                                  .seed = given_->seed});
     return result ? kernels::squared_distances_to(std::array{*result}, mean).front() : 0;
   }

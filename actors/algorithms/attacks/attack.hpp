@@ -19,7 +19,7 @@ public:
     tensor own;
     tensor first;                        ///< A server's first model, for `stale`.
     std::span<const tensor> honest;      ///< H, which is not empty if `needs_honest`.
-    const aggregator* defence = nullptr; ///< What the `opt_` attacks try their vectors on.
+    const aggregator* server_rule = nullptr; ///< What the `opt_` attacks try their vectors on.
     int faulty = 0;                      ///< The defence's f.
     int copies = 0;                      ///< The attackers' rows that follow H in those trials.
     uint64_t seed = 0;

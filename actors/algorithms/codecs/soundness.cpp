@@ -10,7 +10,7 @@ namespace {
 using enum config::codec_kind;
 
 void add_codec_cautions(std::vector<caution>& all, const config::cluster& cluster,
-                        const defence& guard, size_t parameters) {
+                        const robust_aggregation& guard, size_t parameters) {
   const auto& keys = cluster.compression;
   const bool is_robust = guard.rule().is_robust();
   if (keys.kind == local_topk && !keys.keeps_residual)
@@ -100,7 +100,7 @@ std::string_view reason_for_state(const config::cluster& cluster) {
 
 } // namespace
 
-void refuse_unsound(config::document& file, const config::cluster& cluster, const defence& guard) {
+void refuse_unsound(config::document& file, const config::cluster& cluster, const robust_aggregation& guard) {
   const auto& keys = cluster.compression;
   if (keys.kind == local_topk && guard.rule().is_coordinate_wise())
     file.refuse("compression.kind",
@@ -158,7 +158,7 @@ void check_compression_fits(const config::document& file, const config::cluster&
                         fmt::format(R"(takes at most {} parameters; use "int8")", UINT32_MAX));
 }
 
-std::vector<caution> cautions_about(const config::cluster& cluster, const defence& guard,
+std::vector<caution> cautions_about(const config::cluster& cluster, const robust_aggregation& guard,
                                     size_t parameters) {
   const auto& keys = cluster.compression;
   std::vector<caution> all;

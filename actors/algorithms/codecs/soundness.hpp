@@ -7,7 +7,7 @@
 namespace starling {
 
 /// Refuses the combinations that cannot train as their user expects.
-void refuse_unsound(config::document& file, const config::cluster& cluster, const defence& guard);
+void refuse_unsound(config::document& file, const config::cluster& cluster, const robust_aggregation& guard);
 
 /// Throws `config::error` if [compression] does not suit a model with that many parameters.
 void check_compression_fits(const config::document& file, const config::cluster& cluster,
@@ -19,7 +19,7 @@ struct caution {
 };
 
 /// The combinations that train, but with a catch.
-std::vector<caution> cautions_about(const config::cluster& cluster, const defence& guard,
+std::vector<caution> cautions_about(const config::cluster& cluster, const robust_aggregation& guard,
                                     size_t parameters);
 
 } // namespace starling

@@ -16,7 +16,7 @@ using kernels::term;
 void move_towards(peer_model& own, std::vector<term> others, const tensor& base) {
   if (others.empty())
     return;
-  own.tally.exchanges += std::ssize(others);
+  own.counters.exchanges += std::ssize(others);
   std::vector<tensor> rows{own.values.parameters, base};
   std::vector<double> factors{1, 0};
   for (auto& next : others) {
@@ -69,7 +69,7 @@ public:
       return;
     const double length =
         std::sqrt(kernels::squared_distances_to(std::array{before}, own.values.parameters).front());
-    const auto count = own.step_length > 0 ? std::min(own.tally.steps, steps_averaged) : 1;
+    const auto count = own.step_length > 0 ? std::min(own.counters.steps, steps_averaged) : 1;
     own.step_length += (length - own.step_length) / static_cast<double>(count);
   }
 

@@ -28,7 +28,7 @@ tensor peer_model::accept(const contribution& computed) {
       filter_.apply(carry_, {computed.gradient.to(where()), {}, computed.examples});
   if (std::isinf(computed.loss) || !kernels::all_finite(gradient) ||
       !kernels::all_finite(computed.buffers.reals)) {
-    ++tally.non_finite;
+    ++counters.non_finite;
     if (++skipped_ >= skipped_max)
       diverge(fmt::format("{} gradients in a row were not finite", skipped_max));
     return {};
@@ -38,8 +38,8 @@ tensor peer_model::accept(const contribution& computed) {
   how_ = computed.how;
   values.buffers = updated(values.buffers, computed.buffers, buffer_momentum(1));
   buffers_age += (age - buffers_age) / 10; // As BatchNorm forgets by default.
-  ++tally.steps;
-  tally.examples += computed.examples;
+  ++counters.steps;
+  counters.examples += computed.examples;
   last_loss_ = computed.loss;
   loss_sum_ += computed.loss;
   ++losses_;
@@ -68,8 +68,8 @@ tensor peer_model::screen(const tensor& theirs) {
 }
 
 void peer_model::count_rejection(outcome reason) {
-  tally.non_finite += reason == outcome::non_finite ? 1 : 0;
-  tally.malformed += reason == outcome::malformed ? 1 : 0;
+  counters.non_finite += reason == outcome::non_finite ? 1 : 0;
+  counters.malformed += reason == outcome::malformed ? 1 : 0;
 }
 
 void peer_model::start_over(tensor parameters, double their_age) {
@@ -99,18 +99,18 @@ saved_state peer_model::save() const {
     out.put("peer.lr", {std::bit_cast<int64_t>(*fixed_lr)});
   out.put("peer.counts", counts);
   out.share("peer.momentum", carry_.momentum);
-  std::vector<int64_t> numbers(tally_fields.size());
-  std::ranges::transform(tally_fields, numbers.begin(), [&](auto field) { return tally.*field; });
+  std::vector<int64_t> numbers(counter_fields.size());
+  std::ranges::transform(counter_fields, numbers.begin(), [&](auto field) { return counters.*field; });
   out.put("peer.tally", numbers);
   return out;
 }
 
 void peer_model::restore(const saved_state& in) {
-  const auto numbers = in.numbers("peer.tally", tally_fields.size());
+  const auto numbers = in.numbers("peer.tally", counter_fields.size());
   if (numbers.empty())
     saved_state::refuse("peer.tally");
-  for (auto number = numbers.begin(); const auto field : tally_fields)
-    tally.*field = *number++;
+  for (auto number = numbers.begin(); const auto field : counter_fields)
+    counters.*field = *number++;
   values = in.like("model.", values);
   optimizer_->restore(in, values.parameters);
   step = in.count("step");

@@ -24,7 +24,7 @@ public:
   double age = 0;                 ///< As in model_age.hpp.
   double buffers_age = 0;         ///< The model's age at the batches that the buffers remember.
   double step_length = 0;         ///< Under `clipped_gossip`: the mean length of its recent steps.
-  peer_tally tally;
+  peer_counters counters;
 
   device where() const { return values.parameters.where(); }
   double lr() const;
@@ -59,7 +59,7 @@ private:
   config::optimizer_table keys_;
   int64_t steps_;
   model_parts parts_;
-  recipe how_; ///< Of the last gradient.
+  step_settings how_; ///< Of the last gradient.
   std::unique_ptr<optimizer> optimizer_;
   gradient_filter filter_;
   shared_codec plain_;

@@ -29,7 +29,7 @@ struct settings {
            algorithm == config::gossip_kind::learn;
   }
 
-  /// As `survey_of` takes it: nothing if the peers trust each other.
+  /// As `merge_reports` takes it: nothing if the peers trust each other.
   std::optional<int> liars_feared() const {
     return distrusts() ? std::optional(liars) : std::nullopt;
   }

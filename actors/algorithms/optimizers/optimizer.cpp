@@ -171,7 +171,7 @@ std::unique_ptr<optimizer> make_optimizer(const config::optimizer_table& setting
 }
 
 std::optional<tensor> own_step(optimizer& stepper, const config::optimizer_table& keys,
-                               const model_parts& parts, const recipe& how,
+                               const model_parts& parts, const step_settings& how,
                                kernels::update update) {
   const auto segments = how.segments(parts, update.theta.size(), keys.weight_decay);
   update.segments = segments;

@@ -23,7 +23,7 @@ bool is_sound(const group_settings& group) {
 
 } // namespace
 
-tensor recipe::encode() const {
+tensor step_settings::encode() const {
   std::vector<int64_t> numbers;
   for (const auto& group : groups)
     std::ranges::copy(std::bit_cast<group_bits>(group), std::back_inserter(numbers));
@@ -31,12 +31,12 @@ tensor recipe::encode() const {
   return numbers.empty() ? tensor() : tensor::of(numbers);
 }
 
-std::optional<recipe> recipe::decode(const tensor& numbers, const model_parts& parts) {
+std::optional<step_settings> step_settings::decode(const tensor& numbers, const model_parts& parts) {
   if (numbers.size() < parts.groups * group_fields ||
       (!numbers.empty() && numbers.type() != dtype::int64))
     return std::nullopt;
   std::span rest(numbers.data<int64_t>(), numbers.size());
-  recipe result;
+  step_settings result;
   for (; result.groups.size() < parts.groups; rest = rest.subspan(group_fields)) {
     group_bits bits{};
     std::ranges::copy(rest.first(group_fields), bits.begin());
@@ -50,16 +50,16 @@ std::optional<recipe> recipe::decode(const tensor& numbers, const model_parts& p
   return result;
 }
 
-size_t recipe::bytes_max(const model_parts& parts) {
+size_t step_settings::bytes_max(const model_parts& parts) {
   return parts.groups * sizeof(group_settings) + parts.tensors.size() * sizeof(int64_t);
 }
 
-recipe recipe::common(std::span<const recipe> all, int faulty) {
+step_settings step_settings::common(std::span<const step_settings> all, int faulty) {
   std::map<int64_t, int> idle;
   for (const auto& next : all)
     for (const int64_t index : next.unused)
       ++idle[index];
-  recipe result{.groups = all.front().groups};
+  step_settings result{.groups = all.front().groups};
   // With so few that the liars could be half of them, only unanimity is safe.
   const int users_max = std::ssize(all) > 2 * int64_t{faulty} ? faulty : 0;
   for (const auto& [index, count] : idle)
@@ -68,7 +68,7 @@ recipe recipe::common(std::span<const recipe> all, int faulty) {
   return result;
 }
 
-std::vector<kernels::segment> recipe::segments(const model_parts& parts, size_t size,
+std::vector<kernels::segment> step_settings::segments(const model_parts& parts, size_t size,
                                                double weight_decay) const {
   if (parts.tensors.empty())
     return {{.size = size, .weight_decay = static_cast<float>(weight_decay)}};
@@ -86,14 +86,14 @@ std::vector<kernels::segment> recipe::segments(const model_parts& parts, size_t 
   return all;
 }
 
-std::vector<group_settings> recipe::by_tensor(const model_parts& parts) const {
+std::vector<group_settings> step_settings::by_tensor(const model_parts& parts) const {
   std::vector<group_settings> all(groups.empty() ? 0 : parts.tensors.size());
   for (size_t index = 0; index < all.size(); ++index)
     all[index] = groups.at(parts.tensors[index].group);
   return all;
 }
 
-std::optional<std::string> why_not_rate(double lr, const model_parts& parts) {
+std::optional<std::string> objection_to_lr(double lr, const model_parts& parts) {
   if (!std::isfinite(lr) || lr < 0)
     return fmt::format("keeps its learning rate, since {} is not a finite number of at least 0",
                        lr);

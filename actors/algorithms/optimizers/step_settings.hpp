@@ -34,19 +34,19 @@ struct group_settings {
   double eps = 0;
 };
 
-struct recipe {
+struct step_settings {
   std::vector<group_settings> groups; ///< None, unless the optimizer is carried.
   std::vector<int64_t> unused;        ///< The tensors that have no gradient, in rising order.
 
   /// Empty for a built-in model.
   tensor encode() const;
   /// Nothing unless it is sound, and for such a model.
-  static std::optional<recipe> decode(const tensor& numbers, const model_parts& parts);
+  static std::optional<step_settings> decode(const tensor& numbers, const model_parts& parts);
   static size_t bytes_max(const model_parts& parts);
 
   /// For an update of several gradients: the groups of the first, and as unused what at most
   /// `faulty` have used, so that liars can neither freeze a tensor nor have an idle one decay.
-  static recipe common(std::span<const recipe> all, int faulty = 0);
+  static step_settings common(std::span<const step_settings> all, int faulty = 0);
 
   /// One for each tensor, or else one for all `size` values. A group's `lr` is its factor.
   std::vector<kernels::segment> segments(const model_parts& parts, size_t size,
@@ -56,7 +56,7 @@ struct recipe {
 };
 
 /// Why an order to set the learning rate cannot be followed, if so.
-std::optional<std::string> why_not_rate(double lr, const model_parts& parts);
+std::optional<std::string> objection_to_lr(double lr, const model_parts& parts);
 
 /// Each value times its segment's `lr_factor`, and without those of inactive segments.
 sparse_vector paced(const sparse_vector& step, std::span<const kernels::segment> segments);

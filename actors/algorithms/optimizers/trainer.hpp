@@ -13,7 +13,7 @@ struct assignment {
   /// Only an application's loop is given the last two, and neither replaces one to train.
   enum class purpose : uint8_t {
     train,
-    score,  ///< Evaluate these weights, and answer with a `note`.
+    score,  ///< Evaluate these weights, and answer with a `metrics_record`.
     finish, ///< Keep them: they are the result.
   };
 
@@ -35,7 +35,7 @@ struct contribution {
   double loss = std::numeric_limits<double>::quiet_NaN();
   uint64_t id = 0; ///< That of the assignment.
   duration took{}; ///< How long it took to compute.
-  recipe how;
+  step_settings how;
 };
 
 /// What a worker or peer knows of a trainer that is an application's own loop.

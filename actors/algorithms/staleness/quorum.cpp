@@ -5,7 +5,7 @@
 namespace starling {
 
 quorum quorum::read(const config::section& keys, const config::cluster& cluster,
-                    const defence& guard) {
+                    const robust_aggregation& guard) {
   const int workers = cluster.workers_asked();
   const int faulty = guard.faulty();
   const bool is_given = keys.has("quorum");

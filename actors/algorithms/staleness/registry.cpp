@@ -29,7 +29,7 @@ std::vector<std::string> staleness_rule_names() {
 }
 
 rule_factory read_admission_rule(config::document& file, const config::cluster& cluster,
-                                 const defence& guard) {
+                                 const robust_aggregation& guard) {
   const bool sync = cluster.has_rounds();
   const auto staleness =
       file.table("staleness")

@@ -35,7 +35,7 @@ public:
   void restore(const std::vector<int64_t>& triples);
 
 private:
-  struct tally {
+  struct counters {
     int64_t seen = 0;
     int64_t accepted = 0;
   };
@@ -43,7 +43,7 @@ private:
   double sample_at(int64_t position) const;
   double quantile(double share, int64_t count) const;
 
-  std::map<int64_t, tally> tallies_;
+  std::map<int64_t, counters> tallies_;
 };
 
 } // namespace starling

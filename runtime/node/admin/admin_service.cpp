@@ -12,7 +12,7 @@ constexpr size_t orders_waiting_max = 16;
 
 } // namespace
 
-desk::desk(const plan& run, const std::vector<config::node>& hosted, bool is_on_own_ports)
+admin_service::admin_service(const plan& run, const std::vector<config::node>& hosted, bool is_on_own_ports)
     : board(run.training.steps, run.cluster.network.timeout),
       parts_(run.training.parts),
       is_rate_a_share_(
@@ -26,11 +26,11 @@ desk::desk(const plan& run, const std::vector<config::node>& hosted, bool is_on_
       hubs_.push_back(spec.name);
 }
 
-operator_order desk::order_in(const nlohmann::json& request) const {
+operator_order admin_service::order_in(const nlohmann::json& request) const {
   const auto& value = request.front();
   const auto& name = request.begin().key();
   if (name == "lr" && value.is_number()) {
-    if (const auto reason = why_not_rate(value.get<double>(), parts_))
+    if (const auto reason = objection_to_lr(value.get<double>(), parts_))
       throw std::runtime_error("it " + *reason);
     if (is_rate_a_share_)
       throw std::runtime_error(
@@ -53,7 +53,7 @@ operator_order desk::order_in(const nlohmann::json& request) const {
   throw std::runtime_error("it does not know that order; use the same release of Starling");
 }
 
-std::string desk::answer(std::string_view request) {
+std::string admin_service::answer(std::string_view request) {
   using nlohmann::json;
   try {
     const auto asked = json::parse(request, nullptr, false);
@@ -74,7 +74,7 @@ std::string desk::answer(std::string_view request) {
   }
 }
 
-std::vector<operator_order> desk::take_orders() {
+std::vector<operator_order> admin_service::take_orders() {
   const std::scoped_lock lock(mutex_);
   return std::exchange(orders_, {});
 }

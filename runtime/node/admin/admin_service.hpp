@@ -16,10 +16,10 @@ using operator_order = std::variant<set_learning_rate, set_gossip, checkpoint_no
 ///
 /// A request is a JSON object: empty for the status, or with one of `lr`, `gossip`, `checkpoint`
 /// and `stop`. The answer is the status, or has only an `error`.
-class desk {
+class admin_service {
 public:
   /// A process `is_on_own_ports` if it does not use the file's addresses.
-  desk(const plan& run, const std::vector<config::node>& hosted, bool is_on_own_ports);
+  admin_service(const plan& run, const std::vector<config::node>& hosted, bool is_on_own_ports);
 
   std::string answer(std::string_view request);
   /// Those that have been accepted since the last call.

@@ -64,7 +64,7 @@ void local_actors::add_server(int rank, device where) {
                          .training = run.training,
                          .start = first_model(run, around.loop, saved.has_value(), where),
                          .min_workers = run.cluster.protocol.min_workers,
-                         .beat = pace::of(run.cluster.network),
+                         .timing = liveness_timing::of(run.cluster.network),
                          .resume_from = std::move(saved),
                          .servers = run.cluster.servers(),
                          .replication = run.cluster.replication,
@@ -95,7 +95,7 @@ caf::actor local_actors::add_peer(int rank, device where,
                             .training = run.training,
                             .filter = run.cluster.worker,
                             .start = first_model(run, around.loop, false, where),
-                            .beat = pace::of(run.cluster.network),
+                            .timing = liveness_timing::of(run.cluster.network),
                             .eval_every = run.eval_every,
                             .resume_from = around.checkpoints.newest(rank),
                             .loop = around.loop,
@@ -117,7 +117,7 @@ caf::actor local_actors::add_worker(int rank, device where,
                                          .computer = std::move(way),
                                          .sizes = sizes_of(run.tensors),
                                          .filter = run.cluster.worker,
-                                         .beat = pace::of(run.cluster.network),
+                                         .timing = liveness_timing::of(run.cluster.network),
                                          .servers = run.cluster.servers(),
                                          .lying_servers = run.cluster.replication.byzantine,
                                          .where = where,
@@ -130,22 +130,22 @@ caf::actor local_actors::add_worker(int rank, device where,
 }
 
 caf::actor local_actors::add(member who, std::shared_ptr<trainer> computer, spawner spawn) {
-  gate_setup gate{.self = who,
+  injector_setup injector{.self = who,
                   .faults = faults_.of(who),
                   .known = plan_.surface(),
                   .helper = around_.helper,
                   .computer = std::move(computer),
                   .out = around_.out,
                   .host = around_.host,
-                  .beat = pace::of(plan_.cluster.network),
+                  .timing = liveness_timing::of(plan_.cluster.network),
                   .lying_servers = plan_.cluster.replication.byzantine};
-  gate.spawn_inner = [who, spawn = std::move(spawn), next = around_.next_incarnation](
+  injector.spawn_inner = [who, spawn = std::move(spawn), next = around_.next_incarnation](
                          std::shared_ptr<link> out, std::shared_ptr<trainer> way) {
     return spawn(outlet(who, next(), std::move(out)), std::move(way));
   };
-  auto actor = gate.faults->counts.empty()
-                   ? gate.spawn_inner(around_.out, gate.computer)
-                   : gates_.emplace_back(spawn_gate(system_, std::move(gate)));
+  auto actor = injector.faults->counts.empty()
+                   ? injector.spawn_inner(around_.out, injector.computer)
+                   : injectors_.emplace_back(spawn_fault_injector(system_, std::move(injector)));
   addresses_->add(who, actor.address());
   return actor;
 }
@@ -171,11 +171,11 @@ void local_actors::halt_workers(const ending& end) const {
     caf::anon_send(worker, halt{end});
 }
 
-void local_actors::flush_gates() const {
+void local_actors::flush_injectors() const {
   const caf::scoped_actor self(system_);
   bool is_answered = true;
-  for (auto gate = gates_.begin(); is_answered && gate != gates_.end(); ++gate)
-    self->request(*gate, std::chrono::milliseconds(500), caf::flush_atom::value)
+  for (auto injector = injectors_.begin(); is_answered && injector != injectors_.end(); ++injector)
+    self->request(*injector, std::chrono::milliseconds(500), caf::flush_atom::value)
         .receive([](caf::ok_atom) {}, [&](const caf::error&) { is_answered = false; });
 }
 

@@ -54,7 +54,7 @@ public:
   void halt_workers(const ending& end) const;
 
   /// Waits, briefly, until gates have passed on what their actors have sent, such as a farewell.
-  void flush_gates() const;
+  void flush_injectors() const;
 
   /// Tells the servers that are here.
   void report_gone(const worker_gone& notice) const;
@@ -71,7 +71,7 @@ private:
   surroundings around_;
   std::shared_ptr<directory> addresses_;
   fault_schedules faults_;
-  std::vector<caf::actor> gates_;
+  std::vector<caf::actor> injectors_;
   std::vector<server_actor> servers_;
   std::vector<worker_actor> workers_;
   std::vector<peer_actor> peers_;

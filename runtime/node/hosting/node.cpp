@@ -38,7 +38,7 @@ size_t tensor_bytes_max(const plan& run, const config::node& self, const config:
   const auto codecs = run.codecs();
   // A codec can be set up to take more than the values do.
   const size_t model = sizes.bytes() - sizes.parameters * sizeof(float) +
-                       recipe::bytes_max(run.training.parts) +
+                       step_settings::bytes_max(run.training.parts) +
                        std::max({sizes.parameters * sizeof(float), codecs.upload->usual_bytes(),
                                  codecs.download ? codecs.download->usual_bytes() : 0});
   if (run.gossip)
@@ -128,7 +128,7 @@ void node::add_actors(const plan& run, const config::node& spec) {
 // The actors share the wire and the trainers, so dropping our hold on them would stop neither.
 void node::stop() {
   if (wire_) {
-    actors_->flush_gates();
+    actors_->flush_injectors();
     wire_->close();
   }
   for (const auto& thread : trainers_)
@@ -145,7 +145,7 @@ void node::connect(caf::actor_system& system, const plan& run, node_role& part) 
                                    .local_listener = std::move(part.local_listener),
                                    .tls = part.tls,
                                    .is_insecure = run.cluster.network.insecure,
-                                   .beat = pace::of(run.cluster.network),
+                                   .timing = liveness_timing::of(run.cluster.network),
                                    .run = part.identity,
                                    .answer = part.answer};
   if (!is_whole)

@@ -134,15 +134,15 @@ private:
   }
 
   std::function<void(const status_report&)> open_desk(const plan& run, node_role& part) {
-    desk_ = std::make_shared<desk>(
+    admin_ = std::make_shared<admin_service>(
         run, part.hosted, given_.is_supervised() || part.hosted.size() == run.cluster.nodes.size());
-    part.answer = std::bind_front(&desk::answer, desk_);
+    part.answer = std::bind_front(&admin_service::answer, admin_);
     const auto first = std::ranges::find_if(
         part.hosted, [](const config::node& spec) { return spec.owners().count > 0; });
     first_owner_ = {.kind = run.gossip ? role::peer : role::server, .rank = first->owners().first};
     if (!given_.is_supervised() || first_owner_.rank == 0)
-      scraped_ = serve_metrics(run, desk_->board, folder_.has_rivals());
-    return [own = desk_](const status_report& status) { own->board.note(status); };
+      scraped_ = serve_metrics(run, admin_->board, folder_.has_rivals());
+    return [own = admin_](const status_report& status) { own->board.note(status); };
   }
 
   void obey(const operator_order& order) {
@@ -192,9 +192,9 @@ private:
   }
 
   void attend_to_the_outside() {
-    if (desk_) {
-      desk_->board.note(monitor_->latest());
-      for (const auto& order : desk_->take_orders())
+    if (admin_) {
+      admin_->board.note(monitor_->latest());
+      for (const auto& order : admin_->take_orders())
         obey(order);
     }
     auto request = given_.stop_requested();
@@ -276,8 +276,8 @@ private:
     post(scored.score);
   }
   void post(const std::optional<test_score>& score) {
-    if (desk_ && score)
-      desk_->board.note(*score);
+    if (admin_ && score)
+      admin_->board.note(*score);
   }
   void on(checkpoint_due& due) {
     if (due.who.kind == role::worker) {
@@ -289,8 +289,8 @@ private:
     checkpoints_.save(due.who.rank, due.state);
     monitor_->note_checkpoint_cost(virtual_ ? checkpoint_interval::modelled_cost(due.state)
                                             : wall_clock::now() - began);
-    if (desk_)
-      desk_->board.note_checkpoint(due.who, step);
+    if (admin_)
+      admin_->board.note_checkpoint(due.who, step);
   }
   void on(const final_model& trained) { recorder_.value().record(trained); }
 
@@ -371,7 +371,7 @@ private:
   line_log own_metrics_; ///< For the faults of a node without a server.
   std::shared_ptr<monitor> monitor_;
   std::optional<recorder> recorder_; ///< If a server is here.
-  std::shared_ptr<desk> desk_;       ///< The same, unless it is simulated.
+  std::shared_ptr<admin_service> admin_;       ///< The same, unless it is simulated.
   std::unique_ptr<metrics_server> scraped_;
   member first_owner_;
   size_t notices_passed_ = 0;

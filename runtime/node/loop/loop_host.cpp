@@ -36,7 +36,7 @@ std::string digest_of(const weights& model) {
   return "of checksum " + digest.digest().substr(0, 16);
 }
 
-membership::terms terms_of(const plan& run, const host_options& options) {
+loop_host::terms terms_of(const plan& run, const host_options& options) {
   const auto& cluster = run.cluster;
   const bool sends_rounds = run.own_optimizer == optimizer_role::takes_steps && !run.gossip;
   return {.steps = run.training.steps,
@@ -53,7 +53,7 @@ membership::terms terms_of(const plan& run, const host_options& options) {
 
 } // namespace
 
-struct membership::state {
+struct loop_host::state {
   std::shared_ptr<loop_mailbox> mailbox = std::make_shared<loop_mailbox>();
   terms agreed;
   outcome result;
@@ -118,7 +118,7 @@ struct membership::state {
   }
 };
 
-membership::membership(request given, const local_model& model)
+loop_host::loop_host(request given, const local_model& model)
     : state_(std::make_shared<state>()) {
   try {
     auto run = state_->prepare(given, model);
@@ -137,7 +137,7 @@ membership::membership(request given, const local_model& model)
   }
 }
 
-membership::~membership() {
+loop_host::~loop_host() {
   stop({});
   if (!host_.joinable())
     return;
@@ -147,23 +147,23 @@ membership::~membership() {
     host_.detach();
 }
 
-loop_mailbox& membership::mailbox() const {
+loop_mailbox& loop_host::mailbox() const {
   return *state_->mailbox;
 }
 
-const membership::terms& membership::agreed() const {
+const loop_host::terms& loop_host::agreed() const {
   return state_->agreed;
 }
 
-const membership::outcome& membership::result() const {
+const loop_host::outcome& loop_host::result() const {
   return state_->result;
 }
 
-void membership::retire() const {
+void loop_host::retire() const {
   mailbox().send(halt{{.reason = "its loop has ended", .has_quit = true}});
 }
 
-void membership::stop(stop_request why) const {
+void loop_host::stop(stop_request why) const {
   if (why.end.has_quit) // So that a server which is here too takes it as a leave.
     mailbox().send(halt{why.end});
   const std::scoped_lock lock(state_->mutex);

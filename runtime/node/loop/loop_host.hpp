@@ -9,7 +9,7 @@ namespace starling {
 
 /// An application's place in a run. It hosts the node on a thread of its own, just as
 /// `starling node` would, and leaves the training to whoever reads the mailbox.
-class membership {
+class loop_host {
 public:
   struct request {
     /// Under `starling run`, that decides on the file, the node, the folder and what is in it.
@@ -47,11 +47,11 @@ public:
   };
 
   /// Returns once it has read the files. Any failure closes the mailbox, and is the outcome.
-  membership(request given, const local_model& model);
-  membership(const membership&) = delete;
-  membership& operator=(const membership&) = delete;
+  loop_host(request given, const local_model& model);
+  loop_host(const loop_host&) = delete;
+  loop_host& operator=(const loop_host&) = delete;
   /// Interrupts a node that is still running, and does not wait for it.
-  ~membership();
+  ~loop_host();
 
   loop_mailbox& mailbox() const;
   /// Once the mailbox has had anything, or is over.

@@ -45,7 +45,7 @@ public:
   /// Once it has had an assignment.
   std::shared_ptr<node_store> store() const;
 
-  /// A `contribution`, a `note` or a `halt`. It is dropped if the actor has gone.
+  /// A `contribution`, a `metrics_record` or a `halt`. It is dropped if the actor has gone.
   template <class Message>
   void send(Message message) const {
     const std::scoped_lock lock(mutex_);

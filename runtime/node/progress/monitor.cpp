@@ -88,7 +88,7 @@ std::optional<weights> monitor::if_there_is_room(const weights& snapshot) const 
   return snapshots_ < room ? std::optional(snapshot) : std::nullopt;
 }
 
-void monitor::surveyed(survey result, duration ago) {
+void monitor::models_merged(merged_model result, duration ago) {
   const std::scoped_lock lock(mutex_);
   latest_.train_loss = result.loss;
   measure({.step = result.step,
@@ -101,7 +101,7 @@ void monitor::surveyed(survey result, duration ago) {
           if_there_is_room(result.model));
 }
 
-void monitor::noted(member who, note content) {
+void monitor::metrics_logged(member who, metrics_record content) {
   const std::scoped_lock lock(mutex_);
   add(timed_note{.who = who, .content = std::move(content), .time = now().time});
 }

@@ -41,7 +41,7 @@ struct timed_push {
 
 struct timed_note {
   member who;
-  note content;
+  metrics_record content;
   duration time{};
 };
 
@@ -99,8 +99,8 @@ public:
   void happened(event news) override;
   void judged(const push_record& record) override;
   bool stepped(const update_record& update, const weights& snapshot) override;
-  void surveyed(survey result, duration ago) override;
-  void noted(member who, note content) override;
+  void models_merged(merged_model result, duration ago) override;
+  void metrics_logged(member who, metrics_record content) override;
   void stamp(int server, saved_state& state) override;
   bool copied(int server, const saved_state& state) override;
   void checkpointed(member who, saved_state state) override;

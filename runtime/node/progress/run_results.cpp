@@ -33,10 +33,10 @@ void run_results::merge_peers(run_result& result) {
     result.states.at(rank) = own.has_retired ? presence::left : presence::finished;
     if (failed_.contains(rank))
       result.states.at(rank) = presence::lost;
-    result.bytes_up += static_cast<uint64_t>(own.tally.bytes);
+    result.bytes_up += static_cast<uint64_t>(own.counters.bytes);
     own.values = screened(own.values, own.values.parameters.where());
   }
-  result.merged = survey_of(result.peers, liars, trusted);
+  result.merged = merge_reports(result.peers, liars, trusted);
 }
 
 /// Whose model is saved if too few can be merged: the collector's, unless that is stale or planned

@@ -87,10 +87,10 @@ void add_actors(ordered_json& out, const run_result& result) {
   out["actors"] = std::move(actors);
 }
 
-std::map<outcome, int64_t> rejections_in(const peer_tally& tally) {
-  return {{outcome::duplicate, tally.duplicate},
-          {outcome::non_finite, tally.non_finite},
-          {outcome::malformed, tally.malformed}};
+std::map<outcome, int64_t> rejections_in(const peer_counters& counters) {
+  return {{outcome::duplicate, counters.duplicate},
+          {outcome::non_finite, counters.non_finite},
+          {outcome::malformed, counters.malformed}};
 }
 
 void add_peers(ordered_json& out, const run_summary& summary) {
@@ -104,15 +104,15 @@ void add_peers(ordered_json& out, const run_summary& summary) {
                      {"rejected", nullptr},
                      {"test_accuracy", nullptr}};
     if (const auto found = result.peers.find(rank); found != result.peers.end()) {
-      const auto& tally = found->second.tally;
-      for (const auto& [reason, count] : rejections_in(tally))
+      const auto& counters = found->second.counters;
+      for (const auto& [reason, count] : rejections_in(counters))
         rejected[reason] += count;
-      own.update({{"steps", tally.steps},
-                  {"rejected", counts_of(rejections_in(tally))},
-                  {"exchanges", tally.exchanges},
-                  {"missed", tally.missed},
-                  {"bytes", tally.bytes},
-                  {"liveness_bytes", tally.liveness_bytes}});
+      own.update({{"steps", counters.steps},
+                  {"rejected", counts_of(rejections_in(counters))},
+                  {"exchanges", counters.exchanges},
+                  {"missed", counters.missed},
+                  {"bytes", counters.bytes},
+                  {"liveness_bytes", counters.liveness_bytes}});
     }
     if (const auto score = summary.peer_scores.find(rank); score != summary.peer_scores.end())
       own.update(

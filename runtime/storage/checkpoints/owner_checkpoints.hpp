@@ -30,8 +30,8 @@ public:
   void save(int server, saved_state state) { servers_.at(server).store.save(std::move(state)); }
 
 private:
-  struct shelf {
-    shelf(std::filesystem::path folder, const plan& run, std::shared_ptr<node_store> node)
+  struct registry {
+    registry(std::filesystem::path folder, const plan& run, std::shared_ptr<node_store> node)
         : store(std::move(folder), lasting_facts(run), std::move(node)) {}
 
     checkpoint_store store;
@@ -41,7 +41,7 @@ private:
 
   const plan& plan_;
   std::shared_ptr<node_store> node_;
-  std::map<int, shelf> servers_;
+  std::map<int, registry> servers_;
 };
 
 } // namespace starling

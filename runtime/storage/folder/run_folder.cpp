@@ -54,9 +54,9 @@ void move_file(const fs::path& from, const fs::path& to) {
 }
 
 /// The next previous/N, which is made when the first file needs a place there.
-class shelf {
+class registry {
 public:
-  explicit shelf(const fs::path& root) : root_(root), folder_(root / "previous" / "1") {
+  explicit registry(const fs::path& root) : root_(root), folder_(root / "previous" / "1") {
     for (int number = 2; exists(symlink_status(folder_)); ++number)
       folder_.replace_filename(std::to_string(number));
   }
@@ -244,7 +244,7 @@ void run_folder::clear(bool keeps, const std::vector<fs::path>& inputs) const {
     return file != summary() && file != report() && file_size(file) > 0 && !is_among(file, inputs);
   };
   keeps = keeps && std::ranges::any_of(files, is_worth_keeping);
-  const shelf previous(root_);
+  const registry previous(root_);
   std::ranges::copy(in_all_nodes(model().filename()), std::back_inserter(files)); // Only inputs.
   for (const auto& file : files) {
     if (is_among(file, inputs)) {

@@ -29,7 +29,7 @@ public:
 
   int workers_needed() const {
     return roster(run_.cluster.workers(), run_.cluster.protocol.min_workers,
-                  pace::of(run_.cluster.network), run_.training.guard.rows_needed())
+                  liveness_timing::of(run_.cluster.network), run_.training.guard.rows_needed())
         .needed(false);
   }
 

@@ -76,7 +76,7 @@ void broker::redial(size_t index, const std::string& failure) {
         caf::anon_send(caf::actor_cast<caf::actor>(us),
                        dial_result{index, std::make_shared<dialer::result>(std::move(outcome))});
       });
-  pause = std::min(std::max(2 * pause, dial_pause_min), settings_.beat.tick / 2);
+  pause = std::min(std::max(2 * pause, dial_pause_min), settings_.timing.tick / 2);
 }
 
 void broker::on(const dial_result& result) {
@@ -158,7 +158,7 @@ void broker::forget(handle id, const std::string& why) {
       other.is_dialling = false;
     }
     if (gone.mapped().is_dismissed) // It may be set right and started again.
-      other.dial_pause = settings_.beat.timeout;
+      other.dial_pause = settings_.timing.timeout;
     redial(*index, why);
   }
   if (is_closing_ && connections_.empty())
@@ -166,8 +166,8 @@ void broker::forget(handle id, const std::string& why) {
 }
 
 void broker::tick() {
-  const auto& beat = settings_.beat;
-  remind_after(beat.tick, command::tick);
+  const auto& timing = settings_.timing;
+  remind_after(timing.tick, command::tick);
   regulate_doors();
   for (size_t index = 0; index < peers_.size(); ++index) {
     if (auto& ticks = peers_[index].ticks_until_dial; ticks > 0) {
@@ -183,7 +183,7 @@ void broker::tick() {
     if (line.silent_ticks == 0 && line.frames.reader.is_inside_tensor())
       for (const auto& [ends, last] : line.heartbeats)
         settings_.deliver(last);
-    if (beat.outlasts(++line.silent_ticks, beat.timeout)) {
+    if (timing.outlasts(++line.silent_ticks, timing.timeout)) {
       if (!line.peer && !line.is_dismissed)
         complain(line, "cut off", "it has not said who it is within network.timeout");
       cut(id, "it does not answer");

@@ -7,7 +7,7 @@
 #include <caf/fwd.hpp>
 
 #include <starling/actors/protocol/link.hpp>
-#include <starling/actors/protocol/liveness_timing.hpp>
+#include <starling/actors/protocol/timing.hpp>
 #include <starling/runtime/system/file_descriptor.hpp>
 #include <starling/runtime/transport/routes/backlog.hpp>
 #include <starling/runtime/transport/admission/run_identity.hpp>
@@ -40,7 +40,7 @@ struct endpoint_settings {
   file_descriptor local_listener; ///< For an operator on this machine, if open.
   std::shared_ptr<const tls_context> tls;
   bool is_insecure = false; ///< Whether other users of this machine get in without TLS.
-  pace beat;
+  liveness_timing timing;
   std::shared_ptr<run_identity> run; ///< Follows the hubs' claims, if given.
 
   // These are called on the I/O thread, and must not wait.
