@@ -3,9 +3,7 @@
 #include <cmath>
 #include <cstring>
 
-
 #include <starling/kernels/element_type.hpp>
-
 #include <starling/kernels/number_formats.hpp>
 
 namespace starling {
@@ -56,10 +54,10 @@ constexpr element_type type(std::string_view name, std::string_view code) {
 }
 
 constexpr std::array element_types{
-    type<float, float>("float32", "F32"),     type<bfloat16, float>("bfloat16", "BF16"),
+    type<float, float>("float32", "F32"),   type<bfloat16, float>("bfloat16", "BF16"),
     type<float16, float>("float16", "F16"), type<int64_t, int64_t>("int64", "I64"),
-    type<int32_t, int64_t>("int32", "I32"),   type<int16_t, int64_t>("int16", "I16"),
-    type<int8_t, int64_t>("int8", "I8"),      type<uint8_t, int64_t>("uint8", "U8"),
+    type<int32_t, int64_t>("int32", "I32"), type<int16_t, int64_t>("int16", "I16"),
+    type<int8_t, int64_t>("int8", "I8"),    type<uint8_t, int64_t>("uint8", "U8"),
     type<bool, int64_t>("bool", "BOOL")};
 
 const element_type* find(std::string_view text, std::string_view element_type::* field) {

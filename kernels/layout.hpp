@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include <starling/kernels/weights.hpp>
 #include <starling/kernels/element_type.hpp>
+#include <starling/kernels/weights.hpp>
 
 namespace starling {
 

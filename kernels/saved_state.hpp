@@ -5,8 +5,8 @@
 #include <stdexcept>
 #include <vector>
 
-#include <starling/kernels/weights.hpp>
 #include <starling/kernels/vector_math.hpp>
+#include <starling/kernels/weights.hpp>
 
 namespace starling {
 

@@ -124,10 +124,6 @@ fault read_fault(const config::section& keys, const target_index& index,
 
 } // namespace
 
-std::string name_of(fault_kind kind) {
-  return kinds().at(static_cast<size_t>(kind)).name;
-}
-
 member_set everyone_in(const config::cluster& cluster) {
   member_set everyone;
   everyone.insert(role::server, {.count = cluster.servers()});

@@ -5,23 +5,10 @@
 
 #include <starling/actors/algorithms/attacks/attack.hpp>
 #include <starling/actors/faults/member_set.hpp>
+#include <starling/actors/protocol/event.hpp>
 #include <starling/config/cluster.hpp>
 
 namespace starling {
-
-enum class fault_kind : uint8_t {
-  crash,
-  freeze,
-  slow,
-  drop,
-  duplicate,
-  delay,
-  bandwidth,
-  partition,
-  attack
-};
-
-std::string name_of(fault_kind kind);
 
 /// One `[[fault]]` table.
 struct fault {

@@ -37,7 +37,8 @@ public:
       : injector_(std::move(injector)), generation_(generation) {}
 
   void carry(packet message) override {
-    caf::anon_send(caf::actor_cast<caf::actor>(injector_), outbound{std::move(message), generation_});
+    caf::anon_send(caf::actor_cast<caf::actor>(injector_),
+                   outbound{std::move(message), generation_});
   }
 
   void assign(assignment work) override {
@@ -154,7 +155,7 @@ private:
     if (has_ended_)
       return;
     active_.begin(next, now());
-    announce(name_of(next->kind),
+    announce(event_kind::fault, next->kind,
              "has a planned fault: " + name_of(next->kind) +
                  (next->kind == fault_kind::attack ? " by " + next->lie.name() : "") +
                  (next->lasts ? ", for " + config::to_string(*next->lasts) : ""));
@@ -173,16 +174,18 @@ private:
   void end(const fault_ptr& over) {
     if (!active_.end(over) || has_ended_)
       return;
-    announce("recovered", "is past its planned fault: " + name_of(over->kind));
+    announce(event_kind::recovered, over->kind,
+             "is past its planned fault: " + name_of(over->kind));
     adjust();
   }
 
-  void announce(std::string kind, std::string text) {
+  void announce(event_kind kind, fault_kind planned, std::string text) {
     const auto time = now();
-    setup_.host->happened({.kind = std::move(kind),
-                           .subject = setup_.self,
-                           .text = std::move(text),
-                           .planned = moment{step_, time - first_model_at_.value_or(time)}});
+    setup_.host->happened(
+        {.kind = kind,
+         .subject = setup_.self,
+         .text = std::move(text),
+         .planned = planned_fault{planned, {step_, time - first_model_at_.value_or(time)}}});
   }
 
   /// Brings the inner actor and the link in line with the faults that are active.

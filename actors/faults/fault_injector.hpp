@@ -4,8 +4,8 @@
 
 #include <starling/actors/faults/fault_schedule.hpp>
 #include <starling/actors/faults/liar.hpp>
-#include <starling/actors/shell/actor.hpp>
 #include <starling/actors/protocol/link.hpp>
+#include <starling/actors/shell/actor.hpp>
 
 namespace starling {
 

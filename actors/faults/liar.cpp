@@ -93,7 +93,8 @@ void liar::overhear(const packet& message) {
 std::optional<packet> liar::distort(packet message, const tensor& first) {
   if (auto* up = std::get_if<push>(&message))
     return distort(std::move(*up));
-  if (plan_->lie.is_silent() && has_tensors(message) && !std::holds_alternative<state_reply>(message))
+  if (plan_->lie.is_silent() && has_tensors(message) &&
+      !std::holds_alternative<state_reply>(message))
     return std::nullopt;
   const auto head = head_of(message);
   const auto forge_whole = [&](tensor& values, int64_t step) {

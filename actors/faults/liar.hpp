@@ -2,9 +2,9 @@
 
 #include <starling/actors/algorithms/aggregation/robust_aggregation.hpp>
 #include <starling/actors/algorithms/codecs/gradient_filter.hpp>
+#include <starling/actors/algorithms/optimizers/trainer.hpp>
 #include <starling/actors/faults/fault.hpp>
 #include <starling/actors/protocol/messages.hpp>
-#include <starling/actors/algorithms/optimizers/trainer.hpp>
 
 namespace starling {
 

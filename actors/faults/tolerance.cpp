@@ -72,7 +72,8 @@ std::vector<outage> outages_of(const fault_plan& faults, member server,
 /// For those that the run cannot do without, however many workers are left.
 std::optional<std::string> why_too_many_astray(member server, const member_set& lost,
                                                const fault_plan& faults,
-                                               const config::cluster& cluster, const robust_aggregation& guard,
+                                               const config::cluster& cluster,
+                                               const robust_aggregation& guard,
                                                const char* patience) {
   if (lost.contains(server))
     return fmt::format(
@@ -95,7 +96,8 @@ std::optional<std::string> why_too_many_astray(member server, const member_set& 
 
 /// Why `server` may not be able to see the run through.
 std::optional<std::string> why_not_through(member server, const fault_plan& faults,
-                                           const config::cluster& cluster, const robust_aggregation& guard) {
+                                           const config::cluster& cluster,
+                                           const robust_aggregation& guard) {
   const int workers = cluster.workers();
   const auto outages = outages_of(faults, server, cluster);
   // Outages may follow one another, and each takes up to a timeout to get over.
@@ -166,7 +168,8 @@ std::optional<std::string> why_peers_may_fail(const fault_plan& faults,
 } // namespace
 
 std::optional<std::string> why_not_tolerated(const fault_plan& faults,
-                                             const config::cluster& cluster, const robust_aggregation& guard) {
+                                             const config::cluster& cluster,
+                                             const robust_aggregation& guard) {
   if (cluster.is_gossip())
     return why_peers_may_fail(faults, cluster, guard);
   const auto attackers = targets_of(fault_kind::attack, faults);

@@ -8,6 +8,7 @@ namespace starling {
 /// Why the run may not reach its last step under this plan. It errs on the side of warning: if
 /// there is no such reason, the run does reach it, unless the training itself diverges.
 std::optional<std::string> why_not_tolerated(const fault_plan& faults,
-                                             const config::cluster& cluster, const robust_aggregation& guard);
+                                             const config::cluster& cluster,
+                                             const robust_aggregation& guard);
 
 } // namespace starling

@@ -130,7 +130,7 @@ void catch_up::adopt(occasion now) {
     progress.put("nanoseconds", {lower_median(times)});
     core_.setup.host->copied(core_.rank(), progress);
   }
-  core_.announce(core_.setup.out.self(), "copied",
+  core_.announce(core_.setup.out.self(), event_kind::copied,
                  "has copied its neighbours' model at step " + std::to_string(core_.copied_step));
   seeds_.clear();
   has_copied_ = true;

@@ -7,8 +7,8 @@
 
 #include <fmt/format.h>
 
-#include <starling/actors/peer/mixer.hpp>
 #include <starling/actors/algorithms/mixing/mixing.hpp>
+#include <starling/actors/peer/mixer.hpp>
 #include <starling/actors/peer/patience.hpp>
 
 namespace starling::gossip {
@@ -128,7 +128,7 @@ private:
     if (!is_cut_off)
       ticks_alone_.reset();
     else if (!std::exchange(ticks_alone_, ticks_alone_.value_or(0)))
-      core_.announce(member::peer(core_.rank()), "paused",
+      core_.announce(member::peer(core_.rank()), event_kind::paused,
                      fmt::format("has lost all its neighbours, and waits {} before it trains alone",
                                  config::to_string(timing.join_timeout)),
                      true);
@@ -342,7 +342,7 @@ private:
     for_room_[rank].lapse(core_.own.step);
     if (before == 1 && lapses() == 2)
       core_.announce(
-          member::peer(rank), "lags",
+          member::peer(rank), event_kind::lags,
           "keeps its neighbours waiting, and they go on without it; if a step or a model "
           "just takes that long, raise gossip.gossip_timeout",
           true);

@@ -4,9 +4,9 @@
 #include <map>
 #include <utility>
 
-#include <starling/actors/protocol/transfer.hpp>
 #include <starling/actors/algorithms/mixing/settings.hpp>
 #include <starling/actors/protocol/link.hpp>
+#include <starling/actors/protocol/transfer.hpp>
 #include <starling/actors/protocol/view.hpp>
 
 namespace starling::gossip {

@@ -4,11 +4,11 @@
 #include <caf/typed_event_based_actor.hpp>
 #include <fmt/format.h>
 
+#include <starling/actors/peer/catch_up.hpp>
 #include <starling/actors/peer/collection.hpp>
 #include <starling/actors/peer/mixer.hpp>
-#include <starling/actors/peer/catch_up.hpp>
-#include <starling/actors/peer/verdict.hpp>
 #include <starling/actors/peer/state_exchange.hpp>
+#include <starling/actors/peer/verdict.hpp>
 
 namespace starling {
 namespace {
@@ -48,9 +48,11 @@ protected:
         [this](const starling::leave& message) { handle(message); },
         [this](const state_request& message) { handle(message); },
         [this](const state_reply& message) { handle(message); },
-        [this](metrics_record& content) { guarded([&] { application_.pass_on(std::move(content)); }); },
+        [this](metrics_record& content) {
+          guarded([&] { application_.pass_on(std::move(content)); });
+        },
         [this](const contribution& result) { guarded([&] { on_contribution(result); }); },
-        [this](tick timing) { guarded([&] { on_tick(timing); }); },
+        [this](tick beat) { guarded([&] { on_tick(beat); }); },
         [this](deadline_alarm) { guarded([] {}); },
         [this](const halt& order) { guarded([&] { on_halt(order); }); },
         [this](set_learning_rate order) { guarded([&] { on_rate(order.lr); }); },
@@ -182,22 +184,22 @@ private:
 
   void on_rate(double lr) {
     if (const auto reason = objection_to_lr(lr, core_.setup.training.parts))
-      core_.announce(self(), "refused", *reason, true);
+      core_.announce(self(), event_kind::refused, *reason, true);
     else
       core_.own.fixed_lr = lr;
   }
 
-  void on_tick(tick timing) {
+  void on_tick(tick beat) {
     const auto& timing = core_.setup.timing;
-    if (timing.repeats)
-      delayed_anon_send(peer_actor(this), timing.tick, timing);
+    if (beat.repeats)
+      delayed_anon_send(peer_actor(this), timing.tick, beat);
     ++ticks_in_phase_;
     core_.others.tick();
     seeds_.tick();
     reports_.tick();
     application_.tick();
     if (phase_ == phase::waiting && ticks_in_phase_ == 5s / timing.tick + 1)
-      core_.announce(self(), "waiting", "is waiting for " + core_.others.missing());
+      core_.announce(self(), event_kind::waiting, "is waiting for " + core_.others.missing());
     if (takes_part())
       work_->tick();
     for (const int rank : unstopped_)
@@ -246,14 +248,15 @@ private:
         continue;
       work_->note(change);
       if (change.now == presence::lost)
-        core_.announce(who, "lost",
-                       "is lost: silent for " + config::to_string(core_.setup.timing.timeout), true);
+        core_.announce(who, event_kind::lost,
+                       "is lost: silent for " + config::to_string(core_.setup.timing.timeout),
+                       true);
       else if (core_.others[change.rank].has_retired)
-        core_.announce(who, "left", "left: its loop has ended");
+        core_.announce(who, event_kind::left, "left: its loop has ended");
       else if (change.now == presence::left)
-        core_.announce(who, "left", "left: " + farewell_reasons_[change.rank], true);
+        core_.announce(who, event_kind::left, "left: " + farewell_reasons_[change.rank], true);
       else if (change.now == presence::live && core_.others[change.rank].is_in_graph)
-        core_.announce(who, "joined", "joined");
+        core_.announce(who, event_kind::joined, "joined");
     }
   }
 
@@ -301,7 +304,7 @@ private:
     if (!core_.wants_model && (is_ready || (has_lasted(limit) && may_go_without()))) {
       application_.do_without_first_values();
       core_.others.anchor_all(core_.own.step);
-      core_.announce(self(), "started",
+      core_.announce(self(), event_kind::started,
                      is_ready ? "started" : "started without " + core_.others.missing(), !is_ready);
       enter(phase::training);
       work_->begin();

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <starling/actors/algorithms/mixing/settings.hpp>
-#include <starling/actors/shell/actor.hpp>
 #include <starling/actors/protocol/link.hpp>
+#include <starling/actors/shell/actor.hpp>
 
 namespace starling {
 

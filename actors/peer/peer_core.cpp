@@ -29,12 +29,9 @@ bool peer_core::have_scored(const merged_model& shared) const {
   return true;
 }
 
-void peer_core::announce(member subject, std::string kind, std::string text,
-                         bool is_trouble) const {
-  setup.host->happened({.kind = std::move(kind),
-                        .subject = subject,
-                        .text = std::move(text),
-                        .is_trouble = is_trouble});
+void peer_core::announce(member subject, event_kind kind, std::string text, bool is_trouble) const {
+  setup.host->happened(
+      {.kind = kind, .subject = subject, .text = std::move(text), .is_trouble = is_trouble});
 }
 
 status_report peer_core::status(std::string_view own_state) const {

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <starling/actors/algorithms/mixing/model_age.hpp>
+#include <starling/actors/algorithms/mixing/peer_model.hpp>
 #include <starling/actors/peer/neighbourhood.hpp>
 #include <starling/actors/peer/peer.hpp>
-#include <starling/actors/algorithms/mixing/peer_model.hpp>
 
 namespace starling::gossip {
 
@@ -40,8 +40,10 @@ struct peer_core {
   /// Has it evaluate the peers' shared model. Returns false if it cannot.
   bool have_scored(const merged_model& shared) const;
   void send(int to, packet message) { setup.out.send(member::peer(to), std::move(message)); }
-  bool has_waited_too_long(int64_t ticks) const { return setup.timing.outlasts(ticks, keys.timeout); }
-  void announce(member subject, std::string kind, std::string text, bool is_trouble = false) const;
+  bool has_waited_too_long(int64_t ticks) const {
+    return setup.timing.outlasts(ticks, keys.timeout);
+  }
+  void announce(member subject, event_kind kind, std::string text, bool is_trouble = false) const;
   status_report status(std::string_view own_state) const;
 
   /// Moves on to a later step, or the end.

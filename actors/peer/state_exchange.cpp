@@ -52,7 +52,7 @@ bool peer_handover::expects_first_values() const {
 
 void peer_handover::do_without_first_values() {
   if (lacks_first_values())
-    core_.announce(core_.setup.out.self(), "own_start",
+    core_.announce(core_.setup.out.self(), event_kind::own_start,
                    "starts from its own values, since peer-0's have not come; unless all models "
                    "are built from one seed, training will be slow at first",
                    true);
@@ -76,8 +76,8 @@ bool peer_handover::fetch_result(int collector) {
 }
 
 void peer_handover::offer_result(const std::map<int, peer_report>& reports) {
-  auto merged =
-      core_.setup.loop ? merge_reports(reports, core_.keys.liars_feared(), core_.rank()) : std::nullopt;
+  auto merged = core_.setup.loop ? merge_reports(reports, core_.keys.liars_feared(), core_.rank())
+                                 : std::nullopt;
   if (!merged)
     return;
   result_ = {.step = merged->step, .values = merged->model};

@@ -68,7 +68,8 @@ merged_model merged(const report_list& reports, bool distrusts) {
   double total_weight = 0;
   for (const auto& next : reports)
     total_weight += next.weight.value;
-  merged_model result{.step = step_of(reports, distrusts), .peers = static_cast<int>(reports.size())};
+  merged_model result{.step = step_of(reports, distrusts),
+                      .peers = static_cast<int>(reports.size())};
   std::vector<weights> models;
   std::vector<tensor> rows;
   std::vector<double> losses;
@@ -94,8 +95,8 @@ merged_model merged(const report_list& reports, bool distrusts) {
 
 } // namespace
 
-std::optional<merged_model> merge_reports(const std::map<int, peer_report>& reports, std::optional<int> liars,
-                                int own) {
+std::optional<merged_model> merge_reports(const std::map<int, peer_report>& reports,
+                                          std::optional<int> liars, int own) {
   report_list sound;
   int64_t examples = 0;
   uint64_t bytes = 0;

@@ -23,6 +23,6 @@ struct merged_model {
 /// of each value. Liars could decide a median of fewer than 2 · `liars` + 1 models, so the result
 /// is then the model of rank `own` alone.
 std::optional<merged_model> merge_reports(const std::map<int, peer_report>& reports,
-                                std::optional<int> liars = {}, int own = 0);
+                                          std::optional<int> liars = {}, int own = 0);
 
 } // namespace starling

@@ -54,7 +54,7 @@ struct push {
   int64_t examples = 0;
   exact_double loss;
   int64_t held = 0; ///< The serial number of the model that the worker holds.
-  tensor settings;    ///< From an application's loop: see optimizer/recipe.hpp.
+  tensor settings;  ///< From an application's loop: see optimizer/recipe.hpp.
 };
 
 enum class outcome : uint8_t {

@@ -1,26 +1,13 @@
 #pragma once
 
+#include <starling/actors/protocol/event.hpp>
 #include <starling/actors/protocol/merged_model.hpp>
+#include <starling/actors/protocol/status.hpp>
 #include <starling/actors/protocol/view.hpp>
 #include <starling/actors/server/pipeline.hpp>
-#include <starling/actors/protocol/status.hpp>
 #include <starling/config/text.hpp>
 
 namespace starling {
-
-struct moment {
-  int64_t step = 0;
-  duration time{}; ///< From the first model.
-};
-
-/// Something that an operator would want to know, for the log and the metrics.
-struct event {
-  std::string kind; ///< Such as "lost".
-  member subject;
-  std::string text;
-  bool is_trouble = false;
-  std::optional<moment> planned; ///< For a planned fault: when, as its target saw it.
-};
 
 struct push_record {
   int server = 0;

@@ -12,7 +12,10 @@ std::string_view name_of(presence state) {
 }
 
 roster::roster(int workers, std::optional<int64_t> min_workers, liveness_timing timing, int floor)
-    : seats_(static_cast<size_t>(workers)), min_workers_(min_workers), floor_(floor), timing_(timing) {}
+    : seats_(static_cast<size_t>(workers)),
+      min_workers_(min_workers),
+      floor_(floor),
+      timing_(timing) {}
 
 roster roster::of_servers(int servers, member self, liveness_timing timing) {
   roster result(servers, std::nullopt, timing);

@@ -3,10 +3,10 @@
 #include <string_view>
 #include <vector>
 
-#include <starling/actors/protocol/timing.hpp>
 #include <starling/actors/protocol/messages.hpp>
-#include <starling/kernels/saved_state.hpp>
 #include <starling/actors/protocol/status.hpp>
+#include <starling/actors/protocol/liveness_timing.hpp>
+#include <starling/kernels/saved_state.hpp>
 
 namespace starling {
 

@@ -138,7 +138,7 @@ void dispatcher::judge(const push& message) {
   if (message.seq >= sent.seq)
     sent.copy.stop_waiting();
   if (result == outcome::non_finite && training.records().at(worker).rejected.at(result) == 1)
-    core_.announce(message.head.from, "non_finite",
+    core_.announce(message.head.from, event_kind::non_finite,
                    "sent a non-finite gradient; such gradients are counted, not used", true);
   update();
   if (!others_.is_busy())

@@ -116,7 +116,7 @@ void failover::tick() {
   ticks_of_weakness_ = flaw ? ticks_of_weakness_ + 1 : 0;
   if (flaw && core_.timing.outlasts(ticks_of_weakness_, core_.timing.timeout) &&
       !std::exchange(has_warned_, true))
-    core_.announce(core_.out.self(), "unprotected", *flaw, true);
+    core_.announce(core_.out.self(), event_kind::unprotected, *flaw, true);
 }
 
 std::optional<std::string> failover::weakness() const {
@@ -198,7 +198,7 @@ void failover::review() {
   if (const auto reason = leads() ? std::nullopt : reason_to_take_over(version() > 0);
       reason && is_best_placed() && !awaits_last_checkpoint()) {
     core_.announce(
-        core_.out.self(), "took_over",
+        core_.out.self(), event_kind::took_over,
         fmt::format("takes over at step {}, since {} {}", version(), to_string(primary()), *reason),
         true);
     follow(next_epoch_of(core_.rank()));

@@ -5,13 +5,11 @@
 
 namespace starling {
 
-using content = share::content;
-
 median_replication::median_replication(server_core& core, const config::replication_table& settings)
     : replication(core),
       settings_(settings),
       quorum_(core.servers.size() - settings.byzantine),
-      theirs_{{content::model, {}}, {content::gradient, {}}},
+      theirs_{{share::content::model, {}}, {share::content::gradient, {}}},
       votes_(settings.byzantine) {}
 
 // -- Messages -------------------------------------------------------------------------------------
@@ -36,7 +34,7 @@ void median_replication::take(const share& message) {
   const auto collected = theirs_.find(message.what);
   const auto& [values, buffers] = message.values;
   const auto sizes =
-      message.what == content::model ? flat_sizes::of(own) : core_.training.gradient_sizes();
+      message.what == share::content::model ? flat_sizes::of(own) : core_.training.gradient_sizes();
   if (collected == theirs_.end() || message.step > core_.training.steps() ||
       !(values.empty() || sizes.fit(values, buffers)))
     return;
@@ -45,7 +43,7 @@ void median_replication::take(const share& message) {
   collected->second.add(message.head.from.rank, message.step, std::move(checked));
 }
 
-void median_replication::send_own(content what, int64_t step, weights values) {
+void median_replication::send_own(share::content what, int64_t step, weights values) {
   own_[what] = {.head = {.from = core_.out.self()},
                 .what = what,
                 .step = step,
@@ -60,25 +58,27 @@ void median_replication::send_own(content what, int64_t step, weights values) {
 void median_replication::answer(const pull& question) {
   const auto& training = core_.training;
   const auto asker = question.head.from;
-  auto& model = own_[content::model];
+  auto& model = own_[share::content::model];
   if (model.step < training.version())
     model = {.head = {.from = core_.out.self()},
              .step = training.version(),
              .examples = training.examples(),
              .values = training.model()};
   if (!question.lacks_model) {
-    core_.out.send(asker, verdict{.seq = own_[content::gradient].step, .model_seq = model.step});
+    core_.out.send(asker,
+                   verdict{.seq = own_[share::content::gradient].step, .model_seq = model.step});
     return;
   }
-  for (const auto what : {content::gradient, content::model})
+  for (const auto what : {share::content::gradient, share::content::model})
     if (own_[what].step >= std::max<int64_t>(1, question.seq))
       core_.out.send(asker, own_[what]);
 }
 
 void median_replication::take(const verdict& answer) {
   const auto other = answer.head.from;
-  if ((answer.model_seq >= awaited_step() && !has(content::model, other)) ||
-      (answer.seq >= awaited_step() && stage_ == stage::agreeing && !has(content::gradient, other)))
+  if ((answer.model_seq >= awaited_step() && !has(share::content::model, other)) ||
+      (answer.seq >= awaited_step() && stage_ == stage::agreeing &&
+       !has(share::content::gradient, other)))
     core_.out.send(other, pull{.seq = awaited_step(), .lacks_model = true});
 }
 
@@ -94,22 +94,22 @@ int64_t median_replication::awaited_step() const {
   return core_.training.version() + (stage_ == stage::merging ? 0 : 1);
 }
 
-bool median_replication::has(content what, member server) const {
+bool median_replication::has(share::content what, member server) const {
   return theirs_.at(what).round_of(server.rank) >= awaited_step();
 }
 
 std::vector<member> median_replication::awaited() const {
   auto others = core_.servers.live_others();
   std::erase_if(others, [&](member other) {
-    return !is_busy() || has(content::model, other) ||
-           (stage_ == stage::agreeing && has(content::gradient, other));
+    return !is_busy() || has(share::content::model, other) ||
+           (stage_ == stage::agreeing && has(share::content::gradient, other));
   });
   return others;
 }
 
 // -- A round --------------------------------------------------------------------------------------
 
-std::vector<share> median_replication::replies(content what, int64_t step, int count) const {
+std::vector<share> median_replication::replies(share::content what, int64_t step, int count) const {
   return theirs_.at(what).first(count, step);
 }
 
@@ -130,7 +130,7 @@ std::optional<update_record> median_replication::advance(attendance present) {
     if (settings_.exchanges_gradients) {
       if (const auto sparse = std::exchange(result->sparse, {}))
         result->gradient = kernels::to_dense(*sparse, training.model().parameters.where());
-      send_own(content::gradient, awaited_step(), {result->gradient, result->buffers});
+      send_own(share::content::gradient, awaited_step(), {result->gradient, result->buffers});
       gathered_ = std::move(*result);
       enter(stage::agreeing);
     } else {
@@ -145,7 +145,7 @@ std::optional<update_record> median_replication::advance(attendance present) {
 }
 
 void median_replication::agree() {
-  auto shares = replies(content::gradient, awaited_step(), quorum_ - 1);
+  auto shares = replies(share::content::gradient, awaited_step(), quorum_ - 1);
   if (std::ssize(shares) < quorum_ - 1) {
     // Whoever has skipped this step, or has resumed after it, has no aggregate to give. This
     // server's own is safe to use, since it is the rule's.
@@ -155,7 +155,7 @@ void median_replication::agree() {
       step(std::exchange(gathered_, {}));
     return;
   }
-  shares.push_back(own_.at(content::gradient));
+  shares.push_back(own_.at(share::content::gradient));
   auto agreed = median(shares).value_or(weights{});
   auto result = std::exchange(gathered_, {});
   result.gradient = std::move(agreed.parameters);
@@ -184,9 +184,9 @@ void median_replication::skip_to(int64_t step, weights model, int64_t examples) 
 
 void median_replication::begin_merging() {
   const int64_t version = core_.training.version();
-  send_own(content::model, version, core_.training.model());
-  theirs_.at(content::model).close(version - 1);
-  theirs_.at(content::gradient).close(version);
+  send_own(share::content::model, version, core_.training.model());
+  theirs_.at(share::content::model).close(version - 1);
+  theirs_.at(share::content::gradient).close(version);
   enter(stage::merging);
 }
 
@@ -194,17 +194,18 @@ void median_replication::merge() {
   auto& training = core_.training;
   // The last merge makes the run's result, so it waits a while for every server.
   const bool is_last = training.is_complete();
-  if (is_last && !awaited().empty() && !core_.timing.outlasts(ticks_in_stage_, core_.timing.timeout))
+  if (is_last && !awaited().empty() &&
+      !core_.timing.outlasts(ticks_in_stage_, core_.timing.timeout))
     return;
-  auto shares =
-      replies(content::model, training.version(), is_last ? core_.servers.size() : quorum_ - 1);
+  auto shares = replies(share::content::model, training.version(),
+                        is_last ? core_.servers.size() : quorum_ - 1);
   if (std::ssize(shares) < quorum_ - 1)
     return;
-  shares.push_back(own_.at(content::model));
+  shares.push_back(own_.at(share::content::model));
   if (auto agreed = median(shares))
     training.adopt(std::move(*agreed), training.version(), training.examples());
   measure_drifts(shares);
-  theirs_.at(content::model).close(training.version());
+  theirs_.at(share::content::model).close(training.version());
   enter(stage::training);
 }
 
@@ -234,11 +235,11 @@ void median_replication::review() {
 }
 
 void median_replication::catch_up() {
-  const auto reached = theirs_.at(content::model).round_reached_by(quorum_ - 1).value_or(0);
+  const auto reached = theirs_.at(share::content::model).round_reached_by(quorum_ - 1).value_or(0);
   // One step behind, it is most likely about to take that step itself.
   if (reached <= core_.training.version() + (ticks_in_stage_ > 1 ? 0 : 1))
     return;
-  const auto shares = replies(content::model, reached, quorum_ - 1);
+  const auto shares = replies(share::content::model, reached, quorum_ - 1);
   auto agreed = median(shares);
   if (!agreed)
     return;

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <starling/actors/server/replication.hpp>
 #include <starling/actors/protocol/stop_votes.hpp>
+#include <starling/actors/server/replication.hpp>
 
 namespace starling {
 

@@ -4,10 +4,10 @@
 
 #include <fmt/format.h>
 
-#include <starling/actors/algorithms/staleness/registry.hpp>
 #include <starling/actors/algorithms/codecs/soundness.hpp>
 #include <starling/actors/algorithms/optimizers/schedule.hpp>
 #include <starling/actors/algorithms/optimizers/selection.hpp>
+#include <starling/actors/algorithms/staleness/registry.hpp>
 #include <starling/actors/server/pipeline.hpp>
 #include <starling/config/text.hpp>
 #include <starling/kernels/vector_math.hpp>
@@ -91,7 +91,8 @@ outcome pipeline::judge(const push& message, int live_workers) {
   return result;
 }
 
-outcome pipeline::examine(const push& message, decoded values, step_settings how, int live_workers) {
+outcome pipeline::examine(const push& message, decoded values, step_settings how,
+                          int live_workers) {
   const int worker = message.head.from.rank;
   const int64_t staleness = version_ - message.version;
   const bool in_rounds = rule_->runs_in_rounds();

@@ -3,14 +3,14 @@
 #include <set>
 #include <vector>
 
+#include <starling/actors/algorithms/aggregation/quorum_collector.hpp>
+#include <starling/actors/algorithms/aggregation/robust_aggregation.hpp>
+#include <starling/actors/algorithms/codecs/compression.hpp>
 #include <starling/actors/algorithms/staleness/rule.hpp>
 #include <starling/actors/algorithms/staleness/sampler.hpp>
 #include <starling/actors/algorithms/staleness/statistics.hpp>
-#include <starling/actors/algorithms/aggregation/robust_aggregation.hpp>
-#include <starling/actors/algorithms/codecs/compression.hpp>
-#include <starling/actors/protocol/momentum_masks.hpp>
-#include <starling/actors/algorithms/aggregation/quorum_collector.hpp>
 #include <starling/actors/protocol/messages.hpp>
+#include <starling/actors/protocol/momentum_masks.hpp>
 
 namespace starling {
 

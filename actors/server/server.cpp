@@ -5,8 +5,8 @@
 #include <fmt/format.h>
 
 #include <starling/actors/server/dispatcher.hpp>
-#include <starling/actors/server/state_exchange.hpp>
 #include <starling/actors/server/round_timer.hpp>
+#include <starling/actors/server/state_exchange.hpp>
 #include <starling/config/text.hpp>
 
 namespace starling {
@@ -43,7 +43,7 @@ protected:
         [this](const state_reply& message) { handle(message); },
         [this](const user_metrics& message) { handle(message); },
         [this](deadline_alarm) { guarded([&] { round_.ring(); }); },
-        [this](tick timing) { guarded([&] { on_tick(timing); }); },
+        [this](tick beat) { guarded([&] { on_tick(beat); }); },
         [this](const halt& order) { guarded([&] { on_halt(order); }); },
         [this](const worker_gone& notice) { guarded([&] { on_gone(notice); }); },
         [this](set_learning_rate order) { guarded([&] { on_rate(order.lr); }); },
@@ -91,9 +91,9 @@ private:
   roster& roster_of(member who) { return who.kind == role::server ? core_.servers : core_.workers; }
 
   /// A backup sees the same comings and goings as the primary, and leaves them to it.
-  void announce(member subject, std::string kind, std::string text, bool is_trouble = false) {
+  void announce(member subject, event_kind kind, std::string text, bool is_trouble = false) {
     if (leader_epoch_ && ++events_in_tick_[subject] <= events_in_tick_max)
-      core_.announce(subject, std::move(kind), std::move(text), is_trouble);
+      core_.announce(subject, kind, std::move(text), is_trouble);
   }
 
   /// Any message shows that its sender is alive. Returns whether to act on it too.
@@ -105,7 +105,7 @@ private:
       size = std::is_same_v<Message, heartbeat> ? 0 : encoded_size(message);
     const auto news = core_.workers.hear(head, size);
     if (news == roster::news::joined) {
-      announce(head.from, "joined", "joined");
+      announce(head.from, event_kind::joined, "joined");
       work_.start_over(head.from.rank);
       if (phase_ == phase::training)
         work_.hand_out(head.from.rank);
@@ -119,7 +119,7 @@ private:
     if (news == roster::news::ignored)
       return;
     if (news == roster::news::joined) {
-      announce(from, "joined", "joined");
+      announce(from, event_kind::joined, "joined");
       others_->meet(from.rank);
       core_.out.send(from, heartbeat{.version = core_.training.version()});
     }
@@ -166,7 +166,7 @@ private:
          !has_quit || message.status != run_status::finished);
     roster_of(who).dismiss(who.rank, state);
     if (!leader_epoch_ && who.kind == role::server && message.status == run_status::failed)
-      core_.announce(who, "left", "left: " + config::printable(message.reason), true);
+      core_.announce(who, event_kind::left, "left: " + config::printable(message.reason), true);
   }
 
   void note_quitting(const leave& message) {
@@ -197,13 +197,14 @@ private:
     roster_of(who).set(who.rank, state);
     if (who.kind == role::worker && phase_ != phase::gathering && phase_ != phase::standby)
       work_.write_off(who.rank);
-    announce(who, std::string(name_of(state)), std::move(text), is_trouble);
+    announce(who, state == presence::lost ? event_kind::lost : event_kind::left, std::move(text),
+             is_trouble);
   }
 
-  void on_tick(tick timing) {
+  void on_tick(tick beat) {
     const auto& timing = core_.timing;
-    if (timing.repeats)
-      delayed_anon_send(server_actor(this), timing.tick, timing);
+    if (beat.repeats)
+      delayed_anon_send(server_actor(this), timing.tick, beat);
     for (const auto kind : {role::server, role::worker})
       for (const int rank : roster_of({.kind = kind}).tick())
         drop({.kind = kind, .rank = rank}, presence::lost,
@@ -227,7 +228,7 @@ private:
     if (phase_ == phase::gathering)
       applications_.ask_for_first_values(true);
     if (phase_ == phase::gathering && ticks_in_phase_ == std::chrono::seconds(5) / timing.tick + 1)
-      announce(core_.out.self(), "waiting", "is waiting for " + awaited());
+      announce(core_.out.self(), event_kind::waiting, "is waiting for " + awaited());
     review(); // A wait that has just come to a good end is not to fail.
     limit_waits();
   }
@@ -315,15 +316,17 @@ private:
                         (is_under_way() && core_.training.is_complete());
     if (phase_ == phase::training && !enough) {
       enter(phase::paused);
-      announce(core_.out.self(), "paused",
+      announce(core_.out.self(), event_kind::paused,
                fmt::format("paused at step {} with {} of {} workers needed; waiting {} for {}",
                            core_.training.version(), workers.live(), needed,
                            config::to_string(core_.timing.join_timeout), awaited()),
                true);
     } else if ((phase_ == phase::gathering || phase_ == phase::paused) && enough &&
                others_->is_ready() && !applications_.lacks_first_values()) {
-      const auto* kind = std::exchange(has_started_, true) ? "resumed" : "started";
-      announce(core_.out.self(), kind, fmt::format("{} with {} workers", kind, workers.live()));
+      const auto kind =
+          std::exchange(has_started_, true) ? event_kind::resumed : event_kind::started;
+      announce(core_.out.self(), kind,
+               fmt::format("{} with {} workers", name_of(event{kind}), workers.live()));
       enter(phase::training);
       round_.restart_deadline(now());
       work_.begin();
@@ -349,7 +352,7 @@ private:
       resign(*end);
     } else if (const auto leader_epoch = others_->leader_epoch(); leader_epoch != leader_epoch_) {
       if (!leader_epoch && has_started_)
-        announce(core_.out.self(), "stood_down", "is a backup from now on");
+        announce(core_.out.self(), event_kind::stood_down, "is a backup from now on");
       leader_epoch_ = leader_epoch;
       enter(leader_epoch ? phase::gathering : phase::standby);
       work_.start_over();
@@ -390,7 +393,7 @@ private:
 
   void on_rate(double lr) {
     if (const auto reason = objection_to_lr(lr, core_.training.given().parts))
-      core_.announce(core_.out.self(), "refused", *reason, true);
+      core_.announce(core_.out.self(), event_kind::refused, *reason, true);
     else
       core_.training.fix_learning_rate(lr);
   }
@@ -420,7 +423,7 @@ private:
 
   void end_early(ending end) {
     if (end.status == run_status::finished && !core_.training.is_complete()) {
-      announce(core_.out.self(), "ended_early",
+      announce(core_.out.self(), event_kind::ended_early,
                fmt::format("ends the run at step {} of {}, since the workers' loops have ended",
                            core_.training.version(), core_.training.steps()));
       core_.training.end_here();
@@ -468,23 +471,25 @@ private:
   void report_result() {
     const auto& training = core_.training;
     checkpoint_if_sound();
-    const bool has_missed_the_end = end_.status == run_status::finished &&
-                                    (!leader_epoch_ || !training.is_complete() || others_->is_busy());
+    const bool has_missed_the_end =
+        end_.status == run_status::finished &&
+        (!leader_epoch_ || !training.is_complete() || others_->is_busy());
     enter(phase::ended);
-    core_.host->concluded({.end = end_,
-                           .server = core_.rank(),
-                           .is_spare = (!leader_epoch_ && others_->is_overruled()) || has_missed_the_end,
-                           .is_backup = !leader_epoch_,
-                           .final_model = training.model(),
-                           .steps = training.version(),
-                           .examples = training.examples(),
-                           .bytes_up = core_.workers.bytes_sent(),
-                           .bytes_down = core_.bytes_down(),
-                           .staleness_bound = training.rule().bound(),
-                           .records = training.records(),
-                           .states = core_.workers.final_states(),
-                           .server_states = core_.servers.final_states(),
-                           .drifts = others_->drifts()});
+    core_.host->concluded(
+        {.end = end_,
+         .server = core_.rank(),
+         .is_spare = (!leader_epoch_ && others_->is_overruled()) || has_missed_the_end,
+         .is_backup = !leader_epoch_,
+         .final_model = training.model(),
+         .steps = training.version(),
+         .examples = training.examples(),
+         .bytes_up = core_.workers.bytes_sent(),
+         .bytes_down = core_.bytes_down(),
+         .staleness_bound = training.rule().bound(),
+         .records = training.records(),
+         .states = core_.workers.final_states(),
+         .server_states = core_.servers.final_states(),
+         .drifts = others_->drifts()});
   }
 
   server_core core_;

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <starling/actors/shell/actor.hpp>
 #include <starling/actors/protocol/link.hpp>
+#include <starling/actors/shell/actor.hpp>
 
 namespace starling {
 

@@ -6,7 +6,8 @@ server_core::server_core(server_setup setup)
     : out(std::move(setup.out)),
       host(std::move(setup.host)),
       timing(setup.timing),
-      workers(setup.training.workers, setup.min_workers, timing, setup.training.guard.rows_needed()),
+      workers(setup.training.workers, setup.min_workers, timing,
+              setup.training.guard.rows_needed()),
       servers(roster::of_servers(setup.servers, out.self(), timing)),
       training(std::move(setup.training), std::move(setup.start)),
       application(setup.application),
@@ -25,12 +26,10 @@ void server_core::tell_live(const roster& whom, const packet& message) {
     out.send(other, message);
 }
 
-void server_core::announce(member subject, std::string kind, std::string text,
+void server_core::announce(member subject, event_kind kind, std::string text,
                            bool is_trouble) const {
-  host->happened({.kind = std::move(kind),
-                  .subject = subject,
-                  .text = std::move(text),
-                  .is_trouble = is_trouble});
+  host->happened(
+      {.kind = kind, .subject = subject, .text = std::move(text), .is_trouble = is_trouble});
 }
 
 status_report server_core::status(std::string_view own_state, bool is_backup) const {

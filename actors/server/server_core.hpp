@@ -34,7 +34,7 @@ public:
   std::optional<int> first_scorer() const;
 
   void tell_live(const roster& whom, const packet& message);
-  void announce(member subject, std::string kind, std::string text, bool is_trouble = false) const;
+  void announce(member subject, event_kind kind, std::string text, bool is_trouble = false) const;
 
   status_report status(std::string_view own_state, bool is_backup) const;
 

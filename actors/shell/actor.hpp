@@ -3,9 +3,9 @@
 #include <caf/allowed_unsafe_message_type.hpp>
 #include <caf/typed_actor.hpp>
 
+#include <starling/actors/algorithms/optimizers/trainer.hpp>
 #include <starling/actors/protocol/observer.hpp>
 #include <starling/actors/protocol/serialization.hpp>
-#include <starling/actors/algorithms/optimizers/trainer.hpp>
 #include <starling/control.hpp>
 
 // What servers, workers and peers accept: the protocol, and the messages below, which never leave a
@@ -58,15 +58,15 @@ namespace starling {
 template <class... Messages>
 using actor_for = caf::typed_actor<caf::reacts_to<Messages>...>;
 
-using server_actor = actor_for<pull, push, heartbeat, leave, verdict, stop, replica, share, state_request,
-                               state_reply, user_metrics, tick, deadline_alarm, halt, worker_gone,
-                               set_learning_rate, checkpoint_now, mailbox_token>;
-using worker_actor = actor_for<model, verdict, heartbeat, stop, state_request, state_reply, tick, halt,
-                               contribution, metrics_record, mailbox_token>;
-using peer_actor =
-    actor_for<beacon, transfer, transfer_ack, invitation, snapshot, peer_report, roll_call,
-              heartbeat, stop, leave, state_request, state_reply, contribution, metrics_record, tick, deadline_alarm,
-              halt, set_learning_rate, set_gossip, checkpoint_now, mailbox_token>;
+using server_actor = actor_for<pull, push, heartbeat, leave, verdict, stop, replica, share,
+                               state_request, state_reply, user_metrics, tick, deadline_alarm, halt,
+                               worker_gone, set_learning_rate, checkpoint_now, mailbox_token>;
+using worker_actor = actor_for<model, verdict, heartbeat, stop, state_request, state_reply, tick,
+                               halt, contribution, metrics_record, mailbox_token>;
+using peer_actor = actor_for<beacon, transfer, transfer_ack, invitation, snapshot, peer_report,
+                             roll_call, heartbeat, stop, leave, state_request, state_reply,
+                             contribution, metrics_record, tick, deadline_alarm, halt,
+                             set_learning_rate, set_gossip, checkpoint_now, mailbox_token>;
 
 /// Sends `message` to the actor that it is addressed to, unless its role does not take that type.
 void deliver(const caf::actor_addr& receiver, packet message);

@@ -50,7 +50,7 @@ void contributor::recall(const server_session::job& work) {
   else if (const auto saved = setup_.recall(work.known.kept_seq))
     ledger_ = ledger::load(*saved, work.values.parameters);
   else if (seq_ == 0 && work.known.kept_seq > 0)
-    setup_.host->happened({.kind = "afresh",
+    setup_.host->happened({.kind = event_kind::afresh,
                            .subject = setup_.out.self(),
                            .text = "has no checkpoint for where the run is, so its residual, "
                                    "momentum and local optimizer start from zero",

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <starling/actors/worker/server_session.hpp>
-#include <starling/actors/worker/ledger.hpp>
 #include <starling/actors/algorithms/optimizers/local_steps.hpp>
+#include <starling/actors/worker/ledger.hpp>
+#include <starling/actors/worker/server_session.hpp>
 
 namespace starling {
 

@@ -109,7 +109,7 @@ void median_session::tick() {
   const auto& timing = setup_.timing;
   tell_all(heartbeat{.can_score = can_score()});
   for (const int server : servers_.tick())
-    setup_.host->happened({.kind = "lost",
+    setup_.host->happened({.kind = event_kind::lost,
                            .subject = member::server(server),
                            .text = "is lost: silent for " + config::to_string(timing.timeout),
                            .is_trouble = true});

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <starling/actors/worker/server_session.hpp>
 #include <starling/actors/protocol/stop_votes.hpp>
+#include <starling/actors/worker/server_session.hpp>
 
 namespace starling {
 

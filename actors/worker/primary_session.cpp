@@ -36,7 +36,7 @@ void primary_session::follow(const envelope& head) {
     session_ = {};
   }
   if (is_server_lost_ || session_.incarnation == 0)
-    setup_.host->happened({.kind = "found",
+    setup_.host->happened({.kind = event_kind::found,
                            .subject = server_,
                            .text = "has answered " + to_string(setup_.out.self())});
   is_server_lost_ = false;
@@ -148,7 +148,7 @@ void primary_session::watch_server() {
   if (has_met && !is_server_lost_ && timing.outlasts(silent_ticks_, timing.timeout)) {
     is_server_lost_ = true;
     silent_ticks_ = 1;
-    setup_.host->happened({.kind = "lost",
+    setup_.host->happened({.kind = event_kind::lost,
                            .subject = server_,
                            .text = fmt::format("is lost: silent for {}; waiting {} for it{}",
                                                config::to_string(timing.timeout),

@@ -68,10 +68,11 @@ bool worker_handover::conclude() {
   if (std::ssize(models_) > 2 * int64_t{setup_.lying_servers})
     hand_over();
   const auto& timing = setup_.timing;
-  if (!timing.outlasts(silent_ticks_, timing.timeout) && !timing.outlasts(ticks, timing.join_timeout))
+  if (!timing.outlasts(silent_ticks_, timing.timeout) &&
+      !timing.outlasts(ticks, timing.join_timeout))
     return has_handed_over_ && !awaited_score_;
   if (!has_handed_over_)
-    setup_.host->happened({.kind = "incomplete",
+    setup_.host->happened({.kind = event_kind::incomplete,
                            .subject = setup_.out.self(),
                            .text = "has not received the final model, and keeps the last that it "
                                    "had; the server's model.safetensors is the result",

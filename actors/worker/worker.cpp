@@ -1,9 +1,9 @@
 #include <caf/actor_system.hpp>
 #include <caf/typed_event_based_actor.hpp>
 
+#include <starling/actors/worker/contributor.hpp>
 #include <starling/actors/worker/median_session.hpp>
 #include <starling/actors/worker/primary_session.hpp>
-#include <starling/actors/worker/contributor.hpp>
 #include <starling/actors/worker/state_exchange.hpp>
 
 namespace starling {
@@ -29,8 +29,10 @@ protected:
         [this](const stop& message) { handle(message); },
         [this](const state_request& message) { handle(message); },
         [this](const state_reply& message) { handle(message); },
-        [this](metrics_record& content) { guarded([&] { application_.pass_on(std::move(content)); }); },
-        [this](tick timing) { guarded([&] { on_tick(timing); }); },
+        [this](metrics_record& content) {
+          guarded([&] { application_.pass_on(std::move(content)); });
+        },
+        [this](tick beat) { guarded([&] { on_tick(beat); }); },
         [this](const halt& order) { guarded([&] { depart(order.end); }); },
         [this](contribution& result) { guarded([&] { on_contribution(result); }); },
         [](const mailbox_token& /*token*/) {},
@@ -64,9 +66,9 @@ private:
     });
   }
 
-  void on_tick(tick timing) {
-    if (timing.repeats)
-      delayed_anon_send(worker_actor(this), setup_.timing.tick, timing);
+  void on_tick(tick beat) {
+    if (beat.repeats)
+      delayed_anon_send(worker_actor(this), setup_.timing.tick, beat);
     servers_->tick();
     application_.tick();
   }

@@ -1,10 +1,11 @@
 // A whole cluster inside one call from Python, maybe with a model that only Python can run.
 
+#include "bindings.hpp"
+
 #include <starling/runtime/node/hosting/launch.hpp>
 #include <starling/runtime/node/plan/loading.hpp>
-#include <starling/runtime/system/log.hpp>
 #include <starling/runtime/storage/safetensors/safetensors.hpp>
-#include "bindings.hpp"
+#include <starling/runtime/system/log.hpp>
 #include <starling/runtime/system/shortage.hpp>
 
 namespace starling {

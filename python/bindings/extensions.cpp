@@ -1,7 +1,8 @@
 // Rules and attacks that are written in Python.
 
-#include <starling/extensions.hpp>
 #include "bindings.hpp"
+
+#include <starling/extensions.hpp>
 
 namespace starling {
 namespace {

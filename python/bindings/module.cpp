@@ -1,9 +1,9 @@
 // starling._core, with `loop_host` as Python sees it.
 
+#include "bindings.hpp"
 #include <ATen/dlpack.h>
 
 #include <starling/runtime/node/loop/loop_host.hpp>
-#include "bindings.hpp"
 
 namespace starling {
 namespace {
@@ -101,7 +101,7 @@ using frozen_entry =
     std::tuple<std::vector<std::string>, std::vector<int64_t>, std::string, py::function>;
 
 loop_host::local_model local_model_of(const std::vector<frozen_entry>& frozen,
-                                       const py::function& describe) {
+                                      const py::function& describe) {
   loop_host::local_model model{.describe = [&describe] { return describe().cast<std::string>(); }};
   for (const auto& entry : frozen)
     model.frozen.push_back({std::get<0>(entry), std::get<1>(entry), std::get<2>(entry),
@@ -113,25 +113,25 @@ loop_host::local_model local_model_of(const std::vector<frozen_entry>& frozen,
 }
 
 std::unique_ptr<loop_host> join(std::string file, std::optional<std::string> node,
-                                 std::vector<std::string> assignments,
-                                 std::optional<std::string> out, std::optional<bool> resume,
-                                 bool overwrite, bool quiet, script_digests script,
-                                 const std::vector<frozen_entry>& frozen,
-                                 const py::function& describe, const flat_triple& first,
-                                 bool can_score, std::optional<int> gpu) {
+                                std::vector<std::string> assignments,
+                                std::optional<std::string> out, std::optional<bool> resume,
+                                bool overwrite, bool quiet, script_digests script,
+                                const std::vector<frozen_entry>& frozen,
+                                const py::function& describe, const flat_triple& first,
+                                bool can_score, std::optional<int> gpu) {
   return std::make_unique<loop_host>(
       loop_host::request{.options = {.file = std::move(file),
-                                      .assignments = std::move(assignments),
-                                      .out = std::move(out),
-                                      .name = std::move(node),
-                                      .quiet = quiet,
-                                      .overwrite = overwrite,
-                                      .resume = resume.value_or(false),
-                                      .resumes_if_unfinished = !resume && !overwrite,
-                                      .script = std::move(script)},
-                          .first = weights_of(first),
-                          .can_score = can_score,
-                          .model_device = device_at(gpu)},
+                                     .assignments = std::move(assignments),
+                                     .out = std::move(out),
+                                     .name = std::move(node),
+                                     .quiet = quiet,
+                                     .overwrite = overwrite,
+                                     .resume = resume.value_or(false),
+                                     .resumes_if_unfinished = !resume && !overwrite,
+                                     .script = std::move(script)},
+                         .first = weights_of(first),
+                         .can_score = can_score,
+                         .model_device = device_at(gpu)},
       local_model_of(frozen, describe));
 }
 
@@ -189,8 +189,8 @@ void bind_membership(py::module_& module) {
       .def("contribute", contribute)
       .def("note", send_note)
       .def("retire", &loop_host::retire)
-      .def("interrupt", [](const loop_host& self,
-                           bool may_be_back) { self.stop({.may_be_back = may_be_back}); })
+      .def("interrupt",
+           [](const loop_host& self, bool may_be_back) { self.stop({.may_be_back = may_be_back}); })
       .def("fail", [](const loop_host& self, std::string reason) {
         self.stop({.end = {run_status::failed, std::move(reason), true}, .may_be_back = true});
       });

@@ -30,7 +30,7 @@ model_snapshot snapshot_of(const layout& tensors, int64_t step, weights values) 
 class handle_actor : public caf::event_based_actor {
 public:
   handle_actor(caf::actor_config& config, member who, std::shared_ptr<const plan> run,
-        std::shared_ptr<model_slot> newest, std::function<void()> stop_node)
+               std::shared_ptr<model_slot> newest, std::function<void()> stop_node)
       : caf::event_based_actor(config),
         who_(who),
         plan_(std::move(run)),
@@ -144,8 +144,9 @@ private:
 
 } // namespace
 
-caf::actor spawn_handle_actor(caf::actor_system& system, member who, std::shared_ptr<const plan> run,
-                       std::shared_ptr<model_slot> newest, std::function<void()> stop_node) {
+caf::actor spawn_handle_actor(caf::actor_system& system, member who,
+                              std::shared_ptr<const plan> run, std::shared_ptr<model_slot> newest,
+                              std::function<void()> stop_node) {
   return system.spawn<handle_actor>(who, std::move(run), std::move(newest), std::move(stop_node));
 }
 

@@ -25,8 +25,9 @@ struct attachment {
 /// the handle's messages it takes an `attachment`, and all that subscribers get.
 ///
 /// `stop_node` is for a `leave_run` that comes before there is an actor to leave.
-caf::actor spawn_handle_actor(caf::actor_system& system, member who, std::shared_ptr<const plan> run,
-                       std::shared_ptr<model_slot> newest, std::function<void()> stop_node);
+caf::actor spawn_handle_actor(caf::actor_system& system, member who,
+                              std::shared_ptr<const plan> run, std::shared_ptr<model_slot> newest,
+                              std::function<void()> stop_node);
 
 } // namespace starling
 

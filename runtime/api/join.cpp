@@ -2,9 +2,9 @@
 #include <fmt/format.h>
 
 #include <starling/join.hpp>
-#include <starling/runtime/storage/checkpoints/script_check.hpp>
 #include <starling/runtime/api/source.hpp>
 #include <starling/runtime/node/loop/loop_host.hpp>
+#include <starling/runtime/storage/checkpoints/script_check.hpp>
 #include <starling/runtime/system/log.hpp>
 #include <starling/runtime/training/models/module_binding.hpp>
 

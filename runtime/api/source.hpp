@@ -25,7 +25,7 @@ inline run_end published(const ending& end) {
 }
 
 inline run_event published(const event& news) {
-  return {to_string(news.subject), news.kind, news.text, news.is_trouble};
+  return {to_string(news.subject), name_of(news), news.text, news.is_trouble};
 }
 
 auto with_setup_errors(auto action) {

@@ -87,8 +87,8 @@ public:
       notices_ +=
           fmt::format("<p class='error'><b>{}</b>: {}</p>\n", name, escaped(run.error, 600));
     if (run.lines_skipped > 0)
-      notices_ += user_metrics(fmt::format("{}: lines of metrics.jsonl that are not JSON objects: {}.",
-                                     name, run.lines_skipped));
+      notices_ += user_metrics(fmt::format(
+          "{}: lines of metrics.jsonl that are not JSON objects: {}.", name, run.lines_skipped));
     for (const auto& [key, value] : run.settings)
       settings_.try_emplace(key, runs_, figure(NAN)).first->second[position] = value;
     const size_t dots_max = std::clamp<size_t>(chart_dots_max / runs_, 10, 600);
@@ -104,8 +104,9 @@ public:
   std::string body() const {
     auto html = table_of(headline_) + notices_ + differences() + charts() + details_;
     if (runs_ > detailed_runs_max)
-      html += user_metrics(fmt::format("The actors of {} more runs are left out: see their own pages.",
-                                 runs_ - detailed_runs_max));
+      html +=
+          user_metrics(fmt::format("The actors of {} more runs are left out: see their own pages.",
+                                   runs_ - detailed_runs_max));
     return html;
   }
 
@@ -125,14 +126,16 @@ private:
                             runs_ > 1 ? keys_.back() : "Actors",
                             timeline(run, actors, timeline_bytes_max / shares));
     if (actors.size() < run.actors.size())
-      details_ += user_metrics(fmt::format("{} of {} actors are left out, the least troubled first.",
-                                     run.actors.size() - actors.size(), run.actors.size()));
+      details_ +=
+          user_metrics(fmt::format("{} of {} actors are left out, the least troubled first.",
+                                   run.actors.size() - actors.size(), run.actors.size()));
     const auto histogram = staleness_chart(run.staleness_histogram);
     details_ += fmt::format(
         "<div class='details'>{}{}</div></section>\n", actors.empty() ? "" : table_of(rows),
-        histogram.empty() ? user_metrics("No staleness histogram: no summary counts gradients that a "
-                                   "server accepted.")
-                          : histogram);
+        histogram.empty()
+            ? user_metrics("No staleness histogram: no summary counts gradients that a "
+                           "server accepted.")
+            : histogram);
   }
 
   std::string differences() const {
@@ -156,7 +159,8 @@ private:
         row.push_back(escaped(value, 60));
     }
     if (shared.size() == 1 && partial.size() == 1)
-      return runs_ > 1 && !settings_.empty() ? user_metrics("The runs have the same settings.") : "";
+      return runs_ > 1 && !settings_.empty() ? user_metrics("The runs have the same settings.")
+                                             : "";
     auto html = "<h2>Settings that differ</h2>\n" + (shared.size() > 1 ? table_of(shared) : "");
     if (partial.size() > 1)
       html += fmt::format(

@@ -220,9 +220,10 @@ std::string timeline(const run_files& run, std::span<const actor_record* const> 
       "<span class='attack'>attack</span><span class='took_over'>takeover</span>"
       "<span class='other'>other event</span></p>\n{}",
       painter.y + 20, grid, painter.html,
-      painter.left_out == 0 ? ""
-                            : user_metrics(fmt::format("{} later marks are left out: see metrics.jsonl.",
-                                                 painter.left_out)));
+      painter.left_out == 0
+          ? ""
+          : user_metrics(
+                fmt::format("{} later marks are left out: see metrics.jsonl.", painter.left_out)));
 }
 
 } // namespace starling::reporting

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <starling/runtime/node/hosting/local_actors.hpp>
-#include <starling/runtime/storage/folder/atomic_file.hpp>
 #include <starling/runtime/simulation/adversary.hpp>
 #include <starling/runtime/simulation/network.hpp>
+#include <starling/runtime/storage/folder/atomic_file.hpp>
 
 namespace starling {
 

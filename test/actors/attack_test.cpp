@@ -116,7 +116,7 @@ TEST_CASE("a search makes do with too few honest rows, and leaves the defence as
                                     .copies = 2});
     CHECK(kernels::all_finite(forged));
     saved_state state;
-    robust_aggregation.save(state);
+    server_rule.save(state);
     CHECK(state.tensors().empty());
   }
 }

@@ -1,7 +1,7 @@
 // A real server and real workers, over a link that loses, repeats and reorders.
 
-#include <starling/actors/worker/ledger.hpp>
 #include <starling/actors/server/server.hpp>
+#include <starling/actors/worker/ledger.hpp>
 #include <starling/actors/worker/worker.hpp>
 #include <starling/kernels/random.hpp>
 #include <starling/test/support/catch.hpp>

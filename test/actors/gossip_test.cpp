@@ -205,7 +205,7 @@ TEST_CASE("through deaths and joins, the peers that are left meet and finish", "
     CHECK(std::abs(values_of(scene.current[reborn]->assignments.front().values.parameters)[0]) <
           30);
     for (const auto& own : algorithm == "adpsgd" ? scene.current : decltype(scene.current)())
-      if (own && std::ranges::count(own->events, "copied", &event::kind) ==
+      if (own && std::ranges::count(own->events, event_kind::copied, &event::kind) ==
                      (own->rank == reborn ? 1 : 0)) // A later copy replaces the model.
         require_near(values_of(own->checkpoint.value().any("model.values")),
                      account_of(scene, *own), 2e-3);

@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 
-#include <starling/actors/protocol/transfer.hpp>
 #include <starling/actors/algorithms/mixing/mixing.hpp>
+#include <starling/actors/protocol/transfer.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/peer_scene.hpp>
 #include <starling/test/support/vectors.hpp>

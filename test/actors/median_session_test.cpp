@@ -13,13 +13,14 @@ constexpr int liar = 4;
 
 struct scene {
   scene() {
-    worker = system.start(spawn_worker(system.get(), {.out = outlet(member::worker(0), 1, seen),
-                                                      .host = seen,
-                                                      .computer = seen,
-                                                      .sizes = {.parameters = 1},
-                                                      .timing = liveness_timing::of({.join_timeout = 30s}),
-                                                      .servers = 5,
-                                                      .lying_servers = 1}));
+    worker = system.start(
+        spawn_worker(system.get(), {.out = outlet(member::worker(0), 1, seen),
+                                    .host = seen,
+                                    .computer = seen,
+                                    .sizes = {.parameters = 1},
+                                    .timing = liveness_timing::of({.join_timeout = 30s}),
+                                    .servers = 5,
+                                    .lying_servers = 1}));
     for (int server = 0; server < 5; ++server)
       from(server, heartbeat{});
   }

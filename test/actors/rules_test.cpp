@@ -1,7 +1,7 @@
-#include <starling/actors/algorithms/staleness/asap.hpp>
-#include <starling/actors/algorithms/staleness/statistics.hpp>
 #include <starling/actors/algorithms/codecs/gradient_filter.hpp>
 #include <starling/actors/algorithms/optimizers/schedule.hpp>
+#include <starling/actors/algorithms/staleness/asap.hpp>
+#include <starling/actors/algorithms/staleness/statistics.hpp>
 #include <starling/kernels/random.hpp>
 #include <starling/kernels/vector_math.hpp>
 #include <starling/test/support/catch.hpp>

@@ -61,8 +61,9 @@ auto fields_of(const snapshot& m) {
 }
 auto fields_of(const peer_report& m) {
   return std::tuple(m.mark, m.step, m.weight.value, std::bit_cast<uint64_t>(m.loss.value),
-                    std::bit_cast<std::array<int64_t, counter_fields.size()>>(m.counters), m.has_retired,
-                    m.is_interrupted, m.had_gossip_off, m.age.value, m.buffers_age.value);
+                    std::bit_cast<std::array<int64_t, counter_fields.size()>>(m.counters),
+                    m.has_retired, m.is_interrupted, m.had_gossip_off, m.age.value,
+                    m.buffers_age.value);
 }
 auto fields_of(const roll_call& m) {
   return std::tuple(m.is_answer, m.asks, m.has, m.is_interrupted);

@@ -10,11 +10,12 @@ using namespace std::chrono_literals;
 /// A real worker. The test plays its server and its trainer.
 struct scene {
   scene() {
-    worker = system.start(spawn_worker(system.get(), {.out = outlet(member::worker(3), 1, seen),
-                                                      .host = seen,
-                                                      .computer = seen,
-                                                      .sizes = {.parameters = 2},
-                                                      .timing = liveness_timing::of({.join_timeout = 30s})}));
+    worker = system.start(
+        spawn_worker(system.get(), {.out = outlet(member::worker(3), 1, seen),
+                                    .host = seen,
+                                    .computer = seen,
+                                    .sizes = {.parameters = 2},
+                                    .timing = liveness_timing::of({.join_timeout = 30s})}));
     system.settle();
   }
 

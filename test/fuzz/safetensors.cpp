@@ -1,8 +1,8 @@
 // A safetensors file: by itself, as a data set, and as a model's first values.
 
+#include <starling/runtime/storage/safetensors/safetensors.hpp>
 #include <starling/runtime/storage/safetensors/safetensors_reader.hpp>
 #include <starling/runtime/training/data/tensor_files.hpp>
-#include <starling/runtime/storage/safetensors/safetensors.hpp>
 #include <starling/test/fuzz/datasets.hpp>
 
 namespace starling::fuzz {

@@ -96,7 +96,8 @@ std::vector<std::string> sparse_seeds() {
   for (const auto& next : codec_cases())
     add(next.coder->encode(some_values(next.size)));
   for (size_t groups = 0; groups < recipe_cases; ++groups)
-    add(step_settings{std::vector(groups, group_settings{.lr = 0.1, .momentum = 0.9}), {0, 2}}.encode());
+    add(step_settings{std::vector(groups, group_settings{.lr = 0.1, .momentum = 0.9}), {0, 2}}
+            .encode());
   return seeds;
 }
 

@@ -3,9 +3,9 @@
 
 #include <cstring>
 
+#include <starling/actors/algorithms/optimizers/selection.hpp>
 #include <starling/actors/protocol/momentum_masks.hpp>
 #include <starling/actors/worker/contributor.hpp>
-#include <starling/actors/algorithms/optimizers/selection.hpp>
 #include <starling/runtime/training/data/shards.hpp>
 #include <starling/runtime/training/data/splits.hpp>
 #include <starling/test/support/catch.hpp>

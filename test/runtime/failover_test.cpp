@@ -25,7 +25,7 @@ simulated_run simulate(const std::string& faults, strings assignments = {}) {
 std::string takeovers_in(const simulated_run& run) {
   strings names;
   for (const auto& [time, news] : run.events)
-    if (news.kind == "took_over")
+    if (news.kind == event_kind::took_over)
       names.push_back(to_string(news.subject));
   return fmt::to_string(fmt::join(names, " "));
 }
@@ -96,7 +96,7 @@ TEST_CASE("a slow backup holds up no step, and has the last one before the worke
 TEST_CASE("a backup that would be of no use is reported while the primary lives") {
   const auto warning_of = [](member who, const std::string& fault) {
     for (const auto& [time, news] : simulate(fault).events)
-      if (news.kind == "unprotected" && news.subject == who)
+      if (news.kind == event_kind::unprotected && news.subject == who)
         return news.text;
     return std::string();
   };

@@ -1,8 +1,8 @@
 #include <starling/kernels/random.hpp>
-#include <starling/runtime/transport/routes/backlog.hpp>
-#include <starling/runtime/transport/frames/frame_reader.hpp>
 #include <starling/runtime/transport/admission/hello.hpp>
+#include <starling/runtime/transport/frames/frame_reader.hpp>
 #include <starling/runtime/transport/frames/outbox.hpp>
+#include <starling/runtime/transport/routes/backlog.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/messages.hpp>
 #include <starling/test/support/written_bytes.hpp>

@@ -10,8 +10,8 @@
 
 #include <starling/kernels/vector_math.hpp>
 #include <starling/runtime/node/hosting/actor_system.hpp>
-#include <starling/runtime/node/progress/monitor.hpp>
 #include <starling/runtime/node/hosting/node.hpp>
+#include <starling/runtime/node/progress/monitor.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/fixture.hpp>
 

@@ -4,8 +4,8 @@
 
 #include <starling/actors/faults/fault_schedule.hpp>
 #include <starling/kernels/random.hpp>
-#include <starling/runtime/system/cgroups.hpp>
 #include <starling/runtime/node/progress/checkpoint_interval.hpp>
+#include <starling/runtime/system/cgroups.hpp>
 #include <starling/runtime/transport/sockets/socket_owner.hpp>
 #include <starling/runtime/transport/sockets/sockets.hpp>
 #include <starling/test/support/catch.hpp>

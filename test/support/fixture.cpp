@@ -18,7 +18,7 @@ settings::settings(int workers, const std::vector<std::string>& assignments) {
 std::string recorder::take_events() {
   std::string text;
   for (const auto& news : std::exchange(events, {}))
-    text += (text.empty() ? "" : ", ") + news.kind + " " + to_string(news.subject);
+    text += (text.empty() ? "" : ", ") + name_of(news) + " " + to_string(news.subject);
   return text;
 }
 

@@ -6,8 +6,8 @@
 #include <caf/send.hpp>
 
 #include <starling/actors/algorithms/mixing/settings.hpp>
-#include <starling/actors/shell/actor.hpp>
 #include <starling/actors/protocol/link.hpp>
+#include <starling/actors/shell/actor.hpp>
 #include <starling/actors/shell/virtual_system.hpp>
 
 namespace starling::test {
@@ -87,8 +87,12 @@ struct recorder : link, observer, trainer {
   void concluded(run_result last) override { result = std::move(last); }
   void worker_ended(member worker, ending end) override { worker_endings[worker.rank] = end; }
 
-  void models_merged(merged_model next, duration /*ago*/) override { surveys.push_back(std::move(next)); }
-  void metrics_logged(member /*who*/, metrics_record content) override { notes.push_back(std::move(content)); }
+  void models_merged(merged_model next, duration /*ago*/) override {
+    surveys.push_back(std::move(next));
+  }
+  void metrics_logged(member /*who*/, metrics_record content) override {
+    notes.push_back(std::move(content));
+  }
   void judged(const push_record& /*record*/) override {}
   void stamp(int /*server*/, saved_state& /*state*/) override {}
   bool copied(int /*server*/, const saved_state& /*state*/) override { return false; }

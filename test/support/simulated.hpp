@@ -33,7 +33,7 @@ public:
   std::vector<double> times_of(const std::string& kind, member who) const {
     std::vector<double> times;
     for (const auto& [time, news] : events)
-      if (news.kind == kind && news.subject == who)
+      if (name_of(news) == kind && news.subject == who)
         times.push_back(time);
     return times;
   }

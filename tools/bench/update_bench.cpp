@@ -3,8 +3,8 @@
 
 #include <starling/kernels/invariant.hpp>
 #include <starling/kernels/vector_math.hpp>
-#include <starling/runtime/training/models/module_binding.hpp>
 #include <starling/runtime/node/plan/plan.hpp>
+#include <starling/runtime/training/models/module_binding.hpp>
 #include <starling/tools/bench/bench.hpp>
 
 namespace starling::bench {

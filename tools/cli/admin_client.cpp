@@ -7,11 +7,11 @@
 #include <starling/runtime/node/plan/loading.hpp>
 #include <starling/runtime/storage/folder/shared_results.hpp>
 #include <starling/runtime/system/shortage.hpp>
-#include <starling/runtime/transport/frames/frame_stream.hpp>
-#include <starling/runtime/transport/tls/identity.hpp>
 #include <starling/runtime/transport/admission/limits.hpp>
+#include <starling/runtime/transport/frames/frame_stream.hpp>
 #include <starling/runtime/transport/sockets/socket_stream.hpp>
 #include <starling/runtime/transport/sockets/sockets.hpp>
+#include <starling/runtime/transport/tls/identity.hpp>
 #include <starling/tools/cli/admin_client.hpp>
 
 namespace starling::cli {

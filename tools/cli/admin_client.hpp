@@ -7,7 +7,8 @@
 
 namespace starling::cli {
 
-/// What a process with servers or peers has said to a request: see runtime/node/admin/admin_service.hpp.
+/// What a process with servers or peers has said to a request: see
+/// runtime/node/admin/admin_service.hpp.
 struct reply {
   const config::node* hub = nullptr;
   nlohmann::json status; ///< Null if it has failed.

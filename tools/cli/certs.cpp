@@ -1,8 +1,8 @@
 #include <starling/config/text.hpp>
 #include <starling/runtime/node/hosting/credentials.hpp>
 #include <starling/runtime/node/plan/loading.hpp>
-#include <starling/runtime/system/log.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
+#include <starling/runtime/system/log.hpp>
 #include <starling/runtime/transport/tls/identity.hpp>
 #include <starling/tools/cli/commands.hpp>
 

@@ -1,8 +1,8 @@
 #include <fmt/format.h>
 
+#include <starling/runtime/report/report.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
 #include <starling/runtime/storage/folder/own_files.hpp>
-#include <starling/runtime/report/report.hpp>
 #include <starling/tools/cli/commands.hpp>
 
 namespace starling::cli {

@@ -5,9 +5,9 @@
 #include <fmt/format.h>
 
 #include <starling/config/text.hpp>
-#include <starling/runtime/storage/safetensors/safetensors_shards.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
 #include <starling/runtime/storage/folder/own_files.hpp>
+#include <starling/runtime/storage/safetensors/safetensors_shards.hpp>
 #include <starling/tools/cli/commands.hpp>
 #include <starling/tools/sweep/cell.hpp>
 

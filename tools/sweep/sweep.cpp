@@ -1,9 +1,9 @@
 #include <deque>
 #include <thread>
 
+#include <starling/runtime/storage/folder/atomic_file.hpp>
 #include <starling/runtime/system/cores.hpp>
 #include <starling/runtime/system/log.hpp>
-#include <starling/runtime/storage/folder/atomic_file.hpp>
 #include <starling/tools/cli/signals.hpp>
 #include <starling/tools/sweep/sweep.hpp>
 #include <starling/tools/sweep/tables.hpp>

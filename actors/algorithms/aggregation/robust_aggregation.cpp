@@ -42,7 +42,8 @@ int most_liars(const aggregator& rule, const config::section& keys,
 
 } // namespace
 
-robust_aggregation robust_aggregation::read(const config::section& keys, const config::cluster& cluster) {
+robust_aggregation robust_aggregation::read(const config::section& keys,
+                                            const config::cluster& cluster) {
   robust_aggregation result;
   result.rule_ = aggregator::read_over(usual_stages(cluster), keys);
   result.seed_ = static_cast<uint64_t>(cluster.run.seed);

@@ -2,8 +2,8 @@
 #include <array>
 #include <limits>
 
-#include <starling/actors/algorithms/extensions/adapters.hpp>
 #include <starling/actors/algorithms/attacks/attack.hpp>
+#include <starling/actors/algorithms/extensions/adapters.hpp>
 #include <starling/kernels/invariant.hpp>
 #include <starling/kernels/vector_math.hpp>
 
@@ -59,9 +59,9 @@ public:
     std::fill(rows_.begin() + honest_count_, rows_.end(), screened(forged));
     auto server_rule = *given_->server_rule;
     const auto result = server_rule({.rows = rows_,
-                                 .faulty = given_->faulty,
-                                 .trusted_row = server_rule.pivot().value_or(0) % honest_count_,
-                                 .seed = given_->seed});
+                                     .faulty = given_->faulty,
+                                     .trusted_row = server_rule.pivot().value_or(0) % honest_count_,
+                                     .seed = given_->seed});
     return result ? kernels::squared_distances_to(std::array{*result}, mean).front() : 0;
   }
 

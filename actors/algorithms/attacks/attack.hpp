@@ -17,11 +17,11 @@ class attack {
 public:
   struct input {
     tensor own;
-    tensor first;                        ///< A server's first model, for `stale`.
-    std::span<const tensor> honest;      ///< H, which is not empty if `needs_honest`.
+    tensor first;                            ///< A server's first model, for `stale`.
+    std::span<const tensor> honest;          ///< H, which is not empty if `needs_honest`.
     const aggregator* server_rule = nullptr; ///< What the `opt_` attacks try their vectors on.
-    int faulty = 0;                      ///< The defence's f.
-    int copies = 0;                      ///< The attackers' rows that follow H in those trials.
+    int faulty = 0;                          ///< The defence's f.
+    int copies = 0;                          ///< The attackers' rows that follow H in those trials.
     uint64_t seed = 0;
   };
 

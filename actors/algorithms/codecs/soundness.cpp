@@ -100,7 +100,8 @@ std::string_view reason_for_state(const config::cluster& cluster) {
 
 } // namespace
 
-void refuse_unsound(config::document& file, const config::cluster& cluster, const robust_aggregation& guard) {
+void refuse_unsound(config::document& file, const config::cluster& cluster,
+                    const robust_aggregation& guard) {
   const auto& keys = cluster.compression;
   if (keys.kind == local_topk && guard.rule().is_coordinate_wise())
     file.refuse("compression.kind",

@@ -7,7 +7,8 @@
 namespace starling {
 
 /// Refuses the combinations that cannot train as their user expects.
-void refuse_unsound(config::document& file, const config::cluster& cluster, const robust_aggregation& guard);
+void refuse_unsound(config::document& file, const config::cluster& cluster,
+                    const robust_aggregation& guard);
 
 /// Throws `config::error` if [compression] does not suit a model with that many parameters.
 void check_compression_fits(const config::document& file, const config::cluster& cluster,

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <starling/actors/algorithms/staleness/rule.hpp>
 #include <starling/actors/algorithms/aggregation/stage.hpp>
 #include <starling/actors/algorithms/codecs/codec.hpp>
+#include <starling/actors/algorithms/staleness/rule.hpp>
 #include <starling/config/registered.hpp>
 
 // What an application has registered, behind the interfaces of what is built in. A result of the

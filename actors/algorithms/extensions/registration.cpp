@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 
-#include <starling/actors/algorithms/staleness/registry.hpp>
 #include <starling/actors/algorithms/attacks/attack.hpp>
+#include <starling/actors/algorithms/staleness/registry.hpp>
 #include <starling/cluster.hpp>
 #include <starling/config/compression.hpp>
 #include <starling/config/text.hpp>

@@ -100,7 +100,8 @@ saved_state peer_model::save() const {
   out.put("peer.counts", counts);
   out.share("peer.momentum", carry_.momentum);
   std::vector<int64_t> numbers(counter_fields.size());
-  std::ranges::transform(counter_fields, numbers.begin(), [&](auto field) { return counters.*field; });
+  std::ranges::transform(counter_fields, numbers.begin(),
+                         [&](auto field) { return counters.*field; });
   out.put("peer.tally", numbers);
   return out;
 }

@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 
-#include <starling/actors/protocol/gossip_messages.hpp>
 #include <starling/actors/algorithms/mixing/settings.hpp>
+#include <starling/actors/protocol/gossip_messages.hpp>
 #include <starling/kernels/row_math.hpp>
 
 namespace starling::gossip {

@@ -49,7 +49,8 @@ void local_steps::add_to_total(const contribution& computed) {
   total_.buffers = taken_ == 1 ? computed.buffers
                                : updated(total_.buffers, computed.buffers,
                                          buffer_momentum(1) / buffer_momentum(taken_));
-  total_.how = taken_ == 1 ? computed.how : step_settings::common(std::array{total_.how, computed.how});
+  total_.how =
+      taken_ == 1 ? computed.how : step_settings::common(std::array{total_.how, computed.how});
   total_.examples += computed.examples;
   total_.loss += (computed.loss - total_.loss) / static_cast<double>(taken_);
 }

@@ -5,8 +5,8 @@
 
 #include <starling/actors/algorithms/codecs/payload.hpp>
 #include <starling/actors/algorithms/optimizers/step_settings.hpp>
-#include <starling/kernels/saved_state.hpp>
 #include <starling/config/cluster.hpp>
+#include <starling/kernels/saved_state.hpp>
 #include <starling/kernels/update.hpp>
 
 namespace starling {
@@ -44,7 +44,8 @@ std::unique_ptr<optimizer> make_optimizer(const config::optimizer_table& setting
 
 /// A step of a worker's or peer's own optimizer, with the decay and the clip of its `keys`.
 std::optional<tensor> own_step(optimizer& stepper, const config::optimizer_table& keys,
-                               const model_parts& parts, const step_settings& how, kernels::update update);
+                               const model_parts& parts, const step_settings& how,
+                               kernels::update update);
 
 /// Fills the share of a step that staleness took from the gradient with the previous step.
 std::unique_ptr<optimizer> make_blending_optimizer();

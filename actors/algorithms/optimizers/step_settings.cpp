@@ -31,7 +31,8 @@ tensor step_settings::encode() const {
   return numbers.empty() ? tensor() : tensor::of(numbers);
 }
 
-std::optional<step_settings> step_settings::decode(const tensor& numbers, const model_parts& parts) {
+std::optional<step_settings> step_settings::decode(const tensor& numbers,
+                                                   const model_parts& parts) {
   if (numbers.size() < parts.groups * group_fields ||
       (!numbers.empty() && numbers.type() != dtype::int64))
     return std::nullopt;
@@ -69,7 +70,7 @@ step_settings step_settings::common(std::span<const step_settings> all, int faul
 }
 
 std::vector<kernels::segment> step_settings::segments(const model_parts& parts, size_t size,
-                                               double weight_decay) const {
+                                                      double weight_decay) const {
   if (parts.tensors.empty())
     return {{.size = size, .weight_decay = static_cast<float>(weight_decay)}};
   std::vector<kernels::segment> all;

@@ -3,8 +3,8 @@
 #include <limits>
 
 #include <starling/actors/algorithms/optimizers/step_settings.hpp>
-#include <starling/kernels/weights.hpp>
 #include <starling/config/forms.hpp>
+#include <starling/kernels/weights.hpp>
 
 namespace starling {
 

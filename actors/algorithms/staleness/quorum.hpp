@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include <starling/actors/algorithms/staleness/rule.hpp>
 #include <starling/actors/algorithms/aggregation/robust_aggregation.hpp>
+#include <starling/actors/algorithms/staleness/rule.hpp>
 
 namespace starling {
 

@@ -1,10 +1,10 @@
+#include <starling/actors/algorithms/extensions/adapters.hpp>
 #include <starling/actors/algorithms/staleness/asap.hpp>
 #include <starling/actors/algorithms/staleness/bounded.hpp>
 #include <starling/actors/algorithms/staleness/dasgd.hpp>
 #include <starling/actors/algorithms/staleness/quorum.hpp>
 #include <starling/actors/algorithms/staleness/registry.hpp>
 #include <starling/actors/algorithms/staleness/sa_asgd.hpp>
-#include <starling/actors/algorithms/extensions/adapters.hpp>
 
 namespace starling {
 namespace {

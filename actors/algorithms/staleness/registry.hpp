@@ -1,7 +1,7 @@
 #pragma once
 
-#include <starling/actors/algorithms/staleness/rule.hpp>
 #include <starling/actors/algorithms/aggregation/robust_aggregation.hpp>
+#include <starling/actors/algorithms/staleness/rule.hpp>
 
 namespace starling {
 

@@ -12,7 +12,8 @@ constexpr size_t orders_waiting_max = 16;
 
 } // namespace
 
-admin_service::admin_service(const plan& run, const std::vector<config::node>& hosted, bool is_on_own_ports)
+admin_service::admin_service(const plan& run, const std::vector<config::node>& hosted,
+                             bool is_on_own_ports)
     : board(run.training.steps, run.cluster.network.timeout),
       parts_(run.training.parts),
       is_rate_a_share_(

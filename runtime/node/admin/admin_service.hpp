@@ -3,8 +3,8 @@
 #include <variant>
 
 #include <starling/actors/shell/actor.hpp>
-#include <starling/runtime/node/plan/plan.hpp>
 #include <starling/runtime/node/admin/status_board.hpp>
+#include <starling/runtime/node/plan/plan.hpp>
 
 namespace starling {
 

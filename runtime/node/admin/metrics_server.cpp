@@ -4,10 +4,10 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
-#include <starling/runtime/system/log.hpp>
-#include <starling/runtime/system/shortage.hpp>
 #include <starling/runtime/node/admin/exposition.hpp>
 #include <starling/runtime/node/admin/metrics_server.hpp>
+#include <starling/runtime/system/log.hpp>
+#include <starling/runtime/system/shortage.hpp>
 #include <starling/runtime/transport/admission/complaints.hpp>
 #include <starling/runtime/transport/sockets/socket_stream.hpp>
 #include <starling/runtime/transport/sockets/sockets.hpp>

@@ -2,9 +2,9 @@
 
 #include <thread>
 
-#include <starling/runtime/system/file_descriptor.hpp>
-#include <starling/runtime/node/plan/plan.hpp>
 #include <starling/runtime/node/admin/status_board.hpp>
+#include <starling/runtime/node/plan/plan.hpp>
+#include <starling/runtime/system/file_descriptor.hpp>
 
 namespace starling {
 

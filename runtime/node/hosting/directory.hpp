@@ -4,8 +4,8 @@
 
 #include <caf/actor.hpp>
 
-#include <starling/actors/shell/actor.hpp>
 #include <starling/actors/protocol/link.hpp>
+#include <starling/actors/shell/actor.hpp>
 
 namespace starling {
 

@@ -131,16 +131,16 @@ caf::actor local_actors::add_worker(int rank, device where,
 
 caf::actor local_actors::add(member who, std::shared_ptr<trainer> computer, spawner spawn) {
   injector_setup injector{.self = who,
-                  .faults = faults_.of(who),
-                  .known = plan_.surface(),
-                  .helper = around_.helper,
-                  .computer = std::move(computer),
-                  .out = around_.out,
-                  .host = around_.host,
-                  .timing = liveness_timing::of(plan_.cluster.network),
-                  .lying_servers = plan_.cluster.replication.byzantine};
+                          .faults = faults_.of(who),
+                          .known = plan_.surface(),
+                          .helper = around_.helper,
+                          .computer = std::move(computer),
+                          .out = around_.out,
+                          .host = around_.host,
+                          .timing = liveness_timing::of(plan_.cluster.network),
+                          .lying_servers = plan_.cluster.replication.byzantine};
   injector.spawn_inner = [who, spawn = std::move(spawn), next = around_.next_incarnation](
-                         std::shared_ptr<link> out, std::shared_ptr<trainer> way) {
+                             std::shared_ptr<link> out, std::shared_ptr<trainer> way) {
     return spawn(outlet(who, next(), std::move(out)), std::move(way));
   };
   auto actor = injector.faults->counts.empty()

@@ -3,8 +3,8 @@
 
 #include <caf/send.hpp>
 
-#include <starling/runtime/system/log.hpp>
 #include <starling/runtime/node/hosting/node.hpp>
+#include <starling/runtime/system/log.hpp>
 #include <starling/runtime/system/shortage.hpp>
 
 namespace starling {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <starling/runtime/node/loop/loop_mailbox.hpp>
 #include <starling/runtime/node/hosting/local_actors.hpp>
 #include <starling/runtime/node/hosting/trainer_thread.hpp>
+#include <starling/runtime/node/loop/loop_mailbox.hpp>
 #include <starling/runtime/transport/routes/endpoint.hpp>
 
 namespace starling {

@@ -2,8 +2,8 @@
 
 #include <poll.h>
 
-#include <starling/runtime/system/fork_guard.hpp>
 #include <starling/runtime/node/hosting/parent_process.hpp>
+#include <starling/runtime/system/fork_guard.hpp>
 #include <starling/runtime/transport/sockets/sockets.hpp>
 
 namespace starling {

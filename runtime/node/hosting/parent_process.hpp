@@ -1,7 +1,7 @@
 #pragma once
 
-#include <starling/actors/shell/actor.hpp>
 #include <starling/actors/protocol/observer.hpp>
+#include <starling/actors/shell/actor.hpp>
 #include <starling/runtime/system/file_descriptor.hpp>
 
 // `starling run`, with `--processes` or a command, starts a child for each node.

@@ -1,18 +1,18 @@
 #include <utility>
 
-#include <starling/runtime/node/hosting/actor_system.hpp>
-#include <starling/runtime/storage/checkpoints/owner_checkpoints.hpp>
-#include <starling/runtime/storage/checkpoints/worker_checkpoints.hpp>
-#include <starling/runtime/node/progress/console.hpp>
-#include <starling/runtime/node/hosting/launcher.hpp>
-#include <starling/runtime/node/hosting/session.hpp>
-#include <starling/runtime/system/log.hpp>
-#include <starling/runtime/node/progress/recorder.hpp>
-#include <starling/runtime/storage/folder/shared_results.hpp>
-#include <starling/runtime/system/shortage.hpp>
-#include <starling/runtime/simulation/simulation.hpp>
 #include <starling/runtime/node/admin/admin_service.hpp>
 #include <starling/runtime/node/admin/metrics_server.hpp>
+#include <starling/runtime/node/hosting/actor_system.hpp>
+#include <starling/runtime/node/hosting/launcher.hpp>
+#include <starling/runtime/node/hosting/session.hpp>
+#include <starling/runtime/node/progress/console.hpp>
+#include <starling/runtime/node/progress/recorder.hpp>
+#include <starling/runtime/simulation/simulation.hpp>
+#include <starling/runtime/storage/checkpoints/owner_checkpoints.hpp>
+#include <starling/runtime/storage/checkpoints/worker_checkpoints.hpp>
+#include <starling/runtime/storage/folder/shared_results.hpp>
+#include <starling/runtime/system/log.hpp>
+#include <starling/runtime/system/shortage.hpp>
 
 namespace starling {
 namespace {
@@ -146,8 +146,9 @@ private:
   }
 
   void obey(const operator_order& order) {
-    monitor_->happened(
-        {.kind = "ordered", .subject = first_owner_, .text = "is told " + to_string(order)});
+    monitor_->happened({.kind = event_kind::ordered,
+                        .subject = first_owner_,
+                        .text = "is told " + to_string(order)});
     std::visit(
         [&]<class Order>(const Order& typed) {
           if constexpr (std::is_same_v<Order, stop_order>)
@@ -237,22 +238,24 @@ private:
 
   void on(const timed_event& item) {
     const auto& news = item.news;
-    if (const auto planned = faults_to_come_.find({news.kind, news.subject});
+    if (const auto planned = faults_to_come_.find({name_of(news), news.subject});
         planned != faults_to_come_.end()) {
       if (--planned->second == 0)
         faults_to_come_.erase(planned);
     }
     if (given_.watcher)
       given_.watcher->happened(news);
-    if (news.kind == (recorder_ ? "started" : "found")) // By now the nodes agree on the id.
+    if (news.kind ==
+        (recorder_ ? event_kind::started : event_kind::found)) // By now the nodes agree on the id.
       logger().debug("this is run {}", wire::to_hex(folder_.store()->run()));
-    if (recorder_ && news.kind == "found")
+    if (recorder_ && news.kind == event_kind::found)
       return; // The server, being here, speaks for itself.
     // A crowd that joins at the start is no news.
-    has_started_ |= news.kind == "started";
+    has_started_ |= news.kind == event_kind::started;
     const bool is_routine =
         !news.is_trouble &&
-        (news.kind == "joined" ? !has_started_ : news.kind == "started" && !shows_progress_);
+        (news.kind == event_kind::joined ? !has_started_
+                                         : news.kind == event_kind::started && !shows_progress_);
     const auto level = news.is_trouble ? spdlog::level::warn : spdlog::level::info;
     logger().log(is_routine ? spdlog::level::debug : level, "{} {}", to_string(news.subject),
                  news.text);
@@ -370,8 +373,8 @@ private:
   worker_checkpoints worker_checkpoints_;
   line_log own_metrics_; ///< For the faults of a node without a server.
   std::shared_ptr<monitor> monitor_;
-  std::optional<recorder> recorder_; ///< If a server is here.
-  std::shared_ptr<admin_service> admin_;       ///< The same, unless it is simulated.
+  std::optional<recorder> recorder_;     ///< If a server is here.
+  std::shared_ptr<admin_service> admin_; ///< The same, unless it is simulated.
   std::unique_ptr<metrics_server> scraped_;
   member first_owner_;
   size_t notices_passed_ = 0;

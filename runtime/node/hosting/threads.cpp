@@ -1,6 +1,6 @@
-#include <starling/runtime/system/cores.hpp>
 #include <starling/runtime/node/hosting/launcher.hpp>
 #include <starling/runtime/node/hosting/threads.hpp>
+#include <starling/runtime/system/cores.hpp>
 
 namespace starling {
 namespace {

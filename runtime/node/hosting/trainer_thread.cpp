@@ -3,8 +3,8 @@
 #include <caf/send.hpp>
 #include <fmt/format.h>
 
-#include <starling/runtime/system/shortage.hpp>
 #include <starling/runtime/node/hosting/trainer_thread.hpp>
+#include <starling/runtime/system/shortage.hpp>
 
 namespace starling {
 

@@ -1,9 +1,9 @@
-#include <starling/runtime/node/loop/loop_host.hpp>
-#include <starling/runtime/node/progress/console.hpp>
 #include <starling/runtime/node/hosting/launch.hpp>
 #include <starling/runtime/node/hosting/launcher.hpp>
-#include <starling/runtime/node/plan/loading.hpp>
 #include <starling/runtime/node/hosting/threads.hpp>
+#include <starling/runtime/node/loop/loop_host.hpp>
+#include <starling/runtime/node/plan/loading.hpp>
+#include <starling/runtime/node/progress/console.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
 #include <starling/runtime/system/shortage.hpp>
 
@@ -118,8 +118,7 @@ struct loop_host::state {
   }
 };
 
-loop_host::loop_host(request given, const local_model& model)
-    : state_(std::make_shared<state>()) {
+loop_host::loop_host(request given, const local_model& model) : state_(std::make_shared<state>()) {
   try {
     auto run = state_->prepare(given, model);
     host_ =

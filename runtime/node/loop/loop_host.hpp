@@ -2,8 +2,8 @@
 
 #include <thread>
 
-#include <starling/runtime/storage/safetensors/init_weights.hpp>
 #include <starling/runtime/node/hosting/options.hpp>
+#include <starling/runtime/storage/safetensors/init_weights.hpp>
 
 namespace starling {
 

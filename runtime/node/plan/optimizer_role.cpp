@@ -3,8 +3,8 @@
 namespace starling {
 namespace {
 
-void carry_to_server(const config::document& file, config::cluster& cluster, const robust_aggregation& guard,
-                     const own_optimizer& own) {
+void carry_to_server(const config::document& file, config::cluster& cluster,
+                     const robust_aggregation& guard, const own_optimizer& own) {
   constexpr auto or_local = ", or let it take steps of its own with worker.local_steps above 1";
   if (!own.kind)
     throw file.error_at(
@@ -28,7 +28,8 @@ void carry_to_server(const config::document& file, config::cluster& cluster, con
 } // namespace
 
 optimizer_role settle_optimizer(const config::document& file, config::cluster& cluster,
-                                const robust_aggregation& guard, const std::optional<own_optimizer>& own) {
+                                const robust_aggregation& guard,
+                                const std::optional<own_optimizer>& own) {
   const bool has_local_steps = cluster.worker.local_steps > 1;
   if (!own && has_local_steps && cluster.is_gossip())
     throw file.error_at("worker.local_steps",

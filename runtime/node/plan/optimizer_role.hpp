@@ -15,6 +15,7 @@ enum class optimizer_role : uint8_t {
 /// Decides that, and makes `cluster.optimizer` the one that the server or peer is then to have.
 /// Throws `config::error` if either the file or the optimizer would be passed over.
 optimizer_role settle_optimizer(const config::document& file, config::cluster& cluster,
-                                const robust_aggregation& guard, const std::optional<own_optimizer>& own);
+                                const robust_aggregation& guard,
+                                const std::optional<own_optimizer>& own);
 
 } // namespace starling

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <starling/actors/faults/liar.hpp>
 #include <starling/actors/algorithms/mixing/settings.hpp>
+#include <starling/actors/faults/liar.hpp>
 #include <starling/actors/server/pipeline.hpp>
 #include <starling/config/cluster.hpp>
 #include <starling/runtime/node/plan/optimizer_role.hpp>

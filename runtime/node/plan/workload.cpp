@@ -4,9 +4,9 @@
 
 #include <fmt/format.h>
 
+#include <starling/runtime/node/plan/workload.hpp>
 #include <starling/runtime/training/data/splits.hpp>
 #include <starling/runtime/training/data/tensor_files.hpp>
-#include <starling/runtime/node/plan/workload.hpp>
 
 namespace starling {
 namespace {

@@ -1,7 +1,7 @@
 #include <utility>
 
-#include <starling/runtime/node/progress/checkpoint_interval.hpp>
 #include <starling/runtime/node/plan/plan.hpp>
+#include <starling/runtime/node/progress/checkpoint_interval.hpp>
 
 namespace starling {
 

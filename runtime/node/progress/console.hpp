@@ -2,8 +2,8 @@
 
 #include <filesystem>
 
-#include <starling/runtime/system/log.hpp>
 #include <starling/runtime/node/progress/summary.hpp>
+#include <starling/runtime/system/log.hpp>
 
 // What a person sees: progress on stderr, results on stdout.
 

@@ -28,15 +28,15 @@ void monitor::adopt(const saved_state& state) {
 
 void monitor::happened(event news) {
   const std::scoped_lock lock(mutex_);
-  if (news.kind == "started" && origin_ && settings_.gossip && !news.is_trouble)
+  if (news.kind == event_kind::started && origin_ && settings_.gossip && !news.is_trouble)
     return; // The first peer speaks for all.
-  if (news.kind == "started" && !origin_)
+  if (news.kind == event_kind::started && !origin_)
     origin_ = settings_.clock() - latest_.time;
-  if (settings_.servers_echo && !news.planned && news.kind != "ordered" &&
+  if (settings_.servers_echo && !news.planned && news.kind != event_kind::ordered &&
       std::exchange(last_news_[news.subject], news.kind) == news.kind)
     return;
   // Only where the server is does the monitor know the step and the time.
-  const auto when = origin_ ? now() : news.planned.value_or(now());
+  const auto when = origin_ || !news.planned ? now() : news.planned->when;
   add(timed_event{.news = std::move(news), .when = when});
 }
 

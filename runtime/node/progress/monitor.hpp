@@ -8,8 +8,8 @@
 #include <starling/actors/protocol/observer.hpp>
 #include <starling/runtime/node/progress/checkpoint_interval.hpp>
 #include <starling/runtime/node/progress/loss_trend.hpp>
-#include <starling/runtime/training/models/learner.hpp>
 #include <starling/runtime/node/progress/run_results.hpp>
+#include <starling/runtime/training/models/learner.hpp>
 
 namespace starling {
 
@@ -138,8 +138,8 @@ private:
   int64_t losses_ = 0;
   loss_trend trend_;
   size_t snapshots_ = 0;
-  std::optional<duration> origin_; ///< The clock's reading at which the run's time is zero.
-  std::map<member, std::string> last_news_; ///< The kind of the last event about each.
+  std::optional<duration> origin_;         ///< The clock's reading at which the run's time is zero.
+  std::map<member, event_kind> last_news_; ///< The kind of the last event about each.
   moment resumed_at_;
   std::map<int, moment> checkpointed_at_; ///< By server.
 };

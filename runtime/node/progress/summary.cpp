@@ -46,7 +46,7 @@ ordered_json examples_after(int64_t steps, int64_t examples) {
   return steps > 0 && examples == 0 ? ordered_json() : ordered_json(examples);
 }
 
-ordered_json losses_of(const measurement& point) {
+ordered_json loss_fields(const measurement& point) {
   return {{"train_loss", point.train_loss},
           {"test_loss", point.score ? ordered_json(point.score->loss) : ordered_json()},
           {"test_accuracy", point.score ? or_null(point.score->accuracy) : ordered_json()}};
@@ -138,7 +138,7 @@ std::string to_json(const run_summary& summary, const std::optional<std::string>
   out["steps"] = is_known ? ordered_json(result.steps) : ordered_json();
   out["examples"] = is_known ? examples_after(result.steps, result.examples) : ordered_json();
   out["seconds"] = result.steps > 0 ? ordered_json(seconds_in(summary.last.time)) : ordered_json();
-  out.update(losses_of(summary.last));
+  out.update(loss_fields(summary.last));
   out["run_id"] = or_null(run_id);
   out["model_sha256"] = or_null(summary.model_sha256);
   out["trace_sha256"] = or_null(summary.trace_sha256);
@@ -158,7 +158,7 @@ std::string to_json(const measurement& point) {
                    {"lr", or_null(point.lr)},
                    {"bytes_up", point.bytes_up},
                    {"bytes_down", point.bytes_down}};
-  const auto losses = losses_of(point);
+  const auto losses = loss_fields(point);
   for (const auto& [name, value] : losses.items())
     if (!value.is_null())
       out[name] = value;
@@ -170,7 +170,7 @@ std::string to_json(const measurement& point) {
 std::string to_json(const timed_event& item) {
   return text_of({{"step", item.when.step},
                   {"seconds", seconds_in(item.when.time)},
-                  {"event", item.news.kind},
+                  {"event", name_of(item.news)},
                   {"actor", to_string(item.news.subject)},
                   {"text", item.news.text}});
 }

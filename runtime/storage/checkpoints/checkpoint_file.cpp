@@ -6,8 +6,8 @@
 #include <starling/config/error.hpp>
 #include <starling/config/text.hpp>
 #include <starling/runtime/storage/checkpoints/checkpoint_file.hpp>
-#include <starling/runtime/storage/safetensors/json_sizes.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
+#include <starling/runtime/storage/safetensors/json_sizes.hpp>
 #include <starling/runtime/storage/safetensors/safetensors.hpp>
 
 namespace starling {

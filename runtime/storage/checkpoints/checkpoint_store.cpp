@@ -1,7 +1,7 @@
 #include <starling/runtime/storage/checkpoints/checkpoint_file.hpp>
 #include <starling/runtime/storage/checkpoints/checkpoint_store.hpp>
-#include <starling/runtime/system/log.hpp>
 #include <starling/runtime/storage/folder/own_files.hpp>
+#include <starling/runtime/system/log.hpp>
 
 namespace starling {
 namespace {

@@ -3,8 +3,8 @@
 #include <filesystem>
 #include <mutex>
 
-#include <starling/runtime/storage/folder/node_store.hpp>
 #include <starling/runtime/node/plan/plan.hpp>
+#include <starling/runtime/storage/folder/node_store.hpp>
 
 namespace starling {
 

@@ -4,8 +4,8 @@
 #include <starling/runtime/storage/checkpoints/checkpoint_file.hpp>
 #include <starling/runtime/storage/checkpoints/owner_checkpoints.hpp>
 #include <starling/runtime/storage/checkpoints/script_check.hpp>
-#include <starling/runtime/system/log.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
+#include <starling/runtime/system/log.hpp>
 
 namespace starling {
 namespace {

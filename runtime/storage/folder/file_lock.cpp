@@ -5,9 +5,9 @@
 #include <fmt/format.h>
 
 #include <starling/config/error.hpp>
-#include <starling/runtime/system/fork_guard.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
 #include <starling/runtime/storage/folder/file_lock.hpp>
+#include <starling/runtime/system/fork_guard.hpp>
 
 namespace starling {
 

@@ -1,8 +1,8 @@
 #include <starling/config/member.hpp>
-#include <starling/runtime/system/log.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
 #include <starling/runtime/storage/folder/node_store.hpp>
 #include <starling/runtime/storage/folder/own_files.hpp>
+#include <starling/runtime/system/log.hpp>
 
 namespace starling {
 namespace {

@@ -4,9 +4,9 @@
 
 #include <starling/config/error.hpp>
 #include <starling/config/text.hpp>
-#include <starling/runtime/system/log.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
 #include <starling/runtime/storage/folder/own_files.hpp>
+#include <starling/runtime/system/log.hpp>
 
 namespace starling {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <starling/runtime/storage/safetensors/safetensors_shards.hpp>
 #include <starling/runtime/storage/safetensors/model_description.hpp>
+#include <starling/runtime/storage/safetensors/safetensors_shards.hpp>
 
 // `[model] init`. A server or peer reads what trains. Frozen tensors are never sent, so each loop
 // loads its own. Failures throw `std::runtime_error`, worded to follow the key.

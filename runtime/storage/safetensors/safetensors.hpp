@@ -4,8 +4,8 @@
 #include <map>
 #include <string>
 
-#include <starling/runtime/storage/safetensors/safetensors_shards.hpp>
 #include <starling/kernels/layout.hpp>
+#include <starling/runtime/storage/safetensors/safetensors_shards.hpp>
 
 namespace starling {
 

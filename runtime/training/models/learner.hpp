@@ -5,10 +5,10 @@
 
 #include <starling/actors/algorithms/optimizers/trainer.hpp>
 #include <starling/config/cluster.hpp>
+#include <starling/kernels/layout.hpp>
 #include <starling/runtime/training/data/dataset.hpp>
 #include <starling/runtime/training/data/shards.hpp>
 #include <starling/runtime/training/models/devices.hpp>
-#include <starling/kernels/layout.hpp>
 
 namespace starling {
 

@@ -4,8 +4,8 @@
 
 #include <starling/runtime/system/shortage.hpp>
 #include <starling/runtime/transport/routes/broker.hpp>
-#include <starling/runtime/transport/tls/identity.hpp>
 #include <starling/runtime/transport/sockets/socket_owner.hpp>
+#include <starling/runtime/transport/tls/identity.hpp>
 
 namespace starling::wire {
 namespace {

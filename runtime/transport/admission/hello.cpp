@@ -6,8 +6,8 @@
 #include <fmt/format.h>
 
 #include <starling/config/text.hpp>
-#include <starling/runtime/transport/frames/frames.hpp>
 #include <starling/runtime/transport/admission/hello.hpp>
+#include <starling/runtime/transport/frames/frames.hpp>
 
 namespace starling::wire {
 

@@ -6,11 +6,11 @@
 #include <caf/io/broker.hpp>
 
 #include <starling/runtime/transport/admission/complaints.hpp>
-#include <starling/runtime/transport/sockets/dialer.hpp>
-#include <starling/runtime/transport/routes/endpoint.hpp>
-#include <starling/runtime/transport/frames/frame_stream.hpp>
 #include <starling/runtime/transport/admission/limits.hpp>
+#include <starling/runtime/transport/frames/frame_stream.hpp>
 #include <starling/runtime/transport/frames/outbox.hpp>
+#include <starling/runtime/transport/routes/endpoint.hpp>
+#include <starling/runtime/transport/sockets/dialer.hpp>
 #include <starling/runtime/transport/sockets/scribe_stream.hpp>
 
 namespace starling::wire {

@@ -7,10 +7,10 @@
 #include <caf/fwd.hpp>
 
 #include <starling/actors/protocol/link.hpp>
-#include <starling/actors/protocol/timing.hpp>
+#include <starling/actors/protocol/liveness_timing.hpp>
 #include <starling/runtime/system/file_descriptor.hpp>
-#include <starling/runtime/transport/routes/backlog.hpp>
 #include <starling/runtime/transport/admission/run_identity.hpp>
+#include <starling/runtime/transport/routes/backlog.hpp>
 #include <starling/runtime/transport/tls/tls.hpp>
 
 namespace starling::wire {

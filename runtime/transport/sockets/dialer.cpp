@@ -1,8 +1,8 @@
 #include <thread>
 
 #include <starling/runtime/system/shortage.hpp>
-#include <starling/runtime/transport/sockets/dialer.hpp>
 #include <starling/runtime/transport/frames/frames.hpp>
+#include <starling/runtime/transport/sockets/dialer.hpp>
 
 namespace starling::wire {
 

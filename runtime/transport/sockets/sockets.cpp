@@ -15,8 +15,8 @@
 
 #include <fmt/format.h>
 
-#include <starling/runtime/system/fork_guard.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
+#include <starling/runtime/system/fork_guard.hpp>
 #include <starling/runtime/system/shortage.hpp>
 #include <starling/runtime/transport/frames/frames.hpp>
 #include <starling/runtime/transport/sockets/socket_owner.hpp>
