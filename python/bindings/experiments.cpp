@@ -2,8 +2,8 @@
 
 #include "bindings.hpp"
 
-#include <starling/runtime/node/hosting/launch.hpp>
-#include <starling/runtime/node/plan/loading.hpp>
+#include <starling/runtime/node/launch/launch.hpp>
+#include <starling/runtime/node/launch/loading.hpp>
 #include <starling/runtime/storage/safetensors/safetensors.hpp>
 #include <starling/runtime/system/log.hpp>
 #include <starling/runtime/system/shortage.hpp>

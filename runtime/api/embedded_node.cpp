@@ -9,9 +9,9 @@
 
 #include <starling/runtime/api/handle_actor.hpp>
 #include <starling/runtime/api/source.hpp>
-#include <starling/runtime/node/hosting/launch.hpp>
-#include <starling/runtime/node/hosting/threads.hpp>
-#include <starling/runtime/node/plan/loading.hpp>
+#include <starling/runtime/node/launch/launch.hpp>
+#include <starling/runtime/node/launch/loading.hpp>
+#include <starling/runtime/node/launch/threads.hpp>
 #include <starling/runtime/system/log.hpp>
 #include <starling/runtime/system/shortage.hpp>
 

@@ -5,7 +5,7 @@
 
 #include <starling/actors/worker/ledger.hpp>
 #include <starling/runtime/api/source.hpp>
-#include <starling/runtime/node/progress/summary.hpp>
+#include <starling/runtime/node/output/summary.hpp>
 #include <starling/runtime/simulation/simulation.hpp>
 #include <starling/testing.hpp>
 

@@ -3,9 +3,9 @@
 
 #include <fmt/format.h>
 
-#include <starling/runtime/node/hosting/credentials.hpp>
-#include <starling/runtime/node/plan/loading.hpp>
-#include <starling/runtime/storage/folder/shared_results.hpp>
+#include <starling/runtime/node/launch/credentials.hpp>
+#include <starling/runtime/node/launch/loading.hpp>
+#include <starling/runtime/storage/folder/summary_file.hpp>
 #include <starling/runtime/system/shortage.hpp>
 #include <starling/runtime/transport/admission/limits.hpp>
 #include <starling/runtime/transport/frames/frame_stream.hpp>

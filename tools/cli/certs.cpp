@@ -1,6 +1,6 @@
 #include <starling/config/text.hpp>
-#include <starling/runtime/node/hosting/credentials.hpp>
-#include <starling/runtime/node/plan/loading.hpp>
+#include <starling/runtime/node/launch/credentials.hpp>
+#include <starling/runtime/node/launch/loading.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
 #include <starling/runtime/system/log.hpp>
 #include <starling/runtime/transport/tls/identity.hpp>

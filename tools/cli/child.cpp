@@ -9,7 +9,7 @@
 
 #include <starling/config/error.hpp>
 #include <starling/config/text.hpp>
-#include <starling/runtime/node/hosting/parent_process.hpp>
+#include <starling/runtime/node/launch/supervised.hpp>
 #include <starling/tools/cli/child.hpp>
 
 namespace starling::cli {

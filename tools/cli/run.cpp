@@ -1,12 +1,12 @@
 // `starling run`, `simulate` and `node`: from the options to this process's part of the cluster.
 
-#include <starling/runtime/node/hosting/credentials.hpp>
-#include <starling/runtime/node/hosting/launch.hpp>
-#include <starling/runtime/node/hosting/launcher.hpp>
-#include <starling/runtime/node/hosting/threads.hpp>
-#include <starling/runtime/node/plan/loading.hpp>
-#include <starling/runtime/node/progress/console.hpp>
-#include <starling/runtime/node/progress/recorder.hpp>
+#include <starling/runtime/node/launch/credentials.hpp>
+#include <starling/runtime/node/launch/launch.hpp>
+#include <starling/runtime/node/launch/loading.hpp>
+#include <starling/runtime/node/launch/node_choice.hpp>
+#include <starling/runtime/node/launch/threads.hpp>
+#include <starling/runtime/node/output/console.hpp>
+#include <starling/runtime/node/output/recorder.hpp>
 #include <starling/runtime/storage/folder/own_files.hpp>
 #include <starling/runtime/system/log.hpp>
 #include <starling/tools/cli/signals.hpp>

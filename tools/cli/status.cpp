@@ -3,8 +3,8 @@
 #include <unistd.h>
 
 #include <starling/runtime/node/admin/status_board.hpp>
-#include <starling/runtime/node/progress/console.hpp>
-#include <starling/runtime/storage/folder/shared_results.hpp>
+#include <starling/runtime/node/output/console.hpp>
+#include <starling/runtime/storage/folder/summary_file.hpp>
 #include <starling/tools/cli/admin_client.hpp>
 
 namespace starling::cli {

@@ -2,8 +2,8 @@
 #include <thread>
 #include <utility>
 
-#include <starling/runtime/node/progress/recorder.hpp>
-#include <starling/runtime/storage/folder/shared_results.hpp>
+#include <starling/runtime/node/output/recorder.hpp>
+#include <starling/runtime/storage/folder/summary_file.hpp>
 #include <starling/runtime/system/log.hpp>
 #include <starling/runtime/transport/sockets/sockets.hpp>
 #include <starling/tools/cli/child.hpp>

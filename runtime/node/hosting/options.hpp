@@ -1,7 +1,7 @@
 #pragma once
 
 #include <starling/runtime/node/hosting/node.hpp>
-#include <starling/runtime/node/hosting/parent_process.hpp>
+#include <starling/runtime/node/launch/supervised.hpp>
 #include <starling/runtime/storage/folder/run_folder.hpp>
 
 namespace starling {

@@ -1,9 +1,9 @@
-#include <starling/runtime/node/hosting/launch.hpp>
-#include <starling/runtime/node/hosting/launcher.hpp>
-#include <starling/runtime/node/hosting/threads.hpp>
+#include <starling/runtime/node/launch/launch.hpp>
+#include <starling/runtime/node/launch/loading.hpp>
+#include <starling/runtime/node/launch/node_choice.hpp>
+#include <starling/runtime/node/launch/threads.hpp>
 #include <starling/runtime/node/loop/loop_host.hpp>
-#include <starling/runtime/node/plan/loading.hpp>
-#include <starling/runtime/node/progress/console.hpp>
+#include <starling/runtime/node/output/console.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
 #include <starling/runtime/system/shortage.hpp>
 

@@ -5,7 +5,7 @@
 #include <starling/runtime/storage/checkpoints/owner_checkpoints.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
 #include <starling/runtime/storage/folder/own_files.hpp>
-#include <starling/runtime/storage/folder/shared_results.hpp>
+#include <starling/runtime/storage/folder/summary_file.hpp>
 #include <starling/runtime/system/log.hpp>
 
 namespace starling {

@@ -1,4 +1,4 @@
-#include <starling/runtime/node/hosting/credentials.hpp>
+#include <starling/runtime/node/launch/credentials.hpp>
 #include <starling/runtime/system/log.hpp>
 #include <starling/runtime/transport/tls/identity.hpp>
 

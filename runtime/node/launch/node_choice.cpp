@@ -3,8 +3,8 @@
 #include <fmt/format.h>
 
 #include <starling/config/text.hpp>
-#include <starling/runtime/node/hosting/credentials.hpp>
-#include <starling/runtime/node/hosting/launcher.hpp>
+#include <starling/runtime/node/launch/credentials.hpp>
+#include <starling/runtime/node/launch/node_choice.hpp>
 #include <starling/runtime/system/log.hpp>
 
 namespace starling {

@@ -1,6 +1,6 @@
 #include <starling/actors/algorithms/codecs/soundness.hpp>
 #include <starling/actors/faults/tolerance.hpp>
-#include <starling/runtime/node/plan/loading.hpp>
+#include <starling/runtime/node/launch/loading.hpp>
 #include <starling/runtime/system/log.hpp>
 
 namespace starling {

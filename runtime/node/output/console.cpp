@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include <starling/config/text.hpp>
-#include <starling/runtime/node/progress/console.hpp>
+#include <starling/runtime/node/output/console.hpp>
 #include <starling/runtime/system/log.hpp>
 
 namespace starling {

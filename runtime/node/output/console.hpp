@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include <starling/runtime/node/progress/summary.hpp>
+#include <starling/runtime/node/output/summary.hpp>
 #include <starling/runtime/system/log.hpp>
 
 // What a person sees: progress on stderr, results on stdout.

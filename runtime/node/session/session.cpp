@@ -3,14 +3,14 @@
 #include <starling/runtime/node/admin/admin_service.hpp>
 #include <starling/runtime/node/admin/metrics_server.hpp>
 #include <starling/runtime/node/hosting/actor_system.hpp>
-#include <starling/runtime/node/hosting/launcher.hpp>
-#include <starling/runtime/node/hosting/session.hpp>
-#include <starling/runtime/node/progress/console.hpp>
-#include <starling/runtime/node/progress/recorder.hpp>
+#include <starling/runtime/node/launch/node_choice.hpp>
+#include <starling/runtime/node/output/console.hpp>
+#include <starling/runtime/node/output/recorder.hpp>
+#include <starling/runtime/node/session/session.hpp>
 #include <starling/runtime/simulation/simulation.hpp>
 #include <starling/runtime/storage/checkpoints/owner_checkpoints.hpp>
 #include <starling/runtime/storage/checkpoints/worker_checkpoints.hpp>
-#include <starling/runtime/storage/folder/shared_results.hpp>
+#include <starling/runtime/storage/folder/summary_file.hpp>
 #include <starling/runtime/system/log.hpp>
 #include <starling/runtime/system/shortage.hpp>
 

@@ -1,5 +1,5 @@
-#include <starling/runtime/node/hosting/launcher.hpp>
-#include <starling/runtime/node/hosting/threads.hpp>
+#include <starling/runtime/node/launch/node_choice.hpp>
+#include <starling/runtime/node/launch/threads.hpp>
 #include <starling/runtime/system/cores.hpp>
 
 namespace starling {

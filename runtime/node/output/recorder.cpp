@@ -3,9 +3,9 @@
 
 #include <fmt/format.h>
 
-#include <starling/runtime/node/progress/recorder.hpp>
+#include <starling/runtime/node/output/recorder.hpp>
 #include <starling/runtime/storage/folder/own_files.hpp>
-#include <starling/runtime/storage/folder/shared_results.hpp>
+#include <starling/runtime/storage/folder/summary_file.hpp>
 #include <starling/runtime/storage/safetensors/init_weights.hpp>
 #include <starling/runtime/storage/safetensors/safetensors.hpp>
 

@@ -1,6 +1,6 @@
 #include <nlohmann/json.hpp>
 
-#include <starling/runtime/node/progress/summary.hpp>
+#include <starling/runtime/node/output/summary.hpp>
 
 namespace starling {
 namespace {

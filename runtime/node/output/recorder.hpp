@@ -1,7 +1,7 @@
 #pragma once
 
+#include <starling/runtime/node/output/summary.hpp>
 #include <starling/runtime/node/plan/plan.hpp>
-#include <starling/runtime/node/progress/summary.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
 #include <starling/runtime/storage/folder/run_folder.hpp>
 

@@ -1,16 +1,16 @@
 #include <caf/actor_system.hpp>
 
 #include <starling/runtime/node/admin/metrics_server.hpp>
-#include <starling/runtime/node/hosting/credentials.hpp>
-#include <starling/runtime/node/hosting/launch.hpp>
-#include <starling/runtime/node/hosting/session.hpp>
-#include <starling/runtime/node/hosting/threads.hpp>
-#include <starling/runtime/node/plan/loading.hpp>
-#include <starling/runtime/node/progress/recorder.hpp>
+#include <starling/runtime/node/launch/credentials.hpp>
+#include <starling/runtime/node/launch/launch.hpp>
+#include <starling/runtime/node/launch/loading.hpp>
+#include <starling/runtime/node/launch/threads.hpp>
+#include <starling/runtime/node/output/recorder.hpp>
+#include <starling/runtime/node/session/session.hpp>
 #include <starling/runtime/storage/checkpoints/owner_checkpoints.hpp>
 #include <starling/runtime/storage/checkpoints/script_check.hpp>
 #include <starling/runtime/storage/folder/own_files.hpp>
-#include <starling/runtime/storage/folder/shared_results.hpp>
+#include <starling/runtime/storage/folder/summary_file.hpp>
 #include <starling/runtime/storage/safetensors/safetensors.hpp>
 #include <starling/runtime/system/log.hpp>
 #include <starling/runtime/transport/admission/lobby.hpp>

@@ -2,7 +2,7 @@
 
 #include <poll.h>
 
-#include <starling/runtime/node/hosting/parent_process.hpp>
+#include <starling/runtime/node/launch/supervised.hpp>
 #include <starling/runtime/system/fork_guard.hpp>
 #include <starling/runtime/transport/sockets/sockets.hpp>
 
