@@ -80,7 +80,7 @@ std::string figure(double value, unit in) {
          (in.name.empty() ? "" : " ") + std::string(in.name);
 }
 
-std::string user_metrics(std::string_view html) {
+std::string small_print(std::string_view html) {
   return fmt::format("<p class='remark'>{}</p>\n", html);
 }
 

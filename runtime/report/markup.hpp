@@ -25,6 +25,6 @@ unit byte_unit(double bytes);
 std::string figure(double value, unit in = {});
 
 /// A remark in small print, from text that is already escaped.
-std::string user_metrics(std::string_view html);
+std::string small_print(std::string_view html);
 
 } // namespace starling::reporting

@@ -87,7 +87,7 @@ public:
       notices_ +=
           fmt::format("<p class='error'><b>{}</b>: {}</p>\n", name, escaped(run.error, 600));
     if (run.lines_skipped > 0)
-      notices_ += user_metrics(fmt::format(
+      notices_ += small_print(fmt::format(
           "{}: lines of metrics.jsonl that are not JSON objects: {}.", name, run.lines_skipped));
     for (const auto& [key, value] : run.settings)
       settings_.try_emplace(key, runs_, figure(NAN)).first->second[position] = value;
@@ -105,8 +105,8 @@ public:
     auto html = table_of(headline_) + notices_ + differences() + charts() + details_;
     if (runs_ > detailed_runs_max)
       html +=
-          user_metrics(fmt::format("The actors of {} more runs are left out: see their own pages.",
-                                   runs_ - detailed_runs_max));
+          small_print(fmt::format("The actors of {} more runs are left out: see their own pages.",
+                                  runs_ - detailed_runs_max));
     return html;
   }
 
@@ -126,15 +126,14 @@ private:
                             runs_ > 1 ? keys_.back() : "Actors",
                             timeline(run, actors, timeline_bytes_max / shares));
     if (actors.size() < run.actors.size())
-      details_ +=
-          user_metrics(fmt::format("{} of {} actors are left out, the least troubled first.",
-                                   run.actors.size() - actors.size(), run.actors.size()));
+      details_ += small_print(fmt::format("{} of {} actors are left out, the least troubled first.",
+                                          run.actors.size() - actors.size(), run.actors.size()));
     const auto histogram = staleness_chart(run.staleness_histogram);
     details_ += fmt::format(
         "<div class='details'>{}{}</div></section>\n", actors.empty() ? "" : table_of(rows),
         histogram.empty()
-            ? user_metrics("No staleness histogram: no summary counts gradients that a "
-                           "server accepted.")
+            ? small_print("No staleness histogram: no summary counts gradients that a "
+                          "server accepted.")
             : histogram);
   }
 
@@ -159,15 +158,14 @@ private:
         row.push_back(escaped(value, 60));
     }
     if (shared.size() == 1 && partial.size() == 1)
-      return runs_ > 1 && !settings_.empty() ? user_metrics("The runs have the same settings.")
-                                             : "";
+      return runs_ > 1 && !settings_.empty() ? small_print("The runs have the same settings.") : "";
     auto html = "<h2>Settings that differ</h2>\n" + (shared.size() > 1 ? table_of(shared) : "");
     if (partial.size() > 1)
       html += fmt::format(
           "<details><summary class='remark'>Keys that only some runs have: "
           "{}</summary>{}</details>\n",
           partial.size() - 1, table_of(partial));
-    return html + (left_out > 0 ? user_metrics(fmt::format("{} more keys differ.", left_out)) : "");
+    return html + (left_out > 0 ? small_print(fmt::format("{} more keys differ.", left_out)) : "");
   }
 
   std::string charts() const {
@@ -184,7 +182,7 @@ private:
       against_time += first;
       against_bytes += second;
       if (first.empty() || second.empty())
-        reasons += user_metrics(fmt::format(
+        reasons += small_print(fmt::format(
             "No chart of {}{}.", metric_names.at(metric),
             first.empty() ? ": it was not measured" : " against bytes: they were not counted"));
     }

@@ -200,7 +200,7 @@ std::vector<const actor_record*> notable_actors(const run_files& run, size_t cou
 std::string timeline(const run_files& run, std::span<const actor_record* const> actors,
                      size_t bytes_max) {
   if (actors.empty() || run.latest_seconds <= 0)
-    return user_metrics("No timeline: no actor has trained.");
+    return small_print("No timeline: no actor has trained.");
   const auto in = time_unit(run.latest_seconds);
   lane_painter painter{in, axis::linear(0, run.latest_seconds, in), bytes_max / actors.size()};
   for (const auto* actor : actors)
@@ -222,7 +222,7 @@ std::string timeline(const run_files& run, std::span<const actor_record* const> 
       painter.y + 20, grid, painter.html,
       painter.left_out == 0
           ? ""
-          : user_metrics(
+          : small_print(
                 fmt::format("{} later marks are left out: see metrics.jsonl.", painter.left_out)));
 }
 

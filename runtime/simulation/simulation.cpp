@@ -64,7 +64,7 @@ simulation::simulation(virtual_system& clock, const plan& run, std::shared_ptr<o
                .helper = adversary_},
               addresses_) {
   // All workers share one module, on the device that the first server's node asks for.
-  const auto where = run.place(run.hubs().front());
+  const auto where = run.place(run.owner_nodes().front());
   const std::shared_ptr<learner> model = make_learner(run.task, where);
   for (int rank = 0; rank < run.cluster.servers(); ++rank)
     actors_.add_server(rank, where.kernels);

@@ -101,26 +101,26 @@ admin_client::admin_client(const options& given)
 }
 
 json admin_client::exchange(const reply& route, const json& request) const {
-  const auto& hub = *route.hub;
+  const auto& target = *route.node;
   // Root may watch anyone's run.
   const auto trust = tls_ || cluster_.network.insecure || geteuid() == 0 ? wire::trust::everyone
                                                                          : wire::trust::own_user;
   auto socket = route.is_local
-                    ? wire::dial_locally(cluster_.run.out / "nodes" / hub.name)
-                    : wire::dial(settled(hub.reach_at.value(), file_, hub.table + ".address"),
+                    ? wire::dial_locally(cluster_.run.out / "nodes" / target.name)
+                    : wire::dial(settled(target.reach_at.value(), file_, target.table + ".address"),
                                  call_limit, trust);
   if (!socket.is_open())
     throw std::runtime_error(std::string(not_here));
   const auto is_shallow = [](int depth, json::parse_event_t /*event*/, json& /*part*/) {
     return depth <= 3;
   };
-  auto status = json::parse(call(std::move(socket), tls_.get()).ask(hub.name, request.dump()),
+  auto status = json::parse(call(std::move(socket), tls_.get()).ask(target.name, request.dump()),
                             is_shallow, false);
   if (status.contains("error"))
     throw std::runtime_error(status["error"].get<std::string>());
   if (!status.is_object() || !is_well_formed(status))
     throw std::runtime_error("its answer makes no sense; use the same release of Starling");
-  if (std::ranges::count(status["nodes"], json(hub.name)) == 0)
+  if (std::ranges::count(status["nodes"], json(target.name)) == 0)
     throw std::runtime_error("another node has that address; correct it");
   if (!route.is_local && status.value("outline", json()) != outline_of(cluster_.nodes))
     throw std::runtime_error("it is in a run with other nodes; give that run's file and --set");
@@ -152,15 +152,15 @@ std::vector<reply> admin_client::ask(std::vector<reply> reached, const json& req
   return reached;
 }
 
-std::vector<reply> admin_client::merged_model() const {
-  std::vector<reply> hubs;
+std::vector<reply> admin_client::ask_all() const {
+  std::vector<reply> local;
   for (const auto& spec : cluster_.nodes)
     if (spec.owners().count > 0)
-      hubs.push_back({.hub = &spec, .is_local = true});
-  hubs = ask(std::move(hubs), json::object());
-  bool may_use_addresses = !is_folder_named_ || std::ranges::any_of(hubs, &reply::has_come);
+      local.push_back({.node = &spec, .is_local = true});
+  local = ask(std::move(local), json::object());
+  bool may_use_addresses = !is_folder_named_ || std::ranges::any_of(local, &reply::has_come);
   std::set<json> covered;
-  for (const auto& next : hubs) {
+  for (const auto& next : local) {
     if (!next.has_come())
       continue;
     may_use_addresses &= next.status.value("own_ports", json()) != true;
@@ -168,14 +168,14 @@ std::vector<reply> admin_client::merged_model() const {
   }
   std::vector<reply> replies;
   std::vector<reply> elsewhere;
-  for (auto& next : hubs) {
-    if (next.failure == not_here && may_use_addresses && next.hub->reach_at)
-      elsewhere.push_back({.hub = next.hub});
-    else if (next.has_come() || !covered.contains(next.hub->name))
+  for (auto& next : local) {
+    if (next.failure == not_here && may_use_addresses && next.node->reach_at)
+      elsewhere.push_back({.node = next.node});
+    else if (next.has_come() || !covered.contains(next.node->name))
       replies.push_back(std::move(next));
   }
   std::ranges::move(ask(std::move(elsewhere), json::object()), std::back_inserter(replies));
-  std::ranges::sort(replies, {}, &reply::hub);
+  std::ranges::sort(replies, {}, &reply::node);
   return replies;
 }
 
@@ -197,8 +197,8 @@ std::runtime_error admin_client::silence_of(const std::vector<reply>& replies) c
 }
 
 std::string to_string(const reply& failed) {
-  return fmt::format("node {}{}: {}", failed.hub->name,
-                     failed.is_local ? "" : " at " + to_string(failed.hub->reach_at.value()),
+  return fmt::format("node {}{}: {}", failed.node->name,
+                     failed.is_local ? "" : " at " + to_string(failed.node->reach_at.value()),
                      failed.failure);
 }
 

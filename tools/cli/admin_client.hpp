@@ -10,7 +10,7 @@ namespace starling::cli {
 /// What a process with servers or peers has said to a request: see
 /// runtime/node/admin/admin_service.hpp.
 struct reply {
-  const config::node* hub = nullptr;
+  const config::node* node = nullptr;
   nlohmann::json status; ///< Null if it has failed.
   std::string failure;
   bool is_local = false; ///< Whether it was found by its folder, and not by its address.
@@ -34,7 +34,7 @@ public:
   /// Asks each process for its status: under its folder if it is on this machine, and else at its
   /// address. No address is tried if that could be another run's: when one has said that the run is
   /// on ports of its own, or none is in the folder that `--out` names.
-  std::vector<reply> merged_model() const;
+  std::vector<reply> ask_all() const;
 
   /// Puts a request to the same processes again.
   std::vector<reply> ask(std::vector<reply> reached, const nlohmann::json& request) const;

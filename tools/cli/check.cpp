@@ -119,15 +119,15 @@ void print_protocol(const plan& run) {
   const auto rule = run.training.make_rule();
   const int gradients = rule->gradients_per_update(workers);
   const auto& guard = run.training.guard;
-  const auto seats_text =
+  const auto quorum_text =
       fmt::format("with a quorum of {} of {}", gradients, workers) +
       (run.cluster.is_sampled() ? fmt::format(" sampled from {}", run.cluster.workers()) : "") +
       (rule->deadline() ? fmt::format(", or {} after {}", guard.rows_needed(),
                                       config::to_string(*rule->deadline()))
                         : "");
-  print_row("protocol", rule->runs_in_rounds() ? "sync, " + seats_text
+  print_row("protocol", rule->runs_in_rounds() ? "sync, " + quorum_text
                                                : "async, " + keys_under(run, "staleness") +
-                                                     (guard.is_on() ? ", " + seats_text : ""));
+                                                     (guard.is_on() ? ", " + quorum_text : ""));
   if (guard.is_on())
     print_row("rule", guard.rule().name());
   print_row("steps", fmt::format("{}, each from {} gradient{}; measured every {}",
@@ -149,10 +149,11 @@ void print_tolerance(const plan& run) {
   const auto& cluster = run.cluster;
   const auto& guard = run.training.guard;
   const int workers = cluster.workers();
-  const roster seats(workers, cluster.protocol.min_workers, liveness_timing::of(cluster.network),
-                     guard.rows_needed());
-  print_row("tolerates", fmt::format("the loss of {} of {} workers, once {} have joined",
-                                     workers - seats.needed(true), workers, seats.needed(false)));
+  const roster members(workers, cluster.protocol.min_workers, liveness_timing::of(cluster.network),
+                       guard.rows_needed());
+  print_row("tolerates",
+            fmt::format("the loss of {} of {} workers, once {} have joined",
+                        workers - members.needed(true), workers, members.needed(false)));
   if (guard.faulty() > 0 && guard.rule().is_robust())
     print_row("", fmt::format("lies from {} of the workers", guard.faulty()));
   if (const auto pivot = guard.rule().pivot())
@@ -254,7 +255,7 @@ int check_command(const options& given) {
   print_row("results", run.cluster.run.out.string());
   const int spare = run.cluster.replication.byzantine > 0 ? run.cluster.replication.byzantine
                                                           : run.cluster.servers() - 1;
-  for (const auto& spec : run.hubs())
+  for (const auto& spec : run.owner_nodes())
     if (spec.servers.count > std::max(1, spare))
       logger().warn(
           "{}",
@@ -263,7 +264,7 @@ int check_command(const options& given) {
                         "the run cannot do without this one node; spread the servers over several")
               .what());
   // `run` uses no address, so this is no reason to refuse the file.
-  for (const auto& spec : run.hubs())
+  for (const auto& spec : run.owner_nodes())
     if (const auto objection = objection_to_listening(run, spec))
       logger().warn("`starling node` would refuse {}", objection->what());
   // It may name a variable or a host that only the server's machine knows.

@@ -41,7 +41,7 @@ bool await_checkpoint(const admin_client& run, const reply& ordered,
     now = run.ask({ordered}, json::object()).front();
     if (const auto step =
             now.has_come() ? saved_between(ordered.status, now.status) : std::nullopt) {
-      fmt::print("node {} has saved step {}\n", ordered.hub->name, step->dump());
+      fmt::print("node {} has saved step {}\n", ordered.node->name, step->dump());
       return true;
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
@@ -57,7 +57,7 @@ bool await_checkpoint(const admin_client& run, const reply& ordered,
 int control_command(const options& given, const control_options& wanted) {
   const auto request = request_for(wanted);
   const admin_client run(given);
-  auto replies = run.merged_model();
+  auto replies = run.ask_all();
   if (std::ranges::none_of(replies, &reply::has_come))
     throw run.silence_of(replies);
   bool is_done = true;
@@ -75,7 +75,7 @@ int control_command(const options& given, const control_options& wanted) {
     if (wanted.checkpoint)
       is_done &= await_checkpoint(run, next, deadline);
     else
-      fmt::print("node {} {}\n", next.hub->name, wanted.stop ? "is stopping" : "has the order");
+      fmt::print("node {} {}\n", next.node->name, wanted.stop ? "is stopping" : "has the order");
   }
   return is_done ? exit_finished : exit_failed;
 }

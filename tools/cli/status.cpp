@@ -24,7 +24,7 @@ json overview_of(const std::vector<reply>& replies) {
   };
   for (const auto& next : replies) {
     if (!next.has_come()) {
-      unreachable[next.hub->name] = next.failure;
+      unreachable[next.node->name] = next.failure;
       continue;
     }
     merge_actors(actors, next.status["actors"]);
@@ -123,7 +123,7 @@ int status_command(const options& given, status_options wanted) {
   std::optional<std::chrono::steady_clock::time_point> heard_at;
   std::vector<reply> heard;
   while (true) {
-    const auto replies = run.merged_model();
+    const auto replies = run.ask_all();
     const auto now = std::chrono::steady_clock::now();
     if (std::ranges::any_of(replies, &reply::has_come)) {
       heard_at = now;

@@ -85,12 +85,12 @@ void let_scripts_end(std::list<node_process>& nodes) {
 }
 
 /// Leaves the cause of a failure as the last line, below the tracebacks of all the scripts.
-void report_failure(run_folder& folder, const std::list<node_process>& hubs,
+void report_failure(run_folder& folder, const std::list<node_process>& owners,
                     const std::list<node_process>& workers) {
-  bool is_told = !std::ranges::all_of(hubs, &child::is_users); // A `starling node` tells its own.
+  bool is_told = !std::ranges::all_of(owners, &child::is_users); // A `starling node` tells its own.
   // A script may fail when the servers have finished the run. One that is interrupted may exit with
   // any status.
-  for (const auto* nodes : {&workers, &hubs}) {
+  for (const auto* nodes : {&workers, &owners}) {
     const auto culprit = std::ranges::find_if(*nodes, &node_process::has_script_error);
     if (culprit != nodes->end() && !signalled_stop() &&
         recorded_status(folder.summary()) == run_status::finished) {
@@ -104,31 +104,31 @@ void report_failure(run_folder& folder, const std::list<node_process>& hubs,
 
 /// Tells the servers of the nodes that have died, each once. A script may also end without joining.
 /// One that fails ends the run at once, so that no steps are spent without its share of the data.
-void report_deaths(std::list<node_process>& nodes, const std::list<node_process>& hubs,
+void report_deaths(std::list<node_process>& nodes, const std::list<node_process>& owners,
                    std::set<std::string>& dead) {
   for (auto& node : nodes) {
     if (!node.has_ended() || (node.exit_code() == 0 && !node.is_users()) ||
         !dead.insert(node.spec.name).second)
       continue;
     if (node.has_script_error()) {
-      for (const auto& hub : hubs)
-        hub.tell(fmt::format("{}{}\n", failure_notice, node.script_error()));
+      for (const auto& owner : owners)
+        owner.tell(fmt::format("{}{}\n", failure_notice, node.script_error()));
       continue;
     }
     const auto ranks = node.spec.workers;
-    for (const auto& hub : hubs)
+    for (const auto& owner : owners)
       for (int rank = ranks.first; rank < ranks.end(); ++rank)
-        hub.tell(fmt::format("{} {}\n", rank, node.fate()));
+        owner.tell(fmt::format("{} {}\n", rank, node.fate()));
   }
 }
 
 /// Waits until a server's process has finished the run or all have ended, passing on Ctrl-C and the
 /// deaths of workers. Returns false if they have outlived the failure of all workers for long,
 /// and so must be frozen.
-bool watch(std::list<node_process>& hubs, std::list<node_process>& workers, const plan& run) {
+bool watch(std::list<node_process>& owners, std::list<node_process>& workers, const plan& run) {
   const auto patience = std::max(run.cluster.network.join_timeout, saving_time);
-  const auto has_finished = [&](node_process& hub) {
-    return hub.exit_code() == 0 &&
+  const auto has_finished = [&](node_process& owner) {
+    return owner.exit_code() == 0 &&
            recorded_status(run.cluster.run.out / "summary.json") == run_status::finished;
   };
   std::set<std::string> dead;
@@ -139,10 +139,10 @@ bool watch(std::list<node_process>& hubs, std::list<node_process>& workers, cons
   for (bool has_passed_on = false; clock::now() < deadline;
        std::this_thread::sleep_for(poll_interval)) {
     if (signalled_stop() && !std::exchange(has_passed_on, true))
-      interrupt(hubs);
-    report_deaths(workers, hubs, dead);
-    report_deaths(hubs, hubs, dead);
-    if (std::ranges::all_of(hubs, &child::has_ended) || std::ranges::any_of(hubs, has_finished))
+      interrupt(owners);
+    report_deaths(workers, owners, dead);
+    report_deaths(owners, owners, dead);
+    if (std::ranges::all_of(owners, &child::has_ended) || std::ranges::any_of(owners, has_finished))
       return true;
     if (std::ranges::all_of(run.cluster.nodes, has_no_workers))
       deadline = std::min(deadline, clock::now() + patience);
@@ -153,46 +153,46 @@ bool watch(std::list<node_process>& hubs, std::list<node_process>& workers, cons
 } // namespace
 
 int supervise(const plan& run, const std::filesystem::path& settings, const options& given) {
-  const auto hub_specs = run.hubs();
+  const auto owner_specs = run.owner_nodes();
   std::vector<file_descriptor> listeners;
   std::vector<uint16_t> ports;
-  while (ports.size() < hub_specs.size())
+  while (ports.size() < owner_specs.size())
     ports.push_back(wire::port_of(
         listeners.emplace_back(std::move(wire::listen_on({.host = "127.0.0.1"}).front()))));
-  std::list<node_process> hubs;
+  std::list<node_process> owners;
   std::list<node_process> workers;
   for (const auto& spec : run.cluster.nodes) {
-    const bool is_hub = spec.owners().count > 0;
-    const auto listener = is_hub ? std::move(listeners.at(hubs.size())) : file_descriptor();
-    (is_hub ? hubs : workers)
+    const bool is_owner = spec.owners().count > 0;
+    const auto listener = is_owner ? std::move(listeners.at(owners.size())) : file_descriptor();
+    (is_owner ? owners : workers)
         .emplace_back(spec, program_for(spec, run, settings, given, ports), listener.get());
   }
-  const bool is_frozen = !watch(hubs, workers, run);
+  const bool is_frozen = !watch(owners, workers, run);
   if (recorded_status(run.cluster.run.out / "summary.json") == run_status::finished) {
-    let_scripts_end(hubs);
+    let_scripts_end(owners);
     let_scripts_end(workers);
   } else if (!given.command.empty()) {
     wait_for(workers, worker_grace); // So that they tell of a failure, not of an interruption.
   }
   interrupt(workers);
   if (!is_frozen) {
-    interrupt(hubs);
-    wait_for(hubs, saving_time);
+    interrupt(owners);
+    wait_for(owners, saving_time);
   }
   wait_for(workers, given.command.empty() ? worker_grace : saving_time);
-  for (auto& hub : hubs)
-    hub.finish();
-  run_folder folder(run.cluster, hub_specs);
+  for (auto& owner : owners)
+    owner.finish();
+  run_folder folder(run.cluster, owner_specs);
   publish_best_result(folder); // The last to leave may have been killed.
-  report_failure(folder, hubs, workers);
+  report_failure(folder, owners, workers);
   if (const auto status = recorded_status(folder.summary()))
     return code_of(*status);
-  for (const auto& hub : hubs)
-    if (const int code = hub.exit_code().value_or(0); code != 0 && !hub.is_users())
+  for (const auto& owner : owners)
+    if (const int code = owner.exit_code().value_or(0); code != 0 && !owner.is_users())
       return code;
   if (signalled_stop() && !given.command.empty()) // Before any script had joined.
     return exit_interrupted;
-  const auto& last = hubs.back();
+  const auto& last = owners.back();
   const auto loss = (is_frozen ? "node " + last.spec.name + " no longer answers" : last.fate()) +
                     ", and the run cannot go on without " + (run.gossip ? "any peer" : "a server");
   const auto reason = last.has_script_error() ? last.script_error() : loss;

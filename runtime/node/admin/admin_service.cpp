@@ -24,7 +24,7 @@ admin_service::admin_service(const plan& run, const std::vector<config::node>& h
       outline_(outline_of(run.cluster.nodes)) {
   for (const auto& spec : hosted)
     if (spec.owners().count > 0)
-      hubs_.push_back(spec.name);
+      owner_nodes_.push_back(spec.name);
 }
 
 operator_order admin_service::order_in(const nlohmann::json& request) const {
@@ -62,7 +62,8 @@ std::string admin_service::answer(std::string_view request) {
       throw std::runtime_error("it takes a JSON object with at most one order");
     // As of before the order, so that whoever gave it can see it take effect.
     auto status = board.status();
-    status.update({{"nodes", hubs_}, {"own_ports", is_on_own_ports_}, {"outline", outline_}});
+    status.update(
+        {{"nodes", owner_nodes_}, {"own_ports", is_on_own_ports_}, {"outline", outline_}});
     if (!asked.empty()) {
       const std::scoped_lock lock(mutex_);
       if (orders_.size() == orders_waiting_max)

@@ -35,7 +35,7 @@ private:
   bool is_rate_a_share_; ///< Of the change after local steps, which the file has left at 1.
   bool is_gossip_;
   bool is_on_own_ports_;
-  std::vector<std::string> hubs_;
+  std::vector<std::string> owner_nodes_;
   std::string outline_; ///< By which an operator can tell that this is another run.
   std::mutex mutex_;
   std::vector<operator_order> orders_;

@@ -22,7 +22,7 @@ namespace {
 std::map<std::string, config::address> server_addresses(const plan& run,
                                                         const host_options& given) {
   std::map<std::string, config::address> addresses;
-  for (const auto& hub : run.hubs()) {
+  for (const auto& hub : run.owner_nodes()) {
     if (!given.is_supervised() && !hub.reach_at)
       throw run.file.error_at(
           hub.table + ".address",
@@ -56,7 +56,7 @@ std::vector<file_descriptor> open_listeners(const config::node& self, const host
 node_role lone_role(const plan& run, std::vector<config::node> hosted, const run_folder& folder,
                     const host_options& given) {
   node_role part{.hosted = std::move(hosted)};
-  const auto first = run.hubs().front();
+  const auto first = run.owner_nodes().front();
   if (given.simulated || (given.system != nullptr && !given.system->has_middleman()) ||
       !has_certificate(run.cluster, first))
     return part;
@@ -196,7 +196,7 @@ std::optional<config::error> objection_to_port(const plan& run, const auto& wher
 void try_metrics_port(const plan& run, const run_folder& folder) {
   if (const auto objection = objection_to_metrics(run))
     throw config::error(*objection);
-  if (!folder.has_rivals())
+  if (!folder.is_shared())
     open_metrics_port(run);
 }
 
@@ -258,7 +258,7 @@ void settle_resuming(const plan& run, host_options& given) {
 }
 
 std::unique_ptr<run_folder> prepare_cluster(plan& run, const host_options& given) {
-  const auto hubs = run.hubs();
+  const auto hubs = run.owner_nodes();
   // A simulation's bits must not depend on how many cores there are.
   settle_threads(run, given.simulated ? std::numeric_limits<int>::max() : run.cluster.trainers());
   for (const auto& spec : given.simulated ? std::vector{hubs.front()} : run.cluster.nodes)

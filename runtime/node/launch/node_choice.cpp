@@ -72,7 +72,7 @@ std::vector<config::node> nodes_to_try(const plan& run, const host_options& give
 }
 
 bool is_on_one_machine(const plan& run) {
-  const auto hub = run.hubs().front().reach_at;
+  const auto hub = run.owner_nodes().front().reach_at;
   return hub && (hub->host == "localhost" || hub->host == "::1" || hub->host.starts_with("127."));
 }
 

@@ -34,7 +34,7 @@ recorder::recorder(const plan& run, placement where, const run_folder& folder,
       pushes_(folder.pushes()),
       evaluator_(run.external ? nullptr : make_learner(run.task, where)) {}
 
-std::optional<test_score> recorder::record(const timed_note& item) {
+std::optional<test_score> recorder::record(const timed_metrics& item) {
   metrics_.append(to_json(item));
   if (!item.content.is_score)
     return std::nullopt;
@@ -86,7 +86,7 @@ run_summary recorder::finish(run_result result, std::optional<std::string> trace
   make_room_for(folder_.own_draft_of(folder_.summary()));
   write_text_file(folder_.own_draft_of(folder_.summary()),
                   to_json(summary, wire::to_hex(folder_.store()->run())));
-  if (!folder_.has_rivals())
+  if (!folder_.is_shared())
     write_report(folder_);
   return summary;
 }
@@ -102,7 +102,7 @@ void record_ending(run_folder& folder, const ending& end) {
     make_room_for(file);
     write_text_file(file, to_json(run_summary{.result = {.end = end}}));
   }
-  if (folder.has_rivals())
+  if (folder.is_shared())
     publish_best_result(folder);
   else if (!exists(folder.report()))
     write_report(folder);

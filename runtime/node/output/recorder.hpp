@@ -18,7 +18,7 @@ public:
   void record(const timed_event& item) { metrics_.append(to_json(item)); }
   void record(const timed_push& item) { pushes_.append(to_json(item)); }
   /// Returns the score in it, if it has one.
-  std::optional<test_score> record(const timed_note& item);
+  std::optional<test_score> record(const timed_metrics& item);
   /// Returns the measurement with its score in place of its snapshot.
   const measurement& record(measurement point);
   void record(const final_model& trained);

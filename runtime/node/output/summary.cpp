@@ -175,7 +175,7 @@ std::string to_json(const timed_event& item) {
                   {"text", item.news.text}});
 }
 
-std::string to_json(const timed_note& item) {
+std::string to_json(const timed_metrics& item) {
   ordered_json out{{"step", item.content.step},
                    {"seconds", seconds_in(item.time)},
                    {"actor", to_string(item.who)}};

@@ -22,7 +22,7 @@ std::string to_json(const run_summary& summary, const std::optional<std::string>
 /// A line of metrics.jsonl.
 std::string to_json(const measurement& point);
 std::string to_json(const timed_event& item);
-std::string to_json(const timed_note& item);
+std::string to_json(const timed_metrics& item);
 
 /// A line of pushes.jsonl.
 std::string to_json(const timed_push& item);

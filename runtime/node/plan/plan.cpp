@@ -106,7 +106,7 @@ weights plan::read_init() const {
   return values;
 }
 
-std::vector<config::node> plan::hubs() const {
+std::vector<config::node> plan::owner_nodes() const {
   std::vector<config::node> found;
   std::ranges::copy_if(cluster.nodes, std::back_inserter(found),
                        [](const auto& node) { return node.owners().count > 0; });

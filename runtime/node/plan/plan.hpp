@@ -42,7 +42,7 @@ struct plan {
   weights read_init() const;
 
   /// The nodes with servers or peers.
-  std::vector<config::node> hubs() const;
+  std::vector<config::node> owner_nodes() const;
 
   /// The node of that name, or else those of that `count` group. Throws `config::error` for
   /// neither.

@@ -103,7 +103,7 @@ void monitor::models_merged(merged_model result, duration ago) {
 
 void monitor::metrics_logged(member who, metrics_record content) {
   const std::scoped_lock lock(mutex_);
-  add(timed_note{.who = who, .content = std::move(content), .time = now().time});
+  add(timed_metrics{.who = who, .content = std::move(content), .time = now().time});
 }
 
 bool monitor::copied(int server, const saved_state& state) {
@@ -141,7 +141,7 @@ void monitor::checkpointed(member who, saved_state state) {
   if (who.kind != role::worker)
     checkpointed_at_[who.rank] = {.step = state.number("step"), .time = latest_.time};
   checkpoint_due next{.who = who, .state = std::move(state)};
-  const auto waiting = std::ranges::find_if(reports_, [&](const report& item) {
+  const auto waiting = std::ranges::find_if(reports_, [&](const progress_item& item) {
     const auto* older = std::get_if<checkpoint_due>(&item);
     return older != nullptr && older->who == who;
   });
@@ -169,20 +169,21 @@ ending monitor::judge_end(int64_t steps) const {
 }
 
 void monitor::conclude(run_result result) {
-  result.is_spare = result.is_spare && settings_.has_rivals;
+  result.is_spare = result.is_spare && settings_.shares_folder;
   if (result.steps > 0 && !result.is_spare) {
     for (auto& item : reports_)
       if (auto* point = std::get_if<measurement>(&item);
           point && result.end.status != run_status::finished)
         point->snapshot.reset(); // Somebody is waiting for this process to exit.
-    std::ranges::stable_partition(
-        reports_, [](const report& item) { return std::holds_alternative<checkpoint_due>(item); });
+    std::ranges::stable_partition(reports_, [](const progress_item& item) {
+      return std::holds_alternative<checkpoint_due>(item);
+    });
     reports_.emplace_front(final_model{result.final_model});
     latest_.step = result.steps;
     auto last = latest_;
     last.bytes_up = result.bytes_up;
     last.bytes_down = result.bytes_down;
-    last.is_logged = !settings_.has_rivals || result.end.status == run_status::finished ||
+    last.is_logged = !settings_.shares_folder || result.end.status == run_status::finished ||
                      result.steps == settings_.steps;
     if (const auto& merged = result.merged) {
       last.examples = merged->examples;
@@ -202,7 +203,7 @@ void monitor::worker_ended(member worker, ending end) {
   add(worker_result{.worker = worker, .end = std::move(end)});
 }
 
-std::optional<report> monitor::next(duration limit) {
+std::optional<progress_item> monitor::next(duration limit) {
   std::unique_lock lock(mutex_);
   if (!arrived_.wait_for(lock, limit, [&] { return !reports_.empty(); }))
     return std::nullopt;
@@ -227,7 +228,7 @@ moment monitor::now() const {
   return {.step = latest_.step, .time = origin_ ? settings_.clock() - *origin_ : latest_.time};
 }
 
-void monitor::add(report item) {
+void monitor::add(progress_item item) {
   reports_.push_back(std::move(item));
   arrived_.notify_one();
 }

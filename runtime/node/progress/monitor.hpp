@@ -39,7 +39,7 @@ struct timed_push {
   moment when;
 };
 
-struct timed_note {
+struct timed_metrics {
   member who;
   metrics_record content;
   duration time{};
@@ -62,8 +62,9 @@ struct worker_result {
   ending end;
 };
 
-using report = std::variant<timed_event, timed_push, timed_note, measurement, checkpoint_due,
-                            run_finished, final_model, run_result, worker_result>;
+using progress_item =
+    std::variant<timed_event, timed_push, timed_metrics, measurement, checkpoint_due, run_finished,
+                 final_model, run_result, worker_result>;
 
 /// Takes the actors' reports without making them wait, and queues them for a thread that may:
 /// evaluating, printing and saving all happen there.
@@ -77,7 +78,7 @@ public:
     bool logs_pushes = false;
     std::function<duration()> clock; ///< The actors' clock.
     int servers = 1;                 ///< In this process.
-    bool has_rivals = false;         ///< Whether there are servers elsewhere.
+    bool shares_folder = false;      ///< Whether there are servers elsewhere.
     bool servers_echo = false;       ///< Whether they all train, and so all report the same.
     std::set<member> attackers;      ///< By the fault plan.
     std::shared_ptr<const gossip::settings> gossip; ///< With it, the servers above are peers.
@@ -113,7 +114,7 @@ public:
   /// The next report, if there is one within `limit`. Only an actor's newest checkpoint waits. At
   /// the end, what is to be saved jumps the queue. One `run_result` comes when all the servers
   /// have ended: right after the measurement of its model, unless it is spare.
-  std::optional<report> next(duration limit);
+  std::optional<progress_item> next(duration limit);
   bool has_reports() const;
 
   /// The newest update, without a snapshot.
@@ -124,7 +125,7 @@ private:
   void adopt(const saved_state& state);
   bool is_checkpoint_due(int server, int64_t step);
   void conclude(run_result result);
-  void add(report item);
+  void add(progress_item item);
   std::optional<weights> if_there_is_room(const weights& snapshot) const;
   void measure(measurement point, std::optional<weights> snapshot);
 
@@ -132,7 +133,7 @@ private:
   run_results results_;
   mutable std::mutex mutex_;
   std::condition_variable arrived_;
-  std::deque<report> reports_;
+  std::deque<progress_item> reports_;
   measurement latest_;
   double loss_sum_ = 0;
   int64_t losses_ = 0;

@@ -53,7 +53,7 @@ public:
         .clock =
             [this] { return virtual_ ? virtual_->now() : wall_clock::now().time_since_epoch(); },
         .servers = owners_running_,
-        .has_rivals = folder.has_rivals(),
+        .shares_folder = folder.is_shared(),
         .servers_echo = run.cluster.replication.byzantine > 0 || run.gossip,
         .attackers = attackers_in(run.faults),
         .gossip = run.gossip};
@@ -96,7 +96,7 @@ public:
         // Say, the disk is full. The server is stopped in good order, so that its model is tried.
         own_failure_ = own_failure_.value_or(
             ending{.status = run_status::failed, .reason = explained(failure)});
-        halt({.end = *own_failure_, .spares_workers = folder_.has_rivals()});
+        halt({.end = *own_failure_, .spares_workers = folder_.is_shared()});
       }
     }
     if (const auto missed = faults_to_come_.begin();
@@ -141,7 +141,7 @@ private:
         part.hosted, [](const config::node& spec) { return spec.owners().count > 0; });
     first_owner_ = {.kind = run.gossip ? role::peer : role::server, .rank = first->owners().first};
     if (!given_.is_supervised() || first_owner_.rank == 0)
-      scraped_ = serve_metrics(run, admin_->board, folder_.has_rivals());
+      scraped_ = serve_metrics(run, admin_->board, folder_.is_shared());
     return [own = admin_](const status_report& status) { own->board.note(status); };
   }
 
@@ -163,7 +163,7 @@ private:
 
   /// Workers outlive the servers of their node as long as there are others to work for.
   bool is_over() const {
-    return owners_running_ == 0 && (workers_running_ == 0 || !folder_.has_rivals());
+    return owners_running_ == 0 && (workers_running_ == 0 || !folder_.is_shared());
   }
 
   void resume(const plan& run, bool is_asked_for) {
@@ -173,7 +173,7 @@ private:
       if (is_asked_for)
         logger().warn("there is no checkpoint in {}, so the run starts afresh{}",
                       folder_.own().string(),
-                      folder_.has_rivals() ? ", unless another node has one" : "");
+                      folder_.is_shared() ? ", unless another node has one" : "");
       return;
     }
     logger().info("resuming from step {}", resumed->number("step"));
@@ -184,7 +184,7 @@ private:
   }
 
   /// Virtual time stands still while a report is dealt with, so none is ever skipped or late.
-  std::optional<report> next_report() {
+  std::optional<progress_item> next_report() {
     if (!virtual_)
       return monitor_->next(poll_interval);
     for (int count = 0; count < events_in_slice && !monitor_->has_reports(); ++count)
@@ -210,7 +210,7 @@ private:
       halt({.end = request->end, .spares_workers = can_be_rejoined_ && request->may_be_back});
     }
     // A server that was frozen or cut off at the end would otherwise wait for a run that is over.
-    if (folder_.has_rivals() && owners_running_ > 0 && !halted_at_ &&
+    if (folder_.is_shared() && owners_running_ > 0 && !halted_at_ &&
         recorded_status(folder_.summary()) == run_status::finished)
       halt({.spares_workers = true});
     const auto dialling = node_ ? node_->dialling() : wire::dial_status{};
@@ -266,7 +266,7 @@ private:
   }
 
   void on(const timed_push& item) { recorder_.value().record(item); }
-  void on(const timed_note& item) {
+  void on(const timed_metrics& item) {
     const auto score = recorder_.value().record(item);
     if (score)
       display_.scored(item.content.step, *score);
@@ -320,7 +320,7 @@ private:
     if (!result.is_spare) {
       result.end = end_;
       conclude(std::move(result));
-    } else if (folder_.has_rivals()) {
+    } else if (folder_.is_shared()) {
       publish_best_result(folder_);
     }
   }
@@ -335,10 +335,10 @@ private:
           "only {} of {} peers reported here; if the others are only cut off, their result is the "
           "better",
           summary.result.peers.size(), summary.result.states.size());
-    if (folder_.has_rivals())
+    if (folder_.is_shared())
       publish_best_result(folder_);
     const bool is_outdone =
-        end_.status != run_status::finished && folder_.has_rivals() &&
+        end_.status != run_status::finished && folder_.is_shared() &&
         (summary.result.is_backup || recorded_status(folder_.summary()) == run_status::finished);
     const bool is_published = !exists(folder_.own() / folder_.summary().filename());
     if (!is_outdone || is_published)

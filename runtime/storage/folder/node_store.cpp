@@ -16,13 +16,13 @@ fs::path mark_of(const fs::path& root, const config::node& place) {
 
 } // namespace
 
-node_store::node_store(fs::path root, config::node self, int lying_hubs, script_digests script,
+node_store::node_store(fs::path root, config::node self, int liars, script_digests script,
                        std::vector<config::node> places)
     : root_(std::move(root)),
       self_(std::move(self)),
       script_(std::move(script)),
       places_(std::move(places)),
-      identity_(std::make_shared<wire::run_identity>(self_.owners().count > 0, lying_hubs)) {}
+      identity_(std::make_shared<wire::run_identity>(self_.owners().count > 0, liars)) {}
 
 wire::run_id node_store::run() {
   const auto id = identity_->settle();

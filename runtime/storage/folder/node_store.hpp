@@ -16,8 +16,8 @@ using script_digests = std::map<std::string, std::string>;
 class node_store {
 public:
   /// `places` are the other nodes of its `count` group, which this machine may have been before.
-  node_store(std::filesystem::path root, config::node self, int lying_hubs,
-             script_digests script = {}, std::vector<config::node> places = {});
+  node_store(std::filesystem::path root, config::node self, int liars, script_digests script = {},
+             std::vector<config::node> places = {});
 
   /// The run's id. Call it before any state is saved or loaded: it first fetches what this machine
   /// has saved for this run in another of its `places`. Throws `std::runtime_error`.

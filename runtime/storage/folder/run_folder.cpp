@@ -54,9 +54,9 @@ void move_file(const fs::path& from, const fs::path& to) {
 }
 
 /// The next previous/N, which is made when the first file needs a place there.
-class registry {
+class archive {
 public:
-  explicit registry(const fs::path& root) : root_(root), folder_(root / "previous" / "1") {
+  explicit archive(const fs::path& root) : root_(root), folder_(root / "previous" / "1") {
     for (int number = 2; exists(symlink_status(folder_)); ++number)
       folder_.replace_filename(std::to_string(number));
   }
@@ -91,7 +91,7 @@ run_folder::run_folder(const config::cluster& cluster, const std::vector<config:
           "another process is running node {} in {}; stop it, or choose another folder with --out",
           spec.name, root_.string()));
   }
-  has_rivals_ = servers_here < cluster.owners();
+  is_shared_ = servers_here < cluster.owners();
   for (const auto& spec : cluster.nodes)
     names_.push_back(spec.name);
   for (int rank = 0; rank < cluster.owners(); ++rank)
@@ -102,15 +102,15 @@ void run_folder::claim(const std::optional<run_signature>& signature) {
   const auto record = root_ / bookkeeping_folder / "signature";
   auto& live = live_.emplace(root_ / bookkeeping_folder / "live");
   if (signature && live.try_take(exclusive)) {
-    write_text_file(
-        record, fmt::format("{}\n{}\n{}\n", signature->settings, signature->hubs, signature->file));
+    write_text_file(record, fmt::format("{}\n{}\n{}\n", signature->settings, signature->addresses,
+                                        signature->file));
   } else if (signature) {
     run_signature theirs;
     std::ifstream in(record);
-    for (auto* line : {&theirs.settings, &theirs.hubs, &theirs.file})
+    for (auto* line : {&theirs.settings, &theirs.addresses, &theirs.file})
       std::getline(in, *line);
     if (theirs.settings.empty() ||
-        (theirs.settings != signature->settings && theirs.hubs != signature->hubs))
+        (theirs.settings != signature->settings && theirs.addresses != signature->addresses))
       throw config::error(fmt::format(
           "another process is running {} in {}; stop it, or choose another folder with --out",
           theirs.file, root_.string()));
@@ -147,7 +147,7 @@ void run_folder::check_writable(const config::cluster& cluster,
 }
 
 bool run_folder::enter(const std::function<void()>& prepare) {
-  if (!has_rivals_) {
+  if (!is_shared_) {
     prepare();
     return false;
   }
@@ -244,7 +244,7 @@ void run_folder::clear(bool keeps, const std::vector<fs::path>& inputs) const {
     return file != summary() && file != report() && file_size(file) > 0 && !is_among(file, inputs);
   };
   keeps = keeps && std::ranges::any_of(files, is_worth_keeping);
-  const registry previous(root_);
+  const archive previous(root_);
   std::ranges::copy(in_all_nodes(model().filename()), std::back_inserter(files)); // Only inputs.
   for (const auto& file : files) {
     if (is_among(file, inputs)) {

@@ -22,8 +22,8 @@ enum class earlier_results : uint8_t { keep, overwrite, resume };
 /// the hub to refuse, which can name the difference. A whole cluster in one command has neither.
 struct run_signature {
   std::string settings;
-  std::string hubs; ///< Their names and addresses.
-  std::string file; ///< For a message.
+  std::string addresses; ///< A digest of the names and addresses of the nodes that listen.
+  std::string file;      ///< For a message.
 };
 
 /// A process's hold on the folder that a run writes to. It lasts until this object or its process
@@ -62,7 +62,7 @@ public:
   void make_way(earlier_results policy, const std::vector<std::filesystem::path>& inputs) const;
 
   /// Whether a server that this process does not host may write here too.
-  bool has_rivals() const { return has_rivals_; }
+  bool is_shared() const { return is_shared_; }
   /// Null if none was given.
   const std::shared_ptr<node_store>& store() const { return store_; }
 
@@ -76,7 +76,7 @@ public:
   std::filesystem::path settings() const { return root_ / "cluster.toml"; }
   /// Where this process writes one of the above that only one server can have the last word on.
   std::filesystem::path own_draft_of(const std::filesystem::path& file) const {
-    return has_rivals_ ? own_ / file.filename() : file;
+    return is_shared_ ? own_ / file.filename() : file;
   }
   std::filesystem::path log() const { return own_ / "node.log"; }
 
@@ -90,7 +90,7 @@ private:
   std::filesystem::path own_;
   std::vector<std::string> names_;                 ///< Of all nodes of the cluster.
   std::vector<std::filesystem::path> checkpoints_; ///< Of each server of the cluster.
-  bool has_rivals_ = false;
+  bool is_shared_ = false;
   std::shared_ptr<node_store> store_;
   std::optional<file_lock> live_; ///< Shared by all processes of the run.
   std::vector<file_lock> locks_;
