@@ -1,7 +1,6 @@
 add_executable(starling
   cli/certs.cpp cli/check.cpp cli/child.cpp cli/control.cpp cli/main.cpp cli/report.cpp cli/run.cpp
   cli/signals.cpp cli/status.cpp cli/supervisor.cpp cli/admin_client.cpp cli/thread_limit.cpp
-  cli/torch_memory.cpp
   bench/aggregation_bench.cpp bench/bench.cpp bench/compression_bench.cpp
   bench/kernel_bench.cpp bench/update_bench.cpp bench/wire_bench.cpp
   sweep/cell.cpp sweep/grid.cpp sweep/sweep.cpp sweep/tables.cpp)

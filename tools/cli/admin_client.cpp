@@ -93,9 +93,9 @@ bool reply::is_absent() const {
 }
 
 admin_client::admin_client(const options& given)
-    : file_(load_file(given)),
+    : file_(load_file(given.source)),
       cluster_(config::read_cluster(file_)),
-      is_folder_named_(given.out.has_value()) {
+      is_folder_named_(given.source.out.has_value()) {
   file_.check_values();
   tls_ = credentials_of(file_, cluster_, {.name = config::operator_name});
 }

@@ -76,7 +76,7 @@ void check_existing(const wire::credential_files& authority, const wire::credent
 } // namespace
 
 int certs_command(const options& given, const certs_options& wanted) {
-  auto file = load_file(given);
+  auto file = load_file(given.source);
   const bool is_on = file.has("network.tls");
   if (!is_on)
     file.set("network.tls={}");
@@ -114,7 +114,7 @@ int certs_command(const options& given, const certs_options& wanted) {
                          ? "Each machine needs ca.pem and its own .pem and .key; ca.key stays here."
                          : "made nothing, since each node or its group has a .pem");
   if (!is_on)
-    logger().warn("{} does not use them yet; add the line [network.tls]", given.file);
+    logger().warn("{} does not use them yet; add the line [network.tls]", given.source.file);
   return exit_finished;
 }
 

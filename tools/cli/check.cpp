@@ -1,8 +1,8 @@
 #include <starling/actors/protocol/serialization.hpp>
 #include <starling/actors/protocol/view.hpp>
 #include <starling/kernels/cpu/backend.hpp>
-#include <starling/runtime/node/launch/launch.hpp>
 #include <starling/runtime/node/launch/loading.hpp>
+#include <starling/runtime/node/launch/ports.hpp>
 #include <starling/runtime/node/output/console.hpp>
 #include <starling/runtime/system/log.hpp>
 #include <starling/tools/cli/commands.hpp>

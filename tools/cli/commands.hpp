@@ -18,14 +18,18 @@ constexpr exit_code code_of(run_status status) {
 }
 
 struct options : host_options {
+  bool resume = false;
+  bool overwrite = false;
+  bool simulated = false;
   bool processes = false;
-  std::vector<std::string> command; ///< The user's, for each node that trains.
+  std::optional<std::string> supervisor_ports; ///< Given to a child of `starling run`.
+  std::vector<std::string> command;            ///< The user's, for each node that trains.
 };
 
 int check_command(const options& given);
-/// Also `simulate`.
-int run_command(const options& given);
-int node_command(const options& given);
+/// `starling run` and `starling simulate`.
+int run_command(options given);
+int node_command(options given);
 
 int report_command(const std::vector<std::filesystem::path>& folders,
                    const std::optional<std::string>& out);
@@ -44,7 +48,7 @@ struct status_options {
 
 int status_command(const options& given, status_options wanted);
 
-/// Exactly one is given.
+/// Exactly one of these is given.
 struct control_options {
   std::optional<double> lr;
   std::optional<std::string> gossip;

@@ -7,7 +7,6 @@
 #include <starling/runtime/system/shortage.hpp>
 #include <starling/tools/bench/bench.hpp>
 #include <starling/tools/cli/commands.hpp>
-#include <starling/tools/cli/signals.hpp>
 #include <starling/tools/sweep/sweep.hpp>
 
 namespace starling::cli {
@@ -15,8 +14,9 @@ namespace {
 
 CLI::App& add_file_command(CLI::App& app, const char* name, const char* purpose, options& given) {
   auto& command = *app.add_subcommand(name, purpose);
-  command.add_option("FILE", given.file, "The cluster file")->required();
-  command.add_option("--set", given.assignments, "Change a key, as in run.seed=3; repeatable")
+  command.add_option("FILE", given.source.file, "The cluster file")->required();
+  command
+      .add_option("--set", given.source.assignments, "Change a key, as in run.seed=3; repeatable")
       ->type_name("KEY=VALUE")
       ->allow_extra_args(false);
   return command;
@@ -25,7 +25,7 @@ CLI::App& add_file_command(CLI::App& app, const char* name, const char* purpose,
 CLI::App& add_operator_command(CLI::App& app, const char* name, const char* purpose,
                                options& given) {
   auto& command = add_file_command(app, name, purpose, given);
-  command.add_option("--out", given.out, "The run's folder, if it is on this machine")
+  command.add_option("--out", given.source.out, "The run's folder, if it is on this machine")
       ->type_name("DIR");
   return command;
 }
@@ -80,7 +80,7 @@ CLI::App& add_bench_command(CLI::App& app, bench::options& wanted) {
 CLI::App& add_training_command(CLI::App& app, const char* name, const char* purpose,
                                options& given) {
   auto& command = add_file_command(app, name, purpose, given);
-  command.add_option("--out", given.out, "Where to write the results")->type_name("DIR");
+  command.add_option("--out", given.source.out, "Where to write the results")->type_name("DIR");
   auto* resume = command.add_flag("--resume", given.resume, "Go on from the last checkpoint there");
   command.add_flag("--overwrite", given.overwrite, "Replace the results that are there")
       ->excludes(resume);
@@ -90,7 +90,7 @@ CLI::App& add_training_command(CLI::App& app, const char* name, const char* purp
     command.add_option_function<std::string>(
         fmt::format("--log-{}", key),
         [&given, path = fmt::format("log.{}=", key)](const std::string& value) {
-          given.assignments.push_back(path + value);
+          given.source.assignments.push_back(path + value);
         },
         choices);
   return command;
@@ -115,7 +115,7 @@ CLI::App& add_sweep_command(CLI::App& app, options& given, sweep::options& wante
       ->type_name("N")
       ->check(CLI::Range(1, 1000));
   command.add_flag("--real", wanted.is_real, "Use `starling run` in place of the simulator");
-  command.add_option("--out", given.out, "Where to write the results")->type_name("DIR");
+  command.add_option("--out", given.source.out, "Where to write the results")->type_name("DIR");
   command.add_flag("--overwrite", given.overwrite, "Repeat the cells that are done too");
   command.add_flag("--quiet", given.quiet, "Print only the table, warnings and errors");
   command.footer(
@@ -150,10 +150,7 @@ int dispatch(int argc, char** argv) {
           "--name", given.name,
           "Which, or a group to take any free place in; by default, that at the launcher's rank")
       ->type_name("NODE");
-  node.add_option_function<std::string>(
-          "--supervised",
-          [&](const std::string& ports) { given.parent = std::make_shared<parent_process>(ports); })
-      ->group("");
+  node.add_option("--supervised", given.supervisor_ports)->group("");
   auto& simulate =
       add_training_command(app, "simulate", "Run the whole cluster in virtual time", given);
   auto& check = add_file_command(app, "check", "Validate a cluster file and print its plan", given);
@@ -167,7 +164,7 @@ int dispatch(int argc, char** argv) {
   auto& report =
       *app.add_subcommand("report", "Write a page that shows a run, or compares several");
   report.add_option("DIR", reported, "The folders of their results")->required();
-  report.add_option("--out", given.out, "Where to write it")->type_name("FILE");
+  report.add_option("--out", given.source.out, "Where to write it")->type_name("FILE");
   certs_options certified;
   auto& certs = add_certs_command(app, given, certified);
   bench::options measured;
@@ -186,11 +183,7 @@ int dispatch(int argc, char** argv) {
   allow_many_descriptors();
   require_descriptors(descriptors_reserved, "to start");
   limit_kernel_threads();
-  given.prints_the_end = true;
-  given.stop_requested = signalled_stop;
-  given.on_end = [](const ending& end) {
-    exit_within(std::chrono::seconds(3), code_of(end.status));
-  };
+  given.earlier = policy_for(given.overwrite, given.resume);
   given.simulated = simulate.parsed();
   if (run.parsed() || simulate.parsed())
     return run_command(given);
@@ -205,7 +198,7 @@ int dispatch(int argc, char** argv) {
   if (control.parsed())
     return control_command(given, ordered);
   if (report.parsed())
-    return report_command({reported.begin(), reported.end()}, given.out);
+    return report_command({reported.begin(), reported.end()}, given.source.out);
   if (certs.parsed())
     return certs_command(given, certified);
   if (bench.parsed()) {

@@ -4,14 +4,16 @@
 #include <starling/runtime/node/launch/launch.hpp>
 #include <starling/runtime/node/launch/loading.hpp>
 #include <starling/runtime/node/launch/node_choice.hpp>
+#include <starling/runtime/node/launch/supervised.hpp>
 #include <starling/runtime/node/launch/threads.hpp>
 #include <starling/runtime/node/output/console.hpp>
 #include <starling/runtime/node/output/recorder.hpp>
+#include <starling/runtime/simulation/virtual_time.hpp>
 #include <starling/runtime/storage/folder/own_files.hpp>
 #include <starling/runtime/system/log.hpp>
+#include <starling/runtime/training/models/torch_memory.hpp>
 #include <starling/tools/cli/signals.hpp>
 #include <starling/tools/cli/supervisor.hpp>
-#include <starling/tools/cli/torch_memory.hpp>
 
 namespace starling::cli {
 namespace {
@@ -43,20 +45,42 @@ void describe(const plan& run, const std::string& how) {
       grouped(run.training.steps), run.cluster.trainers(), run.gossip ? "peers" : "workers", how);
 }
 
+/// Call this before any thread starts.
+void set_up_process(options& given) {
+  const bool is_child = given.supervisor_ports.has_value();
+  if (given.supervisor_ports)
+    given.deployed = supervised(*given.supervisor_ports);
+  catch_signals(is_child);
+  pool_torch_memory();
+  given.stop_requested = signalled_stop;
+  // Children share a terminal, so only the one with the result or the failure speaks.
+  given.on_end = [is_child](const ending& end, bool is_own) {
+    if (end.status == run_status::failed && (is_own || !is_child))
+      logger().error("{}", end.reason);
+    else if (!is_own && !is_child)
+      logger().info("{}", name_of(end.status));
+    exit_within(std::chrono::seconds(3), code_of(end.status));
+  };
+}
+
 } // namespace
 
-int run_command(const options& given) {
-  catch_signals(false);
-  pool_torch_memory();
+int run_command(options given) {
+  set_up_process(given);
   auto run = load_plan(given);
   check_who_trains(run, given);
+  if (given.simulated) {
+    const auto folder = prepare_simulation(run, given);
+    describe(run, "in virtual time");
+    return code_of(run_simulation(run, *folder, given).status);
+  }
   const bool is_one_process = !given.processes && given.command.empty();
   for (const auto& spec : run.cluster.nodes)
     if (!is_one_process && run.cluster.nodes.size() > 1 && !has_certificate(run.cluster, spec))
-      credentials_of(run.file, run.cluster, spec); // It says what is missing, once and early.
+      credentials_of(run.file, run.cluster, spec); // Throws here, and not once in each child.
   auto folder = prepare_cluster(run, given);
   if (is_one_process) {
-    describe(run, given.simulated ? "in virtual time" : "in one process");
+    describe(run, "in one process");
     return code_of(run_cluster(run, *folder, given).status);
   }
   describe(run, fmt::format("in {} processes", run.cluster.nodes.size()));
@@ -69,9 +93,8 @@ int run_command(const options& given) {
   return supervise(run, settings, given);
 }
 
-int node_command(const options& given) {
-  catch_signals(given.is_supervised());
-  pool_torch_memory();
+int node_command(options given) {
+  set_up_process(given);
   auto run = load_plan(given);
   const auto candidates = nodes_to_try(run, given);
   const auto& first = candidates.front();

@@ -2,7 +2,8 @@
 #include <thread>
 #include <utility>
 
-#include <starling/runtime/node/output/recorder.hpp>
+#include <starling/runtime/node/launch/supervised.hpp>
+#include <starling/runtime/node/output/publishing.hpp>
 #include <starling/runtime/storage/folder/summary_file.hpp>
 #include <starling/runtime/system/log.hpp>
 #include <starling/runtime/transport/sockets/sockets.hpp>

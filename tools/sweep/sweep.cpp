@@ -121,11 +121,12 @@ cli::exit_code code_of(const std::vector<cell_result>& results) {
 
 int run(const cli::options& given, const options& wanted) {
   cli::catch_signals(false);
-  if (!fs::is_regular_file(given.file)) // Each cell reads it, so a pipe will not do.
-    throw config::error(given.file + ": there is no such file; give the path of a cluster file");
+  if (!fs::is_regular_file(given.source.file)) // Each cell reads it, so a pipe will not do.
+    throw config::error(given.source.file +
+                        ": there is no such file; give the path of a cluster file");
   const auto cells = grid_of(wanted);
   const fs::path out =
-      given.out.value_or("runs/" + fs::path(given.file).stem().string() + "-sweep");
+      given.source.out.value_or("runs/" + fs::path(given.source.file).stem().string() + "-sweep");
   findings::check_folder(out);
   require_writable(out / "cells" / "");
   file_lock lock(out / "cells" / "lock");
@@ -134,7 +135,8 @@ int run(const cli::options& given, const options& wanted) {
         "another sweep is running in {}; wait for it, or choose another folder with --out",
         out.string()));
   remove_drafts(out / "cells");
-  const experiment common{given.file, given.assignments, given.command, wanted.is_real};
+  const experiment common{given.source.file, given.source.assignments, given.command,
+                          wanted.is_real};
   const int usual_jobs = wanted.is_real ? 1 : usable_cores();
   auto results = runner(common, cells, out / "cells", given.overwrite)
                      .run(wanted.jobs > 0 ? wanted.jobs : usual_jobs);

@@ -1,5 +1,3 @@
-#include <utility>
-
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
@@ -22,12 +20,16 @@ admin_service::admin_service(const plan& run, const std::vector<config::node>& h
       is_gossip_(run.gossip != nullptr),
       is_on_own_ports_(is_on_own_ports),
       outline_(outline_of(run.cluster.nodes)) {
-  for (const auto& spec : hosted)
-    if (spec.owners().count > 0)
-      owner_nodes_.push_back(spec.name);
+  for (const auto& spec : hosted) {
+    if (spec.owners().count == 0)
+      continue;
+    if (owner_nodes_.empty())
+      first_owner_ = {.kind = is_gossip_ ? role::peer : role::server, .rank = spec.owners().first};
+    owner_nodes_.push_back(spec.name);
+  }
 }
 
-operator_order admin_service::order_in(const nlohmann::json& request) const {
+admin_service::order admin_service::order_in(const nlohmann::json& request) const {
   const auto& value = request.front();
   const auto& name = request.begin().key();
   if (name == "lr" && value.is_number()) {
@@ -60,7 +62,7 @@ std::string admin_service::answer(std::string_view request) {
     const auto asked = json::parse(request, nullptr, false);
     if (!asked.is_object() || asked.size() > 1)
       throw std::runtime_error("it takes a JSON object with at most one order");
-    // As of before the order, so that whoever gave it can see it take effect.
+    // The status is from before the order, so that the operator can see the order take effect.
     auto status = board.status();
     status.update(
         {{"nodes", owner_nodes_}, {"own_ports", is_on_own_ports_}, {"outline", outline_}});
@@ -76,17 +78,37 @@ std::string admin_service::answer(std::string_view request) {
   }
 }
 
-std::vector<operator_order> admin_service::take_orders() {
-  const std::scoped_lock lock(mutex_);
-  return std::exchange(orders_, {});
+bool admin_service::pass_on_orders(monitor& reports, const local_actors& actors) {
+  board.note(reports.latest());
+  std::vector<order> accepted;
+  {
+    const std::scoped_lock lock(mutex_);
+    accepted.swap(orders_);
+  }
+  bool stops = false;
+  for (const auto& next : accepted) {
+    reports.happened(
+        {.kind = event_kind::ordered, .subject = first_owner_, .text = "is told " + text_of(next)});
+    std::visit(
+        [&]<class Order>(const Order& typed) {
+          if constexpr (std::is_same_v<Order, stop_order>)
+            stops = true;
+          else
+            actors.tell_owners(caf::make_message(typed));
+        },
+        next);
+    if (std::holds_alternative<set_learning_rate>(next)) // Or a restart would forget the rate.
+      actors.tell_owners(caf::make_message(checkpoint_now{}));
+  }
+  return stops;
 }
 
-std::string to_string(const operator_order& order) {
-  if (const auto* rate = std::get_if<set_learning_rate>(&order))
+std::string admin_service::text_of(const order& given) {
+  if (const auto* rate = std::get_if<set_learning_rate>(&given))
     return fmt::format("to set the learning rate to {}", rate->lr);
-  if (const auto* mixing = std::get_if<set_gossip>(&order))
+  if (const auto* mixing = std::get_if<set_gossip>(&given))
     return mixing->is_on ? "to switch gossip on" : "to switch gossip off";
-  return std::holds_alternative<stop_order>(order) ? "to stop" : "to take a checkpoint";
+  return std::holds_alternative<stop_order>(given) ? "to stop" : "to take a checkpoint";
 }
 
 } // namespace starling

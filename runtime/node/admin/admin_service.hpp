@@ -2,17 +2,13 @@
 
 #include <variant>
 
-#include <starling/actors/shell/actor.hpp>
 #include <starling/runtime/node/admin/status_board.hpp>
-#include <starling/runtime/node/plan/plan.hpp>
+#include <starling/runtime/node/hosting/local_actors.hpp>
 
 namespace starling {
 
-struct stop_order {};
-
-using operator_order = std::variant<set_learning_rate, set_gossip, checkpoint_now, stop_order>;
-
-/// Where a process with servers or peers takes an operator's requests. Any thread may use it.
+/// Answers `starling status` and `starling control`, for a process with servers or peers. Any
+/// thread may use it.
 ///
 /// A request is a JSON object: empty for the status, or with one of `lr`, `gossip`, `checkpoint`
 /// and `stop`. The answer is the status, or has only an `error`.
@@ -22,26 +18,31 @@ public:
   admin_service(const plan& run, const std::vector<config::node>& hosted, bool is_on_own_ports);
 
   std::string answer(std::string_view request);
-  /// Those that have been accepted since the last call.
-  std::vector<operator_order> take_orders();
+
+  /// Reports the orders that were accepted since the last call as events, and gives them to the
+  /// actors. Returns whether there was an order to stop, which is left to the caller. Also copies
+  /// the monitor's progress to the board.
+  bool pass_on_orders(monitor& reports, const local_actors& actors);
 
   status_board board;
 
 private:
-  /// Throws `std::runtime_error` for one that cannot be followed.
-  operator_order order_in(const nlohmann::json& request) const;
+  struct stop_order {};
+  using order = std::variant<set_learning_rate, set_gossip, checkpoint_now, stop_order>;
+
+  /// Throws `std::runtime_error` for an order that cannot be followed.
+  order order_in(const nlohmann::json& request) const;
+  static std::string text_of(const order& given);
 
   model_parts parts_;
-  bool is_rate_a_share_; ///< Of the change after local steps, which the file has left at 1.
+  bool is_rate_a_share_; ///< The server's rate only scales the change after local steps.
   bool is_gossip_;
   bool is_on_own_ports_;
   std::vector<std::string> owner_nodes_;
-  std::string outline_; ///< By which an operator can tell that this is another run.
+  member first_owner_;  ///< The subject of the events about orders.
+  std::string outline_; ///< Lets an operator notice that a different run has answered.
   std::mutex mutex_;
-  std::vector<operator_order> orders_;
+  std::vector<order> orders_;
 };
-
-/// For the log: "to stop".
-std::string to_string(const operator_order& order);
 
 } // namespace starling

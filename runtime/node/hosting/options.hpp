@@ -1,19 +1,18 @@
 #pragma once
 
+#include <starling/runtime/node/hosting/deployment.hpp>
 #include <starling/runtime/node/hosting/node.hpp>
-#include <starling/runtime/node/launch/supervised.hpp>
-#include <starling/runtime/storage/folder/run_folder.hpp>
 
 namespace starling {
 
 struct stop_request {
   ending end{.status = run_status::interrupted};
-  /// It takes a machine away, not the run: the workers wait for its server to be resumed.
+  /// Only this machine is going away: the workers are to wait until its server is resumed.
   bool may_be_back = false;
 };
 
-/// An application's view of the node that it hosts. It is called from any thread, and must not
-/// wait.
+/// Tells an application what the node that it hosts is doing. The calls come from any thread, and
+/// must not wait.
 class node_watcher {
 public:
   virtual ~node_watcher() = default;
@@ -23,40 +22,35 @@ public:
   virtual void happened(const event& news) = 0;
 };
 
+/// A cluster file, and the changes that the command line or an application makes to it.
+struct plan_source {
+  std::string file;
+  std::optional<std::string> text;      ///< Is read in place of the file.
+  std::vector<std::string> assignments; ///< As for --set.
+  std::optional<std::string> out;
+  std::optional<std::string> default_out; ///< Applies unless `out` or the file names a folder.
+  brought_task brought;
+};
+
 /// How a process is to take part in a run, be it the `starling` command or an application.
 struct host_options {
-  std::string file;
-  std::optional<std::string> text;      ///< In place of that file's.
-  std::vector<std::string> assignments; ///< Of --set.
-  std::optional<std::string> out;
-  std::optional<std::string> spare_out; ///< Unless `out` or the file gives one.
-  std::optional<std::string> name;
+  plan_source source;
+  std::optional<std::string> name; ///< Of the node to run, or of its group.
   bool quiet = false;
-  bool overwrite = false;
-  bool resume = false;
-  bool resumes_if_unfinished = false;
-  script_digests script; ///< If so, an application's loop resumes only while these are the same.
-  bool prints_the_end = false; ///< An application tells of it in its own way.
-  bool simulated = false;
-  bool joins_live_run = false;            ///< Another server is at work in the same folder.
-  std::shared_ptr<parent_process> parent; ///< For a child of `starling run`.
+  earlier_results earlier = earlier_results::keep;
+  std::shared_ptr<deployment> deployed = standalone();
+
+  // Only an application sets these four.
+  script_digests script; ///< Its loop resumes unasked only while these stay the same.
   std::optional<application_loop> loop;
-  brought_task brought;
-  caf::actor_system* system = nullptr; ///< An application's, in place of one of the node's own.
+  caf::actor_system* system = nullptr; ///< If null, the node makes its own.
   std::shared_ptr<node_watcher> watcher;
 
-  /// Is asked often, and must not wait.
+  /// Is called often, and must not wait.
   std::function<std::optional<stop_request>()> stop_requested;
-  /// Is called when all is saved, before the actors are shut down.
-  std::function<void(const ending&)> on_end = [](const ending& /*end*/) {};
-
-  bool is_supervised() const { return parent != nullptr; }
-
-  earlier_results policy() const {
-    if (resume)
-      return earlier_results::resume;
-    return overwrite ? earlier_results::overwrite : earlier_results::keep;
-  }
+  /// Is called when all is saved, before the actors are shut down. The ending `is_own` if this
+  /// process has the run's result or has itself failed, and did not just hear of the end.
+  std::function<void(const ending& end, bool is_own)> on_end;
 };
 
 } // namespace starling

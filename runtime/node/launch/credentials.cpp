@@ -1,5 +1,6 @@
 #include <starling/runtime/node/launch/credentials.hpp>
 #include <starling/runtime/system/log.hpp>
+#include <starling/runtime/system/shortage.hpp>
 #include <starling/runtime/transport/tls/identity.hpp>
 
 namespace starling {
@@ -35,6 +36,7 @@ std::shared_ptr<const wire::tls_context> credentials_of(const config::document& 
     return nullptr;
   const auto authority = wire::credential_files::in(*folder, config::authority_name).certificate;
   const auto own = files_of_node(*folder, spec);
+  require_descriptors(1, "to read the certificates");
   std::shared_ptr<const wire::tls_context> context;
   try {
     for (const auto& needed : {authority, own.certificate, own.key})
@@ -46,7 +48,7 @@ std::shared_ptr<const wire::tls_context> credentials_of(const config::document& 
   } catch (const std::runtime_error& failure) {
     throw file.error_at("network.tls.dir", failure.what());
   }
-  // Only warnings, so that the other end sees who was refused, and why.
+  // These are only warnings, so that the other node also logs whom it has refused, and why.
   if (const auto doubt = context->doubt(); !doubt.empty())
     logger().warn("{} {}", own.certificate.string(), doubt);
   if (const auto objection =

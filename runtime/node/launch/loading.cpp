@@ -2,6 +2,7 @@
 #include <starling/actors/faults/tolerance.hpp>
 #include <starling/runtime/node/launch/loading.hpp>
 #include <starling/runtime/system/log.hpp>
+#include <starling/runtime/system/shortage.hpp>
 
 namespace starling {
 namespace {
@@ -23,7 +24,7 @@ void warn_of_weak_points(const plan& run) {
     warn_of_cautions(run);
 }
 
-/// The file's own model and data give way to an application's. How data is dealt out stays.
+/// An application's model and data replace the file's. The keys for batches and splits stay.
 void make_room_for_brought_task(config::document& file) {
   file.set("model={kind='python'}");
   for (const std::string key : {"path", "rows", "features", "train", "test"})
@@ -40,30 +41,32 @@ void warn_of_cautions(const plan& run) {
     warn(run, key, text);
 }
 
-config::document load_file(const host_options& given) {
+config::document load_file(const plan_source& given) {
+  // The libraries that read the file and its data do not say which limit they have met.
+  require_descriptors(descriptors_reserved, "to start");
   auto file =
       given.text ? config::document(*given.text, given.file) : config::document::read(given.file);
   if (given.brought.describe_data)
     make_room_for_brought_task(file);
   for (const auto& assignment : given.assignments)
     file.set(assignment);
-  if (given.out || (given.spare_out && !file.has("run.out")))
-    file.set("run.out=" + config::to_toml(given.out ? *given.out : given.spare_out.value_or("")));
+  if (given.out || (given.default_out && !file.has("run.out")))
+    file.set("run.out=" + config::to_toml(given.out ? *given.out : given.default_out.value_or("")));
   return file;
 }
 
 plan load_plan(const host_options& given) {
-  auto file = load_file(given);
-  auto probe = file; // So that a mistake elsewhere in it is logged in the form that it asks for.
+  auto file = load_file(given.source);
+  auto probe = file; // [log] is read first, so that a mistake elsewhere is logged in its format.
   shape_log(config::read_log(probe));
   if (given.loop && !file.says("model.kind", "external"))
     throw file.error_at(
         "model.kind", R"(the model is your script's; say so with kind = "external" under [model])");
   for (const auto* kind : {"model.kind", "data.kind"})
-    if (given.brought.describe_data && !file.says(kind, "python"))
+    if (given.source.brought.describe_data && !file.says(kind, "python"))
       throw file.error_at(kind, "model= and dataset= take its place; remove it");
-  auto run = make_plan(std::move(file), given.brought);
-  if (!given.is_supervised())
+  auto run = make_plan(std::move(file), given.source.brought);
+  if (!given.deployed->has_reviewed_plan())
     warn_of_weak_points(run);
   return run;
 }

@@ -6,13 +6,14 @@
 
 namespace starling {
 
-/// The file, as the options change it. Throws `config::error`.
-config::document load_file(const host_options& given);
+/// The file with all its changes. Throws `config::error`.
+config::document load_file(const plan_source& given);
 
-/// Also shapes the log as the file asks. Throws `config::error`.
+/// Also sets the log's level and format as the file asks. Throws `config::error`.
 plan load_plan(const host_options& given);
 
-/// Those that depend on the model. `load_plan` gives them unless that is external.
+/// Gives the warnings that depend on the model's size. `load_plan` has given them, unless the model
+/// is external.
 void warn_of_cautions(const plan& run);
 
 } // namespace starling

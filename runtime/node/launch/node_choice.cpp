@@ -15,7 +15,8 @@ struct launcher_variable {
   const char* value;
 };
 
-/// The first that is set. The inner launcher comes first, since Slurm may start the others.
+/// The first of these variables that is set. Slurm's go last, since Slurm may start another
+/// launcher.
 std::optional<launcher_variable> first_set(std::initializer_list<const char*> names) {
   for (const char* name : names)
     if (const char* value = std::getenv(name)) // NOLINT(concurrency-mt-unsafe): nothing sets any.
@@ -60,7 +61,7 @@ std::vector<config::node> nodes_to_try(const plan& run, const host_options& give
   const auto is_barred = [&](const config::node& spec) {
     return !has_certificate(run.cluster, spec);
   };
-  if (!std::ranges::all_of(nodes, is_barred)) // Else the first will say what is missing.
+  if (!std::ranges::all_of(nodes, is_barred)) // Else the first node reports the missing file.
     std::erase_if(nodes, is_barred);
   if (nodes.size() > 1 && nodes.front().owners().count > 0)
     throw config::error(fmt::format(
@@ -71,13 +72,8 @@ std::vector<config::node> nodes_to_try(const plan& run, const host_options& give
   return nodes;
 }
 
-bool is_on_one_machine(const plan& run) {
-  const auto hub = run.owner_nodes().front().reach_at;
-  return hub && (hub->host == "localhost" || hub->host == "::1" || hub->host.starts_with("127."));
-}
-
 int trainers_beside(const plan& run, const config::node& self) {
-  if (is_on_one_machine(run))
+  if (run.is_on_one_machine())
     return run.cluster.trainers();
   const auto processes =
       first_number({"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"});

@@ -5,7 +5,7 @@
 namespace starling {
 namespace {
 
-/// The most that run.threads may be, so that the file that a run writes can be read.
+/// The limit of run.threads. A higher number would make the run's cluster.toml unreadable.
 constexpr int threads_max = 1024;
 
 // A batch script often sets OMP_NUM_THREADS to all its cores. Trainers must then share those.

@@ -1,10 +1,12 @@
 #pragma once
 
-#include <starling/runtime/node/plan/plan.hpp>
+#include <starling/config/nodes.hpp>
 
 // How many threads LibTorch gives each trainer.
 
 namespace starling {
+
+struct plan;
 
 /// Shares out the cores among so many trainers, and gives none more than OMP_NUM_THREADS, unless
 /// the file says how many threads each gets. That holds for all of LibTorch in this process.

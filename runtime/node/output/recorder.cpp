@@ -5,19 +5,19 @@
 
 #include <starling/runtime/node/output/recorder.hpp>
 #include <starling/runtime/storage/folder/own_files.hpp>
-#include <starling/runtime/storage/folder/summary_file.hpp>
 #include <starling/runtime/storage/safetensors/init_weights.hpp>
 #include <starling/runtime/storage/safetensors/safetensors.hpp>
 
 namespace starling {
 namespace {
 
-/// What it takes to use the model, beside its tensors.
+/// What a user must know to use the saved model, apart from its tensors.
 std::map<std::string, std::string> metadata_of(const plan& run) {
   std::map<std::string, std::string> metadata;
   if (const auto scale = run.task.data ? run.task.data->scale : std::nullopt)
     metadata["input"] = fmt::format("(x/255 - {:.4f})/{:.4f}", scale->mean, scale->deviation);
-  // Frozen tensors that came from init are in no script, so a later run could miss them unnoticed.
+  // Frozen tensors from model.init are not in the script, so a later run must check that it has
+  // them.
   if (run.external && !run.external->frozen().empty() && !run.cluster.model.init.empty())
     metadata[frozen_key] = digest_of_frozen(run.external->frozen());
   return metadata;
@@ -25,12 +25,12 @@ std::map<std::string, std::string> metadata_of(const plan& run) {
 
 } // namespace
 
-recorder::recorder(const plan& run, placement where, const run_folder& folder,
-                   std::filesystem::path metrics, std::function<bool()> gives_up)
+recorder::recorder(const plan& run, placement where, const run_folder& folder, line_log& metrics,
+                   std::function<bool()> gives_up)
     : plan_(run),
       folder_(folder),
       gives_up_(std::move(gives_up)),
-      metrics_(std::move(metrics)),
+      metrics_(metrics),
       pushes_(folder.pushes()),
       evaluator_(run.external ? nullptr : make_learner(run.task, where)) {}
 
@@ -62,7 +62,8 @@ const measurement& recorder::record(measurement point) {
 void recorder::record(const final_model& trained) {
   const auto file = folder_.own_draft_of(folder_.model());
   make_room_for(file);
-  // An earlier process of this node may have left one, whose hash would disown the new model.
+  // An earlier process of this node may have left a summary. With the hash in it, the new model
+  // would be taken for a file of the user's.
   if (const auto outdated = folder_.own_draft_of(folder_.summary()); is_own_file(outdated))
     remove(outdated);
   model_sha256_ = save_safetensors(file, plan_.tensors, trained.values, metadata_of(plan_));
@@ -86,26 +87,12 @@ run_summary recorder::finish(run_result result, std::optional<std::string> trace
   make_room_for(folder_.own_draft_of(folder_.summary()));
   write_text_file(folder_.own_draft_of(folder_.summary()),
                   to_json(summary, wire::to_hex(folder_.store()->run())));
-  if (!folder_.is_shared())
-    write_report(folder_);
   return summary;
 }
 
 std::string settings_text(const plan& run) {
   return fmt::format("{}, under Starling {}.\n{}", settings_header, STARLING_VERSION,
                      to_cluster_file(run.file.in_force()));
-}
-
-void record_ending(run_folder& folder, const ending& end) {
-  const auto file = folder.own_draft_of(folder.summary());
-  if (!is_own_file(folder.summary()) && !is_own_file(file)) {
-    make_room_for(file);
-    write_text_file(file, to_json(run_summary{.result = {.end = end}}));
-  }
-  if (folder.is_shared())
-    publish_best_result(folder);
-  else if (!exists(folder.report()))
-    write_report(folder);
 }
 
 } // namespace starling

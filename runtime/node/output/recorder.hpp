@@ -7,17 +7,16 @@
 
 namespace starling {
 
-/// Evaluates a server's snapshots and writes the run's files. Failures throw `std::runtime_error`.
+/// Evaluates a server's snapshots, and writes its measurements, model and summary. Failures throw
+/// `std::runtime_error`.
 class recorder {
 public:
-  /// Measurements and events go to `metrics`. An evaluation ends early, with no score, once
-  /// `gives_up`.
-  recorder(const plan& run, placement where, const run_folder& folder,
-           std::filesystem::path metrics, std::function<bool()> gives_up);
+  /// An evaluation ends early, with no score, once `gives_up` returns true.
+  recorder(const plan& run, placement where, const run_folder& folder, line_log& metrics,
+           std::function<bool()> gives_up);
 
-  void record(const timed_event& item) { metrics_.append(to_json(item)); }
   void record(const timed_push& item) { pushes_.append(to_json(item)); }
-  /// Returns the score in it, if it has one.
+  /// Returns the loop's score, if the metrics are one.
   std::optional<test_score> record(const timed_metrics& item);
   /// Returns the measurement with its score in place of its snapshot.
   const measurement& record(measurement point);
@@ -30,7 +29,7 @@ private:
   const plan& plan_;
   const run_folder& folder_;
   std::function<bool()> gives_up_;
-  line_log metrics_;
+  line_log& metrics_;
   line_log pushes_;
   std::unique_ptr<learner> evaluator_; ///< Null for an external model, which its workers score.
   std::optional<std::pair<int64_t, test_score>> reported_score_; ///< With its step.
@@ -40,12 +39,5 @@ private:
 
 /// The settings in force, as a cluster file.
 std::string settings_text(const plan& run);
-
-/// Leaves a summary for a run that has ended with no server to report on it, unless there is one.
-void record_ending(run_folder& folder, const ending& end);
-
-inline void record_failure(run_folder& folder, std::string reason) {
-  record_ending(folder, {.status = run_status::failed, .reason = std::move(reason)});
-}
 
 } // namespace starling

@@ -77,7 +77,7 @@ wire::fact fact_about(const named_tensor& item, bool is_external) {
 
 void plan::adopt(model_description described) {
   own_optimizer = settle_optimizer(file, cluster, training.guard, described.optimizer());
-  auto again = file; // Reading it would record each key a second time.
+  auto again = file; // Reading `file` itself would record each key a second time.
   auto settled = pipeline::settings::read(again, cluster);
   again.check();
   settled.steps = training.steps;
@@ -113,6 +113,11 @@ std::vector<config::node> plan::owner_nodes() const {
   return found;
 }
 
+bool plan::is_on_one_machine() const {
+  const auto at = owner_nodes().front().reach_at;
+  return at && (at->host == "localhost" || at->host == "::1" || at->host.starts_with("127."));
+}
+
 std::vector<config::node> plan::nodes_named(std::string_view name) const {
   const auto is_it = [&](const std::string& known) {
     return !known.empty() && config::lower_case(known) == config::lower_case(name);
@@ -141,7 +146,7 @@ placement plan::place(const config::node& node) const {
 }
 
 std::vector<wire::fact> plan::facts() const {
-  // First, since the defaults of other keys follow from it.
+  // The number of nodes comes first, since the defaults of other keys follow from it.
   std::vector<wire::fact> all{{"the number of nodes", std::to_string(cluster.nodes.size())}};
   for (const auto& setting : file.in_force())
     if (setting.shared)

@@ -25,15 +25,14 @@ struct plan {
   int64_t eval_every = 1;
   std::optional<model_description> external;
   optimizer_role own_optimizer = optimizer_role::none;
-  /// Where peers cannot take them from each other: a digest of the values that this one starts
-  /// from.
+  /// A digest of this peer's initial weights, if peers must agree on them and cannot copy them.
   std::string first_values;
   std::string script_digest; ///< Of a TorchScript file, whose code no tensor shows.
 
   /// Whether its model is external, and not described yet. It then has no tensors.
   bool lacks_model() const { return tensors.empty(); }
 
-  /// Completes such a plan. Throws `config::error`.
+  /// Completes a plan that lacks its model. Throws `config::error`.
   void adopt(model_description described);
 
   /// Opens model.init. A failure, also of `action`, is a `config::error` about that key.
@@ -41,8 +40,11 @@ struct plan {
   /// What model.init holds. Throws `config::error`.
   weights read_init() const;
 
-  /// The nodes with servers or peers.
+  /// The nodes with servers or peers, which own a model. Only these listen for other nodes.
   std::vector<config::node> owner_nodes() const;
+
+  /// Whether the nodes meet on a loopback address.
+  bool is_on_one_machine() const;
 
   /// The node of that name, or else those of that `count` group. Throws `config::error` for
   /// neither.
@@ -51,6 +53,7 @@ struct plan {
   /// Throws `config::error` if the node asks for a device that this machine lacks.
   placement place(const config::node& node) const;
 
+  /// What all nodes of a run must have in common.
   std::vector<wire::fact> facts() const;
 
   compression codecs() const { return {training.compressed, sizes_of(tensors).parameters}; }

@@ -1,6 +1,7 @@
 #pragma once
 
-#include <starling/actors/protocol/observer.hpp>
+#include <starling/actors/protocol/event.hpp>
+#include <starling/config/cluster.hpp>
 
 namespace starling {
 
@@ -13,16 +14,11 @@ public:
   static constexpr duration shortest = std::chrono::seconds(30);
   static constexpr duration longest = std::chrono::minutes(10);
 
-  /// Each checkpoint of the run has one machine write so many `files`.
+  /// For each checkpoint of the run, this machine writes so many `files`.
   checkpoint_interval(config::interval given = {}, int files = 1) : given_(given), files_(files) {}
 
-  /// For a process that hosts these nodes, and may have all the others `beside` it.
-  static checkpoint_interval of_process(const plan& run, const std::vector<config::node>& hosted,
-                                        bool has_all_beside);
-  static checkpoint_interval of_simulation(const plan& run);
-
-  /// What saving `state` takes in a simulation, where no real clock may decide anything.
-  static duration modelled_cost(const saved_state& state);
+  /// For a process on a machine that runs the nodes in `beside`, its own included.
+  static checkpoint_interval of_process(const plan& run, const std::vector<config::node>& beside);
 
   /// One server's or peer's checkpoint has taken so long to save.
   void note_cost(duration cost);

@@ -32,7 +32,7 @@ void check_not_users(const fs::path& file) {
     refuse_to_replace(file);
 }
 
-/// For a file that is appended to. The others are replaced, which takes only the folder's leave.
+/// A file that is appended to must be writable. To replace a file, a writable folder is enough.
 void check_log(const fs::path& file) {
   check_not_users(file);
   require_writable(file);
@@ -166,19 +166,19 @@ bool run_folder::enter(const std::function<void()>& prepare) {
   return !is_first;
 }
 
-void run_folder::leave(const std::function<void(bool)>& farewell) {
+void run_folder::leave(const std::function<void(bool)>& on_leaving) {
   const auto turn = take_turn(root_);
   in_use_.reset();
-  farewell(file_lock(root_ / bookkeeping_folder / "servers").try_take(exclusive));
+  on_leaving(file_lock(root_ / bookkeeping_folder / "servers").try_take(exclusive));
 }
 
 bool run_folder::can_resume(earlier_results policy) const {
-  return policy == earlier_results::resume &&
-         std::ranges::any_of(
-             checkpoints_, [](const fs::path& folder) { return !checkpoints_in(folder).empty(); });
+  return is_resuming(policy) && std::ranges::any_of(checkpoints_, [](const fs::path& folder) {
+           return !checkpoints_in(folder).empty();
+         });
 }
 
-/// Those of this cluster's nodes, and of any node that has run here.
+/// The folders of this cluster's nodes, and of any other node that has run here.
 std::vector<fs::path> run_folder::node_folders() const {
   auto folders = files_in(own_.parent_path());
   std::erase_if(folders, [&](const fs::path& folder) {
@@ -200,7 +200,7 @@ std::vector<fs::path> run_folder::in_all_nodes(const fs::path& name) const {
 void run_folder::check_free(earlier_results policy) const {
   if (can_resume(policy))
     return;
-  if (policy == earlier_results::resume)
+  if (is_resuming(policy))
     for (const auto& other : files_in(own_.parent_path()))
       if (std::ranges::any_of(checkpoints_in(other / "checkpoints"), is_own_file))
         throw config::error(fmt::format(
@@ -218,8 +218,8 @@ void run_folder::check_free(earlier_results policy) const {
 }
 
 void run_folder::make_way(earlier_results policy, const std::vector<fs::path>& inputs) const {
-  // First, while the checkpoints beside a model still show whose it is. Another server's result was
-  // the better, or it is in a checkpoint too.
+  // The nodes' unpublished results go first, while the checkpoints beside a model still show that
+  // Starling wrote it. Nothing is lost: a better result was published, or a checkpoint has it too.
   for (const auto& result : {model(), summary()})
     for (const auto& draft : in_all_nodes(result.filename()))
       if (!is_among(draft, inputs))

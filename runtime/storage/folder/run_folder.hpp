@@ -15,19 +15,36 @@ public:
 };
 
 /// What to do about results that are in the folder already.
-enum class earlier_results : uint8_t { keep, overwrite, resume };
-
-/// How the processes that share a folder know that they are of one run. One of the digests must
-/// agree: nodes may reach a hub by different addresses, and a node with the wrong settings is for
-/// the hub to refuse, which can name the difference. A whole cluster in one command has neither.
-struct run_signature {
-  std::string settings;
-  std::string addresses; ///< A digest of the names and addresses of the nodes that listen.
-  std::string file;      ///< For a message.
+enum class earlier_results : uint8_t {
+  keep,
+  overwrite,
+  resume,
+  resume_unfinished, ///< An application's default. `run_node` turns it into `keep` for a finished
+                     ///< run.
 };
 
-/// A process's hold on the folder that a run writes to. It lasts until this object or its process
-/// ends.
+constexpr earlier_results policy_for(bool overwrite, std::optional<bool> resume) {
+  if (resume.value_or(!overwrite))
+    return resume ? earlier_results::resume : earlier_results::resume_unfinished;
+  return overwrite ? earlier_results::overwrite : earlier_results::keep;
+}
+
+constexpr bool is_resuming(earlier_results policy) {
+  return policy == earlier_results::resume || policy == earlier_results::resume_unfinished;
+}
+
+/// Tells whether two processes that use one folder belong to the same run. It is enough that either
+/// digest agrees: nodes may reach a server by different addresses, and a node with the wrong
+/// settings is better refused by the server, which can name the difference. A command that runs a
+/// whole cluster leaves both empty, and so shares its folder with nobody.
+struct run_signature {
+  std::string settings;  ///< A digest.
+  std::string addresses; ///< A digest of the names and addresses of the nodes that listen.
+  std::string file;      ///< The cluster file, for error messages.
+};
+
+/// The folder that a run writes to, and this process's locks on it. The locks last until this
+/// object or the process ends.
 class run_folder {
 public:
   /// Locks nodes/NAME for each of `nodes`, of which the first is its own. With a `signature`, it
@@ -48,8 +65,8 @@ public:
   /// one this returns true, or throws `config::error` if the run that it would join is over.
   bool enter(const std::function<void()>& prepare);
 
-  /// Calls `farewell`, while nobody else enters or leaves, with whether this process is the last.
-  void leave(const std::function<void(bool is_last)>& farewell);
+  /// Calls `on_leaving` with whether this process is the last. No other enters or leaves meanwhile.
+  void leave(const std::function<void(bool is_last)>& on_leaving);
 
   /// Each nodes/*/`name` that Starling has written.
   std::vector<std::filesystem::path> in_all_nodes(const std::filesystem::path& name) const;
@@ -57,11 +74,11 @@ public:
   /// Throws `config::error` if a new run would destroy a finished one unasked.
   void check_free(earlier_results policy) const;
 
-  /// Clears the way for new results. Those that are to be kept move to previous/N. Any that are
-  /// among the run's `inputs` are copied there, and stay until the run replaces them.
+  /// Removes the earlier results, or moves them to previous/N if they are to be kept. A result that
+  /// is among the new run's `inputs` is copied there instead, and stays until the run replaces it.
   void make_way(earlier_results policy, const std::vector<std::filesystem::path>& inputs) const;
 
-  /// Whether a server that this process does not host may write here too.
+  /// Whether a server or a peer in another process may write its results here too.
   bool is_shared() const { return is_shared_; }
   /// Null if none was given.
   const std::shared_ptr<node_store>& store() const { return store_; }
@@ -74,7 +91,7 @@ public:
   std::filesystem::path pushes() const { return root_ / "pushes.jsonl"; }
   std::filesystem::path report() const { return root_ / "report.html"; }
   std::filesystem::path settings() const { return root_ / "cluster.toml"; }
-  /// Where this process writes one of the above that only one server can have the last word on.
+  /// Where this process writes its model or its summary. In a shared folder that is nodes/NAME.
   std::filesystem::path own_draft_of(const std::filesystem::path& file) const {
     return is_shared_ ? own_ / file.filename() : file;
   }

@@ -2,9 +2,9 @@
 #include <c10/core/impl/alloc_cpu.h>
 
 #include <starling/kernels/memory_pool.hpp>
-#include <starling/tools/cli/torch_memory.hpp>
+#include <starling/runtime/training/models/torch_memory.hpp>
 
-namespace starling::cli {
+namespace starling {
 namespace {
 
 class pooling_allocator : public c10::Allocator {
@@ -50,4 +50,4 @@ void pool_torch_memory() {
   c10::SetCPUAllocator(only, 1);
 }
 
-} // namespace starling::cli
+} // namespace starling
