@@ -4,6 +4,7 @@
 
 #include <starling/runtime/node/launch/launch.hpp>
 #include <starling/runtime/node/launch/loading.hpp>
+#include <starling/runtime/simulation/virtual_time.hpp>
 #include <starling/runtime/storage/safetensors/safetensors.hpp>
 #include <starling/runtime/system/log.hpp>
 #include <starling/runtime/system/shortage.hpp>
@@ -97,17 +98,18 @@ struct run_outcome {
   saved_model model;
 };
 
-run_outcome run_cluster(const host_options& given) {
+run_outcome run_cluster(const host_options& given, bool simulated) {
   start_logging(given.quiet);
   auto run = load_plan(given);
   if (run.cluster.model.is_external())
     throw run.file.error_at("model.kind",
                             "the model is not here; give starling.simulate model= and "
                             "dataset=, or train it with starling.join");
-  if (auto probe = run.file; given.resume && !probe.table("run").has("out"))
+  if (auto probe = run.file; is_resuming(given.earlier) && !probe.table("run").has("out"))
     throw config::error("resume=True needs the folder of the earlier run; give it as out=");
-  const auto folder = prepare_cluster(run, given);
-  const auto end = run_cluster(run, *folder, given);
+  const auto folder = simulated ? prepare_simulation(run, given) : prepare_cluster(run, given);
+  const auto end =
+      simulated ? run_simulation(run, *folder, given) : run_cluster(run, *folder, given);
   run_outcome result{std::string(name_of(end.status)), end.reason, absolute(folder->root())};
   if (end.status == run_status::finished)
     result.model = {run.tensors, load_safetensors(folder->model(), run.tensors)};
@@ -120,17 +122,16 @@ run_outcome train(std::string file, std::optional<std::string> text,
                   bool simulated, py::handle task, py::handle should_stop) {
   const py::gil_scoped_release without_gil;
   try {
-    return run_cluster({.file = std::move(file),
-                        .text = std::move(text),
-                        .assignments = std::move(assignments),
-                        .out = std::move(out),
-                        .spare_out = std::move(spare_out),
+    return run_cluster({.source = {.file = std::move(file),
+                                   .text = std::move(text),
+                                   .assignments = std::move(assignments),
+                                   .out = std::move(out),
+                                   .default_out = std::move(spare_out),
+                                   .brought = task.is_none() ? brought_task{} : task_of(task)},
                         .quiet = quiet,
-                        .overwrite = overwrite,
-                        .resume = resume,
-                        .simulated = simulated,
-                        .brought = task.is_none() ? brought_task{} : task_of(task),
-                        .stop_requested = asking(should_stop)});
+                        .earlier = policy_for(overwrite, resume),
+                        .stop_requested = asking(should_stop)},
+                       simulated);
   } catch (const config::error& mistake) {
     return {is_shortage(mistake) ? "failed" : "mistake", explained(mistake)};
   } catch (const std::exception& failure) {

@@ -120,14 +120,12 @@ std::unique_ptr<loop_host> join(std::string file, std::optional<std::string> nod
                                 const py::function& describe, const flat_triple& first,
                                 bool can_score, std::optional<int> gpu) {
   return std::make_unique<loop_host>(
-      loop_host::request{.options = {.file = std::move(file),
-                                     .assignments = std::move(assignments),
-                                     .out = std::move(out),
+      loop_host::request{.options = {.source = {.file = std::move(file),
+                                                .assignments = std::move(assignments),
+                                                .out = std::move(out)},
                                      .name = std::move(node),
                                      .quiet = quiet,
-                                     .overwrite = overwrite,
-                                     .resume = resume.value_or(false),
-                                     .resumes_if_unfinished = !resume && !overwrite,
+                                     .earlier = policy_for(overwrite, resume),
                                      .script = std::move(script)},
                          .first = weights_of(first),
                          .can_score = can_score,

@@ -117,7 +117,6 @@ public:
     keys.out = absolute(keys.out); // The application may change its folder.
     if (const auto threads = threads_in_application(*plan_, spec))
       configure_libtorch(static_cast<int>(*threads));
-    settle_resuming(*plan_, options);
     options.system = &system;
     options.watcher = board;
     options.stop_requested = [flag = is_stopping_] {

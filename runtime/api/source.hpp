@@ -10,14 +10,12 @@ namespace starling {
 inline host_options options_of(const cluster_source& source) {
   if (source.overwrite && source.resume.value_or(false))
     throw setup_error("`resume` goes on with the run that `overwrite` removes; keep one");
-  return {.file = source.file.empty() && source.text ? "cluster.toml" : source.file,
-          .text = source.text,
-          .assignments = source.settings,
-          .out = source.out,
+  return {.source = {.file = source.file.empty() && source.text ? "cluster.toml" : source.file,
+                     .text = source.text,
+                     .assignments = source.settings,
+                     .out = source.out},
           .quiet = source.quiet,
-          .overwrite = source.overwrite,
-          .resume = source.resume.value_or(false),
-          .resumes_if_unfinished = !source.resume && !source.overwrite};
+          .earlier = policy_for(source.overwrite, source.resume)};
 }
 
 inline run_end published(const ending& end) {

@@ -1,6 +1,7 @@
 #include <starling/runtime/node/launch/launch.hpp>
 #include <starling/runtime/node/launch/loading.hpp>
 #include <starling/runtime/node/launch/node_choice.hpp>
+#include <starling/runtime/node/launch/supervised.hpp>
 #include <starling/runtime/node/launch/threads.hpp>
 #include <starling/runtime/node/loop/loop_host.hpp>
 #include <starling/runtime/node/output/console.hpp>
@@ -10,25 +11,6 @@
 namespace starling {
 namespace {
 
-std::string variable(const char* name) {
-  const char* value = std::getenv(name); // NOLINT(concurrency-mt-unsafe): the application waits.
-  return value != nullptr ? value : "";
-}
-
-void defer_to_supervisor(host_options& options) {
-  const auto ports = variable(supervised_variable::ports);
-  if (ports.empty())
-    return;
-  options.parent = std::make_shared<parent_process>(ports);
-  options.file = variable(supervised_variable::file);
-  options.out = variable(supervised_variable::out);
-  options.name = variable(supervised_variable::node);
-  options.resume = !variable(supervised_variable::resume).empty();
-  options.quiet |= !variable(supervised_variable::quiet).empty();
-  options.text.reset();
-  options.resumes_if_unfinished = false;
-}
-
 std::string digest_of(const weights& model) {
   sha256 digest;
   for (const auto& values : {model.parameters, model.buffers.reals, model.buffers.integers})
@@ -36,7 +18,7 @@ std::string digest_of(const weights& model) {
   return "of checksum " + digest.digest().substr(0, 16);
 }
 
-loop_host::terms terms_of(const plan& run, const host_options& options) {
+loop_host::terms terms_of(const plan& run, bool is_supervised) {
   const auto& cluster = run.cluster;
   const bool sends_rounds = run.own_optimizer == optimizer_role::takes_steps && !run.gossip;
   return {.steps = run.training.steps,
@@ -48,7 +30,7 @@ loop_host::terms terms_of(const plan& run, const host_options& options) {
           .has_memory = cluster.pushes_have_memory(),
           .threads = cluster.run.threads,
           .out = absolute(cluster.run.out),
-          .is_supervised = options.is_supervised()};
+          .is_supervised = is_supervised};
 }
 
 } // namespace
@@ -62,10 +44,9 @@ struct loop_host::state {
 
   plan prepare(request& given, const local_model& model) {
     auto& options = given.options;
-    defer_to_supervisor(options);
-    agreed.is_supervised = options.is_supervised();
+    agreed.is_supervised = defer_to_supervisor(options);
     start_logging(options.quiet);
-    if (options.file.empty())
+    if (options.source.file.empty())
       throw config::error(
           "no cluster file is named; give join its path, or use `starling run FILE -- python "
           "SCRIPT`");
@@ -98,7 +79,6 @@ struct loop_host::state {
       traits.first = run.read_init();
     if (run.gossip && (has_init || run.gossip->distrusts()))
       run.first_values = digest_of(traits.first);
-    settle_resuming(run, options);
     auto candidates = run.cluster.nodes.size() == 1 && !options.name ? run.cluster.nodes
                                                                      : nodes_to_try(run, options);
     for (auto& spec : candidates)
@@ -107,7 +87,7 @@ struct loop_host::state {
         gpu = std::max(0, given.model_device.gpu);
       }
     run.cluster.run.threads = threads_in_application(run, candidates.front());
-    agreed = terms_of(run, options);
+    agreed = terms_of(run, agreed.is_supervised);
     return run_node(run, candidates, options);
   }
 

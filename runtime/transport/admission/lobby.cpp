@@ -174,12 +174,10 @@ std::variant<model_description, ending> await_description(const plan& run, const
     }
     if (auto request = given.stop_requested())
       return std::move(request->end);
-    if (!given.parent)
-      continue;
-    const auto& gone = given.parent->notices();
-    if (const auto& end = given.parent->end())
+    const auto& [gone, end] = given.deployed->news();
+    if (end)
       return *end;
-    if (workers - std::ssize(gone) < hall.workers_needed())
+    if (!gone.empty() && workers - std::ssize(gone) < hall.workers_needed())
       return failure("too few workers are left to start, since " + gone.back().reason);
   }
   if (std::cmp_greater_equal(hall.voters(), hall.votes_needed()))
