@@ -155,7 +155,7 @@ private:
     if (has_ended_)
       return;
     active_.begin(next, now());
-    announce(event_kind::fault, next->kind,
+    announce(event_kind::fault, *next,
              "has a planned fault: " + name_of(next->kind) +
                  (next->kind == fault_kind::attack ? " by " + next->lie.name() : "") +
                  (next->lasts ? ", for " + config::to_string(*next->lasts) : ""));
@@ -174,18 +174,18 @@ private:
   void end(const fault_ptr& over) {
     if (!active_.end(over) || has_ended_)
       return;
-    announce(event_kind::recovered, over->kind,
-             "is past its planned fault: " + name_of(over->kind));
+    announce(event_kind::recovered, *over, "is past its planned fault: " + name_of(over->kind));
     adjust();
   }
 
-  void announce(event_kind kind, fault_kind planned, std::string text) {
+  void announce(event_kind kind, const fault& planned, std::string text) {
     const auto time = now();
     setup_.host->happened(
         {.kind = kind,
          .subject = setup_.self,
          .text = std::move(text),
-         .planned = planned_fault{planned, {step_, time - first_model_at_.value_or(time)}}});
+         .planned = planned_fault{
+             planned.kind, {step_, time - first_model_at_.value_or(time)}, planned.lasts}});
   }
 
   /// Brings the inner actor and the link in line with the faults that are active.

@@ -328,7 +328,9 @@ private:
     work_->advance();
     if (const auto& reason = core_.own.divergence()) {
       is_sound_ = false;
-      fail(*reason);
+      depart({.status = run_status::failed,
+              .reason = to_string(self()) + ": " + *reason,
+              .has_diverged = true});
       return;
     }
     note_progress();

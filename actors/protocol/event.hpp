@@ -52,7 +52,8 @@ struct moment {
 
 struct planned_fault {
   fault_kind kind = fault_kind::crash;
-  moment when; ///< As the fault's target saw it.
+  moment when;                   ///< As the fault's target saw it.
+  std::optional<duration> lasts; ///< Nothing if the fault is for good.
 };
 
 /// Something that has happened to a member. The log, the metrics and the status all render it.
@@ -63,6 +64,8 @@ struct event {
   bool is_trouble = false;
   std::optional<member> replaced;       ///< For `took_over`: the former primary.
   std::optional<planned_fault> planned; ///< For `fault` and `recovered`.
+  /// For `lost`: the worker that no longer hears its primary, and may be the one that is cut off.
+  std::optional<member> witness;
 };
 
 std::string name_of(fault_kind kind);

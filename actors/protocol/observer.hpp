@@ -19,8 +19,9 @@ struct push_record {
 
 struct ending {
   run_status status = run_status::finished;
-  std::string reason;    ///< For a failure: the cause, the place and the fix.
-  bool has_quit = false; ///< As in a `leave`.
+  std::string reason;        ///< For a failure: the cause, the place and the fix.
+  bool has_quit = false;     ///< As in a `leave`.
+  bool has_diverged = false; ///< The failure is that training has diverged.
 
   std::string reason_or_status() const {
     return reason.empty() ? std::string(name_of(status)) : reason;

@@ -366,7 +366,7 @@ private:
     if (const auto pause = round_.watch(core_.training.round(), now()))
       delayed_anon_send(server_actor(this), *pause, deadline_alarm{});
     if (const auto& reason = core_.training.divergence())
-      fail(*reason);
+      stop_run({.status = run_status::failed, .reason = *reason, .has_diverged = true});
     else if (core_.training.is_complete() && others_->is_settled())
       stop_run({});
   }

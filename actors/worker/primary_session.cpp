@@ -153,7 +153,8 @@ void primary_session::watch_server() {
                            .text = fmt::format("is lost: silent for {}; waiting {} for it{}",
                                                config::to_string(timing.timeout),
                                                config::to_string(timing.join_timeout), or_a_backup),
-                           .is_trouble = true});
+                           .is_trouble = true,
+                           .witness = setup_.out.self()});
   }
   if ((!has_met || is_server_lost_) && timing.outlasts(silent_ticks_, timing.join_timeout))
     fail(fmt::format(
