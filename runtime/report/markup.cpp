@@ -11,7 +11,7 @@
 namespace starling::reporting {
 namespace {
 
-/// Of the character that `text` starts with, or 0 if that is not UTF-8.
+/// The length of the character that `text` starts with, or 0 if that is not UTF-8.
 size_t character_bytes(std::string_view text) {
   const auto lead = static_cast<unsigned char>(text[0]);
   const auto size = static_cast<size_t>(std::countl_one(lead));

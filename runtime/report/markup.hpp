@@ -7,7 +7,7 @@
 
 namespace starling::reporting {
 
-/// With U+FFFD for each byte that is no part of a valid character.
+/// Replaces each byte that is not part of a valid character with U+FFFD.
 std::string as_utf8(std::string_view text);
 
 /// Text from outside, cut to `length_max` bytes and safe in an element or a quoted attribute.
@@ -21,7 +21,7 @@ struct unit {
 unit time_unit(double seconds);
 unit byte_unit(double bytes);
 
-/// Four digits at most, but all of a whole number.
+/// Four significant digits, or all the digits of a whole number.
 std::string figure(double value, unit in = {});
 
 /// A remark in small print, from text that is already escaped.

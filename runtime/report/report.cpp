@@ -22,7 +22,7 @@ constexpr unit percentage{0.01, "%"};
 /// Rows of escaped cells, of which the first is the head.
 using cells = std::vector<std::vector<std::string>>;
 
-/// Without the columns that hold only dashes.
+/// Leaves out the columns that hold only dashes.
 std::string table_of(const cells& rows) {
   std::vector<bool> is_known(rows[0].size());
   for (const auto& row : std::span(rows).subspan(1))
@@ -89,6 +89,9 @@ public:
     if (run.lines_skipped > 0)
       notices_ += small_print(fmt::format(
           "{}: lines of metrics.jsonl that are not JSON objects: {}.", name, run.lines_skipped));
+    if (!run.settings_error.empty())
+      notices_ += small_print(fmt::format("{}: its settings are left out: {}.", name,
+                                          escaped(run.settings_error, 300)));
     for (const auto& [key, value] : run.settings)
       settings_.try_emplace(key, runs_, figure(NAN)).first->second[position] = value;
     const size_t dots_max = std::clamp<size_t>(chart_dots_max / runs_, 10, 600);

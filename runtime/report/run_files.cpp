@@ -9,6 +9,7 @@
 
 #include <starling/config/error.hpp>
 #include <starling/config/text.hpp>
+#include <starling/config/toml_syntax.hpp>
 #include <starling/runtime/report/markup.hpp>
 #include <starling/runtime/report/run_files.hpp>
 
@@ -24,7 +25,7 @@ const json& field_of(const json& object, const char* key) {
   return found == object.end() ? null : *found;
 }
 
-/// Bounded, so that sums and differences stay finite.
+/// Clamps the number, so that sums and differences stay finite.
 double number_of(const json& value) {
   return value.is_number() ? std::clamp(value.get<double>(), -1e300, 1e300) : NAN;
 }
@@ -44,6 +45,12 @@ std::ifstream opened(const std::filesystem::path& file) {
     throw config::error(
         fmt::format("{}: cannot be read; check its permissions", config::printable(file.string())));
   return stream;
+}
+
+std::string content_of(const std::filesystem::path& file) {
+  std::ostringstream text;
+  text << opened(file).rdbuf();
+  return as_utf8(text.view());
 }
 
 /// Reads metrics.jsonl a line at a time.
@@ -70,15 +77,8 @@ public:
       }
       run_.finals.at(metric) = samples.empty() ? NAN : samples.back().value;
     }
-    for (auto& [actor, item] : events_) {
-      // A backup's word for the loss of its primary is in the text alone.
-      if (const size_t start = item.text.find("server-"); item.kind == "took_over" &&
-                                                          start != std::string::npos &&
-                                                          item.text.ends_with(" is silent"))
-        actors_[item.text.substr(start, item.text.find(' ', start) - start)].events.push_back(
-            {item.seconds, "lost", "is silent"});
+    for (auto& [actor, item] : events_)
       actor->events.push_back(std::move(item));
-    }
   }
 
 private:
@@ -113,7 +113,14 @@ private:
     const bool follows_early = seconds == run_.latest_seconds && early_events_ > 0;
     early_events_ = is_early || follows_early ? early_events_ + 1 : 0;
     run_.latest_seconds = std::max(run_.latest_seconds, seconds);
-    events_.push_back({&actors_[text_at(line, "actor")], {seconds, kind, text_at(line, "text")}});
+    const auto actor = text_at(line, "actor");
+    events_.push_back({&actors_[actor],
+                       {seconds, kind, text_at(line, "text"), text_at(line, "fault"),
+                        line.contains("duration"), line.contains("witness")}});
+    if (const auto former = text_at(line, "replaced"); !former.empty()) {
+      events_.push_back({&actors_[former], {seconds, "replaced", "is replaced by " + actor}});
+      early_events_ += early_events_ > 0 ? 1 : 0;
+    }
     if (kind == "started" && early_events_ > 0)
       rewind_to(seconds);
   }
@@ -132,7 +139,7 @@ private:
     run_.resumed_at.insert(seconds);
   }
 
-  /// Between the measurements on either side.
+  /// Interpolates between the measurements on either side of the step.
   double bytes_at(double step) const {
     const auto after =
         std::ranges::lower_bound(traffic_, step, {}, &std::pair<double, double>::first);
@@ -165,9 +172,7 @@ void read_actor(const json& own, actor_record& actor) {
 }
 
 void read_summary(const std::filesystem::path& file, run_files& run, actor_records& actors) {
-  std::ostringstream text;
-  text << opened(file).rdbuf();
-  const auto summary = json::parse(as_utf8(text.view()), nullptr, false);
+  const auto summary = json::parse(content_of(file), nullptr, false);
   if (!summary.is_object())
     throw config::error(
         fmt::format("{}: is not a JSON object; restore it, or remove it to see the metrics alone",
@@ -188,28 +193,14 @@ void read_summary(const std::filesystem::path& file, run_files& run, actor_recor
       read_actor(own, actors[name]);
 }
 
-std::map<std::string, std::string> read_settings(std::ifstream stream) {
-  std::map<std::string, std::string> settings;
-  std::map<std::string, int> counts; // Of each [[table]] so far.
-  std::string table;
-  for (std::string text; std::getline(stream, text);) {
-    std::erase(text, '\r');
-    const auto line = config::trimmed(text.starts_with("\uFEFF") ? text.erase(0, 3) : text);
-    if (line.starts_with('[')) {
-      const size_t depth = line.starts_with("[[") ? 2 : 1;
-      table = line.substr(depth, std::min<size_t>(line.find(']') - depth, 100));
-      const auto head = table.substr(0, table.find('.'));
-      if (depth == 2)
-        ++counts[head];
-      if (counts.contains(head))
-        table.insert(head.size(), fmt::format(".{}", counts[head] - 1));
-      table += '.';
-    } else if (const size_t equals = line.find('='); equals != line.npos && line[0] != '#') {
-      settings[table + std::string(config::trimmed(line.substr(0, equals)))] =
-          config::trimmed(line.substr(equals + 1));
-    }
-  }
-  return settings;
+/// The settings are only compared, so the rest of the page is made even if they cannot be read.
+void read_settings(const std::filesystem::path& file, run_files& run) try {
+  for (const auto& [key, given] : config::parse_toml(content_of(file), file.filename()))
+    if (given.content.as<config::table_mark>() == nullptr &&
+        given.content.as<config::table_list_mark>() == nullptr)
+      run.settings[key] = config::to_toml(given.content);
+} catch (const config::error& flaw) {
+  run.settings_error = flaw.what();
 }
 
 } // namespace
@@ -229,7 +220,7 @@ run_files read_run(const std::filesystem::path& folder) {
   if (has("summary.json"))
     read_summary(folder / "summary.json", run, actors);
   if (has("cluster.toml"))
-    run.settings = read_settings(std::ifstream(folder / "cluster.toml"));
+    read_settings(folder / "cluster.toml", run);
   for (auto& [name, actor] : actors) {
     actor.name = name;
     std::ranges::stable_sort(actor.events, {}, &logged_event::seconds);

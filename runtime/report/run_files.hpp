@@ -16,9 +16,14 @@ struct sample {
   double step, seconds, bytes, value;
 };
 
+/// A line of metrics.jsonl with an `event`. Older folders have only the first three fields.
 struct logged_event {
   double seconds;
-  std::string kind, text;
+  std::string kind;
+  std::string text;  ///< It is only ever shown.
+  std::string fault; ///< The kind of the planned fault that begins or ends.
+  bool has_duration = false;
+  bool has_witness = false; ///< Only one worker says that its server is lost.
 };
 
 struct actor_record {
@@ -42,6 +47,7 @@ struct run_files {
   std::vector<double> staleness_histogram;
   std::vector<actor_record> actors;            ///< By role and rank.
   std::map<std::string, std::string> settings; ///< By the key that `--set` takes.
+  std::string settings_error;                  ///< Why cluster.toml cannot be read.
   size_t lines_skipped = 0;
 };
 

@@ -25,7 +25,7 @@ struct stretch {
   double from, to;
 };
 
-/// What an actor's events mean.
+/// Turns an actor's events into stretches of time and single moments.
 class lane {
 public:
   lane(const actor_record& actor, const run_files& run)
@@ -47,24 +47,27 @@ public:
 
 private:
   void add(const logged_event& item) {
-    const auto& [seconds, kind, text] = item;
+    const auto& kind = item.kind;
     if (!family_of(kind).empty()) {
-      // One that lasts for good is not the one to end.
+      // `close` ends the first in this queue, so a fault that lasts for good goes to the back.
       auto& open = open_[kind];
-      open.insert(text.find(", for ") == text.npos ? open.end() : open.begin(), faults.size());
-      faults.push_back({kind, text, seconds, end_});
+      open.insert(item.has_duration ? open.begin() : open.end(), faults.size());
+      faults.push_back({kind, item.text, item.seconds, end_});
     } else if (kind == "recovered") {
-      close(std::string_view(text).substr(text.rfind(' ') + 1), seconds);
+      close(item.fault.empty() ? oldest_open_fault() : std::string_view(item.fault), item.seconds);
       if (is_rumoured_lost_ && !is_out())
         enter("live", item);
     } else if (kind == "joined" || kind == "started" || kind == "resumed") {
       if (!was_seen_ && kind == "joined")
         states.clear();
-      close("crash", seconds); // Left open by a run that was then resumed.
+      close("crash", item.seconds); // Left open by a run that was then resumed.
       enter("live", item);
-    } else if (kind == "lost" && text.find("; waiting") != text.npos) {
-      // A worker says this of its server even if the worker is the one cut off, and never unsays
-      // it.
+    } else if (kind == "replaced") {
+      if (states.empty() || states.back().kind != "left")
+        enter("lost", item);
+    } else if (item.has_witness) {
+      // The worker may be the one that is cut off, and no event says that it has found the server
+      // again. So it is believed only while the server is in a planned outage.
       if (is_out()) {
         enter("lost", item);
         is_rumoured_lost_ = true;
@@ -82,6 +85,14 @@ private:
 
   bool is_out() {
     return !open_["crash"].empty() || !open_["freeze"].empty() || !open_["partition"].empty();
+  }
+
+  /// A guess, for a `recovered` event that does not name its fault.
+  std::string_view oldest_open_fault() const {
+    size_t oldest = faults.size();
+    for (const auto& [kind, open] : open_)
+      oldest = open.empty() ? oldest : std::min(oldest, open.front());
+    return oldest < faults.size() ? faults[oldest].kind : "";
   }
 
   void close(std::string_view kind, double seconds) {

@@ -105,7 +105,7 @@ std::pair<std::string, std::string> verdict_on(const cli::child& process, const 
   const auto error = summary.value("error", "");
   if (summary.value("status", "") == "finished")
     return {"finished", ""};
-  if (error.find("training diverged") != error.npos)
+  if (summary.value("diverged", false))
     return {"diverged", error};
   if (process.exit_code() == cli::exit_usage)
     return {"refused", last_words_in(out / log_name)};

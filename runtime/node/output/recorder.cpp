@@ -72,7 +72,8 @@ void recorder::record(const final_model& trained) {
 run_summary recorder::finish(run_result result, std::optional<std::string> trace_sha256) const {
   if (result.end.status == run_status::finished && last_.score && !std::isfinite(last_.score->loss))
     result.end = {.status = run_status::failed,
-                  .reason = "training diverged: the test loss is not finite; lower optimizer.lr"};
+                  .reason = "training diverged: the test loss is not finite; lower optimizer.lr",
+                  .has_diverged = true};
   run_summary summary{.result = std::move(result),
                       .last = last_,
                       .model_sha256 = model_sha256_,

@@ -133,7 +133,7 @@ std::string to_json(const run_summary& summary, const std::optional<std::string>
   const auto& result = summary.result;
   ordered_json out{{"status", name_of(result.end.status)}};
   if (result.end.status == run_status::failed)
-    out["error"] = result.end.reason;
+    out.update({{"error", result.end.reason}, {"diverged", result.end.has_diverged}});
   const bool is_known = result.is_known();
   out["steps"] = is_known ? ordered_json(result.steps) : ordered_json();
   out["examples"] = is_known ? examples_after(result.steps, result.examples) : ordered_json();
@@ -168,11 +168,21 @@ std::string to_json(const measurement& point) {
 }
 
 std::string to_json(const timed_event& item) {
-  return text_of({{"step", item.when.step},
-                  {"seconds", seconds_in(item.when.time)},
-                  {"event", name_of(item.news)},
-                  {"actor", to_string(item.news.subject)},
-                  {"text", item.news.text}});
+  const auto& news = item.news;
+  ordered_json out{{"step", item.when.step},
+                   {"seconds", seconds_in(item.when.time)},
+                   {"event", name_of(news)},
+                   {"actor", to_string(news.subject)},
+                   {"text", news.text}};
+  if (news.planned)
+    out["fault"] = name_of(news.planned->kind);
+  if (news.planned && news.planned->lasts)
+    out["duration"] = seconds_in(*news.planned->lasts);
+  if (news.replaced)
+    out["replaced"] = to_string(*news.replaced);
+  if (news.witness)
+    out["witness"] = to_string(*news.witness);
+  return text_of(out);
 }
 
 std::string to_json(const timed_metrics& item) {

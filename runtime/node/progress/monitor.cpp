@@ -165,7 +165,8 @@ ending monitor::judge_end(int64_t steps) const {
   const auto flaw = steps > 0 ? trend_.divergence()
                               : "the run took no step, since every loop ended before it had sent a "
                                 "gradient; check that the loop has data, and calls worker.step()";
-  return flaw ? ending{.status = run_status::failed, .reason = *flaw} : ending{};
+  return flaw ? ending{.status = run_status::failed, .reason = *flaw, .has_diverged = steps > 0}
+              : ending{};
 }
 
 void monitor::conclude(run_result result) {

@@ -5,6 +5,7 @@ namespace starling {
 
 run_result run_results::take() {
   auto result = std::move(best_).value();
+  result.end.has_diverged = has_diverged_;
   if (result.peers.empty())
     return result;
   merge_peers(result);

@@ -15,6 +15,7 @@ public:
 
   void add(run_result next) {
     --awaited_;
+    has_diverged_ |= next.end.has_diverged;
     if (const auto own = next.peers.find(next.server); own != next.peers.end())
       local_peers_.insert(*own);
     if (next.end.status == run_status::failed && next.is_backup && !next.is_spare)
@@ -52,6 +53,7 @@ private:
   }
 
   int awaited_;
+  bool has_diverged_ = false; ///< The others may have heard of that only as a failure.
   std::set<member> liars_;
   std::shared_ptr<const gossip::settings> gossip_;
   std::map<int, peer_report> local_peers_;
