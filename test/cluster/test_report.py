@@ -110,8 +110,8 @@ def point(step, seconds, **numbers):
     return {"step": step, "seconds": seconds, **numbers}
 
 
-def event(seconds, kind, actor, text=""):
-    return point(0, seconds, event=kind, actor=actor, text=text)
+def event(seconds, kind, actor, text="", **fields):
+    return point(0, seconds, event=kind, actor=actor, text=text, **fields)
 
 
 def folder(lab, name, lines=(), summary=None, settings=None):
@@ -150,6 +150,8 @@ def test_a_run_leaves_a_page_that_shows_its_metrics_and_its_fault(lab):
     assert page.spans("worker-1", "fault") == near([at["crash"], at["recovered"]])
     assert page.spans("worker-1", "lost") == near([at["lost"], at["joined"]])
     assert page.spans("worker-0", "fault") == []
+    planned = [(line["fault"], line["duration"]) for line in lab.metrics() if "fault" in line]
+    assert planned == [("crash", 0.6)] * 2
 
     lab.start("report", lab.out, "--out", lab.out / "model.safetensors").fails(2, "would be lost")
     lab.start("report", lab.out, "--out", "nowhere/x.html").fails(1, "make its folder")
@@ -186,24 +188,23 @@ def test_a_loops_scores_take_their_bytes_from_the_measurements(lab):
 
 
 def test_lanes_show_overlapping_faults_pauses_and_takeovers(lab):
-    rumour = "is lost: silent for 1s; waiting 5min for it"
     lines = [
         event(0, "started", "server-0"),
-        event(1, "slow", "worker-0", "has a planned fault: slow, for 3s"),
-        event(1, "lost", "server-0", rumour),
-        event(2, "partition", "worker-0", "has a planned fault: partition, for 3s"),
+        event(1, "slow", "worker-0", duration=4),
+        event(1, "lost", "server-0", witness="worker-0"),
+        event(2, "partition", "worker-0", duration=2),
         event(3, "paused", "server-0"),
-        event(4, "recovered", "worker-0", "is past its planned fault: slow"),
-        event(5, "recovered", "worker-0", "is past its planned fault: partition"),
+        event(4, "recovered", "worker-0", fault="partition"),
+        event(5, "recovered", "worker-0", fault="slow"),
         event(5, "resumed", "server-0"),
         event(6, "joined", "worker-1"),
-        event(7, "crash", "server-0", "has a planned fault: crash"),
-        event(8, "lost", "server-0", rumour),
+        event(7, "crash", "server-0"),
+        event(8, "lost", "server-0", witness="worker-0"),
         event(8, "took_over", "server-1"),
         point(9, 10),
     ]
     page = report(lab, folder(lab, "run", lines))
-    assert page.spans("worker-0", "fault") == near([1, 4, 2, 5])
+    assert page.spans("worker-0", "fault") == near([1, 5, 2, 4])
     assert page.spans("worker-1", "live") == near([6, 10])
     assert page.spans("server-0", "paused") == near([3, 5])
     assert page.spans("server-0", "fault") == near([7, 10])
@@ -211,10 +212,37 @@ def test_lanes_show_overlapping_faults_pauses_and_takeovers(lab):
     assert len(page.lanes()["server-1"].all(kind="took_over")) == 1
 
 
-def test_a_primary_that_dies_unplanned_is_lost_from_the_takeover(lab):
-    text = "takes over at step 9, since server-0 is silent"
-    lines = [event(0, "started", "server-0"), event(3, "took_over", "server-1", text), point(9, 5)]
-    assert report(lab, folder(lab, "run", lines)).spans("server-0", "lost") == near([3, 5])
+def test_a_primary_is_lost_from_the_takeover_unless_it_has_left(lab):
+    lines = [event(3, "took_over", "server-1", replaced="server-0"), point(9, 5)]
+    assert report(lab, folder(lab, "died", lines)).spans("server-0", "lost") == near([3, 5])
+    page = report(lab, folder(lab, "left", [event(2, "left", "server-0"), *lines]))
+    assert page.spans("server-0", "left") == near([2, 5])
+
+
+def test_a_fault_for_good_outlasts_one_of_its_kind_that_ends(lab):
+    lines = [
+        event(1, "slow", "worker-0"),
+        event(2, "slow", "worker-0", duration=1),
+        event(3, "recovered", "worker-0", fault="slow"),
+        point(9, 5),
+    ]
+    assert report(lab, folder(lab, "run", lines)).spans("worker-0", "fault") == near([1, 5, 2, 3])
+
+
+def test_events_with_only_a_text_still_make_a_timeline(lab):
+    lines = [
+        event(1, "slow", "worker-0", "has a planned fault: slow, for 3s"),
+        event(2, "drop", "worker-0", "has a planned fault: drop, for 3s"),
+        event(4, "recovered", "worker-0", "is past its planned fault: slow"),
+        event(5, "recovered", "worker-0", "is past its planned fault: drop"),
+        point(9, 6),
+    ]
+    assert report(lab, folder(lab, "run", lines)).spans("worker-0", "fault") == near([1, 4, 2, 5])
+
+
+def test_settings_that_are_not_toml_are_named_and_left_out(lab):
+    page = report(lab, folder(lab, "run", [point(1, 1)], settings=f"a = 1\nb = {HOSTILE}"))
+    assert "its settings are left out: cluster.toml:2" in page.remarks
 
 
 def test_a_resumed_run_shows_only_what_was_not_undone(lab):
@@ -240,13 +268,13 @@ def test_a_resumed_run_shows_only_what_was_not_undone(lab):
 def test_names_and_texts_stay_text(lab):
     lines = [event(1, kind, HOSTILE, HOSTILE) for kind in (HOSTILE, "crash", "lost")]
     summary = {"status": HOSTILE, "error": HOSTILE, "actors": {HOSTILE: {"state": HOSTILE}}}
-    key = HOSTILE.replace("=", "")
+    quoted = json.dumps(HOSTILE)
     lines.append(point(1, 2, test_loss=1))
-    hostile = folder(lab, HOSTILE, lines, summary, f"[{key}]\nkey = {HOSTILE}\n")
+    hostile = folder(lab, HOSTILE, lines, summary, f"[{quoted}]\nkey = {quoted}\n")
     assert HOSTILE in report(lab, hostile).root.all("h1")[0].text
     page = report(lab, hostile, folder(lab, os.fsdecode(b"caf\xe9"), settings="a = 1"))
     assert list(page.table(0)) == [HOSTILE, "caf\ufffd"]
-    assert page.table(1)[f"{key}.key"][HOSTILE] == HOSTILE
+    assert page.table(1)[f"{HOSTILE}.key"][HOSTILE] == quoted
     assert page.root.all(kind="error")[0].text == f"{HOSTILE}: {HOSTILE}"
     assert HOSTILE in page.root.all(kind="fault")[0].text
 
