@@ -10,6 +10,7 @@
 #include <spdlog/sinks/stdout_sinks.h>
 
 #include <starling/runtime/system/log.hpp>
+#include <starling/runtime/system/shortage.hpp>
 
 namespace starling {
 namespace {
@@ -94,6 +95,7 @@ void shape_log(const config::log_table& keys) {
 }
 
 void copy_log_to(const std::filesystem::path& file) {
+  require_descriptors(1, "for the log");
   sinks().file->set_sinks({std::make_shared<spdlog::sinks::basic_file_sink_mt>(file.string())});
   sinks().set_form(file.parent_path().filename());
 }

@@ -27,39 +27,39 @@ bool is_file_table_full() {
   return !probe.is_open() && errno == ENFILE;
 }
 
-std::string advice_on_file_table() {
-  return "this machine has too many files open; close some, or raise the sysctl fs.file-max";
-}
+constexpr auto file_table_advice =
+    "this machine has too many files open; close some, or raise the sysctl fs.file-max";
 
-/// spdlog, LibTorch and the standard library pass on EMFILE and ENFILE only in their words.
-size_t mention_of(int error, std::string_view text) {
-  return text.find(std::generic_category().message(error));
-}
-
-bool lacks_processes(const std::exception& failure) {
+/// Empty unless the exception carries the code of a shortage.
+std::string advice_for(const std::exception& failure) {
   const auto* refused = dynamic_cast<const std::system_error*>(&failure);
-  return refused != nullptr && refused->code() == std::errc::resource_unavailable_try_again;
+  if (refused == nullptr)
+    return "";
+  if (refused->code() == std::errc::too_many_files_open_in_system)
+    return file_table_advice;
+  if (refused->code() == std::errc::too_many_files_open)
+    return descriptor_advice();
+  return refused->code() == std::errc::resource_unavailable_try_again ? thread_advice() : "";
 }
 
 } // namespace
 
 bool is_shortage(const std::exception& failure) {
-  return dynamic_cast<const shortage*>(&failure) != nullptr || explained(failure) != failure.what();
+  return dynamic_cast<const shortage*>(&failure) != nullptr || !advice_for(failure).empty();
 }
 
 std::string explained(const std::exception& failure) {
-  std::string text = failure.what();
-  if (const size_t cause = mention_of(ENFILE, text); cause != text.npos)
-    return text.substr(0, cause) + advice_on_file_table();
-  if (const size_t cause = mention_of(EMFILE, text); cause != text.npos)
-    return text.substr(0, cause) + descriptor_advice();
-  if (lacks_processes(failure))
-    return text.substr(0, mention_of(EAGAIN, text)) + thread_advice();
-  return text;
+  const auto advice = advice_for(failure);
+  return advice.empty() ? failure.what() : fmt::format("{}; {}", failure.what(), advice);
 }
 
-// To open that many would take them from another thread for a moment. Linux hands out the lowest
-// free number, so the search from the top is short unless they are nearly all taken.
+void throw_if_out_of_descriptors(int error, std::string_view action) {
+  if (error == EMFILE || error == ENFILE)
+    throw shortage(fmt::format("cannot {}: {}", action, descriptor_advice()));
+}
+
+// Opening that many descriptors would take them from other threads for a moment. Linux hands out
+// the lowest free number, so the search from the top is short unless they are nearly all taken.
 bool has_free_descriptors(size_t count) {
   size_t found = 0;
   for (auto number = static_cast<int>(std::min<rlim_t>(soft_limit(RLIMIT_NOFILE), INT_MAX));
@@ -70,7 +70,7 @@ bool has_free_descriptors(size_t count) {
 
 std::string descriptor_advice() {
   if (is_file_table_full())
-    return advice_on_file_table();
+    return file_table_advice;
   return fmt::format(
       "too many open files: `ulimit -n` allows this process {}; raise it, or LimitNOFILE under "
       "systemd, or --ulimit nofile under Docker",
@@ -83,7 +83,7 @@ void require_descriptors(size_t count, std::string_view purpose) {
                                descriptor_advice()));
 }
 
-// Linux gives one error for all of these, and for a stack that cannot be mapped.
+// Linux gives the same error for each of these limits, and for a stack that cannot be mapped.
 std::string thread_advice() {
   const auto shown = [](rlim_t limit) {
     return limit == RLIM_INFINITY ? "unlimited" : std::to_string(limit);

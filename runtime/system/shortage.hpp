@@ -9,17 +9,21 @@
 
 namespace starling {
 
-/// Its text names the limit and the fix.
+/// A limit has been reached. The text names the limit and the fix.
 class shortage : public std::runtime_error {
 public:
   using std::runtime_error::runtime_error;
 };
 
-/// Whether any library's exception is about descriptors or threads that have run out.
+/// Whether it is a `shortage`, or a `std::system_error` for descriptors or threads that have run
+/// out. Some libraries give that cause only in words: call `require_descriptors` before them.
 bool is_shortage(const std::exception& failure);
 
-/// The exception's text. If it is about a shortage, the limit and the fix replace its own advice.
+/// The exception's text. For a shortage, it ends with the limit and the fix.
 std::string explained(const std::exception& failure);
+
+/// Throws `shortage` if that `errno` says so. `action` is such as "open a socket".
+void throw_if_out_of_descriptors(int error, std::string_view action);
 
 /// Connections leave so many descriptors free, for checkpoints and results.
 constexpr size_t descriptors_reserved = 4;

@@ -21,7 +21,16 @@ using nlohmann::json;
 
 constexpr size_t calls_at_once = 64;
 constexpr duration call_limit = std::chrono::seconds(5);
-constexpr std::string_view not_here = "it is not running on this machine";
+
+struct not_running_here : std::runtime_error {
+  not_running_here() : std::runtime_error("it is not running on this machine") {}
+};
+
+bool means_absence(const std::exception& failure) {
+  const auto* refused = dynamic_cast<const std::system_error*>(&failure);
+  return dynamic_cast<const not_running_here*>(&failure) != nullptr ||
+         (refused != nullptr && refused->code() == std::errc::connection_refused);
+}
 
 /// One request and its answer. Failures throw `std::runtime_error`.
 class call {
@@ -88,10 +97,6 @@ bool is_well_formed(const json& status) {
 
 } // namespace
 
-bool reply::is_absent() const {
-  return failure == not_here || failure == "Connection refused";
-}
-
 admin_client::admin_client(const options& given)
     : file_(load_file(given.source)),
       cluster_(config::read_cluster(file_)),
@@ -110,7 +115,7 @@ json admin_client::exchange(const reply& route, const json& request) const {
                     : wire::dial(settled(target.reach_at.value(), file_, target.table + ".address"),
                                  call_limit, trust);
   if (!socket.is_open())
-    throw std::runtime_error(std::string(not_here));
+    throw not_running_here();
   const auto is_shallow = [](int depth, json::parse_event_t /*event*/, json& /*part*/) {
     return depth <= 3;
   };
@@ -137,6 +142,7 @@ std::vector<reply> admin_client::ask(std::vector<reply> reached, const json& req
       } catch (const std::exception& failure) {
         own.status = nullptr;
         own.failure = config::printable(explained(failure));
+        own.is_absent = means_absence(failure);
       }
     }
   };
@@ -169,7 +175,7 @@ std::vector<reply> admin_client::ask_all() const {
   std::vector<reply> replies;
   std::vector<reply> elsewhere;
   for (auto& next : local) {
-    if (next.failure == not_here && may_use_addresses && next.node->reach_at)
+    if (next.is_absent && may_use_addresses && next.node->reach_at)
       elsewhere.push_back({.node = next.node});
     else if (next.has_come() || !covered.contains(next.node->name))
       replies.push_back(std::move(next));

@@ -13,11 +13,10 @@ struct reply {
   const config::node* node = nullptr;
   nlohmann::json status; ///< Null if it has failed.
   std::string failure;
-  bool is_local = false; ///< Whether it was found by its folder, and not by its address.
+  bool is_local = false;  ///< Whether it was found by its folder, and not by its address.
+  bool is_absent = false; ///< No process is there, as opposed to one that is frozen or cut off.
 
   bool has_come() const { return !status.is_null(); }
-  /// Whether no process is there, as opposed to one that is frozen or cut off.
-  bool is_absent() const;
 };
 
 /// Who has failed, and why.

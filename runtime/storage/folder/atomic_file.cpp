@@ -10,6 +10,7 @@
 
 #include <starling/config/error.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
+#include <starling/runtime/system/shortage.hpp>
 
 namespace starling {
 namespace {
@@ -27,16 +28,15 @@ std::string_view remedy_for(int cause) {
     case EISDIR:
     case EEXIST:
       return "move what is in its way";
-    case EMFILE:
-    case ENFILE:
-      return "raise the limit on open files with `ulimit -n`";
     default:
       return "make room";
   }
 }
 
 [[noreturn]] void fail_to_write(const std::filesystem::path& path) {
-  throw std::runtime_error(why_unwritable(path, errno));
+  const int cause = errno;
+  throw_if_out_of_descriptors(cause, "write to " + path.string());
+  throw std::runtime_error(why_unwritable(path, cause));
 }
 
 void write_all(const file_descriptor& out, std::span<const char> bytes,

@@ -8,6 +8,7 @@
 #include <starling/runtime/storage/folder/atomic_file.hpp>
 #include <starling/runtime/storage/folder/file_lock.hpp>
 #include <starling/runtime/system/fork_guard.hpp>
+#include <starling/runtime/system/shortage.hpp>
 
 namespace starling {
 
@@ -16,8 +17,11 @@ file_lock::file_lock(std::filesystem::path path) : path_(std::move(path)) {
   std::error_code failure;
   create_directories(path_.parent_path(), failure);
   file_ = file_descriptor(open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
-  if (!file_.is_open())
-    throw config::error(why_unwritable(path_, failure ? failure.value() : errno));
+  if (!file_.is_open()) {
+    const int cause = failure ? failure.value() : errno;
+    throw_if_out_of_descriptors(cause, "lock " + path_.string());
+    throw config::error(why_unwritable(path_, cause));
+  }
   keep_from_forks(file_.get());
 }
 
