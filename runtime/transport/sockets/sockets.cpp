@@ -172,7 +172,7 @@ file_descriptor dial(const config::address& where, duration limit, trust whom) {
   }
   if (objection)
     throw refusal(*objection);
-  throw std::runtime_error(std::generic_category().message(failure));
+  throw std::system_error(failure, std::generic_category());
 }
 
 // Anyone may take any abstract name, so this one ends in a number that nobody can foresee.
