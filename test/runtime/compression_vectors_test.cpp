@@ -6,8 +6,8 @@
 #include <starling/actors/algorithms/optimizers/selection.hpp>
 #include <starling/actors/protocol/momentum_masks.hpp>
 #include <starling/actors/worker/contributor.hpp>
-#include <starling/runtime/training/data/shards.hpp>
-#include <starling/runtime/training/data/splits.hpp>
+#include <starling/runtime/node/workload/shards.hpp>
+#include <starling/runtime/node/workload/splits.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/fixture.hpp>
 #include <starling/test/support/vectors.hpp>

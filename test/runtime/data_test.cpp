@@ -4,10 +4,10 @@
 #include <zlib.h>
 
 #include <starling/kernels/random.hpp>
+#include <starling/runtime/node/workload/shards.hpp>
+#include <starling/runtime/node/workload/splits.hpp>
 #include <starling/runtime/storage/safetensors/safetensors_reader.hpp>
 #include <starling/runtime/training/data/idx.hpp>
-#include <starling/runtime/training/data/shards.hpp>
-#include <starling/runtime/training/data/splits.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/scratch_folder.hpp>
 

@@ -7,7 +7,7 @@
 #include <caf/actor.hpp>
 
 #include <starling/actors/shell/actor.hpp>
-#include <starling/runtime/training/models/learner.hpp>
+#include <starling/runtime/node/workload/learner.hpp>
 
 namespace starling {
 

@@ -5,7 +5,7 @@
 #include <starling/actors/server/pipeline.hpp>
 #include <starling/config/cluster.hpp>
 #include <starling/runtime/node/plan/optimizer_role.hpp>
-#include <starling/runtime/training/models/learner.hpp>
+#include <starling/runtime/node/workload/learner.hpp>
 #include <starling/runtime/transport/admission/hello.hpp>
 
 namespace starling {

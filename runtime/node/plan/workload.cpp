@@ -5,7 +5,7 @@
 #include <fmt/format.h>
 
 #include <starling/runtime/node/plan/workload.hpp>
-#include <starling/runtime/training/data/splits.hpp>
+#include <starling/runtime/node/workload/splits.hpp>
 #include <starling/runtime/training/data/tensor_files.hpp>
 
 namespace starling {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <starling/actors/faults/fault.hpp>
-#include <starling/runtime/training/models/learner.hpp>
+#include <starling/runtime/node/workload/learner.hpp>
 
 namespace starling {
 

@@ -9,7 +9,7 @@
 #include <starling/runtime/node/progress/checkpoint_interval.hpp>
 #include <starling/runtime/node/progress/loss_trend.hpp>
 #include <starling/runtime/node/progress/run_results.hpp>
-#include <starling/runtime/training/models/learner.hpp>
+#include <starling/runtime/node/workload/learner.hpp>
 
 namespace starling {
 

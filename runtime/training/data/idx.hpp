@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include <starling/runtime/training/data/dataset.hpp>
+#include <starling/runtime/node/workload/dataset.hpp>
 
 namespace starling {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <starling/runtime/training/data/dataset.hpp>
+#include <starling/runtime/node/workload/dataset.hpp>
 
 namespace starling {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <starling/runtime/training/models/learner.hpp>
+#include <starling/runtime/node/workload/learner.hpp>
 
 namespace starling {
 

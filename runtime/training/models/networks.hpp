@@ -1,6 +1,6 @@
 #pragma once
 
-#include <starling/runtime/training/models/learner.hpp>
+#include <starling/runtime/node/workload/learner.hpp>
 #include <starling/runtime/training/models/module_binding.hpp>
 
 namespace starling {

@@ -4,7 +4,7 @@
 
 #include <starling/kernels/invariant.hpp>
 #include <starling/kernels/random.hpp>
-#include <starling/runtime/training/data/shards.hpp>
+#include <starling/runtime/node/workload/shards.hpp>
 
 namespace starling {
 namespace {

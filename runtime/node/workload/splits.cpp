@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include <starling/kernels/random.hpp>
-#include <starling/runtime/training/data/splits.hpp>
+#include <starling/runtime/node/workload/splits.hpp>
 
 namespace starling {
 namespace {

@@ -7,7 +7,7 @@
 #include <zlib.h>
 
 #include <starling/kernels/random.hpp>
-#include <starling/runtime/training/data/dataset.hpp>
+#include <starling/runtime/node/workload/dataset.hpp>
 #include <starling/runtime/training/data/idx.hpp>
 
 namespace starling {

@@ -6,8 +6,8 @@
 #include <starling/actors/algorithms/optimizers/trainer.hpp>
 #include <starling/config/cluster.hpp>
 #include <starling/kernels/layout.hpp>
-#include <starling/runtime/training/data/dataset.hpp>
-#include <starling/runtime/training/data/shards.hpp>
+#include <starling/runtime/node/workload/dataset.hpp>
+#include <starling/runtime/node/workload/shards.hpp>
 #include <starling/runtime/training/models/devices.hpp>
 
 namespace starling {

@@ -2,7 +2,7 @@
 
 #include <starling/kernels/random.hpp>
 #include <starling/kernels/vector_math.hpp>
-#include <starling/runtime/training/models/learner.hpp>
+#include <starling/runtime/node/workload/learner.hpp>
 #include <starling/runtime/training/models/module_learner.hpp>
 
 namespace starling {

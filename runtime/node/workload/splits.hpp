@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include <starling/runtime/training/data/dataset.hpp>
+#include <starling/runtime/node/workload/dataset.hpp>
 
 // The splits in which workers differ in what they see.
 
