@@ -5,6 +5,7 @@
 #include <starling/runtime/system/cores.hpp>
 #include <starling/runtime/system/log.hpp>
 #include <starling/runtime/system/shortage.hpp>
+#include <starling/runtime/training/libtorch_backend.hpp>
 #include <starling/tools/bench/bench.hpp>
 #include <starling/tools/cli/commands.hpp>
 #include <starling/tools/sweep/sweep.hpp>
@@ -139,7 +140,7 @@ int dispatch(int argc, char** argv) {
       "starling");
   app.set_version_flag("--version", "starling " STARLING_VERSION);
   app.require_subcommand(0, 1);
-  options given;
+  options given{{.backend = libtorch_backend}};
   auto& run = add_training_command(app, "run", "Run the whole cluster on this machine", given);
   run.add_flag("--processes", given.processes, "Give each node a process, on loopback ports");
   run.footer(

@@ -34,6 +34,7 @@ struct plan_source {
 
 /// How a process is to take part in a run, be it the `starling` command or an application.
 struct host_options {
+  const training_backend& backend;
   plan_source source;
   std::optional<std::string> name; ///< Of the node to run, or of its group.
   bool quiet = false;

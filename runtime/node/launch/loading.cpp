@@ -65,7 +65,7 @@ plan load_plan(const host_options& given) {
   for (const auto* kind : {"model.kind", "data.kind"})
     if (given.source.brought.describe_data && !file.says(kind, "python"))
       throw file.error_at(kind, "model= and dataset= take its place; remove it");
-  auto run = make_plan(std::move(file), given.source.brought);
+  auto run = make_plan(std::move(file), given.backend, given.source.brought);
   if (!given.deployed->has_reviewed_plan())
     warn_of_weak_points(run);
   return run;

@@ -23,13 +23,14 @@ void settle_threads(plan& run, int trainers) {
     threads = threads_for_each_of(trainers);
     run.file.table("run").per_node().record("threads", *threads);
   }
-  configure_libtorch(static_cast<int>(*threads));
+  run.task.backend->configure_libtorch(static_cast<int>(*threads));
 }
 
 std::optional<int64_t> threads_in_application(const plan& run, const config::node& self) {
   if (run.cluster.run.threads || requested_threads() || !is_limited_by_quota())
     return run.cluster.run.threads;
-  return std::min(libtorch_threads(), threads_for_each_of(trainers_beside(run, self)));
+  return std::min(run.task.backend->libtorch_threads(),
+                  threads_for_each_of(trainers_beside(run, self)));
 }
 
 } // namespace starling

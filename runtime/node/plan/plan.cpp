@@ -139,7 +139,7 @@ std::vector<config::node> plan::nodes_named(std::string_view name) const {
 
 placement plan::place(const config::node& node) const {
   try {
-    return starling::place(node.device);
+    return task.backend->place(node.device);
   } catch (const std::runtime_error& failure) {
     throw file.error_at(node.table + ".device", failure.what());
   }
@@ -166,13 +166,14 @@ std::vector<wire::fact> plan::facts() const {
   return all;
 }
 
-plan make_plan(config::document file, const brought_task& brought) {
+plan make_plan(config::document file, const training_backend& backend,
+               const brought_task& brought) {
   auto cluster = config::read_cluster(file);
   auto training = pipeline::settings::read(file, cluster);
   auto peers = gossip::settings::read(file, cluster, training.guard.faulty());
   auto faults = read_faults(file, cluster);
   file.check();
-  auto task = load_workload(file, cluster, faults, brought);
+  auto task = load_workload(file, cluster, faults, backend, brought);
   training.steps = count_steps(cluster, task, *training.make_rule());
   check_steps_are_reached(file, cluster, training.steps, faults);
   const int64_t eval_every = cluster.run.eval_every.value_or((training.steps + 9) / 10);

@@ -67,6 +67,7 @@ struct plan {
 };
 
 /// Loads the data too. Throws `config::error`.
-plan make_plan(config::document file, const brought_task& brought = {});
+plan make_plan(config::document file, const training_backend& backend,
+               const brought_task& brought = {});
 
 } // namespace starling

@@ -6,7 +6,6 @@
 
 #include <starling/runtime/node/plan/workload.hpp>
 #include <starling/runtime/node/workload/splits.hpp>
-#include <starling/runtime/training/data/tensor_files.hpp>
 
 namespace starling {
 namespace {
@@ -27,7 +26,7 @@ auto blaming(const config::document& file, const char* key, auto load) {
   }
 }
 
-dataset data_of(const config::document& file, const config::data_table& keys, uint64_t seed,
+dataset data_of(const config::document& file, const config::data_table& keys, const workload& task,
                 const brought_task& brought, bool needs_classes) {
   if (keys.kind == data_kind::python && !brought.describe_data)
     throw file.error_at("data.kind", only_in_python);
@@ -35,10 +34,11 @@ dataset data_of(const config::document& file, const config::data_table& keys, ui
     return brought.describe_data(needs_classes);
   if (keys.kind != data_kind::safetensors)
     return blaming(file, keys.path.empty() ? "data.kind" : "data.path",
-                   [&] { return load_dataset(keys, seed); });
-  auto data = blaming(file, "data.train", [&] { return read_training_file(keys.train); });
+                   [&] { return task.backend->load_dataset(keys, task.seed); });
+  auto data =
+      blaming(file, "data.train", [&] { return task.backend->read_training_file(keys.train); });
   if (!keys.test.empty())
-    blaming(file, "data.test", [&] { read_test_file(keys.test, data); });
+    blaming(file, "data.test", [&] { task.backend->read_test_file(keys.test, data); });
   return data;
 }
 
@@ -85,8 +85,10 @@ void check_data_suits(const config::document& file, const config::cluster& clust
 } // namespace
 
 workload load_workload(const config::document& file, const config::cluster& cluster,
-                       const fault_plan& faults, const brought_task& brought) {
-  workload task{.model = cluster.model,
+                       const fault_plan& faults, const training_backend& backend,
+                       const brought_task& brought) {
+  workload task{.backend = &backend,
+                .model = cluster.model,
                 .seed = static_cast<uint64_t>(cluster.run.seed),
                 .reports_unused = !cluster.pushes_have_memory(),
                 .may_be_stale =
@@ -99,7 +101,7 @@ workload load_workload(const config::document& file, const config::cluster& clus
   const bool is_split = cluster.data.split != split_kind::iid;
   if (task.model.kind != model_kind::synthetic && !task.model.is_external())
     task.data = std::make_shared<dataset>(
-        data_of(file, cluster.data, task.seed, brought, is_split || flipper != faults.end()));
+        data_of(file, cluster.data, task, brought, is_split || flipper != faults.end()));
   if (flipper != faults.end() && (!task.data || task.data->classes == 0))
     throw file.error_at(flipper->table + ".attack",
                         "needs data with classes; choose another attack");

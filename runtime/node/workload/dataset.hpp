@@ -41,8 +41,4 @@ struct dataset {
   uint64_t fingerprint() const;
 };
 
-/// Of the kinds that are built in. Throws `std::runtime_error` for files that are missing or
-/// damaged.
-dataset load_dataset(const config::data_table& settings, uint64_t seed);
-
 } // namespace starling

@@ -3,7 +3,6 @@
 #include <starling/kernels/random.hpp>
 #include <starling/kernels/vector_math.hpp>
 #include <starling/runtime/node/workload/learner.hpp>
-#include <starling/runtime/training/models/module_learner.hpp>
 
 namespace starling {
 namespace {
@@ -53,8 +52,7 @@ std::unique_ptr<learner> make_learner(const workload& task, placement where) {
     return task.make_own(task, where);
   if (task.model.kind == config::model_kind::synthetic)
     return std::make_unique<synthetic_learner>(task, where.kernels);
-  load_cuda_support();
-  return make_module_learner(task, where);
+  return task.backend->make_module_learner(task, where);
 }
 
 } // namespace starling

@@ -8,32 +8,33 @@
 #include <starling/kernels/layout.hpp>
 #include <starling/runtime/node/workload/dataset.hpp>
 #include <starling/runtime/node/workload/shards.hpp>
-#include <starling/runtime/training/models/devices.hpp>
+#include <starling/runtime/node/workload/training_backend.hpp>
 
 namespace starling {
 
-class learner;
-
 /// What is being learnt, and from what.
 struct workload {
+  const training_backend* backend = nullptr;
   config::model_table model;
   uint64_t seed = 0;
   std::shared_ptr<const dataset> data; ///< Null for a synthetic model.
   std::optional<shards> dealer;
-  /// Not if what is left of an earlier gradient may still be on its way to such a tensor.
+  /// Whether a gradient names the tensors that the batch did not use. It does not if a residual or
+  /// a momentum may still change them.
   bool reports_unused = false;
   bool may_be_stale = false; ///< Whether the model may move while a gradient is computed.
-  std::function<std::unique_ptr<learner>(const workload&, placement)>
-      make_own; ///< In place of `model`.
+  /// Makes an application's learner, which is used in place of `model`.
+  std::function<std::unique_ptr<learner>(const workload&, placement)> make_own;
 
-  /// For whatever a model draws while it computes a batch, such as dropout.
+  /// The seed for whatever a model draws while it computes a batch, such as dropout.
   uint64_t seed_of(int rank, int64_t batch) const;
 };
 
 /// What an application gives a simulation in place of the file's model, and maybe of its data.
 struct brought_task {
   decltype(workload::make_own) make_learner;
-  /// It need have only as many targets as examples, which matter only if `needs_classes`.
+  /// The dataset needs no inputs, only a target for each example. The targets' values matter only
+  /// if `needs_classes`.
   std::function<dataset(bool needs_classes)> describe_data;
 };
 

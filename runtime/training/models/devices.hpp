@@ -1,16 +1,8 @@
 #pragma once
 
-#include <starling/config/nodes.hpp>
-#include <starling/kernels/device.hpp>
+#include <starling/runtime/node/workload/training_backend.hpp>
 
 namespace starling {
-
-/// Where a node computes. The two differ only if `auto` finds a GPU that just one of them can use:
-/// in a build without nvcc, or with a PyTorch built for the CPU.
-struct placement {
-  device modules; ///< LibTorch's forward and backward passes.
-  device kernels; ///< Starling's own: parameters, gradients and optimizer state.
-};
 
 /// For `auto`, the GPU's number wraps round. Throws `std::runtime_error` if a GPU that is asked for
 /// cannot be used.

@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include <starling/actors/algorithms/attacks/attack.hpp>
+#include <starling/runtime/training/models/devices.hpp>
 #include <starling/runtime/training/models/module_learner.hpp>
 #include <starling/runtime/training/models/networks.hpp>
 
@@ -112,6 +113,7 @@ private:
 } // namespace
 
 std::unique_ptr<learner> make_module_learner(const workload& task, placement where) {
+  load_cuda_support();
   return std::make_unique<module_learner>(task, where);
 }
 
