@@ -8,6 +8,7 @@
 #include <starling/runtime/storage/safetensors/safetensors.hpp>
 #include <starling/runtime/system/log.hpp>
 #include <starling/runtime/system/shortage.hpp>
+#include <starling/runtime/training/libtorch_backend.hpp>
 
 namespace starling {
 namespace {
@@ -122,7 +123,8 @@ run_outcome train(std::string file, std::optional<std::string> text,
                   bool simulated, py::handle task, py::handle should_stop) {
   const py::gil_scoped_release without_gil;
   try {
-    return run_cluster({.source = {.file = std::move(file),
+    return run_cluster({.backend = libtorch_backend,
+                        .source = {.file = std::move(file),
                                    .text = std::move(text),
                                    .assignments = std::move(assignments),
                                    .out = std::move(out),

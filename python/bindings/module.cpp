@@ -4,6 +4,7 @@
 #include <ATen/dlpack.h>
 
 #include <starling/runtime/node/loop/loop_host.hpp>
+#include <starling/runtime/training/libtorch_backend.hpp>
 
 namespace starling {
 namespace {
@@ -120,7 +121,8 @@ std::unique_ptr<loop_host> join(std::string file, std::optional<std::string> nod
                                 const py::function& describe, const flat_triple& first,
                                 bool can_score, std::optional<int> gpu) {
   return std::make_unique<loop_host>(
-      loop_host::request{.options = {.source = {.file = std::move(file),
+      loop_host::request{.options = {.backend = libtorch_backend,
+                                     .source = {.file = std::move(file),
                                                 .assignments = std::move(assignments),
                                                 .out = std::move(out)},
                                      .name = std::move(node),

@@ -2,6 +2,7 @@
 
 #include <starling/cluster.hpp>
 #include <starling/runtime/node/hosting/options.hpp>
+#include <starling/runtime/training/libtorch_backend.hpp>
 
 // Between the installed headers' types and the runtime's own.
 
@@ -10,7 +11,8 @@ namespace starling {
 inline host_options options_of(const cluster_source& source) {
   if (source.overwrite && source.resume.value_or(false))
     throw setup_error("`resume` goes on with the run that `overwrite` removes; keep one");
-  return {.source = {.file = source.file.empty() && source.text ? "cluster.toml" : source.file,
+  return {.backend = libtorch_backend,
+          .source = {.file = source.file.empty() && source.text ? "cluster.toml" : source.file,
                      .text = source.text,
                      .assignments = source.settings,
                      .out = source.out},

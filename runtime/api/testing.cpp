@@ -72,7 +72,7 @@ plan plan_of(std::string_view toml, const std::vector<std::string>& settings, sc
   for (const auto& assignment : settings)
     file.set(assignment);
   file.set(fmt::format("model={{kind='synthetic', parameters={}}}", own.start.size()));
-  auto run = make_plan(std::move(file),
+  auto run = make_plan(std::move(file), libtorch_backend,
                        {.make_learner = [&own](const workload& /*task*/, placement /*where*/) {
                          return std::make_unique<scripted_learner>(own);
                        }});

@@ -6,6 +6,7 @@
 #include <starling/runtime/storage/checkpoints/checkpoint_file.hpp>
 #include <starling/runtime/storage/checkpoints/checkpoint_store.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
+#include <starling/runtime/training/libtorch_backend.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/fixture.hpp>
 #include <starling/test/support/scratch_folder.hpp>
@@ -19,7 +20,7 @@ plan plan_with(const std::vector<std::string>& assignments) {
   auto file = config::document::read(STARLING_FIXTURES "/checkpoint_format_1/cluster.toml");
   for (const auto& assignment : assignments)
     file.set(assignment);
-  return make_plan(std::move(file));
+  return make_plan(std::move(file), libtorch_backend);
 }
 
 checkpoint_store store_in(const fs::path& folder, const plan& run = plan_with({}),

@@ -7,6 +7,7 @@
 #include <starling/runtime/node/workload/shards.hpp>
 #include <starling/runtime/node/workload/splits.hpp>
 #include <starling/runtime/storage/safetensors/safetensors_reader.hpp>
+#include <starling/runtime/training/data/built_in.hpp>
 #include <starling/runtime/training/data/idx.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/scratch_folder.hpp>

@@ -12,6 +12,7 @@
 #include <starling/runtime/node/hosting/actor_system.hpp>
 #include <starling/runtime/node/hosting/node.hpp>
 #include <starling/runtime/node/progress/monitor.hpp>
+#include <starling/runtime/training/libtorch_backend.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/fixture.hpp>
 
@@ -27,7 +28,7 @@ plan plan_with(const strings& assignments) {
   file.set("run.steps=20");
   for (const auto& assignment : assignments)
     file.set(assignment);
-  return make_plan(std::move(file));
+  return make_plan(std::move(file), libtorch_backend);
 }
 
 /// Through real actors and trainer threads.
@@ -173,7 +174,8 @@ TEST_CASE("on a GPU the CNN computes what it does on the CPU", "[cuda]") {
   auto images = std::make_shared<dataset>(
       load_dataset({.kind = config::data_kind::regression, .features = 64}, 1));
   images->shape = {8, 8};
-  const workload task{{.kind = config::model_kind::cnn}, 1, images, shards(80, 1, 16, 1)};
+  const workload task{
+      &libtorch_backend, {.kind = config::model_kind::cnn}, 1, images, shards(80, 1, 16, 1)};
   const assignment work{.values = make_learner(task)->initial_weights()};
   const auto expected = make_learner(task)->compute(0, work);
   const auto actual = make_learner(task, {{.gpu = 0}, {.gpu = 0}})->compute(0, work);

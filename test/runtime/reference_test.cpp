@@ -2,6 +2,7 @@
 #include <regex>
 
 #include <starling/runtime/node/plan/plan.hpp>
+#include <starling/runtime/training/libtorch_backend.hpp>
 #include <starling/test/support/catch.hpp>
 
 namespace starling::test::reference_tests {
@@ -18,7 +19,8 @@ names keys_of_the_parser() {
                    "fault = [{kind = 'attack', attack = 'reverse', targets = ['all']}]\n"
                    "node = [{name = 'all', " +
                        nodes + "}]",
-                   "reference.toml"});
+                   "reference.toml"},
+                  libtorch_backend);
     for (const auto& path : run.file.known())
       all.insert(std::regex_replace(path, std::regex(R"(\.\*)"), ""));
   }

@@ -9,6 +9,7 @@
 #include <starling/kernels/vector_math.hpp>
 #include <starling/runtime/node/progress/run_results.hpp>
 #include <starling/runtime/simulation/simulation.hpp>
+#include <starling/runtime/training/libtorch_backend.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/fixture.hpp>
 
@@ -20,7 +21,7 @@ public:
   /// With `interrupt_at`, it gets Ctrl-C at that time, and is then resumed.
   explicit simulated_run(const std::string& text, const std::vector<std::string>& assignments = {},
                          std::optional<duration> interrupt_at = {})
-      : run(make_plan(document_of(text, assignments))) {
+      : run(make_plan(document_of(text, assignments), libtorch_backend)) {
     const auto seen = std::make_shared<watcher>(*this);
     play(seen, interrupt_at);
     if (interrupt_at && result.end.status == run_status::interrupted)

@@ -4,6 +4,7 @@
 #include <starling/kernels/invariant.hpp>
 #include <starling/kernels/vector_math.hpp>
 #include <starling/runtime/node/plan/plan.hpp>
+#include <starling/runtime/training/libtorch_backend.hpp>
 #include <starling/runtime/training/models/module_binding.hpp>
 #include <starling/tools/bench/bench.hpp>
 
@@ -19,7 +20,7 @@ contender server_step(const options& given, device where, std::string name,
   file.set("model.parameters=" + std::to_string(given.parameters));
   for (const auto& assignment : assignments)
     file.set(assignment);
-  const auto run = make_plan(std::move(file));
+  const auto run = make_plan(std::move(file), libtorch_backend);
   const auto start = make_learner(run.task)->initial_weights().parameters.to(where);
   const auto server = std::make_shared<pipeline>(run.training, weights{.parameters = start});
   return {.name = std::move(name), .work = [server, gradient = kernels::scaled(0.5F, start)] {

@@ -118,7 +118,7 @@ void node::add_actors(const plan& run, const config::node& spec) {
     } else {
       const auto& thread = trainers_.emplace_back(
           std::make_shared<trainer_thread>(who, make_learner(run.task, where)));
-      thread->start(actors_->add_trainer(who, where.kernels, thread));
+      thread->start(actors_->add_trainer(who, where.kernels, thread), *run.task.backend);
     }
   }
   if (loop_)

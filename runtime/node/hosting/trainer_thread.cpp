@@ -8,11 +8,11 @@
 
 namespace starling {
 
-void trainer_thread::start(caf::actor client) {
-  thread_ = start_thread<std::jthread>([this, client = std::move(client)](
+void trainer_thread::start(caf::actor client, const training_backend& backend) {
+  thread_ = start_thread<std::jthread>([this, &backend, client = std::move(client)](
                                            const std::stop_token& stopped) {
     try {
-      adopt_trainer_threads();
+      backend.adopt_trainer_threads();
       while (auto work = next_assignment(stopped)) {
         const auto began = std::chrono::steady_clock::now();
         auto result = learner_->compute(who_.rank, *work);

@@ -19,7 +19,7 @@ public:
       : who_(who), learner_(std::move(model)) {}
 
   /// If a step throws, the worker or peer is halted with the reason. Throws `shortage`.
-  void start(caf::actor client);
+  void start(caf::actor client, const training_backend& backend);
 
   /// Waits for the step in progress.
   void stop() { thread_ = {}; }
