@@ -12,7 +12,7 @@
 namespace starling {
 namespace {
 
-/// Tells whether a number still stands for the same thing: CAF closes sockets without a word.
+/// Tells whether a number still stands for the same thing: CAF closes sockets without telling us.
 using identity = std::optional<std::pair<dev_t, ino_t>>;
 
 identity identity_of(int descriptor) {
@@ -30,7 +30,8 @@ registry& shared() {
   return *instance;
 }
 
-// The numbers stay taken, so that whatever closes them later closes nothing of the child's.
+// The descriptors become /dev/null and stay open. If their numbers were reused, a later close by
+// their old owner would close a file of the child's.
 void let_go_in_child() {
   const int nothing = open("/dev/null", O_RDWR | O_CLOEXEC);
   for (const auto& [descriptor, original] : shared().guarded)

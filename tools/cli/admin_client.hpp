@@ -22,7 +22,7 @@ struct reply {
 /// Who has failed, and why.
 std::string to_string(const reply& failed);
 
-/// The operator's way to a run. It reads no data and builds no model.
+/// Sends an operator's requests to a run. It reads no data and builds no model.
 class admin_client {
 public:
   /// Throws `config::error`.
@@ -31,14 +31,14 @@ public:
   const config::cluster& cluster() const { return cluster_; }
 
   /// Asks each process for its status: under its folder if it is on this machine, and else at its
-  /// address. No address is tried if that could be another run's: when one has said that the run is
-  /// on ports of its own, or none is in the folder that `--out` names.
+  /// address. No address is tried if that could be another run's: when a process has said that the
+  /// run is on ports of its own, or no process is in the folder that `--out` names.
   std::vector<reply> ask_all() const;
 
   /// Puts a request to the same processes again.
   std::vector<reply> ask(std::vector<reply> reached, const nlohmann::json& request) const;
 
-  /// For replies that have all failed.
+  /// The error to show if all replies have failed.
   std::runtime_error silence_of(const std::vector<reply>& replies) const;
 
 private:

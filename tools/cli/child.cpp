@@ -31,8 +31,8 @@ std::vector<char*> pointers_to(std::vector<std::string>& words) {
   return pointers;
 }
 
-/// The terminal's signals stay blocked, since this process passes them on, as SIGTERM. Only a
-/// `starling node` waits for that one while it is blocked.
+/// The terminal's signals stay blocked, since this process passes them on, as SIGTERM. A user's
+/// program needs SIGTERM unblocked, whereas `starling node` waits for it with sigwait.
 void let_terminate(posix_spawnattr_t& attributes) {
   sigset_t signals;
   pthread_sigmask(SIG_BLOCK, nullptr, &signals);

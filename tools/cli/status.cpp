@@ -95,8 +95,8 @@ std::string page_of(const std::vector<reply>& replies, const config::cluster& cl
   return text;
 }
 
-/// The exit status, if a run that has stopped answering is known to be over. Only one that was last
-/// `heard` on this machine has left word of how it ended.
+/// The exit status, if a run that has stopped answering is known to be over. Only a run that was
+/// last `heard` on this machine has a summary here.
 std::optional<int> tell_the_end(const std::filesystem::path& folder,
                                 const std::vector<reply>& heard, const std::vector<reply>& latest) {
   const auto status = recorded_status(folder / "summary.json");

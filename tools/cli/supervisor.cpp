@@ -88,7 +88,7 @@ void let_scripts_end(std::list<node_process>& nodes) {
 /// Leaves the cause of a failure as the last line, below the tracebacks of all the scripts.
 void report_failure(run_folder& folder, const std::list<node_process>& owners,
                     const std::list<node_process>& workers) {
-  bool is_told = !std::ranges::all_of(owners, &child::is_users); // A `starling node` tells its own.
+  bool is_told = !std::ranges::all_of(owners, &child::is_users); // A `starling node` logs its own.
   // A script may fail when the servers have finished the run. One that is interrupted may exit with
   // any status.
   for (const auto* nodes : {&workers, &owners}) {
@@ -173,7 +173,7 @@ int supervise(const plan& run, const std::filesystem::path& settings, const opti
     let_scripts_end(owners);
     let_scripts_end(workers);
   } else if (!given.command.empty()) {
-    wait_for(workers, worker_grace); // So that they tell of a failure, not of an interruption.
+    wait_for(workers, worker_grace); // They are to report the failure, not an interruption.
   }
   interrupt(workers);
   if (!is_frozen) {
@@ -184,7 +184,7 @@ int supervise(const plan& run, const std::filesystem::path& settings, const opti
   for (auto& owner : owners)
     owner.finish();
   run_folder folder(run.cluster, owner_specs);
-  publish_best_result(folder); // The last to leave may have been killed.
+  publish_best_result(folder); // The last child may have been killed before it could.
   report_failure(folder, owners, workers);
   if (const auto status = recorded_status(folder.summary()))
     return code_of(*status);

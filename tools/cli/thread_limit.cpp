@@ -1,6 +1,6 @@
 // A thread that cannot be started makes CAF abort, and makes OpenMP exit while other threads run.
-// Neither names the limit, and neither has a hook. So the command stands in front of
-// pthread_create, through which all of them go.
+// Neither names the limit, and neither has a hook. So the command wraps pthread_create,
+// which they all call.
 
 #include <cerrno>
 #include <mutex>

@@ -31,7 +31,7 @@ std::string digest_of(const json& value) {
   return digest.digest().substr(0, 16);
 }
 
-/// An empty one if the file has none.
+/// The JSON object in the file, or else an empty object.
 json object_in(const fs::path& file) {
   std::ifstream in(file);
   auto value = json::parse(in, nullptr, false);
@@ -85,7 +85,7 @@ cli::program program_of(const experiment& common, const std::vector<std::string>
   return what;
 }
 
-/// The last error or, from a script, the last line.
+/// To show to the user: the log's last error or, from a script, its last line.
 std::string last_words_in(const fs::path& log) {
   constexpr std::string_view prefix = "error: ";
   std::ifstream in(log);

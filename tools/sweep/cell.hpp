@@ -23,9 +23,9 @@ struct cell_result {
   std::string status; ///< "finished", "diverged", "refused" or "failed".
   std::string reason;
   std::filesystem::path folder;
-  nlohmann::json summary; ///< Without what is of each actor.
+  nlohmann::json summary; ///< Without its `actors`.
 
-  /// The cause of a refusal or a failure may be gone by the next time.
+  /// Other cells are run again, since the cause of a refusal or a failure may have gone.
   bool is_final() const { return status == "finished" || status == "diverged"; }
 };
 
@@ -38,7 +38,7 @@ public:
   bool has_experiment_changed() const { return common_.digest() != digest_; }
 
 private:
-  /// Of the files that such a cell's keys name.
+  /// The digests of the model and data files that the cell's keys name.
   std::vector<std::string> digests_of_inputs(const std::vector<std::string>& assignments);
 
   const experiment& common_;

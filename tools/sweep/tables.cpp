@@ -86,7 +86,7 @@ std::string csv_field(std::string text) {
   return text.find_first_of(",\"\r\n") == text.npos ? text : '"' + escaped(text, "\"", '"') + '"';
 }
 
-/// Those of the three tables that are there, and lack columns that a sweep always writes.
+/// The files that have the name of a sweep's table, but lack columns that a sweep always writes.
 std::vector<std::filesystem::path> users_tables_in(const std::filesystem::path& folder) {
   std::vector<std::filesystem::path> found;
   for (const auto& [name, titles] :

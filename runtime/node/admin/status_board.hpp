@@ -9,7 +9,7 @@
 
 namespace starling {
 
-/// The newest that a process knows of a run, for those who ask. Any thread may use it.
+/// The latest state of the run as this process knows it, for operators. Any thread may use it.
 class status_board {
 public:
   status_board(int64_t steps, duration timeout) : steps_(steps), timeout_(timeout) {}
@@ -34,7 +34,7 @@ private:
     clock::time_point when;
   };
 
-  /// Rates are since the `older`, which is replaced now and then.
+  /// Rates are measured from `older` to `latest`. Every few seconds, `recent` replaces `older`.
   struct history {
     dated_report latest;
     dated_report recent;
@@ -57,8 +57,8 @@ private:
   std::optional<test_score> score_;
 };
 
-/// Adds `more` to the `actors` of a status. Of two accounts of one actor, its own counts first,
-/// then the primary server's, then the fresher.
+/// Adds `more` to the `actors` of a status. Where both have a row for an actor, the actor's own
+/// report wins, then the primary server's, then the more recent.
 void merge_actors(nlohmann::json& actors, const nlohmann::json& more);
 
 } // namespace starling

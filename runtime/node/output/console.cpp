@@ -63,7 +63,8 @@ std::string peers_of(const run_summary& summary) {
   return text + (worst <= 1 ? fmt::format("; the worst has {:.2f}%\n", 100 * worst) : "\n");
 }
 
-/// Those that the run has ended without. An interrupted one does not wait to hear from everyone.
+/// The actors that the run has ended without. An interrupted run does not know, since it does not
+/// wait to hear from them.
 std::string absentees_of(const run_result& result) {
   if (result.end.status == run_status::interrupted)
     return "";
@@ -86,7 +87,7 @@ std::string absentees_of(const run_result& result) {
   return text;
 }
 
-/// Those who stand out, the worst first.
+/// The suspected workers, the worst first, and the servers that have drifted.
 std::string suspects_of(const run_result& result) {
   constexpr double score_min = 0.5;
   std::vector<std::pair<double, int>> scores;
@@ -160,7 +161,7 @@ void progress_display::show(const measurement& point) {
   auto line = fmt::format("step {}/{}", point.step, steps_);
   if (!std::isnan(point.train_loss))
     line += fmt::format("  loss {:#.4g}", point.train_loss);
-  // A line that stays in a log must not lend an earlier step's score to its own.
+  // A line in a log stays, so it shows only a score of its own step.
   if (const auto& score = on_terminal_ ? score_ : point.score; score && score->accuracy)
     line += fmt::format("  accuracy {:.1f}%", 100 * *score->accuracy);
   const double share_left =

@@ -3,7 +3,6 @@
 #include <filesystem>
 
 #include <starling/runtime/node/output/summary.hpp>
-#include <starling/runtime/system/log.hpp>
 
 // What a person sees: progress on stderr, results on stdout.
 
@@ -23,7 +22,7 @@ public:
   progress_display(int64_t steps, bool quiet);
 
   void measured(const measurement& point);
-  /// By an application, some time after the measurement.
+  /// An application's loop has scored the model, some time after the measurement of that step.
   void scored(int64_t step, const test_score& score);
   void refresh(const measurement& latest);
   void finish(const run_summary& summary, const std::filesystem::path& folder) const;

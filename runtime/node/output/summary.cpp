@@ -41,7 +41,7 @@ ordered_json counts_of(const std::map<outcome, int64_t>& rejected) {
   return counts;
 }
 
-/// An application need not count them.
+/// Null if an application's loop does not count its examples.
 ordered_json examples_after(int64_t steps, int64_t examples) {
   return steps > 0 && examples == 0 ? ordered_json() : ordered_json(examples);
 }

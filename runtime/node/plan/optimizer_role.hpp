@@ -7,13 +7,13 @@ namespace starling {
 
 /// What becomes of an application's optimizer.
 enum class optimizer_role : uint8_t {
-  none,        ///< It has brought none, and the cluster file's is used.
+  none,        ///< There is none, and the cluster file's optimizer is used.
   carried,     ///< Its settings go with each gradient, and the server steps by them.
-  takes_steps, ///< It steps at home, and the change goes in place of a gradient.
+  takes_steps, ///< It steps locally, and the model's change is sent in place of a gradient.
 };
 
-/// Decides that, and makes `cluster.optimizer` the one that the server or peer is then to have.
-/// Throws `config::error` if either the file or the optimizer would be passed over.
+/// Chooses the role, and sets `cluster.optimizer` to the optimizer of the server or peer. Throws
+/// `config::error` if the file's keys or the application's optimizer would have no effect.
 optimizer_role settle_optimizer(const config::document& file, config::cluster& cluster,
                                 const robust_aggregation& guard,
                                 const std::optional<own_optimizer>& own);

@@ -16,8 +16,8 @@ constexpr double rise_max = 10;
 /// A healthy loss may start near zero and grow, as a policy's does with its KL penalty.
 constexpr double small_loss = 1;
 
-/// The very first loss, since the second may have soared already. But a batch can be lucky, as with
-/// a model that is trained already, so a small one gives way to the largest of the next few.
+/// The level is the very first loss, since the second may have soared already. But the first batch
+/// can be lucky, so a small first loss is replaced by the largest of the next few.
 double starting_level(const std::vector<double>& first) {
   const auto [least, greatest] = std::ranges::minmax(first);
   return std::max(std::abs(first.front()), std::min(small_loss, std::max(-least, greatest)));

@@ -6,7 +6,7 @@
 namespace starling {
 namespace {
 
-/// Snapshots that wait for evaluation are at most so many and, beyond the first, so large in all.
+/// Limits on the snapshots that wait for evaluation. One may always wait, however large it is.
 constexpr size_t snapshots_max = 10;
 constexpr size_t snapshot_bytes_max = size_t{256} << 20U;
 
@@ -29,13 +29,13 @@ void monitor::adopt(const saved_state& state) {
 void monitor::happened(event news) {
   const std::scoped_lock lock(mutex_);
   if (news.kind == event_kind::started && origin_ && settings_.gossip && !news.is_trouble)
-    return; // The first peer speaks for all.
+    return; // Only the first peer's start is logged.
   if (news.kind == event_kind::started && !origin_)
     origin_ = settings_.clock() - latest_.time;
   if (settings_.servers_echo && !news.planned && news.kind != event_kind::ordered &&
       std::exchange(last_news_[news.subject], news.kind) == news.kind)
     return;
-  // Only where the server is does the monitor know the step and the time.
+  // A process with only workers has no clock for the run, and takes a fault's time from its event.
   const auto when = origin_ || !news.planned ? now() : news.planned->when;
   add(timed_event{.news = std::move(news), .when = when});
 }
@@ -193,7 +193,8 @@ void monitor::conclude(run_result result) {
     }
     measure(last, result.final_model);
   } else if (result.merged &&
-             result.steps > 0) { // The collector may be far away, or not to be trusted.
+             result.steps >
+                 0) { // Each node keeps a model: the collector may be remote, or may lie.
     add(final_model{result.final_model});
   }
   add(std::move(result));

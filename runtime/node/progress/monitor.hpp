@@ -26,7 +26,7 @@ struct measurement {
   std::optional<double> consensus_distance;
   uint64_t bytes_up = 0;
   uint64_t bytes_down = 0;
-  bool is_logged = true; ///< Not the last of a server that leaves a run which may go on.
+  bool is_logged = true; ///< False for a server's last one, if the run may go on without it.
 };
 
 struct timed_event {
@@ -66,8 +66,8 @@ using progress_item =
     std::variant<timed_event, timed_push, timed_metrics, measurement, checkpoint_due, run_finished,
                  final_model, run_result, worker_result>;
 
-/// Takes the actors' reports without making them wait, and queues them for a thread that may:
-/// evaluating, printing and saving all happen there.
+/// Takes the actors' reports without making them wait, and queues them for the session's thread,
+/// which evaluates, prints and saves.
 class monitor : public observer {
 public:
   struct settings {
@@ -77,12 +77,12 @@ public:
     bool evaluates = false;
     bool logs_pushes = false;
     std::function<duration()> clock; ///< The actors' clock.
-    int servers = 1;                 ///< In this process.
-    bool shares_folder = false;      ///< Whether there are servers elsewhere.
-    bool servers_echo = false;       ///< Whether they all train, and so all report the same.
-    std::set<member> attackers;      ///< By the fault plan.
-    std::shared_ptr<const gossip::settings> gossip; ///< With it, the servers above are peers.
-    /// Hears of every server's and peer's step, from its handler.
+    int servers = 1;                 ///< How many are in this process.
+    bool shares_folder = false;      ///< Whether other processes have servers too.
+    bool servers_echo = false;       ///< Whether all servers train, and so report the same steps.
+    std::set<member> attackers;      ///< Those that the fault plan makes lie.
+    std::shared_ptr<const gossip::settings> gossip; ///< If set, the servers are peers.
+    /// Is called for each step of a server or peer, on that actor's thread.
     std::function<void(const update_record&, const weights&)> on_step;
     std::function<void(const status_report&)> on_status;
   };
@@ -91,7 +91,7 @@ public:
       : settings_(std::move(given)),
         results_(settings_.servers, settings_.attackers, settings_.gossip) {}
 
-  /// Counts on from a checkpoint that this class has stamped.
+  /// Continues the run's time and losses from a checkpoint, to which `stamp` has added them.
   void resume_from(const saved_state& state);
 
   /// A server's or peer's checkpoint has taken so long to save.
@@ -111,9 +111,10 @@ public:
   bool is_watched() const override { return settings_.on_status != nullptr; }
   void reported(const status_report& status) override { settings_.on_status(status); }
 
-  /// The next report, if there is one within `limit`. Only an actor's newest checkpoint waits. At
-  /// the end, what is to be saved jumps the queue. One `run_result` comes when all the servers
-  /// have ended: right after the measurement of its model, unless it is spare.
+  /// The next item, if one comes within `limit`. A checkpoint replaces an older one of the same
+  /// actor in the queue. At the end, the final model and the checkpoints move to the front. A
+  /// single `run_result` comes once all servers here have ended, right after its model's
+  /// measurement.
   std::optional<progress_item> next(duration limit);
   bool has_reports() const;
 

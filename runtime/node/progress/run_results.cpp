@@ -23,7 +23,7 @@ run_result run_results::take() {
 }
 
 void run_results::merge_peers(run_result& result) {
-  // Unless a collector has finished the run, the peers of this process add to what there is.
+  // Unless a collector has finished the run, the models of this process's peers are merged in too.
   if (result.is_spare || result.end.status != run_status::finished)
     result.peers.insert(local_peers_.begin(), local_peers_.end());
   const auto liars = gossip_ ? gossip_->liars_feared() : std::nullopt;

@@ -5,10 +5,10 @@
 
 namespace starling {
 
-/// Collects the results of a process's servers or peers, and makes the one that speaks for the run.
+/// Collects the results of a process's servers or peers, and chooses the best as the process's.
 class run_results {
 public:
-  /// Those that are planned to lie cannot see their own drift, and so come last.
+  /// The planned `liars` are chosen last, since a liar's result does not show its own drift.
   explicit run_results(int servers, std::set<member> liars = {},
                        std::shared_ptr<const gossip::settings> gossip = nullptr)
       : awaited_(servers), liars_(std::move(liars)), gossip_(std::move(gossip)) {}
@@ -26,8 +26,8 @@ public:
 
   bool is_complete() const { return awaited_ == 0; }
 
-  /// Whether one has seen the run to its end, so that the rest need not go on. A few peers that are
-  /// cut off may finish first, and do not speak for the others.
+  /// Whether a server or peer has seen the run to its end, so that the rest need not go on. A
+  /// minority of peers that is cut off may finish first, and does not count.
   bool has_finished() const {
     if (!best_ || best_->is_spare || best_->is_of_few_peers())
       return false;

@@ -7,7 +7,7 @@
 namespace starling {
 namespace {
 
-/// About a second's worth.
+/// This many draws take about a second.
 constexpr int64_t gamma_draws_max = 5'000'000;
 
 /// The logarithm of a draw from Gamma(shape), which for a small shape would itself underflow. The

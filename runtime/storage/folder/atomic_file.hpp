@@ -12,7 +12,7 @@ struct evp_md_ctx_st;
 
 namespace starling {
 
-/// Ends the name of a file while it is being written. No file of a user's is called so.
+/// Ends the name of a file while it is being written. No file of a user's has this ending.
 constexpr std::string_view partial_extension = ".starling-partial";
 
 /// The place, the cause and the remedy, for that `errno`. `elsewhere` is how to avoid the place.
@@ -24,8 +24,8 @@ std::string why_unwritable(const std::filesystem::path& path, int cause,
 void require_writable(const std::filesystem::path& path,
                       std::string_view elsewhere = "choose another --out");
 
-/// A file that grows by whole lines, also when several processes add to it. It is made at the
-/// first.
+/// A file that grows by whole lines, also when several processes add to it. The first line creates
+/// it.
 class line_log {
 public:
   explicit line_log(std::filesystem::path path) : path_(std::move(path)) {}

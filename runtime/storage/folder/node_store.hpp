@@ -9,10 +9,10 @@
 
 namespace starling {
 
-/// Digests of an application's code and arguments, each under the words for it in a message.
+/// Digests of an application's code and arguments, by the name that an error message gives each.
 using script_digests = std::map<std::string, std::string>;
 
-/// Whose state a node saves and loads: that of which run, under which script. Thread-safe.
+/// Says which run and which script a node's saved state belongs to. Thread-safe.
 class node_store {
 public:
   /// `places` are the other nodes of its `count` group, which this machine may have been before.
@@ -38,10 +38,10 @@ private:
   std::optional<wire::run_id> prepared_for_;
 };
 
-/// Puts first the nodes that this folder has served as, the latest in front.
+/// Moves to the front the nodes that have run in this folder before, the most recent first.
 void prefer_own_places(const std::filesystem::path& root, std::vector<config::node>& candidates);
 
-/// The id that the hubs which share a folder all propose.
+/// All servers or peers that share a folder propose the id that is recorded there.
 void record_run_id(const std::filesystem::path& root, wire::run_id id);
 std::optional<wire::run_id> recorded_run_id(const std::filesystem::path& root);
 

@@ -31,7 +31,7 @@ fs::file_type type_of_file(const fs::path& file) {
   return symlink_status(file, is_absent).type();
 }
 
-/// Null unless Starling has written it.
+/// The fields of a summary.json, or null unless Starling has written it.
 nlohmann::json own_summary(const fs::path& file) {
   if (head_of_file(file).empty())
     return {};

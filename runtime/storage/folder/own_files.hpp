@@ -16,7 +16,7 @@ constexpr auto bookkeeping_folder = ".starling";
 
 /// Whether the file is there, and is what Starling writes under that name. A link never is.
 bool is_own_file(const std::filesystem::path& file);
-/// Whether anything else has that name.
+/// Whether anything other than such a file has that name.
 bool is_users_file(const std::filesystem::path& file);
 /// Whether it is a page of `starling report`, under any name.
 bool is_report(const std::filesystem::path& file);
@@ -32,9 +32,9 @@ std::filesystem::path free_name(const std::string& stem, const std::string& exte
 
 /// Whether the name is step-N with 13 digits, and then this extension.
 bool is_named_for_step(const std::filesystem::path& file, std::string_view extension);
-/// A node's checkpoints/, and the folders in it of its further actors and its loop, if they exist.
+/// A node's checkpoints/ folder, and its subfolders for further actors and a loop, if they exist.
 std::vector<std::filesystem::path> checkpoint_folders_of(const std::filesystem::path& node);
-/// What Starling has saved in those.
+/// The files that Starling has saved in those folders.
 std::vector<std::filesystem::path> own_checkpoints_of(const std::filesystem::path& node);
 
 /// Empty if it is no folder, or cannot be read.

@@ -12,7 +12,7 @@ namespace {
 
 using file_entry = safetensors_reader::entry;
 
-/// Integers wait as floats for their batch, and up to this a float holds each.
+/// Integers are stored as floats until they are batched. A float holds them exactly up to this.
 constexpr int64_t integer_max = int64_t{1} << 24U;
 constexpr int64_t classes_max = 1'000'000;
 

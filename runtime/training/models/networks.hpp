@@ -10,7 +10,7 @@ class network {
 public:
   virtual ~network() = default;
 
-  /// Of the model as it was made.
+  /// Binds the model's tensors, which still have their initial values.
   virtual module_binding bind() = 0;
   /// Anything random in it follows from the seed.
   virtual at::Tensor predict(const at::Tensor& inputs, bool trains, uint64_t seed) = 0;

@@ -13,7 +13,7 @@ namespace starling {
 namespace {
 
 /// Dropout and its like can only draw from LibTorch's global generator. So one thread at a time
-/// has that, seeded for its batch, and leaves it as it was.
+/// locks the generator, seeds it for its batch, and restores it afterwards.
 class seeded_turn {
 public:
   seeded_turn(at::Device where, uint64_t seed)
