@@ -5,6 +5,7 @@
 #include <starling/runtime/node/admin/status_board.hpp>
 #include <starling/runtime/node/output/console.hpp>
 #include <starling/runtime/storage/folder/summary_file.hpp>
+#include <starling/runtime/system/log.hpp>
 #include <starling/tools/cli/admin_client.hpp>
 
 namespace starling::cli {

@@ -4,8 +4,8 @@
 #include <starling/runtime/node/launch/supervised.hpp>
 #include <starling/runtime/node/launch/threads.hpp>
 #include <starling/runtime/node/loop/loop_host.hpp>
-#include <starling/runtime/node/output/console.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
+#include <starling/runtime/system/log.hpp>
 #include <starling/runtime/system/shortage.hpp>
 
 namespace starling {

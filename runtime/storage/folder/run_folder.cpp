@@ -5,6 +5,7 @@
 #include <starling/runtime/storage/checkpoints/owner_checkpoints.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
 #include <starling/runtime/storage/folder/own_files.hpp>
+#include <starling/runtime/storage/folder/run_folder.hpp>
 #include <starling/runtime/storage/folder/summary_file.hpp>
 #include <starling/runtime/system/log.hpp>
 

@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include <starling/config/member.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
 #include <starling/runtime/storage/folder/summary_file.hpp>
 
