@@ -4,6 +4,8 @@ include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
 add_library(starling_library SHARED embedded_node.cpp handle_actor.cpp join.cpp testing.cpp)
+starling_expose_headers(starling_library)
+set_property(TARGET starling_library PROPERTY INTERFACE_INCLUDE_DIRECTORIES) # Those are private.
 starling_join_sources(starling_library)
 target_link_libraries(starling_library PRIVATE Starling::runtime LibTorch)
 target_compile_features(starling_library PUBLIC cxx_std_20)

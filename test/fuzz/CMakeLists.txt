@@ -13,17 +13,21 @@ endif()
 function(sources_of layer pattern)
   get_target_property(sources starling_${layer} SOURCES)
   list(FILTER sources INCLUDE REGEX "^(${pattern})")
-  list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/${layer}/)
+  get_target_property(folder starling_${layer} SOURCE_DIR)
+  list(TRANSFORM sources PREPEND ${folder}/)
   set(${layer}_sources ${sources} PARENT_SCOPE)
 endfunction()
 sources_of(kernels ".")
 sources_of(actors
   "admission|aggregation|compression|extensions/adapters|message|optimizer|pipeline|serialization")
-sources_of(runtime "checkpoints/checkpoint_file|data/(dataset|idx|safetensors|tensor_files)|\
-external/description|models/element_type|output/(atomic_file|safetensors)|wire/(frame|hello|outbox)")
+sources_of(system "cgroups|facts|run_identity|shortage")
+sources_of(storage "checkpoints/checkpoint_file|folder/atomic_file|safetensors/")
+sources_of(transport "admission/hello|frames/")
+sources_of(node "plan/model_description|workload/dataset")
+sources_of(training "data/(idx|tensor_files)")
 
-add_library(starling_fuzz STATIC
-  ${kernels_sources} ${actors_sources} ${runtime_sources} ${target_sources})
+add_library(starling_fuzz STATIC ${kernels_sources} ${actors_sources} ${system_sources}
+  ${storage_sources} ${transport_sources} ${node_sources} ${training_sources} ${target_sources})
 starling_expose_headers(starling_fuzz ${PROJECT_SOURCE_DIR}/test)
 starling_join_sources(starling_fuzz)
 # For one instruction set, not each that Highway has.

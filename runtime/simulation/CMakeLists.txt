@@ -1,0 +1,3 @@
+starling_layer(simulation)
+target_link_libraries(starling_simulation PUBLIC Starling::node)
+starling_join_sources(starling_simulation)
