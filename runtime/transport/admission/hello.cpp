@@ -1,6 +1,3 @@
-#include <charconv>
-#include <map>
-
 #include <caf/binary_deserializer.hpp>
 #include <caf/binary_serializer.hpp>
 #include <fmt/format.h>
@@ -9,7 +6,7 @@
 #include <starling/runtime/transport/admission/hello.hpp>
 #include <starling/runtime/transport/frames/frames.hpp>
 
-namespace starling::wire {
+namespace starling {
 
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, fact& x) { // NOLINT(misc-use-internal-linkage)
@@ -21,36 +18,15 @@ Inspector::result_type inspect(Inspector& f, run_claim& x) { // NOLINT(misc-use-
   return f(x.id, x.is_settled, x.is_binding);
 }
 
+} // namespace starling
+
+namespace starling::wire {
 namespace {
 
 constexpr caf::execution_unit* no_context = nullptr;
 constexpr uint32_t magic = 0x5354524CU; // "STRL"
 
-using fact_index = std::map<std::string_view, std::string_view>;
-
-fact_index index_of(const std::vector<fact>& facts) {
-  fact_index index;
-  for (const auto& [name, value] : facts)
-    index.emplace(name, value);
-  return index;
-}
-
-std::string_view value_in(const fact_index& index, std::string_view name) {
-  const auto found = index.find(name);
-  return found == index.end() ? "not set" : found->second;
-}
-
 } // namespace
-
-std::string to_hex(run_id id) {
-  return fmt::format("{:016x}", id);
-}
-
-std::optional<run_id> parse_run_id(std::string_view text) {
-  run_id id = 0;
-  std::from_chars(std::to_address(text.begin()), std::to_address(text.end()), id, 16);
-  return to_hex(id) == text ? std::optional(id) : std::nullopt;
-}
 
 bool is_about_model(std::string_view name) {
   return name.starts_with("the tensor ") || name.starts_with("the frozen tensor ") ||
@@ -75,20 +51,6 @@ hello decode_hello(std::span<const char> bytes) {
     throw protocol_error("it does not speak Starling's protocol");
   greeting.node = config::printable(greeting.node, 80);
   return greeting;
-}
-
-std::optional<std::string> first_difference(const std::vector<fact>& ours, std::string_view here,
-                                            const std::vector<fact>& theirs,
-                                            std::string_view there) {
-  const auto our_index = index_of(ours);
-  const auto their_index = index_of(theirs);
-  for (const auto* side : {&ours, &theirs})
-    for (const auto& [name, value] : *side)
-      if (value_in(our_index, name) != value_in(their_index, name))
-        return fmt::format("{} is {} {} but {} {}", config::printable(name),
-                           config::printable(value_in(our_index, name)), here,
-                           config::printable(value_in(their_index, name)), there);
-  return std::nullopt;
 }
 
 std::optional<std::string> first_difference(const hello& ours, const hello& theirs) {

@@ -9,7 +9,7 @@
 #include <starling/actors/protocol/link.hpp>
 #include <starling/actors/protocol/liveness_timing.hpp>
 #include <starling/runtime/system/file_descriptor.hpp>
-#include <starling/runtime/transport/admission/run_identity.hpp>
+#include <starling/runtime/transport/admission/hello.hpp>
 #include <starling/runtime/transport/routes/backlog.hpp>
 #include <starling/runtime/transport/tls/tls.hpp>
 

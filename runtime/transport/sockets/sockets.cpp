@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstring>
 #include <fstream>
@@ -14,8 +15,9 @@
 #include <sys/un.h>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <openssl/sha.h>
 
-#include <starling/runtime/storage/folder/atomic_file.hpp>
 #include <starling/runtime/system/fork_guard.hpp>
 #include <starling/runtime/system/shortage.hpp>
 #include <starling/runtime/transport/frames/frames.hpp>
@@ -99,10 +101,11 @@ std::string local_prefix_of(const std::filesystem::path& folder) {
   // Containers on the host's network share these names, and may have different folders at one path.
   struct stat found{};
   stat(folder.c_str(), &found);
-  sha256 digest;
-  digest.add(fmt::format("{} {} {}", found.st_dev, found.st_ino,
-                         weakly_canonical(absolute(folder)).native()));
-  return "starling/" + digest.digest() + "/";
+  const auto text = fmt::format("{} {} {}", found.st_dev, found.st_ino,
+                                weakly_canonical(absolute(folder)).native());
+  std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
+  SHA256(reinterpret_cast<const unsigned char*>(text.data()), text.size(), digest.data());
+  return fmt::format("starling/{:02x}/", fmt::join(digest, ""));
 }
 
 socket_address local_address(std::string_view name) {

@@ -1,11 +1,29 @@
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <mutex>
+#include <optional>
+#include <string>
 
-#include <starling/runtime/transport/admission/hello.hpp>
+namespace starling {
 
-namespace starling::wire {
+/// Tells a run from every other, and stays when it is resumed. Files from before there were ids
+/// are of run 0.
+using run_id = uint64_t;
+
+/// As 16 hexadecimal digits.
+std::string to_hex(run_id id);
+std::optional<run_id> parse_run_id(std::string_view text);
+
+/// Which run a hub is part of.
+struct run_claim {
+  run_id id = 0;
+  bool is_settled = false;
+  bool is_binding = false; ///< It refuses a hub that has settled on another id.
+
+  bool operator==(const run_claim&) const = default;
+};
 
 /// Which run a node is part of. Thread-safe.
 ///
@@ -44,4 +62,4 @@ private:
   static run_id random_id();
 };
 
-} // namespace starling::wire
+} // namespace starling

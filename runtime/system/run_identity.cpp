@@ -1,10 +1,23 @@
 #include <algorithm>
+#include <charconv>
 #include <chrono>
 #include <random>
 
-#include <starling/runtime/transport/admission/run_identity.hpp>
+#include <fmt/format.h>
 
-namespace starling::wire {
+#include <starling/runtime/system/run_identity.hpp>
+
+namespace starling {
+
+std::string to_hex(run_id id) {
+  return fmt::format("{:016x}", id);
+}
+
+std::optional<run_id> parse_run_id(std::string_view text) {
+  run_id id = 0;
+  std::from_chars(std::to_address(text.begin()), std::to_address(text.end()), id, 16);
+  return to_hex(id) == text ? std::optional(id) : std::nullopt;
+}
 
 // The time comes first, so that the lower of two ids is that of the older run.
 run_id run_identity::random_id() {
@@ -67,4 +80,4 @@ void run_identity::hear(const std::string& hub, run_claim theirs) {
   id_ = std::ranges::max_element(heard_, {}, standing)->second.id;
 }
 
-} // namespace starling::wire
+} // namespace starling
