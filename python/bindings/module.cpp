@@ -177,8 +177,7 @@ void bind_membership(py::module_& module) {
       .def("is_over", [](const loop_host& self) { return self.mailbox().is_over(); })
       .def("seat", [](const loop_host& self) { return self.mailbox().place(); })
       .def(
-          "run_id",
-          [](const loop_host& self) { return wire::to_hex(self.mailbox().store()->run()); },
+          "run_id", [](const loop_host& self) { return to_hex(self.mailbox().store()->run()); },
           without_gil())
       .def("terms", &loop_host::agreed)
       .def("outcome",

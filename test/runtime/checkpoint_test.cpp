@@ -6,6 +6,7 @@
 #include <starling/runtime/storage/checkpoints/checkpoint_file.hpp>
 #include <starling/runtime/storage/checkpoints/checkpoint_store.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
+#include <starling/runtime/transport/admission/hello.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/fixture.hpp>
 #include <starling/test/support/scratch_folder.hpp>
@@ -22,8 +23,7 @@ plan plan_with(const std::vector<std::string>& assignments) {
   return make_plan(std::move(file));
 }
 
-checkpoint_store store_in(const fs::path& folder, const plan& run = plan_with({}),
-                          wire::run_id id = 7) {
+checkpoint_store store_in(const fs::path& folder, const plan& run = plan_with({}), run_id id = 7) {
   auto node = std::make_shared<node_store>(folder, run.cluster.nodes.front(), 0);
   node->identity()->propose(id);
   return {folder, lasting_facts(run), node};
@@ -74,7 +74,7 @@ TEST_CASE("a worker finds the checkpoint that it wants, and none from a past tha
 }
 
 TEST_CASE("hubs agree on the lowest id, unless one has settled, and workers follow them") {
-  wire::run_identity hub(true, 0);
+  run_identity hub(true, 0);
   hub.propose(5);
   hub.hear("b", {.id = 6});
   CHECK(hub.claim().id == 5);
@@ -85,7 +85,7 @@ TEST_CASE("hubs agree on the lowest id, unless one has settled, and workers foll
   CHECK(hub.settle() == 9);
   CHECK(!hub.resume(1));
 
-  wire::run_identity worker(false, 0);
+  run_identity worker(false, 0);
   worker.hear("a", hub.claim());
   worker.hear("b", {.id = 1, .is_settled = true});
   CHECK(worker.settle() == 9);
@@ -94,8 +94,8 @@ TEST_CASE("hubs agree on the lowest id, unless one has settled, and workers foll
 }
 
 TEST_CASE("hubs that have both trained become one run, and one that has only resumed is refused") {
-  wire::run_identity older(true, 0);
-  wire::run_identity newer(true, 0);
+  run_identity older(true, 0);
+  run_identity newer(true, 0);
   newer.propose(7);
   newer.settle();
   older.resume(5);
@@ -112,7 +112,7 @@ TEST_CASE("hubs that have both trained become one run, and one that has only res
 }
 
 TEST_CASE("where hubs may lie, it takes more than the liars to change a settled id") {
-  wire::run_identity hub(true, 1);
+  run_identity hub(true, 1);
   CHECK(hub.resume(5));
   CHECK(!hub.claim().is_binding);
   hub.hear("a", {.id = 6, .is_settled = true});

@@ -65,7 +65,7 @@ node_role lone_role(const plan& run, std::vector<config::node> hosted, const run
   return part;
 }
 
-std::string digest_of_facts(const std::vector<wire::fact>& facts) {
+std::string digest_of_facts(const std::vector<fact>& facts) {
   sha256 digest;
   for (const auto& [name, value] : facts)
     if (!wire::is_about_model(name)) // A server may not know the model yet.
@@ -74,7 +74,7 @@ std::string digest_of_facts(const std::vector<wire::fact>& facts) {
 }
 
 run_signature signature_of_node(const plan& run) {
-  std::vector<wire::fact> hubs;
+  std::vector<fact> hubs;
   for (const auto& spec : run.cluster.nodes)
     if (spec.owners().count > 0)
       hubs.push_back({spec.name, spec.reach_at ? to_string(*spec.reach_at) : ""});
@@ -218,7 +218,7 @@ void start_or_resume(plan& run, const std::vector<config::node>& hubs, const run
     write_text_file(folder.settings(), settings_text(run));
   auto& identity = *folder.store()->identity();
   if (given.simulated) // The same file gives the same results, to the byte.
-    identity.propose(wire::parse_run_id(digest_of_facts(run.facts())).value());
+    identity.propose(parse_run_id(digest_of_facts(run.facts())).value());
   record_run_id(folder.root(), identity.claim().id);
 }
 

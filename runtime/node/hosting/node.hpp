@@ -22,7 +22,7 @@ struct node_role {
   file_descriptor local_listener;
   std::function<std::string(std::string_view)> answer; ///< For an operator's request.
   std::optional<application_loop> loop;
-  std::shared_ptr<wire::run_identity> identity;
+  std::shared_ptr<run_identity> identity;
 };
 
 /// The actors of one process, with their trainers and their wire, inside any actor

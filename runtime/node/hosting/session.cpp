@@ -247,7 +247,7 @@ private:
       given_.watcher->happened(news);
     if (news.kind ==
         (recorder_ ? event_kind::started : event_kind::found)) // By now the nodes agree on the id.
-      logger().debug("this is run {}", wire::to_hex(folder_.store()->run()));
+      logger().debug("this is run {}", to_hex(folder_.store()->run()));
     if (recorder_ && news.kind == event_kind::found)
       return; // The server, being here, speaks for itself.
     // A crowd that joins at the start is no news.

@@ -62,7 +62,7 @@ void complete(pipeline::settings& training, const workload& task, const layout& 
         std::max<int64_t>(1, task.dealer->batches_of(rank) / training.local_steps);
 }
 
-wire::fact fact_about(const named_tensor& item, bool is_external) {
+fact fact_about(const named_tensor& item, bool is_external) {
   auto text = fmt::format("{}[{}]", item.type->name, fmt::join(item.shape, ", "));
   if (is_external && item.home != storage::parameters)
     text += ", a buffer";
@@ -140,9 +140,9 @@ placement plan::place(const config::node& node) const {
   }
 }
 
-std::vector<wire::fact> plan::facts() const {
+std::vector<fact> plan::facts() const {
   // First, since the defaults of other keys follow from it.
-  std::vector<wire::fact> all{{"the number of nodes", std::to_string(cluster.nodes.size())}};
+  std::vector<fact> all{{"the number of nodes", std::to_string(cluster.nodes.size())}};
   for (const auto& setting : file.in_force())
     if (setting.shared)
       all.push_back({.name = setting.path, .value = setting.text});

@@ -5,8 +5,8 @@
 #include <starling/actors/server/pipeline.hpp>
 #include <starling/config/cluster.hpp>
 #include <starling/runtime/node/plan/optimizer_role.hpp>
+#include <starling/runtime/system/facts.hpp>
 #include <starling/runtime/training/models/learner.hpp>
-#include <starling/runtime/transport/admission/hello.hpp>
 
 namespace starling {
 
@@ -51,7 +51,7 @@ struct plan {
   /// Throws `config::error` if the node asks for a device that this machine lacks.
   placement place(const config::node& node) const;
 
-  std::vector<wire::fact> facts() const;
+  std::vector<fact> facts() const;
 
   compression codecs() const { return {training.compressed, sizes_of(tensors).parameters}; }
 

@@ -85,7 +85,7 @@ run_summary recorder::finish(run_result result, std::optional<std::string> trace
       summary.peer_scores.emplace(rank, *score);
   make_room_for(folder_.own_draft_of(folder_.summary()));
   write_text_file(folder_.own_draft_of(folder_.summary()),
-                  to_json(summary, wire::to_hex(folder_.store()->run())));
+                  to_json(summary, to_hex(folder_.store()->run())));
   if (!folder_.has_rivals())
     write_report(folder_);
   return summary;

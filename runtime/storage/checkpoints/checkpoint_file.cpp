@@ -71,7 +71,7 @@ void write_checkpoint(const std::filesystem::path& path, const checkpoint& conte
   atomic_file out(path);
   out.write(safetensors_header(entries, {{"starling_checkpoint", format_version},
                                          {"starling_version", STARLING_VERSION},
-                                         {"run_id", wire::to_hex(content.run)},
+                                         {"run_id", to_hex(content.run)},
                                          {"script", json(content.script).dump()},
                                          {"facts", facts.dump()}}));
   for (const auto& item : std::span(entries).first(entries.size() - 1))
@@ -98,7 +98,7 @@ checkpoint read_checkpoint(const std::filesystem::path& path) {
       throw config::error(
           fmt::format("{} is in a later format, from Starling {}; resume with that release",
                       path.string(), config::printable(metadata.value("starling_version", "?"))));
-    const auto run = wire::parse_run_id(metadata.value("run_id", wire::to_hex(0)));
+    const auto run = parse_run_id(metadata.value("run_id", to_hex(0)));
     if (!run)
       throw damaged_checkpoint("its run_id is no id");
     checkpoint content{.run = *run};

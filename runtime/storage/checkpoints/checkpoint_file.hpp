@@ -3,7 +3,8 @@
 #include <filesystem>
 
 #include <starling/kernels/saved_state.hpp>
-#include <starling/runtime/transport/admission/hello.hpp>
+#include <starling/runtime/system/facts.hpp>
+#include <starling/runtime/system/run_identity.hpp>
 
 // One checkpoint on disk. docs/checkpoints.md describes the format.
 
@@ -11,8 +12,8 @@ namespace starling {
 
 struct checkpoint {
   saved_state state;
-  std::vector<wire::fact> facts; ///< Of the run that wrote it.
-  wire::run_id run = 0;
+  std::vector<fact> facts; ///< Of the run that wrote it.
+  run_id run = 0;
   std::map<std::string, std::string> script; ///< As `script_digests`. Empty without a script.
 };
 

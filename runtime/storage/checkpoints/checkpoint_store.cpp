@@ -33,14 +33,14 @@ bool may_change(std::string_view name) {
 
 /// Makes a stored file's facts comparable with `ours`, whichever release has written them. Those
 /// from before a key existed were made under its default.
-void bring_up_to_date(std::vector<wire::fact>& facts, const std::vector<wire::fact>& ours) {
-  std::erase_if(facts, [](const wire::fact& item) { return may_change(item.name); });
+void bring_up_to_date(std::vector<fact>& facts, const std::vector<fact>& ours) {
+  std::erase_if(facts, [](const fact& item) { return may_change(item.name); });
   for (const auto& [name, value] : {std::pair{"aggregation.pre", "[]"},
                                     {"worker.local_steps", "1"},
                                     {"compression.kind", R"("none")"},
                                     {"compression.download", R"("exact")"}})
-    if (std::ranges::count(facts, name, &wire::fact::name) == 0 &&
-        std::ranges::count(ours, name, &wire::fact::name) > 0)
+    if (std::ranges::count(facts, name, &fact::name) == 0 &&
+        std::ranges::count(ours, name, &fact::name) > 0)
       facts.push_back({.name = name, .value = value});
 }
 
@@ -54,9 +54,9 @@ std::vector<fs::path> checkpoints_in(const fs::path& folder) {
   return files;
 }
 
-std::vector<wire::fact> lasting_facts(const plan& run) {
+std::vector<fact> lasting_facts(const plan& run) {
   auto facts = run.facts();
-  std::erase_if(facts, [](const wire::fact& item) { return may_change(item.name); });
+  std::erase_if(facts, [](const fact& item) { return may_change(item.name); });
   return facts;
 }
 
@@ -92,7 +92,7 @@ std::optional<saved_state> checkpoint_store::load(int64_t last_step) {
       if (!node_->identity()->resume(content.run))
         throw config::error(fmt::format(
             "{} is of run {}, and this node has other state of run {}; move the files of one away",
-            all[age].string(), wire::to_hex(content.run), wire::to_hex(node_->run())));
+            all[age].string(), to_hex(content.run), to_hex(node_->run())));
       // Left in place, they would count among the newest, and push whole ones out.
       for (const auto& damaged : std::span(all).first(age))
         fs::rename(damaged, free_name(damaged.string() + ".damaged"));
@@ -151,8 +151,7 @@ fs::path checkpoint_store::file_for(const saved_state& state) const {
   return folder_ / fmt::format("step-{:013}.safetensors", state.number("step"));
 }
 
-void checkpoint_store::check_settings(const fs::path& file,
-                                      const std::vector<wire::fact>& theirs) const {
+void checkpoint_store::check_settings(const fs::path& file, const std::vector<fact>& theirs) const {
   if (const auto difference = first_difference(facts_, "here", theirs, "there"))
     throw config::error(
         fmt::format("cannot resume from {}: {}; make it as it is there or, to start afresh, give "

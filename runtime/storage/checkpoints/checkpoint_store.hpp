@@ -9,14 +9,14 @@
 namespace starling {
 
 /// What a run must have in common with the one whose checkpoint it resumes.
-std::vector<wire::fact> lasting_facts(const plan& run);
+std::vector<fact> lasting_facts(const plan& run);
 
 /// An actor's folder of checkpoints. Thread-safe.
 class checkpoint_store {
 public:
   static constexpr size_t kept_max = 3;
 
-  checkpoint_store(std::filesystem::path folder, std::vector<wire::fact> facts,
+  checkpoint_store(std::filesystem::path folder, std::vector<fact> facts,
                    std::shared_ptr<node_store> node)
       : folder_(std::move(folder)), facts_(std::move(facts)), node_(std::move(node)) {}
 
@@ -39,11 +39,10 @@ public:
 
 private:
   std::filesystem::path file_for(const saved_state& state) const;
-  void check_settings(const std::filesystem::path& file,
-                      const std::vector<wire::fact>& theirs) const;
+  void check_settings(const std::filesystem::path& file, const std::vector<fact>& theirs) const;
 
   std::filesystem::path folder_;
-  std::vector<wire::fact> facts_;
+  std::vector<fact> facts_;
   std::shared_ptr<node_store> node_;
   std::mutex mutex_;
 };

@@ -22,15 +22,15 @@ node_store::node_store(fs::path root, config::node self, int lying_hubs, script_
       self_(std::move(self)),
       script_(std::move(script)),
       places_(std::move(places)),
-      identity_(std::make_shared<wire::run_identity>(self_.owners().count > 0, lying_hubs)) {}
+      identity_(std::make_shared<run_identity>(self_.owners().count > 0, lying_hubs)) {}
 
-wire::run_id node_store::run() {
+run_id node_store::run() {
   const auto id = identity_->settle();
   const std::scoped_lock lock(mutex_);
   if (places_.empty() || prepared_for_ == id)
     return id;
   const auto is_marked = [&](const config::node& place) {
-    return wire::parse_run_id(head_of_file(mark_of(root_, place))) == id;
+    return parse_run_id(head_of_file(mark_of(root_, place))) == id;
   };
   if (!is_marked(self_)) {
     const auto turn = take_turn(root_);
@@ -43,7 +43,7 @@ wire::run_id node_store::run() {
         break;
       }
     }
-    write_text_file(mark_of(root_, self_), wire::to_hex(id));
+    write_text_file(mark_of(root_, self_), to_hex(id));
   }
   prepared_for_ = id;
   return id;
@@ -83,12 +83,12 @@ void prefer_own_places(const fs::path& root, std::vector<config::node>& candidat
                            [&](const config::node& place) { return last_taken.at(place.name); });
 }
 
-void record_run_id(const fs::path& root, wire::run_id id) {
-  write_text_file(root / bookkeeping_folder / "run", wire::to_hex(id));
+void record_run_id(const fs::path& root, run_id id) {
+  write_text_file(root / bookkeeping_folder / "run", to_hex(id));
 }
 
-std::optional<wire::run_id> recorded_run_id(const fs::path& root) {
-  return wire::parse_run_id(head_of_file(root / bookkeeping_folder / "run"));
+std::optional<run_id> recorded_run_id(const fs::path& root) {
+  return parse_run_id(head_of_file(root / bookkeeping_folder / "run"));
 }
 
 file_lock take_turn(const fs::path& root) {

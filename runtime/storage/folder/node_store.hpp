@@ -5,7 +5,7 @@
 
 #include <starling/config/cluster.hpp>
 #include <starling/runtime/storage/folder/file_lock.hpp>
-#include <starling/runtime/transport/admission/run_identity.hpp>
+#include <starling/runtime/system/run_identity.hpp>
 
 namespace starling {
 
@@ -21,9 +21,9 @@ public:
 
   /// The run's id. Call it before any state is saved or loaded: it first fetches what this machine
   /// has saved for this run in another of its `places`. Throws `std::runtime_error`.
-  wire::run_id run();
+  run_id run();
 
-  const std::shared_ptr<wire::run_identity>& identity() const { return identity_; }
+  const std::shared_ptr<run_identity>& identity() const { return identity_; }
   const script_digests& script() const { return script_; }
 
 private:
@@ -33,17 +33,17 @@ private:
   config::node self_;
   script_digests script_;
   std::vector<config::node> places_;
-  std::shared_ptr<wire::run_identity> identity_;
+  std::shared_ptr<run_identity> identity_;
   std::mutex mutex_;
-  std::optional<wire::run_id> prepared_for_;
+  std::optional<run_id> prepared_for_;
 };
 
 /// Puts first the nodes that this folder has served as, the latest in front.
 void prefer_own_places(const std::filesystem::path& root, std::vector<config::node>& candidates);
 
 /// The id that the hubs which share a folder all propose.
-void record_run_id(const std::filesystem::path& root, wire::run_id id);
-std::optional<wire::run_id> recorded_run_id(const std::filesystem::path& root);
+void record_run_id(const std::filesystem::path& root, run_id id);
+std::optional<run_id> recorded_run_id(const std::filesystem::path& root);
 
 /// While a process has the turn, no other enters or leaves the folder.
 file_lock take_turn(const std::filesystem::path& root);

@@ -72,13 +72,13 @@ model_description::model_description(std::string text) : text_(std::move(text)) 
     refuse();
 }
 
-std::optional<std::string> model_description::text_among(const std::vector<wire::fact>& facts) {
-  const auto found = std::ranges::find(facts, fact_name, &wire::fact::name);
+std::optional<std::string> model_description::text_among(const std::vector<fact>& facts) {
+  const auto found = std::ranges::find(facts, fact_name, &fact::name);
   return found == facts.end() ? std::nullopt : std::optional(found->value);
 }
 
-std::vector<wire::fact> model_description::facts() const {
-  std::vector<wire::fact> all;
+std::vector<fact> model_description::facts() const {
+  std::vector<fact> all;
   all.reserve(frozen_.size() + 2);
   for (const auto& [name, summary] : frozen_)
     all.push_back({.name = "the frozen tensor " + name, .value = summary});

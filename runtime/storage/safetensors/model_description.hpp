@@ -2,7 +2,7 @@
 
 #include <starling/config/cluster.hpp>
 #include <starling/kernels/layout.hpp>
-#include <starling/runtime/transport/admission/hello.hpp>
+#include <starling/runtime/system/facts.hpp>
 
 namespace starling {
 
@@ -25,14 +25,14 @@ public:
   explicit model_description(std::string text);
 
   /// The text that `facts` has put among them, if any.
-  static std::optional<std::string> text_among(const std::vector<wire::fact>& facts);
+  static std::optional<std::string> text_among(const std::vector<fact>& facts);
 
   const layout& tensors() const { return tensors_; }
   const std::optional<own_optimizer>& optimizer() const { return optimizer_; }
   /// The type, shape and checksum of each, by name.
   const std::map<std::string, std::string>& frozen() const { return frozen_; }
   /// Those beside the facts of `tensors`.
-  std::vector<wire::fact> facts() const;
+  std::vector<fact> facts() const;
 
 private:
   std::string text_;
