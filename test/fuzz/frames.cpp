@@ -27,7 +27,7 @@ constexpr std::string_view sound_description = R"({"tensors": [
 wire::hello hello_with(std::string_view description) {
   return {.node = "east",
           .instance = 7,
-          .facts = {{"run.seed", "1"}, {"the model", std::string(description)}}};
+          .facts = {{"run.seed", "1"}, {"the model", std::string(description), fact_topic::model}}};
 }
 
 void read_description(const std::string& text) {

@@ -161,6 +161,14 @@ TEST_CASE("a damaged stream is read or refused, and nothing else") {
   CHECK(refused > 500);
 }
 
+TEST_CASE("the advice for a difference follows from the fact's topic, and not from its name") {
+  const auto advice_for = [](const fact& theirs) {
+    return first_difference(hello{}, decode_hello(encode_hello({.facts = {theirs}}))).value_or("");
+  };
+  require_mention(advice_for({"w", "1", fact_topic::model}), "build the model alike");
+  require_mention(advice_for({"the model", "1", fact_topic::setting}), "same cluster file");
+}
+
 TEST_CASE("a handshake names the first difference") {
   const hello hub{.node = "hub", .facts = {{"run.seed", "1"}, {"optimizer.lr", "0.1"}}};
   auto other = decode_hello(encode_hello(hub));

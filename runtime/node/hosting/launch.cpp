@@ -67,9 +67,9 @@ node_role lone_role(const plan& run, std::vector<config::node> hosted, const run
 
 std::string digest_of_facts(const std::vector<fact>& facts) {
   sha256 digest;
-  for (const auto& [name, value] : facts)
-    if (!wire::is_about_model(name)) // A server may not know the model yet.
-      digest.add(fmt::format("{}={}\n", name, value));
+  for (const auto& item : facts)
+    if (item.topic != fact_topic::model) // A server may not know the model yet.
+      digest.add(fmt::format("{}={}\n", item.name, item.value));
   return digest.digest().substr(0, 16);
 }
 

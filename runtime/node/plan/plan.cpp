@@ -70,7 +70,7 @@ fact fact_about(const named_tensor& item, bool is_external) {
     text += fmt::format(", in group {}", item.group);
   if (!item.aliases.empty())
     text += ", tied to " + config::listed(item.aliases, "and");
-  return {.name = "the tensor " + item.name, .value = std::move(text)};
+  return {.name = "the tensor " + item.name, .value = std::move(text), .topic = fact_topic::model};
 }
 
 } // namespace
@@ -142,22 +142,30 @@ placement plan::place(const config::node& node) const {
 
 std::vector<fact> plan::facts() const {
   // First, since the defaults of other keys follow from it.
-  std::vector<fact> all{{"the number of nodes", std::to_string(cluster.nodes.size())}};
+  std::vector<fact> all{{.name = "the number of nodes",
+                         .value = std::to_string(cluster.nodes.size()),
+                         .may_change_on_resume = true}};
   for (const auto& setting : file.in_force())
     if (setting.shared)
       all.push_back({.name = setting.path, .value = setting.text});
   if (task.data)
     all.push_back({.name = "the training data",
                    .value = fmt::format("{} examples with checksum {:08x}", task.data->train.size(),
-                                        task.data->fingerprint())});
+                                        task.data->fingerprint()),
+                   .topic = fact_topic::data});
   for (const auto& item : tensors)
     all.push_back(fact_about(item, external.has_value()));
   if (external)
     std::ranges::copy(external->facts(), std::back_inserter(all));
   if (!script_digest.empty())
-    all.push_back({.name = "the TorchScript file", .value = "of checksum " + script_digest});
+    all.push_back({.name = "the TorchScript file",
+                   .value = "of checksum " + script_digest,
+                   .topic = fact_topic::data});
   if (!first_values.empty())
-    all.push_back({.name = "the model's first values", .value = first_values});
+    all.push_back({.name = "the model's first values",
+                   .value = first_values,
+                   .topic = fact_topic::model,
+                   .may_change_on_resume = true});
   return all;
 }
 

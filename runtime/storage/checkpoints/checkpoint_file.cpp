@@ -66,8 +66,8 @@ void write_checkpoint(const std::filesystem::path& path, const checkpoint& conte
             {name, safetensors_type(type), {std::ssize(values)}, values.size_bytes()});
   entries.push_back({checksum_name, "U8", {checksum_bytes}, checksum_bytes});
   auto facts = json::array();
-  for (const auto& [name, value] : content.facts)
-    facts.push_back(json::array({name, value}));
+  for (const auto& item : content.facts)
+    facts.push_back(json::array({item.name, item.value}));
   atomic_file out(path);
   out.write(safetensors_header(entries, {{"starling_checkpoint", format_version},
                                          {"starling_version", STARLING_VERSION},

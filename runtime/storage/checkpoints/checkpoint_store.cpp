@@ -9,32 +9,33 @@ namespace {
 namespace fs = std::filesystem;
 
 /// A resumed run may be longer, and have other machines.
-bool may_change(std::string_view name) {
-  constexpr std::array<std::string_view, 18> prefixes{"run.steps",
-                                                      "run.epochs",
-                                                      "node.",
-                                                      "the number of nodes",
-                                                      "network.",
-                                                      "fault.",
-                                                      "replication.",
-                                                      "protocol.min_workers",
-                                                      "aggregation.byzantine",
-                                                      "aggregation.quorum",
-                                                      "aggregation.deadline",
-                                                      "aggregation.sample",
-                                                      "staleness.softsync",
-                                                      "staleness.compensate_momentum",
-                                                      "gossip.enabled",
-                                                      "gossip.gossip_",
-                                                      "gossip.resend_interval",
-                                                      "the model's first values"};
-  return std::ranges::any_of(prefixes, [&](auto prefix) { return name.starts_with(prefix); });
+bool may_change(const fact& item) {
+  constexpr std::array<std::string_view, 16> key_prefixes{"run.steps",
+                                                          "run.epochs",
+                                                          "node.",
+                                                          "network.",
+                                                          "fault.",
+                                                          "replication.",
+                                                          "protocol.min_workers",
+                                                          "aggregation.byzantine",
+                                                          "aggregation.quorum",
+                                                          "aggregation.deadline",
+                                                          "aggregation.sample",
+                                                          "staleness.softsync",
+                                                          "staleness.compensate_momentum",
+                                                          "gossip.enabled",
+                                                          "gossip.gossip_",
+                                                          "gossip.resend_interval"};
+  return item.may_change_on_resume ||
+         (item.topic == fact_topic::setting && std::ranges::any_of(key_prefixes, [&](auto prefix) {
+            return item.name.starts_with(prefix);
+          }));
 }
 
 /// Makes a stored file's facts comparable with `ours`, whichever release has written them. Those
 /// from before a key existed were made under its default.
 void bring_up_to_date(std::vector<fact>& facts, const std::vector<fact>& ours) {
-  std::erase_if(facts, [](const fact& item) { return may_change(item.name); });
+  std::erase_if(facts, may_change);
   for (const auto& [name, value] : {std::pair{"aggregation.pre", "[]"},
                                     {"worker.local_steps", "1"},
                                     {"compression.kind", R"("none")"},
@@ -56,7 +57,7 @@ std::vector<fs::path> checkpoints_in(const fs::path& folder) {
 
 std::vector<fact> lasting_facts(const plan& run) {
   auto facts = run.facts();
-  std::erase_if(facts, [](const fact& item) { return may_change(item.name); });
+  std::erase_if(facts, may_change);
   return facts;
 }
 

@@ -81,12 +81,14 @@ std::vector<fact> model_description::facts() const {
   std::vector<fact> all;
   all.reserve(frozen_.size() + 2);
   for (const auto& [name, summary] : frozen_)
-    all.push_back({.name = "the frozen tensor " + name, .value = summary});
+    all.push_back(
+        {.name = "the frozen tensor " + name, .value = summary, .topic = fact_topic::model});
   if (optimizer_)
     all.push_back({.name = "the model's optimizer",
                    .value = fmt::format("{} with {} groups and momenta [{}]", optimizer_->name,
-                                        optimizer_->groups, fmt::join(optimizer_->momenta, ", "))});
-  all.push_back({.name = fact_name, .value = text_});
+                                        optimizer_->groups, fmt::join(optimizer_->momenta, ", ")),
+                   .topic = fact_topic::model});
+  all.push_back({.name = fact_name, .value = text_, .topic = fact_topic::model});
   return all;
 }
 

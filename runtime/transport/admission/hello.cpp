@@ -10,7 +10,7 @@ namespace starling {
 
 template <class Inspector>
 Inspector::result_type inspect(Inspector& f, fact& x) { // NOLINT(misc-use-internal-linkage)
-  return f(x.name, x.value);
+  return f(x.name, x.value, x.topic);
 }
 
 template <class Inspector>
@@ -27,11 +27,6 @@ constexpr caf::execution_unit* no_context = nullptr;
 constexpr uint32_t magic = 0x5354524CU; // "STRL"
 
 } // namespace
-
-bool is_about_model(std::string_view name) {
-  return name.starts_with("the tensor ") || name.starts_with("the frozen tensor ") ||
-         name.starts_with("the model");
-}
 
 std::vector<char> encode_hello(const hello& greeting) {
   std::vector<char> bytes;
@@ -71,7 +66,7 @@ std::optional<std::string> first_difference(const hello& ours, const hello& thei
   if (!difference)
     return std::nullopt;
   return *difference +
-         (is_about_model(*difference)
+         (first_disputed(ours.facts, theirs.facts)->topic == fact_topic::model
               ? "; build the model alike on all nodes, after torch.manual_seed with one seed"
               : "; give all nodes the same cluster file, --set options and data");
 }

@@ -12,10 +12,7 @@
 namespace starling::wire {
 
 /// Raised with any change to the frames or the messages.
-constexpr uint32_t protocol_version = 5;
-
-/// Whether a fact of this name, or a text that begins with one, is about the model.
-bool is_about_model(std::string_view name);
+constexpr uint32_t protocol_version = 6;
 
 /// What each end of a connection says first. A hub repeats it, without the facts, when its claim
 /// changes.

@@ -130,7 +130,7 @@ private:
         throw std::runtime_error(*objection);
     }
     const auto text = model_description::text_among(theirs.facts);
-    std::erase_if(theirs.facts, [](const auto& item) { return wire::is_about_model(item.name); });
+    std::erase_if(theirs.facts, [](const auto& item) { return item.topic == fact_topic::model; });
     if (const auto difference = first_difference(self_, theirs))
       throw std::runtime_error(*difference);
     if (!text || node == nodes.end() || node->workers.count == 0)
