@@ -56,8 +56,8 @@ struct test_node {
         .self = {.node = is_hub ? "hub" : "edge",
                  .instance = instance,
                  .facts = {{"run.seed", seed}}},
-        .peers = {is_hub ? wire::peer{"edge", {up.from}, {}, 100'000'000}
-                         : wire::peer{"hub", {down.from}, address, 100'000'000}},
+        .remotes = {is_hub ? wire::remote_node{"edge", {up.from}, {}, 100'000'000}
+                           : wire::remote_node{"hub", {down.from}, address, 100'000'000}},
         .timing = liveness_timing::of({.timeout = 2s}),
         .is_local = [kind](member who) { return who == member{kind, 0}; },
         .deliver = [this](packet message) { messages.put(std::move(message)); },
@@ -70,8 +70,8 @@ struct test_node {
       address.port = wire::port_of(settings.listeners[0]);
     }
     adjust(settings);
-    line = std::make_unique<wire::endpoint>(system.get(), std::move(settings));
-    line->open();
+    endpoint = std::make_unique<wire::endpoint>(system.get(), std::move(settings));
+    endpoint->open();
   }
 
   void wait_until_connected() {
@@ -90,7 +90,7 @@ struct test_node {
   inbox<std::string> refusals;
   inbox<std::string> dials;
   own_actor_system system;
-  std::unique_ptr<wire::endpoint> line;
+  std::unique_ptr<wire::endpoint> endpoint;
 };
 
 config::address free_address(const std::string& host = "127.0.0.1") {
@@ -124,11 +124,11 @@ TEST_CASE("nodes exchange tensors over IPv4, IPv6 and host names, the dialler st
   }
   test_node edge(role::worker, free_address(host));
   const push sent{.head = up, .gradient = tensor::of(std::vector(3'000'001, 0.5F))};
-  edge.line->carry(sent);
+  edge.endpoint->carry(sent);
   require_mention(edge.dials.take(), "Connection refused");
   test_node hub(role::server, edge.address);
   CHECK((encoded(hub.take()) == encoded(sent)));
-  hub.line->carry(verdict{.head = down, .seq = 4});
+  hub.endpoint->carry(verdict{.head = down, .seq = 4});
   CHECK(std::get<verdict>(edge.take()).seq == 4);
 }
 
@@ -138,7 +138,7 @@ TEST_CASE("a node dials again when the other comes back") {
   edge.wait_until_connected();
   hub.reset();
   require_mention(edge.dials.take(), "hung up");
-  edge.line->carry(pull{.head = up, .seq = 2});
+  edge.endpoint->carry(pull{.head = up, .seq = 2});
   hub = std::make_unique<test_node>(role::server, edge.address);
   CHECK(std::get<pull>(hub->take()).seq == 2);
 }
@@ -147,9 +147,9 @@ TEST_CASE("a farewell leaves before the connection closes, ahead of a tensor") {
   test_node hub(role::server, free_address());
   test_node edge(role::worker, hub.address);
   edge.wait_until_connected();
-  edge.line->carry(push{.head = up, .gradient = tensor::zeros(20'000'000)});
-  edge.line->carry(leave{.head = up, .reason = "bye"});
-  edge.line->close();
+  edge.endpoint->carry(push{.head = up, .gradient = tensor::zeros(20'000'000)});
+  edge.endpoint->carry(leave{.head = up, .reason = "bye"});
+  edge.endpoint->close();
   auto last = hub.take();
   if (std::holds_alternative<push>(last)) // The sender was quick enough to finish it.
     last = hub.take();
@@ -163,11 +163,11 @@ TEST_CASE("an endpoint that has gone lets go of what it was given too late") {
   }
   constexpr size_t size = 234'567;
   test_node hub(role::server, free_address());
-  hub.line->close();
+  hub.endpoint->close();
   auto gradient = tensor::zeros(size);
   const float* memory = gradient.data();
-  hub.line->carry(push{.head = down, .gradient = std::move(gradient)});
-  hub.line.reset();
+  hub.endpoint->carry(push{.head = down, .gradient = std::move(gradient)});
+  hub.endpoint.reset();
   std::vector<tensor> others; // They are held, or the pool would offer the same one each time.
   while (others.emplace_back(tensor::uninitialized(size)).data() != memory) {
     REQUIRE(others.size() < 300);
@@ -188,9 +188,9 @@ TEST_CASE("a node that speaks for another's actor loses its connection") {
   test_node hub(role::server, free_address());
   test_node edge(role::worker, hub.address);
   edge.wait_until_connected();
-  edge.line->carry(pull{.head = {member::worker(1), member::server(0)}, .seq = 1});
+  edge.endpoint->carry(pull{.head = {member::worker(1), member::server(0)}, .seq = 1});
   require_mention(edge.dials.take(), "hung up");
-  edge.line->carry(pull{.head = up, .seq = 2});
+  edge.endpoint->carry(pull{.head = up, .seq = 2});
   CHECK(std::get<pull>(hub.take()).seq == 2);
 }
 
@@ -198,7 +198,7 @@ TEST_CASE("under TLS, tensors of every size arrive whole, also with a group's ce
   const scratch_folder keys;
   test_node hub(role::server, free_address(), "1", 1, [&](wire::endpoint_settings& settings) {
     certified(keys.path, "hub")(settings);
-    settings.peers[0].group = "edges";
+    settings.remotes[0].group = "edges";
   });
   test_node edge(role::worker, hub.address, "1", 1,
                  certified(keys.path, GENERATE("edge", "EDGE", "edges-*")));
@@ -206,7 +206,7 @@ TEST_CASE("under TLS, tensors of every size arrive whole, also with a group's ce
     auto values = tensor::uninitialized(size);
     std::iota(values.mutable_data(), values.mutable_data() + size, 0.0F);
     const push sent{.head = up, .gradient = values};
-    edge.line->carry(sent);
+    edge.endpoint->carry(sent);
     CHECK((encoded(hub.take()) == encoded(sent)));
   }
 }
@@ -234,14 +234,14 @@ TEST_CASE("under TLS, a certificate that is not right is refused, whichever end 
 TEST_CASE("messages that an actor does not keep up with are dropped, until it has") {
   inbox<std::shared_ptr<void>> tokens;
   test_node hub(role::server, free_address(), "1", 1, [&](wire::endpoint_settings& settings) {
-    settings.peers[0].tensor_bytes_max = 4'000'000;
+    settings.remotes[0].tensor_bytes_max = 4'000'000;
     settings.send_token = [&](member /*to*/, std::shared_ptr<void> token) {
       tokens.put(std::move(token));
     };
   });
   test_node edge(role::worker, hub.address);
   const auto send = [&](int64_t seq) {
-    edge.line->carry(push{.head = up, .seq = seq, .gradient = tensor::zeros(1'000'000)});
+    edge.endpoint->carry(push{.head = up, .seq = seq, .gradient = tensor::zeros(1'000'000)});
   };
   for (int64_t seq = 1; seq <= 21; ++seq) { // 64 MiB, and four such pushes.
     send(seq);
@@ -250,7 +250,7 @@ TEST_CASE("messages that an actor does not keep up with are dropped, until it ha
   send(22);
   // It loses its connection for this, which shows that the push before has been read.
   edge.wait_until_connected();
-  edge.line->carry(pull{.head = {member::worker(1), member::server(0)}});
+  edge.endpoint->carry(pull{.head = {member::worker(1), member::server(0)}});
   require_mention(edge.dials.take(), "hung up");
   tokens.take();
   send(23);

@@ -40,7 +40,7 @@ public:
         far_.value().carry(model{.head = {far_end, near_end}, .values = {arrived->gradient}});
     };
     auto near = settings_for(near_end, far_end, tls[0]);
-    near.peers[0].dial_at = {"127.0.0.1", wire::port_of(far.listeners[0])};
+    near.remotes[0].dial_at = {"127.0.0.1", wire::port_of(far.listeners[0])};
     near.deliver = [this](const packet& message) {
       if (std::holds_alternative<model>(message))
         returned_.release();
@@ -58,9 +58,9 @@ public:
 private:
   wire::endpoint_settings settings_for(member self, member other, shared_tls tls) const {
     return {.self = {.node = to_string(self)},
-            .peers = {{.name = to_string(other),
-                       .members = {other},
-                       .tensor_bytes_max = payload_.size_bytes()}},
+            .remotes = {{.name = to_string(other),
+                         .members = {other},
+                         .tensor_bytes_max = payload_.size_bytes()}},
             .tls = std::move(tls),
             .timing = liveness_timing::of({}),
             .is_local = [self](member who) { return who == self; },

@@ -157,7 +157,7 @@ void node::connect(caf::actor_system& system, const plan& run, node_role& part) 
     const bool is_before = other.owners().first < self.owners().first;
     const bool dials =
         run.gossip || (other.servers.count > 0 && (self.servers.count == 0 || is_before));
-    settings.peers.push_back(
+    settings.remotes.push_back(
         {.name = other.name,
          .members = members_of(other),
          .dial_at = dials ? std::optional(part.addresses.at(other.name)) : std::nullopt,
@@ -166,7 +166,7 @@ void node::connect(caf::actor_system& system, const plan& run, node_role& part) 
          .yields = is_before,
          .group = other.shared_identity()});
   }
-  require_descriptors_for(run, settings.peers.size());
+  require_descriptors_for(run, settings.remotes.size());
   settings.is_local = [local = local_](member who) { return local->holds(who); };
   settings.deliver = [local = local_](packet message) { local->carry(std::move(message)); };
   settings.send_token = [local = local_](member to, std::shared_ptr<void> token) {

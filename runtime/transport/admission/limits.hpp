@@ -10,14 +10,14 @@
 namespace starling::wire {
 
 /// Callers that have yet to say who they are, and the bytes that they hold between them.
-constexpr size_t strangers_max = 512;
-constexpr size_t strangers_bytes_max = size_t{64} << 20U;
+constexpr size_t pending_max = 512;
+constexpr size_t pending_bytes_max = size_t{64} << 20U;
 
 /// Fewer where descriptors are scarce, since a checkpoint needs one too.
-inline size_t strangers_allowed() {
+inline size_t pending_allowed() {
   rlimit files{};
   getrlimit(RLIMIT_NOFILE, &files);
-  return std::clamp<size_t>(files.rlim_cur / 4, 1, strangers_max);
+  return std::clamp<size_t>(files.rlim_cur / 4, 1, pending_max);
 }
 
 constexpr size_t request_bytes_max = 1024;

@@ -82,7 +82,7 @@ private:
         .emplace(place, std::move(socket), part_.tls.get(),
                  clock::now() + run_.cluster.network.timeout)
         ->objection = std::move(objection);
-    if (callers_.size() > wire::strangers_allowed())
+    if (callers_.size() > wire::pending_allowed())
       callers_.pop_front();
   }
 
@@ -94,8 +94,8 @@ private:
       const size_t own_bytes = next.frames.reader.buffered_bytes();
       held_bytes_ += own_bytes;
       return item || next.socket.has_ended() || clock::now() > next.deadline ||
-             (held_bytes_ > wire::strangers_bytes_max &&
-              own_bytes > wire::strangers_bytes_max / wire::strangers_max);
+             (held_bytes_ > wire::pending_bytes_max &&
+              own_bytes > wire::pending_bytes_max / wire::pending_max);
     } catch (const wire::protocol_error& failure) {
       complaints_.warn(fmt::format("refused a caller: {}", failure.what()));
       next.frames.reply_to(failure);

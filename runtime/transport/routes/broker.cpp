@@ -15,7 +15,7 @@ namespace {
 constexpr duration dial_limit = std::chrono::seconds(4);
 
 /// The most that an honest node has under way, with room for a receiver that is held up.
-size_t backlog_bytes_max(const peer& other) {
+size_t backlog_bytes_max(const remote_node& other) {
   const size_t messages = other.is_on_demand ? transfers_open_max + 4 : 4;
   return backlog_spare_bytes +
          other.members.size() * (messages * other.tensor_bytes_max + 16 * message_cost_bytes);
@@ -25,11 +25,11 @@ size_t backlog_bytes_max(const peer& other) {
 
 broker::broker(caf::io::broker* self, endpoint_settings settings)
     : self_(self), settings_(std::move(settings)), hello_(encode_hello(settings_.self)) {
-  for (auto& next : std::exchange(settings_.peers, {})) {
+  for (auto& next : std::exchange(settings_.remotes, {})) {
     for (const auto who : next.members)
-      homes_[who] = peers_.size();
+      homes_[who] = remotes_.size();
     const backlog delivered(backlog_bytes_max(next));
-    peers_.push_back({.settings = std::move(next), .delivered = delivered});
+    remotes_.push_back({.settings = std::move(next), .delivered = delivered});
   }
 }
 
@@ -52,17 +52,18 @@ void broker::on(command order) {
 
 void broker::open() {
   for (auto& listener : settings_.listeners)
-    doors_.push_back(self_->add_doorman(listener.release()));
+    listeners_.push_back(self_->add_doorman(listener.release()));
   if (settings_.local_listener.is_open())
-    local_door_ = doors_.emplace_back(self_->add_doorman(settings_.local_listener.release()));
-  for (size_t index = 0; index < peers_.size(); ++index)
+    local_listener_ =
+        listeners_.emplace_back(self_->add_doorman(settings_.local_listener.release()));
+  for (size_t index = 0; index < remotes_.size(); ++index)
     redial(index, "");
   tick();
 }
 
 void broker::redial(size_t index, const std::string& failure) {
-  auto& [other, delivered, queue, line, pause, is_dialling, ticks_until_dial] = peers_.at(index);
-  if (!other.dial_at || is_closing_ || line || is_dialling || ticks_until_dial > 0)
+  auto& [other, delivered, queue, conn, pause, is_dialling, ticks_until_dial] = remotes_.at(index);
+  if (!other.dial_at || is_closing_ || conn || is_dialling || ticks_until_dial > 0)
     return;
   if (!failure.empty())
     settings_.dial_outcome(other.name, {fmt::format("node {} at {}: {}", other.name,
@@ -80,9 +81,9 @@ void broker::redial(size_t index, const std::string& failure) {
 }
 
 void broker::on(const dial_result& result) {
-  auto& other = peers_.at(result.peer);
+  auto& other = remotes_.at(result.remote);
   auto& [socket, failure, is_refused] = *result.outcome;
-  if (is_refused && !other.line) {
+  if (is_refused && !other.conn) {
     other.ticks_until_dial = 2;
     settings_.dial_outcome(
         other.settings.name,
@@ -90,34 +91,34 @@ void broker::on(const dial_result& result) {
                                 to_string(other.settings.dial_at.value()), failure),
          .is_refused = true});
   }
-  if (!socket.is_open() || is_closing_ || other.line) {
+  if (!socket.is_open() || is_closing_ || other.conn) {
     other.is_dialling = false;
-    redial(result.peer, failure);
+    redial(result.remote, failure);
     return;
   }
   const auto id = self_->add_scribe(socket.release());
-  connections_.try_emplace(id, self_, id, settings_.tls.get(), result.peer);
+  connections_.try_emplace(id, self_, id, settings_.tls.get(), result.remote);
   read_from(id); // It opens the handshake.
 }
 
 void broker::on(const caf::io::new_connection_msg& arrival) {
   const auto id = arrival.handle;
-  auto& line =
+  auto& conn =
       connections_.try_emplace(id, self_, id, settings_.tls.get(), std::nullopt).first->second;
-  if (is_closing_ || !screen(line, arrival.source == local_door_)) {
+  if (is_closing_ || !screen(conn, arrival.source == local_listener_)) {
     cut(id, "");
     return;
   }
-  strangers_.insert(line.objection ? strangers_.begin() : strangers_.end(), id);
+  pending_.insert(conn.objection ? pending_.begin() : pending_.end(), id);
   // The oldest, or those who keep silent could keep the members out.
-  if (connections_.size() > peers_.size() + strangers_allowed()) {
-    about_strangers_.warn(
+  if (connections_.size() > remotes_.size() + pending_allowed()) {
+    about_callers_.warn(
         fmt::format("over {} callers have yet to say who they are, so the oldest are cut off",
-                    strangers_allowed()));
-    cut(strangers_.front(), "");
-  } else if (strangers_.size() > 1 && !has_free_descriptors(descriptors_reserved)) {
-    about_strangers_.warn("cut off a caller that has yet to say who it is: " + descriptor_advice());
-    cut(strangers_.front(), "");
+                    pending_allowed()));
+    cut(pending_.front(), "");
+  } else if (pending_.size() > 1 && !has_free_descriptors(descriptors_reserved)) {
+    about_callers_.warn("cut off a caller that has yet to say who it is: " + descriptor_advice());
+    cut(pending_.front(), "");
   }
 }
 
@@ -127,18 +128,18 @@ void broker::on(const caf::io::connection_closed_msg& closed) {
     cut(closed.handle, "it hung up");
 }
 
-void broker::limit_strangers(const connection& line) {
+void broker::limit_pending(const connection& conn) {
   const auto held_by = [](const connection& next) {
     return next.frames.reader.buffered_bytes() + next.socket.unwritten_bytes();
   };
-  if (line.is_established || held_by(line) < strangers_bytes_max / strangers_max)
+  if (conn.is_established || held_by(conn) < pending_bytes_max / pending_max)
     return;
   size_t held = 0;
-  for (const auto& id : strangers_)
+  for (const auto& id : pending_)
     held += held_by(connections_.at(id));
-  if (held > strangers_bytes_max)
+  if (held > pending_bytes_max)
     throw protocol_error(
-        fmt::format("callers' greetings are over the limit of {} MiB", strangers_bytes_max >> 20U));
+        fmt::format("callers' greetings are over the limit of {} MiB", pending_bytes_max >> 20U));
 }
 
 void broker::cut(handle id, const std::string& why) {
@@ -148,11 +149,11 @@ void broker::cut(handle id, const std::string& why) {
 
 void broker::forget(handle id, const std::string& why) {
   const auto gone = connections_.extract(id);
-  std::erase(strangers_, id);
-  if (const auto index = gone ? gone.mapped().peer : std::nullopt) {
-    auto& other = peers_.at(*index);
-    if (other.line == id) {
-      other.line.reset();
+  std::erase(pending_, id);
+  if (const auto index = gone ? gone.mapped().remote : std::nullopt) {
+    auto& other = remotes_.at(*index);
+    if (other.conn == id) {
+      other.conn.reset();
       other.queue.abandon_transfer();
     } else {
       other.is_dialling = false;
@@ -168,56 +169,56 @@ void broker::forget(handle id, const std::string& why) {
 void broker::tick() {
   const auto& timing = settings_.timing;
   remind_after(timing.tick, command::tick);
-  regulate_doors();
-  for (size_t index = 0; index < peers_.size(); ++index) {
-    if (auto& ticks = peers_[index].ticks_until_dial; ticks > 0) {
+  regulate_listeners();
+  for (size_t index = 0; index < remotes_.size(); ++index) {
+    if (auto& ticks = remotes_[index].ticks_until_dial; ticks > 0) {
       --ticks;
       redial(index, "");
     }
   }
   share_claim();
   for (const auto& id : handles()) {
-    auto& line = connections_.at(id);
+    auto& conn = connections_.at(id);
     // On a very slow link even one chunk outlasts the timeout, with the heartbeats stuck behind it.
     // Its bytes are as good a sign of life.
-    if (line.silent_ticks == 0 && line.frames.reader.is_inside_tensor())
-      for (const auto& [ends, last] : line.heartbeats)
+    if (conn.silent_ticks == 0 && conn.frames.reader.is_inside_tensor())
+      for (const auto& [ends, last] : conn.heartbeats)
         settings_.deliver(last);
-    if (timing.outlasts(++line.silent_ticks, timing.timeout)) {
-      if (!line.peer && !line.is_dismissed)
-        complain(line, "cut off", "it has not said who it is within network.timeout");
+    if (timing.outlasts(++conn.silent_ticks, timing.timeout)) {
+      if (!conn.remote && !conn.is_dismissed)
+        complain(conn, "cut off", "it has not said who it is within network.timeout");
       cut(id, "it does not answer");
-    } else if (line.is_established && line.socket.unwritten_bytes() == 0 && !is_closing_) {
-      line.frames.write(frame_kind::ping, {});
+    } else if (conn.is_established && conn.socket.unwritten_bytes() == 0 && !is_closing_) {
+      conn.frames.write(frame_kind::ping, {});
     }
   }
 }
 
 // A caller whom CAF cannot accept stays in the socket's queue, and CAF would try again without end.
-void broker::regulate_doors() {
-  const bool is_short = !doors_.empty() && !has_free_descriptors(2); // One is for `screen`.
+void broker::regulate_listeners() {
+  const bool is_short = !listeners_.empty() && !has_free_descriptors(2); // One is for `screen`.
   if (is_short) {
     about_members_.warn("cannot accept connections: " + descriptor_advice());
-    while (!strangers_.empty())
-      cut(strangers_.front(), "");
+    while (!pending_.empty())
+      cut(pending_.front(), "");
   }
-  if (std::exchange(are_doors_shut_, is_short) == is_short)
+  if (std::exchange(are_listeners_paused_, is_short) == is_short)
     return;
-  for (const auto& door : doors_)
+  for (const auto& listener : listeners_)
     if (is_short)
-      self_->halt(door);
+      self_->halt(listener);
     else
-      self_->trigger(door);
+      self_->trigger(listener);
 }
 
 void broker::close() {
   is_closing_ = true;
   remind_after(linger, command::quit);
-  for (auto& other : peers_)
+  for (auto& other : remotes_)
     other.queue.keep_only_urgent();
   for (const auto& id : handles())
-    if (auto& line = connections_.at(id); line.is_established)
-      pump(line);
+    if (auto& conn = connections_.at(id); conn.is_established)
+      pump(conn);
     else
       cut(id, "");
 }
@@ -226,10 +227,10 @@ void broker::close() {
 
 void broker::on(outgoing& item) {
   const size_t index = homes_.at(head_of(item.message).to);
-  auto& to = peers_.at(index);
+  auto& to = remotes_.at(index);
   to.queue.add(std::move(item.message));
-  if (to.line)
-    pump(connections_.at(*to.line));
+  if (to.conn)
+    pump(connections_.at(*to.conn));
   else if (to.settings.is_on_demand)
     redial(index, "");
 }
@@ -241,14 +242,14 @@ void broker::on(const caf::io::data_transferred_msg& progress) {
   }
 }
 
-void broker::pump(connection& line) {
-  while (line.is_established && line.socket.unwritten_bytes() == 0 &&
-         peers_.at(line.peer.value()).queue.write_next(line.frames.bytes())) {
+void broker::pump(connection& conn) {
+  while (conn.is_established && conn.socket.unwritten_bytes() == 0 &&
+         remotes_.at(conn.remote.value()).queue.write_next(conn.frames.bytes())) {
   }
   // Closing with unread input would reset the connection and could destroy the farewell. So we only
   // stop writing, and the other end closes once it has read everything.
-  if ((is_closing_ || line.is_dismissed) && line.socket.unwritten_bytes() == 0)
-    line.socket.stop_writing();
+  if ((is_closing_ || conn.is_dismissed) && conn.socket.unwritten_bytes() == 0)
+    conn.socket.stop_writing();
 }
 
 // -- Reading --------------------------------------------------------------------------------------
@@ -257,54 +258,54 @@ void broker::on(const caf::io::new_data_msg& data) {
   const auto found = connections_.find(data.handle);
   if (found == connections_.end())
     return;
-  auto& line = found->second;
-  if (line.is_dismissed) {
-    line.ignored_bytes += data.buf.size();
-    if (line.ignored_bytes > frame_bytes_max)
-      cut(line.id, "");
+  auto& conn = found->second;
+  if (conn.is_dismissed) {
+    conn.ignored_bytes += data.buf.size();
+    if (conn.ignored_bytes > frame_bytes_max)
+      cut(conn.id, "");
     return;
   }
-  if (line.is_established)
-    line.silent_ticks = 0;
-  line.socket.offer(data.buf);
-  read_from(line.id);
+  if (conn.is_established)
+    conn.silent_ticks = 0;
+  conn.socket.offer(data.buf);
+  read_from(conn.id);
 }
 
 void broker::read_from(handle id) {
-  auto& line = connections_.at(id);
-  const auto is_open = [&] { return connections_.contains(id) && !line.is_dismissed; };
+  auto& conn = connections_.at(id);
+  const auto is_open = [&] { return connections_.contains(id) && !conn.is_dismissed; };
   try {
-    if (!line.is_ready && !line.frames.is_ready())
+    if (!conn.is_ready && !conn.frames.is_ready())
       return;
-    if (!std::exchange(line.is_ready, true) && line.is_dialled)
-      greet(line);
-    while (auto item = is_open() ? line.frames.read() : std::nullopt)
-      std::visit([&](auto& whole) { receive(line, whole); }, *item);
+    if (!std::exchange(conn.is_ready, true) && conn.is_dialled)
+      greet(conn);
+    while (auto item = is_open() ? conn.frames.read() : std::nullopt)
+      std::visit([&](auto& whole) { receive(conn, whole); }, *item);
     if (connections_.contains(id))
-      limit_strangers(line);
+      limit_pending(conn);
   } catch (const refusal& reason) {
-    on_refusal(line, reason);
+    on_refusal(conn, reason);
   } catch (const std::exception& failure) {
     if (!connections_.contains(id))
       return;
-    complain(line, "closed a connection with", failure.what());
+    complain(conn, "closed a connection with", failure.what());
     cut(id, failure.what());
   }
 }
 
-void broker::receive(connection& line, packet& message) {
+void broker::receive(connection& conn, packet& message) {
   const auto head = head_of(message);
   const auto home = homes_.find(head.from);
-  if (home == homes_.end() || home->second != line.peer)
+  if (home == homes_.end() || home->second != conn.remote)
     throw protocol_error(fmt::format("it spoke as {}, which is not its own", to_string(head.from)));
   if (!settings_.is_local(head.to))
     throw protocol_error(fmt::format("it wrote to {}, which is not here", to_string(head.to)));
-  auto& last = line.heartbeats[{head.from, head.to}];
+  auto& last = conn.heartbeats[{head.from, head.to}];
   last = std::holds_alternative<heartbeat>(message) ? std::get<heartbeat>(message) : last;
   last.head = head;
-  auto& delivered = peers_.at(home->second).delivered;
+  auto& delivered = remotes_.at(home->second).delivered;
   if (delivered.is_full()) { // Any message is safe to lose.
-    complain(line, "drops messages from",
+    complain(conn, "drops messages from",
              fmt::format("they come faster than they are used, and {} MiB of them wait",
                          delivered.bytes_max() >> 20U));
     return;
@@ -327,24 +328,24 @@ void broker::remind_after(duration pause, command order) {
 std::vector<broker::handle> broker::handles() const {
   std::vector<handle> all;
   all.reserve(connections_.size());
-  for (const auto& [id, line] : connections_)
+  for (const auto& [id, conn] : connections_)
     all.push_back(id);
   return all;
 }
 
-std::string broker::describe(const connection& line) const {
-  if (!line.peer) {
-    const auto address = self_->remote_addr(line.id);
+std::string broker::describe(const connection& conn) const {
+  if (!conn.remote) {
+    const auto address = self_->remote_addr(conn.id);
     return address.empty() ? "a caller" : "a caller from " + address;
   }
-  const auto& other = peers_.at(*line.peer).settings;
+  const auto& other = remotes_.at(*conn.remote).settings;
   return "node " + other.name + (other.dial_at ? " at " + to_string(*other.dial_at) : "");
 }
 
-void broker::complain(const connection& line, std::string_view what, std::string_view why) {
-  const bool is_known = line.peer || (line.is_ready && settings_.tls);
-  (is_known ? about_members_ : about_strangers_)
-      .warn(fmt::format("{} {}: {}", what, describe(line), why));
+void broker::complain(const connection& conn, std::string_view what, std::string_view why) {
+  const bool is_known = conn.remote || (conn.is_ready && settings_.tls);
+  (is_known ? about_members_ : about_callers_)
+      .warn(fmt::format("{} {}: {}", what, describe(conn), why));
 }
 
 } // namespace starling::wire

@@ -24,7 +24,7 @@ struct outgoing {
 };
 
 struct dial_result {
-  size_t peer;
+  size_t remote;
   std::shared_ptr<dialer::result> outcome; ///< CAF wants to be able to copy a message.
 };
 
@@ -52,15 +52,15 @@ private:
         : id(own),
           socket(self, own),
           frames(socket, tls, dialled.has_value()),
-          peer(dialled),
+          remote(dialled),
           is_dialled(dialled.has_value()) {}
 
     handle id;
     scribe_stream socket;
     frame_stream frames;
-    std::optional<size_t> peer; ///< Known at once if we dialled, else after its hello.
-    bool is_dialled;            ///< By us.
-    bool is_ready = false;      ///< For frames.
+    std::optional<size_t> remote; ///< Known at once if we dialled, else after its hello.
+    bool is_dialled;              ///< By us.
+    bool is_ready = false;        ///< For frames.
     bool is_established = false;
     bool is_dismissed = false;            ///< It has been refused or answered, and is to hang up.
     std::optional<std::string> objection; ///< To the caller's user, whatever the caller says.
@@ -71,11 +71,11 @@ private:
     std::map<std::pair<member, member>, heartbeat> heartbeats;
   };
 
-  struct peer_state {
-    peer settings;
+  struct remote_state {
+    remote_node settings;
     backlog delivered;
     outbox queue;
-    std::optional<handle> line;
+    std::optional<handle> conn;
     duration dial_pause{};
     bool is_dialling = false;
     int64_t ticks_until_dial = 0; ///< After a dial that was refused.
@@ -85,51 +85,51 @@ private:
   void open();
   void tick();
   void close();
-  void regulate_doors();
+  void regulate_listeners();
   void redial(size_t index, const std::string& failure);
   void cut(handle id, const std::string& why);
   void forget(handle id, const std::string& why);
-  void pump(connection& line);
+  void pump(connection& conn);
   void read_from(handle id);
-  void receive(connection& line, packet& message);
-  void limit_strangers(const connection& line);
+  void receive(connection& conn, packet& message);
+  void limit_pending(const connection& conn);
   void remind_after(duration pause, command order);
   std::vector<handle> handles() const;
-  std::string describe(const connection& line) const;
-  void complain(const connection& line, std::string_view what, std::string_view why);
+  std::string describe(const connection& conn) const;
+  void complain(const connection& conn, std::string_view what, std::string_view why);
 
   // handshake.cpp
   trust trusted() const;
-  bool screen(connection& line, bool is_local);
-  void greet(connection& line);
-  void receive(connection& line, const greeting& frame);
-  void on_refusal(connection& line, const refusal& reason);
-  void check_answer(connection& line, const hello& theirs);
-  void check_caller(connection& line, const hello& theirs);
-  void answer_operator(connection& line, std::string_view request);
-  void give_up(connection& line, const std::string& reason, bool is_name_taken = false);
-  void refuse(connection& line, const std::string& reason, frame_kind kind = frame_kind::refusal);
-  void dismiss(connection& line);
-  bool has_better_line(const peer_state& seat, const hello& theirs, bool is_dialled) const;
-  bool is_held_by_another(const peer_state& seat, const hello& theirs) const;
-  void establish(connection& line, size_t index, const hello& theirs);
-  void hear_claim(const connection& line, const hello& theirs);
+  bool screen(connection& conn, bool is_local);
+  void greet(connection& conn);
+  void receive(connection& conn, const greeting& frame);
+  void on_refusal(connection& conn, const refusal& reason);
+  void check_answer(connection& conn, const hello& theirs);
+  void check_caller(connection& conn, const hello& theirs);
+  void answer_operator(connection& conn, std::string_view request);
+  void give_up(connection& conn, const std::string& reason, bool is_name_taken = false);
+  void refuse(connection& conn, const std::string& reason, frame_kind kind = frame_kind::refusal);
+  void dismiss(connection& conn);
+  bool has_better_connection(const remote_state& other, const hello& theirs, bool is_dialled) const;
+  bool is_held_by_another(const remote_state& other, const hello& theirs) const;
+  void establish(connection& conn, size_t index, const hello& theirs);
+  void hear_claim(const connection& conn, const hello& theirs);
   void share_claim();
-  void send_claim(connection& line) const;
+  void send_claim(connection& conn) const;
 
   caf::io::broker* self_;
   endpoint_settings settings_;
   std::vector<char> hello_;
-  std::vector<peer_state> peers_;
+  std::vector<remote_state> remotes_;
   std::map<member, size_t> homes_;
   std::map<handle, connection> connections_;
-  std::deque<handle> strangers_; ///< Callers that are not established, in the order of cutting off.
-  std::vector<caf::io::accept_handle> doors_;
-  caf::io::accept_handle local_door_;
-  bool are_doors_shut_ = false;
+  std::deque<handle> pending_; ///< Callers that are not established, in the order of cutting off.
+  std::vector<caf::io::accept_handle> listeners_;
+  caf::io::accept_handle local_listener_;
+  bool are_listeners_paused_ = false;
   dialer dialer_;
   bool is_closing_ = false;
-  complaints about_strangers_;
+  complaints about_callers_;
   complaints about_members_;
 };
 

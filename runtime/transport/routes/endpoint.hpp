@@ -16,7 +16,7 @@
 namespace starling::wire {
 
 /// Another node that this one exchanges messages with.
-struct peer {
+struct remote_node {
   std::string name;
   std::vector<member> members;            ///< The actors that it may speak for.
   std::optional<config::address> dial_at; ///< Without one, it dials us.
@@ -35,7 +35,7 @@ struct dial_status {
 
 struct endpoint_settings {
   hello self;
-  std::vector<peer> peers;
+  std::vector<remote_node> remotes;
   std::vector<file_descriptor> listeners;
   file_descriptor local_listener; ///< For an operator on this machine, if open.
   std::shared_ptr<const tls_context> tls;
