@@ -56,12 +56,27 @@ void read_hello(std::span<const char> payload) {
   }
 }
 
+/// Throws `wire::protocol_error`.
+void resume_from(wire::transfer_position acknowledged) {
+  wire::outbox waiting;
+  test::written_bytes first;
+  waiting.add(push{.gradient = tensor::zeros(model_bytes / sizeof(float))});
+  waiting.write_next(first);
+  waiting.suspend();
+  waiting.on_ack(acknowledged);
+  test::written_bytes again;
+  while (waiting.write_next(again)) {
+  }
+  invariant(again.all.size() <= first.all.size(), "no more is written again than there was");
+}
+
 /// All that the reader makes of a stream that arrives in pieces of this size.
 std::vector<std::vector<char>> items_in(std::string_view stream, size_t piece_bytes,
                                         bool is_member) {
+  wire::inbox messages(model_bytes);
   wire::frame_reader reader;
   if (is_member)
-    reader.accept_messages(model_bytes);
+    reader.accept_messages(messages);
   std::vector<std::vector<char>> items;
   const auto note = [&](const wire::frame_reader::item& item) {
     if (const auto* message = std::get_if<packet>(&item)) {
@@ -70,6 +85,11 @@ std::vector<std::vector<char>> items_in(std::string_view stream, size_t piece_by
       for_each_tensor(*message, [&](const tensor& values) { bytes += values.size_bytes(); });
       invariant(bytes <= model_bytes, "the tensors are within the limit");
       items.push_back(test::encoded(*message));
+      return;
+    }
+    if (const auto* acknowledged = std::get_if<wire::transfer_position>(&item)) {
+      resume_from(*acknowledged);
+      wire::append_record(items.emplace_back(), *acknowledged);
       return;
     }
     const auto& said = std::get<wire::greeting>(item);
@@ -111,6 +131,7 @@ std::vector<std::string> frame_seeds() {
     wire::outbox waiting;
     test::written_bytes stream;
     waiting.add(message);
+    waiting.add_ack({.bytes = 100});
     waiting.write_next(stream);
     waiting.add(heartbeat{}); // It overtakes any chunks.
     while (waiting.write_next(stream)) {

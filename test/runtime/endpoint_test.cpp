@@ -5,9 +5,13 @@
 #include <poll.h>
 #include <sys/socket.h>
 
+#include <caf/io/middleman.hpp>
+#include <caf/io/scribe.hpp>
+
 #include <starling/kernels/memory_pool.hpp>
 #include <starling/runtime/node/hosting/actor_system.hpp>
 #include <starling/runtime/transport/routes/endpoint.hpp>
+#include <starling/runtime/transport/sockets/scribe_stream.hpp>
 #include <starling/runtime/transport/sockets/sockets.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/messages.hpp>
@@ -139,7 +143,7 @@ TEST_CASE("a node dials again when the other comes back") {
   hub.reset();
   require_mention(edge.dials.take(), "hung up");
   edge.endpoint->carry(pull{.head = up, .seq = 2});
-  hub = std::make_unique<test_node>(role::server, edge.address);
+  hub = std::make_unique<test_node>(role::server, edge.address, "1", 2);
   CHECK(std::get<pull>(hub->take()).seq == 2);
 }
 
@@ -257,7 +261,7 @@ TEST_CASE("messages that an actor does not keep up with are dropped, until it ha
   CHECK(std::get<push>(hub.take()).seq == 23);
 }
 
-TEST_CASE("a stranger is hung up on, whether it talks or not") {
+TEST_CASE("a caller that is no node is hung up on, whether it talks or not") {
   const test_node hub(role::server, free_address());
   const auto stranger = wire::dial(hub.address, 10s);
   const std::string words = GENERATE("", "GET / HTTP/1.1\r\n\r\n", "\xff\xff\xff\xff\x01");
@@ -270,6 +274,15 @@ TEST_CASE("a listener that never answers is given up and dialled again") {
   test_node edge(role::worker, {"127.0.0.1", wire::port_of(mute[0])});
   require_mention(edge.dials.take(), "does not answer");
   require_mention(edge.dials.take(), "does not answer");
+}
+
+TEST_CASE("the id of CAF's handle for a connection is its socket") {
+  own_actor_system system;
+  const auto listeners = wire::listen_on({"127.0.0.1"});
+  auto socket = wire::dial({"127.0.0.1", wire::port_of(listeners[0])}, 10s, wire::trust::everyone);
+  const int number = socket.get();
+  const auto scribe = system.get().middleman().backend().new_scribe(socket.release());
+  CHECK(wire::socket_of(scribe->hdl()) == number);
 }
 
 TEST_CASE("only loopback addresses count as loopback") {

@@ -1,8 +1,7 @@
 #include <starling/kernels/random.hpp>
 #include <starling/runtime/transport/admission/hello.hpp>
 #include <starling/runtime/transport/frames/frame_reader.hpp>
-#include <starling/runtime/transport/frames/outbox.hpp>
-#include <starling/runtime/transport/routes/backlog.hpp>
+#include <starling/runtime/transport/routes/route.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/messages.hpp>
 #include <starling/test/support/written_bytes.hpp>
@@ -41,8 +40,9 @@ bytes written(const std::vector<packet>& messages) {
 /// Reads in random pieces of up to `piece_max` bytes, and returns the messages re-encoded.
 std::vector<bytes> read_all(std::span<const char> stream, size_t piece_max = 100'000) {
   random_stream draws(1, "pieces");
+  wire::inbox incoming(bytes_max);
   frame_reader reader;
-  reader.accept_messages(bytes_max);
+  reader.accept_messages(incoming);
   std::vector<bytes> messages;
   while (!stream.empty()) {
     auto piece = stream.first(std::min(stream.size(), 1 + draws.below(piece_max)));
@@ -63,6 +63,59 @@ std::vector<bytes> all_encoded(const std::vector<packet>& messages) {
 std::string error_in(const bytes& stream) {
   return message_of<protocol_error>([&] { read_all(stream); });
 }
+
+constexpr liveness_timing one_second_ticks{.tick = std::chrono::seconds(1),
+                                           .timeout = std::chrono::seconds(10)};
+
+/// One end of a connection that can break at any byte.
+struct connection_end {
+  wire::route traffic{{.tensor_bytes_max = bytes_max}, one_second_ticks};
+  frame_reader reader;
+  written_bytes in_flight;
+  std::vector<packet> arrived;
+  size_t bytes_read = 0;
+
+  void connect(uint64_t other_instance = 1) {
+    traffic.disconnect();
+    in_flight.all.clear();
+    reader = {};
+    reader.accept_messages(traffic.incoming);
+    traffic.connect(other_instance);
+  }
+
+  /// Writes all that is due, of which only so many bytes reach `other`.
+  void send_to(connection_end& other, size_t count = SIZE_MAX) {
+    while (traffic.outgoing.write_next(in_flight)) {
+    }
+    auto piece = std::span<const char>(in_flight.all).first(std::min(count, in_flight.all.size()));
+    const auto passed = std::ssize(piece);
+    other.bytes_read += piece.size();
+    while (auto item = other.reader.read(piece)) {
+      if (const auto* message = std::get_if<packet>(&*item))
+        other.traffic.note_arrival(other.arrived.emplace_back(*message), encoded_size(*message));
+      else
+        other.traffic.outgoing.on_ack(std::get<transfer_position>(*item));
+    }
+    in_flight.all.erase(in_flight.all.begin(), in_flight.all.begin() + passed);
+  }
+};
+
+struct both_ends {
+  connection_end sender;
+  connection_end receiver;
+
+  both_ends() { reconnect(); }
+
+  void reconnect() {
+    sender.connect();
+    receiver.connect();
+    receiver.send_to(sender);
+  }
+
+  bool has_got(const std::vector<packet>& messages) const {
+    return all_encoded(receiver.arrived) == all_encoded(messages);
+  }
+};
 
 } // namespace
 
@@ -108,14 +161,192 @@ TEST_CASE("a question that is repeated while it waits keeps its turn") {
   CHECK((read_all(drained(queue)) == all_encoded({pull{.seq = 2}, pull{.head = other}})));
 }
 
-TEST_CASE("after a broken connection, the next one starts with a whole message") {
+TEST_CASE("a transfer goes on from any byte at which its connection has broken") {
+  const auto sent = one_of_each_message().front();
+  const size_t whole = written({sent}).size();
+  for (size_t count = 0; count < whole + 30; ++count) {
+    both_ends ends;
+    ends.sender.traffic.outgoing.add(sent);
+    ends.sender.send_to(ends.receiver, count);
+    ends.reconnect();
+    ends.sender.send_to(ends.receiver);
+    REQUIRE(ends.has_got({sent}));
+  }
+}
+
+TEST_CASE("while a transfer is resumed, only urgent messages overtake it") {
+  both_ends ends;
+  auto& [sender, receiver] = ends;
+  sender.traffic.outgoing.add(large_model(1));
+  sender.traffic.outgoing.add(large_model(2, 1));
+  sender.send_to(receiver, 300'000);
+  sender.connect();
+  receiver.connect();
+  sender.traffic.outgoing.add(verdict{});
+  sender.traffic.outgoing.add(heartbeat{});
+  sender.send_to(receiver);
+  CHECK(ends.has_got({heartbeat{}}));
+  receiver.send_to(sender);
+  sender.send_to(receiver);
+  CHECK(ends.has_got({heartbeat{}, large_model(1), large_model(2, 1), verdict{}}));
+  CHECK(receiver.bytes_read < 2 * bytes_max + 1000);
+}
+
+TEST_CASE("under random breaks, each transfer arrives once and in order, with few bytes repeated") {
+  const int seed = GENERATE(range(0, 40));
+  CAPTURE(seed);
+  random_stream draws(seed, "breaks");
+  both_ends ends;
+  auto& [sender, receiver] = ends;
+  std::vector<packet> transfers;
+  size_t bytes_allowed = 1000;
+  for (int turn = 1; turn <= 100; ++turn) {
+    bytes_allowed += 300; // For headers, acknowledgements and a verdict.
+    const int choice = draws.below(6);
+    if (choice == 0) {
+      const size_t size = 1 + draws.below(draws.below(2) == 0 ? size_t{100} : large_size);
+      sender.traffic.outgoing.add(transfers.emplace_back(large_model(turn, turn, size)));
+      bytes_allowed += size * sizeof(float);
+    } else if (choice == 1) {
+      sender.traffic.outgoing.add(verdict{.head = {.to = member::worker(turn)}});
+    } else if (choice == 2) {
+      sender.connect();
+      receiver.connect();
+    } else if (choice == 3) {
+      receiver.send_to(sender, draws.below(size_t{80}));
+    } else {
+      sender.send_to(receiver, draws.below(choice == 4 ? size_t{200} : bytes_max));
+    }
+  }
+  ends.reconnect();
+  sender.send_to(receiver);
+  CHECK(std::ranges::is_sorted(receiver.arrived, {},
+                               [](const packet& message) { return head_of(message).to.rank; }));
+  std::erase_if(receiver.arrived, std::not_fn(has_tensors));
+  CHECK(ends.has_got(transfers));
+  CHECK(receiver.bytes_read < bytes_allowed);
+  receiver.send_to(sender);
+  ends.reconnect();
+  CHECK(sender.traffic.outgoing.size() == 0);
+}
+
+TEST_CASE("an acknowledgement waits for the next write, until a megabyte has arrived") {
+  both_ends ends;
+  auto& [sender, receiver] = ends;
+  const auto unacknowledged_after = [](both_ends& at, const packet& message) {
+    at.sender.traffic.outgoing.add(message);
+    at.sender.send_to(at.receiver);
+    at.receiver.send_to(at.sender);
+    return at.sender.traffic.outgoing.size();
+  };
+  CHECK(unacknowledged_after(ends, large_model(1)) == 1);
+  CHECK(unacknowledged_after(ends, large_model(2)) == 0);
+  CHECK(unacknowledged_after(ends, large_model(3)) == 1);
+  receiver.traffic.outgoing.add(pull{});
+  receiver.send_to(sender);
+  CHECK(sender.traffic.outgoing.size() == 0);
+}
+
+TEST_CASE("what is kept for a receiver that never acknowledges is bounded") {
+  const size_t size = GENERATE(size_t{1}, large_size);
+  const size_t bound =
+      std::min(outbox::kept_transfers_max, 2 + outbox::kept_bytes_max / (size * sizeof(float)));
+  const auto message = large_model(1, 0, size);
+  outbox queue;
+  for (size_t count = 0; count < bound + 10; ++count) {
+    queue.add(message);
+    drained(queue);
+  }
+  CHECK(queue.size() == bound);
+}
+
+TEST_CASE("an acknowledgement of what was not sent is refused") {
   outbox queue;
   queue.add(large_model(1));
-  queue.add(pull{});
-  written_bytes lost;
-  queue.write_next(lost);
-  queue.abandon_transfer();
-  CHECK((read_all(drained(queue)) == all_encoded({pull{}})));
+  written_bytes out;
+  queue.write_next(out);
+  CHECK_THROWS_AS(queue.on_ack({.number = 2}), protocol_error);
+  queue.suspend();
+  CHECK_THROWS_AS(queue.on_ack({.number = 3}), protocol_error);
+  CHECK_THROWS_AS(queue.on_ack({.number = 1, .bytes = bytes_max}), protocol_error);
+  CHECK_THROWS_AS(queue.on_ack({.number = 2, .bytes = 1}), protocol_error);
+}
+
+TEST_CASE("a transfer that is repeated, or begun inside another, is refused") {
+  auto twice = written({large_model(1, 0, 10)});
+  std::ranges::copy(bytes(twice), std::back_inserter(twice));
+  require_mention(error_in(twice), "repeated");
+  outbox queue;
+  written_bytes out;
+  for (const int seq : {1, 2}) {
+    queue.add(large_model(seq));
+    queue.write_next(out);
+    queue.forget_transfers();
+  }
+  require_mention(error_in(out.all), "inside another");
+}
+
+TEST_CASE("a transfer that the receiver has refused does not come back") {
+  both_ends ends;
+  ends.sender.traffic.outgoing.add(large_model(1, 0, large_size + 1));
+  CHECK_THROWS_AS(ends.sender.send_to(ends.receiver), protocol_error);
+  ends.reconnect();
+  ends.sender.traffic.outgoing.add(large_model(2));
+  ends.sender.send_to(ends.receiver);
+  CHECK(ends.has_got({large_model(2)}));
+}
+
+TEST_CASE("an open transfer is given up for a new process, and for a node that stays away") {
+  both_ends ends;
+  auto& [sender, receiver] = ends;
+  sender.traffic.outgoing.add(large_model(1));
+  sender.send_to(receiver, 300'000);
+  const auto stay_away = [](wire::route& traffic, int ticks) {
+    traffic.disconnect();
+    for (int tick = 0; tick < ticks; ++tick)
+      traffic.tick();
+  };
+  std::vector<packet> expected{large_model(2)};
+  SECTION("each end meets a new process") {
+    sender.connect(2);
+    receiver.connect(2);
+    CHECK(sender.traffic.outgoing.size() == 0);
+    CHECK(receiver.traffic.incoming.room().empty());
+  }
+  SECTION("the sender gives up") {
+    stay_away(sender.traffic, 10);
+    CHECK(sender.traffic.outgoing.size() == 1);
+    sender.traffic.tick();
+    CHECK(sender.traffic.outgoing.size() == 0);
+  }
+  SECTION("only the receiver gives up, so the transfer starts again") {
+    stay_away(receiver.traffic, 11);
+    CHECK(receiver.traffic.incoming.room().empty());
+    expected.insert(expected.begin(), large_model(1));
+  }
+  ends.reconnect();
+  sender.traffic.outgoing.add(large_model(2));
+  sender.send_to(receiver);
+  CHECK(ends.has_got(expected));
+}
+
+TEST_CASE("a tick gives notice of progress only for new values, also after a break") {
+  both_ends ends;
+  auto& [sender, receiver] = ends;
+  const envelope head{member::server(0), member::worker(0), 7};
+  sender.traffic.outgoing.add(verdict{.head = head});
+  sender.traffic.outgoing.add(large_model(1));
+  sender.send_to(receiver, 1000);
+  receiver.traffic.disconnect();
+  const auto notices = receiver.traffic.tick();
+  REQUIRE(notices.size() == 1);
+  CHECK(head_of(notices[0]).incarnation == 7);
+  ends.reconnect();
+  sender.send_to(receiver, 2 * frame_header_bytes + sizeof(transfer_position));
+  CHECK(receiver.traffic.tick().empty());
+  sender.send_to(receiver, 1);
+  CHECK(receiver.traffic.tick().size() == 1);
+  CHECK(receiver.traffic.tick().empty());
 }
 
 TEST_CASE("a length is checked before anything is allocated for it") {
@@ -124,6 +355,7 @@ TEST_CASE("a length is checked before anything is allocated for it") {
   require_mention(error_in({1, 0, 0, 0, 6, 0}), "belong to no tensor");
   require_mention(error_in({'G', 'E', 'T', ' ', '/'}), "does not speak");
   require_mention(error_in({0, 0, 0, 0, 5}), "malformed");
+  require_mention(error_in({1, 0, 0, 0, 4, 0}), "malformed acknowledgement");
 }
 
 TEST_CASE("a node's backlog fills until the tokens behind its messages are let go") {

@@ -10,7 +10,8 @@
 namespace starling::wire {
 namespace {
 
-/// A node's connection that has missed so many pings gives way to a new process of that name.
+/// A node's connection that has been silent for so many ticks gives way to a new process of that
+/// name.
 constexpr int64_t contested_ticks_max = 3;
 
 } // namespace
@@ -21,10 +22,9 @@ trust broker::trusted() const {
 
 /// Returns whether to hear the caller at all. A caller by TCP who is refused is told why.
 bool broker::screen(connection& conn, bool is_local) {
-  const auto socket = static_cast<int>(conn.id.id());
   try {
     if (is_local || trusted() == trust::own_user)
-      conn.objection = objection_to_caller(socket);
+      conn.objection = objection_to_caller(socket_of(conn.id));
     return !is_local || !conn.objection;
   } catch (const std::system_error&) {
     regulate_listeners();
@@ -35,7 +35,7 @@ bool broker::screen(connection& conn, bool is_local) {
 // A hello tells the run's settings, so it goes only to the node that was meant.
 void broker::greet(connection& conn) {
   const auto certified = conn.frames.identity();
-  const auto& name = remotes_.at(conn.remote.value()).settings.name;
+  const auto& name = remotes_.at(conn.remote.value()).node.name;
   if (const auto objection = certified ? objection_to_identity(*certified, name) : std::nullopt) {
     conn.frames.write(frame_kind::refusal, *objection);
     give_up(conn, *objection);
@@ -85,7 +85,7 @@ void broker::check_answer(connection& conn, const hello& theirs) {
   const size_t index = conn.remote.value();
   if (const auto difference = first_difference(settings_.self, theirs))
     give_up(conn, *difference);
-  else if (theirs.node != remotes_.at(index).settings.name)
+  else if (theirs.node != remotes_.at(index).node.name)
     give_up(conn, fmt::format("that address is node {}'s; correct it", theirs.node));
   else if (has_better_connection(remotes_.at(index), theirs, true))
     cut(conn.id, "");
@@ -95,8 +95,7 @@ void broker::check_answer(connection& conn, const hello& theirs) {
 
 void broker::check_caller(connection& conn, const hello& theirs) {
   const auto caller = std::ranges::find_if(remotes_, [&](const remote_state& other) {
-    return other.settings.name == theirs.node &&
-           (!other.settings.dial_at || other.settings.is_on_demand);
+    return other.node.name == theirs.node && (!other.node.dial_at || other.node.is_on_demand);
   });
   const bool is_expected = caller != remotes_.end();
   const auto unexpected = fmt::format(
@@ -106,7 +105,7 @@ void broker::check_caller(connection& conn, const hello& theirs) {
   // Before the settings are compared, since that tells of them.
   if (const auto certified = conn.frames.identity();
       certified && theirs.version == protocol_version)
-    objection = is_expected ? objection_to_identity(*certified, theirs.node, caller->settings.group)
+    objection = is_expected ? objection_to_identity(*certified, theirs.node, caller->node.group)
                             : unexpected;
   if (!objection)
     objection = first_difference(settings_.self, theirs);
@@ -118,7 +117,8 @@ void broker::check_caller(connection& conn, const hello& theirs) {
            frame_kind::taken);
   } else if (has_better_connection(*caller, theirs, false)) {
     cut(conn.id, "");
-  } else if (!caller->conn && pending_.size() == 1 && !has_free_descriptors(descriptors_reserved)) {
+  } else if (!caller->established && pending_.size() == 1 &&
+             !has_free_descriptors(descriptors_reserved)) {
     refuse(conn, fmt::format("node {} has no room for node {}: {}", settings_.self.node,
                              theirs.node, descriptor_advice()));
   } else {
@@ -145,7 +145,7 @@ void broker::answer_operator(connection& conn, std::string_view request) {
 
 void broker::give_up(connection& conn, const std::string& reason, bool is_name_taken) {
   conn.is_dismissed = true;
-  settings_.dial_outcome(remotes_.at(conn.remote.value()).settings.name,
+  settings_.dial_outcome(remotes_.at(conn.remote.value()).node.name,
                          {.failure = fmt::format("cannot join {}: {}", describe(conn), reason),
                           .is_refused = true,
                           .is_name_taken = is_name_taken});
@@ -166,34 +166,34 @@ void broker::dismiss(connection& conn) {
 /// When two nodes have dialled each other, both must keep the same connection.
 bool broker::has_better_connection(const remote_state& other, const hello& theirs,
                                    bool is_dialled) const {
-  if (!other.conn)
+  if (!other.established)
     return false;
-  const auto& holder = connections_.at(*other.conn);
-  return holder.instance == theirs.instance && holder.is_dialled != is_dialled &&
-         holder.is_dialled == other.settings.yields;
+  const auto& holder = connections_.at(*other.established);
+  return other.traffic.instance() == theirs.instance && holder.is_dialled != is_dialled &&
+         holder.is_dialled == other.node.yields;
 }
 
 bool broker::is_held_by_another(const remote_state& other, const hello& theirs) const {
-  if (!other.conn)
+  if (!other.established)
     return false;
-  const auto& holder = connections_.at(*other.conn);
-  return holder.instance != theirs.instance && holder.silent_ticks <= contested_ticks_max;
+  const auto& holder = connections_.at(*other.established);
+  return other.traffic.instance() != theirs.instance && holder.silent_ticks <= contested_ticks_max;
 }
 
 void broker::establish(connection& conn, size_t index, const hello& theirs) {
   auto& other = remotes_.at(index);
-  if (other.conn)
-    cut(*other.conn, "");
-  std::erase(pending_, conn.id);
+  if (other.established)
+    cut(*other.established, "");
+  pending_.remove(conn);
   other.is_dialling &= !conn.is_dialled;
   conn.remote = index;
   conn.is_established = true;
-  conn.instance = theirs.instance;
   conn.silent_ticks = 0;
-  conn.frames.reader.accept_messages(other.settings.tensor_bytes_max);
-  other.conn = conn.id;
+  other.traffic.connect(theirs.instance);
+  conn.frames.reader.accept_messages(other.traffic.incoming);
+  other.established = conn.id;
   other.dial_pause = dial_pause_min;
-  settings_.dial_outcome(other.settings.name, {});
+  settings_.dial_outcome(other.node.name, {});
   if (settings_.run) {
     hear_claim(conn, theirs);
     send_claim(conn); // It may have changed since this node's hello.
@@ -202,13 +202,14 @@ void broker::establish(connection& conn, size_t index, const hello& theirs) {
 }
 
 void broker::hear_claim(const connection& conn, const hello& theirs) {
-  const auto& other = remotes_.at(conn.remote.value()).settings;
+  const auto& other = remotes_.at(conn.remote.value()).node;
   if (std::ranges::any_of(other.members, [](member who) { return who.kind != role::worker; }))
     settings_.run->hear(other.name, theirs.run);
   share_claim();
 }
 
-// At once, so that an id crosses a graph of peers ahead of the messages that let them start.
+// A new claim is sent at once, so that the run's id crosses a graph of peers ahead of the messages
+// that let them start.
 void broker::share_claim() {
   const auto claim = settings_.run ? settings_.run->claim() : run_claim{};
   if (claim == settings_.self.run)

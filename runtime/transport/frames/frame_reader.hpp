@@ -1,11 +1,8 @@
 #pragma once
 
-#include <deque>
-#include <optional>
 #include <variant>
 
-#include <starling/actors/protocol/messages.hpp>
-#include <starling/runtime/transport/frames/frames.hpp>
+#include <starling/runtime/transport/frames/inbox.hpp>
 
 namespace starling::wire {
 
@@ -15,14 +12,15 @@ struct greeting {
   std::vector<char> payload;
 };
 
-/// Turns the bytes of one connection back into messages, however they are cut up. No length is
-/// allocated before it is checked.
+/// Splits the bytes of one connection into frames, however they are cut up, and hands those of
+/// messages to an inbox. No length is allocated before it is checked.
 class frame_reader {
 public:
-  using item = std::variant<greeting, packet>;
+  /// A position is the other end's acknowledgement.
+  using item = std::variant<greeting, packet, transfer_position>;
 
   /// Until this is called, after the handshake, only greetings are accepted.
-  void accept_messages(size_t tensor_bytes_max) { tensor_bytes_max_ = tensor_bytes_max; }
+  void accept_messages(inbox& messages) { messages_ = &messages; }
 
   /// Takes bytes from the front of `bytes`, up to the end of the next item if that is among them.
   /// Throws `protocol_error`.
@@ -32,20 +30,16 @@ public:
   std::span<char> room() const;
 
   size_t buffered_bytes() const { return payload_.size(); }
-  bool is_inside_tensor() const { return incomplete_.has_value(); }
 
 private:
   void begin_frame();
-  std::optional<item> end_frame();
-  std::optional<item> begin_message(std::span<const char> payload);
+  std::optional<item> add_to_frame(std::span<const char> piece);
 
-  std::optional<size_t> tensor_bytes_max_;
+  inbox* messages_ = nullptr;
   std::vector<char> header_;
-  frame_kind kind_ = frame_kind::ping;
+  frame_kind kind_ = frame_kind::ack;
   size_t frame_bytes_left_ = 0;
   std::vector<char> payload_;
-  std::optional<packet> incomplete_;
-  std::deque<std::span<char>> unfilled_; ///< What the tensors of `incomplete_` still lack.
 };
 
 } // namespace starling::wire

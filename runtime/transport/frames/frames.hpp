@@ -1,5 +1,8 @@
 #pragma once
 
+#include <array>
+#include <bit>
+#include <compare>
 #include <cstdint>
 #include <span>
 #include <stdexcept>
@@ -16,9 +19,9 @@ enum class frame_kind : uint8_t {
   hello = 1,
   refusal, ///< The reason, as text.
   taken,   ///< The same, where the reason is that a live process has the name.
-  ping,    ///< Empty. It shows that an idle connection is alive.
-  message, ///< A 4-byte count and the shapes of its tensors, then a message without their values.
-  chunk,   ///< The next values of the last message that had any.
+  ack,     ///< A `transfer_position`. Each tick sends one, so an idle connection shows it is alive.
+  message, ///< A `message_header`, its `tensor_notice`s, then the message without their values.
+  chunk,   ///< The next values of the open transfer.
   request, ///< From an operator, in place of a hello: JSON.
   answer,  ///< The next part of the JSON that answers it. The last is empty.
 };
@@ -68,10 +71,39 @@ inline void write_frame(byte_stream& out, frame_kind kind, std::span<const char>
   out.write(header, payload);
 }
 
-/// How a message frame announces one tensor. Its bytes are the format.
+// The bytes of the following records are the format.
+
+/// How far the transfers in one direction have come. A transfer is a message with tensor values.
+struct transfer_position {
+  uint64_t number = 1; ///< All transfers before this one have arrived, or were given up.
+  uint64_t bytes = 0;  ///< Of its values.
+
+  auto operator<=>(const transfer_position&) const = default;
+};
+
+struct [[gnu::packed]] message_header {
+  uint64_t transfer; ///< Its number, or 0 if no values follow.
+  uint32_t tensors;
+};
+
 struct [[gnu::packed]] tensor_notice {
   uint8_t type;
   uint64_t size;
 };
+
+template <class Record>
+void append_record(std::vector<char>& out, const Record& record) {
+  const auto bytes = std::bit_cast<std::array<char, sizeof(Record)>>(record);
+  out.insert(out.end(), bytes.begin(), bytes.end());
+}
+
+/// Splits a record off the front of `from`. Throws `protocol_error` if that is too short.
+template <class Record>
+Record take_record(std::span<const char>& from, const char* if_short) {
+  std::array<char, sizeof(Record)> bytes{};
+  if (copy_front(from, bytes) < bytes.size())
+    throw protocol_error(if_short);
+  return std::bit_cast<Record>(bytes);
+}
 
 } // namespace starling::wire

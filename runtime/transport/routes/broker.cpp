@@ -14,22 +14,17 @@ namespace {
 
 constexpr duration dial_limit = std::chrono::seconds(4);
 
-/// The most that an honest node has under way, with room for a receiver that is held up.
-size_t backlog_bytes_max(const remote_node& other) {
-  const size_t messages = other.is_on_demand ? transfers_open_max + 4 : 4;
-  return backlog_spare_bytes +
-         other.members.size() * (messages * other.tensor_bytes_max + 16 * message_cost_bytes);
-}
-
 } // namespace
 
 broker::broker(caf::io::broker* self, endpoint_settings settings)
-    : self_(self), settings_(std::move(settings)), hello_(encode_hello(settings_.self)) {
-  for (auto& next : std::exchange(settings_.remotes, {})) {
+    : self_(self),
+      settings_(std::move(settings)),
+      hello_(encode_hello(settings_.self)),
+      listeners_(self) {
+  for (const auto& next : std::exchange(settings_.remotes, {})) {
     for (const auto who : next.members)
       homes_[who] = remotes_.size();
-    const backlog delivered(backlog_bytes_max(next));
-    remotes_.push_back({.settings = std::move(next), .delivered = delivered});
+    remotes_.push_back({.node = next, .traffic = route(next, settings_.timing)});
   }
 }
 
@@ -52,23 +47,22 @@ void broker::on(command order) {
 
 void broker::open() {
   for (auto& listener : settings_.listeners)
-    listeners_.push_back(self_->add_doorman(listener.release()));
+    listeners_.add(std::move(listener));
   if (settings_.local_listener.is_open())
-    local_listener_ =
-        listeners_.emplace_back(self_->add_doorman(settings_.local_listener.release()));
+    local_listener_ = listeners_.add(std::move(settings_.local_listener));
   for (size_t index = 0; index < remotes_.size(); ++index)
     redial(index, "");
   tick();
 }
 
 void broker::redial(size_t index, const std::string& failure) {
-  auto& [other, delivered, queue, conn, pause, is_dialling, ticks_until_dial] = remotes_.at(index);
-  if (!other.dial_at || is_closing_ || conn || is_dialling || ticks_until_dial > 0)
+  auto& [other, traffic, established, pause, is_dialling, ticks_until_dial] = remotes_.at(index);
+  if (!other.dial_at || is_closing_ || established || is_dialling || ticks_until_dial > 0)
     return;
   if (!failure.empty())
     settings_.dial_outcome(other.name, {fmt::format("node {} at {}: {}", other.name,
                                                     to_string(*other.dial_at), failure)});
-  if (other.is_on_demand && queue.size() == 0)
+  if (other.is_on_demand && traffic.outgoing.size() == 0)
     return;
   is_dialling = true;
   dialer_.dial_after(
@@ -83,15 +77,14 @@ void broker::redial(size_t index, const std::string& failure) {
 void broker::on(const dial_result& result) {
   auto& other = remotes_.at(result.remote);
   auto& [socket, failure, is_refused] = *result.outcome;
-  if (is_refused && !other.conn) {
+  if (is_refused && !other.established) {
     other.ticks_until_dial = 2;
-    settings_.dial_outcome(
-        other.settings.name,
-        {.failure = fmt::format("cannot join node {} at {}: {}", other.settings.name,
-                                to_string(other.settings.dial_at.value()), failure),
-         .is_refused = true});
+    settings_.dial_outcome(other.node.name,
+                           {.failure = fmt::format("cannot join node {} at {}: {}", other.node.name,
+                                                   to_string(other.node.dial_at.value()), failure),
+                            .is_refused = true});
   }
-  if (!socket.is_open() || is_closing_ || other.conn) {
+  if (!socket.is_open() || is_closing_ || other.established) {
     other.is_dialling = false;
     redial(result.remote, failure);
     return;
@@ -109,56 +102,33 @@ void broker::on(const caf::io::new_connection_msg& arrival) {
     cut(id, "");
     return;
   }
-  pending_.insert(conn.objection ? pending_.begin() : pending_.end(), id);
-  // The oldest, or those who keep silent could keep the members out.
-  if (connections_.size() > remotes_.size() + pending_allowed()) {
-    about_callers_.warn(
-        fmt::format("over {} callers have yet to say who they are, so the oldest are cut off",
-                    pending_allowed()));
-    cut(pending_.front(), "");
-  } else if (pending_.size() > 1 && !has_free_descriptors(descriptors_reserved)) {
-    about_callers_.warn("cut off a caller that has yet to say who it is: " + descriptor_advice());
-    cut(pending_.front(), "");
+  pending_.add(conn);
+  if (const auto reason = pending_.overflow(connections_.size(), remotes_.size())) {
+    about_callers_.warn(*reason);
+    cut(pending_.oldest(), "");
   }
 }
 
-// CAF would keep the socket for as long as it has bytes to write, and nobody may ever read them.
+// Left to itself, CAF keeps the socket while it has bytes to write, which nobody may ever read.
 void broker::on(const caf::io::connection_closed_msg& closed) {
   if (connections_.contains(closed.handle))
     cut(closed.handle, "it hung up");
 }
 
-void broker::limit_pending(const connection& conn) {
-  const auto held_by = [](const connection& next) {
-    return next.frames.reader.buffered_bytes() + next.socket.unwritten_bytes();
-  };
-  if (conn.is_established || held_by(conn) < pending_bytes_max / pending_max)
-    return;
-  size_t held = 0;
-  for (const auto& id : pending_)
-    held += held_by(connections_.at(id));
-  if (held > pending_bytes_max)
-    throw protocol_error(
-        fmt::format("callers' greetings are over the limit of {} MiB", pending_bytes_max >> 20U));
-}
-
 void broker::cut(handle id, const std::string& why) {
-  connections_.at(id).socket.cut();
-  forget(id, why);
-}
-
-void broker::forget(handle id, const std::string& why) {
-  const auto gone = connections_.extract(id);
-  std::erase(pending_, id);
-  if (const auto index = gone ? gone.mapped().remote : std::nullopt) {
+  const auto removed = connections_.extract(id);
+  const auto& gone = removed.mapped();
+  gone.socket.cut();
+  pending_.remove(gone);
+  if (const auto index = gone.remote) {
     auto& other = remotes_.at(*index);
-    if (other.conn == id) {
-      other.conn.reset();
-      other.queue.abandon_transfer();
+    if (other.established == id) {
+      other.established.reset();
+      other.traffic.disconnect();
     } else {
       other.is_dialling = false;
     }
-    if (gone.mapped().is_dismissed) // It may be set right and started again.
+    if (gone.is_dismissed) // The node has refused us, but a user may correct and restart it.
       other.dial_pause = settings_.timing.timeout;
     redial(*index, why);
   }
@@ -171,25 +141,25 @@ void broker::tick() {
   remind_after(timing.tick, command::tick);
   regulate_listeners();
   for (size_t index = 0; index < remotes_.size(); ++index) {
-    if (auto& ticks = remotes_[index].ticks_until_dial; ticks > 0) {
-      --ticks;
+    auto& other = remotes_[index];
+    for (auto& notice : other.traffic.tick())
+      settings_.deliver(std::move(notice));
+    if (other.ticks_until_dial > 0) {
+      --other.ticks_until_dial;
       redial(index, "");
     }
   }
   share_claim();
   for (const auto& id : handles()) {
     auto& conn = connections_.at(id);
-    // On a very slow link even one chunk outlasts the timeout, with the heartbeats stuck behind it.
-    // Its bytes are as good a sign of life.
-    if (conn.silent_ticks == 0 && conn.frames.reader.is_inside_tensor())
-      for (const auto& [ends, last] : conn.heartbeats)
-        settings_.deliver(last);
     if (timing.outlasts(++conn.silent_ticks, timing.timeout)) {
       if (!conn.remote && !conn.is_dismissed)
         complain(conn, "cut off", "it has not said who it is within network.timeout");
       cut(id, "it does not answer");
-    } else if (conn.is_established && conn.socket.unwritten_bytes() == 0 && !is_closing_) {
-      conn.frames.write(frame_kind::ping, {});
+    } else if (conn.is_established && !is_closing_) {
+      auto& traffic = remotes_.at(conn.remote.value()).traffic;
+      traffic.outgoing.add_ack(traffic.incoming.position());
+      pump(conn);
     }
   }
 }
@@ -199,23 +169,17 @@ void broker::regulate_listeners() {
   const bool is_short = !listeners_.empty() && !has_free_descriptors(2); // One is for `screen`.
   if (is_short) {
     about_members_.warn("cannot accept connections: " + descriptor_advice());
-    while (!pending_.empty())
-      cut(pending_.front(), "");
+    while (pending_.size() > 0)
+      cut(pending_.oldest(), "");
   }
-  if (std::exchange(are_listeners_paused_, is_short) == is_short)
-    return;
-  for (const auto& listener : listeners_)
-    if (is_short)
-      self_->halt(listener);
-    else
-      self_->trigger(listener);
+  listeners_.set_paused(is_short);
 }
 
 void broker::close() {
   is_closing_ = true;
   remind_after(linger, command::quit);
   for (auto& other : remotes_)
-    other.queue.keep_only_urgent();
+    other.traffic.outgoing.keep_only_urgent();
   for (const auto& id : handles())
     if (auto& conn = connections_.at(id); conn.is_established)
       pump(conn);
@@ -228,10 +192,10 @@ void broker::close() {
 void broker::on(outgoing& item) {
   const size_t index = homes_.at(head_of(item.message).to);
   auto& to = remotes_.at(index);
-  to.queue.add(std::move(item.message));
-  if (to.conn)
-    pump(connections_.at(*to.conn));
-  else if (to.settings.is_on_demand)
+  to.traffic.outgoing.add(std::move(item.message));
+  if (to.established)
+    pump(connections_.at(*to.established));
+  else if (to.node.is_on_demand)
     redial(index, "");
 }
 
@@ -244,7 +208,7 @@ void broker::on(const caf::io::data_transferred_msg& progress) {
 
 void broker::pump(connection& conn) {
   while (conn.is_established && conn.socket.unwritten_bytes() == 0 &&
-         remotes_.at(conn.remote.value()).queue.write_next(conn.frames.bytes())) {
+         remotes_.at(conn.remote.value()).traffic.outgoing.write_next(conn.frames.bytes())) {
   }
   // Closing with unread input would reset the connection and could destroy the farewell. So we only
   // stop writing, and the other end closes once it has read everything.
@@ -281,8 +245,10 @@ void broker::read_from(handle id) {
       greet(conn);
     while (auto item = is_open() ? conn.frames.read() : std::nullopt)
       std::visit([&](auto& whole) { receive(conn, whole); }, *item);
-    if (connections_.contains(id))
-      limit_pending(conn);
+    if (!connections_.contains(id))
+      return;
+    pending_.check_memory(conn);
+    pump(conn); // An acknowledgement may be due, or may have let transfers go on.
   } catch (const refusal& reason) {
     on_refusal(conn, reason);
   } catch (const std::exception& failure) {
@@ -300,19 +266,23 @@ void broker::receive(connection& conn, packet& message) {
     throw protocol_error(fmt::format("it spoke as {}, which is not its own", to_string(head.from)));
   if (!settings_.is_local(head.to))
     throw protocol_error(fmt::format("it wrote to {}, which is not here", to_string(head.to)));
-  auto& last = conn.heartbeats[{head.from, head.to}];
-  last = std::holds_alternative<heartbeat>(message) ? std::get<heartbeat>(message) : last;
-  last.head = head;
-  auto& delivered = remotes_.at(home->second).delivered;
+  const size_t bytes = message_cost_bytes + encoded_size(message);
+  auto& traffic = remotes_.at(home->second).traffic;
+  if (!is_closing_) // It has stopped writing, so it acknowledges nothing.
+    traffic.note_arrival(message, bytes);
+  auto& delivered = traffic.delivered;
   if (delivered.is_full()) { // Any message is safe to lose.
     complain(conn, "drops messages from",
              fmt::format("they come faster than they are used, and {} MiB of them wait",
                          delivered.bytes_max() >> 20U));
     return;
   }
-  const size_t bytes = message_cost_bytes + encoded_size(message);
   settings_.deliver(std::move(message));
   delivered.add(head.to, bytes, settings_.send_token);
+}
+
+void broker::receive(connection& conn, transfer_position acknowledged) {
+  remotes_.at(conn.remote.value()).traffic.outgoing.on_ack(acknowledged);
 }
 
 // -- Helpers --------------------------------------------------------------------------------------
@@ -338,7 +308,7 @@ std::string broker::describe(const connection& conn) const {
     const auto address = self_->remote_addr(conn.id);
     return address.empty() ? "a caller" : "a caller from " + address;
   }
-  const auto& other = remotes_.at(*conn.remote).settings;
+  const auto& other = remotes_.at(*conn.remote).node;
   return "node " + other.name + (other.dial_at ? " at " + to_string(*other.dial_at) : "");
 }
 

@@ -6,12 +6,11 @@
 #include <caf/io/broker.hpp>
 
 #include <starling/runtime/transport/admission/complaints.hpp>
-#include <starling/runtime/transport/admission/limits.hpp>
-#include <starling/runtime/transport/frames/frame_stream.hpp>
-#include <starling/runtime/transport/frames/outbox.hpp>
+#include <starling/runtime/transport/admission/pending_connections.hpp>
 #include <starling/runtime/transport/routes/endpoint.hpp>
+#include <starling/runtime/transport/routes/route.hpp>
 #include <starling/runtime/transport/sockets/dialer.hpp>
-#include <starling/runtime/transport/sockets/scribe_stream.hpp>
+#include <starling/runtime/transport/sockets/listener_set.hpp>
 
 namespace starling::wire {
 
@@ -30,7 +29,8 @@ struct dial_result {
 
 enum class command : uint8_t { open, tick, close, quit };
 
-/// The state behind an endpoint. It runs on CAF's I/O thread, so it only moves bytes.
+/// The state behind an endpoint. It keeps a connection to each remote node, and moves bytes between
+/// that connection and the node's route. It runs on CAF's I/O thread, so it never waits.
 class broker {
 public:
   broker(caf::io::broker* self, endpoint_settings settings);
@@ -46,36 +46,10 @@ public:
 private:
   using handle = caf::io::connection_handle;
 
-  struct connection {
-    connection(caf::io::broker* self, handle own, const tls_context* tls,
-               std::optional<size_t> dialled)
-        : id(own),
-          socket(self, own),
-          frames(socket, tls, dialled.has_value()),
-          remote(dialled),
-          is_dialled(dialled.has_value()) {}
-
-    handle id;
-    scribe_stream socket;
-    frame_stream frames;
-    std::optional<size_t> remote; ///< Known at once if we dialled, else after its hello.
-    bool is_dialled;              ///< By us.
-    bool is_ready = false;        ///< For frames.
-    bool is_established = false;
-    bool is_dismissed = false;            ///< It has been refused or answered, and is to hang up.
-    std::optional<std::string> objection; ///< To the caller's user, whatever the caller says.
-    uint64_t instance = 0;
-    size_t ignored_bytes = 0;
-    int64_t silent_ticks = 0; ///< During the handshake, bytes do not reset it.
-    /// For each pair of actors, the last heartbeat in the last envelope.
-    std::map<std::pair<member, member>, heartbeat> heartbeats;
-  };
-
   struct remote_state {
-    remote_node settings;
-    backlog delivered;
-    outbox queue;
-    std::optional<handle> conn;
+    remote_node node;
+    route traffic;
+    std::optional<handle> established;
     duration dial_pause{};
     bool is_dialling = false;
     int64_t ticks_until_dial = 0; ///< After a dial that was refused.
@@ -88,11 +62,10 @@ private:
   void regulate_listeners();
   void redial(size_t index, const std::string& failure);
   void cut(handle id, const std::string& why);
-  void forget(handle id, const std::string& why);
   void pump(connection& conn);
   void read_from(handle id);
   void receive(connection& conn, packet& message);
-  void limit_pending(const connection& conn);
+  void receive(connection& conn, transfer_position acknowledged);
   void remind_after(duration pause, command order);
   std::vector<handle> handles() const;
   std::string describe(const connection& conn) const;
@@ -120,13 +93,12 @@ private:
   caf::io::broker* self_;
   endpoint_settings settings_;
   std::vector<char> hello_;
-  std::vector<remote_state> remotes_;
-  std::map<member, size_t> homes_;
+  std::deque<remote_state> remotes_; ///< Connections point into them.
+  std::map<member, size_t> homes_;   ///< The index of the remote node that hosts each actor.
   std::map<handle, connection> connections_;
-  std::deque<handle> pending_; ///< Callers that are not established, in the order of cutting off.
-  std::vector<caf::io::accept_handle> listeners_;
+  pending_connections pending_;
+  listener_set listeners_;
   caf::io::accept_handle local_listener_;
-  bool are_listeners_paused_ = false;
   dialer dialer_;
   bool is_closing_ = false;
   complaints about_callers_;

@@ -10,21 +10,11 @@
 #include <starling/actors/protocol/liveness_timing.hpp>
 #include <starling/runtime/system/file_descriptor.hpp>
 #include <starling/runtime/transport/admission/hello.hpp>
+#include <starling/runtime/transport/admission/remote_node.hpp>
 #include <starling/runtime/transport/routes/backlog.hpp>
 #include <starling/runtime/transport/tls/tls.hpp>
 
 namespace starling::wire {
-
-/// Another node that this one exchanges messages with.
-struct remote_node {
-  std::string name;
-  std::vector<member> members;            ///< The actors that it may speak for.
-  std::optional<config::address> dial_at; ///< Without one, it dials us.
-  size_t tensor_bytes_max = 0;            ///< In one message from it.
-  bool is_on_demand = false; ///< Either end dials, and only once it has something to send.
-  bool yields = false;       ///< If both do at once, its connection gives way to ours.
-  std::string group;         ///< If a certificate for that group may stand in for its own.
-};
 
 /// How an attempt to reach a node has ended.
 struct dial_status {
@@ -41,7 +31,7 @@ struct endpoint_settings {
   std::shared_ptr<const tls_context> tls;
   bool is_insecure = false; ///< Whether other users of this machine get in without TLS.
   liveness_timing timing;
-  std::shared_ptr<run_identity> run; ///< Follows the hubs' claims, if given.
+  std::shared_ptr<run_identity> run; ///< Hears the claims of servers and peers, if given.
 
   // These are called on the I/O thread, and must not wait.
   std::function<bool(member)> is_local;

@@ -6,13 +6,19 @@
 
 namespace starling::wire {
 
+/// CAF has no call for this, but its default multiplexer uses the socket as the handle's id.
+inline int socket_of(const caf::io::connection_handle& handle) {
+  return static_cast<int>(handle.id());
+}
+
 /// A socket that CAF watches. CAF would copy every byte through a buffer on each side, so it only
 /// reads the first few of a burst, and only writes what the socket has had no room for.
 class scribe_stream : public byte_stream {
 public:
   scribe_stream(caf::io::abstract_broker* broker, caf::io::connection_handle id);
 
-  /// What CAF has read. It must be read from here until there is nothing, or never again.
+  /// Takes the bytes that CAF has read. They are valid only during its message, so call `read`
+  /// until it returns 0, or never again.
   void offer(std::span<const char> bytes);
   void note_unwritten(size_t bytes);
 
@@ -27,8 +33,7 @@ public:
   void cut() const;
 
 private:
-  /// In CAF's default multiplexer, a handle's id is its socket.
-  int socket() const { return static_cast<int>(id_.id()); }
+  int socket() const { return socket_of(id_); }
 
   caf::io::abstract_broker* broker_;
   caf::io::connection_handle id_;

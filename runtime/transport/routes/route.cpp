@@ -1,0 +1,68 @@
+#include <utility>
+
+#include <starling/runtime/transport/admission/limits.hpp>
+#include <starling/runtime/transport/routes/route.hpp>
+
+namespace starling::wire {
+namespace {
+
+/// The most that an honest node has under way, with room for a receiver that is held up.
+size_t backlog_bytes_max(const remote_node& node) {
+  const size_t messages = node.is_on_demand ? transfers_open_max + 4 : 4;
+  return backlog_spare_bytes +
+         node.members.size() * (messages * node.tensor_bytes_max + 16 * message_cost_bytes);
+}
+
+} // namespace
+
+route::route(const remote_node& node, liveness_timing timing)
+    : incoming(node.tensor_bytes_max),
+      delivered(backlog_bytes_max(node)),
+      timing_(timing),
+      tensor_bytes_max_(node.tensor_bytes_max) {}
+
+void route::connect(uint64_t instance) {
+  if (std::exchange(instance_, instance) != instance) {
+    incoming = inbox(tensor_bytes_max_);
+    outgoing.forget_transfers();
+    noticed_ = {};
+    notices_.clear();
+  }
+  absent_ticks_.reset();
+  outgoing.add_ack(incoming.position());
+}
+
+void route::disconnect() {
+  incoming.suspend();
+  outgoing.suspend();
+  absent_ticks_ = 0;
+}
+
+void route::note_arrival(const packet& message, size_t bytes) {
+  outgoing.add_ack(incoming.position(), bytes);
+  const auto& head = head_of(message);
+  auto& notice = notices_[{head.from, head.to}];
+  if (const auto* beat = std::get_if<heartbeat>(&message))
+    notice = *beat;
+  notice.head = head;
+}
+
+std::vector<packet> route::tick() {
+  // On a slow link, heartbeats are stuck behind a tensor for longer than the timeout. New bytes of
+  // that tensor stand in for them, whether or not their connection is still open.
+  std::vector<packet> due;
+  const auto position = incoming.position();
+  if (position.bytes > 0 && position > noticed_)
+    for (const auto& [ends, notice] : notices_)
+      due.emplace_back(notice);
+  noticed_ = std::max(noticed_, position);
+  if (absent_ticks_ && timing_.outlasts(++*absent_ticks_, timing_.timeout)) {
+    absent_ticks_.reset();
+    incoming.drop_partial();
+    noticed_ = incoming.position();
+    outgoing.forget_transfers();
+  }
+  return due;
+}
+
+} // namespace starling::wire

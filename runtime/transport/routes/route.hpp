@@ -1,0 +1,45 @@
+#pragma once
+
+#include <map>
+
+#include <starling/actors/protocol/liveness_timing.hpp>
+#include <starling/runtime/transport/admission/remote_node.hpp>
+#include <starling/runtime/transport/frames/inbox.hpp>
+#include <starling/runtime/transport/frames/outbox.hpp>
+#include <starling/runtime/transport/routes/backlog.hpp>
+
+namespace starling::wire {
+
+/// The traffic with one remote node, across all connections to it. It has no socket and no clock.
+class route {
+public:
+  route(const remote_node& node, liveness_timing timing);
+
+  /// A handshake with this process of the node has succeeded. Open transfers go on if it is the
+  /// same process as before.
+  void connect(uint64_t instance);
+  void disconnect();
+  uint64_t instance() const { return instance_; }
+
+  /// Notes a whole message from the node, which counts for so many bytes.
+  void note_arrival(const packet& message, size_t bytes);
+
+  /// Frees the open transfers of a node that has been away for `timeout`. Returns the notices of
+  /// progress to deliver to the actors here.
+  std::vector<packet> tick();
+
+  inbox incoming;
+  outbox outgoing;
+  backlog delivered;
+
+private:
+  liveness_timing timing_;
+  size_t tensor_bytes_max_;
+  uint64_t instance_ = 0;
+  std::optional<int64_t> absent_ticks_; ///< Counted from a broken connection until the next one.
+  transfer_position noticed_;           ///< The furthest that any tick has seen.
+  /// For each sender and receiver: the last heartbeat, in the envelope of the last message.
+  std::map<std::pair<member, member>, heartbeat> notices_;
+};
+
+} // namespace starling::wire
