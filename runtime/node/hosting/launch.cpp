@@ -3,6 +3,7 @@
 #include <starling/runtime/node/admin/metrics_server.hpp>
 #include <starling/runtime/node/hosting/credentials.hpp>
 #include <starling/runtime/node/hosting/launch.hpp>
+#include <starling/runtime/node/hosting/model_discovery.hpp>
 #include <starling/runtime/node/hosting/session.hpp>
 #include <starling/runtime/node/hosting/threads.hpp>
 #include <starling/runtime/node/plan/loading.hpp>
@@ -13,7 +14,6 @@
 #include <starling/runtime/storage/folder/shared_results.hpp>
 #include <starling/runtime/storage/safetensors/safetensors.hpp>
 #include <starling/runtime/system/log.hpp>
-#include <starling/runtime/transport/admission/lobby.hpp>
 #include <starling/runtime/transport/sockets/sockets.hpp>
 
 namespace starling {

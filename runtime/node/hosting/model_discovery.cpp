@@ -4,11 +4,11 @@
 #include <poll.h>
 #include <sys/socket.h>
 
+#include <starling/runtime/node/hosting/model_discovery.hpp>
 #include <starling/runtime/system/log.hpp>
 #include <starling/runtime/system/shortage.hpp>
 #include <starling/runtime/transport/admission/complaints.hpp>
 #include <starling/runtime/transport/admission/limits.hpp>
-#include <starling/runtime/transport/admission/lobby.hpp>
 #include <starling/runtime/transport/frames/frame_stream.hpp>
 #include <starling/runtime/transport/sockets/socket_owner.hpp>
 #include <starling/runtime/transport/sockets/socket_stream.hpp>
