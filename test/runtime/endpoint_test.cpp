@@ -188,6 +188,32 @@ TEST_CASE("a node with other settings, or a second one of a name, is refused wit
   require_mention(test_node(role::worker, hub.address, "1", 2).refusals.take(), "running already");
 }
 
+TEST_CASE(
+    "a caller that is postponed dials again, and finds the next endpoint on the same socket") {
+  auto listener = std::move(wire::listen_on({"127.0.0.1"}).front());
+  test_node edge(role::worker, {"127.0.0.1", wire::port_of(listener)});
+  edge.endpoint->carry(pull{.head = up, .seq = 2});
+  inbox<std::string> callers;
+  {
+    const test_node first(
+        role::server, free_address(), "1", 1, [&](wire::endpoint_settings& settings) {
+          settings.listeners[0] = file_descriptor(dup(listener.get()));
+          settings.shares_listeners = true;
+          settings.admit = [&](const wire::hello& /*ours*/, const wire::hello& theirs,
+                               const auto& /*certified*/) {
+            callers.put(theirs.node);
+            return wire::admission{.is_postponed = true};
+          };
+        });
+    CHECK(callers.take() == "edge");
+    CHECK(callers.take() == "edge");
+  }
+  test_node second(role::server, free_address(), "1", 2, [&](wire::endpoint_settings& settings) {
+    settings.listeners[0] = std::move(listener);
+  });
+  CHECK(std::get<pull>(second.take()).seq == 2);
+}
+
 TEST_CASE("a node that speaks for another's actor loses its connection") {
   test_node hub(role::server, free_address());
   test_node edge(role::worker, hub.address);

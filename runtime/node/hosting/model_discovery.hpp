@@ -4,9 +4,9 @@
 
 namespace starling {
 
-/// For a server's node that has no model code. It reads the hellos of those who dial it, and hangs
-/// up, until one worker has described its model or, where they may lie, a majority the same. They
-/// dial again, and then find the server. Returns an ending if that does not come about in time.
+/// For a server's node that has no model code. It waits until one worker has described the model in
+/// its hello or, where workers may lie, until a majority have described the same. Meanwhile callers
+/// are hung up on, and dial again. Returns an ending if no model is agreed on in time.
 std::variant<model_description, ending> await_description(const plan& run, const node_role& part,
                                                           const host_options& given);
 

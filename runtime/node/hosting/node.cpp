@@ -10,7 +10,8 @@
 namespace starling {
 namespace {
 
-/// Not from the seed: it must differ each time that the same file is run.
+/// An id for a process or an incarnation. It is not from the seed, since it must differ each time
+/// that the same file is run.
 uint64_t fresh_identity() {
   std::random_device entropy;
   return std::uniform_int_distribution<uint64_t>(1)(entropy);
@@ -67,6 +68,34 @@ void require_descriptors_for(const plan& run, size_t other_nodes) {
 }
 
 } // namespace
+
+wire::endpoint_settings endpoint_settings_of(const plan& run, const node_role& part) {
+  const auto& self = part.hosted.front();
+  const bool is_whole = part.hosted.size() == run.cluster.nodes.size();
+  wire::endpoint_settings settings{.self = {.node = self.name, .instance = fresh_identity()},
+                                   .tls = part.tls,
+                                   .is_insecure = run.cluster.network.insecure,
+                                   .timing = liveness_timing::of(run.cluster.network)};
+  if (!is_whole)
+    settings.self.facts = run.facts();
+  for (const auto& other : run.cluster.nodes) {
+    if (is_whole || other.name == self.name || self.owners().count + other.owners().count == 0)
+      continue;
+    // Workers dial servers, and a server those before it. A peer dials whom it has something for.
+    const bool is_before = other.owners().first < self.owners().first;
+    const bool dials =
+        run.gossip || (other.servers.count > 0 && (self.servers.count == 0 || is_before));
+    settings.remotes.push_back(
+        {.name = other.name,
+         .members = members_of(other),
+         .dial_at = dials ? std::optional(part.addresses.at(other.name)) : std::nullopt,
+         .tensor_bytes_max = run.lacks_model() ? 0 : tensor_bytes_max(run, self, other),
+         .is_on_demand = run.gossip != nullptr,
+         .yields = is_before,
+         .group = other.shared_identity()});
+  }
+  return settings;
+}
 
 struct node::dial_log {
   std::mutex mutex;
@@ -138,34 +167,11 @@ void node::stop() {
 }
 
 void node::connect(caf::actor_system& system, const plan& run, node_role& part) {
-  const auto& self = part.hosted.front();
-  const bool is_whole = part.hosted.size() == run.cluster.nodes.size();
-  wire::endpoint_settings settings{.self = {.node = self.name, .instance = fresh_identity()},
-                                   .listeners = std::move(part.listeners),
-                                   .local_listener = std::move(part.local_listener),
-                                   .tls = part.tls,
-                                   .is_insecure = run.cluster.network.insecure,
-                                   .timing = liveness_timing::of(run.cluster.network),
-                                   .run = part.identity,
-                                   .answer = part.answer};
-  if (!is_whole)
-    settings.self.facts = run.facts();
-  for (const auto& other : run.cluster.nodes) {
-    if (is_whole || other.name == self.name || self.owners().count + other.owners().count == 0)
-      continue;
-    // Workers dial servers, and a server those before it. A peer dials whom it has something for.
-    const bool is_before = other.owners().first < self.owners().first;
-    const bool dials =
-        run.gossip || (other.servers.count > 0 && (self.servers.count == 0 || is_before));
-    settings.remotes.push_back(
-        {.name = other.name,
-         .members = members_of(other),
-         .dial_at = dials ? std::optional(part.addresses.at(other.name)) : std::nullopt,
-         .tensor_bytes_max = tensor_bytes_max(run, self, other),
-         .is_on_demand = run.gossip != nullptr,
-         .yields = is_before,
-         .group = other.shared_identity()});
-  }
+  auto settings = endpoint_settings_of(run, part);
+  settings.listeners = std::move(part.listeners);
+  settings.local_listener = std::move(part.local_listener);
+  settings.run = part.identity;
+  settings.answer = part.answer;
   require_descriptors_for(run, settings.remotes.size());
   settings.is_local = [local = local_](member who) { return local->holds(who); };
   settings.deliver = [local = local_](packet message) { local->carry(std::move(message)); };
@@ -188,8 +194,8 @@ wire::dial_status node::dialling() const {
   int refusals = 0;
   std::vector<std::string> failures;
   for (const auto& [other, status] : dials_->by_node) {
-    // Once it is part of a run, it is the other node that is wrong. But a worker that has been
-    // replaced has nothing to lose.
+    // A node that has joined the run takes a refusal for the other node's fault, and goes on. The
+    // exception is a worker whose name another process has taken: it has no state to lose.
     const bool is_final =
         status.is_refused && (!dials_->has_joined || (status.is_name_taken && !has_server_));
     if (is_final && ++refusals > liars_)

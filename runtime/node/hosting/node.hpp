@@ -17,13 +17,18 @@ struct application_loop {
 struct node_role {
   std::vector<config::node> hosted; ///< One node of the file, or all of them.
   std::vector<file_descriptor> listeners;
-  std::map<std::string, config::address> addresses; ///< Of the hubs, by name.
+  std::map<std::string, config::address>
+      addresses; ///< Of the nodes with servers or peers, by name.
   std::shared_ptr<const wire::tls_context> tls;
   file_descriptor local_listener;
   std::function<std::string(std::string_view)> answer; ///< For an operator's request.
   std::optional<application_loop> loop;
   std::shared_ptr<run_identity> identity;
 };
+
+/// Who the node is, and whom it exchanges messages with. The listeners and the callbacks are left
+/// to the caller.
+wire::endpoint_settings endpoint_settings_of(const plan& run, const node_role& part);
 
 /// The actors of one process, with their trainers and their wire, inside any actor
 /// system. It starts at once, and reports to `host`.

@@ -1,4 +1,4 @@
-// Who gets a connection: the broker's side of the hellos, and of an operator's request.
+// The broker's handshake: the exchange of hellos, or an operator's request and its answer.
 
 #include <fmt/format.h>
 
@@ -94,29 +94,19 @@ void broker::check_answer(connection& conn, const hello& theirs) {
 }
 
 void broker::check_caller(connection& conn, const hello& theirs) {
-  const auto caller = std::ranges::find_if(remotes_, [&](const remote_state& other) {
-    return other.node.name == theirs.node && (!other.node.dial_at || other.node.is_on_demand);
-  });
-  const bool is_expected = caller != remotes_.end();
-  const auto unexpected = fmt::format(
-      "no node {} is expected to dial {}; check its --name, or restart all nodes with its file",
-      theirs.node, settings_.self.node);
-  std::optional<std::string> objection;
-  // Before the settings are compared, since that tells of them.
-  if (const auto certified = conn.frames.identity();
-      certified && theirs.version == protocol_version)
-    objection = is_expected ? objection_to_identity(*certified, theirs.node, caller->node.group)
-                            : unexpected;
-  if (!objection)
-    objection = first_difference(settings_.self, theirs);
-  if (objection || !is_expected) {
-    refuse(conn, objection.value_or(unexpected));
+  const auto [objection, is_postponed] =
+      settings_.admit(settings_.self, theirs, conn.frames.identity());
+  const auto caller = std::ranges::find_if(
+      remotes_, [&](const remote_state& other) { return other.node.name == theirs.node; });
+  if (objection) {
+    refuse(conn, *objection);
+  } else if (is_postponed || caller == remotes_.end() ||
+             has_better_connection(*caller, theirs, false)) {
+    cut(conn.id, "");
   } else if (is_held_by_another(*caller, theirs)) {
     refuse(conn,
            fmt::format("node {} is running already; stop it, or use another --name", theirs.node),
            frame_kind::taken);
-  } else if (has_better_connection(*caller, theirs, false)) {
-    cut(conn.id, "");
   } else if (!caller->established && pending_.size() == 1 &&
              !has_free_descriptors(descriptors_reserved)) {
     refuse(conn, fmt::format("node {} has no room for node {}: {}", settings_.self.node,

@@ -1,4 +1,4 @@
-// Connections and their traffic. handshake.cpp decides who gets one.
+// Connections and their traffic. handshake.cpp takes a connection until it is established.
 
 #include <utility>
 
@@ -21,6 +21,8 @@ broker::broker(caf::io::broker* self, endpoint_settings settings)
       settings_(std::move(settings)),
       hello_(encode_hello(settings_.self)),
       listeners_(self) {
+  if (!settings_.admit)
+    settings_.admit = admit_listed(settings_.remotes);
   for (const auto& next : std::exchange(settings_.remotes, {})) {
     for (const auto who : next.members)
       homes_[who] = remotes_.size();
@@ -178,6 +180,8 @@ void broker::regulate_listeners() {
 void broker::close() {
   is_closing_ = true;
   remind_after(linger, command::quit);
+  if (settings_.shares_listeners)
+    listeners_.release();
   for (auto& other : remotes_)
     other.traffic.outgoing.keep_only_urgent();
   for (const auto& id : handles())

@@ -9,8 +9,7 @@
 #include <starling/actors/protocol/link.hpp>
 #include <starling/actors/protocol/liveness_timing.hpp>
 #include <starling/runtime/system/file_descriptor.hpp>
-#include <starling/runtime/transport/admission/hello.hpp>
-#include <starling/runtime/transport/admission/remote_node.hpp>
+#include <starling/runtime/transport/admission/admission.hpp>
 #include <starling/runtime/transport/routes/backlog.hpp>
 #include <starling/runtime/transport/tls/tls.hpp>
 
@@ -28,12 +27,14 @@ struct endpoint_settings {
   std::vector<remote_node> remotes;
   std::vector<file_descriptor> listeners;
   file_descriptor local_listener; ///< For an operator on this machine, if open.
+  bool shares_listeners = false;  ///< They are duplicates, whose originals must go on listening.
   std::shared_ptr<const tls_context> tls;
   bool is_insecure = false; ///< Whether other users of this machine get in without TLS.
   liveness_timing timing;
   std::shared_ptr<run_identity> run; ///< Hears the claims of servers and peers, if given.
 
   // These are called on the I/O thread, and must not wait.
+  admission_policy admit; ///< If empty, `admit_listed(remotes)`.
   std::function<bool(member)> is_local;
   std::function<void(packet)> deliver;
   /// Also reports success for a node that has dialled us.
