@@ -4,6 +4,10 @@ find_path(CAF_INCLUDE_DIR caf/all.hpp) # CAF 0.17 has no CMake package.
 if(NOT CAF_INCLUDE_DIR)
   list(APPEND missing CAF)
 endif()
+find_path(HTTPLIB_INCLUDE_DIR httplib.h) # Nor has Debian's cpp-httplib.
+if(NOT HTTPLIB_INCLUDE_DIR)
+  list(APPEND missing cpp-httplib)
+endif()
 foreach(package CLI11 fmt hwy nlohmann_json OpenSSL spdlog Threads tomlplusplus ZLIB)
   find_package(${package} QUIET)
   if(NOT ${package}_FOUND)
@@ -26,3 +30,11 @@ foreach(part core io)
     INTERFACE_INCLUDE_DIRECTORIES ${CAF_INCLUDE_DIR}
     INTERFACE_LINK_LIBRARIES Threads::Threads)
 endforeach()
+
+find_library(HTTPLIB_LIBRARY cpp-httplib REQUIRED)
+add_library(httplib::httplib SHARED IMPORTED)
+# The library was built with this definition, which changes the layout of its types.
+set_target_properties(httplib::httplib PROPERTIES
+  IMPORTED_LOCATION ${HTTPLIB_LIBRARY}
+  INTERFACE_INCLUDE_DIRECTORIES ${HTTPLIB_INCLUDE_DIR}
+  INTERFACE_COMPILE_DEFINITIONS CPPHTTPLIB_OPENSSL_SUPPORT)

@@ -4,5 +4,5 @@ starling_layer(runtime ${sources})
 target_compile_definitions(starling_runtime PUBLIC STARLING_VERSION="${PROJECT_VERSION}")
 target_link_libraries(starling_runtime
   PUBLIC Starling::actors CAF::io nlohmann_json::nlohmann_json spdlog::spdlog
-  PRIVATE LibTorch OpenSSL::SSL ZLIB::ZLIB ${CMAKE_DL_LIBS})
+  PRIVATE LibTorch httplib::httplib OpenSSL::SSL ZLIB::ZLIB ${CMAKE_DL_LIBS})
 starling_join_sources(starling_runtime BY_FOLDER)

@@ -176,6 +176,8 @@ def test_the_metrics_port_is_read_only_and_as_documented(lab, metrics_port):
     assert fetch(metrics_port, "/metrics", "POST")[0] == 405
     assert fetch(metrics_port, "/stop")[0] == 404
     assert fetch(metrics_port, "/metrics", headers={"Cookie": "x" * 20_000})[0] == 431
+    costly = {"Range": "bytes=" + ",".join(["0-"] * 2000), "Accept-Encoding": "br"}
+    assert fetch(metrics_port, "/healthz", headers=costly) == (200, "ok\n")
     text = fetch(metrics_port, "/metrics")[1]
     assert int(re.findall(r"^starling_step (\d+)$", text, re.MULTILINE)[0]) >= 200
     seen = status(lab, lab.folder / "cluster.toml")

@@ -1,5 +1,7 @@
+#include <csignal>
 #include <list>
-#include <sstream>
+
+#include <httplib.h>
 
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
@@ -20,33 +22,59 @@ constexpr size_t scrapers_max = 32;
 constexpr size_t head_bytes_max = 8192;
 constexpr duration scrape_limit = std::chrono::seconds(10);
 
-struct page {
-  const char* status;
-  std::string body;
+/// Turns the head of a request into the bytes of the response. cpp-httplib 0.11 limits neither a
+/// head's size, nor its time, nor the callers that wait, so it is given no socket.
+class http_responder : public httplib::Server {
+public:
+  explicit http_responder(const status_board& board) {
+    set_default_headers({{"Allow", "GET, HEAD"}});
+    set_pre_routing_handler(
+        [this, &board](const httplib::Request& request, httplib::Response& response) {
+          const auto [status, body] = page_for(request, board);
+          response.status = status;
+          response.set_content(body, "text/plain; version=0.0.4; charset=utf-8");
+          return HandlerResponse::Handled;
+        });
+  }
+
+  std::string respond_to(const std::string& head) {
+    is_too_long_ = head.size() > head_bytes_max;
+    // Only the request line counts. With `Range` or `Accept-Encoding`, a caller could have the page
+    // copied a thousand times, or compressed at great cost.
+    const auto request = head.substr(0, head.find("\r\n")) + "\r\n\r\n";
+    httplib::detail::BufferStream exchange;
+    exchange.write(request.data(), request.size());
+    bool has_closed = false;
+    process_request(exchange, true, has_closed, nullptr);
+    return exchange.get_buffer().substr(request.size());
+  }
+
+private:
+  std::pair<int, std::string> page_for(const httplib::Request& request,
+                                       const status_board& board) const {
+    if (is_too_long_)
+      return {431, fmt::format("the limit is {} bytes\n", head_bytes_max)};
+    if (request.method != "GET" && request.method != "HEAD")
+      return {405, "this port is read-only\n"};
+    if (request.path == "/metrics")
+      return {200, exposition_of(board.status())};
+    if (request.path != "/healthz")
+      return {404, "there are /metrics and /healthz\n"};
+    if (!board.is_alive())
+      return {503, "silent\n"};
+    return {200, "ok\n"};
+  }
+
+  bool is_too_long_ = false;
 };
 
-page page_at(const std::string& method, std::string_view path, const status_board& board) {
-  if (method != "GET" && method != "HEAD")
-    return {"405 Method Not Allowed", "this port is read-only\n"};
-  if (path == "/metrics")
-    return {"200 OK", exposition_of(board.status())};
-  if (path != "/healthz")
-    return {"404 Not Found", "there are /metrics and /healthz\n"};
-  return board.is_alive() ? page{"200 OK", "ok\n"} : page{"503 Service Unavailable", "silent\n"};
-}
-
-std::string response_to(const std::string& head, const status_board& board) {
-  std::string method;
-  std::string target;
-  std::istringstream(head) >> method >> target;
-  const auto [status, body] = head.size() > head_bytes_max
-                                  ? page{"431 Request Header Fields Too Large",
-                                         fmt::format("the limit is {} bytes\n", head_bytes_max)}
-                                  : page_at(method, target.substr(0, target.find('?')), board);
-  return fmt::format(
-      "HTTP/1.1 {}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\nContent-Length: "
-      "{}\r\nAllow: GET, HEAD\r\nConnection: close\r\n\r\n{}",
-      status, body.size(), method == "HEAD" ? "" : body);
+/// cpp-httplib's constructor makes the process ignore SIGPIPE, which is the application's choice.
+std::unique_ptr<http_responder> make_responder(const status_board& board) {
+  struct sigaction before{};
+  sigaction(SIGPIPE, nullptr, &before);
+  auto responder = std::make_unique<http_responder>(board);
+  sigaction(SIGPIPE, &before, nullptr);
+  return responder;
 }
 
 /// One request, and its answer.
@@ -56,12 +84,12 @@ public:
 
   pollfd awaited() const { return socket_.awaited(); }
 
-  /// Returns whether it is done with.
-  bool attend(const status_board& board) {
+  /// Reads and writes what it can without waiting. Returns whether to close the connection.
+  bool advance(http_responder& responder) {
     std::array<char, head_bytes_max> block{};
     head_.append(block.data(), socket_.read(block));
     if (!is_answered_ && (head_.find("\r\n\r\n") != head_.npos || head_.size() > head_bytes_max)) {
-      socket_.write(response_to(head_, board), {});
+      socket_.write(responder.respond_to(head_), {});
       is_answered_ = true;
     }
     if (is_answered_)
@@ -77,7 +105,7 @@ private:
   bool is_answered_ = false;
 };
 
-void serve(const std::vector<file_descriptor>& doors, const status_board& board,
+void serve(const std::vector<file_descriptor>& listeners, http_responder& responder,
            const std::stop_token& stopped) {
   std::list<scraper> scrapers;
   wire::complaints complaints;
@@ -92,16 +120,16 @@ void serve(const std::vector<file_descriptor>& doors, const status_board& board,
       continue;
     }
     std::vector<pollfd> watched;
-    watched.reserve(doors.size() + scrapers.size());
-    for (const auto& door : doors)
-      watched.push_back({.fd = door.get(), .events = POLLIN});
+    watched.reserve(listeners.size() + scrapers.size());
+    for (const auto& listener : listeners)
+      watched.push_back({.fd = listener.get(), .events = POLLIN});
     for (const auto& next : scrapers)
       watched.push_back(next.awaited());
     poll(watched.data(), watched.size(), poll_milliseconds);
-    for (const auto& door : doors)
-      if (auto socket = wire::accept_from(door); socket.is_open())
+    for (const auto& listener : listeners)
+      if (auto socket = wire::accept_from(listener); socket.is_open())
         scrapers.emplace_back(std::move(socket));
-    scrapers.remove_if([&](scraper& next) { return next.attend(board); });
+    scrapers.remove_if([&](scraper& next) { return next.advance(responder); });
   }
 }
 
@@ -109,9 +137,8 @@ void serve(const std::vector<file_descriptor>& doors, const status_board& board,
 
 metrics_server::metrics_server(std::vector<file_descriptor> listeners, const status_board& board)
     : thread_(start_thread<std::jthread>(
-          [doors = std::move(listeners), &board](const std::stop_token& stopped) {
-            serve(doors, board, stopped);
-          })) {}
+          [sockets = std::move(listeners), responder = make_responder(board)](
+              const std::stop_token& stopped) { serve(sockets, *responder, stopped); })) {}
 
 std::vector<file_descriptor> open_metrics_port(const plan& run) {
   try {

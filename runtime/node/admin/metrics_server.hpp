@@ -8,8 +8,7 @@
 
 namespace starling {
 
-/// Answers GET /metrics and /healthz, on a thread of its own. Debian 12's cpp-httplib is not used,
-/// since it limits neither the size of a request's head nor the time that it may take.
+/// Answers GET /metrics and /healthz, on a thread of its own.
 class metrics_server {
 public:
   /// `board` must outlive it.
