@@ -43,25 +43,25 @@ bool run_identity::resume(run_id id) {
 
 run_id run_identity::settle() {
   const std::scoped_lock lock(mutex_);
-  is_settled_ = is_hub_;
+  is_settled_ = is_owner_;
   is_untried_ = false;
   return id_;
 }
 
 run_claim run_identity::claim() const {
   const std::scoped_lock lock(mutex_);
-  if (!is_hub_)
+  if (!is_owner_)
     return {};
   return {.id = id_, .is_settled = is_settled_, .is_binding = is_untried_ && liars_ == 0};
 }
 
-void run_identity::hear(const std::string& hub, run_claim theirs) {
+void run_identity::hear(const std::string& owner, run_claim theirs) {
   const std::scoped_lock lock(mutex_);
-  heard_[hub] = theirs;
+  heard_[owner] = theirs;
   const auto votes_for = [&](run_id id) {
     return std::ranges::count(heard_, id, [](const auto& other) { return other.second.id; });
   };
-  if (is_hub_) {
+  if (is_owner_) {
     const bool is_stronger =
         liars_ > 0 ? votes_for(theirs.id) > std::max<ptrdiff_t>(liars_, votes_for(id_))
                    : theirs.id < id_;
@@ -71,7 +71,8 @@ void run_identity::hear(const std::string& hub, run_claim theirs) {
     }
     return;
   }
-  // Among equals a worker keeps its id, so that a stray hub of another run does not take it along.
+  // Among equals a worker keeps its id, so that a stray owner of another run does not take it
+  // along.
   const auto standing = [&](const auto& item) {
     const auto& next = item.second;
     return std::tuple(next.is_settled, votes_for(next.id), next.is_settled && next.id == id_,

@@ -9,7 +9,7 @@
 namespace starling::wire {
 
 /// Warnings that others can cause at will. Each is logged once a minute, and only so many in all,
-/// so that whatever keeps knocking can neither fill the disk nor bury the rest.
+/// so that a caller that keeps trying can neither fill the disk nor bury the other lines.
 class complaints {
 public:
   void warn(const std::string& text) {

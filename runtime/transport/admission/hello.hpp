@@ -14,12 +14,12 @@ namespace starling::wire {
 /// Raised with any change to the frames or the messages.
 constexpr uint32_t protocol_version = 6;
 
-/// What each end of a connection says first. A hub repeats it, without the facts, when its claim
-/// changes.
+/// What each end of a connection says first. A node with servers or peers repeats it, without the
+/// facts, when its claim changes.
 struct hello {
   uint32_t version = protocol_version;
   std::string node;
-  uint64_t instance = 0; ///< Tells a process that dials again from another one with its name.
+  uint64_t instance = 0; ///< Differs between two processes that have the same node name.
   std::vector<fact> facts;
   run_claim run;
 };

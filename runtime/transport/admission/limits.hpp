@@ -9,11 +9,12 @@
 
 namespace starling::wire {
 
-/// Callers that have yet to say who they are, and the bytes that they hold between them.
+/// Pending connections, whose callers have not been admitted, and the bytes that they hold
+/// together.
 constexpr size_t pending_max = 512;
 constexpr size_t pending_bytes_max = size_t{64} << 20U;
 
-/// Fewer where descriptors are scarce, since a checkpoint needs one too.
+/// Fewer pending connections are allowed where descriptors are scarce, since files need some too.
 inline size_t pending_allowed() {
   rlimit files{};
   getrlimit(RLIMIT_NOFILE, &files);
@@ -25,7 +26,7 @@ constexpr size_t answer_bytes_max = size_t{32} << 20U;
 
 /// What a node may have waiting in mailboxes, beyond what its protocol has under way.
 constexpr size_t backlog_spare_bytes = size_t{64} << 20U;
-/// What a message counts for there, beyond its own bytes.
+/// What a message in a mailbox counts for, beyond its own bytes.
 constexpr size_t message_cost_bytes = 1024;
 
 } // namespace starling::wire

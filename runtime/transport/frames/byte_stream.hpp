@@ -14,7 +14,7 @@ public:
   /// Fills the front of `room` without waiting, and returns how far. 0 means nothing for now.
   virtual size_t read(std::span<char> room) = 0;
 
-  /// Takes all of both parts. The second is for values, which are thus sent from where they lie.
+  /// Takes all of both parts. `body` is separate so that a tensor's values are sent without a copy.
   virtual void write(std::span<const char> head, std::span<const char> body) = 0;
 };
 

@@ -39,7 +39,8 @@ public:
     write_frame(bytes(), kind, payload);
   }
 
-  /// Tells a caller of a refusal that TLS has not told it of.
+  /// Tells the caller, in the clear, if only one end uses TLS. TLS reports its other failures
+  /// itself.
   void reply_to(const protocol_error& failure) {
     if (dynamic_cast<const tls_mismatch*>(&failure) != nullptr)
       write_frame(socket_, frame_kind::refusal, tls_mismatch::reply);

@@ -49,7 +49,7 @@ public:
       : refusal(is_ours ? "it does not use TLS, as this end does; give both [network.tls]"
                         : "it uses TLS, and this end does not; give both [network.tls]") {}
 
-  /// As the other end sees it.
+  /// The reason that the other end is sent.
   static constexpr std::string_view reply =
       "only one end uses TLS; give both [network.tls], and a certificate from `starling certs`";
 };

@@ -11,7 +11,8 @@
 namespace starling::wire {
 
 /// Bounds what one node has waiting in the mailboxes of actors here. Now and then a token follows
-/// its messages into those mailboxes; when the last copy is gone, they have been dealt with.
+/// its messages into those mailboxes. When the last copy of the token is gone, the actors have
+/// handled the messages before it.
 class backlog {
 public:
   using token_sender = std::function<void(member, std::shared_ptr<void>)>;

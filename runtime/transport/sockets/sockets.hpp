@@ -19,7 +19,7 @@ std::vector<file_descriptor> listen_on(const config::address& where);
 
 uint16_t port_of(const file_descriptor& listener);
 
-/// Not open, if nobody is calling.
+/// Does not wait. The result is not open if no caller is there.
 file_descriptor accept_from(const file_descriptor& listener);
 
 /// Whom to talk to on this machine. Under TLS it is everyone, since certificates then decide.

@@ -13,8 +13,8 @@ inline std::string identity_of_group(const std::string& group) {
   return group + "-*"; // No node can have that name.
 }
 
-/// Why one who is `certified` so may not be `node`, if so. `group` is empty unless the node is one
-/// of several that run only workers.
+/// Why a certificate for `certified` does not do for `node`, if so. `group` is empty unless the
+/// node is one of several that run only workers.
 inline std::optional<std::string> objection_to_identity(std::string_view certified,
                                                         std::string_view node,
                                                         const std::string& group = {}) {

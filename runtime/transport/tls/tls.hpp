@@ -13,8 +13,8 @@ struct ssl_ctx_st;
 
 namespace starling::wire {
 
-/// Who a process is, and whose word it takes for who others are. Only TLS 1.3 is spoken, and both
-/// ends must show a certificate.
+/// A process's certificate and key, and the authority that it trusts. Only TLS 1.3 is spoken, and
+/// both ends must show a certificate.
 class tls_context {
 public:
   /// Throws `std::runtime_error`, with the file.
@@ -22,7 +22,7 @@ public:
 
   /// The common name in its own certificate.
   std::string identity() const;
-  /// What others will refuse that certificate for, now or within a week. Empty if nothing.
+  /// Why others will refuse its certificate, now or within a week. Empty if they will not.
   std::string doubt() const;
 
 private:
@@ -41,7 +41,7 @@ public:
 
   /// Takes the handshake as far as it can go for now. Returns whether it is done.
   bool shake_hands();
-  /// The common name in the other end's certificate, once it is.
+  /// The common name in the other end's certificate, once the handshake is done.
   std::string identity() const;
 
   size_t read(std::span<char> room) override;
