@@ -129,7 +129,7 @@ void add_peers(ordered_json& out, const run_summary& summary) {
 
 } // namespace
 
-std::string to_json(const run_summary& summary, const std::optional<std::string>& run_id) {
+std::string to_json(const run_summary& summary, const std::optional<std::string>& id) {
   const auto& result = summary.result;
   ordered_json out{{"status", name_of(result.end.status)}};
   if (result.end.status == run_status::failed)
@@ -139,7 +139,7 @@ std::string to_json(const run_summary& summary, const std::optional<std::string>
   out["examples"] = is_known ? examples_after(result.steps, result.examples) : ordered_json();
   out["seconds"] = result.steps > 0 ? ordered_json(seconds_in(summary.last.time)) : ordered_json();
   out.update(loss_fields(summary.last));
-  out["run_id"] = or_null(run_id);
+  out["run_id"] = or_null(id);
   out["model_sha256"] = or_null(summary.model_sha256);
   out["trace_sha256"] = or_null(summary.trace_sha256);
   out["bytes_up"] = is_known ? ordered_json(result.bytes_up) : ordered_json();

@@ -17,7 +17,7 @@ struct run_summary {
 };
 
 /// summary.json.
-std::string to_json(const run_summary& summary, const std::optional<std::string>& run_id = {});
+std::string to_json(const run_summary& summary, const std::optional<std::string>& id = {});
 
 /// A line of metrics.jsonl.
 std::string to_json(const measurement& point);
