@@ -68,7 +68,7 @@ std::unique_ptr<run_folder> prepare_simulation(plan& run, const host_options& gi
   settle_threads(run, std::numeric_limits<int>::max());
   run.place(owners.front()); // A missing GPU is reported before any result is moved.
   auto folder = claim_for_cluster(run);
-  folder->store()->identity()->propose(wire::parse_run_id(digest_of_facts(run.facts())).value());
+  folder->store()->identity()->propose(parse_run_id(digest_of_facts(run.facts())).value());
   enter_folder(run, owners, *folder, given);
   return folder;
 }

@@ -5,11 +5,11 @@
 
 namespace starling {
 
-std::string digest_of_facts(const std::vector<wire::fact>& facts) {
+std::string digest_of_facts(const std::vector<fact>& facts) {
   sha256 digest;
-  for (const auto& [name, value] : facts)
-    if (!wire::is_about_model(name))
-      digest.add(fmt::format("{}={}\n", name, value));
+  for (const auto& item : facts)
+    if (item.topic != fact_topic::model)
+      digest.add(fmt::format("{}={}\n", item.name, item.value));
   return digest.digest().substr(0, 16);
 }
 

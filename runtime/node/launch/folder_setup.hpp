@@ -7,7 +7,7 @@
 namespace starling {
 
 /// 16 hexadecimal digits. Facts about the model are left out, since a server may not know them yet.
-std::string digest_of_facts(const std::vector<wire::fact>& facts);
+std::string digest_of_facts(const std::vector<fact>& facts);
 
 std::shared_ptr<node_store> store_of(const plan& run, const config::node& self,
                                      const script_digests& script,

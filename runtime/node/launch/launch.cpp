@@ -12,7 +12,7 @@
 #include <starling/runtime/storage/folder/summary_file.hpp>
 #include <starling/runtime/storage/safetensors/safetensors.hpp>
 #include <starling/runtime/system/log.hpp>
-#include <starling/runtime/transport/admission/lobby.hpp>
+#include <starling/runtime/node/hosting/model_discovery.hpp>
 #include <starling/runtime/transport/sockets/sockets.hpp>
 
 namespace starling {

@@ -14,7 +14,7 @@ namespace starling {
 namespace {
 
 run_signature signature_of_node(const plan& run) {
-  std::vector<wire::fact> addresses;
+  std::vector<fact> addresses;
   for (const auto& spec : run.owner_nodes())
     addresses.push_back({spec.name, spec.reach_at ? to_string(*spec.reach_at) : ""});
   return {digest_of_facts(run.facts()), digest_of_facts(addresses), absolute(run.file.file())};

@@ -25,7 +25,7 @@ void event_log::record(const timed_event& item) {
     --faults_to_come_[{news.planned.value().kind, news.subject}];
   // By the time of these events, the nodes agree on the run's id.
   if (news.kind == (has_owner_ ? event_kind::started : event_kind::found))
-    logger().debug("this is run {}", wire::to_hex(store_.run()));
+    logger().debug("this is run {}", to_hex(store_.run()));
   if (has_owner_ && news.kind == event_kind::found)
     return; // The server in this process logs that the worker has joined.
   has_started_ |= news.kind == event_kind::started;

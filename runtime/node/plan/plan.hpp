@@ -5,8 +5,8 @@
 #include <starling/actors/server/pipeline.hpp>
 #include <starling/config/cluster.hpp>
 #include <starling/runtime/node/plan/optimizer_role.hpp>
+#include <starling/runtime/system/facts.hpp>
 #include <starling/runtime/node/workload/learner.hpp>
-#include <starling/runtime/transport/admission/hello.hpp>
 
 namespace starling {
 
@@ -54,7 +54,7 @@ struct plan {
   placement place(const config::node& node) const;
 
   /// What all nodes of a run must have in common.
-  std::vector<wire::fact> facts() const;
+  std::vector<fact> facts() const;
 
   compression codecs() const { return {training.compressed, sizes_of(tensors).parameters}; }
 

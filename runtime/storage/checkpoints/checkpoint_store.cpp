@@ -9,38 +9,39 @@ namespace {
 namespace fs = std::filesystem;
 
 /// A resumed run may be longer, and have other machines.
-bool may_change(std::string_view name) {
-  constexpr std::array<std::string_view, 18> prefixes{"run.steps",
-                                                      "run.epochs",
-                                                      "node.",
-                                                      "the number of nodes",
-                                                      "network.",
-                                                      "fault.",
-                                                      "replication.",
-                                                      "protocol.min_workers",
-                                                      "aggregation.byzantine",
-                                                      "aggregation.quorum",
-                                                      "aggregation.deadline",
-                                                      "aggregation.sample",
-                                                      "staleness.softsync",
-                                                      "staleness.compensate_momentum",
-                                                      "gossip.enabled",
-                                                      "gossip.gossip_",
-                                                      "gossip.resend_interval",
-                                                      "the model's first values"};
-  return std::ranges::any_of(prefixes, [&](auto prefix) { return name.starts_with(prefix); });
+bool may_change(const fact& item) {
+  constexpr std::array<std::string_view, 16> key_prefixes{"run.steps",
+                                                          "run.epochs",
+                                                          "node.",
+                                                          "network.",
+                                                          "fault.",
+                                                          "replication.",
+                                                          "protocol.min_workers",
+                                                          "aggregation.byzantine",
+                                                          "aggregation.quorum",
+                                                          "aggregation.deadline",
+                                                          "aggregation.sample",
+                                                          "staleness.softsync",
+                                                          "staleness.compensate_momentum",
+                                                          "gossip.enabled",
+                                                          "gossip.gossip_",
+                                                          "gossip.resend_interval"};
+  return item.may_change_on_resume ||
+         (item.topic == fact_topic::setting && std::ranges::any_of(key_prefixes, [&](auto prefix) {
+            return item.name.starts_with(prefix);
+          }));
 }
 
 /// Makes a stored file's facts comparable with `ours`, whichever release has written them. Those
 /// from before a key existed were made under its default.
-void bring_up_to_date(std::vector<wire::fact>& facts, const std::vector<wire::fact>& ours) {
-  std::erase_if(facts, [](const wire::fact& item) { return may_change(item.name); });
+void bring_up_to_date(std::vector<fact>& facts, const std::vector<fact>& ours) {
+  std::erase_if(facts, may_change);
   for (const auto& [name, value] : {std::pair{"aggregation.pre", "[]"},
                                     {"worker.local_steps", "1"},
                                     {"compression.kind", R"("none")"},
                                     {"compression.download", R"("exact")"}})
-    if (std::ranges::count(facts, name, &wire::fact::name) == 0 &&
-        std::ranges::count(ours, name, &wire::fact::name) > 0)
+    if (std::ranges::count(facts, name, &fact::name) == 0 &&
+        std::ranges::count(ours, name, &fact::name) > 0)
       facts.push_back({.name = name, .value = value});
 }
 
@@ -54,9 +55,9 @@ std::vector<fs::path> checkpoints_in(const fs::path& folder) {
   return files;
 }
 
-std::vector<wire::fact> lasting_facts(const plan& run) {
+std::vector<fact> lasting_facts(const plan& run) {
   auto facts = run.facts();
-  std::erase_if(facts, [](const wire::fact& item) { return may_change(item.name); });
+  std::erase_if(facts, may_change);
   return facts;
 }
 
@@ -92,7 +93,7 @@ std::optional<saved_state> checkpoint_store::load(int64_t last_step) {
       if (!node_->identity()->resume(content.run))
         throw config::error(fmt::format(
             "{} is of run {}, and this node has other state of run {}; move the files of one away",
-            all[age].string(), wire::to_hex(content.run), wire::to_hex(node_->run())));
+            all[age].string(), to_hex(content.run), to_hex(node_->run())));
       // Left in place, they would count among the newest, and push whole ones out.
       for (const auto& damaged : std::span(all).first(age))
         fs::rename(damaged, free_name(damaged.string() + ".damaged"));
@@ -151,8 +152,7 @@ fs::path checkpoint_store::file_for(const saved_state& state) const {
   return folder_ / fmt::format("step-{:013}.safetensors", state.number("step"));
 }
 
-void checkpoint_store::check_settings(const fs::path& file,
-                                      const std::vector<wire::fact>& theirs) const {
+void checkpoint_store::check_settings(const fs::path& file, const std::vector<fact>& theirs) const {
   if (const auto difference = first_difference(facts_, "here", theirs, "there"))
     throw config::error(
         fmt::format("cannot resume from {}: {}; make it as it is there or, to start afresh, give "

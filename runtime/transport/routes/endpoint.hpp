@@ -9,22 +9,11 @@
 #include <starling/actors/protocol/link.hpp>
 #include <starling/actors/protocol/liveness_timing.hpp>
 #include <starling/runtime/system/file_descriptor.hpp>
-#include <starling/runtime/transport/admission/run_identity.hpp>
+#include <starling/runtime/transport/admission/admission.hpp>
 #include <starling/runtime/transport/routes/backlog.hpp>
 #include <starling/runtime/transport/tls/tls.hpp>
 
 namespace starling::wire {
-
-/// Another node that this one exchanges messages with.
-struct peer {
-  std::string name;
-  std::vector<member> members;            ///< The actors that it may speak for.
-  std::optional<config::address> dial_at; ///< Without one, it dials us.
-  size_t tensor_bytes_max = 0;            ///< In one message from it.
-  bool is_on_demand = false; ///< Either end dials, and only once it has something to send.
-  bool yields = false;       ///< If both do at once, its connection gives way to ours.
-  std::string group;         ///< If a certificate for that group may stand in for its own.
-};
 
 /// How an attempt to reach a node has ended.
 struct dial_status {
@@ -35,15 +24,17 @@ struct dial_status {
 
 struct endpoint_settings {
   hello self;
-  std::vector<peer> peers;
+  std::vector<remote_node> remotes;
   std::vector<file_descriptor> listeners;
   file_descriptor local_listener; ///< For an operator on this machine, if open.
+  bool shares_listeners = false;  ///< They are duplicates, whose originals must go on listening.
   std::shared_ptr<const tls_context> tls;
   bool is_insecure = false; ///< Whether other users of this machine get in without TLS.
   liveness_timing timing;
-  std::shared_ptr<run_identity> run; ///< Follows the hubs' claims, if given.
+  std::shared_ptr<run_identity> run; ///< Hears the claims of servers and peers, if given.
 
   // These are called on the I/O thread, and must not wait.
+  admission_policy admit; ///< If empty, `admit_listed(remotes)`.
   std::function<bool(member)> is_local;
   std::function<void(packet)> deliver;
   /// Also reports success for a node that has dialled us.
