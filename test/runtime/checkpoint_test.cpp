@@ -1,3 +1,4 @@
+#include <bit>
 #include <csignal>
 #include <fstream>
 
@@ -135,6 +136,33 @@ TEST_CASE("any changed or missing byte is noticed") {
       REQUIRE_THROWS_AS(read_checkpoint(file), damaged_checkpoint);
     }
   }
+}
+
+TEST_CASE("a checkpoint with a right checksum is still refused if its header is not sound") {
+  const scratch_folder folder;
+  const auto read_with = [&](const std::string& tensors, const std::string& run_id = "") {
+    const auto header =
+        R"({"__metadata__":{"facts":"[]","starling_checkpoint":"1")" + run_id + "}" + tensors + "}";
+    atomic_file out(folder.path / "checkpoint");
+    out.write(std::bit_cast<std::array<char, 8>>(uint64_t{header.size()}));
+    out.write(header + std::string(1000, '\0'));
+    out.write(out.digest_so_far());
+    out.commit();
+    return read_checkpoint(folder.path / "checkpoint");
+  };
+  const auto entry = [](const std::string& name, const std::string& type, const char* shape) {
+    return ",\"" + name + R"(":{"dtype":")" + type + R"(","shape":)" + shape +
+           R"(,"data_offsets":[0,1000]})";
+  };
+  const auto sound = entry("a", "F32", "[250]");
+  CHECK(read_with(sound).state.any("a").size() == 250);
+  require_mention(
+      message_of<damaged_checkpoint>([&] { read_with(sound + entry("b", "U8", "[1000]")); }),
+      "larger than the file");
+  CHECK_THROWS_AS(read_with(sound, R"(,"run_id":7)"), damaged_checkpoint);
+  for (const auto& unsound : {entry("a", "F16", "[500]"), entry("a", "F32", "[25,10]"),
+                              entry("a", "F32", "[251]"), entry("a", "F32", "[-250]")})
+    CHECK_THROWS_AS(read_with(unsound), damaged_checkpoint);
 }
 
 TEST_CASE("a damaged checkpoint gives way to the one before, but not to nothing") {

@@ -7,7 +7,6 @@
 #include <starling/config/text.hpp>
 #include <starling/runtime/storage/checkpoints/checkpoint_file.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
-#include <starling/runtime/storage/safetensors/json_sizes.hpp>
 #include <starling/runtime/storage/safetensors/safetensors.hpp>
 
 namespace starling {
@@ -24,7 +23,7 @@ void read_exactly(std::istream& in, char* to, size_t count) {
     throw damaged_checkpoint("it is cut off");
 }
 
-/// Comes before any parsing, so that no length in a damaged file is believed.
+/// Runs before the header is parsed, so that no length in a damaged file is believed.
 void verify_checksum(std::istream& in, size_t file_bytes) {
   if (file_bytes < sizeof(uint64_t) + checksum_bytes)
     throw damaged_checkpoint("it is cut off");
@@ -41,18 +40,38 @@ void verify_checksum(std::istream& in, size_t file_bytes) {
     throw damaged_checkpoint("its checksum is wrong");
 }
 
-tensor read_tensor(std::istream& in, const json& entry, size_t data_begin, size_t& bytes_left) {
-  auto type = dtype::float32;
-  for (const auto other : {dtype::int64, dtype::uint8})
-    type = entry.at("dtype") == safetensors_type(other) ? other : type;
-  const size_t size = size_in(entry.at("shape").at(0));
-  if (size > bytes_left / size_of(type))
-    throw damaged_checkpoint("its tensors are larger than the file");
-  auto values = tensor::uninitialized(size, {}, type);
-  bytes_left -= values.size_bytes();
-  in.seekg(static_cast<std::streamoff>(data_begin + size_in(entry.at("data_offsets").at(0))));
-  read_exactly(in, values.mutable_data<char>(), values.size_bytes());
-  return values;
+[[noreturn]] void refuse_as_foreign() {
+  throw damaged_checkpoint("its header is not that of a checkpoint");
+}
+
+std::string required_metadata(const safetensors_reader& file, const std::string& key) {
+  auto value = file.metadata(key);
+  if (!value)
+    refuse_as_foreign();
+  return std::move(*value);
+}
+
+dtype flat_type_of(const safetensors_reader::entry& item) {
+  for (const auto type : {dtype::float32, dtype::int64, dtype::uint8})
+    if (item.code == safetensors_type(type) && item.shape.size() == 1)
+      return type;
+  refuse_as_foreign();
+}
+
+saved_state tensors_in(safetensors_reader& file, size_t file_bytes) {
+  saved_state state;
+  for (size_t bytes_left = file_bytes; const auto& [name, item] : file.entries()) {
+    if (name == checksum_name)
+      continue;
+    // Tensors may overlap, so a small file could otherwise fill the memory.
+    if (item.size_bytes > bytes_left)
+      throw damaged_checkpoint("its tensors are larger than the file");
+    bytes_left -= item.size_bytes;
+    auto values = tensor::uninitialized(item.size, {}, flat_type_of(item));
+    file.read_raw(item, values.mutable_data<char>());
+    state.share(name, std::move(values));
+  }
+  return state;
 }
 
 } // namespace
@@ -85,33 +104,27 @@ checkpoint read_checkpoint(const std::filesystem::path& path) {
   if (!in)
     throw config::error(
         fmt::format("cannot read {}: {}", path.string(), std::generic_category().message(errno)));
-  size_t bytes_left = file_size(path);
-  verify_checksum(in, bytes_left);
-  uint64_t header_bytes = 0;
-  read_exactly(in.seekg(0), reinterpret_cast<char*>(&header_bytes), sizeof(header_bytes));
-  std::string text(std::min<size_t>(header_bytes, bytes_left), '\0');
-  read_exactly(in, text.data(), text.size());
+  const size_t file_bytes = file_size(path);
+  verify_checksum(in, file_bytes);
   try {
-    const auto header = json::parse(text);
-    const auto& metadata = header.at("__metadata__");
-    if (metadata.at("starling_checkpoint") != format_version)
-      throw config::error(
-          fmt::format("{} is in a later format, from Starling {}; resume with that release",
-                      path.string(), config::printable(metadata.value("starling_version", "?"))));
-    const auto run = wire::parse_run_id(metadata.value("run_id", wire::to_hex(0)));
+    // The same stream, because the file's owner may have replaced it since the checksum was read.
+    safetensors_reader file(std::move(in));
+    if (required_metadata(file, "starling_checkpoint") != format_version)
+      throw config::error(fmt::format(
+          "{} is in a later format, from Starling {}; resume with that release", path.string(),
+          config::printable(file.metadata("starling_version").value_or("?"))));
+    const auto run = wire::parse_run_id(file.metadata("run_id").value_or(wire::to_hex(0)));
     if (!run)
       throw damaged_checkpoint("its run_id is no id");
-    checkpoint content{.run = *run};
-    json::parse(metadata.value("script", "{}")).get_to(content.script);
-    for (const auto& pair : json::parse(metadata.at("facts").get<std::string>()))
+    checkpoint content{.state = tensors_in(file, file_bytes), .run = *run};
+    json::parse(file.metadata("script").value_or("{}")).get_to(content.script);
+    for (const auto& pair : json::parse(required_metadata(file, "facts")))
       content.facts.push_back({.name = pair.at(0), .value = pair.at(1)});
-    for (const auto& [name, entry] : header.items())
-      if (name != "__metadata__" && name != checksum_name)
-        content.state.share(name,
-                            read_tensor(in, entry, sizeof(header_bytes) + text.size(), bytes_left));
     return content;
+  } catch (const damaged_safetensors&) {
+    refuse_as_foreign();
   } catch (const json::exception&) {
-    throw damaged_checkpoint("its header is not that of a checkpoint");
+    refuse_as_foreign();
   }
 }
 

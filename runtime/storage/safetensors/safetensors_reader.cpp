@@ -14,11 +14,11 @@ constexpr uint64_t header_bytes_max = 100'000'000; // The format's own limit.
 constexpr size_t values_in_block = size_t{1} << 20U;
 
 [[noreturn]] void refuse_header() {
-  throw std::runtime_error("its header is damaged; save it again");
+  throw damaged_safetensors("its header is damaged; save it again");
 }
 
 [[noreturn]] void refuse_cut() {
-  throw std::runtime_error("it is cut off; copy or save it again");
+  throw damaged_safetensors("it is cut off; copy or save it again");
 }
 
 safetensors_reader::entry entry_of(const json& given, uint64_t data_begin, uint64_t file_size) {
@@ -36,7 +36,7 @@ safetensors_reader::entry entry_of(const json& given, uint64_t data_begin, uint6
   item.size_bytes = end - begin;
   if (item.type == nullptr)
     return item;
-  auto bytes = static_cast<double>(item.type->bytes); // It cannot wrap round.
+  auto bytes = static_cast<double>(item.type->bytes); // A product of doubles cannot wrap round.
   for (const int64_t length : item.shape)
     bytes *= static_cast<double>(length);
   if (bytes != static_cast<double>(end - begin))
@@ -45,19 +45,27 @@ safetensors_reader::entry entry_of(const json& given, uint64_t data_begin, uint6
   return item;
 }
 
+std::ifstream open_to_read(const std::filesystem::path& path) {
+  std::ifstream in(path, std::ios::binary);
+  in.peek(); // A folder opens, and fails only when it is read.
+  if (!in.is_open() || in.bad())
+    throw std::runtime_error(fmt::format("cannot read {}: {}; correct the path", path.string(),
+                                         std::generic_category().message(errno)));
+  return in;
+}
+
 } // namespace
 
 safetensors_reader::safetensors_reader(const std::filesystem::path& path)
-    : in_(path, std::ios::binary) {
+    : safetensors_reader(open_to_read(path)) {}
+
+safetensors_reader::safetensors_reader(std::ifstream file) : in_(std::move(file)) {
+  const auto size = static_cast<uint64_t>(in_.seekg(0, std::ios::end).tellg());
   uint64_t length = 0;
-  in_.read(reinterpret_cast<char*>(&length), sizeof(length));
-  if (!in_.is_open() || in_.bad())
-    throw std::runtime_error(fmt::format("cannot read {}: {}; correct the path", path.string(),
-                                         std::generic_category().message(errno)));
+  in_.seekg(0).read(reinterpret_cast<char*>(&length), sizeof(length));
   if (length > header_bytes_max || in_.peek() != '{')
-    throw std::runtime_error(
+    throw damaged_safetensors(
         "it is cut off, or is not a safetensors file; write one with safetensors.torch.save_file");
-  const uint64_t size = file_size(path);
   if (sizeof(length) + length > size)
     refuse_cut();
   std::string text(length, '\0');
@@ -67,11 +75,23 @@ safetensors_reader::safetensors_reader(const std::filesystem::path& path)
     for (const auto& [name, given] : header.items())
       if (name != "__metadata__")
         entries_[name] = entry_of(given, sizeof(length) + length, size);
-      else if (given.contains(frozen_key))
-        frozen_digest_ = given.at(frozen_key);
+      else if (given.is_object())
+        for (const auto& [key, value] : given.items())
+          metadata_[key] =
+              value.is_string() ? std::optional(value.get<std::string>()) : std::nullopt;
   } catch (const json::exception&) {
     refuse_header();
   }
+  frozen_digest_ = metadata(frozen_key).value_or("");
+}
+
+std::optional<std::string> safetensors_reader::metadata(const std::string& key) const {
+  const auto found = metadata_.find(key);
+  if (found == metadata_.end())
+    return std::nullopt;
+  if (!found->second)
+    refuse_header();
+  return found->second;
 }
 
 const safetensors_reader::entry* safetensors_reader::find(const std::string& name) const {
