@@ -51,7 +51,7 @@ class Inventory:
     frozen: list[Entry] = field(default_factory=list)
 
     def describe(self) -> dict[str, object]:
-        """As runtime/storage/safetensors/model_description.cpp reads it."""
+        """As runtime/node/plan/model_description.cpp reads it."""
         return {
             "tensors": [entry.describe() for entry in self.parameters + self.buffers],
             "frozen": {entry.name: _fingerprint(entry.tensor) for entry in self.frozen},

@@ -15,7 +15,7 @@ _KINDS = {torch.optim.SGD: "sgd", torch.optim.AdamW: "adamw", torch.optim.Adam: 
 
 
 def describe(optimizer: torch.optim.Optimizer) -> dict[str, object]:
-    """As runtime/storage/safetensors/model_description.cpp reads it."""
+    """As runtime/node/plan/model_description.cpp reads it."""
     if isinstance(optimizer, torch.optim.LBFGS):
         raise SetupError("LBFGS computes gradients of its own; use another optimizer")
     groups = optimizer.param_groups

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include <starling/runtime/storage/safetensors/model_description.hpp>
+#include <starling/runtime/node/plan/model_description.hpp>
 #include <starling/runtime/transport/frames/frame_reader.hpp>
 #include <starling/runtime/transport/frames/outbox.hpp>
 #include <starling/test/fuzz/inputs.hpp>

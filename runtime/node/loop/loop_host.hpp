@@ -3,7 +3,7 @@
 #include <thread>
 
 #include <starling/runtime/node/hosting/options.hpp>
-#include <starling/runtime/storage/safetensors/init_weights.hpp>
+#include <starling/runtime/node/plan/init_weights.hpp>
 
 namespace starling {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <starling/actors/algorithms/aggregation/robust_aggregation.hpp>
-#include <starling/runtime/storage/safetensors/model_description.hpp>
+#include <starling/runtime/node/plan/model_description.hpp>
 
 namespace starling {
 

@@ -5,10 +5,10 @@
 
 #include <starling/actors/algorithms/codecs/soundness.hpp>
 #include <starling/config/text.hpp>
+#include <starling/runtime/node/plan/init_weights.hpp>
 #include <starling/runtime/node/plan/plan.hpp>
 #include <starling/runtime/node/plan/workload.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
-#include <starling/runtime/storage/safetensors/init_weights.hpp>
 
 namespace starling {
 namespace {

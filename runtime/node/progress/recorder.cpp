@@ -3,10 +3,10 @@
 
 #include <fmt/format.h>
 
+#include <starling/runtime/node/plan/init_weights.hpp>
 #include <starling/runtime/node/progress/recorder.hpp>
 #include <starling/runtime/storage/folder/own_files.hpp>
 #include <starling/runtime/storage/folder/shared_results.hpp>
-#include <starling/runtime/storage/safetensors/init_weights.hpp>
 #include <starling/runtime/storage/safetensors/safetensors.hpp>
 
 namespace starling {

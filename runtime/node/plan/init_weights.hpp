@@ -1,6 +1,6 @@
 #pragma once
 
-#include <starling/runtime/storage/safetensors/model_description.hpp>
+#include <starling/runtime/node/plan/model_description.hpp>
 #include <starling/runtime/storage/safetensors/safetensors_shards.hpp>
 
 // `[model] init`. A server or peer reads what trains. Frozen tensors are never sent, so each loop

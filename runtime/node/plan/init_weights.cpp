@@ -4,8 +4,8 @@
 #include <zlib.h>
 
 #include <starling/config/text.hpp>
+#include <starling/runtime/node/plan/init_weights.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
-#include <starling/runtime/storage/safetensors/init_weights.hpp>
 #include <starling/runtime/storage/safetensors/safetensors.hpp>
 
 namespace starling {

@@ -2,8 +2,8 @@
 #include <nlohmann/json.hpp>
 
 #include <starling/config/text.hpp>
+#include <starling/runtime/node/plan/model_description.hpp>
 #include <starling/runtime/storage/safetensors/json_sizes.hpp>
-#include <starling/runtime/storage/safetensors/model_description.hpp>
 
 namespace starling {
 namespace {
