@@ -3,6 +3,7 @@
 
 #include <starling/config/text.hpp>
 #include <starling/runtime/node/plan/model_description.hpp>
+#include <starling/runtime/storage/checkpoints/owner_checkpoints.hpp>
 #include <starling/runtime/storage/safetensors/json_sizes.hpp>
 
 namespace starling {
@@ -88,6 +89,14 @@ std::vector<wire::fact> model_description::facts() const {
                                         optimizer_->groups, fmt::join(optimizer_->momenta, ", "))});
   all.push_back({.name = fact_name, .value = text_});
   return all;
+}
+
+std::optional<model_description> checkpointed_model(const config::cluster& cluster) {
+  for (int rank = 0; rank < cluster.owners(); ++rank)
+    if (const auto saved = newest_checkpoint_in(checkpoint_folder(cluster, rank)))
+      if (auto text = model_description::text_among(saved->facts))
+        return model_description(std::move(*text));
+  return std::nullopt;
 }
 
 } // namespace starling

@@ -41,4 +41,7 @@ private:
   std::optional<own_optimizer> optimizer_;
 };
 
+/// The external model that the checkpoints in the run's folder describe, if there are any.
+std::optional<model_description> checkpointed_model(const config::cluster& cluster);
+
 } // namespace starling

@@ -13,7 +13,7 @@ struct checkpoint {
   saved_state state;
   std::vector<wire::fact> facts; ///< Of the run that wrote it.
   wire::run_id run = 0;
-  std::map<std::string, std::string> script; ///< As `script_digests`. Empty without a script.
+  std::map<std::string, std::string> script; ///< Its `script_digests`, if it had a script.
 };
 
 /// The file is cut off, altered, or no checkpoint at all.

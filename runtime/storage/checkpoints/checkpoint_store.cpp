@@ -1,4 +1,3 @@
-#include <starling/runtime/storage/checkpoints/checkpoint_file.hpp>
 #include <starling/runtime/storage/checkpoints/checkpoint_store.hpp>
 #include <starling/runtime/storage/folder/own_files.hpp>
 #include <starling/runtime/system/log.hpp>
@@ -47,40 +46,48 @@ void bring_up_to_date(std::vector<wire::fact>& facts, const std::vector<wire::fa
 } // namespace
 
 std::vector<fs::path> checkpoints_in(const fs::path& folder) {
-  auto files = files_in(folder);
-  std::erase_if(files,
-                [](const fs::path& file) { return !is_named_for_step(file, ".safetensors"); });
-  std::ranges::sort(files, std::greater{});
-  return files;
+  return checkpoint_series(folder, ".safetensors").newest_first();
 }
 
-std::vector<wire::fact> lasting_facts(const plan& run) {
-  auto facts = run.facts();
-  std::erase_if(facts, [](const wire::fact& item) { return may_change(item.name); });
-  return facts;
+std::optional<checkpoint> newest_checkpoint_in(const fs::path& folder) {
+  for (const auto& file : checkpoints_in(folder)) {
+    try {
+      return read_checkpoint(file);
+    } catch (const damaged_checkpoint& damage) {
+      logger().debug("{}: {}", file.string(), damage.what()); // Resuming will warn of it.
+    }
+  }
+  return std::nullopt;
+}
+
+checkpoint_store::checkpoint_store(fs::path folder, std::vector<wire::fact> facts,
+                                   std::shared_ptr<node_store> node)
+    : files_(std::move(folder), ".safetensors"), facts_(std::move(facts)), node_(std::move(node)) {
+  std::erase_if(facts_, [](const wire::fact& item) { return may_change(item.name); });
 }
 
 void checkpoint_store::save(saved_state state) {
-  const auto run = node_->run();
+  add(std::move(state), [](const fs::path& /*file*/) { return false; });
+}
+
+void checkpoint_store::save_as_newest(saved_state state) {
+  const int64_t step = state.number("step");
+  add(std::move(state),
+      [step](const fs::path& file) { return checkpoint_series::step_of(file) > step; });
+}
+
+void checkpoint_store::add(saved_state state, const checkpoint_series::file_test& is_outdated) {
+  const checkpoint content{
+      .state = std::move(state), .facts = facts_, .run = node_->run(), .script = node_->script()};
   const std::scoped_lock lock(mutex_);
-  std::error_code ignored; // Writing the file will fail, and say why.
-  create_directories(folder_, ignored);
-  const auto file = file_for(state);
-  make_room_for(file);
-  write_checkpoint(
-      file, {.state = std::move(state), .facts = facts_, .run = run, .script = node_->script()});
-  auto all = checkpoints_in(folder_);
-  std::erase_if(all, std::not_fn(is_own_file));
-  for (size_t age = kept_max; age < all.size(); ++age)
-    fs::remove(all[age]);
-  for (const auto& other : files_in(folder_)) // From a process that was killed while it saved.
-    if (other.native().ends_with("partial") && is_own_file(other))
-      fs::remove(other);
+  files_.add(
+      content.state.number("step"), [&](const fs::path& file) { write_checkpoint(file, content); },
+      is_outdated);
 }
 
 std::optional<saved_state> checkpoint_store::load(int64_t last_step) {
   const std::scoped_lock lock(mutex_);
-  const auto all = checkpoints_in(folder_);
+  const auto all = files_.newest_first();
   for (size_t age = 0; age < all.size(); ++age) {
     try {
       auto content = read_checkpoint(all[age]);
@@ -93,7 +100,7 @@ std::optional<saved_state> checkpoint_store::load(int64_t last_step) {
         throw config::error(fmt::format(
             "{} is of run {}, and this node has other state of run {}; move the files of one away",
             all[age].string(), wire::to_hex(content.run), wire::to_hex(node_->run())));
-      // Left in place, they would count among the newest, and push whole ones out.
+      // Damaged files would count among the newest, and push whole checkpoints out.
       for (const auto& damaged : std::span(all).first(age))
         fs::rename(damaged, free_name(damaged.string() + ".damaged"));
       return std::move(content.state);
@@ -104,26 +111,15 @@ std::optional<saved_state> checkpoint_store::load(int64_t last_step) {
   if (!all.empty())
     throw config::error(fmt::format(
         "every checkpoint in {} is damaged; restore one, or start afresh without --resume",
-        folder_.string()));
+        files_.folder().string()));
   return std::nullopt;
-}
-
-void checkpoint_store::save_as_newest(saved_state state) {
-  node_->run(); // It may fetch later ones.
-  {
-    const std::scoped_lock lock(mutex_);
-    for (const auto& other : checkpoints_in(folder_))
-      if (other > file_for(state) && is_own_file(other))
-        fs::remove(other);
-  }
-  save(std::move(state));
 }
 
 std::optional<saved_state> checkpoint_store::find(
     const std::function<bool(const saved_state&)>& is_wanted) {
   const auto run = node_->run();
   const std::scoped_lock lock(mutex_);
-  for (const auto& file : checkpoints_in(folder_)) {
+  for (const auto& file : files_.newest_first()) {
     try {
       auto content = read_checkpoint(file);
       bring_up_to_date(content.facts, facts_);
@@ -138,17 +134,12 @@ std::optional<saved_state> checkpoint_store::find(
 }
 
 std::optional<saved_state> checkpoint_store::find_between(int64_t first_step, int64_t last_step) {
-  saved_state first;
-  first.put("step", {first_step});
-  if (const auto all = checkpoints_in(folder_); all.empty() || all.front() < file_for(first))
+  if (const auto all = files_.newest_first();
+      all.empty() || checkpoint_series::step_of(all.front()) < first_step)
     return std::nullopt;
   return find([&](const saved_state& state) {
     return state.number("step") >= first_step && state.number("step") <= last_step;
   });
-}
-
-fs::path checkpoint_store::file_for(const saved_state& state) const {
-  return folder_ / fmt::format("step-{:013}.safetensors", state.number("step"));
 }
 
 void checkpoint_store::check_settings(const fs::path& file,

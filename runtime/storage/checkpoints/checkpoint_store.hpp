@@ -3,52 +3,51 @@
 #include <filesystem>
 #include <mutex>
 
-#include <starling/runtime/node/plan/plan.hpp>
+#include <starling/runtime/storage/checkpoints/checkpoint_file.hpp>
+#include <starling/runtime/storage/checkpoints/checkpoint_series.hpp>
 #include <starling/runtime/storage/folder/node_store.hpp>
 
 namespace starling {
 
-/// What a run must have in common with the one whose checkpoint it resumes.
-std::vector<wire::fact> lasting_facts(const plan& run);
-
-/// An actor's folder of checkpoints. Thread-safe.
+/// The checkpoints of one server, worker or peer. Thread-safe.
 class checkpoint_store {
 public:
-  static constexpr size_t kept_max = 3;
-
+  /// `facts` are the run's. A checkpoint has those of them that a resumed run must agree with.
   checkpoint_store(std::filesystem::path folder, std::vector<wire::fact> facts,
-                   std::shared_ptr<node_store> node)
-      : folder_(std::move(folder)), facts_(std::move(facts)), node_(std::move(node)) {}
+                   std::shared_ptr<node_store> node);
 
-  /// Older ones are removed only once this one is whole. Throws `std::runtime_error`.
+  /// Older checkpoints are removed only once this one is whole. Throws `std::runtime_error`.
   void save(saved_state state);
 
-  /// The newest whole checkpoint, whose run the node is then part of. Damaged ones are reported and
-  /// set aside. Throws `config::error` if it is from other settings, from another run than the
-  /// node has settled on or past `last_step`, or if there are some but all are damaged.
-  std::optional<saved_state> load(int64_t last_step);
-
-  /// Saves it, and removes any of a later step: those are from a past that is being done again.
+  /// As `save`, and removes checkpoints of later steps, since those steps are being done again.
   void save_as_newest(saved_state state);
 
-  /// The newest that is whole, of this run, and wanted.
+  /// Loads the newest whole checkpoint, and makes its run the node's. Damaged files are reported
+  /// and renamed. Throws `config::error` if the checkpoint has other settings, is of another run
+  /// than the node's or is past `last_step`, or if every file is damaged.
+  std::optional<saved_state> load(int64_t last_step);
+
+  /// The newest whole checkpoint of this run that `is_wanted` accepts.
   std::optional<saved_state> find(const std::function<bool(const saved_state&)>& is_wanted);
 
-  /// The same for a range of steps. It reads nothing if all checkpoints are older.
+  /// As `find`, for a range of steps. It reads no file if all checkpoints are older.
   std::optional<saved_state> find_between(int64_t first_step, int64_t last_step);
 
 private:
-  std::filesystem::path file_for(const saved_state& state) const;
+  void add(saved_state state, const checkpoint_series::file_test& is_outdated);
   void check_settings(const std::filesystem::path& file,
                       const std::vector<wire::fact>& theirs) const;
 
-  std::filesystem::path folder_;
+  checkpoint_series files_;
   std::vector<wire::fact> facts_;
   std::shared_ptr<node_store> node_;
   std::mutex mutex_;
 };
 
-/// The checkpoints in a folder, newest first.
+/// The checkpoint files in a folder, newest first.
 std::vector<std::filesystem::path> checkpoints_in(const std::filesystem::path& folder);
+
+/// The newest checkpoint in a folder that is not damaged, whichever run has saved it.
+std::optional<checkpoint> newest_checkpoint_in(const std::filesystem::path& folder);
 
 } // namespace starling

@@ -1,6 +1,6 @@
 #include <utility>
 
-#include <starling/runtime/storage/checkpoints/checkpoint_file.hpp>
+#include <starling/config/error.hpp>
 #include <starling/runtime/storage/checkpoints/owner_checkpoints.hpp>
 #include <starling/runtime/system/log.hpp>
 
@@ -14,26 +14,13 @@ std::filesystem::path checkpoint_folder(const config::cluster& cluster, int serv
   return server == home.owners().first ? folder : folder / to_string(who);
 }
 
-std::optional<model_description> checkpointed_model(const config::cluster& cluster) {
-  for (int rank = 0; rank < cluster.owners(); ++rank) {
-    for (const auto& file : checkpoints_in(checkpoint_folder(cluster, rank))) {
-      try {
-        if (auto text = model_description::text_among(read_checkpoint(file).facts))
-          return model_description(std::move(*text));
-      } catch (const damaged_checkpoint& damage) {
-        logger().debug("{}: {}", file.string(), damage.what()); // Resuming will warn of it.
-      }
-    }
-  }
-  return std::nullopt;
-}
-
-owner_checkpoints::owner_checkpoints(const plan& run, const std::vector<config::node>& hosted,
+owner_checkpoints::owner_checkpoints(const config::cluster& cluster, std::vector<wire::fact> facts,
+                                     int64_t last_step, const std::vector<config::node>& hosted,
                                      std::shared_ptr<node_store> node)
-    : plan_(run), node_(std::move(node)) {
+    : cluster_(cluster), facts_(std::move(facts)), last_step_(last_step), node_(std::move(node)) {
   for (const auto& spec : hosted)
     for (int rank = spec.owners().first; rank < spec.owners().end(); ++rank)
-      servers_.try_emplace(rank, checkpoint_folder(run.cluster, rank), run, node_);
+      servers_.try_emplace(rank, *this, rank);
 }
 
 std::optional<saved_state> owner_checkpoints::resume() {
@@ -43,17 +30,15 @@ std::optional<saved_state> owner_checkpoints::resume() {
       furthest = state;
   };
   for (auto& [rank, server] : servers_)
-    consider(server.resumed = server.store.load(plan_.training.steps));
-  if (plan_.cluster.replication.kind != config::replication_kind::failover)
+    consider(server.resumed = server.store.load(last_step_));
+  if (cluster_.replication.kind != config::replication_kind::failover)
     return furthest;
-  for (int rank = 0; rank < plan_.cluster.servers(); ++rank) {
+  for (int rank = 0; rank < cluster_.servers(); ++rank) {
     try {
       if (!servers_.contains(rank))
-        consider(
-            checkpoint_store(checkpoint_folder(plan_.cluster, rank), lasting_facts(plan_), node_)
-                .load(plan_.training.steps));
+        consider(store_of(rank).load(last_step_));
     } catch (const config::error& obstacle) {
-      logger().warn("{}", obstacle.what()); // Its owner may be running, and have just replaced it.
+      logger().warn("{}", obstacle.what()); // A running server may have just replaced the file.
     }
   }
   for (auto& [rank, server] : servers_)
@@ -63,15 +48,14 @@ std::optional<saved_state> owner_checkpoints::resume() {
 
 std::optional<saved_state> owner_checkpoints::newer_than(int64_t step) const {
   std::optional<saved_state> newest;
-  for (int rank = 0; rank < plan_.cluster.servers(); ++rank) {
+  for (int rank = 0; rank < cluster_.servers(); ++rank) {
     try {
-      checkpoint_store store(checkpoint_folder(plan_.cluster, rank), lasting_facts(plan_), node_);
-      if (auto found = store.find_between(step + 1, plan_.training.steps)) {
+      if (auto found = store_of(rank).find_between(step + 1, last_step_)) {
         step = found->number("step");
         newest = std::move(found);
       }
     } catch (const std::runtime_error& obstacle) {
-      logger().debug("{}", obstacle.what()); // Its owner may have just replaced it.
+      logger().debug("{}", obstacle.what()); // A running server may have just replaced the file.
     }
   }
   return newest;
@@ -79,7 +63,7 @@ std::optional<saved_state> owner_checkpoints::newer_than(int64_t step) const {
 
 std::optional<saved_state> owner_checkpoints::take(int server) {
   auto& [store, resumed, has_started] = servers_.at(server);
-  return std::exchange(has_started, true) ? store.load(plan_.training.steps)
+  return std::exchange(has_started, true) ? store.load(last_step_)
                                           : std::exchange(resumed, std::nullopt);
 }
 

@@ -4,24 +4,24 @@
 
 namespace starling {
 
-/// Where a server's or peer's checkpoints are, in the results of a run.
+/// The folder of a server's or peer's checkpoints, within the results of a run.
 std::filesystem::path checkpoint_folder(const config::cluster& cluster, int server);
-
-/// The external model that the checkpoints in the run's folder are of, if there are any.
-std::optional<model_description> checkpointed_model(const config::cluster& cluster);
 
 /// The checkpoints of the servers or peers that a process hosts.
 class owner_checkpoints {
 public:
-  owner_checkpoints(const plan& run, const std::vector<config::node>& hosted,
+  /// `facts` are the run's, which ends at `last_step`. `cluster` must outlive this object.
+  owner_checkpoints(const config::cluster& cluster, std::vector<wire::fact> facts,
+                    int64_t last_step, const std::vector<config::node>& hosted,
                     std::shared_ptr<node_store> node);
 
-  /// Loads the newest of each server, and returns the furthest on of those. Servers that trust each
-  /// other all take the furthest that is in the folder, whoever wrote it. Throws as
-  /// `checkpoint_store::load` does.
+  /// Loads each server's newest checkpoint, and returns the one with the highest step. Under
+  /// failover, every server takes the highest in the run's folder, whichever server wrote it.
+  /// Throws as `checkpoint_store::load` does.
   std::optional<saved_state> resume();
 
-  /// What a server starts from: at first what `resume` found, and after a planned crash its newest.
+  /// The state that a server starts from: what `resume` found or, after a planned crash, the
+  /// server's newest checkpoint.
   std::optional<saved_state> take(int server);
 
   /// The newest whole checkpoint of any server in the run's folder, if it is past `step`.
@@ -30,18 +30,23 @@ public:
   void save(int server, saved_state state) { servers_.at(server).store.save(std::move(state)); }
 
 private:
-  struct registry {
-    registry(std::filesystem::path folder, const plan& run, std::shared_ptr<node_store> node)
-        : store(std::move(folder), lasting_facts(run), std::move(node)) {}
+  struct hosted_server {
+    hosted_server(const owner_checkpoints& all, int rank) : store(all.store_of(rank)) {}
 
     checkpoint_store store;
     std::optional<saved_state> resumed;
     bool has_started = false;
   };
 
-  const plan& plan_;
+  checkpoint_store store_of(int server) const {
+    return {checkpoint_folder(cluster_, server), facts_, node_};
+  }
+
+  const config::cluster& cluster_;
+  std::vector<wire::fact> facts_;
+  int64_t last_step_;
   std::shared_ptr<node_store> node_;
-  std::map<int, registry> servers_;
+  std::map<int, hosted_server> servers_;
 };
 
 } // namespace starling

@@ -1,29 +1,19 @@
 #include <fstream>
 
+#include <fmt/format.h>
+
+#include <starling/config/error.hpp>
 #include <starling/config/text.hpp>
-#include <starling/runtime/storage/checkpoints/checkpoint_file.hpp>
 #include <starling/runtime/storage/checkpoints/owner_checkpoints.hpp>
 #include <starling/runtime/storage/checkpoints/script_check.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
-#include <starling/runtime/system/log.hpp>
 
 namespace starling {
 namespace {
 
-// python/starling/_script.py has the same words.
+// Keys of `script_digests`. Checkpoints store them, and python/starling/_script.py uses them too.
 constexpr auto main_part = "the script";
 constexpr auto arguments_part = "its command line";
-
-std::optional<script_digests> script_of_newest(const std::filesystem::path& folder) {
-  for (const auto& file : checkpoints_in(folder)) {
-    try {
-      return read_checkpoint(file).script;
-    } catch (const damaged_checkpoint& damage) {
-      logger().debug("{}: {}", file.string(), damage.what()); // Resuming will warn of it.
-    }
-  }
-  return std::nullopt;
-}
 
 /// A module that only one side has loaded is no change: whatever imports it would differ too.
 std::optional<std::string> change_between(const script_digests& before, const script_digests& now) {
@@ -43,12 +33,12 @@ std::optional<std::string> change_between(const script_digests& before, const sc
 
 void check_script_is_unchanged(const config::cluster& cluster, const config::node& self,
                                script_digests script) {
-  auto before = script_of_newest(checkpoint_folder(cluster, self.owners().first));
+  auto before = newest_checkpoint_in(checkpoint_folder(cluster, self.owners().first));
   if (!before)
-    script.erase(arguments_part); // Another node's may name that node.
+    script.erase(arguments_part); // Another node's command line may name that node.
   for (int rank = 0; !before && rank < cluster.owners(); ++rank)
-    before = script_of_newest(checkpoint_folder(cluster, rank));
-  if (const auto change = before ? change_between(*before, script) : std::nullopt)
+    before = newest_checkpoint_in(checkpoint_folder(cluster, rank));
+  if (const auto change = before ? change_between(before->script, script) : std::nullopt)
     throw config::error(fmt::format(
         "{} holds an unfinished run, and {}; give --resume to go on with that run, or --overwrite "
         "to start afresh",

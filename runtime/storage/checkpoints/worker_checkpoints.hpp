@@ -8,22 +8,22 @@ namespace starling {
 /// The checkpoints of the workers that a process hosts, if they keep state. Thread-safe.
 class worker_checkpoints {
 public:
-  worker_checkpoints(const plan& run, const std::vector<config::node>& hosted,
+  worker_checkpoints(const config::cluster& cluster, const std::vector<wire::fact>& facts,
+                     const std::vector<config::node>& hosted,
                      const std::shared_ptr<node_store>& node) {
-    if (!run.cluster.workers_keep_state())
+    if (!cluster.workers_keep_state())
       return;
-    const auto facts = lasting_facts(run);
     for (const auto& spec : hosted)
       for (int rank = spec.workers.first; rank < spec.workers.end(); ++rank)
-        stores_.try_emplace(rank,
-                            run.cluster.run.out / "nodes" / spec.name / "checkpoints" /
-                                to_string(member::worker(rank)),
-                            facts, node);
+        stores_.try_emplace(
+            rank,
+            cluster.run.out / "nodes" / spec.name / "checkpoints" / to_string(member::worker(rank)),
+            facts, node);
   }
 
   void save(int worker, saved_state state) { stores_.at(worker).save_as_newest(std::move(state)); }
 
-  /// The one that goes with a server which has last kept this push of the worker's.
+  /// The checkpoint that matches a server whose last accepted push from this worker is `kept_seq`.
   std::optional<saved_state> recall(int worker, int64_t kept_seq) {
     return stores_.at(worker).find(
         [&](const saved_state& state) { return ledger::saved_matches(state, kept_seq); });
