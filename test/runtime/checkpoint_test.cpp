@@ -4,6 +4,7 @@
 
 #include <sys/resource.h>
 
+#include <starling/runtime/node/plan/plan.hpp>
 #include <starling/runtime/storage/checkpoints/checkpoint_file.hpp>
 #include <starling/runtime/storage/checkpoints/checkpoint_store.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
@@ -27,7 +28,7 @@ checkpoint_store store_in(const fs::path& folder, const plan& run = plan_with({}
                           wire::run_id id = 7) {
   auto node = std::make_shared<node_store>(folder, run.cluster.nodes.front(), 0);
   node->identity()->propose(id);
-  return {folder, lasting_facts(run), node};
+  return {folder, run.facts(), node};
 }
 
 saved_state state_at(int64_t step) {

@@ -209,7 +209,9 @@ void start_or_resume(plan& run, const std::vector<config::node>& hubs, const run
   if (auto saved =
           given.resume && run.lacks_model() ? checkpointed_model(run.cluster) : std::nullopt)
     run.adopt(std::move(*saved));
-  const bool resumes = given.resume && owner_checkpoints(run, hubs, folder.store()).resume();
+  const bool resumes = given.resume && owner_checkpoints(run.cluster, run.facts(),
+                                                         run.training.steps, hubs, folder.store())
+                                           .resume();
   std::vector inputs{run.cluster.model.init};
   if (!resumes && !run.cluster.model.init.empty())
     run.with_init([&](const safetensors_shards& init) { inputs = init.files(); });

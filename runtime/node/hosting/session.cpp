@@ -33,8 +33,8 @@ public:
       : given_(given),
         folder_(folder),
         display_(run.training.steps, given.quiet),
-        checkpoints_(run, part.hosted, folder.store()),
-        worker_checkpoints_(run, part.hosted, folder.store()),
+        checkpoints_(run.cluster, run.facts(), run.training.steps, part.hosted, folder.store()),
+        worker_checkpoints_(run.cluster, run.facts(), part.hosted, folder.store()),
         // Children of one `run` share a folder, and so can all add to its metrics.
         own_metrics_(given.is_supervised() ? folder.metrics() : folder.own() / "metrics.jsonl"),
         can_be_rejoined_(!part.listeners.empty() && !given.is_supervised()),
