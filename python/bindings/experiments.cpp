@@ -1,4 +1,4 @@
-// A whole cluster inside one call from Python, maybe with a model that only Python can run.
+// `starling.run` and `starling.simulate`: a whole cluster inside one call from Python.
 
 #include "bindings.hpp"
 
@@ -14,24 +14,27 @@ namespace {
 /// Passes each call on to a `Task` of starling/_task.py.
 class python_learner : public learner {
 public:
-  python_learner(py::handle own, workload task, placement where)
-      : own_(own), task_(std::move(task)), where_(where.kernels) {}
+  python_learner(py::handle own, std::shared_ptr<layout> described, workload task, placement where)
+      : own_(own),
+        described_(std::move(described)),
+        task_(std::move(task)),
+        where_(where.kernels) {}
 
   layout tensors() const override {
-    return model_description(ask<std::string>("describe", task_.seed)).tensors();
+    return *described_ = model_description(ask<std::string>("describe", task_.seed)).tensors();
   }
 
   weights initial_weights() override { return weights_of(ask<flat_triple>("first")); }
 
   contribution compute(int rank, const assignment& work) override {
     const auto rows = task_.dealer.value().batch(rank, work.batch);
-    auto [values, loss, unused] = ask<std::tuple<flat_triple, double, std::vector<int64_t>>>(
-        "compute", triple_of(work.values), rows, task_.seed_of(rank, work.batch),
-        work.flips_labels ? task_.data->classes : 0,
-        std::pair(buffer_momentum(1), task_.may_be_stale));
-    const auto [gradient, buffers] = weights_of(values);
+    auto [gradient, buffers, loss, unused] =
+        ask<std::tuple<tensor, buffer_triple, double, std::vector<int64_t>>>(
+            "compute", triple_of(work.values), rows, task_.seed_of(rank, work.batch),
+            work.flips_labels ? task_.data->classes : 0, task_.may_be_stale);
     return {.gradient = gradient.to(where_),
-            .buffers = buffers,
+            .buffers = buffer_changes(*described_, work.values.buffers, buffer_state_of(buffers),
+                                      buffer_momentum(1), task_.may_be_stale),
             .examples = std::ssize(rows),
             .loss = loss,
             .how = {.unused = task_.reports_unused ? std::move(unused) : std::vector<int64_t>{}}};
@@ -51,6 +54,8 @@ private:
   }
 
   py::handle own_;
+  /// Shared by all learners of the task, because describing the model builds it anew.
+  std::shared_ptr<layout> described_;
   workload task_;
   device where_;
 };
@@ -58,8 +63,8 @@ private:
 brought_task task_of(py::handle own) {
   return {
       .make_learner =
-          [own](const workload& task, placement where) {
-            return std::make_unique<python_learner>(own, task, where);
+          [own, described = std::make_shared<layout>()](const workload& task, placement where) {
+            return std::make_unique<python_learner>(own, described, task, where);
           },
       .describe_data =
           [own](bool needs_classes) {
@@ -70,7 +75,7 @@ brought_task task_of(py::handle own) {
           }};
 }
 
-/// Python answers signals only while it runs, so it is asked, though not at every message.
+/// Python handles signals only while it runs, so `should_stop` is called every 20 ms.
 auto asking(py::handle should_stop) {
   using clock = std::chrono::steady_clock;
   return

@@ -1,10 +1,13 @@
-"""A model's buffers: loading the shared ones, and reporting what forward passes did to them."""
+"""Copies between a model's buffers and the flat ones that the run shares."""
 
 import torch
 
 from starling import _core, _flat
 from starling._errors import SetupError, log
 from starling._inventory import Entry
+
+# As `buffer_state`, in runtime/node/loop/buffer_changes.hpp.
+BufferState = tuple[_core.Flat, _core.Flat, dict[str, float]]
 
 
 class Buffers:
@@ -13,6 +16,12 @@ class Buffers:
         buffers = [_Buffer(model, homes[id(entry.tensor)]) for entry in entries]
         self._reals = [buffer for buffer in buffers if buffer.shared.is_floating_point()]
         self._integers = [buffer for buffer in buffers if not buffer.shared.is_floating_point()]
+        self._norms = {
+            entry.name[: entry.name.rfind(".") + 1]: buffer.owner
+            for entry, buffer in zip(entries, buffers, strict=True)
+            if buffer.is_statistic
+        }
+        self._not_warned_of = [buffer for buffer in self._reals if not buffer.is_statistic]
 
     def flatten(self) -> tuple[_core.Flat, _core.Flat]:
         return (
@@ -26,35 +35,39 @@ class Buffers:
             for buffer, shared in zip(buffers, _flat.views_of(flat, current), strict=True):
                 buffer.shared = shared
             _flat.copy(current, [buffer.as_loaded() for buffer in buffers])
-            for buffer in buffers:
-                buffer.batches_at_load = buffer.batches_tracked()
 
-    def changes(self, momentum: float, may_be_stale: bool) -> tuple[_core.Flat, _core.Flat]:
-        """Since `load`, in the form of kernels/weights.hpp."""
-        return (
-            _flat.flatten([buffer.target(momentum, may_be_stale) for buffer in self._reals]),
-            _flat.flatten([buffer.increment() for buffer in self._integers], is_integer=True),
-        )
+    def state(self, may_be_stale: bool) -> BufferState:
+        if may_be_stale:
+            self._warn_of_damping()
+        momenta = {name: getattr(own, "momentum", 1) or 0 for name, own in self._norms.items()}
+        return (*self.flatten(), momenta)
+
+    def _warn_of_damping(self) -> None:
+        for buffer in [own for own in self._not_warned_of if own.has_changed()]:
+            self._not_warned_of.remove(buffer)
+            log.warning(
+                "under async, the buffer %s moves only part of the way to each worker's value; "
+                'if it counts or averages by itself, use kind = "sync" under [protocol]',
+                buffer.name,
+            )
 
 
 class _Buffer:
-    """Goes by name, since a forward pass may put a new tensor in its place."""
+    """Finds the buffer by its name each time, since a forward pass may replace the tensor."""
 
     def __init__(self, model: torch.nn.Module, name: str) -> None:
         path, _, self._attribute = name.rpartition(".")
-        self._name = name
-        self._owner = model.get_submodule(path)
-        self.shared = getattr(self._owner, self._attribute)
+        self.name = name
+        self.owner = model.get_submodule(path)
+        self.is_statistic = hasattr(self.owner, "track_running_stats")
+        self.shared = getattr(self.owner, self._attribute)  # After a load, the run's values.
         self._shape, self._type = self.shared.shape, self.shared.dtype
-        self._is_statistic = hasattr(self._owner, "track_running_stats")
-        self._has_warned = False
-        self.batches_at_load: torch.Tensor | None = None
 
     def current(self) -> torch.Tensor:
-        tensor = getattr(self._owner, self._attribute)
+        tensor = getattr(self.owner, self._attribute)
         if tensor is None or (tensor.shape, tensor.dtype) != (self._shape, self._type):
             raise SetupError(
-                f"the buffer {self._name} has changed its shape or type; "
+                f"the buffer {self.name} has changed its shape or type; "
                 "keep them, or register it with persistent=False"
             )
         return tensor.detach()
@@ -62,37 +75,5 @@ class _Buffer:
     def as_loaded(self) -> torch.Tensor:
         return self.shared > 0 if self._type == torch.bool else self.shared.to(self._type)
 
-    def batches_tracked(self) -> torch.Tensor | None:
-        counter = getattr(self._owner, "num_batches_tracked", None) if self._is_statistic else None
-        return None if counter is None else counter.clone()
-
-    def increment(self) -> torch.Tensor:
-        now = self.current().cpu()
-        return torch.where(now != self.as_loaded(), now.long() - self.shared, 0)
-
-    def target(self, momentum: float, may_be_stale: bool) -> torch.Tensor:
-        """The value that the shared one is to move towards, by `momentum`.
-
-        It is placed so that the shared one moves just as this one has. But if that may have moved
-        since, it is no further than what the batches measured, or a variance could fall below 0.
-        """
-        change = self.current().cpu().float() - self.as_loaded().float()
-        if may_be_stale and not self._is_statistic and not self._has_warned and change.any():
-            self._has_warned = True
-            log.warning(
-                "under async, the buffer %s moves only part of the way to each worker's value; "
-                'if it counts or averages by itself, use kind = "sync" under [protocol]',
-                self._name,
-            )
-        share = max(momentum, self._share_replaced()) if may_be_stale else momentum
-        return self.shared + change / share
-
-    def _share_replaced(self) -> float:
-        tracked = self.batches_tracked()
-        if tracked is None or self.batches_at_load is None:
-            return 1
-        batches = max(1, int(tracked - self.batches_at_load))
-        momentum: float | None = self._owner.momentum
-        if momentum is None:
-            return batches / max(batches, int(tracked))
-        return 1 - (1 - momentum) ** batches
+    def has_changed(self) -> bool:
+        return not torch.equal(self.current().cpu(), self.as_loaded())

@@ -1,10 +1,7 @@
-"""The compiled module. Names mean what they do in the C++ beside it."""
+"""The compiled module. python/bindings says which C++ each name stands for."""
 
-import enum
 from collections.abc import Callable, Sequence
-
-METRICS_MAX: int
-METRIC_NAME_BYTES_MAX: int
+from pathlib import Path
 
 class Flat:
     """A float32 or int64 array from Starling's pool. Only its maker may write to it."""
@@ -15,46 +12,41 @@ class Flat:
         """A DLPack capsule of the same memory."""
 
 _Values = tuple[Flat, Flat, Flat]
+_Metrics = Sequence[tuple[str, float]]
 _Frozen = tuple[list[str], list[int], str, Callable[[memoryview], None]]
-
-class Purpose(enum.Enum):
-    TRAIN = 0
-    SCORE = 1
-    FINISH = 2
-
-class Assignment:
-    purpose: Purpose
-    id: int
-    batch: int
-    step: int
-    checkpoints: int
-    bytes_sent: int
-    def take_values(self) -> _Values:
-        """Parameters, real buffers and integer buffers. The assignment lets go of them."""
-
-class OptimizerRole(enum.Enum):
-    NONE = 0
-    CARRIED = 1
-    TAKES_STEPS = 2
 
 class Terms:
     steps: int
     local_steps: int
     trainers: int
-    own_optimizer: OptimizerRole
-    buffer_momentum: float
+    optimizer_takes_steps: bool
     may_be_stale: bool
-    has_memory: bool
     threads: int | None
     is_supervised: bool
-    out: bytes
 
-class Seat:
-    node: str
+class Progress:
+    step: int
+    batches: int
+    staleness: int
+    checkpoints: int
+    bytes_sent: int
+    seconds: float
+    seconds_waiting: float
+
+class LoopCheckpoints:
+    folder: Path
+    def save(self, step: int, write: Callable[[Path, str], None], /) -> None: ...
+    def load_nearest(self, step: int, try_load: Callable[[Path], bool], /) -> bool: ...
+    def clear(self) -> None: ...
+
+class LoopDriver:
+    is_training: bool
+    is_scoring: bool
+    step: int
+    progress: Progress
+    terms: Terms
     rank: int
     gpu: int | None
-
-class Membership:
     def __init__(
         self,
         *,
@@ -72,31 +64,33 @@ class Membership:
         can_score: bool,
         gpu: int | None,
     ) -> None: ...
-    def next(self, seconds: float, /) -> Assignment | None:
-        """It releases the GIL while it waits."""
-    def has_news(self) -> bool: ...
-    def is_over(self) -> bool: ...
-    def seat(self) -> Seat: ...
-    def run_id(self) -> str:
-        """Once there has been an assignment. Call it before any state is loaded or saved."""
-    def terms(self) -> Terms: ...
-    def outcome(self) -> tuple[str, bytes]:
-        """A status as in summary.json, or "mistake", and the reason."""
-    def contribute(
+    def receive(
         self,
-        id: int,
-        values: _Values,
+        begin: Callable[[_Values], None],
+        score: Callable[[_Values], _Metrics],
+        finish: Callable[[_Values], None],
+        /,
+    ) -> bool:
+        """While it waits, it releases the GIL and runs signal handlers."""
+    def count_batch(self) -> None: ...
+    def submit(
+        self,
+        gradient: Flat,
+        buffers: tuple[Flat, Flat, dict[str, float]],
         examples: int,
         loss: float,
-        seconds: float,
         groups: Sequence[Sequence[float]],
         unused: Sequence[int],
         /,
     ) -> None: ...
-    def note(self, step: int, is_score: bool, metrics: Sequence[tuple[str, float]], /) -> None: ...
+    def log(self, metrics: _Metrics, /) -> None: ...
     def retire(self) -> None: ...
     def interrupt(self, may_be_back: bool, /) -> None: ...
     def fail(self, reason: bytes, /) -> None: ...
+    def wait_until_stopped(self) -> None: ...
+    def checkpoints(self) -> LoopCheckpoints: ...
+    def result(self) -> tuple[str, bytes]:
+        """A status as in summary.json, or "mistake", and the reason."""
 
 class Outcome:
     status: str

@@ -66,7 +66,7 @@ def join(
     replica = Replica(model, optimizer)
     follower = Follower(scheduler) if scheduler is not None else None
     home = replica.parameters[0].device
-    membership = _core.Membership(
+    driver = _core.LoopDriver(
         file=os.fsencode(cluster or ""),
         node=node,
         assignments=_toml.assignments(settings),
@@ -81,7 +81,7 @@ def join(
         can_score=evaluate is not None,
         gpu=home.index if home.type == "cuda" else None,
     )
-    return Worker(membership, replica, follower, state, evaluate)
+    return Worker(driver, replica, follower, state, evaluate)
 
 
 def device() -> torch.device:

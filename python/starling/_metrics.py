@@ -5,28 +5,18 @@ from typing import SupportsFloat, TypeAlias
 
 import torch
 
-from starling import _core
 from starling._errors import SetupError
 
 Evaluator: TypeAlias = Callable[[torch.nn.Module], Mapping[str, SupportsFloat] | SupportsFloat]
-
-_RESERVED = ("step", "seconds", "actor", "event")
 
 
 def number_of(value: SupportsFloat) -> float:
     return float(value.detach() if isinstance(value, torch.Tensor) else value)
 
 
-def checked(metrics: Mapping[str, SupportsFloat]) -> list[tuple[str, float]]:
-    if len(metrics) > _core.METRICS_MAX:
-        raise SetupError(f"a line of metrics takes at most {_core.METRICS_MAX}; log fewer at once")
+def numbers_of(metrics: Mapping[str, SupportsFloat]) -> list[tuple[str, float]]:
     numbers = []
     for name, value in metrics.items():
-        if name in _RESERVED or len(name.encode()) > _core.METRIC_NAME_BYTES_MAX:
-            raise SetupError(
-                f"a metric cannot be named {name!r}; use up to {_core.METRIC_NAME_BYTES_MAX} "
-                f"bytes, and none of {', '.join(_RESERVED)}"
-            )
         try:
             numbers.append((name, number_of(value)))
         except (TypeError, ValueError, RuntimeError):
@@ -35,7 +25,7 @@ def checked(metrics: Mapping[str, SupportsFloat]) -> list[tuple[str, float]]:
 
 
 def score(model: torch.nn.Module, evaluate: Evaluator) -> list[tuple[str, float]]:
-    """Leaves the modules' modes and the CPU's random numbers as they were."""
+    """Calls `evaluate`, and then restores the modules' modes and the CPU's random generator."""
     modes = {module: module.training for module in model.modules()}
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -44,4 +34,4 @@ def score(model: torch.nn.Module, evaluate: Evaluator) -> list[tuple[str, float]
         for module, mode in modes.items():
             module.training = mode
     named = result if isinstance(result, Mapping) else {"score": result}
-    return checked({f"test_{name.removeprefix('test_')}": named[name] for name in named})
+    return numbers_of({f"test_{name.removeprefix('test_')}": named[name] for name in named})

@@ -11,7 +11,8 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
-from starling import _flat, _hosting
+from starling import _core, _flat, _hosting
+from starling._buffers import BufferState
 from starling._errors import SetupError
 from starling._replica import Replica, Values
 
@@ -75,9 +76,9 @@ class Task:
         rows: list[int],
         seed: int,
         flipped_classes: int,
-        buffer_terms: tuple[float, bool],
-    ) -> tuple[Values, float, list[int]]:
-        """The gradient with the buffers' changes, the loss, and which parameters went unused."""
+        may_be_stale: bool,
+    ) -> tuple[_core.Flat, BufferState, float, list[int]]:
+        """The gradient, the buffers, the loss, and which parameters went unused."""
         parameters = self.replica.parameters
         with _hosting.callback(seed), torch.enable_grad():
             self.replica.load(values)
@@ -95,11 +96,7 @@ class Task:
                 ]
             )
             unused = [index for index, own in enumerate(found) if own is None]
-            return (
-                (gradient, *self.replica.buffers.changes(*buffer_terms)),
-                loss.item(),
-                unused,
-            )
+            return gradient, self.replica.buffers.state(may_be_stale), loss.item(), unused
 
     def evaluate(self, values: Values, seed: int) -> tuple[float, float | None] | None:
         if self._test_dataset is None:

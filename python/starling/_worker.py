@@ -1,4 +1,4 @@
-"""The loop's side of a run."""
+"""`Worker`: the PyTorch front end of `loop_driver`, in runtime/node/loop."""
 
 import atexit
 import contextlib
@@ -6,9 +6,7 @@ import itertools
 import math
 import os
 import sys
-import time
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import SupportsFloat
 
@@ -19,8 +17,6 @@ from starling._departure import Departure
 from starling._errors import Error, SetupError, log, raise_unless_finished
 from starling._replica import Replica, Values
 from starling._state import LoopState, Stateful
-
-_POLL_SECONDS = 0.1  # How soon a wait answers a signal.
 
 
 def _refuse_stray_step(*_: object) -> None:
@@ -35,32 +31,28 @@ class Worker:
 
     def __init__(
         self,
-        membership: _core.Membership,
+        driver: _core.LoopDriver,
         replica: Replica,
         follower: _schedules.Follower | None,
         state: Mapping[str, Stateful],
         evaluate: _metrics.Evaluator | None,
     ) -> None:
-        self._membership = membership
+        self._driver = driver
         self._replica = replica
         self._follower = follower
         self._evaluate = evaluate
         self._pid = os.getpid()
-        self._work: _core.Assignment | None = None  # What to train on, while the run is on.
         self._result: Values | None = None
         self._state: LoopState | None = None
-        self._put_off: _core.Assignment | None = None  # To score.
-        self._scored_step: int | None = None
-        self._used: set[int] = set()
-        self._step = self._batch = self._checkpoints = self._bytes_sent = self._staleness = 0
         self._calls = self._idle_calls = 0
-        self._seconds_waiting = 0.0
         self._is_stepping = self._has_left = False
         self._cleanup = contextlib.ExitStack()
-        self._departure = Departure(membership)
+        self._departure = Departure(driver)
         atexit.register(self._leave_at_exit)
         try:
-            self._start(state)
+            self._receive(lambda values: self._set_up(values, state))
+            if threads := driver.terms.threads:
+                torch.set_num_threads(threads)
         except BaseException as error:
             self._leave(error)
             raise
@@ -68,39 +60,34 @@ class Worker:
     @property
     def rank(self) -> int:
         """From 0, as the cluster file fixes it. Also 0 in a process that only serves."""
-        return self._seat.rank
+        return self._driver.rank
 
     @property
     def world_size(self) -> int:
         """How many workers or peers the cluster file has, whether or not all are there."""
-        return self._terms.trainers
+        return self._driver.terms.trainers
 
     @property
     def running(self) -> bool:
         """False once the run has finished, or this process has left it."""
-        return self._work is not None or self._scored_step is not None
+        return self._driver.is_training or self._driver.is_scoring
 
     @property
     def steps(self) -> int:
         """Where the run is: how many updates the model has had, from all workers."""
-        return self._step if self._scored_step is None else self._scored_step
+        return self._driver.step
 
     @property
     def total_steps(self) -> int:
         """Where the run ends: the file's `run.steps`."""
-        return self._terms.steps
+        return self._driver.terms.steps
 
     @property
     def stats(self) -> dict[str, float]:
         """Numbers for a logger of your own. docs/python.md says what each is."""
-        return {
-            "step": self._step,
-            "batches": self._batch,
-            "staleness": self._staleness,
-            "bytes_sent": self._bytes_sent,
-            "seconds": time.monotonic() - self._started_at,
-            "seconds_waiting": self._seconds_waiting,
-        }
+        progress = self._driver.progress
+        names = ("step", "batches", "staleness", "bytes_sent", "seconds", "seconds_waiting")
+        return {name: getattr(progress, name) for name in names}
 
     def step(self, loss: SupportsFloat | None = None, examples: int | None = None) -> bool:
         """Takes the place of `optimizer.step()` and `zero_grad()`. Returns `running`.
@@ -114,7 +101,7 @@ class Worker:
         Raises:
             RunFailed, RunInterrupted: The run has ended, and not by finishing.
         """
-        if self._work is None:
+        if not self._driver.is_training:
             self._pass_idle_step()
             return False
         if examples is not None and not 0 < examples < 2**31:
@@ -132,18 +119,16 @@ class Worker:
         )
         self._is_stepping = False
         self._replica.zero_grad()
-        self._batch += 1
+        self._driver.count_batch()
         is_save_due = self._state is not None and self._state.count_batch()
-        checkpoints = self._checkpoints
-        has_sent = update is not None
+        checkpoints = self._driver.progress.checkpoints
         if update is not None:
-            self._send(self._work, update)
+            self._submit(update)
             del update  # Its memory can then hold the next model.
-        if has_sent or self._membership.has_news():
-            self._exchange()
+        self._receive(self._begin)
         self._follow_schedule()
-        if self._state and (is_save_due or checkpoints != self._checkpoints):
-            self._state.save(self._step, self._batch)
+        if is_save_due or checkpoints != self._driver.progress.checkpoints:
+            self._save_state()
         return self.running
 
     def batches(
@@ -157,7 +142,7 @@ class Worker:
         Args:
             per_step: How many batches the loop takes for each `step()`.
         """
-        source = _batches.cycle(loader, self._batch * per_step)
+        source = _batches.cycle(loader, self._driver.progress.batches * per_step)
         while self.running:
             calls = self._calls
             for unused in itertools.count():
@@ -171,7 +156,7 @@ class Worker:
         self, metrics: Mapping[str, SupportsFloat] | None = None, /, **more: SupportsFloat
     ) -> None:
         """Adds a line to the run's metrics.jsonl, while it is `running`. It never waits."""
-        self._membership.note(self.steps, False, _metrics.checked({**(metrics or {}), **more}))
+        self._driver.log(_metrics.numbers_of({**(metrics or {}), **more}))
 
     def close(self) -> None:
         """Leaves the run, as the end of the `with` block does.
@@ -193,35 +178,27 @@ class Worker:
 
     # -- Starting ----------------------------------------------------------------------------------
 
-    def _start(self, state: Mapping[str, Stateful]) -> None:
-        values = self._receive()
-        self._terms, self._seat = self._membership.terms(), self._membership.seat()
-        self._started_at = self._loaded_at = time.monotonic()
-        if self._terms.threads:
-            torch.set_num_threads(self._terms.threads)
-        if values is None:
-            return
+    def _set_up(self, values: Values, state: Mapping[str, Stateful]) -> None:
+        """Runs when the first weights have come, since only then are the run's terms known."""
         parameters, optimizer = self._replica.parameters, self._replica.optimizer
-        takes_steps = self._terms.own_optimizer == _core.OptimizerRole.TAKES_STEPS
+        terms, gpu, progress = self._driver.terms, self._driver.gpu, self._driver.progress
         self._updater: _updates.Updater = (
-            _updates.LocalSteps(parameters, optimizer, self._terms.local_steps, self._seat.gpu)
-            if takes_steps
-            else _updates.Gradients(parameters, optimizer, self._seat.gpu)
+            _updates.LocalSteps(parameters, optimizer, terms.local_steps, gpu)
+            if terms.optimizer_takes_steps
+            else _updates.Gradients(parameters, optimizer, gpu)
         )
         self._cleanup.callback(self._updater.close)
         if optimizer is not None:
             self._cleanup.enter_context(optimizer.register_step_pre_hook(self._refuse_other_steps))
             optimizer._opt_called = True  # Or its schedulers would warn that it has not stepped.
-        node = Path(os.fsdecode(self._terms.out), "nodes", self._seat.node)
         self._state = LoopState(
-            node / "checkpoints" / "loop",
-            self._membership.run_id,
+            self._driver.checkpoints(),
             state,
             optimizer,
-            optimizer_has_state=takes_steps,
+            optimizer_has_state=terms.optimizer_takes_steps,
         )
         with self._updater.on_masters():
-            self._state.restore(self._step, self._batch)
+            self._state.restore(progress.step, progress.batches)
         self._warn_of_restarted_schedule(state)
         self._replica.zero_grad()
         self._begin(values)
@@ -239,88 +216,55 @@ class Worker:
         is_scheduled = optimizer is not None and "initial_lr" in optimizer.param_groups[0]
         is_known = self._follower or any(hasattr(own, "optimizer") for own in state.values())
         self._has_unknown_scheduler = is_scheduled and not is_known
-        if self._batch > 0 and self._has_unknown_scheduler:
+        if self._driver.progress.batches > 0 and self._has_unknown_scheduler:
             log.warning(
                 "the run is at step %d, and your scheduler is where your script has put it; "
                 "pass it as scheduler= to have it follow the run",
-                self._step,
+                self.steps,
             )
 
     # -- Training ----------------------------------------------------------------------------------
 
-    def _send(self, work: _core.Assignment, update: _updates.Update) -> None:
-        if self._terms.has_memory:  # What is left of an earlier gradient may still be on its way.
-            self._used |= set(range(len(self._replica.parameters))) - update.unused
-        self._membership.contribute(
-            work.id,
-            (
-                update.values,
-                *self._replica.buffers.changes(
-                    self._terms.buffer_momentum, self._terms.may_be_stale
-                ),
-            ),
+    def _submit(self, update: _updates.Update) -> None:
+        self._driver.submit(
+            update.values,
+            self._replica.buffers.state(self._driver.terms.may_be_stale),
             update.examples,
             update.loss,
-            time.monotonic() - self._loaded_at,
             update.groups,
-            sorted(update.unused - self._used),
+            sorted(update.unused),
         )
 
-    def _exchange(self) -> None:
-        began, before = time.monotonic(), self._step
-        if (values := self._receive()) is not None:
-            self._begin(values)
-            self._staleness = max(0, self._step - before - 1)
-        self._seconds_waiting += time.monotonic() - began
-
-    def _receive(self) -> Values | None:
-        """Waits for values to train from. If the run is over instead, it loads the result."""
-        self._work = None
-        if (put_off := self._put_off) is not None:
-            self._put_off = None
-            self._score(put_off)
-        while not self._membership.is_over():
-            if (work := self._membership.next(_POLL_SECONDS)) is None:
-                continue
-            if work.purpose == _core.Purpose.SCORE:
-                self._score(work)
-                continue
-            self._step = work.step
-            self._bytes_sent = max(self._bytes_sent, work.bytes_sent)
-            if work.purpose == _core.Purpose.TRAIN:
-                self._work, self._batch, self._checkpoints = work, work.batch, work.checkpoints
-                return work.take_values()
-            self._result = work.take_values()
-            self._replica.load(self._result)
-        raise_unless_finished(
-            *self._membership.outcome(), is_supervised=self._membership.terms().is_supervised
-        )
-        return None
+    def _receive(self, begin: Callable[[Values], None]) -> None:
+        """Passes any new weights to `begin`. Raises if the run is over, and has not finished."""
+        if not self._driver.receive(begin, self._score, self._finish):
+            is_supervised = self._driver.terms.is_supervised
+            raise_unless_finished(*self._driver.result(), is_supervised=is_supervised)
 
     def _begin(self, values: Values) -> None:
         self._replica.load(values)
         self._updater.begin(values[0])
-        self._loaded_at = time.monotonic()
 
-    def _score(self, work: _core.Assignment) -> None:
-        if self._evaluate is None:
-            return
-        # Inside `join`, what the function uses may not be there yet.
-        if self._calls == 0 and work.step < self._membership.terms().steps:
-            self._put_off = work
-            return
-        self._replica.load(work.take_values())
-        self._scored_step = work.step
-        try:
-            scores = _metrics.score(self._replica.module, self._evaluate)
-        finally:
-            self._scored_step = None
+    def _score(self, values: Values) -> list[tuple[str, float]]:
+        assert self._evaluate is not None  # Or the driver would not ask.
+        self._replica.load(values)
+        scores = _metrics.score(self._replica.module, self._evaluate)
         self._replica.zero_grad()
-        self._membership.note(work.step, True, scores)
+        return scores
+
+    def _finish(self, values: Values) -> None:
+        self._result = values
+        self._replica.load(values)
 
     def _follow_schedule(self) -> None:
         if self._follower and self.running:
-            self._follower.move_to(self._step * self._terms.local_steps + self._updater.taken)
+            local_steps = self._driver.terms.local_steps
+            self._follower.move_to(self.steps * local_steps + self._updater.taken)
+
+    def _save_state(self) -> None:
+        if self._state:
+            progress = self._driver.progress
+            self._state.save(progress.step, progress.batches)
 
     def _pass_idle_step(self) -> None:
         if self._has_left:
@@ -335,10 +279,10 @@ class Worker:
     def _leave_at_exit(self) -> None:
         self._leave(getattr(sys, "last_value", None))
 
-    def _send_rest(self) -> None:
-        if self._work is not None and (update := self._updater.cut_short()) is not None:
-            self._send(self._work, update)
-            self._exchange()
+    def _submit_unfinished_round(self) -> None:
+        if self._driver.is_training and (update := self._updater.cut_short()) is not None:
+            self._submit(update)
+            self._receive(self._begin)
 
     def _leave(self, error: BaseException | None) -> None:
         if self._has_left or os.getpid() != self._pid:
@@ -349,17 +293,14 @@ class Worker:
             self._cleanup.callback(self._departure.complete)
             try:
                 if error is None:
-                    self._send_rest()
+                    self._submit_unfinished_round()
                 has_simply_ended = self._departure.announce(error)
-                if self._state:
-                    self._state.save(self._step, self._batch)
-                while has_simply_ended and (values := self._receive()) is not None:
-                    self._replica.load(values)
+                self._save_state()
+                if has_simply_ended:
+                    self._receive(self._replica.load)
             except BaseException as second:
                 self._departure.announce(second)
                 raise
-            finally:
-                self._work = None
         if self._result:  # A loop that went on after the end has changed its buffers.
             self._replica.load(self._result)
             self._result = None

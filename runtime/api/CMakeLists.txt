@@ -5,7 +5,7 @@ include(GNUInstallDirs)
 
 add_library(starling_library SHARED embedded_node.cpp handle_actor.cpp join.cpp testing.cpp)
 starling_join_sources(starling_library)
-target_link_libraries(starling_library PRIVATE Starling::runtime LibTorch)
+target_link_libraries(starling_library PRIVATE Starling::runtime)
 target_compile_features(starling_library PUBLIC cxx_std_20)
 target_include_directories(starling_library PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

@@ -42,6 +42,7 @@ loop_host::terms terms_of(const plan& run, const host_options& options) {
   return {.steps = run.training.steps,
           .local_steps = cluster.worker.local_steps,
           .trainers = cluster.trainers(),
+          .tensors = run.tensors,
           .own_optimizer = run.own_optimizer,
           .buffer_momentum = buffer_momentum(sends_rounds ? cluster.worker.local_steps : 1),
           .may_be_stale = run.task.may_be_stale,
@@ -77,8 +78,9 @@ struct loop_host::state {
         mailbox, loop_traits{.first = std::move(given.first), .can_score = given.can_score});
     auto run = load_plan(options);
     run.cluster.run.out = absolute(run.cluster.run.out); // The application may change its folder.
-    options.script["model.init"] = run.cluster.model.init.filename(); // Resuming would ignore it.
-    // A machine may lack the file. The server then finds out whether it had anything for this one.
+    options.script["model.init"] =
+        run.cluster.model.init.filename(); // A changed init blocks resuming.
+    // This machine may lack the file. The server then checks that no frozen tensor was needed.
     std::error_code is_absent;
     const bool has_init = exists(run.cluster.model.init, is_absent);
     if (has_init)
@@ -130,7 +132,7 @@ loop_host::loop_host(request given, const local_model& model) : state_(std::make
           }
           shared->mailbox->close();
         });
-  } catch (const std::runtime_error& failure) { // What the application itself throws is its own.
+  } catch (const std::runtime_error& failure) { // Python's exceptions pass through.
     state_->fail(failure);
     state_->mailbox->close();
   }
@@ -163,7 +165,7 @@ void loop_host::retire() const {
 }
 
 void loop_host::stop(stop_request why) const {
-  if (why.end.has_quit) // So that a server which is here too takes it as a leave.
+  if (why.end.has_quit) // A server of this node must see its worker leave, not fail.
     mailbox().send(halt{why.end});
   const std::scoped_lock lock(state_->mutex);
   if (!state_->stop)

@@ -7,16 +7,16 @@
 
 namespace starling {
 
-/// An application's place in a run. It hosts the node on a thread of its own, just as
-/// `starling node` would, and leaves the training to whoever reads the mailbox.
+/// Runs a node inside an application, on a thread of its own, with the code of `starling node`. The
+/// training is left to the `loop_driver` that reads the mailbox.
 class loop_host {
 public:
   struct request {
-    /// Under `starling run`, that decides on the file, the node, the folder and what is in it.
+    /// Under `starling run`, the supervisor overrides the file, the node, `out` and `resume`.
     host_options options;
-    weights first; ///< In host memory.
+    weights first; ///< The model's own values, in host memory.
     bool can_score = false;
-    device model_device; ///< What `auto` stands for.
+    device model_device; ///< What `device = "auto"` resolves to.
   };
 
   /// The application's model. Only the constructor uses it, on the caller's thread.
@@ -30,11 +30,12 @@ public:
     int64_t steps = 0;
     int64_t local_steps = 1;
     int trainers = 1;
+    layout tensors;
     optimizer_role own_optimizer = optimizer_role::none;
-    /// The share of a contribution's real buffers that goes into the shared ones.
+    /// How far the shared real buffers move towards those of a contribution.
     float buffer_momentum = 1;
-    bool may_be_stale = false;
-    /// Whether what it sends for a tensor can come from earlier gradients.
+    bool may_be_stale = false; ///< Whether the model may move while a gradient is computed.
+    /// Whether a push can hold parts of earlier gradients, through a residual or momentum.
     bool has_memory = false;
     std::optional<int64_t> threads;
     std::filesystem::path out;
@@ -43,10 +44,10 @@ public:
 
   struct outcome {
     ending end;
-    bool is_mistake = false; ///< In the file or the request, as a `config::error` is.
+    bool is_mistake = false; ///< The cause was a `config::error`, so the user can correct it.
   };
 
-  /// Returns once it has read the files. Any failure closes the mailbox, and is the outcome.
+  /// Returns once the files are read. A failure closes the mailbox, and becomes the `result`.
   loop_host(request given, const local_model& model);
   loop_host(const loop_host&) = delete;
   loop_host& operator=(const loop_host&) = delete;
@@ -54,14 +55,14 @@ public:
   ~loop_host();
 
   loop_mailbox& mailbox() const;
-  /// Once the mailbox has had anything, or is over.
+  /// Valid once the mailbox has had an assignment, or is over.
   const terms& agreed() const;
-  /// Once the mailbox is over.
+  /// Valid once the mailbox is over.
   const outcome& result() const;
 
-  /// The loop has ended. A server or peer that is here stays until the run has too.
+  /// Takes the loop out of the run. A server or peer of this node stays until the run is over.
   void retire() const;
-  /// Ends all that is here.
+  /// Stops every actor of this node.
   void stop(stop_request why) const;
 
 private:

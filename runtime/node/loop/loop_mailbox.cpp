@@ -4,9 +4,9 @@
 
 namespace starling {
 
-void loop_mailbox::attach(seat taken, caf::actor client) {
+void loop_mailbox::attach(hosted_node hosted, caf::actor client) {
   const std::scoped_lock lock(mutex_);
-  seat_ = std::move(taken);
+  hosted_ = std::move(hosted);
   client_ = std::move(client);
 }
 
@@ -56,9 +56,9 @@ bool loop_mailbox::is_over() const {
   return is_closed_ && !work_;
 }
 
-loop_mailbox::seat loop_mailbox::place() const {
+loop_mailbox::hosted_node loop_mailbox::hosted() const {
   const std::scoped_lock lock(mutex_);
-  return seat_;
+  return hosted_;
 }
 
 std::shared_ptr<node_store> loop_mailbox::store() const {

@@ -12,37 +12,39 @@ namespace starling {
 
 class node_store;
 
-/// Where an application's loop, on a thread of its own, meets its worker or peer. Neither waits for
-/// the other, and only the newest assignment of each purpose is kept.
+/// Passes assignments from a worker or peer to an application's loop, which has a thread of its
+/// own, and the loop's answers back. The actor never waits for the loop: a new assignment replaces
+/// an unread one of the same purpose.
 class loop_mailbox : public trainer {
 public:
-  /// The place that the process has taken.
-  struct seat {
-    std::string node;
+  /// The node of the cluster file that this process runs.
+  struct hosted_node {
+    std::string name;
     int rank = 0; ///< Also 0 for a node that only serves.
     device kernels;
   };
 
   // -- For the host -------------------------------------------------------------------------------
 
-  void attach(seat taken, caf::actor client);
+  void attach(hosted_node hosted, caf::actor client);
   void keep_state_in(std::shared_ptr<node_store> store);
-  /// Comes before the actor system goes.
+  /// Call this before the actor system is destroyed.
   void detach();
-  /// A `finish` replaces work that waits, and only the first counts.
+  /// A `finish` replaces an unread assignment to train, and all after it are ignored.
   void assign(assignment work) override;
-  /// Nothing more will come.
+  /// The node has stopped, so no more assignments will come.
   void close();
 
   // -- For the loop -------------------------------------------------------------------------------
 
-  /// A score comes first, then the rest. Nothing after `limit`, or once all is over.
+  /// An assignment to score comes before any other. Nothing after `limit`, or once closed.
   std::optional<assignment> next(duration limit);
-  /// Whether the work that was last handed out has become pointless.
+  /// Whether newer weights have come, or the node has stopped.
   bool has_news() const;
+  /// Whether the mailbox is closed, and its last assignment has been read.
   bool is_over() const;
-  seat place() const;
-  /// Once it has had an assignment.
+  hosted_node hosted() const;
+  /// Null until the first assignment has come.
   std::shared_ptr<node_store> store() const;
 
   /// A `contribution`, a `metrics_record` or a `halt`. It is dropped if the actor has gone.
@@ -56,7 +58,7 @@ public:
 private:
   mutable std::mutex mutex_;
   std::condition_variable changed_;
-  seat seat_;
+  hosted_node hosted_;
   std::shared_ptr<node_store> store_;
   caf::actor client_;
   std::optional<assignment> score_;

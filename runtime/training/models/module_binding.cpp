@@ -11,7 +11,7 @@
 namespace starling {
 namespace {
 
-/// The stretch of `flat` that mirrors each part.
+/// Views of `flat`, one after the other, in the shapes of `parts`.
 std::vector<at::Tensor> slices_of(tensor flat, const std::vector<at::Tensor>& parts) {
   const auto options = at::TensorOptions(to_torch(flat.where()))
                            .dtype(flat.type() == dtype::float32 ? at::kFloat : at::kLong);
@@ -22,7 +22,7 @@ std::vector<at::Tensor> slices_of(tensor flat, const std::vector<at::Tensor>& pa
   return slices;
 }
 
-/// In the shapes of `like`. A part that is undefined gives zeros.
+/// Joins `parts`, which have the shapes of `like`. An undefined part gives zeros.
 tensor flatten(const std::vector<at::Tensor>& parts, const std::vector<at::Tensor>& like,
                device where = {}, dtype type = dtype::float32) {
   const c10::NoGradGuard outside_the_graph;
@@ -40,18 +40,8 @@ tensor flatten(const std::vector<at::Tensor>& parts, const std::vector<at::Tenso
   return flat;
 }
 
-/// A flag is true if its number is above 0.
-at::Tensor as_loaded(const at::Tensor& slice, const at::Tensor& part) {
-  return part.scalar_type() == at::kBool ? slice.gt(0) : slice;
-}
-
 std::string type_name_of(const at::Tensor& values) {
   return std::string(c10::getDtypeNames(values.scalar_type()).first);
-}
-
-/// "norm." for "norm.running_mean".
-std::string prefix_of(const std::string& name) {
-  return name.substr(0, name.rfind('.') + 1);
 }
 
 template <class... Norms>
@@ -59,7 +49,7 @@ std::optional<double> momentum_of(const torch::nn::Module& part) {
   std::optional<double> found;
   const auto look = [&](const auto* norm) {
     if (norm != nullptr)
-      found = norm->options.momentum();
+      found = norm->options.momentum().value_or(0);
   };
   (look(dynamic_cast<const Norms*>(&part)), ...);
   return found;
@@ -134,17 +124,20 @@ std::string module_binding::description() const {
 }
 
 weights module_binding::values() const {
+  return {flatten(parameters(), parameters()), buffers().values};
+}
+
+buffer_state module_binding::buffers() const {
   const auto& reals = of(storage::real_buffers);
   const auto& integers = of(storage::integer_buffers);
-  return {flatten(parameters(), parameters()),
-          {flatten(reals, reals), flatten(integers, integers, {}, dtype::int64)}};
+  return {{flatten(reals, reals), flatten(integers, integers, {}, dtype::int64)}, momenta_};
 }
 
 void module_binding::load(const weights& model, storage home) {
   const c10::NoGradGuard outside_the_graph;
   for (auto part = of(home).begin();
        const auto& slice : slices_of(flat_tensor(model, home), of(home))) {
-    part->copy_(as_loaded(slice, *part));
+    part->copy_(part->scalar_type() == at::kBool ? slice.gt(0) : slice);
     ++part;
   }
 }
@@ -164,52 +157,21 @@ void module_binding::borrow(const weights& model) {
   load(model, storage::integer_buffers);
 }
 
-contribution module_binding::contribution_of(const std::vector<at::Tensor>& gradients,
-                                             const buffer_set& loaded, device where,
-                                             bool may_be_stale) const {
-  contribution result{.gradient = flatten(gradients, parameters(), where),
-                      .buffers = changes_since(loaded, may_be_stale)};
+contribution module_binding::flat_gradient(const std::vector<at::Tensor>& gradients,
+                                           device where) const {
+  contribution result{.gradient = flatten(gradients, parameters(), where)};
   for (size_t index = 0; index < gradients.size(); ++index)
     if (!gradients[index].defined())
       result.how.unused.push_back(static_cast<int64_t>(index));
   return result;
 }
 
-// The shared values move a tenth of the way to what is sent, so that is placed where they move just
-// as these have. But if they may have moved since, it is no further than what the batches measured,
-// or a variance could fall below 0.
-buffer_set module_binding::changes_since(const buffer_set& loaded, bool may_be_stale) const {
-  auto reals = of(storage::real_buffers);
-  auto integers = of(storage::integer_buffers);
-  std::map<std::string, double> replaced; // The share of each norm's statistics.
-  const auto counts = slices_of(loaded.integers, integers);
-  for (size_t index = 0; const auto& item : layout_) {
-    if (item.home != storage::integer_buffers)
-      continue;
-    const auto now = integers[index].cpu();
-    const auto& before = counts[index];
-    const auto& increment = integers[index++] =
-        (now.to(at::kLong) - before) * now.ne(as_loaded(before, now).to(now.scalar_type()));
-    if (!item.name.ends_with("num_batches_tracked") || increment.numel() != 1)
-      continue;
-    const double batches = std::max(1.0, increment.item<double>());
-    const auto own = momenta_.find(prefix_of(item.name));
-    replaced[prefix_of(item.name)] = own != momenta_.end() && own->second > 0
-                                         ? 1 - std::pow(1 - own->second, batches)
-                                         : batches / std::max(batches, now.item<double>());
-  }
-  const auto starts = slices_of(loaded.reals, reals);
-  for (size_t index = 0; const auto& item : layout_) {
-    if (item.home != storage::real_buffers)
-      continue;
-    const double measured = replaced.try_emplace(prefix_of(item.name), 1).first->second;
-    const double share = std::max<double>(buffer_momentum(1), may_be_stale ? measured : 0);
-    const auto now = reals[index].cpu();
-    reals[index] =
-        starts[index] + (now.to(at::kFloat) - starts[index].to(now.scalar_type())) / share;
-    ++index;
-  }
-  return {flatten(reals, reals), flatten(integers, integers, {}, dtype::int64)};
+contribution module_binding::contribution_of(const std::vector<at::Tensor>& gradients,
+                                             const buffer_set& loaded, device where,
+                                             bool may_be_stale) const {
+  auto result = flat_gradient(gradients, where);
+  result.buffers = buffer_changes(layout_, loaded, buffers(), buffer_momentum(1), may_be_stale);
+  return result;
 }
 
 tensor flat_copy(const at::Tensor& values, device where) {

@@ -6,7 +6,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <starling/actors/algorithms/optimizers/trainer.hpp>
-#include <starling/kernels/layout.hpp>
+#include <starling/runtime/node/loop/buffer_changes.hpp>
 
 namespace torch::nn {
 class Module;
@@ -23,27 +23,27 @@ public:
   // Both throw `std::runtime_error`, with the name, for a tensor that cannot be shared.
   void add_parameter(const std::string& name, const at::Tensor& values);
   void add_buffer(const std::string& name, const at::Tensor& values);
-  /// The share of its running statistics that the module with this prefix replaces in a batch.
-  /// Without one, or with 0, they are taken to be the mean of all batches.
+  /// Declares the module with this prefix a norm layer: see `buffer_state::norm_momenta`.
   void set_momentum(const std::string& prefix, double share) { momenta_[prefix] = share; }
 
   const layout& tensors() const { return layout_; }
-  /// Those that train.
+  /// The parameters that train.
   const std::vector<at::Tensor>& parameters() const { return of(storage::parameters); }
   const std::vector<std::pair<std::string, at::Tensor>>& frozen() const { return frozen_; }
-  /// As `model_description` reads it.
+  /// The JSON that `model_description` reads.
   std::string description() const;
 
-  /// In host memory.
+  /// Both are copies in host memory.
   weights values() const;
+  buffer_state buffers() const;
   void load(const weights& model);
-  /// The same, but float32 parameters on the CPU become views of `model`. They must not be written
-  /// to, nor be used once it is gone.
+  /// As `load`, but float32 parameters on the CPU become views of `model`. They must not be written
+  /// to, nor be used once `model` is gone.
   void borrow(const weights& model);
 
-  /// With a gradient for each parameter, undefined if it was not used, and with what forward passes
-  /// have done to the buffers since `loaded`. `may_be_stale` if the shared ones may have moved
-  /// meanwhile.
+  /// `gradients` has one for each parameter, undefined if the parameter was not used.
+  contribution flat_gradient(const std::vector<at::Tensor>& gradients, device where) const;
+  /// As `flat_gradient`, with the `buffer_changes` of one batch since `loaded`.
   contribution contribution_of(const std::vector<at::Tensor>& gradients, const buffer_set& loaded,
                                device where, bool may_be_stale) const;
 
@@ -54,11 +54,10 @@ private:
 
   void load(const weights& model, storage home);
   void add(const std::string& name, const at::Tensor& values, storage home);
-  buffer_set changes_since(const buffer_set& loaded, bool may_be_stale) const;
 
   layout layout_;
   std::array<std::vector<at::Tensor>, 3> bound_;
-  std::map<const void*, size_t> places_; ///< In `layout_`, by the tensor's identity.
+  std::map<const void*, size_t> places_; ///< Each tensor's index in `layout_`, by its identity.
   std::vector<std::pair<std::string, at::Tensor>> frozen_;
   std::map<std::string, double> momenta_;
 };

@@ -1,0 +1,145 @@
+// `loop_driver`, for starling/_worker.py.
+
+#include "bindings.hpp"
+
+#include <starling/runtime/node/loop/loop_driver.hpp>
+
+namespace starling {
+namespace {
+
+/// Names, shape, type, and a function that takes the values.
+using frozen_entry =
+    std::tuple<std::vector<std::string>, std::vector<int64_t>, std::string, py::function>;
+using group_numbers = std::array<double, sizeof(group_settings) / sizeof(double)>;
+
+loop_host::local_model local_model_of(const std::vector<frozen_entry>& frozen,
+                                      const py::function& describe) {
+  loop_host::local_model model{.describe = [&describe] { return describe().cast<std::string>(); }};
+  for (const auto& entry : frozen)
+    model.frozen.push_back({std::get<0>(entry), std::get<1>(entry), std::get<2>(entry),
+                            [&entry](std::span<char> bytes) {
+                              std::get<3>(entry)(
+                                  py::memoryview::from_memory(bytes.data(), std::ssize(bytes)));
+                            }});
+  return model;
+}
+
+/// Python runs its signal handlers only when asked, and its other threads only without the GIL.
+void wait_as_python_does(const std::function<void()>& wait) {
+  if (PyErr_CheckSignals() != 0)
+    throw py::error_already_set();
+  const py::gil_scoped_release without_gil;
+  wait();
+}
+
+std::unique_ptr<loop_driver> make_driver(std::string file, std::optional<std::string> node,
+                                         std::vector<std::string> assignments,
+                                         std::optional<std::string> out, std::optional<bool> resume,
+                                         bool overwrite, bool quiet, script_digests script,
+                                         const std::vector<frozen_entry>& frozen,
+                                         const py::function& describe, const flat_triple& first,
+                                         bool can_score, std::optional<int> gpu) {
+  return std::make_unique<loop_driver>(
+      loop_host::request{.options = {.file = std::move(file),
+                                     .assignments = std::move(assignments),
+                                     .out = std::move(out),
+                                     .name = std::move(node),
+                                     .quiet = quiet,
+                                     .overwrite = overwrite,
+                                     .resume = resume.value_or(false),
+                                     .resumes_if_unfinished = !resume && !overwrite,
+                                     .script = std::move(script)},
+                         .first = weights_of(first),
+                         .can_score = can_score,
+                         .model_device = device_at(gpu)},
+      local_model_of(frozen, describe), wait_as_python_does);
+}
+
+// The callbacks come with each call. If the driver held them, Python could not collect the cycle.
+bool receive_weights(loop_driver& self, const py::function& begin, const py::function& score,
+                     const py::function& finish) {
+  return self.receive({.begin = [&](const weights& values) { begin(triple_of(values)); },
+                       .score =
+                           [&](const weights& values) {
+                             return score(triple_of(values)).cast<loop_driver::named_numbers>();
+                           },
+                       .finish = [&](const weights& values) { finish(triple_of(values)); }});
+}
+
+void submit_update(loop_driver& self, const tensor& gradient, const buffer_triple& buffers,
+                   int64_t examples, double loss, const std::vector<group_numbers>& groups,
+                   std::vector<int64_t> unused) {
+  contribution result{.gradient = gradient,
+                      .examples = examples,
+                      .loss = loss,
+                      .how = {.unused = std::move(unused)}};
+  for (const auto& group : groups)
+    result.how.groups.push_back(std::bit_cast<group_settings>(group));
+  self.submit(std::move(result), buffer_state_of(buffers));
+}
+
+void bind_loop_state(py::module_& module) {
+  using terms = loop_host::terms;
+  py::class_<terms>(module, "Terms")
+      .def_readonly("steps", &terms::steps)
+      .def_readonly("local_steps", &terms::local_steps)
+      .def_readonly("trainers", &terms::trainers)
+      .def_readonly("may_be_stale", &terms::may_be_stale)
+      .def_readonly("threads", &terms::threads)
+      .def_readonly("is_supervised", &terms::is_supervised)
+      .def_property_readonly("optimizer_takes_steps", [](const terms& self) {
+        return self.own_optimizer == optimizer_role::takes_steps;
+      });
+  using progress = loop_driver::progress;
+  py::class_<progress>(module, "Progress")
+      .def_readonly("step", &progress::step)
+      .def_readonly("batches", &progress::batches)
+      .def_readonly("staleness", &progress::staleness)
+      .def_readonly("checkpoints", &progress::checkpoints)
+      .def_readonly("bytes_sent", &progress::bytes_sent)
+      .def_readonly("seconds", &progress::seconds)
+      .def_readonly("seconds_waiting", &progress::seconds_waiting);
+  using without_gil = py::call_guard<py::gil_scoped_release>;
+  py::class_<loop_checkpoints>(module, "LoopCheckpoints")
+      .def_property_readonly("folder", &loop_checkpoints::folder)
+      .def("save", &loop_checkpoints::save, without_gil())
+      .def("load_nearest", &loop_checkpoints::load_nearest, without_gil())
+      .def("clear", &loop_checkpoints::clear, without_gil());
+}
+
+} // namespace
+
+void bind_loop(py::module_& module) {
+  using namespace py::literals;
+  bind_loop_state(module);
+  py::class_<loop_driver>(module, "LoopDriver")
+      .def(py::init(&make_driver), "file"_a, "node"_a, "assignments"_a, "out"_a, "resume"_a,
+           "overwrite"_a, "quiet"_a, "script"_a, "frozen"_a, "describe"_a, "first"_a, "can_score"_a,
+           "gpu"_a)
+      .def("receive", receive_weights)
+      .def("count_batch", &loop_driver::count_batch)
+      .def("submit", submit_update)
+      .def("log", &loop_driver::log)
+      .def("retire", &loop_driver::retire)
+      .def("interrupt", &loop_driver::interrupt)
+      .def("fail", &loop_driver::fail)
+      .def("wait_until_stopped", &loop_driver::wait_until_stopped)
+      .def("checkpoints", &loop_driver::checkpoints)
+      .def("result",
+           [](const loop_driver& self) {
+             const auto& [end, is_mistake] = self.result();
+             return std::tuple(is_mistake ? "mistake" : name_of(end.status), py::bytes(end.reason));
+           })
+      .def_property_readonly("is_training", &loop_driver::is_training)
+      .def_property_readonly("is_scoring", &loop_driver::is_scoring)
+      .def_property_readonly("step", &loop_driver::step)
+      .def_property_readonly("progress", &loop_driver::so_far)
+      .def_property_readonly("terms", &loop_driver::terms)
+      .def_property_readonly("rank", [](const loop_driver& self) { return self.hosted().rank; })
+      .def_property_readonly("gpu", [](const loop_driver& self) {
+        const auto where = self.hosted().kernels;
+        return where.is_cuda() ? std::optional(where.gpu) : std::nullopt;
+      });
+}
+
+} // namespace starling

@@ -1,0 +1,169 @@
+#include <utility>
+
+#include <fmt/format.h>
+
+#include <starling/config/text.hpp>
+#include <starling/runtime/node/loop/loop_driver.hpp>
+
+namespace starling {
+namespace {
+
+double seconds_since(std::chrono::steady_clock::time_point start) {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+void check_metric_name(const std::string& name) {
+  // Every line of metrics.jsonl has some of these keys already.
+  constexpr std::array<std::string_view, 4> reserved{"step", "seconds", "actor", "event"};
+  if (name.size() > metric::name_bytes_max || std::ranges::count(reserved, name) > 0)
+    throw config::error(
+        fmt::format("a metric cannot be named '{}'; use up to {} bytes, and none of {}",
+                    config::printable(name), metric::name_bytes_max, fmt::join(reserved, ", ")));
+}
+
+} // namespace
+
+loop_driver::loop_driver(loop_host::request given, const loop_host::local_model& model,
+                         wait_wrapper around_wait)
+    : can_score_(given.can_score),
+      host_(std::move(given), model),
+      around_wait_(std::move(around_wait)) {}
+
+bool loop_driver::receive(const callbacks& model) {
+  if (is_training() && !host_.mailbox().has_news())
+    return true;
+  const auto began = clock::now();
+  const int64_t step_before = progress_.step;
+  assignment_id_.reset();
+  if (auto deferred = std::exchange(deferred_score_, std::nullopt))
+    score(std::move(*deferred), model);
+  while (!is_training() && !host_.mailbox().is_over())
+    if (auto work = next_assignment())
+      follow(std::move(*work), model);
+  if (has_retired_)
+    return false;
+  if (!has_trained_) {
+    started_at_ = clock::now();
+    return is_training();
+  }
+  progress_.seconds_waiting += seconds_since(began);
+  if (is_training())
+    progress_.staleness = std::max<int64_t>(0, progress_.step - step_before - 1);
+  return is_training();
+}
+
+std::optional<assignment> loop_driver::next_assignment() const {
+  std::optional<assignment> work;
+  around_wait_([&] { work = host_.mailbox().next(std::chrono::milliseconds(100)); });
+  return work;
+}
+
+void loop_driver::follow(assignment work, const callbacks& model) {
+  if (work.what == assignment::purpose::score) {
+    score(std::move(work), model);
+    return;
+  }
+  progress_.step = work.step;
+  progress_.bytes_sent = std::max(progress_.bytes_sent, work.bytes_sent);
+  if (work.what == assignment::purpose::finish) {
+    model.finish(work.values);
+    return;
+  }
+  progress_.batches = work.batch;
+  progress_.checkpoints = work.checkpoints;
+  if (!has_retired_)
+    assignment_id_ = work.id;
+  loaded_buffers_ = work.values.buffers;
+  model.begin(work.values);
+  loaded_at_ = clock::now();
+}
+
+void loop_driver::score(assignment work, const callbacks& model) {
+  if (!can_score_)
+    return;
+  // Until `join` has returned, the application may not have made what its scoring function uses.
+  if (!has_trained_ && work.step < terms().steps) {
+    deferred_score_ = std::move(work);
+    return;
+  }
+  scored_step_ = work.step;
+  try {
+    send_metrics(model.score(work.values), true);
+  } catch (...) {
+    scored_step_.reset();
+    throw;
+  }
+  scored_step_.reset();
+}
+
+void loop_driver::count_batch() {
+  has_trained_ = true;
+  ++progress_.batches;
+}
+
+void loop_driver::submit(contribution result, const buffer_state& buffers) {
+  const auto& run = terms();
+  // With a residual or momentum, part of an earlier gradient may still be sent for a parameter
+  // that has none now. The server must not skip that parameter.
+  if (auto& unused = result.how.unused; run.has_memory) {
+    const auto count = std::ranges::count(run.tensors, storage::parameters, &named_tensor::home);
+    for (int64_t index = 0; index < count; ++index)
+      if (!std::ranges::binary_search(unused, index))
+        ever_used_.insert(index);
+    std::erase_if(unused, [&](int64_t index) { return ever_used_.contains(index); });
+  }
+  result.buffers =
+      buffer_changes(run.tensors, loaded_buffers_, buffers, run.buffer_momentum, run.may_be_stale);
+  result.id = std::exchange(assignment_id_, std::nullopt).value();
+  result.took = clock::now() - loaded_at_;
+  host_.mailbox().send(std::move(result));
+}
+
+void loop_driver::log(const named_numbers& metrics) const {
+  send_metrics(metrics, false);
+}
+
+void loop_driver::send_metrics(const named_numbers& metrics, bool is_score) const {
+  if (metrics.size() > metrics_record::metrics_max)
+    throw config::error(fmt::format("a line of metrics takes at most {}; log fewer at once",
+                                    metrics_record::metrics_max));
+  metrics_record content{.step = step(), .is_score = is_score};
+  for (const auto& [name, value] : metrics) {
+    check_metric_name(name);
+    content.metrics.push_back({name, {value}});
+  }
+  host_.mailbox().send(std::move(content));
+}
+
+void loop_driver::retire() {
+  has_retired_ = true;
+  assignment_id_.reset();
+  host_.retire();
+}
+
+void loop_driver::interrupt(bool may_be_back) {
+  assignment_id_.reset();
+  host_.stop({.may_be_back = may_be_back});
+}
+
+void loop_driver::fail(std::string reason) {
+  assignment_id_.reset();
+  host_.stop({.end = {run_status::failed, std::move(reason), true}, .may_be_back = true});
+}
+
+void loop_driver::wait_until_stopped() const {
+  while (!host_.mailbox().is_over())
+    next_assignment();
+}
+
+loop_driver::progress loop_driver::so_far() const {
+  auto now = progress_;
+  now.seconds = seconds_since(started_at_);
+  return now;
+}
+
+loop_checkpoints loop_driver::checkpoints() const {
+  return {terms().out / "nodes" / hosted().name, host_.mailbox().store()};
+}
+
+} // namespace starling

@@ -1,0 +1,118 @@
+#pragma once
+
+#include <set>
+
+#include <starling/runtime/node/loop/buffer_changes.hpp>
+#include <starling/runtime/node/loop/loop_host.hpp>
+#include <starling/runtime/storage/checkpoints/loop_checkpoints.hpp>
+
+namespace starling {
+
+/// Takes an application's training loop through a run. The Python and the C++ `join` are both front
+/// ends to this class, which copy between a framework's tensors and flat ones. A loop is:
+///
+///     while (driver.receive(model)) {
+///       // Compute a gradient.
+///       driver.count_batch();
+///       driver.submit(gradient, buffers); // With local steps, only after the last of a round.
+///     }
+///     // Look at driver.result().
+///
+/// Use it from one thread.
+class loop_driver {
+public:
+  using named_numbers = std::vector<std::pair<std::string, double>>;
+
+  /// What `receive` asks of the application's model. An exception from these leaves `receive`.
+  struct callbacks {
+    std::function<void(const weights&)> begin;          ///< Load these weights, to train on them.
+    std::function<named_numbers(const weights&)> score; ///< Only if the request has `can_score`.
+    std::function<void(const weights&)> finish;         ///< Load these weights: the run's result.
+  };
+
+  /// Calls `wait`, which blocks for at most 0.1 s. Python releases its lock meanwhile, and throws
+  /// for a signal.
+  using wait_wrapper = std::function<void(const std::function<void()>& wait)>;
+
+  struct progress {
+    int64_t step = 0;
+    int64_t batches = 0;     ///< The position in this worker's data.
+    int64_t staleness = 0;   ///< The steps of others between the last two sets of weights.
+    int64_t checkpoints = 0; ///< Rises when the run has taken a checkpoint.
+    uint64_t bytes_sent = 0;
+    double seconds = 0; ///< Since the first weights came.
+    double seconds_waiting = 0;
+  };
+
+  /// Starts the node. A failure, even in the cluster file, shows as the `result` after `receive`.
+  loop_driver(
+      loop_host::request given, const loop_host::local_model& model,
+      wait_wrapper around_wait = [](const auto& wait) { wait(); });
+
+  // -- Training -----------------------------------------------------------------------------------
+
+  /// Waits until the model has weights to train on, and does any scoring that is asked for
+  /// meanwhile. It returns at once if the weights of the last call are still wanted. False means
+  /// that the run is over.
+  bool receive(const callbacks& model);
+
+  void count_batch();
+
+  /// Sends what was computed from the weights of the last `receive`. The driver fills in the
+  /// contribution's `buffers`, `id` and `took`.
+  void submit(contribution result, const buffer_state& buffers);
+
+  /// Adds a line to metrics.jsonl. Throws `config::error` for too many metrics or a bad name.
+  void log(const named_numbers& metrics) const;
+
+  // -- Leaving ------------------------------------------------------------------------------------
+
+  /// The loop has ended. A server or peer of this node stays, and `receive` then waits for the end
+  /// of the run.
+  void retire();
+  /// These two stop the whole node. With `may_be_back`, workers wait for its server to be resumed.
+  void interrupt(bool may_be_back);
+  void fail(std::string reason);
+  /// Returns once the node has told the others that it leaves, and has saved its state.
+  void wait_until_stopped() const;
+
+  // -- State --------------------------------------------------------------------------------------
+
+  bool is_training() const { return assignment_id_.has_value(); }
+  bool is_scoring() const { return scored_step_.has_value(); }
+  /// The step of the weights that are in the model. While they are scored, it may be an older one.
+  int64_t step() const { return scored_step_.value_or(progress_.step); }
+  progress so_far() const;
+
+  /// These two are valid once `receive` has called back or returned.
+  const loop_host::terms& terms() const { return host_.agreed(); }
+  loop_mailbox::hosted_node hosted() const { return host_.mailbox().hosted(); }
+  /// Valid once `receive` has called `begin`.
+  loop_checkpoints checkpoints() const;
+  /// Valid once `receive` has returned false.
+  const loop_host::outcome& result() const { return host_.result(); }
+
+private:
+  using clock = std::chrono::steady_clock;
+
+  std::optional<assignment> next_assignment() const;
+  void follow(assignment work, const callbacks& model);
+  void score(assignment work, const callbacks& model);
+  void send_metrics(const named_numbers& metrics, bool is_score) const;
+
+  bool can_score_;
+  loop_host host_;
+  wait_wrapper around_wait_;
+  progress progress_;
+  std::optional<uint64_t> assignment_id_; ///< Of the weights that the loop is training on.
+  buffer_set loaded_buffers_;
+  std::set<int64_t> ever_used_; ///< The parameters that have had a gradient, by index.
+  std::optional<assignment> deferred_score_;
+  std::optional<int64_t> scored_step_;
+  bool has_trained_ = false;
+  bool has_retired_ = false;
+  clock::time_point started_at_;
+  clock::time_point loaded_at_;
+};
+
+} // namespace starling
