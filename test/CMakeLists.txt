@@ -48,7 +48,7 @@ starling_test(actors aggregator attack compression robust_aggregation federated 
   pipeline rules serialization server vectors worker)
 starling_test(runtime attacks checkpoint compression_vectors data endpoint failover frames gossip learner
   limits loss_trend pairs reference scenarios simulation)
-starling_test(library extensions node stepping training)
+starling_test(library extensions loop node stepping training)
 target_compile_definitions(runtime_test PRIVATE
   STARLING_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures" STARLING_DOCS="${PROJECT_SOURCE_DIR}/docs")
 # It includes LibTorch, which must come before Catch2.
