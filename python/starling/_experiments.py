@@ -119,7 +119,7 @@ class _Request:
         self.assignments += cell["assignments"]
         try:
             if summary.exists():
-                summary.unlink()  # It may not be the run that was meant.
+                summary.unlink()  # The first run may not be the one that the sweep is about.
                 raise SetupError("a cell of a sweep is one run; make the script start only one")
             return self._host(is_simulated, task)
         except SetupError as refusal:

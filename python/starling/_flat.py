@@ -8,12 +8,12 @@ from starling._core import Flat
 
 
 def tensor_of(flat: Flat) -> torch.Tensor:
-    """The same memory."""
+    """A tensor that shares the memory of `flat`."""
     return torch.from_dlpack(flat.lend()) if len(flat) else torch.empty(0)
 
 
 def views_of(flat: Flat, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The stretch of `flat` for each tensor, in its shape."""
+    """Views of `flat`, one after the other, in the shapes of `like`."""
     if not like:
         return []
     parts = tensor_of(flat).split([tensor.numel() for tensor in like])
@@ -21,7 +21,7 @@ def views_of(flat: Flat, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    """Returns once it is done, since Starling's kernels do not wait for PyTorch's streams."""
+    """Waits for the copy, since Starling's kernels do not wait for PyTorch's streams."""
     if not targets:
         return
     with torch.no_grad():

@@ -1,4 +1,4 @@
-"""What holds in this process while it runs a whole cluster, and is called back by it."""
+"""Signals, seeds and exceptions while this process runs a whole cluster that calls it back."""
 
 import contextlib
 import random
@@ -46,7 +46,7 @@ def should_stop() -> bool:
 
 @contextlib.contextmanager
 def callback(seed: int) -> Iterator[None]:
-    """Around the user's code. Only a simulation seeds it: other runs have several threads."""
+    """Wraps the user's code. Only a simulation seeds it, since other runs have several threads."""
     run = _current
     try:
         if run is not None and run.is_simulated:
@@ -66,7 +66,7 @@ def _end_turn() -> None:
 
 @contextlib.contextmanager
 def _putting_off_ctrl_c(run: _Run) -> Iterator[None]:
-    """Inside a callback it would end a worker, and that would be in the last checkpoint."""
+    """A KeyboardInterrupt in a callback would end a worker, which the checkpoint would record."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield

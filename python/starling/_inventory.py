@@ -35,7 +35,7 @@ class Entry:
         return described if self.group is None else {**described, "group": self.group}
 
     def as_frozen(self) -> tuple[list[str], list[int], str, Callable[[memoryview], None]]:
-        """What it takes to load this tensor from `[model] init`."""
+        """The names, shape, type and a loader, with which `[model] init` fills this tensor."""
         tensor = self.tensor.detach()
 
         def load(values: memoryview) -> None:

@@ -1,4 +1,4 @@
-"""The way into a run."""
+"""`starling.join` and `starling.device`."""
 
 import os
 from collections.abc import Mapping

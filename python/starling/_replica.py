@@ -56,7 +56,7 @@ class Replica:
     def zero_grad(self) -> None:
         for entry in self._inventory.parameters + self._inventory.frozen:
             entry.tensor.grad = None
-        # It would otherwise go on with its casts of the old parameters.
+        # Autocast would otherwise reuse its casts of the old parameters.
         torch.clear_autocast_cache()
 
     def _warn_of_large_buffers(self) -> None:
@@ -74,7 +74,7 @@ class Replica:
 
 
 def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
-    """Wrappers put a prefix on every name, which the saved model is better without."""
+    """Removes DDP and torch.compile, whose prefixes would be in every saved name."""
     if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
         return _unwrapped(model.module)
     compiled = getattr(model, "_orig_mod", None)

@@ -67,7 +67,7 @@ class Follower:
 
 
 def warn_unless_stepped(optimizer: torch.optim.Optimizer) -> None:
-    """For when the loop has taken some steps, and has a scheduler that Starling was not given."""
+    """Warns if, after some steps, nothing has stepped a scheduler that `join` was not given."""
     counts = [
         getattr(other, "last_epoch", 1)
         for other in gc.get_objects()

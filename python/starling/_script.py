@@ -21,10 +21,10 @@ _IMPORT = re.compile(r"^[ \t]*(?:from +(\.*)([\w.]*) +)?import +\(?\s*([\w., ]+)
 
 
 def digests(cluster: str | os.PathLike[str] | None) -> dict[str, str]:
-    """By the words for each part in a message, as runtime/storage/checkpoints/script_check.cpp has them."""
+    """A digest of each part, under the name that script_check.cpp prints if it has changed."""
     main = vars(sys.modules["__main__"])
     is_notebook = "__file__" not in main and isinstance(main.get("_ih"), list)
-    arguments = [] if is_notebook else sys.argv[1:]  # A kernel's name a file that is new each time.
+    arguments = [] if is_notebook else sys.argv[1:]  # A notebook's arguments differ at each start.
     texts = {
         "the script": _cells(main["_ih"]) if is_notebook else _main_source(main.get("__file__")),
         "its command line": _LOCAL_RANK.sub("", "\0".join(arguments)).lstrip("\0"),
@@ -117,7 +117,7 @@ def _later_imports(source: str, file: Path) -> Iterator[tuple[str, Path]]:
 
 
 def _settings_in(arguments: list[str], cluster: str | os.PathLike[str] | None) -> Iterator[Path]:
-    """Such as config.yaml. Which changes to the cluster file a run allows is checked apart."""
+    """Files such as config.yaml. The cluster file is left out: a checkpoint's facts cover it."""
     for before, argument in itertools.pairwise(["", *arguments]):
         option, _, file = argument.rpartition("=")
         if (

@@ -46,19 +46,19 @@ class Updater(Protocol):
     taken: int  # Local steps, in this round.
 
     def begin(self, parameters: _core.Flat) -> None:
-        """Starts from these values, which the model has too."""
+        """Starts a round from these parameters, which the model has just loaded."""
 
     def take(self, loss: float, examples: int) -> Update | None:
         """Uses the parameters' gradients. Returns what to send, if it is time."""
 
     def cut_short(self) -> Update | None:
-        """What there is to send of a round that will not be finished."""
+        """The update of an unfinished round, if it has taken any step."""
 
     def on_masters(self) -> contextlib.AbstractContextManager[None]:
-        """Within it, the optimizer holds the tensors that it steps."""
+        """In this context, the optimizer holds the float32 copies of narrow parameters."""
 
     def close(self) -> None:
-        """Gives the optimizer back."""
+        """Leaves the optimizer usable on the model's own parameters."""
 
 
 class Gradients:
@@ -192,7 +192,7 @@ class LocalSteps:
     def cut_short(self) -> Update | None:
         return self._change() if self._losses else None
 
-    # Between steps it holds the model's own, for whatever reaches their gradients through it.
+    # Between steps the optimizer holds the model's parameters, which a GradScaler must find in it.
     @contextlib.contextmanager
     def on_masters(self) -> Iterator[None]:
         self._replace_in_optimizer(self._master_of)
@@ -205,7 +205,7 @@ class LocalSteps:
         flat = _flat.flatten(self._masters, gpu=self._gpu)
         change = _flat.tensor_of(flat)
         torch.sub(_flat.tensor_of(self._start).to(change.device), change, out=change)
-        if not self._losses:  # The run counts it, and fails if it goes on.
+        if not self._losses:  # The run counts non-finite updates, and fails if they go on.
             change.fill_(math.nan)
         _flat.wait_for([change])
         loss = sum(self._losses) / len(self._losses) if self._losses else math.nan
@@ -215,7 +215,7 @@ class LocalSteps:
         self._cast_moments()
 
     def _cast_moments(self) -> None:
-        """To the types of the tensors that the optimizer holds."""
+        """Casts the optimizer's state to the types of the tensors that it holds."""
         if self._master_of:
             self._optimizer.load_state_dict(self._optimizer.state_dict())
 

@@ -34,19 +34,20 @@ config::node node_to_embed(const caf::actor_system& system, const plan& run,
   return spec;
 }
 
-/// Passes what the node does on to the fronts, and to whoever waits for it.
-class front_office : public node_watcher {
+/// Forwards the node's steps and events to the handle actors, and wakes the threads that wait for
+/// the node to start or end.
+class event_forwarder : public node_watcher {
 public:
-  struct line {
-    caf::actor front;
+  struct handle {
+    caf::actor actor;
     std::shared_ptr<model_slot> newest = std::make_shared<model_slot>();
   };
 
-  explicit front_office(role owners) : owners_(owners) {}
+  explicit event_forwarder(role owners) : owners_(owners) {}
 
   void started(const local_actors& actors) override {
-    for (const auto& [who, own] : lines)
-      caf::anon_send(own.front, attachment{actors.find(who)});
+    for (const auto& [who, own] : handles)
+      caf::anon_send(own.actor, attachment{actors.find(who)});
     const std::scoped_lock lock(mutex_);
     has_started_ = true;
     changed_.notify_all();
@@ -54,13 +55,13 @@ public:
 
   void stepped(const update_record& update, const weights& snapshot) override {
     const member who{.kind = owners_, .rank = update.server};
-    const auto& [front, newest] = lines.at(who);
+    const auto& [actor, newest] = handles.at(who);
     {
       const std::scoped_lock lock(newest->mutex);
       newest->step = update.step;
       newest->values = snapshot;
     }
-    caf::anon_send(front, model_update{to_string(who), update.step, update.lr ? update.loss : NAN});
+    caf::anon_send(actor, model_update{to_string(who), update.step, update.lr ? update.loss : NAN});
   }
 
   void happened(const event& news) override { tell_all(published(news)); }
@@ -73,7 +74,7 @@ public:
     changed_.notify_all();
   }
 
-  /// Throws what has kept the node from starting.
+  /// Rethrows the exception that has kept the node from starting, if any.
   void await_start() {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return has_started_ || end_; });
@@ -88,12 +89,12 @@ public:
     return end_;
   }
 
-  std::map<member, line> lines; ///< Filled before the node starts.
+  std::map<member, handle> handles; ///< Filled before the node starts.
 
 private:
   void tell_all(const auto& message) const {
-    for (const auto& next : lines)
-      caf::anon_send(next.second.front, message);
+    for (const auto& next : handles)
+      caf::anon_send(next.second.actor, message);
   }
 
   role owners_;
@@ -111,7 +112,7 @@ public:
   state(caf::actor_system& system, host_options options, const std::string& name)
       : plan_(std::make_shared<plan>(load_plan(options))),
         awaits_model(plan_->lacks_model()),
-        board(std::make_shared<front_office>(plan_->gossip ? role::peer : role::server)) {
+        forwarder(std::make_shared<event_forwarder>(plan_->gossip ? role::peer : role::server)) {
     const auto spec = node_to_embed(system, *plan_, name);
     auto& keys = plan_->cluster.run;
     keys.out = absolute(keys.out); // The application may change its folder.
@@ -119,12 +120,12 @@ public:
       configure_libtorch(static_cast<int>(*threads));
     settle_resuming(*plan_, options);
     options.system = &system;
-    options.watcher = board;
+    options.watcher = forwarder;
     options.stop_requested = [flag = is_stopping_] {
       return *flag ? std::optional(stop_request{.may_be_back = true}) : std::nullopt;
     };
     for (const auto who : members_of(spec))
-      add_front(system, who);
+      add_handle(system, who);
     host_ = start_thread([this, spec, given = std::move(options)] { host_node(spec, given); });
   }
 
@@ -134,31 +135,31 @@ public:
   ~state() {
     *is_stopping_ = true;
     host_.join();
-    for (const auto& next : board->lines)
-      caf::anon_send_exit(next.second.front, caf::exit_reason::user_shutdown);
+    for (const auto& next : forwarder->handles)
+      caf::anon_send_exit(next.second.actor, caf::exit_reason::user_shutdown);
   }
 
 private:
-  void add_front(caf::actor_system& system, member who) {
-    auto& [front, newest] = board->lines[who];
-    front = spawn_handle_actor(system, who, plan_, newest, [flag = is_stopping_] { *flag = true; });
+  void add_handle(caf::actor_system& system, member who) {
+    auto& [actor, newest] = forwarder->handles[who];
+    actor = spawn_handle_actor(system, who, plan_, newest, [flag = is_stopping_] { *flag = true; });
     if (who.kind == role::server)
-      servers.push_back(caf::actor_cast<server_handle>(front));
+      servers.push_back(caf::actor_cast<server_handle>(actor));
     else if (who.kind == role::worker)
-      workers.push_back(caf::actor_cast<worker_handle>(front));
+      workers.push_back(caf::actor_cast<worker_handle>(actor));
     else
-      peers.push_back(caf::actor_cast<peer_handle>(front));
+      peers.push_back(caf::actor_cast<peer_handle>(actor));
   }
 
   void host_node(const config::node& spec, const host_options& given) const {
     try {
-      board->ended(run_node(*plan_, {spec}, given), nullptr);
+      forwarder->ended(run_node(*plan_, {spec}, given), nullptr);
     } catch (const config::error& mistake) {
-      board->ended({run_status::failed, mistake.what()},
-                   std::make_exception_ptr(setup_error(mistake.what())));
+      forwarder->ended({run_status::failed, mistake.what()},
+                       std::make_exception_ptr(setup_error(mistake.what())));
     } catch (const std::exception& failure) {
-      board->ended({run_status::failed, explained(failure)},
-                   std::make_exception_ptr(run_error(explained(failure))));
+      forwarder->ended({run_status::failed, explained(failure)},
+                       std::make_exception_ptr(run_error(explained(failure))));
     }
   }
 
@@ -167,8 +168,8 @@ private:
   std::thread host_;
 
 public:
-  bool awaits_model; ///< Its server starts only once workers have described that.
-  std::shared_ptr<front_office> board;
+  bool awaits_model; ///< The server starts only once workers have described their model.
+  std::shared_ptr<event_forwarder> forwarder;
   std::vector<server_handle> servers;
   std::vector<worker_handle> workers;
   std::vector<peer_handle> peers;
@@ -193,7 +194,7 @@ const std::vector<peer_handle>& embedded_node::peers() const {
 }
 
 std::optional<run_end> embedded_node::wait_for(std::chrono::nanoseconds limit) const {
-  return state_->board->await_end(limit);
+  return state_->forwarder->await_end(limit);
 }
 
 embedded_node spawn_node(caf::actor_system& system, const cluster_source& cluster,
@@ -202,7 +203,7 @@ embedded_node spawn_node(caf::actor_system& system, const cluster_source& cluste
   auto own = with_setup_errors(
       [&] { return std::make_unique<embedded_node::state>(system, options_of(cluster), name); });
   if (!own->awaits_model)
-    own->board->await_start();
+    own->forwarder->await_start();
   return embedded_node(std::move(own));
 }
 

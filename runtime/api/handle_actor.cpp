@@ -39,7 +39,7 @@ public:
 
   void on_exit() override {
     end_ = end_.value_or(run_end{});
-    answer_askers();
+    answer_snapshot_requests();
     subscribers_.clear();
     inner_ = nullptr;
   }
@@ -52,21 +52,21 @@ protected:
     });
     return {
         [this](get_snapshot) {
-          auto answer = askers_.emplace_back(make_response_promise());
-          answer_askers();
+          auto answer = snapshot_requests_.emplace_back(make_response_promise());
+          answer_snapshot_requests();
           return answer;
         },
-        [this](const subscribe& wish) { add(wish); },
-        [this](leave_run) { go(); },
-        [this](set_learning_rate order) { pass_on(caf::make_message(order)); },
-        [this](set_gossip order) { pass_on(caf::make_message(order)); },
+        [this](const subscribe& request) { add(request); },
+        [this](leave_run) { leave(); },
+        [this](set_learning_rate order) { forward(caf::make_message(order)); },
+        [this](set_gossip order) { forward(caf::make_message(order)); },
         [this](const attachment& found) {
           inner_ = found.inner;
-          for (auto& order : std::exchange(orders_, {}))
-            pass_on(std::move(order));
+          for (auto& order : std::exchange(pending_orders_, {}))
+            forward(std::move(order));
         },
         [this](const model_update& update) {
-          answer_askers();
+          answer_snapshot_requests();
           for (const auto& [listener, every] : subscribers_)
             if (every > 0 && update.step / every > last_step_ / every)
               caf::anon_send(listener, update);
@@ -78,7 +78,7 @@ protected:
         },
         [this](const run_end& end) {
           end_ = end;
-          answer_askers();
+          answer_snapshot_requests();
           for (const auto& next : std::exchange(subscribers_, {}))
             caf::anon_send(next.listener, end);
         },
@@ -86,23 +86,23 @@ protected:
   }
 
 private:
-  void add(const subscribe& wish) {
+  void add(const subscribe& request) {
     if (end_) {
-      caf::anon_send(wish.listener, *end_);
-    } else if (wish.listener) {
-      monitor(wish.listener);
-      subscribers_.push_back(wish);
+      caf::anon_send(request.listener, *end_);
+    } else if (request.listener) {
+      monitor(request.listener);
+      subscribers_.push_back(request);
     }
   }
 
-  void pass_on(caf::message order) {
+  void forward(caf::message order) {
     if (inner_)
       caf::anon_send(inner_, std::move(order));
     else if (!end_)
-      orders_.push_back(std::move(order));
+      pending_orders_.push_back(std::move(order));
   }
 
-  void go() {
+  void leave() {
     const bool is_worker = who_.kind == role::worker;
     if (!inner_)
       stop_node_();
@@ -112,8 +112,8 @@ private:
       caf::anon_send(inner_, halt{{.status = run_status::interrupted}, true});
   }
 
-  void answer_askers() {
-    if (askers_.empty())
+  void answer_snapshot_requests() {
+    if (snapshot_requests_.empty())
       return;
     std::unique_lock lock(newest_->mutex);
     const int64_t step = newest_->step;
@@ -121,12 +121,12 @@ private:
     lock.unlock();
     if (step == 0 && !end_)
       return;
-    for (auto& asker : std::exchange(askers_, {})) {
+    for (auto& request : std::exchange(snapshot_requests_, {})) {
       if (step > 0)
-        asker.deliver(snapshot_of(plan_->tensors, step, values));
+        request.deliver(snapshot_of(plan_->tensors, step, values));
       else
-        asker.deliver(caf::make_error(caf::sec::runtime_error,
-                                      to_string(who_) + " has ended without a step"));
+        request.deliver(caf::make_error(caf::sec::runtime_error,
+                                        to_string(who_) + " has ended without a step"));
     }
   }
 
@@ -135,8 +135,8 @@ private:
   std::shared_ptr<model_slot> newest_;
   std::function<void()> stop_node_;
   caf::actor inner_;
-  std::vector<caf::message> orders_;
-  std::vector<caf::response_promise> askers_;
+  std::vector<caf::message> pending_orders_;
+  std::vector<caf::response_promise> snapshot_requests_;
   std::vector<subscribe> subscribers_;
   int64_t last_step_ = 0;
   std::optional<run_end> end_;

@@ -7,24 +7,24 @@
 
 namespace starling {
 
-/// The newest model of a server or a peer. It does not go in a message, since a mailbox that lags
-/// would then hold many.
+/// The newest model of a server or a peer. Models are not sent as messages, because the mailbox of
+/// a slow handle actor would then hold many of them.
 struct model_slot {
   std::mutex mutex;
   int64_t step = 0;
   weights values;
 };
 
-/// Tells a front whom it stands for.
+/// Gives a handle actor the server, worker or peer that it represents.
 struct attachment {
   caf::actor inner;
 };
 
-/// The actor behind one of an application's handles. It answers for one server, worker or peer, so
-/// that no subscriber or snapshot holds that up, and goes on answering when that has ended. Beside
-/// the handle's messages it takes an `attachment`, and all that subscribers get.
+/// The actor behind one of an application's handles. It answers in place of one server, worker or
+/// peer, so that subscribers and snapshots never delay training, and it still answers after the
+/// run. Beside the handle's messages, it takes an `attachment` and the messages for subscribers.
 ///
-/// `stop_node` is for a `leave_run` that comes before there is an actor to leave.
+/// It calls `stop_node` for a `leave_run` that comes before the `attachment`.
 caf::actor spawn_handle_actor(caf::actor_system& system, member who,
                               std::shared_ptr<const plan> run, std::shared_ptr<model_slot> newest,
                               std::function<void()> stop_node);

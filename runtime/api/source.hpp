@@ -3,7 +3,7 @@
 #include <starling/cluster.hpp>
 #include <starling/runtime/node/hosting/options.hpp>
 
-// Between the installed headers' types and the runtime's own.
+// Conversions between the types of the installed headers and those of the runtime.
 
 namespace starling {
 

@@ -32,7 +32,8 @@ message shown(const packet& given) {
 struct script_state {
   std::vector<float> start;
   trainer_script script;
-  /// It must not end the actor that it comes up in, or a failed assertion would look like a fault.
+  /// What the script has thrown. It is rethrown in the test: if it ended the worker, a failed
+  /// assertion would look like a fault.
   std::exception_ptr thrown;
 };
 
@@ -106,7 +107,7 @@ public:
                  .recall = std::bind_front(&state::recall, this)},
                 [this](packet next) { arriving.push_back(std::move(next)); }) {}
 
-  /// Returns whether a message has come by then, before the run was over.
+  /// Returns whether a message has come before `until` and before the end of the run.
   bool await_message(duration until) {
     settle();
     while (arriving.empty() && !summary && clock.step(until))
@@ -196,7 +197,7 @@ private:
     return std::nullopt;
   }
 
-  // The clock lets its actors run once more when it goes, so all that they use comes before it.
+  // Destroying `clock` runs its actors once more, so everything that they use is declared first.
   script_state script_;
   plan plan_;
   std::map<member, std::deque<saved_state>> checkpoints_; ///< The newest first.
@@ -222,7 +223,7 @@ cluster::cluster(std::string_view toml, std::vector<float> start, trainer_script
                                        settings);
       })) {}
 
-// What is in the actors' mailboxes is dealt with while the network is still there.
+// The actors must empty their mailboxes before the simulated network is destroyed.
 cluster::~cluster() {
   state_->clock.settle();
 }

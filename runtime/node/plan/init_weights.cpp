@@ -27,7 +27,7 @@ bool is_same_rare_type(std::string_view name, std::string_view code) {
   return std::ranges::count(types, std::pair(name, code)) > 0;
 }
 
-/// Nothing if its type cannot become that one.
+/// The tensor's values in `type`, or nothing if they cannot be converted to it.
 std::optional<std::vector<char>> values_as(const stored_tensor& found, std::string_view type) {
   const auto& [file, entry] = found;
   const auto* wanted = element_type::named(type);
@@ -45,7 +45,7 @@ std::optional<std::vector<char>> values_as(const stored_tensor& found, std::stri
   return bytes;
 }
 
-/// Whether it has the type, the shape and the checksum that a description gives for a frozen one.
+/// Whether the tensor has the type, shape and checksum that `fingerprint` spells out.
 bool has_fingerprint(const stored_tensor& found, const std::string& fingerprint) {
   const auto type = fingerprint.substr(0, fingerprint.find('['));
   const auto start = fmt::format("{}[{}] of checksum ", type, fmt::join(found.entry->shape, ", "));
@@ -56,7 +56,7 @@ bool has_fingerprint(const stored_tensor& found, const std::string& fingerprint)
                          crc32_z(0, reinterpret_cast<const Bytef*>(bytes->data()), bytes->size()));
 }
 
-/// The names in the file that are not among `used`.
+/// The names in the file that are neither `shared` nor `used`.
 std::vector<std::string> names_beside(const safetensors_shards& init, const layout& shared,
                                       std::set<std::string> used = {}) {
   for (const auto& item : shared) {

@@ -13,22 +13,22 @@ struct frozen_tensor {
   std::vector<std::string> names; ///< Several, if it is tied.
   std::vector<int64_t> shape;
   std::string type; ///< PyTorch's name for it.
-  /// Takes its values, in that type.
+  /// Copies values of that type into the application's tensor.
   std::function<void(std::span<char>)> load;
 };
 
-/// Loads those that the file has.
+/// Loads each frozen tensor that the file has.
 void load_frozen(const safetensors_shards& init, const std::vector<frozen_tensor>& frozen);
 
-/// On a loop's node, from the names and shapes alone: the file has all `shared` tensors, and
-/// nothing that is neither those nor `frozen`.
+/// Checks on a loop's node, without reading values, that the file has all `shared` tensors, and
+/// that its other tensors are `frozen`.
 void check_init_fits(const safetensors_shards& init, const layout& shared,
                      const std::vector<frozen_tensor>& frozen);
 
-/// Of the fingerprints that a description has.
+/// A short digest of `model_description::frozen`.
 std::string digest_of_frozen(const std::map<std::string, std::string>& frozen);
 
-/// The shared tensors. Whatever else the file has must be what the loops have described as frozen.
+/// Loads the shared tensors. Any other tensor in the file must match a frozen one of the loops.
 weights read_init_weights(const safetensors_shards& init, const model_description& model);
 
 } // namespace starling

@@ -11,7 +11,7 @@ struct own_optimizer {
   std::string name;
   std::optional<config::optimizer_kind> kind; ///< If a server can take its steps.
   size_t groups = 1;
-  std::vector<double> momenta; ///< SGD's, each once.
+  std::vector<double> momenta; ///< The distinct momenta of SGD's groups.
 };
 
 /// All that Starling knows of an application's model. It is made from JSON, in which form it also
@@ -24,14 +24,14 @@ public:
   /// Throws `config::error`.
   explicit model_description(std::string text);
 
-  /// The text that `facts` has put among them, if any.
+  /// The description's JSON, if it is among these facts.
   static std::optional<std::string> text_among(const std::vector<wire::fact>& facts);
 
   const layout& tensors() const { return tensors_; }
   const std::optional<own_optimizer>& optimizer() const { return optimizer_; }
-  /// The type, shape and checksum of each, by name.
+  /// The type, shape and checksum of each frozen tensor, by name.
   const std::map<std::string, std::string>& frozen() const { return frozen_; }
-  /// Those beside the facts of `tensors`.
+  /// The facts about the frozen tensors and the optimizer, and the description itself.
   std::vector<wire::fact> facts() const;
 
 private:

@@ -12,7 +12,7 @@ inline uint64_t size_in(const nlohmann::json& number) {
   return number.get_ref<const uint64_t&>();
 }
 
-/// Likewise. A length beyond `int64_t` comes out negative.
+/// Throws as `size_in` does. A length beyond `int64_t` comes out negative.
 inline std::vector<int64_t> shape_in(const nlohmann::json& lengths) {
   std::vector<int64_t> shape;
   for (const auto& length : lengths.get_ref<const nlohmann::json::array_t&>())

@@ -18,7 +18,7 @@ struct safetensors_entry {
 
 std::string safetensors_type(dtype type);
 
-/// All that comes before the values, for entries that follow in this order.
+/// The bytes that precede the values in a file, whose tensors follow in the order of `entries`.
 std::string safetensors_header(const std::vector<safetensors_entry>& entries,
                                const std::map<std::string, std::string>& metadata);
 
@@ -30,14 +30,15 @@ std::string save_safetensors(const std::filesystem::path& path, const layout& te
 
 // These throw `std::runtime_error`, worded to follow the file's name.
 
-/// A model in host memory, from files that may hold more.
+/// Loads `tensors` into host memory. The files may hold other tensors too.
 weights load_safetensors(const safetensors_shards& saved, const layout& tensors);
 
 inline weights load_safetensors(const std::filesystem::path& path, const layout& tensors) {
   return load_safetensors(safetensors_shards(path), tensors);
 }
 
-/// Where that tensor is, if it is there in its shape and in a type that can become its own.
+/// Finds the tensor. Throws if it is missing, has another shape, or has a type that cannot be
+/// converted.
 const safetensors_shards::stored& stored_for(const safetensors_shards& model,
                                              const named_tensor& item);
 

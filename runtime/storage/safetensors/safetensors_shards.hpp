@@ -20,9 +20,10 @@ public:
   explicit safetensors_shards(const std::filesystem::path& path);
 
   const std::map<std::string, stored>& tensors() const { return tensors_; }
-  /// Of tied tensors, a file may have any one. Null if it has none.
+  /// The first of `names` that the model has, or null. A tied tensor may be saved under any of its
+  /// names.
   const stored* find_any(const std::vector<std::string>& names) const;
-  /// All that it has opened.
+  /// Every file that was opened, the index included.
   const std::vector<std::filesystem::path>& files() const { return files_; }
 
 private:
