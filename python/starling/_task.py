@@ -1,4 +1,4 @@
-"""A model, its data and its loss, as the simulator calls on them in python/bindings/experiments.cpp.
+"""A model, its data and its loss, as python/bindings/experiments.cpp calls on them.
 
 One module computes for every worker in turn, since each call first loads that worker's values.
 """

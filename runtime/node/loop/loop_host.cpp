@@ -33,7 +33,7 @@ std::string digest_of(const weights& model) {
   sha256 digest;
   for (const auto& values : {model.parameters, model.buffers.reals, model.buffers.integers})
     digest.add({values.data<char>(), values.size_bytes()});
-  return "of checksum " + digest.digest().substr(0, 16);
+  return "of checksum " + short_digest(digest.digest());
 }
 
 loop_host::terms terms_of(const plan& run, const host_options& options) {

@@ -107,7 +107,7 @@ std::string digest_of_frozen(const std::map<std::string, std::string>& frozen) {
   sha256 digest;
   for (const auto& [name, fingerprint] : frozen)
     digest.add(fmt::format("{}={}\n", name, fingerprint));
-  return digest.digest().substr(0, 16);
+  return short_digest(digest.digest());
 }
 
 void load_frozen(const safetensors_shards& init, const std::vector<frozen_tensor>& frozen) {

@@ -50,6 +50,11 @@ private:
   std::shared_ptr<evp_md_ctx_st> context_;
 };
 
+/// The first 16 digits of a SHA-256: enough to tell two things apart, and short enough to print.
+inline std::string short_digest(const std::string& digest) {
+  return digest.substr(0, 16);
+}
+
 /// A file that cannot be read counts as empty.
 std::string sha256_of_file(const std::filesystem::path& path);
 
