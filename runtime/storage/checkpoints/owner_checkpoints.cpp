@@ -1,6 +1,7 @@
 #include <utility>
 
 #include <starling/config/error.hpp>
+#include <starling/config/member.hpp>
 #include <starling/runtime/storage/checkpoints/owner_checkpoints.hpp>
 #include <starling/runtime/system/log.hpp>
 
