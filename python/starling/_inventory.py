@@ -35,7 +35,7 @@ class Entry:
         return described if self.group is None else {**described, "group": self.group}
 
     def as_frozen(self) -> tuple[list[str], list[int], str, Callable[[memoryview], None]]:
-        """What it takes to load this tensor from `[model] init`."""
+        """The names, shape, type and a loader, with which `[model] init` fills this tensor."""
         tensor = self.tensor.detach()
 
         def load(values: memoryview) -> None:
@@ -51,7 +51,7 @@ class Inventory:
     frozen: list[Entry] = field(default_factory=list)
 
     def describe(self) -> dict[str, object]:
-        """As runtime/storage/safetensors/model_description.cpp reads it."""
+        """As runtime/node/plan/model_description.cpp reads it."""
         return {
             "tensors": [entry.describe() for entry in self.parameters + self.buffers],
             "frozen": {entry.name: _fingerprint(entry.tensor) for entry in self.frozen},

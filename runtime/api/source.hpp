@@ -4,7 +4,7 @@
 #include <starling/runtime/node/hosting/options.hpp>
 #include <starling/runtime/training/libtorch_backend.hpp>
 
-// Between the installed headers' types and the runtime's own.
+// Conversions between the types of the installed headers and those of the runtime.
 
 namespace starling {
 

@@ -2,8 +2,9 @@
 #include <nlohmann/json.hpp>
 
 #include <starling/config/text.hpp>
+#include <starling/runtime/node/plan/model_description.hpp>
+#include <starling/runtime/storage/checkpoints/owner_checkpoints.hpp>
 #include <starling/runtime/storage/safetensors/json_sizes.hpp>
-#include <starling/runtime/storage/safetensors/model_description.hpp>
 
 namespace starling {
 namespace {
@@ -90,6 +91,14 @@ std::vector<fact> model_description::facts() const {
                    .topic = fact_topic::model});
   all.push_back({.name = fact_name, .value = text_, .topic = fact_topic::model});
   return all;
+}
+
+std::optional<model_description> checkpointed_model(const config::cluster& cluster) {
+  for (int rank = 0; rank < cluster.owners(); ++rank)
+    if (const auto saved = newest_checkpoint_in(checkpoint_folder(cluster, rank)))
+      if (auto text = model_description::text_among(saved->facts))
+        return model_description(std::move(*text));
+  return std::nullopt;
 }
 
 } // namespace starling
