@@ -45,7 +45,7 @@ starling_test(config cluster_file)
 starling_test(actors aggregator attack compression robust_aggregation federated feedback gossip gossip_vectors
   median_session
   robust_vectors
-  pipeline rules serialization server vectors worker)
+  pipeline rules serialization server transfer vectors worker)
 starling_test(runtime attacks checkpoint compression_vectors data endpoint failover frames gossip learner
   limits loss_trend pairs reference scenarios simulation)
 starling_test(library extensions node stepping training)

@@ -1,12 +1,19 @@
 #include <utility>
 
 #include <starling/actors/faults/liar.hpp>
+#include <starling/actors/protocol/serialization.hpp>
 
 namespace starling {
 namespace {
 
 /// Far enough for the batches of an estimate to be unrelated.
 constexpr int64_t batch_stride = 1'000'003;
+
+bool carries_values(const packet& message) {
+  bool has_tensor = false;
+  for_each_tensor(message, [&](const tensor& /*values*/) { has_tensor = true; });
+  return has_tensor;
+}
 
 uint64_t seed_for(const attack_surface& known, member who, int64_t step) {
   return random_stream(known.seed, "attack on " + to_string(who), static_cast<uint64_t>(step))
@@ -86,29 +93,33 @@ void liar::overhear(const packet& message) {
   const auto from = head_of(message).from;
   if (!plan_->lie.needs_honest() || plan_->targets.contains(from))
     return;
-  if (const auto* theirs = std::get_if<transfer>(&message); theirs && !theirs->values.empty())
+  if (const auto* theirs = std::get_if<peer_values>(&message); theirs && !theirs->values.empty())
     overheard_[theirs->what][from.rank] = theirs->values;
 }
 
 std::optional<packet> liar::distort(packet message, const tensor& first) {
   if (auto* up = std::get_if<push>(&message))
     return distort(std::move(*up));
-  if (plan_->lie.is_silent() && has_tensors(message) &&
-      !std::holds_alternative<state_reply>(message))
-    return std::nullopt;
+  if (plan_->lie.is_silent()) {
+    // It hides what it withholds, or it would be dropped as stalled and could hold up nobody.
+    if (auto* status = std::get_if<transfer_status>(&message))
+      status->awaited = 0;
+    if (carries_values(message) && !std::holds_alternative<state_reply>(message))
+      return std::nullopt;
+  }
   const auto head = head_of(message);
   const auto forge_whole = [&](tensor& values, int64_t step) {
     if (!values.empty())
       values = forged_model(values, first, step, head.to);
   };
-  using enum transfer::content;
+  using enum peer_values::content;
   if (auto* down = std::get_if<model>(&message); down && down->base != 0)
     forge_change(*down, first);
   else if (down != nullptr)
     forge_whole(down->values.parameters, down->seq);
   else if (auto* across = std::get_if<starling::share>(&message))
     forge_whole(across->values.parameters, across->step);
-  else if (auto* posted = std::get_if<transfer>(&message))
+  else if (auto* posted = std::get_if<peer_values>(&message))
     forge_for_peer(posted->values, posted->what, head, posted->step, first);
   else if (auto* answer = std::get_if<snapshot>(&message))
     forge_for_peer(answer->values, seed, head, answer->id, first);
@@ -117,7 +128,7 @@ std::optional<packet> liar::distort(packet message, const tensor& first) {
   return message;
 }
 
-void liar::forge_for_peer(tensor& values, transfer::content what, const envelope& head,
+void liar::forge_for_peer(tensor& values, peer_values::content what, const envelope& head,
                           int64_t step, const tensor& first) {
   if (values.empty())
     return;
@@ -127,13 +138,14 @@ void liar::forge_for_peer(tensor& values, transfer::content what, const envelope
     for (const auto& [sender, theirs] : overheard_[what])
       honest.push_back(theirs);
     // Only a share is ever compressed.
-    last_forged_ = forged_payload(
-        *plan_, known_,
-        what == transfer::content::share ? known_.filter.codecs() : compression({}, values.size()),
-        {.own = values,
-         .first = first.empty() ? values : first,
-         .honest = honest,
-         .seed = seed_for(known_, equivocates ? head.to : head.from, step)});
+    last_forged_ =
+        forged_payload(*plan_, known_,
+                       what == peer_values::content::share ? known_.filter.codecs()
+                                                           : compression({}, values.size()),
+                       {.own = values,
+                        .first = first.empty() ? values : first,
+                        .honest = honest,
+                        .seed = seed_for(known_, equivocates ? head.to : head.from, step)});
   }
   values = last_forged_;
 }

@@ -2,9 +2,9 @@
 
 #include <starling/actors/algorithms/aggregation/robust_aggregation.hpp>
 #include <starling/actors/algorithms/codecs/gradient_filter.hpp>
-#include <starling/actors/algorithms/optimizers/trainer.hpp>
 #include <starling/actors/faults/fault.hpp>
 #include <starling/actors/protocol/messages.hpp>
+#include <starling/actors/protocol/trainer.hpp>
 
 namespace starling {
 
@@ -54,7 +54,7 @@ public:
 private:
   std::optional<packet> distort(push message);
   tensor forged_model(const tensor& own, const tensor& first, int64_t step, member receiver);
-  void forge_for_peer(tensor& values, transfer::content what, const envelope& head, int64_t step,
+  void forge_for_peer(tensor& values, peer_values::content what, const envelope& head, int64_t step,
                       const tensor& first);
   void forge_change(model& message, const tensor& first);
 
@@ -66,7 +66,7 @@ private:
   contribution own_;
   std::vector<carry> carries_; ///< One for each batch, as each honest worker has its own.
   std::vector<tensor> estimates_;
-  std::map<transfer::content, std::map<int, tensor>> overheard_; ///< The newest, by sender.
+  std::map<peer_values::content, std::map<int, tensor>> overheard_; ///< The newest, by sender.
 
   tensor last_own_; ///< With its forgery, which every receiver gets.
   tensor last_forged_;

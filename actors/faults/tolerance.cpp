@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <starling/actors/faults/tolerance.hpp>
+#include <starling/actors/protocol/liveness_timing.hpp>
 #include <starling/actors/protocol/view.hpp>
 
 namespace starling {
@@ -125,15 +126,15 @@ std::optional<std::string> why_not_through(member server, const fault_plan& faul
   }
   if (auto reason = why_too_many_astray(server, lost, faults, cluster, guard, patience))
     return reason;
-  const roster seats(workers, cluster.protocol.min_workers, liveness_timing::of(cluster.network),
-                     guard.rows_needed());
+  const worker_quorum quorum{workers, cluster.protocol.min_workers, guard.rows_needed()};
   for (const bool started : {true, false}) {
     const int left = workers - count_of(role::worker, started ? lost : lost_before_start);
-    if (left < seats.needed(started))
+    const int needed = started ? quorum.to_go_on() : quorum.to_start();
+    if (left < needed)
       return fmt::format(
           "{} of {} workers may be left{}, and it takes {} to {}; fault fewer, or change "
           "protocol.min_workers",
-          left, workers, patience, seats.needed(started), started ? "go on" : "start");
+          left, workers, patience, needed, started ? "go on" : "start");
   }
   return std::nullopt;
 }

@@ -3,6 +3,7 @@
 // often; then it exchanges models and takes the median of the first q.
 
 #include <bit>
+#include <utility>
 
 #include <fmt/format.h>
 
@@ -12,63 +13,64 @@
 namespace starling::gossip {
 namespace {
 
-using content = transfer::content;
+using content = peer_values::content;
 
 /// More exchanges of gradients than any step has.
 constexpr int64_t tags = 64;
 
 class all_to_all : public mixer {
 public:
-  explicit all_to_all(peer_core& core)
-      : mixer(core), guard_(core.setup.training.guard), seats_(core.setup.training.make_rule()) {}
+  explicit all_to_all(const mixer::references& to)
+      : mixer(to), guard_(setup_.training.guard), seats_(setup_.training.make_rule()) {}
 
   void begin() override { begin_step(); }
   void take(const tensor& gradient) override { offer(content::gradient, 0, gradient); }
 
   void advance() override {
-    for (auto& [rank, other] : core_.others.all())
-      while (!other.transfers.inbox().empty())
-        seat(rank, other.transfers.take(other.transfers.inbox().begin()));
+    for (auto& [rank, other] : others_.all())
+      while (!other.inbox.empty())
+        seat(rank, other.take_first());
     do
       spread();
-    while (waiting_ && !core_.own.divergence() && try_next_exchange());
+    while (waiting_ && !own_.divergence() && try_next_exchange());
   }
 
-  void note(const neighbourhood::change& change) override {
+  void note(const view_change& change) override {
     for (auto& [what, kind] : kinds_) {
-      kind.sent.erase(change.rank);
+      kind.sent.erase(change.who.rank);
       if (change.has_restarted)
-        kind.theirs.forget(change.rank);
+        kind.theirs.forget(change.who.rank);
     }
   }
 
   void note_copy() override {
     if (waiting_ == content::share) // Or its stale model would be one of those in the median.
-      offer(content::share, 0, core_.own.values.parameters);
+      offer(content::share, 0, own_.values.parameters);
   }
 
   void tick() override {
-    const auto& timing = core_.setup.timing;
-    if (waiting_ && timing.outlasts(++ticks_, timing.timeout + timing.join_timeout))
+    const auto& timing = out_.timing();
+    ticks_ = out_.is_progressing(keys_.liars) ? 0 : ticks_ + 1;
+    if (waiting_ && timing.outlasts(ticks_, timing.timeout + timing.join_timeout))
       throw std::runtime_error(fmt::format(
           "step {} has waited {} for the {} peers that its rule needs; start the missing nodes "
           "sooner, or raise network.join_timeout",
-          core_.own.step + 1, config::to_string(timing.timeout + timing.join_timeout),
+          own_.step + 1, config::to_string(timing.timeout + timing.join_timeout),
           guard_.rows_needed()));
   }
 
-  bool is_done() const override { return core_.own.step == core_.steps(); }
+  bool is_done() const override { return own_.step == own_.steps(); }
 
 private:
   /// Gradients, or models.
   struct traffic {
-    std::optional<transfer> own; ///< The newest.
-    std::map<int, int64_t> sent; ///< The round of the last that each peer has been sent.
+    std::optional<peer_values> own; ///< The newest.
+    std::map<int, int64_t> sent;    ///< The round of the last that each peer has been sent.
     quorum_collector<admitted_row> theirs;
     std::map<int, double> ages; ///< Of the models behind those rows.
   };
 
-  static int64_t round_of(const transfer& next) { return next.step * tags + next.tag; }
+  static int64_t round_of(const peer_values& next) { return next.step * tags + next.tag; }
 
   void begin_step() {
     waiting_.reset();
@@ -76,19 +78,16 @@ private:
     const auto reached = kinds_[content::gradient].theirs.round_reached_by(guard_.faulty() + 1);
     // With a stale model it stays at its old step, whose rows the others ignore.
     if (const int64_t step = reached.value_or(0) / tags;
-        step > core_.own.step + 1 && !core_.wants_model)
-      core_.skip_to(step);
+        step > own_.step + 1 && !copying_.wants_model())
+      own_.skip_to(step);
     if (!is_done())
-      core_.assign(core_.own.step);
+      trainer_.assign(own_.step);
   }
 
   void offer(content what, int64_t tag, tensor values) {
     auto& kind = kinds_[what];
-    kind.own = {.what = what,
-                .step = core_.own.step,
-                .tag = tag,
-                .values = std::move(values),
-                .age = {core_.own.age}};
+    kind.own = {
+        .what = what, .step = own_.step, .tag = tag, .values = std::move(values), .age = own_.age};
     kind.theirs.close(round_of(*kind.own) - 1);
     waiting_ = what;
     ticks_ = 0;
@@ -97,48 +96,47 @@ private:
   /// A peer whose link is full gets the newest when there is room, and counts it for earlier
   /// rounds.
   void spread() {
-    for (const int rank : core_.others.partners())
+    for (const int rank : others_.partners())
       for (auto& [what, kind] : kinds_)
-        if (kind.own && core_.others[rank].transfers.open() < core_.keys.max_unacked &&
+        if (kind.own && others_.unused_by(rank) < keys_.max_unacked &&
             std::exchange(kind.sent.try_emplace(rank, -1).first->second, round_of(*kind.own)) !=
                 round_of(*kind.own))
-          core_.others.post(rank, *kind.own);
+          others_.post(rank, *kind.own);
   }
 
   /// One that is not sound takes its seat all the same, and meets the rule as one of the f.
-  void seat(int from, const transfer& arrival) {
+  void seat(int from, const peer_values& arrival) {
     // A rule that bears no liar would not bear a stale row either.
-    if (guard_.faulty() == 0 && core_.is_stale(age_in(arrival.age), core_.own.age))
+    if (guard_.faulty() == 0 && own_.is_stale(age_in(arrival.age), own_.age))
       return;
     const auto kind = kinds_.find(arrival.what);
-    if (kind == kinds_.end() || arrival.step < 0 || arrival.step >= core_.steps() ||
+    if (kind == kinds_.end() || arrival.step < 0 || arrival.step >= own_.steps() ||
         arrival.tag < 0 || arrival.tag >= tags)
-      core_.own.count_rejection(outcome::malformed);
+      own_.count_rejection(outcome::malformed);
     else if (kind->second.theirs.add(
                  from, round_of(arrival),
                  {.worker = from,
-                  .gradient =
-                      arrival.values.empty() ? tensor() : core_.own.screen(arrival.values)}))
+                  .gradient = arrival.values.empty() ? tensor() : own_.screen(arrival.values)}))
       kind->second.ages[from] = age_in(arrival.age);
   }
 
   std::optional<std::vector<admitted_row>> first_rows(const traffic& kind) {
     const auto& own = kind.own.value();
     const int wanted =
-        seats_->gradients_per_update(1 + static_cast<int>(core_.others.partners().size()));
-    auto rows = kind.theirs.first(core_.is_mixing ? wanted - 1 : 0, round_of(own));
-    rows.push_back({.worker = core_.rank(), .gradient = own.values});
+        seats_->gradients_per_update(1 + static_cast<int>(others_.partners().size()));
+    auto rows = kind.theirs.first(own_.is_mixing ? wanted - 1 : 0, round_of(own));
+    rows.push_back({.worker = out_.self().rank, .gradient = own.values});
     const bool is_overdue =
-        core_.setup.timing.outlasts(ticks_, seats_->deadline().value_or(core_.keys.timeout));
-    if (core_.is_mixing && std::ssize(rows) < (is_overdue ? guard_.rows_needed() : wanted))
+        out_.timing().outlasts(ticks_, seats_->deadline().value_or(keys_.timeout));
+    if (own_.is_mixing && std::ssize(rows) < (is_overdue ? guard_.rows_needed() : wanted))
       return std::nullopt;
-    core_.own.counters.exchanges += std::ssize(rows) - 1;
+    own_.counters.exchanges += std::ssize(rows) - 1;
     std::ranges::sort(rows, {}, &admitted_row::worker);
     return rows;
   }
 
   bool try_next_exchange() {
-    auto& own = core_.own;
+    auto& own = own_;
     const auto& kind = kinds_[waiting_.value()];
     const auto rows = first_rows(kind);
     if (!rows)
@@ -148,7 +146,7 @@ private:
       std::vector<double> ages;
       for (const auto& row : *rows) {
         models.push_back({row.gradient});
-        ages.push_back(row.worker == core_.rank() ? own.age : kind.ages.at(row.worker));
+        ages.push_back(row.worker == out_.self().rank ? own.age : kind.ages.at(row.worker));
       }
       if (auto agreed = median_of(models, guard_.faulty())) {
         own.values.parameters = std::move(agreed->parameters);
@@ -159,8 +157,8 @@ private:
       return true;
     }
     const auto& sent = kind.own.value();
-    auto result = core_.is_mixing ? guard_.combine(*rows, round_of(sent)).gradient : sent.values;
-    if (core_.keys.is_non_iid &&
+    auto result = own_.is_mixing ? guard_.combine(*rows, round_of(sent)).gradient : sent.values;
+    if (keys_.is_non_iid &&
         sent.tag < static_cast<int>(std::bit_width(static_cast<uint64_t>(own.step)))) {
       offer(content::gradient, sent.tag + 1, std::move(result));
       return true;
@@ -185,8 +183,8 @@ private:
 
 } // namespace
 
-std::unique_ptr<mixer> make_all_to_all_mixer(peer_core& core) {
-  return std::make_unique<all_to_all>(core);
+std::unique_ptr<mixer> make_all_to_all_mixer(const mixer::references& to) {
+  return std::make_unique<all_to_all>(to);
 }
 
 } // namespace starling::gossip

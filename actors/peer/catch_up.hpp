@@ -1,6 +1,8 @@
 #pragma once
 
-#include <starling/actors/peer/peer_core.hpp>
+#include <starling/actors/algorithms/mixing/peer_model.hpp>
+#include <starling/actors/peer/neighbourhood.hpp>
+#include <starling/actors/protocol/observer.hpp>
 
 namespace starling::gossip {
 
@@ -10,15 +12,23 @@ class catch_up {
 public:
   enum class occasion : uint8_t { start, training, none };
 
-  catch_up(peer_core& core, bool has_checkpoint) : core_(core), has_model_(has_checkpoint) {}
+  /// The references must outlive it.
+  catch_up(const settings& keys, peer_model& own, neighbourhood& others, const communicator& out,
+           observer& host)
+      : keys_(keys), own_(own), others_(others), out_(out), host_(host), has_model_(own.step > 0) {}
 
-  /// Answers the neighbours that ask, and keeps `peer_core::wants_model` up to date. Returns
-  /// whether the peer has just copied a model.
+  /// Answers the neighbours that ask, and asks if this peer needs to. Returns whether the peer has
+  /// just copied a model.
   bool advance(occasion now);
-  void tick() { ticks_ += core_.wants_model ? 1 : 0; }
+  void tick();
+  void note(const view_change& change);
 
+  /// Whether the peer's own model is stale, so that it has asked its neighbours for theirs.
+  bool wants_model() const { return wants_model_; }
   /// The number of the open request, or 0.
-  int64_t request() const { return core_.wants_model ? requests_ : 0; }
+  int64_t request() const { return wants_model_ ? requests_ : 0; }
+  /// The step of the last model that the peer has copied.
+  int64_t copied_step() const { return copied_step_; }
   /// Whether the peer is to start from its own model, since too few neighbours have sent theirs.
   bool has_given_up() const { return has_given_up_; }
 
@@ -31,14 +41,20 @@ private:
   int64_t run_time() const;
   void adopt(occasion now);
 
-  peer_core& core_;
+  const settings& keys_;
+  peer_model& own_;
+  neighbourhood& others_;
+  const communicator& out_;
+  observer& host_;
   bool has_model_;
+  bool wants_model_ = false;
   bool has_copied_ = false;
   bool has_given_up_ = false;
+  int64_t copied_step_ = 0;
   int64_t requests_ = 0;
   int64_t ticks_ = 0;
-  std::map<int, transfer> seeds_;
-  std::map<int, std::pair<uint64_t, int64_t>> served_; ///< Each one's incarnation and request.
+  std::map<int, peer_values> seeds_;
+  std::map<int, int64_t> served_; ///< The last request of each neighbour that has been answered.
 };
 
 } // namespace starling::gossip

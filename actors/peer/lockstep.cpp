@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <map>
+#include <utility>
 
 #include <fmt/format.h>
 
@@ -16,57 +17,57 @@ namespace {
 
 class lockstep : public mixer {
 public:
-  explicit lockstep(peer_core& core)
-      : mixer(core),
-        rule_(make_mixing_rule(core.keys,
-                               {core.setup.training.compressed, core.own.values.parameters.size()},
-                               core.setup.training.compressed.keys.kind)) {}
+  explicit lockstep(const mixer::references& parts)
+      : mixer(parts),
+        rule_(make_mixing_rule(keys_, {setup_.training.compressed, own_.values.parameters.size()},
+                               setup_.training.compressed.keys.kind)) {}
 
   void begin() override {
-    for (const auto& [rank, other] : core_.others.all())
-      if (other.state != presence::live || other.said.is_late)
+    for (const auto& [rank, other] : others_.all())
+      if (others_.state(rank) != presence::live || other.said.is_late)
         for_transfers_[rank] = patience::withheld();
     begin_step();
   }
 
   void take(const tensor& gradient) override {
-    is_slow_ = core_.has_waited_too_long(ticks_);
+    is_slow_ = has_waited_too_long(ticks_);
     if (!std::exchange(is_gradient_stale_, false) && !gradient.empty()) {
-      const auto before = core_.own.values.parameters;
-      core_.own.descend(gradient);
-      rule_->note_step(core_.own, before);
+      const auto before = own_.values.parameters;
+      own_.descend(gradient);
+      rule_->note_step(own_, before);
     }
-    enter(core_.keys.overlaps ? stage::collecting : stage::pushing);
+    enter(keys_.overlaps ? stage::collecting : stage::pushing);
   }
 
   void advance() override {
     // The two ends of a new bridge may both have pushed already, and would wait for each other.
-    const auto old_bridges = std::exchange(bridges_, core_.others.bridges());
+    const auto old_bridges = std::exchange(bridges_, others_.bridges());
     for (const int rank : bridges_)
       if (!std::ranges::binary_search(old_bridges, rank))
         for_transfers_[rank] = patience::withheld();
-    while (!core_.own.divergence() && try_next_stage()) {
+    while (!own_.divergence() && try_next_stage()) {
     }
   }
 
-  void note(const neighbourhood::change& change) override {
+  void note(const view_change& change) override {
     if (change.now != presence::live)
-      core_.others[change.rank].transfers.abandon();
+      out_.abandon<peer_values>(change.who);
     if (change.has_restarted || change.now != presence::live)
-      rule_->note_loss(change.rank);
+      rule_->note_loss(change.who.rank);
     rule_->note_upheaval();
-    for_transfers_[change.rank] = patience::withheld();
-    for_room_[change.rank] = {}; // Or a peer that joins would race ahead of them all.
+    for_transfers_[change.who.rank] = patience::withheld();
+    for_room_[change.who.rank] = {}; // Or a peer that joins would race ahead of them all.
   }
 
   void note_copy() override {
     is_gradient_stale_ = stage_ == stage::computing;
-    rule_->note_copy(core_.own);
+    rule_->note_copy(own_);
     rule_->note_upheaval();
   }
 
   void tick() override {
-    ++ticks_;
+    // While the peer waits for its neighbours, bytes that cross a slow link start the wait again.
+    ticks_ = stage_ != stage::computing && out_.is_progressing(keys_.liars) ? 0 : ticks_ + 1;
     if (ticks_alone_)
       ++*ticks_alone_;
   }
@@ -84,54 +85,54 @@ private:
     stage_ = next;
     ticks_ = 0;
     if (next == stage::computing)
-      core_.assign(core_.own.step);
+      trainer_.assign(own_.step);
   }
 
   /// The step that this peer should be at. Skipping far without a copy of the model would lose
   /// training, as when a few fast peers come back from a partition. So the peer then takes those
   /// steps itself, unless it is too slow ever to catch up.
   int64_t anchor() const {
-    const int64_t told = std::min(core_.others.vouched(&beacon::anchor), core_.steps());
-    const int64_t earned = std::max(core_.own.step, core_.copied_step);
-    const bool is_far = core_.is_stale(static_cast<double>(earned), static_cast<double>(told));
-    return is_far && core_.is_mixing && !is_slow_ ? earned : std::max(told, earned);
+    const int64_t told = std::min(others_.vouched(&beacon::anchor), own_.steps());
+    const int64_t earned = std::max(own_.step, copying_.copied_step());
+    const bool is_far = own_.is_stale(static_cast<double>(earned), static_cast<double>(told));
+    return is_far && own_.is_mixing && !is_slow_ ? earned : std::max(told, earned);
   }
 
   void begin_step() {
-    if (const int64_t step = anchor(); step > core_.own.step) {
-      core_.skip_to(step);
-      core_.others.anchor_all(step);
+    if (const int64_t step = anchor(); step > own_.step) {
+      own_.skip_to(step);
+      others_.anchor_all(step);
     }
-    for (auto& [rank, other] : core_.others.all()) {
-      core_.others.note_lag(rank,
-                            for_transfers_[rank].is_worn_out() || for_room_[rank].is_worn_out());
-      if (other.lags && core_.own.step == core_.steps()) // The result is not to wait for it.
-        other.anchor = core_.own.step;
+    for (auto& [rank, other] : others_.all()) {
+      others_.note_lag(rank, for_transfers_[rank].is_worn_out() || for_room_[rank].is_worn_out());
+      if (other.lags && own_.step == own_.steps()) // The result is not to wait for it.
+        other.anchor = own_.step;
     }
-    if (core_.own.step == core_.steps())
+    if (own_.step == own_.steps())
       enter(stage::done);
     else
-      enter(core_.keys.overlaps ? stage::pushing : stage::computing);
+      enter(keys_.overlaps ? stage::pushing : stage::computing);
   }
 
   /// With nobody to wait for, a peer that is cut off would race ahead, and all the others would
   /// then skip to its step. So it waits, for up to `join_timeout`.
   bool waits_for_company() {
-    const auto& all = core_.others.all();
+    const auto& all = others_.all();
     const bool is_cut_off =
-        core_.keys.graph.size() > 2 &&
-        std::ranges::none_of(
-            all, [&](const auto& item) { return core_.others.is_partner(item.first); }) &&
-        std::ranges::any_of(all,
-                            [](const auto& item) { return item.second.state == presence::lost; });
-    const auto& timing = core_.setup.timing;
+        keys_.graph.size() > 2 &&
+        std::ranges::none_of(all,
+                             [&](const auto& item) { return others_.is_partner(item.first); }) &&
+        std::ranges::any_of(
+            all, [&](const auto& item) { return others_.state(item.first) == presence::lost; });
+    const auto& timing = out_.timing();
     if (!is_cut_off)
       ticks_alone_.reset();
     else if (!std::exchange(ticks_alone_, ticks_alone_.value_or(0)))
-      core_.announce(member::peer(core_.rank()), event_kind::paused,
-                     fmt::format("has lost all its neighbours, and waits {} before it trains alone",
-                                 config::to_string(timing.join_timeout)),
-                     true);
+      setup_.host->happened(
+          {event_kind::paused, out_.self(),
+           fmt::format("has lost all its neighbours, and waits {} before it trains alone",
+                       config::to_string(timing.join_timeout)),
+           true});
     return ticks_alone_ && !timing.outlasts(*ticks_alone_, timing.join_timeout);
   }
 
@@ -141,25 +142,25 @@ private:
       return false;
     }
     if (stage_ == stage::computing) {
-      is_slow_ |= core_.has_waited_too_long(ticks_);
-      if (is_slow_ && anchor() == core_.steps()) // The run is over, and its gradient of no use.
+      is_slow_ |= has_waited_too_long(ticks_);
+      if (is_slow_ && anchor() == own_.steps()) // The run is over, and its gradient of no use.
         begin_step();
       return false;
     }
-    const bool is_overdue = core_.has_waited_too_long(ticks_) || anchor() > core_.own.step;
+    const bool is_overdue = has_waited_too_long(ticks_) || anchor() > own_.step;
     if (stage_ == stage::pushing) {
       if (!push(is_overdue))
         return false;
-      enter(core_.keys.overlaps ? stage::computing : stage::collecting);
+      enter(keys_.overlaps ? stage::computing : stage::collecting);
       return true;
     }
     if (stage_ == stage::done) {
       gather();
-      rule_->mix(core_.own, {});
+      rule_->mix(own_, {});
     }
     if (stage_ != stage::collecting || !collect(is_overdue))
       return false;
-    ++core_.own.step;
+    ++own_.step;
     begin_step();
     return true;
   }
@@ -170,12 +171,12 @@ private:
     std::map<int, double> weights;
     double home = 1;
     for (const auto& [peer, weight] : slots) {
-      if (!core_.others.is_partner(peer))
+      if (!others_.is_partner(peer))
         continue;
       weights[peer] += weight;
       home -= weight;
     }
-    const auto bridges = core_.others.bridges();
+    const auto bridges = others_.bridges();
     for (const int peer : bridges)
       weights[peer] += home / static_cast<double>(bridges.size() + 1);
     std::vector<edge> edges;
@@ -185,22 +186,20 @@ private:
     return edges;
   }
 
-  bool is_full(int rank) const {
-    return core_.others[rank].transfers.open() >= core_.keys.max_unacked;
-  }
+  bool is_full(int rank) const { return others_.unused_by(rank) >= keys_.max_unacked; }
 
   /// Whether nobody can take a transfer, though several might or one has yet to be met. Then it is
   /// this peer that is out of step, and nothing else would hold it back.
   bool is_far_ahead() const {
     int full = 0;
     bool is_any_absent = false;
-    for (const auto& [rank, other] : core_.others.all()) {
-      if (!core_.keys.graph.ever_sends(core_.rank(), rank) && !core_.others.is_bridge_to(rank))
+    for (const auto& [rank, other] : others_.all()) {
+      if (!keys_.graph.ever_sends(out_.self().rank, rank) && !others_.is_bridge_to(rank))
         continue;
-      if (core_.others.is_partner(rank) && !is_full(rank))
+      if (others_.is_partner(rank) && !is_full(rank))
         return false;
-      full += core_.others.is_partner(rank) ? 1 : 0;
-      is_any_absent |= other.state == presence::absent;
+      full += others_.is_partner(rank) ? 1 : 0;
+      is_any_absent |= others_.state(rank) == presence::absent;
     }
     return full > 1 || is_any_absent;
   }
@@ -210,23 +209,23 @@ private:
     for (const auto& next : to) {
       auto& room = for_room_[next.peer];
       if (!is_full(next.peer)) {
-        room.renew(core_.own.step);
-        room.praise(core_.keys.max_unacked + punctual_to_be_forgiven);
+        room.renew(own_.step);
+        room.praise(keys_.max_unacked + punctual_to_be_forgiven);
         continue;
       }
       room.doubt();
       rule_->note_upheaval();
-      if (core_.has_waited_too_long(ticks_) && !room.has_run_out())
+      if (has_waited_too_long(ticks_) && !room.has_run_out())
         give_up_on(next.peer);
-      core_.others[next.peer].anchor = core_.own.step;
+      others_[next.peer].anchor = own_.step;
     }
     std::erase_if(to, [&](const edge& next) { return is_full(next.peer); });
     return to;
   }
 
   bool push(bool is_overdue) {
-    auto to = with_partners(core_.keys.graph.out(core_.rank(), core_.own.step));
-    std::erase_if(to, [&](const edge& next) { return core_.others[next.peer].is_done(); });
+    auto to = with_partners(keys_.graph.out(out_.self().rank, own_.step));
+    std::erase_if(to, [&](const edge& next) { return others_.is_done(next.peer); });
     const auto holds_back = [&](const edge& next) {
       return is_full(next.peer) && !for_room_[next.peer].has_run_out();
     };
@@ -236,38 +235,43 @@ private:
     }
     to = with_room(std::move(to));
     // With gossip off, empty transfers keep the peers in step.
-    auto transfers = rule_->push(core_.own, core_.is_mixing ? to : std::span<edge>());
-    transfers.resize(to.size());
+    auto shares = rule_->push(own_, own_.is_mixing ? to : std::span<edge>());
+    shares.resize(to.size());
     for (size_t index = 0; index < to.size(); ++index) {
-      transfers[index].step = core_.own.step;
-      transfers[index].age = {core_.own.age};
-      core_.others.post(to[index].peer, std::move(transfers[index]));
+      using enum peer_values::content;
+      others_.post(to[index].peer, {.what = shares[index].is_public_copy ? public_copy : share,
+                                    .step = own_.step,
+                                    .weight = shares[index].weight,
+                                    .values = std::move(shares[index].values),
+                                    .age = own_.age});
     }
     return true;
   }
 
   /// Takes the transfers up to this step. Later ones wait for theirs.
   void gather() {
-    const int64_t step = core_.own.step;
-    for (auto& [rank, other] : core_.others.all()) {
-      const auto& inbox = other.transfers.inbox();
+    const int64_t step = own_.step;
+    for (auto& [rank, other] : others_.all()) {
+      const auto& inbox = other.inbox;
       while (!inbox.empty() && (inbox.front().step <= step || is_done())) {
-        const auto arrival = other.transfers.take(inbox.begin());
-        const bool is_stale = core_.is_stale(age_in(arrival.age), core_.own.age);
+        const auto arrival = other.take_first();
+        const bool is_stale = own_.is_stale(age_in(arrival.age), own_.age);
         const bool is_late = arrival.step != step || is_stale;
         note_arrival(rank, arrival, is_stale);
         if (!arrival.values.empty())
-          rule_->take(core_.own, rank, arrival, is_late);
+          rule_->take(own_, rank,
+                      {arrival.weight, arrival.values,
+                       arrival.what == peer_values::content::public_copy, arrival.age},
+                      is_late);
         // A transfer with neither values nor a weight is from a peer whose gossip is off.
-        if (is_late || !core_.is_mixing ||
-            (arrival.values.empty() && std::isnan(arrival.weight.value)))
+        if (is_late || !own_.is_mixing || (arrival.values.empty() && std::isnan(arrival.weight)))
           rule_->note_upheaval();
       }
     }
   }
 
-  void note_arrival(int rank, const transfer& arrival, bool is_stale) {
-    const int64_t step = core_.own.step;
+  void note_arrival(int rank, const peer_values& arrival, bool is_stale) {
+    const int64_t step = own_.step;
     auto& transfers = for_transfers_[rank];
     transfers.renew(step);
     if (arrival.step == step) {
@@ -279,41 +283,42 @@ private:
     // step of a lone leader. A liar can have this once a step, and could be as slow without it.
     auto& furthest = furthest_steps_[rank];
     if (arrival.step > furthest && arrival.step < step && !transfers.has_run_out() &&
-        core_.others[rank].said.model_request == 0)
+        others_[rank].said.model_request == 0)
       ticks_ = 0;
     furthest = std::max(furthest, arrival.step);
   }
 
   bool is_awaited(int rank) {
-    const auto& other = core_.others[rank];
-    const bool is_through = other.is_done() && other.said.sent <= other.transfers.last_received();
+    const auto& other = others_[rank];
+    const bool is_through =
+        others_.is_done(rank) &&
+        other.said.sent <= out_.transfers(member::peer(rank)).last_received_in_order();
     // Transfers come in order, so one of a later step shows that there is none for this.
     return !on_time_.contains(rank) && !for_transfers_[rank].has_run_out() && !is_through &&
-           other.transfers.inbox().empty();
+           other.inbox.empty();
   }
 
   bool collect(bool is_overdue) {
     gather();
-    const auto slots = core_.keys.graph.in(core_.rank(), core_.own.step);
+    const auto slots = keys_.graph.in(out_.self().rank, own_.step);
     auto from = with_partners(slots);
     for (const auto& [peer, weight] : from) {
       if (is_awaited(peer) && !is_overdue)
         return false;
-      if (is_awaited(peer) && core_.has_waited_too_long(ticks_))
+      if (is_awaited(peer) && has_waited_too_long(ticks_))
         give_up_on(peer);
     }
     for (const auto& [peer, weight] : from) {
       if (on_time_.contains(peer))
         continue;
       rule_->note_upheaval();
-      if (const auto& other = core_.others[peer];
-          other.transfers.inbox().empty() && other.said.step < core_.own.step)
+      if (const auto& other = others_[peer]; other.inbox.empty() && other.said.step < own_.step)
         for_transfers_[peer].doubt();
     }
-    core_.own.counters.missed += std::ranges::count_if(
+    own_.counters.missed += std::ranges::count_if(
         slots, [&](const edge& next) { return !on_time_.contains(next.peer); });
-    std::erase_if(from, [&](const edge& next) { return !core_.is_mixing || !on_time_[next.peer]; });
-    rule_->mix(core_.own, from);
+    std::erase_if(from, [&](const edge& next) { return !own_.is_mixing || !on_time_[next.peer]; });
+    rule_->mix(own_, from);
     mix_ages(from);
     on_time_.clear();
     return true;
@@ -324,13 +329,13 @@ private:
     double total = 1;
     for (const auto& [peer, weight] : from) {
       const double theirs = on_time_[peer].value_or(0);
-      if (core_.is_behind(theirs)) // Only a copy makes up for so much.
+      if (own_.is_behind(theirs)) // Only a copy makes up for so much.
         continue;
-      const double gap = theirs - core_.own.age;
-      pull += weight * (core_.keys.distrusts() ? std::clamp(gap, -age_gap_max, age_gap_max) : gap);
+      const double gap = theirs - own_.age;
+      pull += weight * (keys_.distrusts() ? std::clamp(gap, -age_gap_max, age_gap_max) : gap);
       total += weight;
     }
-    core_.own.age += pull / total;
+    own_.age += pull / total;
   }
 
   void give_up_on(int rank) {
@@ -338,14 +343,13 @@ private:
       return std::max(for_transfers_[rank].lapses(), for_room_[rank].lapses());
     };
     const int before = lapses();
-    for_transfers_[rank].lapse(core_.own.step);
-    for_room_[rank].lapse(core_.own.step);
+    for_transfers_[rank].lapse(own_.step);
+    for_room_[rank].lapse(own_.step);
     if (before == 1 && lapses() == 2)
-      core_.announce(
-          member::peer(rank), event_kind::lags,
-          "keeps its neighbours waiting, and they go on without it; if a step or a model "
-          "just takes that long, raise gossip.gossip_timeout",
-          true);
+      setup_.host->happened({event_kind::lags, member::peer(rank),
+                             "keeps its neighbours waiting, and they go on without it; if a step "
+                             "just takes that long, raise gossip.gossip_timeout",
+                             true});
   }
 
   std::unique_ptr<mixing_rule> rule_;
@@ -364,8 +368,8 @@ private:
 
 } // namespace
 
-std::unique_ptr<mixer> make_lockstep_mixer(peer_core& core) {
-  return std::make_unique<lockstep>(core);
+std::unique_ptr<mixer> make_lockstep_mixer(const mixer::references& to) {
+  return std::make_unique<lockstep>(to);
 }
 
 } // namespace starling::gossip

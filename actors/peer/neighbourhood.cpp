@@ -1,3 +1,5 @@
+#include <utility>
+
 #include <starling/actors/peer/neighbourhood.hpp>
 #include <starling/config/text.hpp>
 
@@ -8,91 +10,73 @@ using enum beacon::stage;
 
 /// All but what would make every transfer a piece of news.
 auto gist_of(const beacon& news) {
-  return std::tie(news.knows, news.phase, news.ready, news.anchor, news.is_late, news.model_request,
+  return std::tie(news.phase, news.ready, news.anchor, news.is_late, news.model_request,
                   news.is_mending, news.is_bridge);
 }
 
 } // namespace
 
-neighbourhood::neighbourhood(const settings& given, outlet& out, liveness_timing timing)
-    : settings_(given), out_(out), timing_(timing) {
-  for (const int rank : given.graph.neighbours(out.self().rank))
-    watched_[rank].is_in_graph = true;
+neighbourhood::neighbourhood(const settings& given, communicator& out)
+    : settings_(given), out_(out) {
+  for (const int rank : given.graph.neighbours(out.self().rank)) {
+    watch(rank);
+    watched_.at(rank).is_in_graph = true;
+  }
   degree_ = static_cast<int>(watched_.size());
+}
+
+void neighbourhood::watch(int rank) {
+  if (watched_.try_emplace(rank).second)
+    out_.members().add(member::peer(rank));
 }
 
 // -- Hearing --------------------------------------------------------------------------------------
 
-neighbour* neighbourhood::hear(const envelope& head) {
-  const int rank = head.from.rank;
-  const auto found = watched_.find(rank);
-  if (found == watched_.end())
-    return nullptr;
-  auto& other = found->second;
-  const bool has_restarted = head.incarnation != other.incarnation;
-  // Incarnations have no order. If we took the wrong one for the newer, it will fall silent.
-  if (has_restarted
-          ? head.incarnation == other.replaced_incarnation && other.state == presence::live
-          : other.state == presence::left || other.state == presence::finished)
-    return nullptr;
-  other.silent_ticks = 0;
-  if (!has_restarted && other.state == presence::live)
-    return &other;
-  changes_.push_back({.rank = rank, .has_restarted = has_restarted});
-  if (has_restarted) {
-    other = {.is_in_graph = other.is_in_graph,
-             .incarnation = head.incarnation,
-             .replaced_incarnation = other.incarnation,
-             .is_late = own_.phase != waiting};
+void neighbourhood::note(const view_change& change) {
+  auto& other = watched_.at(change.who.rank);
+  if (change.has_restarted || (change.now == presence::live && !other.was_live))
+    other = {.is_in_graph = other.is_in_graph, .was_live = true, .is_late = own_.phase != waiting};
+  if (change.now != presence::live) {
+    is_mending_ |= change.now != presence::finished;
+    return;
   }
-  other.state = presence::live;
   other.anchor = own_.step;
   other.is_owed_beacon = true;
-  return &other;
 }
 
-void neighbourhood::hear(const beacon& news) {
-  watched_.try_emplace(news.head.from.rank); // It is looking for the next live rank, or has been.
-  auto* other = hear(news.head);
-  if (other == nullptr || news.number <= other->said.number)
-    return;
-  if (news.knows != out_.incarnation()) {
-    other->is_owed_beacon = true;
-    return;
+bool neighbourhood::hear(const beacon& news) {
+  const auto from = news.head.from;
+  auto& other = watched_.at(from.rank);
+  if (!out_.members().is_live(from) || news.serial <= other.said.serial)
+    return false;
+  if (news.head.receiver != out_.incarnation()) {
+    other.is_owed_beacon = true;
+    return false;
   }
-  other->said = news;
+  other.said = news;
   is_mending_ |= news.is_mending;
-  if (news.phase == retired) {
-    other->has_retired = true;
-    drop(news.head.from.rank, presence::left);
-  }
+  other.has_retired = news.phase == retired;
+  if (other.has_retired)
+    out_.members().depart(from, presence::left);
+  return other.has_retired;
 }
 
-void neighbourhood::hear(const transfer_ack& news) {
-  if (auto* other = hear(news.head); other != nullptr && news.receiver == out_.incarnation())
-    for (auto& lost : other->transfers.hear(news))
-      out_.send(news.head.from, std::move(lost));
+void neighbourhood::hear(peer_values arrival) {
+  const auto from = arrival.head.from;
+  if (watched_.contains(from.rank) && !out_.members().entry_of(from).has_departed)
+    watched_.at(from.rank).inbox.push_back(std::move(arrival));
 }
 
-bool neighbourhood::hear(transfer arrival) {
-  auto* other = hear(arrival.head);
-  return other == nullptr || arrival.receiver != out_.incarnation() ||
-         other->transfers.receive(std::move(arrival));
-}
-
-void neighbourhood::hear_farewell(const envelope& head, presence state) {
-  if (hear(head) != nullptr)
-    drop(head.from.rank, state);
-  else if (const auto other = watched_.find(head.from.rank);
-           other != watched_.end() && other->second.incarnation == head.incarnation)
-    other->second.has_retired = false;
-}
-
-void neighbourhood::drop(int rank, presence state) {
-  auto& other = watched_.at(rank);
-  other.state = state;
-  is_mending_ |= state != presence::finished;
-  changes_.push_back({.rank = rank, .now = state});
+bool neighbourhood::hear(const leave& farewell) {
+  const auto from = farewell.head.from;
+  if (!watched_.contains(from.rank))
+    return false;
+  watched_.at(from.rank).has_retired = false;
+  if (out_.members().entry_of(from).has_departed)
+    return false;
+  out_.members().depart(
+      from, farewell.status == run_status::finished ? presence::finished : presence::left);
+  return true;
 }
 
 void neighbourhood::note_lag(int rank, bool lags) {
@@ -105,19 +89,9 @@ void neighbourhood::note_lag(int rank, bool lags) {
 void neighbourhood::tick() {
   for (auto& [rank, other] : watched_) {
     other.is_owed_beacon = true;
-    const bool is_expected =
-        other.state == presence::live ||
-        (other.state == presence::absent && (own_.phase != waiting || is_mending_));
-    other.silent_ticks += is_expected || other.state != presence::absent ? 1 : 0;
-    if (is_expected && timing_.outlasts(other.silent_ticks, timing_.timeout))
-      drop(rank, presence::lost);
+    if (own_.phase != waiting || is_mending_)
+      out_.expect(member::peer(rank));
   }
-}
-
-void neighbourhood::nudge() {
-  for (auto& [rank, other] : watched_)
-    if (other.state == presence::live)
-      other.transfers.nudge();
 }
 
 // -- Speaking -------------------------------------------------------------------------------------
@@ -132,7 +106,7 @@ void neighbourhood::mend() {
   if (next == self || settings_.graph.ever_sends(self, next))
     return;
   bridge_ = next;
-  watched_.try_emplace(next);
+  watch(next);
 }
 
 void neighbourhood::speak(standing own) {
@@ -143,41 +117,37 @@ void neighbourhood::speak(standing own) {
   for (auto& [rank, other] : watched_) {
     if (own.phase == waiting) // Peers that resume agree on a step before they start.
       other.anchor = own.step;
-    const beacon news{.number = beacons_ + 1,
-                      .knows = other.incarnation,
+    const beacon news{.serial = beacons_ + 1,
                       .phase = own.phase,
                       .ready = ready,
                       .anchor = other.anchor,
-                      .sent = other.transfers.last_sent(),
+                      .sent = out_.transfers(member::peer(rank)).last_sent_in_order(),
                       .is_late = other.is_late,
                       .model_request = own.model_request,
                       .is_mending = is_mending_,
                       .is_bridge = is_bridge_to(rank),
                       .step = own.step,
-                      .age = {own.age}};
+                      .age = own.age};
     if (std::exchange(other.is_owed_beacon, false) || gist_of(news) != gist_of(other.told)) {
       ++beacons_;
       out_.send(member::peer(rank), other.told = news);
     }
-    if (auto ack = other.transfers.take_ack()) {
-      ack->receiver = other.incarnation;
-      out_.send(member::peer(rank), *ack);
-    }
+    out_.set_backlog(member::peer(rank), std::ssize(other.inbox));
   }
-}
-
-void neighbourhood::post(int rank, transfer next) {
-  auto& other = watched_.at(rank);
-  next.receiver = other.incarnation;
-  out_.send(member::peer(rank), other.transfers.post(std::move(next)));
 }
 
 // -- How things stand -----------------------------------------------------------------------------
 
-bool neighbourhood::is_gone(int rank) const {
-  const auto found = watched_.find(rank);
-  return found != watched_.end() && found->second.state != presence::absent &&
-         found->second.state != presence::live;
+int64_t neighbourhood::unused_by(int rank) const {
+  return out_.transfers(member::peer(rank)).unused();
+}
+
+bool neighbourhood::is_met(int rank) const {
+  return state(rank) == presence::live && watched_.at(rank).said.serial > 0;
+}
+
+bool neighbourhood::is_done(int rank) const {
+  return is_met(rank) && watched_.at(rank).said.phase == done;
 }
 
 bool neighbourhood::is_bridged(int rank) const {
@@ -188,14 +158,12 @@ bool neighbourhood::is_bridged(int rank) const {
   const int size = settings_.graph.size();
   const auto gap = [&](int other) { return (out_.self().rank - other + size) % size; };
   return watched_.at(rank).said.is_bridge && std::ranges::none_of(watched_, [&](const auto& item) {
-           return item.second.is_met() && !item.second.has_lagged && gap(item.first) < gap(rank);
+           return is_met(item.first) && !item.second.has_lagged && gap(item.first) < gap(rank);
          });
 }
 
 bool neighbourhood::is_adjacent(int rank) const {
-  const auto found = watched_.find(rank);
-  return found != watched_.end() && found->second.state == presence::live &&
-         (found->second.is_in_graph || is_bridged(rank));
+  return state(rank) == presence::live && (watched_.at(rank).is_in_graph || is_bridged(rank));
 }
 
 bool neighbourhood::is_partner(int rank) const {
@@ -235,8 +203,7 @@ int64_t neighbourhood::readiness() const {
   int64_t ready = own_.model_request != 0 || own_.lacks_first_values ? 0 : all;
   for (const auto& [rank, other] : watched_)
     if (other.is_in_graph)
-      ready =
-          std::min(ready, other.is_met() ? 1 + std::clamp<int64_t>(other.said.ready, 0, all) : 0);
+      ready = std::min(ready, is_met(rank) ? 1 + std::clamp<int64_t>(other.said.ready, 0, all) : 0);
   return ready;
 }
 
@@ -254,7 +221,7 @@ bool neighbourhood::is_ready(bool has_listened) const {
 std::string neighbourhood::missing() const {
   std::vector<std::string> names;
   for (const auto& [rank, other] : watched_)
-    if (!other.is_met())
+    if (!is_met(rank))
       names.push_back(to_string(member::peer(rank)));
   return names.empty() ? "the neighbours of its neighbours" : config::listed(names, "and");
 }
@@ -262,7 +229,7 @@ std::string neighbourhood::missing() const {
 int64_t neighbourhood::vouched(const std::function<int64_t(const beacon&)>& claim) const {
   std::vector<int64_t> claims;
   for (const auto& [rank, other] : watched_)
-    if (other.is_met() && is_adjacent(rank))
+    if (is_met(rank) && is_adjacent(rank))
       claims.push_back(claim(other.said));
   std::ranges::sort(claims, std::greater{});
   // With no more neighbours than may lie, there is nothing for it but to believe them all.

@@ -4,6 +4,7 @@
 // either has done in between. An invitation is answered at once, so no graph can deadlock.
 
 #include <numeric>
+#include <utility>
 
 #include <starling/actors/peer/mixer.hpp>
 #include <starling/kernels/random.hpp>
@@ -11,17 +12,15 @@
 namespace starling::gossip {
 namespace {
 
-using enum invitation::word;
-
 class pairwise : public mixer {
 public:
-  explicit pairwise(peer_core& core)
-      : mixer(core), draws_(core.setup.training.compressed.seed, "partners", core.rank()) {}
+  explicit pairwise(const mixer::references& to)
+      : mixer(to), draws_(setup_.training.compressed.seed, "partners", out_.self().rank) {}
 
   void begin() override {
-    auto& own = core_.own;
-    own.counts.resize(static_cast<size_t>(core_.keys.graph.size()));
-    own.counters.steps = std::max(own.counters.steps, own.counts.at(core_.rank()));
+    auto& own = own_;
+    own.counts.resize(static_cast<size_t>(keys_.graph.size()));
+    own.counters.steps = std::max(own.counters.steps, own.counts.at(out_.self().rank));
     recount();
     compute();
   }
@@ -29,8 +28,8 @@ public:
   void take(const tensor& gradient) override {
     is_computing_ = false;
     if (!std::exchange(is_gradient_stale_, false))
-      core_.own.descend(gradient);
-    ++core_.own.counts.at(core_.rank());
+      own_.descend(gradient);
+    ++own_.counts.at(out_.self().rank);
     recount();
     if (!next_invitation_)
       pause({});
@@ -38,13 +37,13 @@ public:
   }
 
   void advance() override {
-    for (auto& [rank, other] : core_.others.all()) {
-      while (!other.transfers.inbox().empty())
-        add(rank, other.transfers.take(other.transfers.inbox().begin()));
-      if (other.is_done() && !core_.wants_model)
-        core_.skip_to(core_.steps());
+    for (auto& [rank, other] : others_.all()) {
+      while (!other.inbox.empty())
+        add(rank, other.take_first());
+      if (others_.is_done(rank) && !copying_.wants_model())
+        own_.skip_to(own_.steps());
     }
-    if (const auto due = alarm(); due && *due <= core_.now)
+    if (const auto due = alarm(); due && *due <= now_)
       invite_someone();
   }
 
@@ -52,97 +51,71 @@ public:
     return !exchange_ && is_open_to_exchanges() ? next_invitation_ : std::nullopt;
   }
 
-  void hear(const invitation& message) override {
-    const int from = message.head.from.rank;
-    const bool is_current =
-        is_exchange(from, message.id, message.says == busy || message.says == recall);
-    if (message.says == busy || message.says == recall)
-      take_overdue(from, message.id);
-    if (message.says == invite && !is_current)
-      answer(from, message.id);
-    else if (message.says != invite && is_current)
-      end_exchange();
-    if (message.says == recall)
-      core_.send(from, invitation{.says = dropped, .id = message.id});
-  }
-
-  void hear(const snapshot& message) override {
-    const int from = message.head.from.rank;
-    const double age = age_in(message.age);
-    // Without the model that they have made, the others' steps would only cut its own training
-    // short.
-    if (!core_.is_behind(age))
-      merge(message.counts);
-    const bool is_current = is_exchange(from, message.id, true);
-    if (!is_current && !take_overdue(from, message.id))
-      return;
-    auto& own = core_.own;
-    if (core_.is_behind(age)) { // The stale one of the two is to copy a model instead.
-      core_.others[from].said.age = {age};
-    } else if (core_.is_stale(age, own.age)) {
-      core_.others[from].is_owed_beacon = true;
-    } else if (const auto theirs = own.screen(message.values); !theirs.empty()) {
-      auto [mine, their_change] = kernels::meet_half_way(own.values.parameters, theirs);
-      own.values.parameters = std::move(mine);
-      ++own.counters.exchanges;
-      core_.others.post(from, {.tag = message.id,
-                               .values = std::move(their_change),
-                               .counts = counts(),
-                               .age = {own.age}});
-      own.age = std::midpoint(own.age, age);
+  void hear(const packet& message) override {
+    const int from = head_of(message).from.rank;
+    if (const auto* theirs = std::get_if<snapshot>(&message)) {
+      meet(from, *theirs);
+    } else if (const auto* news = std::get_if<step_counts>(&message)) {
+      merge_unless_behind(news->counts, news->age);
+    } else if (const auto* word = std::get_if<invitation>(&message); word && !word->is_declined) {
+      answer(from, word->id);
+    } else if (word != nullptr) {
+      take_overdue(from, word->id);
+      if (is_exchange(from, word->id, true))
+        end_exchange();
     }
-    if (is_current)
-      complete_exchange();
   }
 
   // A transfer to a peer that is lost stays open, so that the sum is whole if it comes back.
-  void note(const neighbourhood::change& change) override {
-    if (change.has_restarted)
-      last_invitations_.erase(change.rank);
-    overdue_.erase(change.rank);
-    if (exchange_ && exchange_->with == change.rank)
+  void note(const view_change& change) override {
+    overdue_.erase(change.who.rank);
+    if (exchange_ && exchange_->with == change.who.rank)
       end_exchange();
   }
 
   void note_copy() override {
     is_gradient_stale_ = is_computing_;
-    core_.skip_to(core_.copied_step);
+    own_.skip_to(copying_.copied_step());
   }
 
   void tick() override {
-    for (auto& [rank, waiting] : overdue_)
-      ++waiting.ticks;
-    core_.own.counters.missed += static_cast<int64_t>(std::erase_if(
-        overdue_, [&](const auto& item) { return core_.has_waited_too_long(item.second.ticks); }));
-    if (exchange_ && core_.has_waited_too_long(++exchange_->ticks)) {
-      ++core_.own.counters.missed;
+    const auto has_expired = [&](exchange& open) {
+      open.ticks = out_.transfers(member::peer(open.with)).is_moving() ? 0 : open.ticks + 1;
+      return has_waited_too_long(open.ticks);
+    };
+    for (auto next = overdue_.begin(); next != overdue_.end();) {
+      const bool is_missed = has_expired(next->second);
+      own_.counters.missed += is_missed ? 1 : 0;
+      next = is_missed ? overdue_.erase(next) : std::next(next);
+    }
+    if (exchange_ && has_expired(*exchange_)) {
+      ++own_.counters.missed;
       end_exchange();
     }
   }
 
   void nudge() override {
-    for (auto& [rank, waiting] : overdue_)
-      remind(waiting);
     if (exchange_)
-      remind(*exchange_);
+      ++exchange_->nudges;
     // A partner that has died or frozen must not keep this peer from mixing with the others.
     if (exchange_ && is_overdue(*exchange_)) {
       if (exchange_->is_ours)
         overdue_.insert_or_assign(exchange_->with, *exchange_);
       end_exchange();
     }
-    // The counts end the run, so they must spread even if no models do.
-    if (const auto partners = core_.others.partners();
+    if (const auto partners = others_.partners();
         ++quiet_nudges_ > quiet_nudges_max && !partners.empty() && !is_done())
-      core_.send(partners[draws_.below(partners.size())],
-                 snapshot{.counts = counts(), .age = {core_.own.age}});
+      out_.send(member::peer(partners[draws_.below(partners.size())]),
+                step_counts{.counts = counts(), .age = own_.age});
   }
 
-  bool is_done() const override { return !is_computing_ && core_.own.step == core_.steps(); }
+  bool is_done() const override { return !is_computing_ && own_.step == own_.steps(); }
   bool is_settled() const override { return !exchange_ && overdue_.empty(); }
 
 private:
+  /// After so many nudges without an exchange, the peer sends its counts alone.
   static constexpr int quiet_nudges_max = 8;
+  static constexpr int overdue_nudges_min = 8;
 
   struct exchange {
     int with = 0;
@@ -153,16 +126,12 @@ private:
     int64_t nudges = 0;
   };
 
-  void remind(exchange& open) {
-    if (is_reminder_due(++open.nudges))
-      core_.send(open.with, invitation{.says = open.is_ours ? invite : recall, .id = open.id});
-  }
-
   /// Until one exchange has shown how long they take, only silence tells that from a slow link.
   bool is_overdue(const exchange& open) const {
-    return open.nudges > quiet_nudges_max &&
-           (usual_time_ ? core_.now - open.began > 4 * *usual_time_
-                        : core_.others[open.with].silent_ticks > 1 && open.ticks > 1);
+    const auto partner = member::peer(open.with);
+    return open.nudges > overdue_nudges_min && !out_.transfers(partner).is_moving() &&
+           (usual_time_ ? now_ - open.began > 4 * *usual_time_
+                        : out_.detector().silent_ticks(partner) > 1 && open.ticks > 1);
   }
 
   /// Whether that is an overdue invitation, which is then answered.
@@ -175,13 +144,13 @@ private:
   }
 
   void compute() {
-    is_computing_ = core_.own.step < core_.steps() && !core_.own.divergence();
+    is_computing_ = own_.step < own_.steps() && !own_.divergence();
     if (is_computing_)
-      core_.assign(core_.own.counts.at(core_.rank()));
+      trainer_.assign(own_.counts.at(out_.self().rank));
   }
 
   bool is_open_to_exchanges() const {
-    return core_.is_mixing && !core_.wants_model && core_.own.step < core_.steps();
+    return own_.is_mixing && !copying_.wants_model() && own_.step < own_.steps();
   }
 
   bool is_exchange(int with, int64_t id, bool is_ours) const {
@@ -190,88 +159,122 @@ private:
   }
 
   bool is_free(int rank) const {
-    return core_.others.is_partner(rank) && core_.others[rank].transfers.open() == 0 &&
-           !overdue_.contains(rank);
+    return others_.is_partner(rank) && others_.unused_by(rank) == 0 && !overdue_.contains(rank);
   }
 
   void invite_someone() {
-    auto choices = core_.others.partners();
-    const bool is_passive = core_.keys.graph.is_passive(core_.rank());
+    auto choices = others_.partners();
+    const bool is_passive = keys_.graph.is_passive(out_.self().rank);
     std::erase_if(choices, [&](int rank) {
-      return !is_free(rank) || (is_passive && !core_.others.is_bridge_to(rank));
+      return !is_free(rank) || (is_passive && !others_.is_bridge_to(rank));
     });
     next_invitation_.reset(); // With nobody to ask, the next gradient sets it again.
     if (choices.empty())
       return;
-    exchange_ = {choices[draws_.below(choices.size())], ++invitations_, true, core_.now};
-    core_.send(exchange_->with, invitation{.says = invite, .id = exchange_->id});
+    exchange_ = {choices[draws_.below(choices.size())], ++invitations_, true, now_};
+    out_.send(member::peer(exchange_->with), invitation{.id = exchange_->id});
   }
 
   void answer(int from, int64_t id) {
-    auto& last = last_invitations_[from];
+    const auto inviter = member::peer(from);
     // Serving two at once, this peer would be moved twice from where both of them saw it.
-    if (id > last && !exchange_ && is_open_to_exchanges() && is_free(from)) {
-      exchange_ = {from, id, false, core_.now};
-      core_.send(from, snapshot{.id = id,
-                                .values = core_.own.values.parameters,
-                                .counts = counts(),
-                                .age = {core_.own.age}});
-    } else {
-      core_.send(from, invitation{.says = busy, .id = id});
+    if (exchange_ || !is_open_to_exchanges() || !is_free(from)) {
+      out_.send(inviter, invitation{.id = id, .is_declined = true});
+      return;
     }
-    last = std::max(last, id);
+    exchange_ = {from, id, false, now_};
+    out_.send(
+        inviter,
+        snapshot{.id = id, .values = own_.values.parameters, .counts = counts(), .age = own_.age});
   }
 
-  void add(int from, const transfer& arrival) {
-    auto& own = core_.own;
-    merge(arrival.counts);
-    if (const auto change = own.screen(arrival.values); !change.empty()) {
-      own.values.parameters = decoded{.dense = change}.added_to(own.values.parameters);
-      ++own.counters.exchanges;
+  /// The inviter's half of an exchange. Its answer has no values if the two are not to mix.
+  void meet(int from, const snapshot& message) {
+    const double age = age_in(message.age);
+    merge_unless_behind(message.counts, age);
+    const bool is_current = is_exchange(from, message.id, true);
+    peer_values reply{.tag = message.id, .age = own_.age};
+    if (!is_current && !take_overdue(from, message.id)) {
+      // This peer has given up waiting for the snapshot.
+    } else if (own_.is_behind(age)) { // The stale one of the two is to copy a model instead.
+      others_[from].said.age = age;
+    } else if (own_.is_stale(age, own_.age)) {
+      others_[from].is_owed_beacon = true;
+    } else if (const auto theirs = own_.screen(message.values); !theirs.empty()) {
+      auto [mine, their_change] = kernels::meet_half_way(own_.values.parameters, theirs);
+      own_.values.parameters = std::move(mine);
+      ++own_.counters.exchanges;
+      own_.age = std::midpoint(own_.age, age);
+      reply.values = std::move(their_change);
+      reply.counts = counts();
     }
-    if (is_exchange(from, arrival.tag, false)) {
-      own.age = std::midpoint(own.age, age_in(arrival.age));
+    others_.post(from, std::move(reply));
+    if (is_current)
+      complete_exchange();
+  }
+
+  /// The other half.
+  void add(int from, const peer_values& arrival) {
+    const bool is_current = is_exchange(from, arrival.tag, false);
+    if (arrival.values.empty()) {
+      if (is_current)
+        end_exchange();
+      return;
+    }
+    merge(arrival.counts);
+    if (const auto change = own_.screen(arrival.values); !change.empty()) {
+      own_.values.parameters = decoded{.dense = change}.added_to(own_.values.parameters);
+      ++own_.counters.exchanges;
+    }
+    if (is_current) {
+      own_.age = std::midpoint(own_.age, age_in(arrival.age));
       complete_exchange();
     }
   }
 
   void complete_exchange() {
-    usual_time_ = core_.now - exchange_.value().began;
+    usual_time_ = now_ - exchange_.value().began;
     end_exchange();
   }
 
   void end_exchange() {
-    pause(core_.now - exchange_.value().began);
+    pause(now_ - exchange_.value().began);
     exchange_.reset();
   }
 
   /// At random, so that two peers do not keep inviting each other at the same moment.
   void pause(duration last_exchange) {
-    const auto longest = core_.keys.pause.value_or(
-        std::max(core_.step_time, std::min<duration>(2 * last_exchange, core_.setup.timing.tick)));
-    next_invitation_ =
-        core_.now + std::chrono::ceil<duration>(longest * draws_.uniform()) + duration(1);
+    const auto longest = keys_.pause.value_or(
+        std::max(trainer_.step_time(), std::min<duration>(2 * last_exchange, out_.timing().tick)));
+    next_invitation_ = now_ + std::chrono::ceil<duration>(longest * draws_.uniform()) + duration(1);
   }
 
   tensor counts() {
     quiet_nudges_ = 0;
-    return tensor::of(core_.own.counts);
+    return tensor::of(own_.counts);
+  }
+
+  // Without the model that the others have made, their steps would only cut this peer's training
+  // short.
+  void merge_unless_behind(const tensor& theirs, double their_age) {
+    if (!own_.is_behind(age_in(their_age)))
+      merge(theirs);
   }
 
   void merge(const tensor& theirs) {
-    auto& counts = core_.own.counts;
+    auto& counts = own_.counts;
     if (theirs.type() != dtype::int64 || theirs.size() != counts.size())
       return;
-    const int64_t total = core_.steps() * std::ssize(counts);
+    const int64_t total = own_.steps() * std::ssize(counts);
     for (size_t rank = 0; rank < counts.size(); ++rank)
       counts[rank] = std::max(counts[rank], std::min(theirs.data<int64_t>()[rank], total));
     recount();
   }
 
   void recount() {
-    const auto& counts = core_.own.counts;
-    core_.skip_to(static_cast<int64_t>(std::reduce(counts.begin(), counts.end(), 0.0) /
-                                       static_cast<double>(counts.size())));
+    const auto& counts = own_.counts;
+    own_.skip_to(static_cast<int64_t>(std::reduce(counts.begin(), counts.end(), 0.0) /
+                                      static_cast<double>(counts.size())));
   }
 
   random_stream draws_;
@@ -279,7 +282,6 @@ private:
   std::map<int, exchange> overdue_;    ///< Invitations that are still open, but hold up no other.
   std::optional<duration> usual_time_; ///< Of the last exchange of models.
   std::optional<duration> next_invitation_;
-  std::map<int, int64_t> last_invitations_; ///< The highest that each neighbour has sent.
   int64_t invitations_ = 0;
   int quiet_nudges_ = 0;
   bool is_computing_ = false;
@@ -288,8 +290,8 @@ private:
 
 } // namespace
 
-std::unique_ptr<mixer> make_pairwise_mixer(peer_core& core) {
-  return std::make_unique<pairwise>(core);
+std::unique_ptr<mixer> make_pairwise_mixer(const mixer::references& to) {
+  return std::make_unique<pairwise>(to);
 }
 
 } // namespace starling::gossip

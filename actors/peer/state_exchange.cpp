@@ -1,102 +1,99 @@
 #include <utility>
 
+#include <starling/actors/algorithms/aggregation/rows.hpp>
 #include <starling/actors/peer/state_exchange.hpp>
 
 namespace starling::gossip {
+namespace {
 
-peer_handover::peer_handover(peer_core& core)
-    : core_(core),
-      lacks_first_values_(core.setup.copies_first_values && core.rank() > 0),
-      first_borrower_(false, flat_sizes::of(core.own.values)),
-      final_borrower_(true, flat_sizes::of(core.own.values)) {}
+constexpr member first_peer = member::peer(0);
 
-void peer_handover::overhear(int rank) {
-  if (rank == 0)
-    ticks_without_peer_0_ = 0;
+} // namespace
+
+peer_state_exchange::peer_state_exchange(const peer_setup& setup, peer_model& own,
+                                         peer_trainer& trainer, communicator& out)
+    : setup_(setup),
+      own_(own),
+      trainer_(trainer),
+      out_(out),
+      needs_first_weights_(setup.copies_first_values && out.self() != first_peer) {
+  note_restart(first_peer);
 }
 
-void peer_handover::hear(const state_request& question) {
-  auto& setup = core_.setup;
-  if (question.is_final && result_) {
-    ticks_since_asked_ = 0;
-    final_lender_.answer(setup.out, question, *result_);
-  } else if (!question.is_final && setup.loop && setup.copies_first_values) {
-    first_lender_.answer(setup.out, question, {.values = setup.loop->first});
-  }
-}
-
-void peer_handover::hear(const state_reply& answer) {
-  auto values = (answer.is_final ? final_borrower_ : first_borrower_).take(answer);
-  if (!values || values->parameters.empty())
+void peer_state_exchange::note_restart(member other) {
+  if (other == asked_)
+    asked_.reset();
+  if (other != first_peer || !lacks_first_weights())
     return;
-  if (answer.is_final) {
-    finish(std::move(*values), answer.step);
-  } else if (lacks_first_values()) {
-    core_.own.values = {values->parameters.to(core_.own.where()), values->buffers};
-    lacks_first_values_ = false;
+  out_.send(first_peer, state_request{});
+}
+
+void peer_state_exchange::hear(const state_request& request) {
+  if (request.is_final && result_)
+    out_.send(request.head.from, *result_);
+  else if (!request.is_final && setup_.loop && setup_.copies_first_values)
+    out_.send(request.head.from, state_reply{.values = setup_.loop->first});
+}
+
+void peer_state_exchange::hear(const state_reply& reply) {
+  const bool is_wanted = reply.is_final ? reply.head.from == asked_ && !has_result_
+                                        : reply.head.from == first_peer && lacks_first_weights();
+  auto values = is_wanted ? sound_copy_of(reply.values, flat_sizes::of(own_.values)) : std::nullopt;
+  if (values && reply.is_final) {
+    finish(std::move(*values), reply.step);
+  } else if (values) {
+    own_.values = {values->parameters.to(own_.where()), values->buffers};
+    needs_first_weights_ = false;
   }
 }
 
-void peer_handover::tick() {
-  ++ticks_without_peer_0_;
-  if (ticks_since_asked_)
-    ++*ticks_since_asked_;
-  if (lacks_first_values())
-    first_borrower_.ask(core_.setup.out, member::peer(0));
+bool peer_state_exchange::expects_first_weights() const {
+  const bool was_heard = out_.detector().incarnation_of(first_peer) != 0;
+  return lacks_first_weights() &&
+         (was_heard ? !out_.has_timed_out(first_peer) : !out_.has_listened());
 }
 
-bool peer_handover::expects_first_values() const {
-  const auto& timing = core_.setup.timing;
-  return lacks_first_values() && !timing.outlasts(ticks_without_peer_0_, timing.timeout);
+void peer_state_exchange::do_without_first_weights() {
+  if (lacks_first_weights())
+    setup_.host->happened({event_kind::own_start, out_.self(),
+                           "starts from its own values, since peer-0's have not come; unless all "
+                           "models are built from one seed, training will be slow at first",
+                           true});
+  needs_first_weights_ = false;
+  out_.abandon<state_request>(first_peer);
 }
 
-void peer_handover::do_without_first_values() {
-  if (lacks_first_values())
-    core_.announce(core_.setup.out.self(), event_kind::own_start,
-                   "starts from its own values, since peer-0's have not come; unless all models "
-                   "are built from one seed, training will be slow at first",
-                   true);
-  lacks_first_values_ = false;
-}
-
-void peer_handover::pass_on(metrics_record content) {
+void peer_state_exchange::pass_on(metrics_record content) {
   if (content.is_score && content.step == awaited_score_)
     awaited_score_.reset();
-  core_.setup.host->metrics_logged(core_.setup.out.self(), std::move(content));
+  setup_.host->metrics_logged(out_.self(), std::move(content));
 }
 
-bool peer_handover::fetch_result(int collector) {
-  if (!core_.setup.loop)
+bool peer_state_exchange::fetch_result(int collector) {
+  if (!setup_.loop)
     return true;
-  if (core_.keys.distrusts())
-    finish(core_.own.values, core_.own.step);
-  else
-    final_borrower_.ask(core_.setup.out, member::peer(collector));
+  if (setup_.gossip->distrusts())
+    finish(own_.values, own_.step);
+  else if (std::exchange(asked_, member::peer(collector)) != member::peer(collector))
+    out_.send(member::peer(collector), state_request{.is_final = true});
   return has_result_;
 }
 
-void peer_handover::offer_result(const std::map<int, peer_report>& reports) {
-  auto merged = core_.setup.loop ? merge_reports(reports, core_.keys.liars_feared(), core_.rank())
-                                 : std::nullopt;
+void peer_state_exchange::offer_result(const std::map<int, peer_report>& reports) {
+  auto merged = setup_.loop
+                    ? merge_reports(reports, setup_.gossip->liars_feared(), out_.self().rank)
+                    : std::nullopt;
   if (!merged)
     return;
-  result_ = {.step = merged->step, .values = merged->model};
-  if (core_.have_scored(*merged))
+  result_ = {.is_final = true, .step = merged->step, .values = merged->model};
+  if (trainer_.score(*merged))
     awaited_score_ = merged->step;
   finish(std::move(merged->model), merged->step);
 }
 
-bool peer_handover::is_asked() const {
-  const auto& timing = core_.setup.timing;
-  return ticks_since_asked_ && !timing.outlasts(*ticks_since_asked_, timing.timeout);
-}
-
-void peer_handover::finish(weights values, int64_t step) {
+void peer_state_exchange::finish(weights values, int64_t step) {
   has_result_ = true;
-  core_.setup.computer->assign({.values = std::move(values),
-                                .step = step,
-                                .what = assignment::purpose::finish,
-                                .bytes_sent = core_.setup.out.bytes_sent()});
+  trainer_.finish(std::move(values), step);
 }
 
 } // namespace starling::gossip

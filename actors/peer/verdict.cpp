@@ -5,9 +5,9 @@ namespace {
 
 constexpr auto never_mixed =
     "the peers never mixed: no model reached a neighbour in time, so each peer trained alone; "
-    "check that the peers can reach each other, and raise network.timeout (and "
-    "gossip.gossip_timeout, if it is set) above the time that a step and the sending of a model "
-    "take";
+    "check that the peers can reach each other, and that the run lasts longer than it takes to "
+    "send "
+    "a model";
 
 bool have_never_mixed(const std::map<int, peer_report>& reports, int peers, int64_t steps) {
   // Under `adpsgd`, a healthy peer can take a few steps before its first exchange.

@@ -67,7 +67,7 @@ merged_model merged(const report_list& reports, bool distrusts) {
   const auto count = static_cast<double>(reports.size());
   double total_weight = 0;
   for (const auto& next : reports)
-    total_weight += next.weight.value;
+    total_weight += next.weight;
   merged_model result{.step = step_of(reports, distrusts),
                       .peers = static_cast<int>(reports.size())};
   std::vector<weights> models;
@@ -78,9 +78,9 @@ merged_model merged(const report_list& reports, bool distrusts) {
   for (const auto& next : reports) {
     models.push_back(next.values);
     rows.push_back(next.values.parameters);
-    if (!std::isnan(next.loss.value))
-      losses.push_back(next.loss.value);
-    weighted.push_back(next.weight.value / total_weight);
+    if (!std::isnan(next.loss))
+      losses.push_back(next.loss);
+    weighted.push_back(next.weight / total_weight);
   }
   const auto squares = kernels::squared_distances_to(rows, kernels::blend_of(rows, plain));
   result.consensus_distance = std::reduce(squares.begin(), squares.end()) / count;

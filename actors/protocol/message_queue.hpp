@@ -10,9 +10,9 @@
 
 namespace starling {
 
-/// Messages that wait for a link. One replaces any of its kind between the same two actors, so a
-/// receiver that is slow or frozen costs bounded memory, and then gets the newest model rather than
-/// a backlog.
+/// Messages that wait for a link. A message replaces any of its type and lane between the same two
+/// actors, so a receiver that is slow or frozen costs bounded memory, and then gets the newest
+/// model rather than a backlog.
 class message_queue {
 public:
   struct item {
@@ -23,6 +23,7 @@ public:
   void add(item next);
   std::optional<item> take();
 
+  const std::list<item>& items() const { return items_; }
   size_t size() const { return slots_.size(); }
 
 private:
@@ -35,7 +36,7 @@ private:
 
   static slot slot_of(const packet& message);
 
-  bool has_tensor_behind(const slot& which) const;
+  bool has_transfer_behind(const slot& which) const;
 
   std::list<item> items_;
   std::map<slot, place> slots_;

@@ -1,43 +1,37 @@
 #include <starling/actors/protocol/messages.hpp>
+#include <starling/config/text.hpp>
 
 namespace starling {
 
-std::string_view name_of(outcome result) {
-  constexpr std::array names{"accepted",   "stale",     "future", "duplicate",
-                             "non_finite", "malformed", "missing"};
-  const auto index = static_cast<size_t>(result);
-  return index < names.size() ? names[index] : "unknown";
+ending ending_of(const stop& order) {
+  return {.status = order.status, .reason = config::printable(order.reason, 1000)};
 }
 
-std::string_view name_of(run_status status) {
-  if (status == run_status::finished)
-    return "finished";
-  return status == run_status::interrupted ? "interrupted" : "failed";
+const message_type& type_of(const packet& message) {
+  return std::visit([]<class Message>(const Message&) -> auto& { return Message::type; }, message);
 }
 
 const envelope& head_of(const packet& message) {
   return std::visit([](const auto& typed) -> const envelope& { return typed.head; }, message);
 }
 
-bool has_tensors(const packet& message) {
-  bool found = false;
-  for_each_tensor(message, [&](const tensor&) { found = true; });
-  return found;
+envelope& head_of(packet& message) {
+  return std::visit([](auto& typed) -> envelope& { return typed.head; }, message);
 }
 
-std::string_view type_name(const packet& message) {
-  constexpr std::array names{"model",     "push",         "verdict",    "pull",     "heartbeat",
-                             "stop",      "leave",        "replica",    "share",    "beacon",
-                             "transfer",  "transfer_ack", "invitation", "snapshot", "peer_report",
-                             "roll_call", "inquiry",      "parcel",     "remark"};
-  static_assert(names.size() == std::variant_size_v<packet>);
-  return names.at(message.index());
-}
-
-bool overtakes(const packet& message) {
-  return std::holds_alternative<heartbeat>(message) || std::holds_alternative<stop>(message) ||
-         std::holds_alternative<leave>(message) || std::holds_alternative<beacon>(message) ||
-         std::holds_alternative<user_metrics>(message);
+int64_t lane_of(const packet& message) {
+  // More than a channel has open, and few enough to bound what waits for a frozen link.
+  constexpr int64_t in_order_lanes = 64;
+  return std::visit(
+      []<class Message>(const Message& typed) -> int64_t {
+        if constexpr (Message::type.how == delivery::in_order)
+          return typed.head.number % in_order_lanes;
+        else if constexpr (requires { typed.lane(); })
+          return typed.lane();
+        else
+          return 0;
+      },
+      message);
 }
 
 } // namespace starling

@@ -1,133 +1,130 @@
 #pragma once
 
-#include <array>
-#include <cstdint>
-#include <string>
-#include <string_view>
 #include <variant>
 
+#include <starling/actors/algorithms/codecs/outcome.hpp>
+#include <starling/actors/protocol/ending.hpp>
 #include <starling/actors/protocol/gossip_messages.hpp>
 #include <starling/actors/protocol/loop_messages.hpp>
 #include <starling/kernels/saved_state.hpp>
-#include <starling/kernels/weights.hpp>
 
-// The protocol. Every message is one-way, and safe to lose, repeat or reorder.
+// The protocol. Every message is one-way, and the link may lose, repeat or reorder any of them.
 //
-// A step is `model`, `push`, `verdict`. Nothing large is ever resent on a timer, since a slow link
-// looks just like a lossy one. A worker that has waited a while sends a small `pull`, which travels
-// behind its push, and the `verdict` that answers it travels behind the model. So each side learns
-// what really went missing.
+// To add a message, write a struct with a `type` and with a `head` as its first field, and add it
+// to `packet` below. Its fields are serialised as they stand: see serialization.hpp for the types
+// that they may have. While a message waits for a link, a newer one of its type replaces it. If
+// that is wrong for some pairs of messages, give the struct a `lane()` that tells them apart.
 
 namespace starling {
 
+// -- A step ---------------------------------------------------------------------------------------
+
 /// Server to worker: compute a gradient at these weights.
 struct model {
+  static constexpr message_type type{"model", delivery::newest};
+
   envelope head;
-  /// What the push must carry; it also picks the batch. The server counts it up from 1 for each
-  /// worker, so a worker that restarts goes on where it was, and repeats no number.
+  /// The number that the push must carry. It also picks the batch. The server counts it up from 1
+  /// for each worker, so a worker that restarts goes on where it was.
   int64_t seq = 0;
   int64_t version = 0;
   weights values; ///< With a `base`, the parameters are only an encoded change.
   /// The momentum that this worker last sent, if it may have lost its own. Otherwise empty.
   tensor worker_momentum;
-  /// The server takes it that the worker has its own. One that has just restarted does not.
-  bool continues = false;
-  /// In place of `seq`, this picks the batch if it is not 0: a sampled worker skips rounds.
+  /// If not 0, this picks the batch in place of `seq`, since a sampled worker skips rounds.
   int64_t turn = 0;
   int64_t kept_seq = 0;     ///< As in a verdict.
   int64_t checkpoint = 0;   ///< As in a heartbeat.
-  int64_t serial = 0;       ///< Not 0 if the worker is to hold on to this model, and say so.
+  int64_t serial = 0;       ///< Not 0 if the worker is to keep this model, and say so.
   int64_t base = 0;         ///< The serial number of the model that this one changes, if any.
   tensor mask;              ///< The weights at which the worker is to drop its momentum, if any.
-  int64_t mask_step = 0;    ///< The last step that added to it.
+  int64_t mask_step = 0;    ///< The last step that added to the mask.
   bool wants_score = false; ///< The application is to evaluate these weights.
 };
 
 /// Worker to server: the gradient.
 struct push {
+  static constexpr message_type type{"push", delivery::newest};
+
   envelope head;
-  uint64_t server_incarnation = 0; ///< These three repeat what came with the model.
-  int64_t seq = 0;
+  int64_t seq = 0; ///< These two repeat what came with the model.
   int64_t version = 0;
   tensor gradient; ///< As the run's codec encodes it.
   buffer_set buffers;
   int64_t examples = 0;
-  exact_double loss;
-  int64_t held = 0; ///< The serial number of the model that the worker holds.
-  tensor settings;  ///< From an application's loop: see optimizer/recipe.hpp.
+  double loss = NAN;
+  int64_t held = 0; ///< The serial number of the model that the worker keeps.
+  tensor settings;  ///< The encoded `step_settings` of an application's loop.
 };
 
-enum class outcome : uint8_t {
-  accepted,
-  stale,
-  future,
-  duplicate,
-  non_finite,
-  malformed,
-  missing, ///< No rejection: the push that a pull asks after has not arrived.
-};
-
-inline constexpr std::array rejections{outcome::stale, outcome::future, outcome::duplicate,
-                                       outcome::non_finite, outcome::malformed};
-
-std::string_view name_of(outcome result);
-
-/// Server to worker: what became of push `seq`. Backup to primary: replica `seq` is not on its way.
+/// Server to worker: what became of push `seq`.
 struct verdict {
+  static constexpr message_type type{"verdict", delivery::newest};
+
   envelope head;
   int64_t seq = 0;
   outcome result = outcome::accepted;
-  int64_t model_seq = 0; ///< Of the last model sent before this message, or of a backup's own.
-  int64_t kept_seq = 0;  ///< The worker's last push that is in the model, or waits there to be.
+  int64_t kept_seq = 0; ///< The worker's last push that is in the model, or waits there to be.
 };
 
-/// Worker to server: I am here and waiting. What became of push `seq`? A primary asks likewise
-/// after a replica.
+/// Worker to server, where models travel as changes: this is the model that I keep.
 struct pull {
+  static constexpr message_type type{"pull", delivery::newest};
+
   envelope head;
-  int64_t seq = 0;
-  bool lacks_model = false; ///< Asks for the model again.
   int64_t held = 0;         ///< As in a push.
+  bool lacks_model = false; ///< The last change did not fit it, so the worker needs another.
 };
 
-/// Any way: I am alive.
+// -- Coming and going -----------------------------------------------------------------------------
+
+/// Between servers and workers: I am alive.
 struct heartbeat {
+  static constexpr message_type type{"heartbeat", delivery::urgent, true};
+
   envelope head;
-  int64_t version = 0;    ///< From a server: that of its model.
+  int64_t version = 0;    ///< From a server: the version of its model.
   bool is_served = false; ///< From a worker: it has lately heard from the primary.
-  /// From a server: the step of the last that it has taken. Workers follow each with their own.
+  /// From a server: the step of its last checkpoint. Workers then take one of their own.
   int64_t checkpoint = 0;
   bool can_score = false; ///< From a worker: its application can evaluate a model.
 };
 
-enum class run_status : uint8_t { finished, failed, interrupted };
-
-std::string_view name_of(run_status status);
-
 /// From a server or a collecting peer: the run is over.
 struct stop {
+  static constexpr message_type type{"stop", delivery::urgent};
+
   envelope head;
   run_status status = run_status::finished;
   std::string reason;
 };
 
+/// The reason comes from another machine, so this makes it fit to print.
+ending ending_of(const stop& order);
+
 /// To a server or a neighbour: I am going. It also acknowledges a stop.
 struct leave {
+  static constexpr message_type type{"leave", delivery::urgent};
+
   envelope head;
-  run_status status = run_status::finished; ///< A worker that has failed counts as lost…
+  run_status status = run_status::finished;
   std::string reason;
-  bool has_quit = false; ///< …unless it is the application that has ended its loop.
+  bool has_quit = false; ///< As in an `ending`.
 };
 
-/// Primary to backup: all that it would put in a checkpoint.
+// -- Between servers ------------------------------------------------------------------------------
+
+/// Primary to backup: all that the primary would put in a checkpoint.
 struct replica {
+  static constexpr message_type type{"replica", delivery::newest};
+
   envelope head;
-  int64_t seq = 0;
   saved_state state;
 };
 
-/// Server to server, where they may lie: my model after this step, or my aggregate for it.
+/// Between servers that may lie: my model after this step, or my aggregate for it.
 struct share {
+  static constexpr message_type type{"share", delivery::newest};
   enum class content : uint8_t { model, gradient };
 
   envelope head;
@@ -135,58 +132,63 @@ struct share {
   int64_t step = 0;
   int64_t examples = 0;
   weights values; ///< Empty for an aggregate that was lost to non-finite gradients.
+
+  int lane() const { return static_cast<int>(what); }
+};
+
+/// Between servers that may lie: I am stuck before this step, so send your model if you are past
+/// it.
+struct catch_up_request {
+  static constexpr message_type type{"catch_up_request", delivery::ordered};
+
+  envelope head;
+  int64_t step = 0;
+};
+
+// -- Transfers (transfer.hpp) ---------------------------------------------------------------------
+
+/// From the sender of transfers. It travels behind them, so a transfer that has not arrived before
+/// the probe is lost.
+struct transfer_probe {
+  static constexpr message_type type{"transfer_probe", delivery::ordered};
+
+  envelope head;
+  int64_t probe = 0; ///< Rises with each.
+};
+
+/// How the transfers between two members stand, in both directions.
+struct transfer_status {
+  static constexpr message_type type{"transfer_status", delivery::urgent};
+
+  envelope head;
+  int64_t serial = 0;           ///< Rises with each status.
+  std::vector<int64_t> arrived; ///< The last `newest` transfer that has arrived in each lane.
+  int64_t arrived_in_order = 0; ///< The last `in_order` transfer that has arrived.
+  int64_t backlog = 0;          ///< How many of those wait to be used.
+  int64_t probe = 0;            ///< The last probe that has arrived.
+  bool is_arriving = false;     ///< Bytes of a transfer have lately arrived.
+  bool is_stalled = false;      ///< A transfer is due, and none of it has arrived for too long.
+  int64_t awaited = 0;          ///< The oldest of the sender's own transfers that is under way.
+};
+
+/// From the link, with the envelope of a message that is still crossing it: bytes are arriving.
+struct progress {
+  static constexpr message_type type{"progress", delivery::urgent, true};
+
+  envelope head;
 };
 
 /// Any message. The position in this list is its type on the wire.
 using packet = std::variant<model, push, verdict, pull, heartbeat, stop, leave, replica, share,
-                            beacon, transfer, transfer_ack, invitation, snapshot, peer_report,
-                            roll_call, state_request, state_reply, user_metrics>;
+                            catch_up_request, transfer_probe, transfer_status, progress, beacon,
+                            peer_values, invitation, snapshot, step_counts, peer_report, roll_call,
+                            state_request, state_reply, user_metrics>;
 
-/// Such as "push".
-std::string_view type_name(const packet& message);
-
+const message_type& type_of(const packet& message);
 const envelope& head_of(const packet& message);
+envelope& head_of(packet& message);
 
-/// Whether it is of a type that has any.
-bool has_tensors(const packet& message);
-
-/// Whether a link may deliver `message` before earlier ones. All others keep their order.
-bool overtakes(const packet& message);
-
-/// Calls `visit` with each tensor in `message`, which may be const.
-template <class Packet, class Visitor>
-void for_each_tensor(Packet& message, Visitor visit) {
-  const auto visit_all = [&](auto& values, auto& buffers) {
-    visit(values);
-    visit(buffers.reals);
-    visit(buffers.integers);
-  };
-  if (auto* down = std::get_if<model>(&message)) {
-    visit_all(down->values.parameters, down->values.buffers);
-    visit(down->worker_momentum);
-    visit(down->mask);
-  }
-  if (auto* up = std::get_if<push>(&message)) {
-    visit_all(up->gradient, up->buffers);
-    visit(up->settings);
-  }
-  if (auto* handed = std::get_if<state_reply>(&message))
-    visit_all(handed->values.parameters, handed->values.buffers);
-  if (auto* across = std::get_if<share>(&message))
-    visit_all(across->values.parameters, across->values.buffers);
-  const auto visit_gossip = [&](auto* typed) {
-    if (typed == nullptr)
-      return;
-    visit(typed->values);
-    visit(typed->counts);
-  };
-  visit_gossip(std::get_if<transfer>(&message));
-  visit_gossip(std::get_if<snapshot>(&message));
-  if (auto* account = std::get_if<peer_report>(&message))
-    visit_all(account->values.parameters, account->values.buffers);
-  if (auto* copy = std::get_if<replica>(&message))
-    for (auto& [name, values] : copy->state.tensors())
-      visit(values);
-}
+/// A message replaces an older one only if the two have the same type and lane.
+int64_t lane_of(const packet& message);
 
 } // namespace starling

@@ -3,6 +3,7 @@
 #include <deque>
 
 #include <starling/actors/algorithms/codecs/compression.hpp>
+#include <starling/actors/protocol/messages.hpp>
 
 // Models that travel as changes. Each has a serial number, and names the one that it builds on. A
 // server builds only on a model that the worker has acknowledged, and a worker takes only a change

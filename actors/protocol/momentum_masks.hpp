@@ -3,6 +3,7 @@
 #include <map>
 
 #include <starling/actors/algorithms/codecs/payload.hpp>
+#include <starling/actors/protocol/messages.hpp>
 
 // Momentum masking under `true_topk`. Once a weight has been stepped, the momentum that led there
 // has had its effect, and would only overshoot. The server chose those weights, so it has to tell

@@ -1,125 +1,235 @@
 #include <bit>
-#include <utility>
+#include <cstring>
 
-#include <caf/actor_system_config.hpp>
-#include <caf/binary_deserializer.hpp>
-#include <caf/binary_serializer.hpp>
-#include <caf/sec.hpp>
-
+#include <starling/actors/protocol/fields.hpp>
 #include <starling/actors/protocol/serialization.hpp>
 
 namespace starling {
 namespace {
 
-static_assert(std::endian::native == std::endian::little, "tensors travel as their bytes");
+static_assert(std::endian::native == std::endian::little, "values travel as their bytes");
 
-/// Set in the byte for a tensor's type, in place of its size. Most tensors of most messages are
-/// empty.
-constexpr unsigned empty_flag = 0x80;
+/// Such a field travels as its bytes. Other integers are mostly small, and travel as varints.
+template <class Field>
+concept fixed_size = std::is_floating_point_v<Field> || std::is_same_v<Field, uint64_t>;
 
-constexpr caf::execution_unit* no_context = nullptr;
+template <class Field>
+concept varint = (std::is_integral_v<Field> || std::is_enum_v<Field>) && !fixed_size<Field>;
 
-template <size_t Index = 0>
-std::optional<packet> blank_packet(size_t type) {
-  if constexpr (Index == std::variant_size_v<packet>)
-    return std::nullopt;
-  else
-    return type == Index ? packet(std::in_place_index<Index>) : blank_packet<Index + 1>(type);
+/// Appends fields to `bytes` or, if that is null, only counts their size.
+struct field_writer {
+  std::vector<char>* bytes = nullptr;
+  size_t size = 0;
+
+  void raw(const void* data, size_t count) {
+    size += count;
+    if (bytes != nullptr)
+      bytes->insert(bytes->end(), static_cast<const char*>(data),
+                    static_cast<const char*>(data) + count);
+  }
+
+  /// Seven bits in each byte, the lowest first. The eighth says that more follow.
+  void number(uint64_t value) {
+    for (bool is_last = false; !is_last; value >>= 7U) {
+      is_last = value < 0x80;
+      const auto next = static_cast<uint8_t>(is_last ? value : value | 0x80U);
+      raw(&next, 1);
+    }
+  }
+
+  void operator()(const std::string& text) {
+    number(text.size());
+    raw(text.data(), text.size());
+  }
+
+  void operator()(const tensor& values) {
+    (*this)(values.type());
+    number(values.size());
+    if (bytes == nullptr)
+      size += values.size_bytes();
+    else
+      raw(values.to({}).data(), values.size_bytes());
+  }
+
+  void operator()(const saved_state& state) {
+    number(state.tensors().size());
+    for (const auto& [name, values] : state.tensors()) {
+      (*this)(name);
+      (*this)(values);
+    }
+  }
+
+  template <class Item>
+  void operator()(const std::vector<Item>& items) {
+    number(items.size());
+    for (const auto& item : items)
+      (*this)(item);
+  }
+
+  template <class Field>
+  void operator()(const Field& field) {
+    if constexpr (fixed_size<Field>)
+      raw(&field, sizeof(field));
+    else if constexpr (varint<Field>)
+      number(static_cast<uint64_t>(field));
+    else
+      for_each_field(field, *this);
+  }
+};
+
+/// The inverse of `field_writer`. After a failure it reads only zeros.
+struct field_reader {
+  std::span<const char> rest;
+  bool has_failed = false;
+
+  void require(bool is_sound) {
+    has_failed |= !is_sound;
+    if (has_failed)
+      rest = {};
+  }
+
+  void raw(void* data, size_t count) {
+    require(count <= rest.size());
+    if (has_failed || count == 0)
+      return;
+    std::memcpy(data, rest.data(), count);
+    rest = rest.subspan(count);
+  }
+
+  uint64_t number() {
+    uint64_t value = 0;
+    uint8_t next = 0x80;
+    for (unsigned shift = 0; next >= 0x80; shift += 7) {
+      next = 0;
+      require(shift < 64);
+      raw(&next, 1);
+      value |= uint64_t{next & 0x7FU} << (shift % 64);
+    }
+    return value;
+  }
+
+  /// A count of items that each take at least `item_bytes` of the bytes that are left.
+  size_t length(size_t item_bytes = 1) {
+    const uint64_t count = number();
+    require(count <= rest.size() / item_bytes);
+    return has_failed ? 0 : count;
+  }
+
+  void operator()(std::string& text) {
+    text.resize(length());
+    raw(text.data(), text.size());
+  }
+
+  void operator()(tensor& values) {
+    dtype type{};
+    (*this)(type);
+    require(type <= dtype::uint8);
+    if (has_failed)
+      return;
+    values = tensor::uninitialized(length(size_of(type)), {}, type);
+    raw(values.mutable_data<char>(), values.size_bytes());
+  }
+
+  void operator()(saved_state& state) {
+    for (size_t count = length(); count > 0 && !has_failed; --count) {
+      std::string name;
+      (*this)(name);
+      (*this)(state.tensors()[name]);
+    }
+  }
+
+  template <class Item>
+  void operator()(std::vector<Item>& items) {
+    for (size_t count = length(); count > 0 && !has_failed; --count)
+      (*this)(items.emplace_back());
+  }
+
+  template <class Field>
+  void operator()(Field& field) {
+    if constexpr (fixed_size<Field>) {
+      raw(&field, sizeof(field));
+    } else if constexpr (varint<Field>) {
+      const uint64_t value = number();
+      field = static_cast<Field>(value);
+      require(static_cast<uint64_t>(field) == value);
+    } else {
+      for_each_field(field, *this);
+    }
+  }
+};
+
+struct tensor_visitor {
+  const std::function<void(tensor&)>* visit;
+
+  void operator()(tensor& values) const { (*visit)(values); }
+  void operator()(std::string& /*text*/) const {}
+
+  void operator()(saved_state& state) const {
+    for (auto& [name, values] : state.tensors())
+      (*visit)(values);
+  }
+
+  template <class Item>
+  void operator()(std::vector<Item>& items) const {
+    for (auto& item : items)
+      (*this)(item);
+  }
+
+  template <class Field>
+  void operator()(Field& field) const {
+    if constexpr (std::is_class_v<Field>)
+      for_each_field(field, *this);
+  }
+};
+
+size_t write_message(const packet& message, std::vector<char>* bytes) {
+  field_writer write{.bytes = bytes};
+  write.number(message.index());
+  std::visit([&](const auto& typed) { write(typed); }, message);
+  return write.size;
+}
+
+template <size_t... Index>
+packet blank_packet(size_t type, std::index_sequence<Index...> /*all*/) {
+  constexpr std::array makers{+[] { return packet(std::in_place_index<Index>); }...};
+  return makers.at(type)();
 }
 
 } // namespace
 
-caf::error inspect(caf::serializer& sink, tensor& values) {
-  auto host = values.to({});
-  auto type =
-      static_cast<uint8_t>(static_cast<unsigned>(host.type()) | (host.empty() ? empty_flag : 0));
-  uint64_t size = host.size();
-  if (auto failure = size == 0 ? sink(type) : sink(type, size); failure || size == 0)
-    return failure;
-  return sink.apply_raw(host.size_bytes(), host.mutable_data<char>());
+void encode(const packet& message, std::vector<char>& bytes) {
+  write_message(message, &bytes);
 }
 
-caf::error inspect(caf::deserializer& source, tensor& values) {
-  uint8_t flagged = 0;
-  uint64_t size = 0;
-  if (auto failure = source(flagged))
-    return failure;
-  if (auto failure = (flagged & empty_flag) == 0 ? source(size) : caf::none)
-    return failure;
-  const auto type = static_cast<dtype>(flagged & ~empty_flag);
-  const auto* bytes = dynamic_cast<caf::binary_deserializer*>(&source);
-  if (type > dtype::uint8 || bytes == nullptr || size > bytes->remaining() / size_of(type))
-    return caf::sec::end_of_stream;
-  values = tensor::uninitialized(size, {}, type);
-  return size == 0 ? caf::none : source.apply_raw(values.size_bytes(), values.mutable_data<char>());
-}
-
-caf::error inspect(caf::serializer& sink, exact_double& number) {
-  auto bits = std::bit_cast<uint64_t>(number.value);
-  return sink(bits);
-}
-
-caf::error inspect(caf::deserializer& source, exact_double& number) {
-  uint64_t bits = 0;
-  auto failure = source(bits);
-  number.value = std::bit_cast<double>(bits);
-  return failure;
-}
-
-std::string to_string(exact_double number) {
-  return std::to_string(number.value);
-}
-
-void register_message_types(caf::actor_system_config& config) {
-  config.add_message_type<model>("starling::model")
-      .add_message_type<push>("starling::push")
-      .add_message_type<verdict>("starling::verdict")
-      .add_message_type<pull>("starling::pull")
-      .add_message_type<heartbeat>("starling::heartbeat")
-      .add_message_type<stop>("starling::stop")
-      .add_message_type<leave>("starling::leave")
-      .add_message_type<replica>("starling::replica")
-      .add_message_type<share>("starling::share")
-      .add_message_type<beacon>("starling::beacon")
-      .add_message_type<transfer>("starling::transfer")
-      .add_message_type<transfer_ack>("starling::transfer_ack")
-      .add_message_type<invitation>("starling::invitation")
-      .add_message_type<snapshot>("starling::snapshot")
-      .add_message_type<peer_report>("starling::peer_report")
-      .add_message_type<roll_call>("starling::roll_call")
-      .add_message_type<state_request>("starling::inquiry")
-      .add_message_type<state_reply>("starling::parcel")
-      .add_message_type<user_metrics>("starling::remark");
-}
-
-void encode(packet message, std::vector<char>& bytes) {
-  bytes.push_back(static_cast<char>(message.index()));
-  caf::binary_serializer sink(no_context, bytes);
-  std::visit([&](auto& typed) { (void)inspect(static_cast<caf::serializer&>(sink), typed); },
-             message);
+size_t encoded_size(const packet& message) {
+  return write_message(message, nullptr);
 }
 
 std::optional<packet> decode(std::span<const char> bytes) {
-  auto message = bytes.empty() ? std::nullopt : blank_packet(static_cast<uint8_t>(bytes[0]));
-  if (!message)
+  constexpr size_t types = std::variant_size_v<packet>;
+  field_reader read{.rest = bytes};
+  const uint64_t type = read.number();
+  if (type >= types)
     return std::nullopt;
-  caf::binary_deserializer source(no_context, bytes.data() + 1, bytes.size() - 1);
-  const auto failure = std::visit(
-      [&](auto& typed) { return inspect(static_cast<caf::deserializer&>(source), typed); },
-      *message);
-  return failure || source.remaining() > 0 ? std::nullopt : message;
+  auto message = blank_packet(type, std::make_index_sequence<types>());
+  std::visit([&](auto& typed) { read(typed); }, message);
+  if (read.has_failed || !read.rest.empty())
+    return std::nullopt;
+  return message;
 }
 
-size_t encoded_size(packet message) {
-  size_t tensor_bytes = 0;
-  for_each_tensor(message, [&](tensor& values) {
-    if (!values.empty())
-      tensor_bytes += sizeof(uint64_t) + std::exchange(values, {}).size_bytes();
-  });
-  std::vector<char> rest;
-  rest.reserve(128);
-  encode(std::move(message), rest);
-  return rest.size() + tensor_bytes;
+void for_each_tensor(packet& message, const std::function<void(tensor&)>& visit) {
+  std::visit([&](auto& typed) { tensor_visitor{&visit}(typed); }, message);
+}
+
+void for_each_tensor(const packet& message, const std::function<void(const tensor&)>& visit) {
+  for_each_tensor(const_cast<packet&>(message), [&](tensor& values) { visit(values); });
+}
+
+size_t tensor_bytes(const packet& message) {
+  size_t bytes = 0;
+  for_each_tensor(message, [&](const tensor& values) { bytes += values.size_bytes(); });
+  return bytes;
 }
 
 } // namespace starling

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include <starling/actors/protocol/observer.hpp>
+#include <starling/actors/protocol/messages.hpp>
 #include <starling/config/text.hpp>
 
 namespace starling {

@@ -1,12 +1,9 @@
 #pragma once
 
-#include <string_view>
-#include <vector>
+#include <map>
+#include <optional>
 
-#include <starling/actors/protocol/messages.hpp>
-#include <starling/actors/protocol/status.hpp>
-#include <starling/actors/protocol/liveness_timing.hpp>
-#include <starling/kernels/saved_state.hpp>
+#include <starling/config/member.hpp>
 
 namespace starling {
 
@@ -14,93 +11,76 @@ enum class presence : uint8_t { absent, live, lost, left, finished };
 
 std::string_view name_of(presence state);
 
-/// Which actors of one role are there, and whether they are enough.
-class roster {
+/// Who is in the run, as one member sees it: an epoch, and the members whose comings and goings
+/// matter to that member. The cluster file gives the first view.
+class view {
 public:
-  enum class news : uint8_t {
-    none,
-    joined,  ///< It was not live, or has restarted.
-    ignored, ///< The sender has left or been replaced, and this message was delayed.
+  struct entry {
+    presence state = presence::absent;
+    bool has_departed = false; ///< It has said goodbye, so only a restart brings it back.
+    bool is_expected = false;  ///< Even while it is absent, silence makes it lost.
   };
 
-  /// Fewer than `floor` are never enough.
-  roster(int workers, std::optional<int64_t> min_workers, liveness_timing timing, int floor = 1);
+  explicit view(member self) : self_(self) {}
 
-  /// The servers as `self` sees them. If it is one of them, it counts as live.
-  static roster of_servers(int servers, member self, liveness_timing timing);
+  /// Adds a member as absent, unless it is there already. This member itself is always live.
+  void add(member who);
+  /// Adds the ranks from 0 to `count` − 1.
+  void add_all(role kind, int count);
 
-  /// Whether `who` has a seat here, and is not the one who keeps the roster.
-  bool expects(member who) const {
-    return who.kind == kind_ && who.rank >= 0 && who.rank < size() && who.rank != own_rank_;
-  }
+  void set(member who, presence state);
+  /// The same, for a member that has said goodbye.
+  void depart(member who, presence state);
+  void expect(member who) { entries_.at(who).is_expected = true; }
 
-  /// Takes note of any message from an actor that is expected. If its own count of bytes is not to
-  /// be believed, `size` is that of this message.
-  news hear(const envelope& head, std::optional<uint64_t> size = {});
+  /// The primary of epoch e is server e mod n. Without backups, the epoch stays 0.
+  int64_t epoch() const { return epoch_; }
+  void enter_epoch(int64_t epoch) { epoch_ = epoch; }
+  member primary_of(int64_t epoch) const;
+  member primary() const { return primary_of(epoch_); }
 
-  /// Counts a tick of silence for everyone. Returns those whom that makes lost.
-  std::vector<int> tick();
+  const std::map<member, entry>& entries() const { return entries_; }
+  bool contains(member who) const { return entries_.contains(who); }
+  /// A member that is not in the view is absent.
+  entry entry_of(member who) const;
+  presence state(member who) const { return entry_of(who).state; }
+  bool is_live(member who) const { return state(who) == presence::live; }
 
-  void set(int rank, presence state);
+  int size(role kind) const;
+  int count(role kind, presence state) const { return counts_.at(index(kind)).at(index(state)); }
+  int live(role kind) const { return count(kind, presence::live); }
 
-  /// The same, for an actor that has said goodbye: what else comes from it was delayed.
-  void dismiss(int rank, presence state);
+  // These two leave out this member itself.
+  std::vector<member> others(role kind) const;
+  std::vector<member> live_others(role kind) const;
 
-  /// Notes that a worker can never come back, so that nobody waits for it.
-  void rule_out(int rank) { seats_.at(rank).ruled_out = true; }
+  /// The names of those that are not live, as a phrase.
+  std::string missing(role kind) const;
 
-  /// The same until it starts again, for one whose application has ended its loop.
-  void note_quitting(int rank) { seats_.at(rank).has_quit = true; }
-
-  /// Whether some have quit, and too few are left for the run ever to go on.
-  bool is_deserted() const;
-
-  int size() const { return static_cast<int>(seats_.size()); }
-  presence state(int rank) const { return seats_.at(rank).state; }
-  bool is_live(int rank) const { return state(rank) == presence::live; }
-  int live() const { return live_; }
-  std::vector<member> live_others() const;
-  /// By rank, at the end of a run, when whoever has not said goodbye counts as lost.
-  std::vector<presence> final_states() const;
-  /// How many are live or may yet be.
-  int possible() const;
-  /// The names of those who are not live, as a phrase.
-  std::string missing() const;
-
-  /// How many must be live for the run to start or, once it has `started`, to go on. Whoever has
-  /// left on purpose lowers the second.
-  int needed(bool started) const;
-
-  /// What all workers have sent, by their own count.
-  uint64_t bytes_sent() const { return bytes_sent_; }
-
-  actor_status status(int rank) const;
-
-  /// Only that count: who is there has to be heard afresh.
-  void save(saved_state& out) const;
-  void restore(const saved_state& in);
+  /// By rank, at the end of a run. Whoever has not said goodbye by then counts as lost.
+  std::vector<presence> final_states(role kind) const;
 
 private:
-  struct seat {
-    presence state = presence::absent;
-    bool ruled_out = false;
-    bool has_quit = false;
-    bool is_dismissed = false;
-    uint64_t incarnation = 0;
-    uint64_t replaced_incarnation = 0;
-    int64_t silent_ticks = 0;
-    uint64_t bytes_sent = 0;
-  };
+  static size_t index(auto value) { return static_cast<size_t>(value); }
 
-  role kind_ = role::worker;
-  std::optional<int> own_rank_;
-  std::vector<seat> seats_;
-  std::optional<int> min_workers_;
-  int floor_;
-  liveness_timing timing_;
-  int live_ = 0;
-  int left_ = 0;
-  uint64_t bytes_sent_ = 0; ///< Past incarnations included.
+  member self_;
+  int64_t epoch_ = 0;
+  std::map<member, entry> entries_;
+  std::array<std::array<int, 5>, 3> counts_{}; ///< By role and presence.
+};
+
+/// How many workers must be live for a run to start or to go on.
+struct worker_quorum {
+  int workers = 1;
+  std::optional<int64_t> min_workers;
+  int floor = 1; ///< The aggregation rule cannot work with fewer.
+
+  int to_start() const { return std::max(floor, static_cast<int>(min_workers.value_or(workers))); }
+
+  /// Workers that have `left` on purpose lower the number.
+  int to_go_on(int left = 0) const {
+    return std::max(floor, static_cast<int>(min_workers.value_or(1)) - left);
+  }
 };
 
 } // namespace starling

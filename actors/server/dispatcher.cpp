@@ -4,15 +4,27 @@
 
 namespace starling {
 
-dispatcher::dispatcher(server_core& core, replication& others)
-    : core_(core),
+dispatcher::dispatcher(settings given, pipeline& training, replication& others, communicator& out,
+                       const worker_roster& workers, checkpointer& checkpoints, observer& host)
+    : settings_(given),
+      training_(training),
       others_(others),
-      offers_(static_cast<size_t>(core.workers.size())),
-      changes_(core.training.codecs().download),
-      sample_(core.training.given().sample) {}
+      out_(out),
+      workers_(workers),
+      checkpoints_(checkpoints),
+      host_(host),
+      changes_(training.codecs().download),
+      sample_(training.given().sample) {}
+
+void dispatcher::start_over(const view_change& change) {
+  offers_.erase(change.who);
+  if (change.has_restarted)
+    held_.forget(change.who.rank);
+}
 
 void dispatcher::start_over() {
-  std::ranges::fill(offers_, offer{});
+  for (const auto& [worker, sent] : std::exchange(offers_, {}))
+    out_.abandon<model>(worker);
   held_ = {};
   open_round_ = 0;
 }
@@ -23,73 +35,91 @@ void dispatcher::begin() {
   hand_out_to_all();
 }
 
-std::optional<int64_t> dispatcher::turn_of(int worker) const {
-  return sample_ ? sample_->turn_of(worker, core_.training.round()) : 0;
+// -- Models ---------------------------------------------------------------------------------------
+
+std::optional<int64_t> dispatcher::turn_of(member worker) const {
+  return sample_ ? sample_->turn_of(worker.rank, training_.round()) : 0;
+}
+
+std::vector<member> dispatcher::awaited() const {
+  auto workers = out_.members().others(role::worker);
+  std::erase_if(
+      workers, [&](member worker) { return !turn_of(worker) || training_.is_seated(worker.rank); });
+  return workers;
 }
 
 bool dispatcher::is_over() const {
-  return core_.training.divergence() || (core_.training.is_complete() && !others_.is_busy());
+  return training_.divergence() || (training_.is_complete() && !others_.is_busy());
 }
 
-// The first who can, once it is due. The final model is scored when it is fetched.
-bool dispatcher::claims_score(int worker) {
-  const int64_t version = core_.training.version();
-  if (!core_.application || !core_.scorers.contains(worker) ||
-      version / core_.application->score_every <= scored_version_ / core_.application->score_every)
+// When an evaluation is due, it goes to the first worker that can run it. The final model is
+// evaluated when it is fetched.
+bool dispatcher::claims_score(member worker) {
+  const auto every = settings_.score_every;
+  if (!every || !workers_.can_score(worker) ||
+      training_.version() / *every <= scored_version_ / *every)
     return false;
-  scored_version_ = version;
+  scored_version_ = training_.version();
   return true;
 }
 
-void dispatcher::hand_out(int worker) {
-  const auto& training = core_.training;
-  const int64_t seq = training.seq_due(worker);
-  const auto& record = training.records().at(worker);
-  auto& sent = offers_.at(worker);
+void dispatcher::hand_out(member worker) {
+  const int64_t seq = training_.seq_due(worker.rank);
+  const auto& record = training_.records().at(worker.rank);
+  auto& sent = offers_[worker];
   // Other servers may need the gradient that this one has already.
   const bool is_needed =
-      (seq > record.last_seq && !training.is_seated(worker)) || others_.has_rivals();
+      (seq > record.last_seq && !training_.is_seated(worker.rank)) || settings_.servers_may_lie;
   const auto turn = turn_of(worker);
-  if (is_over() || !core_.workers.is_live(worker) || seq <= sent.seq || !is_needed || !turn ||
+  if (is_over() || !out_.members().is_live(worker) || seq <= sent.seq || !is_needed || !turn ||
       sent.copy.is_waiting())
     return;
   sent.first_seq = std::min(sent.first_seq, seq);
   sent.seq = seq;
   model next{.seq = seq,
-             .version = training.version(),
-             .values = training.model(),
+             .version = training_.version(),
+             .values = training_.model(),
              .worker_momentum = sent.lacks_momentum ? record.momentum : tensor(),
-             .continues = !sent.lacks_momentum,
              .turn = *turn,
              .kept_seq = record.kept_seq,
-             .checkpoint = core_.checkpoint_step,
+             .checkpoint = checkpoints_.last_step(),
              .wants_score = claims_score(worker)};
   record.masks.attach_to(next);
-  if (training.given().compressed.sends_changes)
+  if (training_.given().compressed.sends_changes)
     sent.copy.offer(changes_.shrink(next, sent.copy.acknowledged()));
-  core_.out.send(member::worker(worker), std::move(next));
+  out_.send(worker, std::move(next));
 }
 
 void dispatcher::hand_out_to_all() {
-  for (int worker = 0; worker < core_.workers.size(); ++worker)
+  for (const auto worker : out_.members().live_others(role::worker))
     hand_out(worker);
 }
 
-// Once a restarted server's version has caught up, work from before it would look fresh. Among
-// rivals a gradient belongs to a round, whichever of them handed that out.
+void dispatcher::take(const pull& message) {
+  auto& sent = offers_[message.head.from];
+  sent.copy.acknowledge(message.held);
+  if (message.lacks_model) {
+    sent = {.copy = std::move(sent.copy)};
+    sent.copy.stop_waiting();
+  }
+}
+
+// -- Pushes ---------------------------------------------------------------------------------------
+
+// Once a new primary's version has caught up, work from an earlier epoch would look fresh.
 bool dispatcher::is_ours(const push& message) const {
-  return others_.has_rivals() || (message.server_incarnation == core_.out.incarnation() &&
-                                  message.head.epoch == core_.out.epoch());
+  return settings_.servers_may_lie || message.head.epoch == out_.members().epoch();
 }
 
 // A worker outside the sample has no say in this round, but may yet be asked to stand in.
 bool dispatcher::is_early(const push& message) const {
-  const auto& training = core_.training;
-  return (others_.has_rivals() && (others_.is_busy() || message.seq > training.round())) ||
-         (!is_asked(message.head.from.rank) && message.version >= training.version());
+  return (settings_.servers_may_lie && (others_.is_busy() || message.seq > training_.round())) ||
+         (!turn_of(message.head.from) && message.version >= training_.version());
 }
 
+// The newest push replaces any other, even one of a later round, since servers may have gone back.
 void dispatcher::hold(const push& message) {
+  held_.forget(message.head.from.rank);
   held_.add(message.head.from.rank, message.seq, message);
 }
 
@@ -112,66 +142,56 @@ void dispatcher::take_held() {
   }
 }
 
+void dispatcher::count_repeat(const push& message) {
+  training_.count_rejection(message.head.from.rank, outcome::duplicate);
+  report(message, outcome::duplicate);
+}
+
+void dispatcher::report(const push& message, outcome result) {
+  host_.judged({.server = out_.self().rank,
+                .worker = message.head.from.rank,
+                .seq = message.seq,
+                .staleness = training_.version() - std::max<int64_t>(0, message.version),
+                .result = result});
+}
+
 void dispatcher::judge(const push& message) {
   if (is_over())
     return;
-  auto& training = core_.training;
-  const int worker = message.head.from.rank;
-  const bool was_asked_for = is_ours(message) && message.seq <= training.seq_due(worker);
+  const auto worker = message.head.from;
+  const auto& record = training_.records().at(worker.rank);
+  const bool was_asked_for = is_ours(message) && message.seq <= training_.seq_due(worker.rank);
   auto result = is_ours(message) ? outcome::future : outcome::stale;
   if (was_asked_for)
-    result = training.judge(message, core_.workers.live());
+    result = training_.judge(message, workers_.live());
   else
-    training.count_rejection(worker, result);
-  core_.host->judged({.server = core_.rank(),
-                      .worker = worker,
-                      .seq = message.seq,
-                      .staleness = training.version() - std::max<int64_t>(0, message.version),
-                      .result = result});
+    training_.count_rejection(worker.rank, result);
+  report(message, result);
   if (!is_ours(message))
     return;
-  auto& sent = offers_.at(worker);
+
+  auto& sent = offers_[worker];
   if (result != outcome::duplicate && message.seq >= sent.first_seq)
     sent.lacks_momentum = false;
-  if (!others_.has_rivals()) // A push to several servers cannot name the model of each.
+  if (!settings_.servers_may_lie) // A push to several servers cannot name the model of each.
     sent.copy.acknowledge(message.held);
   if (message.seq >= sent.seq)
     sent.copy.stop_waiting();
-  if (result == outcome::non_finite && training.records().at(worker).rejected.at(result) == 1)
-    core_.announce(message.head.from, event_kind::non_finite,
-                   "sent a non-finite gradient; such gradients are counted, not used", true);
+  if (result == outcome::non_finite && record.rejected.at(result) == 1)
+    host_.happened({event_kind::non_finite, worker,
+                    "sent a non-finite gradient; such gradients are counted, not used", true});
   update();
   if (!others_.is_busy())
     hand_out(worker);
-  if (result == outcome::malformed || !was_asked_for)
-    send_verdict(worker, message.seq, result);
-  else
-    repeat_last_verdict(worker);
-}
-
-void dispatcher::answer(const pull& message) {
-  const int worker = message.head.from.rank;
-  if (is_over())
+  if (settings_.servers_may_lie) // The worker goes by the median of the models instead.
     return;
-  auto& sent = offers_.at(worker);
-  sent.copy.acknowledge(message.held);
-  if (message.lacks_model) {
-    sent = {.copy = std::move(sent.copy)};
-    sent.copy.stop_waiting();
-  }
-  if (message.lacks_model || !others_.is_busy())
-    hand_out(worker);
-  if (message.seq > core_.training.records().at(worker).last_seq &&
-      held_.round_of(worker) != message.seq)
-    send_verdict(worker, message.seq, outcome::missing);
-  else
-    repeat_last_verdict(worker);
+  const bool is_recorded = was_asked_for && result != outcome::malformed;
+  out_.send(worker, verdict{.seq = is_recorded ? record.last_seq : message.seq,
+                            .result = is_recorded ? record.last_outcome : result,
+                            .kept_seq = record.kept_seq});
 }
 
-void dispatcher::write_off(int worker) {
-  core_.training.write_off(worker);
-  held_.forget(worker);
-}
+// -- Updates --------------------------------------------------------------------------------------
 
 void dispatcher::advance() {
   update();
@@ -180,53 +200,37 @@ void dispatcher::advance() {
 
 // A liar that left with its row still seated would otherwise shrink the quorum around that row.
 int dispatcher::attending() const {
-  const auto& workers = core_.workers;
-  int count = workers.live();
-  if (core_.training.guard().faulty() > 0 && count < workers.size())
-    for (int worker = 0; worker < workers.size(); ++worker)
-      count += !workers.is_live(worker) && core_.training.is_seated(worker) ? 1 : 0;
+  int count = workers_.live();
+  if (training_.guard().faulty() > 0 && count < workers_.size())
+    for (const auto worker : out_.members().others(role::worker))
+      count += !out_.members().is_live(worker) && training_.is_seated(worker.rank) ? 1 : 0;
   return count;
 }
 
 void dispatcher::update() {
-  const auto& training = core_.training;
   if (auto done = others_.advance(
-          {.live_workers = attending(), .is_overdue = overdue_round_ == training.round()})) {
-    done->server = core_.rank();
-    done->bytes_up = core_.workers.bytes_sent();
-    done->bytes_down = core_.bytes_down();
-    if (core_.host->stepped(*done, training.model()) && !training.is_complete())
-      core_.checkpoint();
+          {.live_workers = attending(), .is_overdue = overdue_round_ == training_.round()})) {
+    done->rank = out_.self().rank;
+    done->bytes_up = checkpoints_.bytes_up();
+    done->bytes_down = checkpoints_.bytes_down();
+    if (host_.stepped(*done, training_.model()) && !training_.is_complete())
+      checkpoints_.checkpoint();
     others_.stepped();
   }
   if (others_.is_busy())
     return;
   const bool has_asked_more = fill_sample();
-  if (std::exchange(open_round_, training.round()) == training.round() && !has_asked_more)
+  if (std::exchange(open_round_, training_.round()) == training_.round() && !has_asked_more)
     return;
   may_take_held_ = true;
-  if (training.rule().seats_each_once())
+  if (training_.rule().seats_each_once())
     hand_out_to_all();
 }
 
 bool dispatcher::fill_sample() {
-  const auto& training = core_.training;
-  return sample_ && sample_->fill(training.round(), [&](int worker) {
-    return core_.workers.is_live(worker) || training.is_seated(worker);
+  return sample_ && sample_->fill(training_.round(), [&](int worker) {
+    return out_.members().is_live(member::worker(worker)) || training_.is_seated(worker);
   });
-}
-
-void dispatcher::repeat_last_verdict(int worker) {
-  const auto& record = core_.training.records().at(worker);
-  send_verdict(worker, record.last_seq, record.last_outcome);
-}
-
-void dispatcher::send_verdict(int worker, int64_t seq, outcome result) {
-  core_.out.send(member::worker(worker),
-                 verdict{.seq = seq,
-                         .result = result,
-                         .model_seq = offers_.at(worker).seq,
-                         .kept_seq = core_.training.records().at(worker).kept_seq});
 }
 
 } // namespace starling

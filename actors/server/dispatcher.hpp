@@ -2,38 +2,46 @@
 
 #include <starling/actors/protocol/model_delta.hpp>
 #include <starling/actors/server/replication.hpp>
+#include <starling/actors/server/worker_roster.hpp>
 
 namespace starling {
 
-/// A server's side of the training protocol: models go out, pushes go through the pipeline, and
-/// each gets its verdict.
+/// A server's side of a step: models go out, pushes go through the pipeline, and each push gets
+/// its verdict.
 class dispatcher {
 public:
-  dispatcher(server_core& core, replication& others);
+  struct settings {
+    /// If so, all servers train at the same time, and a worker may be ahead of this one.
+    bool servers_may_lie = false;
+    std::optional<int64_t> score_every; ///< For an application's model.
+  };
+
+  /// The references must outlive it.
+  dispatcher(settings given, pipeline& training, replication& others, communicator& out,
+             const worker_roster& workers, checkpointer& checkpoints, observer& host);
 
   /// Forgets what a worker, or every worker, has been sent.
-  void start_over(int worker) { offers_.at(worker) = {}; }
+  void start_over(const view_change& change);
   void start_over();
 
   /// Takes the pushes that were held, and puts every live worker to work.
   void begin();
 
   /// Sends a worker the model, if it has a gradient to compute and has not been asked for it yet.
-  void hand_out(int worker);
+  void hand_out(member worker);
 
-  /// Whether the current round wants a gradient of this worker's.
-  bool is_asked(int worker) const { return turn_of(worker).has_value(); }
+  /// The workers whose gradients the current round still wants.
+  std::vector<member> awaited() const;
 
   void take(const push& message);
   /// Keeps a push, one for each worker, until its turn.
   void hold(const push& message);
-  void answer(const pull& message);
-
-  /// Makes whatever a worker that has gone was computing count as stale.
-  void write_off(int worker);
+  /// Counts a push that the link has repeated.
+  void count_repeat(const push& message);
+  void take(const pull& message);
 
   /// Lets the current round go on with fewer gradients than its quorum.
-  void pass_deadline() { overdue_round_ = core_.training.round(); }
+  void pass_deadline() { overdue_round_ = training_.round(); }
 
   /// Makes any update that is due.
   void advance();
@@ -47,27 +55,31 @@ private:
     copy_tracker copy;
   };
 
-  std::optional<int64_t> turn_of(int worker) const;
-  bool claims_score(int worker);
+  std::optional<int64_t> turn_of(member worker) const;
+  bool claims_score(member worker);
   bool is_over() const;
   bool is_ours(const push& message) const;
   bool is_early(const push& message) const;
   void judge(const push& message);
+  void report(const push& message, outcome result);
   int attending() const;
   void update();
   bool fill_sample();
   void take_held();
   void hand_out_to_all();
-  void repeat_last_verdict(int worker);
-  void send_verdict(int worker, int64_t seq, outcome result);
 
-  server_core& core_;
+  settings settings_;
+  pipeline& training_;
   replication& others_;
-  std::vector<offer> offers_;
+  communicator& out_;
+  const worker_roster& workers_;
+  checkpointer& checkpoints_;
+  observer& host_;
+  std::map<member, offer> offers_;
   change_maker changes_;
   std::optional<sampler> sample_;
   quorum_collector<push> held_;
-  int64_t open_round_ = 0; ///< The last that its workers have been told of.
+  int64_t open_round_ = 0; ///< The last round that its workers have been told of.
   bool may_take_held_ = false;
   int64_t overdue_round_ = 0;
   int64_t scored_version_ = 0;

@@ -13,19 +13,17 @@ namespace starling {
 /// state, takes their median and goes on from their round.
 class median_replication : public replication {
 public:
-  median_replication(server_core& core, const config::replication_table& settings);
+  median_replication(pipeline& training, communicator& out,
+                     const config::replication_table& settings);
 
-  void meet(int server) override;
+  void meet(const view_change& change) override;
   void hear(const packet& message) override;
-  void answer(const pull& question) override;
   void tick() override;
   void review() override;
 
   std::optional<update_record> advance(attendance present) override;
 
-  bool has_rivals() const override { return true; }
   bool is_busy() const override { return stage_ != stage::training; }
-  bool has_enough_servers() const override { return core_.servers.live() >= quorum_; }
   bool is_ready() const override;
   bool is_settled() const override { return !is_busy(); }
   std::vector<member> awaited() const override;
@@ -35,7 +33,7 @@ private:
   enum class stage : uint8_t { training, agreeing, merging };
 
   void take(const share& message);
-  void take(const verdict& answer);
+  void send_model_unless_sent(member server);
   bool has(share::content what, member server) const;
   int64_t awaited_step() const;
   void send_own(share::content what, int64_t step, weights values);
@@ -55,10 +53,12 @@ private:
   int quorum_;
   stage stage_ = stage::training;
   std::map<share::content, quorum_collector<share>> theirs_;
-  std::map<share::content, share> own_; ///< The last that were sent.
-  aggregate gathered_;                  ///< This server's own, while it is agreeing.
-  std::optional<update_record> update_; ///< To be reported once the models are merged.
+  std::map<share::content, share> own_;  ///< The last that were sent.
+  aggregate gathered_;                   ///< This server's own, while it is agreeing.
+  std::optional<update_record> update_;  ///< To be reported once the models are merged.
+  std::map<member, int64_t> sent_steps_; ///< Of the last model to each server.
   int64_t ticks_in_stage_ = 0;
+  int64_t idle_ticks_in_stage_ = 0; ///< With no transfer making progress.
   stop_votes votes_;
   int64_t ticks_since_others_finished_ = 0;
   std::vector<std::optional<double>> drifts_;

@@ -4,10 +4,8 @@
 
 #include <fmt/format.h>
 
-#include <starling/actors/algorithms/codecs/soundness.hpp>
 #include <starling/actors/algorithms/optimizers/schedule.hpp>
 #include <starling/actors/algorithms/optimizers/selection.hpp>
-#include <starling/actors/algorithms/staleness/registry.hpp>
 #include <starling/actors/server/pipeline.hpp>
 #include <starling/config/text.hpp>
 #include <starling/kernels/vector_math.hpp>
@@ -15,7 +13,7 @@
 namespace starling {
 namespace {
 
-step_settings common_recipe(std::span<const admitted_row> rows, int faulty) {
+step_settings common_settings(std::span<const admitted_row> rows, int faulty) {
   std::vector<step_settings> all;
   for (const auto& row : rows)
     if (row.is_finite())
@@ -25,31 +23,7 @@ step_settings common_recipe(std::span<const admitted_row> rows, int faulty) {
 
 } // namespace
 
-pipeline::settings pipeline::settings::read(config::document& file,
-                                            const config::cluster& cluster) {
-  const auto guard = robust_aggregation::read(config::rule_keys(file, cluster), cluster);
-  auto make_rule = read_admission_rule(file, cluster, guard);
-  if (cluster.protocol.min_workers.value_or(guard.rows_needed()) < guard.rows_needed())
-    file.refuse("protocol.min_workers",
-                fmt::format("{} with f = {} needs {} workers; raise it, or remove it",
-                            guard.rule().name(), guard.faulty(), guard.rows_needed()));
-  refuse_unsound(file, cluster, guard);
-  settings result{.make_rule = std::move(make_rule),
-                  .guard = guard,
-                  .optimizer = cluster.optimizer,
-                  .workers = cluster.trainers(),
-                  .workers_have_momentum = cluster.server_keeps_momentum(),
-                  .compensates_momentum = cluster.protocol.compensates_momentum,
-                  .compressed = compression::settings::of(cluster),
-                  .local_steps = cluster.worker.local_steps};
-  if (cluster.is_sampled())
-    result.sample = {.size = cluster.workers_asked(),
-                     .seed = static_cast<uint64_t>(cluster.run.seed),
-                     .turns = std::vector<int64_t>(static_cast<size_t>(cluster.workers()), 1)};
-  return result;
-}
-
-pipeline::pipeline(settings given, weights start)
+pipeline::pipeline(training_settings given, weights start)
     : settings_(std::move(given)),
       rule_(settings_.make_rule()),
       guard_(settings_.guard),
@@ -101,7 +75,7 @@ outcome pipeline::examine(const push& message, decoded values, step_settings how
   if (is_seated(worker) && (!in_rounds || staleness == 0))
     return outcome::duplicate;
   // The loss overflows long before the gradient does. NaN is a loss that was not reported.
-  if (std::isinf(message.loss.value) || values.result == outcome::non_finite ||
+  if (std::isinf(message.loss) || values.result == outcome::non_finite ||
       !kernels::all_finite(message.buffers.reals)) {
     if (!in_rounds || staleness == 0)
       note_non_finite(worker);
@@ -119,7 +93,7 @@ outcome pipeline::examine(const push& message, decoded values, step_settings how
         .gradient = std::move(values.dense),
         .buffers = message.buffers,
         .examples = message.examples,
-        .loss = message.loss.value,
+        .loss = message.loss,
         .sparse = std::move(values.sparse),
         .how = std::move(how)});
   if (!guard_.is_on()) // A rule can lose a round in spite of some finite gradients.
@@ -173,7 +147,7 @@ std::optional<aggregate> pipeline::gather(attendance present) {
   }
   const auto rows = rows_by_rank();
   auto result = guard_.combine(rows, round_);
-  result.how = common_recipe(rows, guard_.faulty());
+  result.how = common_settings(rows, guard_.faulty());
   // The mean staleness, whatever the workers' speeds. Unlike a version, no liar can claim it.
   if (settings_.compensates_momentum)
     result.lag = (present.live_workers - 1.0) / static_cast<double>(rows.size());

@@ -4,58 +4,10 @@
 #include <vector>
 
 #include <starling/actors/algorithms/aggregation/quorum_collector.hpp>
-#include <starling/actors/algorithms/aggregation/robust_aggregation.hpp>
-#include <starling/actors/algorithms/codecs/compression.hpp>
-#include <starling/actors/algorithms/staleness/rule.hpp>
-#include <starling/actors/algorithms/staleness/sampler.hpp>
-#include <starling/actors/algorithms/staleness/statistics.hpp>
-#include <starling/actors/protocol/messages.hpp>
-#include <starling/actors/protocol/momentum_masks.hpp>
+#include <starling/actors/algorithms/training_settings.hpp>
+#include <starling/actors/protocol/records.hpp>
 
 namespace starling {
-
-/// The mean oddness of what a worker has sent, from 0 to 1.
-struct suspicion {
-  double sum = 0;
-  int64_t count = 0;
-
-  void add(double oddness) {
-    sum += oddness;
-    ++count;
-  }
-
-  std::optional<double> score() const {
-    return count > 0 ? std::optional(sum / static_cast<double>(count)) : std::nullopt;
-  }
-};
-
-/// What a server has seen of one worker.
-struct worker_record {
-  int64_t last_seq = 0;
-  outcome last_outcome = outcome::accepted;
-  int64_t kept_seq = 0;    ///< The last push that is in the model, or waits to be.
-  int64_t applied_seq = 0; ///< The last that is in it.
-  int64_t applied = 0;     ///< Gradients that went into an update.
-  std::map<outcome, int64_t> rejected;
-  staleness_statistics staleness;
-  suspicion suspected; ///< Only under a defence.
-  /// The last push that was applied, if pushes are the worker's momentum. That is all the state
-  /// that a worker has, so a checkpoint needs no part from it, and a replacement can carry on.
-  tensor momentum;
-  pending_masks masks;
-  bool is_written_off = false; ///< Push `last_seq` has been refused before its arrival.
-};
-
-/// One update of the model.
-struct update_record {
-  int server = 0;
-  int64_t step = 0;         ///< The version that it made.
-  int64_t examples = 0;     ///< In all updates so far.
-  double loss = 0;          ///< What its workers reported.
-  std::optional<double> lr; ///< None, and no loss, if the model was only taken from other servers.
-  uint64_t bytes_up = 0;    ///< So far.
-  uint64_t bytes_down = 0;
-};
 
 /// Who an update may wait for.
 struct attendance {
@@ -73,25 +25,8 @@ public:
   /// In one push. It keeps the run's count of examples from overflowing.
   static constexpr int64_t examples_max = int64_t{1} << 31U;
 
-  struct settings {
-    rule_factory make_rule;
-    robust_aggregation guard;
-    config::optimizer_table optimizer;
-    int workers = 1;
-    int64_t steps = 1;
-    bool workers_have_momentum = false;
-    bool compensates_momentum = false;
-    compression::settings compressed;
-    int64_t local_steps = 1;
-    std::optional<sampler::settings> sample;
-    model_parts parts;
-
-    /// All but what depends on the data and the model: `steps`, turns and the sizes of tensors.
-    static settings read(config::document& file, const config::cluster& cluster);
-  };
-
   /// The parameters, and with them all state and arithmetic, stay on the device where they start.
-  pipeline(settings given, weights start);
+  pipeline(training_settings given, weights start);
 
   /// Judges a push from a worker of the run, and keeps its gradient if it is accepted.
   outcome judge(const push& message, int live_workers);
@@ -143,7 +78,7 @@ public:
   int64_t steps() const { return settings_.steps; }
   bool is_complete() const { return version_ >= settings_.steps; }
   const admission_rule& rule() const { return *rule_; }
-  const settings& given() const { return settings_; }
+  const training_settings& given() const { return settings_; }
   const compression& codecs() const { return codecs_; }
   /// Those of an aggregate.
   flat_sizes gradient_sizes() const;
@@ -163,7 +98,7 @@ private:
   std::string why_round_is_lost() const;
   void begin_round(int64_t round);
 
-  settings settings_;
+  training_settings settings_;
   std::unique_ptr<admission_rule> rule_;
   robust_aggregation guard_;
   compression codecs_;

@@ -13,19 +13,17 @@ class round_timer {
 public:
   explicit round_timer(std::optional<duration> deadline) : deadline_(deadline) {}
 
-  /// Notes which round is open. Returns after how long to call `ring`, if an alarm is needed. There
-  /// is one at a time, since rounds may be a thousand times shorter than their deadline.
+  /// Notes which round is open. Returns the time of a wake-up, if one is needed. There is one at a
+  /// time, since rounds may be a thousand times shorter than their deadline.
   std::optional<duration> watch(int64_t round, duration now) {
     if (std::exchange(round_, round) != round) {
       ticks_ = 0;
       restart_deadline(now);
     }
-    if (due_at_ <= now || std::exchange(is_alarm_set_, true))
+    if (due_at_ <= now || wake_up_at_ > now)
       return std::nullopt;
-    return due_at_.value() - now;
+    return wake_up_at_ = due_at_;
   }
-
-  void ring() { is_alarm_set_ = false; }
 
   /// After a pause. The ticks go on counting, since a liar can bring pauses about.
   void restart_deadline(duration now) {
@@ -37,14 +35,14 @@ public:
     return round == round_ && due_at_ && now >= *due_at_;
   }
 
-  /// Returns how many there have been in this round.
-  int64_t tick() { return ++ticks_; }
+  /// Returns for how many ticks this round has been open with no transfer making progress.
+  int64_t tick(bool is_progressing) { return ticks_ = is_progressing ? 0 : ticks_ + 1; }
 
 private:
   std::optional<duration> deadline_;
   int64_t round_ = 0;
   std::optional<duration> due_at_;
-  bool is_alarm_set_ = false;
+  std::optional<duration> wake_up_at_;
   int64_t ticks_ = 0;
 };
 

@@ -1,13 +1,15 @@
 #include <utility>
 
-#include <caf/actor_system.hpp>
-#include <caf/typed_event_based_actor.hpp>
 #include <fmt/format.h>
 
+#include <starling/actors/protocol/lifecycle.hpp>
 #include <starling/actors/server/dispatcher.hpp>
+#include <starling/actors/server/failover.hpp>
+#include <starling/actors/server/median_replication.hpp>
 #include <starling/actors/server/round_timer.hpp>
+#include <starling/actors/server/server.hpp>
+#include <starling/actors/server/server_report.hpp>
 #include <starling/actors/server/state_exchange.hpp>
-#include <starling/config/text.hpp>
 
 namespace starling {
 namespace {
@@ -15,504 +17,477 @@ namespace {
 /// After Ctrl-C, the user is waiting: a frozen worker gets this long to acknowledge the stop.
 constexpr duration hurried_farewell = std::chrono::seconds(1);
 
-/// About one actor, so that a liar who keeps coming and going cannot fill the disk.
+/// About one member, so that a liar who keeps coming and going cannot fill the disk.
 constexpr int events_in_tick_max = 4;
 
-/// Keeps track of who is there and of the run's phase. The dispatcher does the training.
-class server : public server_actor::base {
+/// Takes a server through the phases of a run. The dispatcher does the training.
+class server : public lifecycle {
 public:
-  server(caf::actor_config& config, server_core core, const config::replication_table& settings)
-      : server_actor::base(config),
-        core_(std::move(core)),
-        others_(make_replication(settings, core_)),
-        leader_epoch_(others_->leader_epoch()),
-        phase_(leader_epoch_ ? phase::gathering : phase::standby) {}
-
-protected:
-  behavior_type make_behavior() override {
-    return {
-        [this](const pull& message) { handle(message); },
-        [this](const push& message) { handle(message); },
-        [this](const heartbeat& message) { handle(message); },
-        [this](const leave& message) { handle(message); },
-        [this](const verdict& message) { handle(message); },
-        [this](const stop& message) { handle(message); },
-        [this](const replica& message) { handle(message); },
-        [this](const share& message) { handle(message); },
-        [this](const state_request& message) { handle(message); },
-        [this](const state_reply& message) { handle(message); },
-        [this](const user_metrics& message) { handle(message); },
-        [this](deadline_alarm) { guarded([&] { round_.ring(); }); },
-        [this](tick beat) { guarded([&] { on_tick(beat); }); },
-        [this](const halt& order) { guarded([&] { on_halt(order); }); },
-        [this](const worker_gone& notice) { guarded([&] { on_gone(notice); }); },
-        [this](set_learning_rate order) { guarded([&] { on_rate(order.lr); }); },
-        [this](checkpoint_now) { guarded([&] { checkpoint_if_sound(); }); },
-        [](const mailbox_token& /*token*/) {},
-    };
+  explicit server(server_setup setup)
+      : lifecycle(setup.own, setup.host,
+                  std::max(setup.training.guard.faulty(), setup.replication.byzantine)),
+        lying_servers_(setup.replication.byzantine),
+        is_application_(setup.application.has_value()),
+        training_(setup.training, std::move(setup.start)),
+        workers_(out_.members(),
+                 {setup.training.workers, setup.min_workers, setup.training.guard.rows_needed()}),
+        others_(make_replication(setup)),
+        work_({.servers_may_lie = lying_servers_ > 0,
+               .score_every = setup.application ? std::optional(setup.application->score_every)
+                                                : std::nullopt},
+              training_, *others_, out_, workers_, checkpoints_, *host_),
+        exchange_(training_, out_, workers_,
+                  setup.application && !setup.application->has_first_values),
+        leader_epoch_(others_->leader_epoch()) {
+    if (setup.resume_from)
+      checkpoints_.restore(*setup.resume_from);
+    enter(leader_epoch_ ? phase::waiting : phase::backup);
   }
 
 private:
-  enum class phase : uint8_t { standby, gathering, training, paused, stopping, ended };
+  std::unique_ptr<replication> make_replication(const server_setup& setup) {
+    out_.members().add_all(role::server, setup.servers);
+    out_.members().add_all(role::worker, setup.training.workers);
+    if (setup.replication.kind == config::replication_kind::failover)
+      return std::make_unique<failover>(training_, out_, workers_, checkpoints_, *host_,
+                                        setup.newer_checkpoint);
+    if (setup.replication.kind == config::replication_kind::byzantine)
+      return std::make_unique<median_replication>(training_, out_, setup.replication);
+    return std::make_unique<replication>(training_, out_);
+  }
 
-  /// A kernel that fails, say for lack of memory, fails this server. Left to CAF, it would silently
-  /// kill the actor.
-  template <class Handler>
-  void guarded(Handler handler) {
-    if (phase_ == phase::ended)
+  // -- Members ------------------------------------------------------------------------------------
+
+  bool admit(const packet& message) override {
+    return lifecycle::admit(message) && !workers_.is_ruled_out(head_of(message).from);
+  }
+
+  /// A backup sees the same comings and goings as the primary, and leaves it to announce them.
+  void announce(event news) {
+    if (leader_epoch_ && ++events_in_tick_[news.subject] <= events_in_tick_max)
+      host_->happened(std::move(news));
+  }
+
+  void on_change(const view_change& change) override {
+    const auto who = change.who;
+    if (change.now == presence::lost) {
+      write_off(who);
+      announce(out_.loss_of(who));
       return;
-    try {
-      handler();
-      review();
-    } catch (const std::exception& failure) {
-      is_sound_ = false;
-      ending end{.status = run_status::failed,
-                 .reason = fmt::format("{}: {}", to_string(core_.out.self()), failure.what())};
-      if (core_.servers.live() > 1)
-        resign(std::move(end));
-      else
-        stop_run(std::move(end));
     }
-  }
-
-  template <class Message>
-  void handle(const Message& message) {
-    guarded([&] {
-      const auto from = message.head.from;
-      if (core_.servers.expects(from))
-        hear_server(message);
-      else if (core_.workers.expects(from) && hear_worker(message))
-        on(message);
-    });
-  }
-
-  // -- Membership ---------------------------------------------------------------------------------
-
-  roster& roster_of(member who) { return who.kind == role::server ? core_.servers : core_.workers; }
-
-  /// A backup sees the same comings and goings as the primary, and leaves them to it.
-  void announce(member subject, event_kind kind, std::string text, bool is_trouble = false) {
-    if (leader_epoch_ && ++events_in_tick_[subject] <= events_in_tick_max)
-      core_.announce(subject, kind, std::move(text), is_trouble);
-  }
-
-  /// Any message shows that its sender is alive. Returns whether to act on it too.
-  template <class Message>
-  bool hear_worker(const Message& message) {
-    const auto& head = message.head;
-    std::optional<uint64_t> size;
-    if (core_.training.guard().is_on())
-      size = std::is_same_v<Message, heartbeat> ? 0 : encoded_size(message);
-    const auto news = core_.workers.hear(head, size);
-    if (news == roster::news::joined) {
-      announce(head.from, event_kind::joined, "joined");
-      work_.start_over(head.from.rank);
-      if (phase_ == phase::training)
-        work_.hand_out(head.from.rank);
-    }
-    return news != roster::news::ignored;
-  }
-
-  void hear_server(const packet& message) {
-    const auto from = head_of(message).from;
-    const auto news = core_.servers.hear(head_of(message));
-    if (news == roster::news::ignored)
+    announce({event_kind::joined, who, "joined"});
+    if (who.kind == role::server) {
+      others_->meet(change);
+      out_.send(who, own_heartbeat());
       return;
-    if (news == roster::news::joined) {
-      announce(from, event_kind::joined, "joined");
-      others_->meet(from.rank);
-      core_.out.send(from, heartbeat{.version = core_.training.version()});
     }
-    if (const auto* farewell = std::get_if<leave>(&message)) {
-      on(*farewell);
-    } else if (const auto* question = std::get_if<pull>(&message)) {
-      others_->answer(*question);
-    } else if (phase_ != phase::stopping) {
-      others_->hear(message);
-    } else if (std::holds_alternative<stop>(message)) {
-      core_.servers.dismiss(from.rank, presence::finished);
-      core_.out.send(from, leave{});
-    }
+    workers_.note_restart(who);
+    if (change.has_restarted)
+      exchange_.note_restart(who);
+    work_.start_over(change);
+    if (current() == phase::training)
+      work_.hand_out(who);
+    else if (current() == phase::stopping)
+      out_.send(who, final_word());
+    else if (leader_epoch_)
+      out_.send(who, own_heartbeat());
   }
 
-  /// What only servers tell each other.
-  void on(const auto& /*message*/) {}
-
-  void on(const heartbeat& message) {
-    if (message.can_score)
-      core_.scorers.insert(message.head.from.rank);
-    else
-      core_.scorers.erase(message.head.from.rank);
-    if (phase_ != phase::stopping)
-      others_->overhear(message);
+  void write_off(member who) {
+    // A stalled worker keeps its model, since that model's progress is what brings it back.
+    if (!out_.transfers(who).is_stalled())
+      out_.abandon<model>(who);
+    if (who.kind == role::worker && current() > phase::waiting)
+      training_.write_off(who.rank);
   }
 
-  /// From a worker, or from another server.
   void on(const leave& message) {
     const auto who = message.head.from;
-    const bool has_quit = message.has_quit && who.kind == role::worker;
+    const bool is_worker = who.kind == role::worker;
+    const bool has_quit = message.has_quit && is_worker;
     // Other servers may have finished the run a little sooner.
-    if (phase_ == phase::stopping ||
-        (others_->has_rivals() && message.status == run_status::finished && !has_quit)) {
-      roster_of(who).dismiss(who.rank, presence::finished);
+    if (current() == phase::stopping ||
+        (lying_servers_ > 0 && message.status == run_status::finished && !has_quit)) {
+      out_.members().depart(who, presence::finished);
       return;
     }
-    const bool has_failed =
-        message.status == run_status::failed && who.kind == role::worker && !has_quit;
+    const bool has_failed = message.status == run_status::failed;
+    const bool is_lost = has_failed && is_worker && !has_quit;
     if (has_quit)
-      note_quitting(message);
-    const auto state = has_failed ? presence::lost : presence::left;
-    drop(who, state, (has_failed ? "is lost: " : "left: ") + config::printable(message.reason),
-         !has_quit || message.status != run_status::finished);
-    roster_of(who).dismiss(who.rank, state);
-    if (!leader_epoch_ && who.kind == role::server && message.status == run_status::failed)
-      core_.announce(who, event_kind::left, "left: " + config::printable(message.reason), true);
+      workers_.note_quitting(message);
+    out_.members().depart(who, is_lost ? presence::lost : presence::left);
+    write_off(who);
+    const event news{.kind = is_lost ? event_kind::lost : event_kind::left,
+                     .subject = who,
+                     .text = (is_lost ? "is lost: " : "left: ") + config::printable(message.reason),
+                     .is_trouble = !has_quit || message.status != run_status::finished};
+    if (!leader_epoch_ && !is_worker && has_failed) // It may be the primary itself.
+      host_->happened(news);
+    announce(news);
   }
 
-  void note_quitting(const leave& message) {
-    const auto who = message.head.from;
-    core_.workers.note_quitting(who.rank);
-    if (message.status == run_status::finished)
-      early_end_ = ending{};
-    else if (!early_end_ || early_end_->status != run_status::finished)
-      early_end_ = {.status = run_status::failed,
-                    .reason = fmt::format("no worker is left to go on, and {} left since {}",
-                                          to_string(who), config::printable(message.reason))};
-  }
-
-  void on_gone(const worker_gone& notice) {
+  void on(const worker_gone& notice) {
     const auto who = member::worker(notice.rank);
-    if (phase_ == phase::stopping && notice.reason == end_.reason) // It only obeys the stop.
+    if (current() == phase::stopping && end_.status == run_status::failed) {
+      if (out_.members().is_live(who)) // It is no news: the worker fails because the run has.
+        out_.members().set(who, presence::lost);
       return;
-    core_.workers.rule_out(who.rank);
-    if (core_.workers.is_live(who.rank))
-      drop(who, presence::lost, "is lost: " + notice.reason);
-    if (leader_epoch_ && !core_.workers.is_deserted() &&
-        core_.workers.possible() < core_.workers.needed(has_started_ || has_liars()))
+    }
+    workers_.rule_out(who);
+    if (out_.members().is_live(who)) {
+      out_.members().depart(who, presence::lost);
+      write_off(who);
+      announce({event_kind::lost, who, "is lost: " + notice.reason, true});
+    }
+    if (leader_epoch_ && !workers_.is_deserted() &&
+        workers_.possible() < workers_.needed(has_started_ || training_.guard().is_on()))
       fail(fmt::format("too few workers are left to go on without {}: {}", to_string(who),
                        notice.reason));
   }
 
-  void drop(member who, presence state, std::string text, bool is_trouble = true) {
-    roster_of(who).set(who.rank, state);
-    if (who.kind == role::worker && phase_ != phase::gathering && phase_ != phase::standby)
-      work_.write_off(who.rank);
-    announce(who, state == presence::lost ? event_kind::lost : event_kind::left, std::move(text),
-             is_trouble);
+  // -- Inputs -------------------------------------------------------------------------------------
+
+  void on_message(packet& message) override {
+    const auto from = head_of(message).from;
+    if (from.kind == role::worker)
+      checkpoints_.count_upload(message);
+    if (out_.members().entry_of(from).has_departed)
+      return;
+    if (const auto* farewell = std::get_if<leave>(&message)) {
+      on(*farewell);
+    } else if (from.kind == role::worker) {
+      std::visit([this](const auto& typed) { this->from_worker(typed); }, message);
+    } else if (current() != phase::stopping || std::holds_alternative<catch_up_request>(message)) {
+      others_->hear(message);
+    } else if (std::holds_alternative<stop>(message)) {
+      out_.members().depart(from, presence::finished);
+      out_.send(from, leave{});
+    }
   }
 
-  void on_tick(tick beat) {
-    const auto& timing = core_.timing;
-    if (beat.repeats)
-      delayed_anon_send(server_actor(this), timing.tick, beat);
-    for (const auto kind : {role::server, role::worker})
-      for (const int rank : roster_of({.kind = kind}).tick())
-        drop({.kind = kind, .rank = rank}, presence::lost,
-             "is lost: silent for " + config::to_string(timing.timeout));
-    ++core_.age;
-    ++ticks_in_phase_;
+  void from_worker(const auto& /*message*/) {}
+
+  void from_worker(const heartbeat& message) {
+    workers_.hear(message);
+    if (current() != phase::stopping)
+      others_->hear(message);
+  }
+
+  void from_worker(const push& message) {
+    if (current() == phase::training)
+      work_.take(message);
+    else if (current() == phase::paused || current() == phase::waiting)
+      work_.hold(message);
+  }
+
+  void from_worker(const pull& message) {
+    work_.take(message);
+    if (current() == phase::training && (message.lacks_model || !others_->is_busy()))
+      work_.hand_out(message.head.from);
+  }
+
+  void from_worker(const state_reply& message) {
+    if (const auto obstacle = exchange_.take(message))
+      fail(*obstacle);
+  }
+
+  void from_worker(const state_request& message) {
+    if (current() == phase::stopping && is_application_ && message.is_final)
+      exchange_.send_final_weights(message.head.from);
+  }
+
+  void from_worker(const user_metrics& message) {
+    if (leader_epoch_ && is_application_)
+      metrics_.pass_on(message);
+  }
+
+  void on_repeat(const packet& transfer) override {
+    if (const auto* message = std::get_if<push>(&transfer);
+        message && message->head.from.kind == role::worker && current() == phase::training)
+      work_.count_repeat(*message);
+  }
+
+  void on_local(input& next) override {
+    if (const auto* order = std::get_if<halt>(&next))
+      on(*order);
+    else if (const auto* notice = std::get_if<worker_gone>(&next))
+      on(*notice);
+    else if (const auto* rate = std::get_if<lr_order>(&next))
+      on(*rate);
+    else if (std::holds_alternative<checkpoint_now>(next))
+      checkpoint_if_sound();
+  }
+
+  void on(lr_order order) {
+    if (const auto reason = objection_to_lr(order.lr, training_.given().parts))
+      host_->happened({event_kind::refused, out_.self(), *reason, true});
+    else
+      training_.fix_learning_rate(order.lr);
+  }
+
+  heartbeat own_heartbeat() const {
+    return {.version = training_.version(), .checkpoint = checkpoints_.last_step()};
+  }
+
+  void on_tick() override {
     events_in_tick_.clear();
-    applications_.tick();
-    if (core_.host->is_watched())
-      core_.host->reported(core_.status(phase_name(), !leader_epoch_));
-    if (phase_ == phase::stopping) {
-      core_.tell_live(core_.workers, final_word());
-      core_.tell_live(core_.servers, final_word());
+    metrics_.tick();
+    if (host_->is_watched()) {
+      auto status = server_status(training_, out_, checkpoints_);
+      status.own.state = phase_name();
+      status.is_backup = !leader_epoch_;
+      host_->reported(status);
+    }
+    if (current() == phase::stopping) {
+      out_.send_to_live(role::worker, final_word());
+      out_.send_to_live(role::server, final_word());
       return;
     }
-    const heartbeat alive{.version = core_.training.version(), .checkpoint = core_.checkpoint_step};
-    tell_other_servers(alive);
+    out_.send_to_all(role::server, own_heartbeat());
     if (leader_epoch_)
-      core_.tell_live(core_.workers, alive);
+      out_.send_to_live(role::worker, own_heartbeat());
     others_->tick();
-    if (phase_ == phase::gathering)
-      applications_.ask_for_first_values(true);
-    if (phase_ == phase::gathering && ticks_in_phase_ == std::chrono::seconds(5) / timing.tick + 1)
-      announce(core_.out.self(), event_kind::waiting, "is waiting for " + awaited());
+    if (current() == phase::waiting && is_time_to_tell_of_wait())
+      announce({event_kind::waiting, out_.self(), "is waiting for " + awaited()});
     review(); // A wait that has just come to a good end is not to fail.
     limit_waits();
   }
 
+  // -- Time limits --------------------------------------------------------------------------------
+
   void limit_waits() {
-    const auto& timing = core_.timing;
-    const bool is_overdue = (phase_ == phase::gathering || phase_ == phase::paused) &&
-                            timing.outlasts(ticks_in_phase_, timing.join_timeout);
-    if (is_overdue && has_started_ && early_end_ && core_.workers.live() == 0)
-      end_early(*early_end_);
+    const auto& timing = out_.timing();
+    const bool is_overdue = (current() == phase::waiting || current() == phase::paused) &&
+                            has_lasted(timing.join_timeout);
+    if (const auto& end = workers_.early_end();
+        is_overdue && has_started_ && end && workers_.live() == 0)
+      end_early(*end);
     else if (is_overdue)
       fail(fmt::format(
           "waited {} for {}; start the missing nodes sooner, or raise network.join_timeout",
           config::to_string(timing.join_timeout), awaited()));
     // An honest worker may be busy for as long as it likes. A liar could only pretend to be.
-    if ((has_liars() || others_->has_rivals()) && has_started_ && leader_epoch_ &&
-        (!core_.training.is_complete() || others_->is_busy()) &&
-        timing.outlasts(round_.tick(), timing.timeout + timing.join_timeout))
+    const auto limit = timing.timeout + timing.join_timeout;
+    if ((training_.guard().is_on() || lying_servers_ > 0) && has_started_ && leader_epoch_ &&
+        (!training_.is_complete() || others_->is_busy()) &&
+        timing.outlasts(round_.tick(is_progressing()), limit))
       fail(fmt::format(
           "step {} has waited {} for {}; if they are only slow, raise network.join_timeout",
-          core_.training.version() + 1, config::to_string(timing.timeout + timing.join_timeout),
-          unanswered()));
+          training_.version() + 1, config::to_string(limit), unanswered()));
   }
 
-  bool has_liars() const { return core_.training.guard().is_on(); }
-
   std::string awaited() const {
-    const bool lacks_workers = core_.workers.live() < core_.workers.needed(is_under_way());
-    if (!lacks_workers && applications_.lacks_first_values())
+    const bool lacks_workers = workers_.live() < workers_.needed(is_under_way());
+    if (!lacks_workers && exchange_.lacks_first_weights())
       return "the model's first values";
-    return (lacks_workers ? core_.workers : core_.servers).missing();
+    return out_.members().missing(lacks_workers ? role::worker : role::server);
   }
 
   std::string unanswered() const {
-    if (!others_->has_enough_servers())
-      return core_.servers.missing();
+    if (!has_enough_servers())
+      return out_.members().missing(role::server);
     std::vector<std::string> names;
-    for (const auto other : others_->awaited())
+    for (const auto other : others_->is_busy() ? others_->awaited() : work_.awaited())
       names.push_back(to_string(other));
-    for (int rank = 0; !others_->is_busy() && rank < core_.workers.size(); ++rank)
-      if (work_.is_asked(rank) && !core_.training.is_seated(rank))
-        names.push_back(to_string(member::worker(rank)));
     return config::listed(names, "and");
-  }
-
-  void tell_other_servers(const packet& message) {
-    for (int rank = 0; rank < core_.servers.size(); ++rank)
-      if (rank != core_.rank())
-        core_.out.send(member::server(rank), message);
   }
 
   // -- Phases -------------------------------------------------------------------------------------
 
-  std::string_view phase_name() const {
-    constexpr std::array names{"backup", "waiting", "training", "paused", "finishing", "finished"};
-    return names.at(static_cast<size_t>(phase_));
+  bool has_enough_servers() const {
+    const auto& members = out_.members();
+    return lying_servers_ == 0 ||
+           members.live(role::server) >= members.size(role::server) - lying_servers_;
   }
 
-  void enter(phase next) {
-    phase_ = next;
-    ticks_in_phase_ = 0;
-  }
-
-  /// Whether the run can do without some workers. A resumed one gives all a timeout to come back,
-  /// but may have lost some before. And liars must not be able to prevent the start by staying
-  /// away.
+  /// Whether the run can do without some workers. A resumed run gives them all a timeout to come
+  /// back, but may have lost some before. And liars must not be able to prevent the start by
+  /// staying away.
   bool is_under_way() const {
-    const auto& workers = core_.workers;
-    return has_started_ || (core_.training.version() > 0 && core_.has_listened()) ||
-           (core_.timing.outlasts(core_.age, core_.timing.join_timeout) &&
-            workers.live() >= workers.size() - core_.training.guard().faulty());
+    return has_started_ || (training_.version() > 0 && out_.has_listened()) ||
+           (out_.timing().outlasts(out_.age(), out_.timing().join_timeout) &&
+            workers_.live() >= workers_.size() - training_.guard().faulty());
   }
 
-  /// Moves on to whichever phase the last message has made due.
-  void review() {
-    if (phase_ < phase::stopping)
+  void review() override {
+    if (current() < phase::stopping)
       review_succession();
-    if (phase_ == phase::gathering)
-      applications_.ask_for_first_values(false);
-    if (phase_ < phase::stopping && leader_epoch_ && early_end_ && core_.workers.is_deserted())
-      end_early(*early_end_);
-    const auto& workers = core_.workers;
-    const int needed = workers.needed(is_under_way());
-    const bool enough = (workers.live() >= needed && others_->has_enough_servers()) ||
-                        (is_under_way() && core_.training.is_complete());
-    if (phase_ == phase::training && !enough) {
-      enter(phase::paused);
-      announce(core_.out.self(), event_kind::paused,
-               fmt::format("paused at step {} with {} of {} workers needed; waiting {} for {}",
-                           core_.training.version(), workers.live(), needed,
-                           config::to_string(core_.timing.join_timeout), awaited()),
-               true);
-    } else if ((phase_ == phase::gathering || phase_ == phase::paused) && enough &&
-               others_->is_ready() && !applications_.lacks_first_values()) {
-      const auto kind =
-          std::exchange(has_started_, true) ? event_kind::resumed : event_kind::started;
-      announce(core_.out.self(), kind,
-               fmt::format("{} with {} workers", name_of(event{kind}), workers.live()));
-      enter(phase::training);
-      round_.restart_deadline(now());
-      work_.begin();
-    }
-    if (phase_ == phase::training)
+    if (current() == phase::waiting)
+      exchange_.request_first_weights();
+    if (const auto& end = workers_.early_end();
+        current() < phase::stopping && leader_epoch_ && end && workers_.is_deserted())
+      end_early(*end);
+    review_attendance();
+    if (current() == phase::training)
       review_training();
-    if (phase_ == phase::stopping && has_said_farewell())
+    if (current() == phase::stopping && has_said_farewell())
       report_result();
-  }
-
-  /// Applications take longer than others: they fetch the final model, and one of them scores it.
-  bool has_said_farewell() const {
-    const auto& timing = core_.timing;
-    const bool has_workers = core_.workers.live() > 0;
-    const bool is_patient = has_workers && core_.application && end_.status == run_status::finished;
-    return (!has_workers && core_.servers.live() == 1) ||
-           timing.outlasts(ticks_in_phase_, is_patient ? timing.join_timeout : timing.timeout);
   }
 
   void review_succession() {
     others_->review();
-    if (const auto& end = others_->outcome()) {
+    if (const auto& end = others_->decision()) {
       resign(*end);
-    } else if (const auto leader_epoch = others_->leader_epoch(); leader_epoch != leader_epoch_) {
-      if (!leader_epoch && has_started_)
-        announce(core_.out.self(), event_kind::stood_down, "is a backup from now on");
-      leader_epoch_ = leader_epoch;
-      enter(leader_epoch ? phase::gathering : phase::standby);
+    } else if (const auto epoch = others_->leader_epoch(); epoch != leader_epoch_) {
+      if (!epoch && has_started_)
+        announce({event_kind::stood_down, out_.self(), "is a backup from now on"});
+      leader_epoch_ = epoch;
+      enter(epoch ? phase::waiting : phase::backup);
       work_.start_over();
     }
   }
 
+  void review_attendance() {
+    const int needed = workers_.needed(is_under_way());
+    const bool are_enough = (workers_.live() >= needed && has_enough_servers()) ||
+                            (is_under_way() && training_.is_complete());
+    if (current() == phase::training && !are_enough) {
+      enter(phase::paused);
+      announce({event_kind::paused, out_.self(),
+                fmt::format("paused at step {} with {} of {} workers needed; waiting {} for {}",
+                            training_.version(), workers_.live(), needed,
+                            config::to_string(out_.timing().join_timeout), awaited()),
+                true});
+    } else if ((current() == phase::waiting || current() == phase::paused) && are_enough &&
+               others_->is_ready() && !exchange_.lacks_first_weights()) {
+      event news{std::exchange(has_started_, true) ? event_kind::resumed : event_kind::started,
+                 out_.self()};
+      news.text = fmt::format("{} with {} workers", name_of(news), workers_.live());
+      announce(std::move(news));
+      enter(phase::training);
+      round_.restart_deadline(now());
+      work_.begin();
+    }
+  }
+
   void review_training() {
-    if (round_.is_overdue(core_.training.round(), now()))
+    if (round_.is_overdue(training_.round(), now()))
       work_.pass_deadline();
     work_.advance(); // One worker fewer can complete a round.
-    if (const auto pause = round_.watch(core_.training.round(), now()))
-      delayed_anon_send(server_actor(this), *pause, deadline_alarm{});
-    if (const auto& reason = core_.training.divergence())
-      fail(*reason);
-    else if (core_.training.is_complete() && others_->is_settled())
+    if (const auto due = round_.watch(training_.round(), now()))
+      wake_at(*due);
+    if (const auto& reason = training_.divergence())
+      stop_run({.status = run_status::failed, .reason = *reason, .has_diverged = true});
+    else if (training_.is_complete() && others_->is_settled())
       stop_run({});
-  }
-
-  duration now() { return clock().now().time_since_epoch(); }
-
-  // -- Training -----------------------------------------------------------------------------------
-
-  void on(const pull& message) {
-    if (phase_ == phase::training)
-      work_.answer(message);
-    else if (phase_ == phase::stopping)
-      core_.out.send(message.head.from, final_word());
-    else
-      core_.out.send(message.head.from, heartbeat{});
-  }
-
-  void on(const push& message) {
-    if (phase_ == phase::training)
-      work_.take(message);
-    else if (phase_ == phase::paused)
-      work_.hold(message);
-  }
-
-  void on_rate(double lr) {
-    if (const auto reason = objection_to_lr(lr, core_.training.given().parts))
-      core_.announce(core_.out.self(), event_kind::refused, *reason, true);
-    else
-      core_.training.fix_learning_rate(lr);
-  }
-
-  void on(const state_reply& message) {
-    if (const auto obstacle = applications_.take(message))
-      fail(*obstacle);
-  }
-
-  void on(const state_request& message) {
-    if (phase_ == phase::stopping && core_.application && message.is_final)
-      applications_.lend_final_model(message);
-  }
-
-  void on(const user_metrics& message) {
-    if (leader_epoch_)
-      applications_.take(message);
   }
 
   // -- The end ------------------------------------------------------------------------------------
 
   stop final_word() const { return {.status = end_.status, .reason = end_.reason}; }
 
+  /// Applications take longer than others: they fetch the final model, and one of them scores it.
+  bool has_said_farewell() const {
+    const bool has_workers = workers_.live() > 0;
+    const bool is_patient = has_workers && is_application_ && end_.status == run_status::finished;
+    return (!has_workers && out_.members().live(role::server) == 1) || now() >= hurried_until_ ||
+           has_lasted(is_patient ? out_.timing().join_timeout : out_.timing().timeout);
+  }
+
   void fail(std::string reason) {
     stop_run({.status = run_status::failed, .reason = std::move(reason)});
   }
 
+  void on_failure(const std::string& reason) override {
+    is_sound_ = false;
+    ending end{.status = run_status::failed, .reason = to_string(out_.self()) + ": " + reason};
+    if (out_.members().live(role::server) > 1)
+      resign(std::move(end));
+    else
+      stop_run(std::move(end));
+  }
+
   void end_early(ending end) {
-    if (end.status == run_status::finished && !core_.training.is_complete()) {
-      announce(core_.out.self(), event_kind::ended_early,
-               fmt::format("ends the run at step {} of {}, since the workers' loops have ended",
-                           core_.training.version(), core_.training.steps()));
-      core_.training.end_here();
+    if (end.status == run_status::finished && !training_.is_complete()) {
+      announce({event_kind::ended_early, out_.self(),
+                fmt::format("ends the run at step {} of {}, since the workers' loops have ended",
+                            training_.version(), training_.steps())});
+      training_.end_here();
     }
     stop_run(std::move(end));
   }
 
-  void on_halt(const halt& order) {
-    if (phase_ == phase::stopping) {
+  void on(const halt& order) {
+    if (current() == phase::stopping) {
       report_result();
     } else if (order.spares_workers || !leader_epoch_) {
       resign(order.end);
     } else {
       stop_run(order.end);
-      delayed_anon_send(server_actor(this), hurried_farewell, order);
+      wake_at(hurried_until_ = now() + hurried_farewell);
     }
   }
 
   /// Ends the run for everyone.
   void stop_run(ending end) {
-    if (phase_ >= phase::stopping)
+    if (current() >= phase::stopping)
       return;
     const bool is_at_the_end = end.status == run_status::finished;
-    end_ = is_at_the_end ? core_.host->judge_end(core_.training.version()) : std::move(end);
+    end_ = is_at_the_end ? host_->judge_end(training_.version()) : std::move(end);
     enter(phase::stopping);
-    tell_other_servers(final_word());
-    // A worker that was given up as lost may yet read this, and then need not wait for us.
-    for (int rank = 0; rank < core_.workers.size(); ++rank)
-      if (core_.workers.is_live(rank) || core_.workers.state(rank) == presence::lost)
-        core_.out.send(member::worker(rank), final_word());
+    work_.start_over();
+    out_.send_to_all(role::server, final_word());
+    // A worker that was given up as lost may yet read this, and then need not wait for the server.
+    for (const auto worker : out_.members().others(role::worker))
+      if (out_.members().is_live(worker) || out_.members().state(worker) == presence::lost)
+        out_.send(worker, final_word());
   }
 
-  /// Ends it for this server alone.
+  /// Ends the run for this server alone.
   void resign(ending end) {
     end_ = std::move(end);
-    tell_other_servers(leave{.status = end_.status, .reason = end_.reason_or_status()});
+    out_.send_to_all(role::server, leave{.status = end_.status, .reason = end_.reason_or_status()});
     report_result();
   }
 
   void checkpoint_if_sound() {
-    if (is_sound_ && !core_.training.divergence() && core_.training.version() > 0)
-      core_.checkpoint();
+    if (is_sound_ && !training_.divergence() && training_.version() > 0)
+      checkpoints_.checkpoint();
   }
 
   void report_result() {
-    const auto& training = core_.training;
     checkpoint_if_sound();
     const bool has_missed_the_end =
         end_.status == run_status::finished &&
-        (!leader_epoch_ || !training.is_complete() || others_->is_busy());
-    enter(phase::ended);
-    core_.host->concluded(
-        {.end = end_,
-         .server = core_.rank(),
-         .is_spare = (!leader_epoch_ && others_->is_overruled()) || has_missed_the_end,
-         .is_backup = !leader_epoch_,
-         .final_model = training.model(),
-         .steps = training.version(),
-         .examples = training.examples(),
-         .bytes_up = core_.workers.bytes_sent(),
-         .bytes_down = core_.bytes_down(),
-         .staleness_bound = training.rule().bound(),
-         .records = training.records(),
-         .states = core_.workers.final_states(),
-         .server_states = core_.servers.final_states(),
-         .drifts = others_->drifts()});
+        (!leader_epoch_ || !training_.is_complete() || others_->is_busy());
+    finish({.end = end_,
+            .rank = out_.self().rank,
+            .is_spare = (!leader_epoch_ && others_->is_overruled()) || has_missed_the_end,
+            .is_backup = !leader_epoch_,
+            .final_model = training_.model(),
+            .steps = training_.version(),
+            .examples = training_.examples(),
+            .bytes_up = checkpoints_.bytes_up(),
+            .bytes_down = checkpoints_.bytes_down(),
+            .staleness_bound = training_.rule().bound(),
+            .records = training_.records(),
+            .states = out_.members().final_states(role::worker),
+            .server_states = out_.members().final_states(role::server),
+            .drifts = others_->drifts()});
   }
 
-  server_core core_;
+  int lying_servers_;
+  bool is_application_;
+  pipeline training_;
+  worker_roster workers_;
+  checkpointer checkpoints_{training_, out_, *host_};
   std::unique_ptr<replication> others_;
-  dispatcher work_{core_, *others_};
-  server_handover applications_{core_};
+  dispatcher work_;
+  server_state_exchange exchange_;
+  metrics_relay metrics_{training_, *host_};
+  round_timer round_{training_.rule().deadline()};
   std::optional<int64_t> leader_epoch_;
-  phase phase_;
-  int64_t ticks_in_phase_ = 0;
   std::map<member, int> events_in_tick_;
-  round_timer round_{core_.training.rule().deadline()};
   bool has_started_ = false;
-  bool is_sound_ = true; ///< False after an exception, which may have left an update half done.
+  bool is_sound_ = true; ///< False after a failure, which may have left an update half done.
+  duration hurried_until_ = duration::max();
   ending end_;
-  /// How the run ends if all workers quit: as finished if any has come to the end of its loop.
-  std::optional<ending> early_end_;
 };
 
 } // namespace
 
-server_actor spawn_server(caf::actor_system& system, server_setup setup) {
-  const auto settings = setup.replication;
-  return system.spawn<server>(server_core(std::move(setup)), settings);
+std::unique_ptr<state_machine> make_server(server_setup setup) {
+  return std::make_unique<server>(std::move(setup));
 }
 
 } // namespace starling

@@ -1,29 +1,33 @@
 #pragma once
 
-#include <starling/actors/protocol/parcels.hpp>
-#include <starling/actors/server/server_core.hpp>
+#include <starling/actors/protocol/communicator.hpp>
+#include <starling/actors/server/pipeline.hpp>
+#include <starling/actors/server/worker_roster.hpp>
 
 namespace starling {
 
-/// A server's dealings with applications: it takes the first model from them, gives them the final
-/// one, and passes on their notes.
-class server_handover {
+/// Takes the first weights of an application's model from its workers, and gives them the final
+/// weights.
+class server_state_exchange {
 public:
-  explicit server_handover(server_core& core);
+  /// The references must outlive it.
+  server_state_exchange(pipeline& training, communicator& out, const worker_roster& workers,
+                        bool needs_first_weights)
+      : training_(training),
+        out_(out),
+        workers_(workers),
+        needs_first_weights_(needs_first_weights) {}
 
-  bool lacks_first_values() const { return lacks_first_values_ && core_.training.version() == 0; }
+  bool lacks_first_weights() const { return needs_first_weights_ && training_.version() == 0; }
 
-  /// Asks the lowest rank once enough workers are there or, where they may lie, all. Unless it
-  /// `repeats`, only those who have not been asked.
-  void ask_for_first_values(bool repeats);
+  /// Asks the lowest rank once enough workers are there. Where workers may lie, it asks all.
+  void request_first_weights();
+  void note_restart(member worker) { asked_.erase(worker); }
 
   /// Returns why the run cannot start, if that is now certain.
-  std::optional<std::string> take(const state_reply& answer);
+  std::optional<std::string> take(const state_reply& reply);
 
-  void lend_final_model(const state_request& question);
-
-  void take(const user_metrics& message);
-  void tick() { remarks_in_tick_.clear(); }
+  void send_final_weights(member worker);
 
 private:
   struct candidate {
@@ -31,14 +35,14 @@ private:
     int votes = 0;
   };
 
-  server_core& core_;
-  bool lacks_first_values_;
-  state_fetcher first_;
-  std::set<int> asked_;
+  pipeline& training_;
+  communicator& out_;
+  const worker_roster& workers_;
+  bool needs_first_weights_;
+  std::set<member> asked_;
+  std::set<member> answered_;
   std::vector<candidate> candidates_; ///< All differ.
-  state_source final_;
-  std::optional<int> final_scorer_;
-  std::map<int, int> remarks_in_tick_;
+  std::optional<member> final_scorer_;
 };
 
 } // namespace starling

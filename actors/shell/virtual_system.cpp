@@ -1,6 +1,5 @@
 #include <caf/scheduler/test_coordinator.hpp>
 
-#include <starling/actors/protocol/serialization.hpp>
 #include <starling/actors/shell/virtual_system.hpp>
 
 namespace starling {
@@ -14,7 +13,6 @@ caf::scheduler::test_coordinator& scheduler_of(caf::actor_system& system) {
 
 virtual_system::testing_config::testing_config() {
   set("scheduler.policy", caf::atom("testing"));
-  register_message_types(*this);
 }
 
 virtual_system::virtual_system() : system_(config_) {

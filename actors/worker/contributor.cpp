@@ -5,28 +5,28 @@
 
 namespace starling {
 
-contributor::contributor(const worker_setup& setup)
+contributor::contributor(const worker_setup& setup, trainer& computer)
     : setup_(setup),
+      computer_(computer),
       filter_(setup.filter, setup.compressed, setup.sizes.parameters),
-      assignment_id_(setup.out.incarnation()) {}
+      assignment_id_(setup.own.incarnation) {}
 
-void contributor::begin(server_session::job work) {
+void contributor::begin(job work, uint64_t bytes_sent) {
   catch_up(work);
   seq_ = work.known.next_seq;
   version_ = work.version;
   turn_ = work.turn > 0 ? work.turn : seq_;
   if (work.wants_score && setup_.loop)
-    setup_.computer->assign(
-        {.values = work.values, .step = version_, .what = assignment::purpose::score});
+    computer_.assign({.values = work.values, .step = version_, .what = assignment::purpose::score});
   if (filter_.needs_parameters() || (setup_.compressed.decays_at_worker && setup_.parts.groups > 0))
     parameters_ = work.values.parameters;
   if (setup_.filter.local_steps > 1 && !(setup_.loop && setup_.loop->takes_steps))
     steps_.emplace(setup_.filter, setup_.parts, version_, setup_.steps, work.values,
                    ledger_.settled().optimizer);
-  assign(std::move(work.values));
+  assign(std::move(work.values), bytes_sent);
 }
 
-void contributor::catch_up(const server_session::job& work) {
+void contributor::catch_up(const job& work) {
   const auto& known = work.known;
   if (setup_.recall && (seq_ == 0 || (known.next_seq <= seq_ && !ledger_.matches(known.kept_seq))))
     recall(work);
@@ -44,37 +44,37 @@ void contributor::catch_up(const server_session::job& work) {
 
 // Any other checkpoint would be wrong: an older residual has been sent since. But a worker that has
 // outlived its server does better with the state that it has than with none.
-void contributor::recall(const server_session::job& work) {
+void contributor::recall(const job& work) {
   if (work.known.next_seq == 1)
     ledger_ = {};
   else if (const auto saved = setup_.recall(work.known.kept_seq))
     ledger_ = ledger::load(*saved, work.values.parameters);
   else if (seq_ == 0 && work.known.kept_seq > 0)
     setup_.host->happened({.kind = event_kind::afresh,
-                           .subject = setup_.out.self(),
+                           .subject = setup_.own.self,
                            .text = "has no checkpoint for where the run is, so its residual, "
                                    "momentum and local optimizer start from zero",
                            .is_trouble = true});
 }
 
-void contributor::assign(weights values) {
+void contributor::assign(weights values, uint64_t bytes_sent) {
   const int64_t batch = (turn_ - 1) * setup_.filter.local_steps + (steps_ ? steps_->taken() : 0);
-  setup_.computer->assign({.batch = batch,
-                           .values = std::move(values),
-                           .id = ++assignment_id_,
-                           .step = version_,
-                           .checkpoints = checkpoints_,
-                           .bytes_sent = setup_.out.bytes_sent()});
+  computer_.assign({.batch = batch,
+                    .values = std::move(values),
+                    .id = ++assignment_id_,
+                    .step = version_,
+                    .checkpoints = checkpoints_,
+                    .bytes_sent = bytes_sent});
 }
 
-std::optional<push> contributor::take(contribution result) {
+std::optional<push> contributor::take(contribution result, uint64_t bytes_sent) {
   if (result.id != assignment_id_)
     return std::nullopt; // The server has restarted since, or this worker has.
   worker_state after{.kept_seq = seq_, .version = version_};
   if (steps_) {
     auto change = steps_->take(result);
     if (!change) {
-      assign(steps_->current());
+      assign(steps_->current(), bytes_sent);
       return std::nullopt;
     }
     result = std::move(*change);
@@ -98,14 +98,14 @@ std::optional<push> contributor::take(contribution result) {
   return push{.gradient = std::move(payload),
               .buffers = std::move(result.buffers),
               .examples = result.examples,
-              .loss = {result.loss},
+              .loss = result.loss,
               .settings = result.how.encode()};
 }
 
 void contributor::checkpoint() {
   ++checkpoints_;
   if (setup_.recall && !std::exchange(is_saved_, true))
-    setup_.host->checkpointed(setup_.out.self(), ledger_.save());
+    setup_.host->checkpointed(setup_.own.self, ledger_.save());
 }
 
 } // namespace starling

@@ -10,24 +10,25 @@ namespace starling {
 /// worker's state in step with the server's.
 class contributor {
 public:
-  /// `setup` must outlive it.
-  explicit contributor(const worker_setup& setup);
+  /// The references must outlive it.
+  contributor(const worker_setup& setup, trainer& computer);
 
   /// Drops any job that is under way.
-  void begin(server_session::job work);
+  void begin(job work, uint64_t bytes_sent);
 
   /// Returns the push, without its numbers, once the job is done.
-  std::optional<push> take(contribution result);
+  std::optional<push> take(contribution result, uint64_t bytes_sent);
 
   /// Has the host save the worker's state, if it keeps any and that has changed.
   void checkpoint();
 
 private:
-  void catch_up(const server_session::job& work);
-  void recall(const server_session::job& work);
-  void assign(weights values);
+  void catch_up(const job& work);
+  void recall(const job& work);
+  void assign(weights values, uint64_t bytes_sent);
 
   const worker_setup& setup_;
+  trainer& computer_;
   gradient_filter filter_;
   ledger ledger_;
   bool is_saved_ = true;

@@ -1,5 +1,8 @@
+#include <utility>
+
 #include <fmt/format.h>
 
+#include <starling/actors/algorithms/aggregation/rows.hpp>
 #include <starling/actors/protocol/momentum_masks.hpp>
 #include <starling/actors/worker/median_session.hpp>
 
@@ -14,56 +17,48 @@ int64_t median_of(const std::vector<model>& offers, int64_t model::* number) {
 
 } // namespace
 
-median_session::median_session(worker_setup& setup)
-    : server_session(setup),
+median_session::median_session(const worker_setup& setup, communicator& out)
+    : server_session(setup, out),
       quorum_(setup.servers - setup.lying_servers),
-      servers_(roster::of_servers(setup.servers, setup.out.self(), setup.timing)),
       votes_(setup.lying_servers) {}
 
-void median_session::hear(packet message) {
-  const int server = head_of(message).from.rank;
-  const auto news = servers_.hear(head_of(message));
-  if (news == roster::news::ignored)
-    return;
-  if (news == roster::news::joined) {
-    models_.forget(server);
-    votes_.forget(server);
-    held_.erase(server);
+void median_session::note(const view_change& change) {
+  const auto server = change.who;
+  if (change.has_restarted) {
+    models_.forget(server.rank);
+    votes_.forget(server.rank);
+    held_.erase(server.rank);
   }
-  if (const auto* offer = std::get_if<model>(&message)) {
-    take(*offer);
-  } else if (const auto* answer = std::get_if<verdict>(&message)) {
-    take(*answer);
+  if (change.now == presence::lost)
+    setup_.host->happened(out_.loss_of(server));
+  else if (last_push_) // Pushes go only to live servers, so this one may have missed the last.
+    out_.send(server, *last_push_);
+}
+
+void median_session::hear(packet& message) {
+  if (auto* offer = std::get_if<model>(&message)) {
+    take(std::move(*offer));
   } else if (const auto* vote = std::get_if<stop>(&message)) {
     votes_.add(*vote);
-    outcome_ = votes_.decision();
+    decision_ = votes_.decision();
   }
 }
 
 void median_session::take(model message) {
   const auto server = message.head.from;
-  // One that does not fit is left for the next verdict to show as missing.
-  if (message.seq <= models_.round_of(server.rank).value_or(0) ||
-      !setup_.sizes.fit(message.values.buffers) ||
-      !held_[server.rank].follow(message, codecs_, setup_.sizes.parameters))
+  if (!setup_.sizes.fit(message.values.buffers) ||
+      !held_[server.rank].follow(message, codecs_, setup_.sizes.parameters)) {
+    unfit_.insert(server); // Asking at once, the worker would let a liar keep it busy.
     return;
+  }
+  unfit_.erase(server);
   if (message.serial != 0)
-    ask(server, false);
+    out_.send(server, pull{.held = message.serial});
   message.values = screened(message.values, setup_.where);
   models_.add(server.rank, message.seq, message);
 }
 
-void median_session::take(const verdict& message) {
-  const auto server = message.head.from;
-  if (may_resend_.erase(server.rank) == 0)
-    return;
-  if (message.model_seq > models_.round_of(server.rank).value_or(0))
-    ask(server, true);
-  if (message.result == outcome::missing && last_push_ && message.seq == last_push_->seq)
-    setup_.out.send(server, *last_push_);
-}
-
-std::optional<server_session::job> median_session::next_job() {
+std::optional<job> median_session::next_job() {
   const auto round = models_.round_reached_by(quorum_);
   // The round goes back only if servers have resumed from checkpoints, and then all stands still.
   if (is_computing_ || !round || round == seq_ || (round < seq_ && idle_ticks_ < 2))
@@ -101,36 +96,21 @@ void median_session::submit(push result) {
   is_computing_ = false;
   idle_ticks_ = 0;
   last_push_ = std::move(result);
-  for (const auto server : servers_.live_others())
-    setup_.out.send(server, *last_push_);
+  out_.send_to_live(role::server, *last_push_);
 }
 
 void median_session::tick() {
-  const auto& timing = setup_.timing;
-  tell_all(heartbeat{.can_score = can_score()});
-  for (const int server : servers_.tick())
-    setup_.host->happened({.kind = event_kind::lost,
-                           .subject = member::server(server),
-                           .text = "is lost: silent for " + config::to_string(timing.timeout),
-                           .is_trouble = true});
-  // A wait counts as long once it spans a whole tick.
-  if (!is_computing_ && ++idle_ticks_ > 1) {
-    for (const auto server : servers_.live_others()) {
-      may_resend_.insert(server.rank);
-      ask(server, false);
-    }
-  }
-  ticks_without_quorum_ = servers_.live() < quorum_ ? ticks_without_quorum_ + 1 : 0;
+  const auto& timing = out_.timing();
+  const auto& members = out_.members();
+  out_.send_to_all(role::server, heartbeat{.can_score = can_score()});
+  for (const auto server : std::exchange(unfit_, {}))
+    out_.send(server, pull{.held = held_[server.rank].serial, .lacks_model = true});
+  idle_ticks_ += is_computing_ ? 0 : 1;
+  ticks_without_quorum_ = members.live(role::server) < quorum_ ? ticks_without_quorum_ + 1 : 0;
   if (timing.outlasts(ticks_without_quorum_, timing.join_timeout))
     fail(fmt::format(
         "waited {} for {}; start their nodes, check their addresses, or raise network.join_timeout",
-        config::to_string(timing.join_timeout), servers_.missing()));
-}
-
-void median_session::ask(member server, bool lacks_model) {
-  setup_.out.send(server, pull{.seq = last_push_ ? last_push_->seq : 0,
-                               .lacks_model = lacks_model,
-                               .held = held_[server.rank].serial});
+        config::to_string(timing.join_timeout), members.missing(role::server)));
 }
 
 } // namespace starling

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <starling/actors/algorithms/aggregation/quorum_collector.hpp>
 #include <starling/actors/protocol/stop_votes.hpp>
 #include <starling/actors/worker/server_session.hpp>
 
@@ -10,9 +11,10 @@ namespace starling {
 /// effect.
 class median_session : public server_session {
 public:
-  explicit median_session(worker_setup& setup);
+  median_session(const worker_setup& setup, communicator& out);
 
-  void hear(packet message) override;
+  void note(const view_change& change) override;
+  void hear(packet& message) override;
   void tick() override;
   std::optional<job> next_job() override;
   bool is_computing() const override { return is_computing_; }
@@ -20,18 +22,15 @@ public:
 
 private:
   void take(model message);
-  void take(const verdict& message);
-  void ask(member server, bool lacks_model);
 
   int quorum_;
-  roster servers_;
   quorum_collector<model> models_;
   std::map<int, model_copy> held_; ///< By server.
   stop_votes votes_;
   int64_t seq_ = 0; ///< Of the last job.
   bool is_computing_ = false;
   std::optional<push> last_push_;
-  std::set<int> may_resend_; ///< To these servers, once for each question.
+  std::set<member> unfit_; ///< Servers whose last model did not fit, and who are to send another.
   int64_t idle_ticks_ = 0;
   int64_t ticks_without_quorum_ = 0;
 };

@@ -2,163 +2,134 @@
 
 #include <fmt/format.h>
 
-#include <starling/actors/protocol/momentum_masks.hpp>
 #include <starling/actors/worker/primary_session.hpp>
 
 namespace starling {
 
-void primary_session::hear(packet message) {
-  if (!is_from_primary(head_of(message)))
+void primary_session::note(const view_change& change) {
+  if (change.who != primary())
     return;
-  follow(head_of(message));
+  if (change.has_restarted)
+    begin_term();
+  if (change.now != presence::lost || !std::exchange(is_served_, false))
+    return;
+  auto news = out_.loss_of(primary());
+  news.text += fmt::format("; waiting {} for it{}", config::to_string(out_.timing().join_timeout),
+                           setup_.servers > 1 ? " or a backup" : "");
+  setup_.host->happened(std::move(news));
+  unserved_ticks_ = 0;
+}
+
+void primary_session::begin_term() {
+  term_ = {};
+  checkpoint_step_ = 0;
+}
+
+void primary_session::hear(packet& message) {
+  auto& members = out_.members();
+  const auto head = head_of(message);
+  if (head.epoch < members.epoch() || head.from != members.primary_of(head.epoch))
+    return;
+  if (head.epoch > members.epoch()) {
+    out_.abandon<push>(primary());
+    members.enter_epoch(head.epoch);
+    begin_term();
+    is_served_ = false;
+  }
+  if (members.is_live(primary()) && !std::exchange(is_served_, true))
+    setup_.host->happened({event_kind::found, primary(), "has answered " + to_string(out_.self())});
+
   if (auto* offer = std::get_if<model>(&message))
     take(std::move(*offer));
   else if (const auto* answer = std::get_if<verdict>(&message))
     take(*answer);
-  else if (const auto* timing = std::get_if<heartbeat>(&message))
-    note_checkpoint(timing->checkpoint);
+  else if (const auto* alive = std::get_if<heartbeat>(&message))
+    note_checkpoint(alive->checkpoint);
   else if (const auto* order = std::get_if<stop>(&message))
-    outcome_ = ending_of(*order);
-}
-
-bool primary_session::is_from_primary(const envelope& head) const {
-  const int64_t epoch = setup_.out.epoch();
-  if (head.epoch < epoch || head.from != primary_of(head.epoch, setup_.servers))
-    return false;
-  // If we took the wrong incarnation for the newer, it will fall silent.
-  return head.epoch > epoch || head.incarnation != replaced_incarnation_ || is_server_lost_;
-}
-
-void primary_session::follow(const envelope& head) {
-  if (head.epoch > setup_.out.epoch()) {
-    setup_.out.enter_epoch(head.epoch);
-    server_ = head.from;
-    session_ = {};
-  }
-  if (is_server_lost_ || session_.incarnation == 0)
-    setup_.host->happened({.kind = event_kind::found,
-                           .subject = server_,
-                           .text = "has answered " + to_string(setup_.out.self())});
-  is_server_lost_ = false;
-  silent_ticks_ = 0;
-  if (head.incarnation != session_.incarnation) {
-    replaced_incarnation_ = std::exchange(session_, {.incarnation = head.incarnation}).incarnation;
-    checkpoint_step_ = 0;
-  }
+    decision_ = ending_of(*order);
 }
 
 void primary_session::take(model message) {
-  if (message.seq <= session_.newest_seq || (message.continues && !session_.has_computed))
+  if (message.seq <= term_.newest_seq)
     return;
-  if (message.base != 0 && message.base != session_.held.serial) {
-    ask(true);
+  if (message.base != 0 && message.base != term_.held.serial) {
+    out_.send(primary(), pull{.held = term_.held.serial, .lacks_model = true});
     return;
   }
   const auto& buffers = message.values.buffers;
   if (!setup_.sizes.fit(buffers) ||
       !(message.worker_momentum.empty() || setup_.sizes.fit(message.worker_momentum, buffers)) ||
-      !session_.held.follow(message, codecs_, setup_.sizes.parameters)) {
-    fail(to_string(server_) + " sent a model of another shape; give all nodes the same file");
+      !term_.held.follow(message, codecs_, setup_.sizes.parameters)) {
+    fail(to_string(primary()) + " sent a model of another shape; give all nodes the same file");
     return;
   }
   note_kept(message.head, message.kept_seq);
   note_checkpoint(message.checkpoint);
-  session_.newest_seq = message.seq;
-  session_.unused = std::move(message);
+  term_.newest_seq = message.seq;
+  term_.unused = std::move(message);
 }
 
 // The newest word counts, not the highest: a round that is lost gives its pushes up again.
 void primary_session::note_kept(const envelope& head, int64_t kept_seq) {
-  if (head.bytes_sent < session_.known_at)
+  if (head.number < term_.known_number)
     return;
-  session_.known_at = head.bytes_sent;
-  session_.known.kept_seq = kept_seq;
+  term_.known_number = head.number;
+  term_.known.kept_seq = kept_seq;
 }
 
 void primary_session::take(const verdict& message) {
   note_kept(message.head, message.kept_seq);
-  if (message.model_seq > session_.newest_seq)
-    ask(true);
-  if (!session_.in_flight || message.seq < session_.in_flight->seq)
+  if (!term_.awaited_seq || message.seq < *term_.awaited_seq)
     return;
-  session_.known.is_rejected =
-      message.seq == session_.in_flight->seq && message.result == outcome::non_finite;
-  if (message.result == outcome::missing)
-    setup_.out.send(server_, *session_.in_flight);
-  else if (message.result == outcome::malformed || message.result == outcome::future)
+  term_.known.is_rejected =
+      message.seq == term_.awaited_seq && message.result == outcome::non_finite;
+  if (message.result == outcome::malformed || message.result == outcome::future)
     fail(fmt::format("{} refused a gradient as {}; run the same build of Starling on all nodes",
-                     to_string(server_), name_of(message.result)));
+                     to_string(primary()), name_of(message.result)));
   else
-    session_.in_flight.reset();
+    term_.awaited_seq.reset();
 }
 
-std::optional<server_session::job> primary_session::next_job() {
-  if (session_.preparing || session_.in_flight || !session_.unused)
+std::optional<job> primary_session::next_job() {
+  if (term_.computing || term_.awaited_seq || !term_.unused)
     return std::nullopt;
-  auto next = std::move(*session_.unused);
-  session_.unused.reset();
-  session_.preparing = push{.seq = next.seq, .version = next.version};
-  session_.known.next_seq = next.seq;
-  job work{.known = session_.known,
+  auto next = std::move(*term_.unused);
+  term_.unused.reset();
+  term_.computing = push{.seq = next.seq, .version = next.version};
+  term_.known.next_seq = next.seq;
+  job work{.known = term_.known,
            .version = next.version,
            .turn = next.turn,
            .values = std::move(next.values),
-           .mask = agreed_mask({&next, 1}, std::exchange(session_.version, next.version),
+           .mask = agreed_mask({&next, 1}, std::exchange(term_.version, next.version),
                                setup_.sizes.parameters, 0),
            .wants_score = next.wants_score};
-  // The server's copy is the one that belongs to its model, whichever of us has restarted.
-  if (!std::exchange(session_.has_computed, true))
+  // The server's copy of the momentum belongs to its model, whichever of the two has restarted.
+  if (!std::exchange(term_.has_computed, true))
     work.momentum = std::move(next.worker_momentum);
   return work;
 }
 
 void primary_session::submit(push result) {
-  const auto numbers = std::exchange(session_.preparing, std::nullopt).value();
-  result.server_incarnation = session_.incarnation;
-  result.seq = numbers.seq;
+  const auto numbers = std::exchange(term_.computing, std::nullopt).value();
+  term_.awaited_seq = result.seq = numbers.seq;
   result.version = numbers.version;
-  result.held = session_.held.serial;
-  idle_ticks_ = 0;
-  session_.in_flight = result;
-  setup_.out.send(server_, std::move(result));
+  result.held = term_.held.serial;
+  out_.send(primary(), std::move(result));
 }
 
 void primary_session::tick() {
-  const auto& timing = setup_.timing;
-  tell_all(heartbeat{.is_served = session_.incarnation != 0 && !is_server_lost_ &&
-                                  !timing.outlasts(silent_ticks_, timing.timeout / 2),
-                     .can_score = can_score()});
-  // A wait counts as long once it spans a whole tick.
-  if (!session_.preparing && (++idle_ticks_ > 1 || session_.incarnation == 0))
-    ask(false);
-  watch_server();
-}
-
-void primary_session::ask(bool lacks_model) {
-  setup_.out.send(server_, pull{.seq = session_.in_flight ? session_.in_flight->seq : 0,
-                                .lacks_model = lacks_model,
-                                .held = session_.held.serial});
-}
-
-void primary_session::watch_server() {
-  const auto& timing = setup_.timing;
-  const auto* or_a_backup = setup_.servers > 1 ? " or a backup" : "";
-  const bool has_met = session_.incarnation != 0;
-  ++silent_ticks_;
-  if (has_met && !is_server_lost_ && timing.outlasts(silent_ticks_, timing.timeout)) {
-    is_server_lost_ = true;
-    silent_ticks_ = 1;
-    setup_.host->happened({.kind = event_kind::lost,
-                           .subject = server_,
-                           .text = fmt::format("is lost: silent for {}; waiting {} for it{}",
-                                               config::to_string(timing.timeout),
-                                               config::to_string(timing.join_timeout), or_a_backup),
-                           .is_trouble = true});
-  }
-  if ((!has_met || is_server_lost_) && timing.outlasts(silent_ticks_, timing.join_timeout))
+  const auto& timing = out_.timing();
+  const bool is_quiet =
+      timing.outlasts(out_.detector().silent_ticks(primary()) - 1, timing.timeout / 2);
+  out_.send_to_all(role::server,
+                   heartbeat{.is_served = is_served_ && !is_quiet, .can_score = can_score()});
+  unserved_ticks_ = is_served_ || out_.is_progressing() ? 0 : unserved_ticks_ + 1;
+  if (timing.outlasts(unserved_ticks_, timing.join_timeout))
     fail(fmt::format(
         "waited {} for {}{}; start its node, check its address, or raise network.join_timeout",
-        config::to_string(timing.join_timeout), to_string(server_), or_a_backup));
+        config::to_string(timing.join_timeout), to_string(primary()),
+        setup_.servers > 1 ? " or a backup" : ""));
 }
 
 } // namespace starling

@@ -9,42 +9,37 @@ class primary_session : public server_session {
 public:
   using server_session::server_session;
 
-  void hear(packet message) override;
+  void note(const view_change& change) override;
+  void hear(packet& message) override;
   void tick() override;
   std::optional<job> next_job() override;
-  bool is_computing() const override { return session_.preparing.has_value(); }
+  bool is_computing() const override { return term_.computing.has_value(); }
   void submit(push result) override;
 
 private:
-  /// With one incarnation of a server, in one epoch.
-  struct session {
-    uint64_t incarnation = 0; ///< 0 until the server is first heard.
-    int64_t newest_seq = 0;   ///< Of the models received.
+  /// The work for one incarnation of the primary, in one epoch.
+  struct term {
+    int64_t newest_seq = 0; ///< Of the models received.
     bool has_computed = false;
-    std::optional<model> unused;   ///< The newest model, until the trainer is free for it.
-    std::optional<push> preparing; ///< The numbers of the push that the trainer is computing.
-    std::optional<push> in_flight; ///< Kept until its verdict, in case it must be sent again.
+    std::optional<model> unused;        ///< The newest model, until the trainer is free for it.
+    std::optional<push> computing;      ///< The numbers of the push that the trainer is computing.
+    std::optional<int64_t> awaited_seq; ///< Of the push that has no verdict yet.
     model_copy held;
     receipt known;
-    uint64_t known_at =
-        0;               ///< The server's count of bytes when it said that, which orders its news.
-    int64_t version = 0; ///< Of the last job.
+    int64_t known_number = 0; ///< Of the transfer that `known` is from.
+    int64_t version = 0;      ///< Of the last job.
   };
 
-  bool is_from_primary(const envelope& head) const;
-  void follow(const envelope& head);
+  member primary() const { return out_.members().primary(); }
+  void begin_term();
   void take(model message);
   void take(const verdict& message);
   void note_kept(const envelope& head, int64_t kept_seq);
-  void ask(bool lacks_model);
-  void watch_server();
 
-  member server_ = member::server(0);
-  session session_;
-  uint64_t replaced_incarnation_ = 0;
-  bool is_server_lost_ = false;
-  int64_t idle_ticks_ = 0;
-  int64_t silent_ticks_ = 0;
+  term term_;
+  bool is_served_ =
+      false; ///< The primary has been heard in its epoch, and has not been lost since.
+  int64_t unserved_ticks_ = 0;
 };
 
 } // namespace starling

@@ -8,50 +8,45 @@
 
 namespace starling {
 
+/// A gradient for a worker to compute.
+struct job {
+  receipt known;
+  int64_t version = 0;
+  int64_t turn = 0; ///< As in a model.
+  weights values;
+  std::optional<tensor> momentum; ///< To go on from, in place of the worker's own.
+  std::vector<uint32_t> mask;
+  bool wants_score = false;
+};
+
 /// A worker's dealings with the servers: where its models come from, and where its gradients go.
 class server_session {
 public:
-  struct job {
-    receipt known;
-    int64_t version = 0;
-    int64_t turn = 0; ///< As in a model.
-    weights values;
-    std::optional<tensor> momentum; ///< To go on from, in place of the worker's own.
-    std::vector<uint32_t> mask;
-    bool wants_score = false;
-  };
-
-  /// `setup` must outlive it.
-  explicit server_session(worker_setup& setup)
-      : setup_(setup), codecs_(setup.compressed, setup.sizes.parameters) {}
+  /// The references must outlive it.
+  server_session(const worker_setup& setup, communicator& out)
+      : setup_(setup), out_(out), codecs_(setup.compressed, setup.sizes.parameters) {}
   virtual ~server_session() = default;
 
-  /// Takes any message from a server of the run.
-  virtual void hear(packet message) = 0;
+  virtual void note(const view_change& change) = 0;
+  virtual void hear(packet& message) = 0;
   virtual void tick() = 0;
 
   /// The next gradient to compute, if there is one and the last has been dealt with.
   virtual std::optional<job> next_job() = 0;
   /// Whether the gradient of the last job is still wanted.
   virtual bool is_computing() const = 0;
-  /// Numbers and sends it.
+  /// Numbers that gradient, and sends it.
   virtual void submit(push result) = 0;
 
   /// How the run ends for this worker, if the servers have decided that by word or by silence.
-  const std::optional<ending>& outcome() const { return outcome_; }
+  const std::optional<ending>& decision() const { return decision_; }
 
   /// Whether the servers have taken a checkpoint since the last call.
   bool take_checkpoint_notice() { return std::exchange(has_checkpoint_notice_, false); }
 
-  void tell_all(const packet& message) {
-    for (int rank = 0; rank < setup_.servers; ++rank)
-      setup_.out.send(member::server(rank), message);
-  }
-
 protected:
   void fail(const std::string& reason) {
-    outcome_ = {.status = run_status::failed,
-                .reason = to_string(setup_.out.self()) + ": " + reason};
+    decision_ = {.status = run_status::failed, .reason = to_string(out_.self()) + ": " + reason};
   }
 
   bool can_score() const { return setup_.loop && setup_.loop->can_score; }
@@ -61,11 +56,12 @@ protected:
     checkpoint_step_ = std::max(checkpoint_step_, step);
   }
 
-  worker_setup& setup_;
+  const worker_setup& setup_;
+  communicator& out_;
   compression codecs_;
   int64_t checkpoint_step_ = 0; ///< Starts again when the run goes back.
   bool has_checkpoint_notice_ = false;
-  std::optional<ending> outcome_;
+  std::optional<ending> decision_;
 };
 
 } // namespace starling

@@ -2,44 +2,39 @@
 
 #include <set>
 
-#include <starling/actors/protocol/parcels.hpp>
 #include <starling/actors/worker/worker.hpp>
 
 namespace starling {
 
-/// What a worker does for an application's loop beside training: it lends the first model to the
-/// servers, and fetches the final one.
-class worker_handover {
+/// What a worker does for an application's loop beside training. It gives the servers the model's
+/// first weights, fetches the final weights, and passes on what the loop logs.
+class worker_state_exchange {
 public:
-  /// `setup` must outlive it.
-  explicit worker_handover(worker_setup& setup) : setup_(setup), final_(true, setup.sizes) {}
+  /// The references must outlive it.
+  worker_state_exchange(const worker_setup& setup, communicator& out, trainer& loop)
+      : setup_(setup), out_(out), loop_(loop) {}
 
   /// Takes any message from a server.
   void hear(const packet& message);
-  void tick();
+  void note_restart(member server) { asked_.erase(server); }
 
-  /// Sends a note to the servers.
+  /// Sends a record to the servers.
   void pass_on(metrics_record content);
 
   /// For a run that has finished. Returns whether the loop has had all that it is going to get.
-  bool conclude();
+  bool conclude(bool is_overdue);
 
 private:
-  void take(const state_reply& answer);
   void hand_over();
 
-  worker_setup& setup_;
-  state_source first_;
-  state_fetcher final_;
-  std::set<member> finishers_; ///< The servers that have said that the run has finished.
-  std::vector<weights> models_;
-  std::vector<int64_t> steps_;
-  int score_requests_ = 0;
+  const worker_setup& setup_;
+  communicator& out_;
+  trainer& loop_;
+  std::set<member> asked_; ///< For the final weights: the servers that have finished the run.
+  std::map<member, state_reply> replies_;
   bool has_handed_over_ = false;
   std::optional<int64_t> awaited_score_; ///< Its step.
-  std::optional<int64_t> ticks_;         ///< Since the run finished.
-  int64_t silent_ticks_ = 0;
-  int64_t remarks_ = 0;
+  int64_t records_sent_ = 0;
 };
 
 } // namespace starling

@@ -12,7 +12,7 @@ target_include_directories(starling_library PUBLIC
 set_target_properties(starling_library PROPERTIES
   OUTPUT_NAME starling EXPORT_NAME starling
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
-  LINK_LIBRARY_OVERRIDE_starling_actors WHOLE_ARCHIVE) # Nothing here calls register_rule.
+  LINK_LIBRARY_OVERRIDE_starling_algorithms WHOLE_ARCHIVE) # Nothing here calls register_rule.
 
 # The installed files find the PyTorch that they were built with.
 set_target_properties(starling_library starling PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON

@@ -53,7 +53,7 @@ public:
   }
 
   void stepped(const update_record& update, const weights& snapshot) override {
-    const member who{.kind = owners_, .rank = update.server};
+    const member who{.kind = owners_, .rank = update.rank};
     const auto& [front, newest] = lines.at(who);
     {
       const std::scoped_lock lock(newest->mutex);

@@ -21,7 +21,7 @@ std::vector<float> floats_of(const tensor& values) {
 
 message shown(const packet& given) {
   const auto& head = head_of(given);
-  message result{std::string(type_name(given)), to_string(head.from), to_string(head.to)};
+  message result{std::string(type_of(given).name), to_string(head.from), to_string(head.to)};
   if (const auto* up = std::get_if<push>(&given))
     result.values = floats_of(up->gradient);
   if (const auto* down = std::get_if<model>(&given))
@@ -99,7 +99,7 @@ public:
             .gossip = plan_.gossip,
             .on_step =
                 [this](const update_record& update, const weights& snapshot) {
-                  models_[update.server] = newest_ = snapshot.parameters;
+                  models_[update.rank] = newest_ = snapshot.parameters;
                 }})),
         actors_(clock, plan_, reports_,
                 {.newest = std::bind_front(&state::newest_checkpoint, this),
@@ -229,7 +229,7 @@ cluster::~cluster() {
 
 std::optional<message> cluster::next(std::string_view type, nanoseconds limit) {
   for (const auto until = now() + limit; state_->await_message(until); deliver())
-    if (const auto& first = state_->arriving.front(); type.empty() || type_name(first) == type)
+    if (const auto& first = state_->arriving.front(); type.empty() || type_of(first).name == type)
       return shown(first);
   return std::nullopt;
 }

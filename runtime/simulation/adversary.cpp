@@ -39,7 +39,8 @@ void adversary::conspire(push own, std::shared_ptr<const fault> plan) {
   auto& scene = scenes_[own.head.to];
   const int attacker = own.head.from.rank;
   plot attempt{.own = std::move(own), .plan = std::move(plan)};
-  // If the server has asked after this push, then no more honest ones are coming.
+  // If the worker has sent this push again, then it has waited long, and no more honest ones are
+  // coming.
   if (const auto before = scene.waiting.extract(attacker);
       before && before.mapped().own.seq == attempt.own.seq) {
     strike(scene, std::move(attempt));

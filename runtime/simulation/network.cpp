@@ -1,12 +1,14 @@
+#include <starling/actors/protocol/liveness_timing.hpp>
+#include <starling/actors/protocol/serialization.hpp>
 #include <starling/kernels/invariant.hpp>
 #include <starling/runtime/simulation/network.hpp>
 
 namespace starling {
 namespace {
 
-packet through_bytes(packet message) {
+packet through_bytes(const packet& message) {
   std::vector<char> bytes;
-  encode(std::move(message), bytes);
+  encode(message, bytes);
   auto copy = decode(bytes);
   invariant(copy.has_value(), "an encoded message decodes");
   return std::move(copy).value();
@@ -15,11 +17,11 @@ packet through_bytes(packet message) {
 } // namespace
 
 simulated_network::adapter::adapter(simulated_network& network,
-                                    const config::simulated_machine& machine)
+                                    const config::simulated_machine& machine, duration tick)
     : latency(machine.latency),
-      up(machine.bytes_per_second, network.clock_as_timer(),
+      up(machine.bytes_per_second, tick, network.clock_as_timer(),
          std::bind_front(&simulated_network::begin_sending, &network)),
-      down(machine.bytes_per_second, network.clock_as_timer(),
+      down(machine.bytes_per_second, tick, network.clock_as_timer(),
            [&network](message_queue::item next, duration takes) {
              network.deliver_after(std::max(takes, next.not_before - network.clock_.now()),
                                    std::move(next.message));
@@ -32,7 +34,8 @@ simulated_network::simulated_network(virtual_system& clock, const config::cluste
       rushing_(std::move(rushing)),
       serializes_(cluster.simulation.serialize) {
   for (const auto& spec : cluster.nodes) {
-    auto& home = adapters_.emplace_back(*this, spec.machine);
+    auto& home =
+        adapters_.emplace_back(*this, spec.machine, liveness_timing::of(cluster.network).tick);
     for (const auto who : members_of(spec))
       homes_[who] = &home;
   }
@@ -40,7 +43,7 @@ simulated_network::simulated_network(virtual_system& clock, const config::cluste
 
 void simulated_network::carry(packet message) {
   if (serializes_)
-    message = through_bytes(std::move(message));
+    message = through_bytes(message);
   const auto& head = head_of(message);
   auto* from = homes_.at(head.from);
   if (from == homes_.at(head.to) || rushing_.contains(head.from) || rushing_.contains(head.to))

@@ -25,7 +25,7 @@ public:
 
 private:
   struct adapter {
-    adapter(simulated_network& network, const config::simulated_machine& machine);
+    adapter(simulated_network& network, const config::simulated_machine& machine, duration tick);
 
     duration latency;
     throttle up;

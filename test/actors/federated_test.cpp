@@ -29,21 +29,21 @@ std::vector<int> receivers_of(const std::vector<model>& models) {
 struct bench {
   explicit bench(const std::vector<std::string>& assignments)
       : given(1, assignments),
-        setup{.out = outlet({}, 1, seen),
+        setup{.own = {.incarnation = 1},
               .host = seen,
-              .computer = seen,
               .sizes = {.parameters = 2},
               .filter = given.cluster.worker,
               .compressed = given.training.compressed,
               .steps = 2} {}
 
   void begin(int64_t seq, int64_t version, int64_t kept_seq) {
-    work.begin({.known = {seq, kept_seq}, .version = version, .values = {tensor_of({10, 20})}});
+    work.begin({.known = {seq, kept_seq}, .version = version, .values = {tensor_of({10, 20})}}, 0);
   }
 
   std::optional<push> compute(const floats& gradient, float statistic = 0) {
     return work.take(
-        {tensor_of(gradient), buffers_of(statistic, 1), 8, statistic, seen->assignments.back().id});
+        {tensor_of(gradient), buffers_of(statistic, 1), 8, statistic, seen->assignments.back().id},
+        0);
   }
 
   floats sent(const floats& gradient) {
@@ -54,7 +54,7 @@ struct bench {
   settings given;
   std::shared_ptr<recorder> seen = std::make_shared<recorder>();
   worker_setup setup;
-  contributor work{setup};
+  contributor work{setup, *seen};
 };
 
 } // namespace
@@ -98,7 +98,7 @@ TEST_CASE("of two servers that miss different workers, one asks all whom the oth
 TEST_CASE("a server asks only its sample, and replaces one who is lost") {
   server_scene s(5, {"protocol.kind=sync", "aggregation.sample=2"});
   for (int rank = 0; rank < 5; ++rank)
-    s.from(rank, pull{});
+    s.from(rank, heartbeat{});
   const auto asked = receivers_of(s.seen->take<model>());
   REQUIRE(asked.size() == 2);
   std::vector<int> alive{0, 1, 2, 3, 4};

@@ -62,7 +62,7 @@ struct scripted_trainer : trainer {
   void assign(assignment work) override {
     world.strange_models += world.models.contains(values_of(work.values.parameters)) ? 0 : 1;
     world.system.after(world.draws.below(20) * 1ms, [this, work] {
-      caf::anon_send(caf::actor_cast<worker_actor>(world.addresses.at(member::worker(rank))),
+      caf::anon_send(caf::actor_cast<member_actor>(world.addresses.at(member::worker(rank))),
                      contribution{gradient_of(rank, work.batch), {}, 1, 0, work.id});
     });
   }
@@ -74,26 +74,24 @@ struct scripted_trainer : trainer {
 std::shared_ptr<chaos> play(test_system& system, const settings& given, uint64_t seed) {
   auto world = std::make_shared<chaos>(system, seed);
   const auto timing = liveness_timing::of(given.cluster.network);
-  world->addresses[member::server(0)] =
-      system
-          .start(spawn_server(system.get(), {.out = outlet(member::server(0), 1, world),
-                                             .host = world,
-                                             .training = given.training,
-                                             .start = {tensor::zeros(size)},
-                                             .timing = timing}))
-          .address();
-  for (int rank = 0; rank < workers; ++rank)
-    world->addresses[member::worker(rank)] =
-        system
-            .start(spawn_worker(system.get(),
-                                {.out = outlet(member::worker(rank), 1, world),
-                                 .host = world,
-                                 .computer = std::make_shared<scripted_trainer>(*world, rank),
-                                 .sizes = {.parameters = size},
-                                 .timing = timing,
-                                 .compressed = given.training.compressed,
-                                 .recall = [](int64_t) { return std::nullopt; }}))
-            .address();
+  const identity server{member::server(0), 1, timing};
+  world->addresses[server.self] = system.start(server,
+                                               make_server({.own = server,
+                                                            .host = world,
+                                                            .training = given.training,
+                                                            .start = {tensor::zeros(size)}}),
+                                               world);
+  for (int rank = 0; rank < workers; ++rank) {
+    const identity own{member::worker(rank), 1, timing};
+    world->addresses[own.self] =
+        system.start(own,
+                     make_worker({.own = own,
+                                  .host = world,
+                                  .sizes = {.parameters = size},
+                                  .compressed = given.training.compressed,
+                                  .recall = [](int64_t) { return std::nullopt; }}),
+                     world, std::make_shared<scripted_trainer>(*world, rank));
+  }
   while ((!world->result || world->worker_endings.size() < workers) && system.step(1h)) {
   }
   return world;

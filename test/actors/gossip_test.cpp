@@ -68,9 +68,9 @@ std::map<int, peer_report> reports_of(const std::vector<std::pair<float, double>
     reports[rank] = {.head = {.from = member::peer(rank)},
                      .step = 1000,
                      .values = {tensor_of({value}), {tensor_of({value})}},
-                     .weight = {1},
-                     .age = {age},
-                     .buffers_age = {age}};
+                     .weight = 1,
+                     .age = age,
+                     .buffers_age = age};
     ++rank;
   }
   return reports;
@@ -97,18 +97,19 @@ floats account_of(const peer_scene& scene, const peer_scene::life& own) {
     terms.push_back({-1, gradient});
   std::map<uint64_t, int64_t> consumed;
   for (const auto& message : own.sent)
-    if (const auto* ack = std::get_if<transfer_ack>(&message))
-      consumed[ack->receiver] = ack->consumed;
+    if (const auto* status = std::get_if<transfer_status>(&message))
+      consumed[status->head.receiver] = status->arrived_in_order;
   for (const auto& sender : scene.lives) {
     std::set<std::pair<uint64_t, int64_t>> seen;
     for (const auto& message : sender->sent) {
-      const auto* next = std::get_if<transfer>(&message);
-      if (next == nullptr || next->what != transfer::content::share ||
-          !seen.emplace(next->receiver, next->seq).second)
+      const auto* next = std::get_if<peer_values>(&message);
+      if (next == nullptr || next->what != peer_values::content::share || next->values.empty() ||
+          !seen.emplace(next->head.receiver, next->head.number).second)
         continue;
       if (sender.get() == &own)
         terms.push_back({-1, next->values});
-      else if (next->receiver == own.incarnation && next->seq <= consumed[sender->incarnation])
+      else if (next->head.receiver == own.incarnation &&
+               next->head.number <= consumed[sender->incarnation])
         terms.push_back({1, next->values});
     }
   }
@@ -116,39 +117,6 @@ floats account_of(const peer_scene& scene, const peer_scene::life& own) {
 }
 
 } // namespace
-
-TEST_CASE("a channel delivers each transfer once and in order, whatever the link does") {
-  random_stream draws(1, "channel");
-  gossip::channel sender;
-  gossip::channel receiver;
-  std::vector<packet> in_flight;
-  int64_t taken = 0;
-  for (int event = 0; event < 200'000 && taken < 300; ++event) {
-    if (sender.open() < 4)
-      in_flight.emplace_back(sender.post({.step = sender.last_sent()}));
-    sender.nudge();
-    for (auto [end, receiver_rank] : {std::pair{&sender, 1}, {&receiver, 0}})
-      if (auto ack = end->take_ack()) {
-        ack->head.to.rank = receiver_rank;
-        in_flight.emplace_back(*ack);
-      }
-    if (in_flight.empty())
-      continue;
-    std::swap(in_flight.back(), in_flight[draws.below(in_flight.size())]);
-    const auto next = in_flight.back();
-    in_flight.resize(in_flight.size() - (draws.uniform() < 0.3 ? 0 : 1));
-    if (draws.uniform() < 0.3)
-      continue;
-    if (const auto* ack = std::get_if<transfer_ack>(&next))
-      std::ranges::copy((ack->head.to.rank == 1 ? receiver : sender).hear(*ack),
-                        back_inserter(in_flight));
-    else
-      receiver.receive(std::get<transfer>(next));
-    while (!receiver.inbox().empty())
-      REQUIRE(receiver.take(receiver.inbox().begin()).step == taken++);
-  }
-  CHECK(taken >= 300);
-}
 
 TEST_CASE("the sum of the models is kept, and they meet once gradients stop", "[scenarios]") {
   const std::string algorithm = GENERATE("algorithm='adpsgd'", "algorithm='dpsgd'",
@@ -170,11 +138,11 @@ TEST_CASE("the sum of the models is kept, and they meet once gradients stop", "[
     std::vector<term> balance;
     double weight = 0;
     for (const auto& [rank, report] : reports) {
-      balance.push_back({-static_cast<float>(report.weight.value), report.values.parameters});
+      balance.push_back({-static_cast<float>(report.weight), report.values.parameters});
       balance.push_back({1, tensor_of(noise(seed + 100, rank))});
       for (const auto& gradient : scene.lives[rank]->gradients)
         balance.push_back({-1, gradient});
-      weight += report.weight.value;
+      weight += report.weight;
     }
     require_near(values_of(kernels::weighted_sum(balance)), floats(size), 2e-3);
     CHECK(is_near(weight, peers));
@@ -222,13 +190,13 @@ TEST_CASE("a push-sum peer that only gives keeps its weight, and so the length o
   scene.kill(0);
   scene.system.pass(40s);
   scene.tell(1, halt{});
-  const double weight = scene.current[1]->result.value().peers.at(1).weight.value;
+  const double weight = scene.current[1]->result.value().peers.at(1).weight;
   CHECK((weight >= 0.5 && weight <= 1));
 }
 
 TEST_CASE("stale models and stale buffers are left out of the mean") {
   auto reports = reports_of({{2, 1000}, {100, 800}, {4, 950}});
-  reports[2].buffers_age = {10};
+  reports[2].buffers_age = 10;
   const auto merged = merge_reports(reports).value();
   CHECK(merged.peers == 2);
   CHECK(values_of(merged.model.parameters) == floats{3});

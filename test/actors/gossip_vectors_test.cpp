@@ -92,8 +92,7 @@ void check_steps(const json& item) {
   for (const auto& [rank, report] : reports) {
     require_vector(item, report.values.parameters,
                    expected[expected.contains("z") ? "z" : "x"][rank]);
-    CHECK(is_near(report.weight.value,
-                  expected.contains("w") ? expected["w"][rank].get<double>() : 1));
+    CHECK(is_near(report.weight, expected.contains("w") ? expected["w"][rank].get<double>() : 1));
   }
 }
 
@@ -119,15 +118,22 @@ struct exchanges {
     } else if (event == "commit") {
       const auto met = kernels::meet_half_way(own, seen);
       own = met.middle;
-      posted = sender.post({.values = met.their_change});
-    } else if (receiver.receive(posted)) {
-      theirs = decoded{.dense = receiver.take(receiver.inbox().begin()).values}.added_to(theirs);
+      posted = peer_values{.values = met.their_change};
+      sender.post(posted);
+    } else if (receiver.receive(posted) == channel::arrival::fresh) {
+      theirs = decoded{.dense = std::get<peer_values>(posted).values}.added_to(theirs);
     }
   }
 
+  struct exchange {
+    tensor seen;
+    channel sender{liveness_timing{}};
+    channel receiver{liveness_timing{}};
+    packet posted;
+  };
+
   std::vector<gossip::peer_model> peers;
-  std::map<std::pair<int, int>, std::tuple<tensor, gossip::channel, gossip::channel, transfer>>
-      links;
+  std::map<std::pair<int, int>, exchange> links;
 };
 
 void play_round(exchanges& run, const json& round) {

@@ -2,35 +2,28 @@
 
 #include <starling/actors/worker/worker.hpp>
 #include <starling/test/support/catch.hpp>
-#include <starling/test/support/fixture.hpp>
+#include <starling/test/support/driven.hpp>
 
-namespace starling::test::median_contact_tests {
+namespace starling::test::median_session_tests {
 namespace {
 
 using namespace std::chrono_literals;
 
 constexpr int liar = 4;
 
-struct scene {
+struct scene : driven {
   scene() {
-    worker = system.start(
-        spawn_worker(system.get(), {.out = outlet(member::worker(0), 1, seen),
-                                    .host = seen,
-                                    .computer = seen,
-                                    .sizes = {.parameters = 1},
-                                    .timing = liveness_timing::of({.join_timeout = 30s}),
-                                    .servers = 5,
-                                    .lying_servers = 1}));
+    const identity own{member::worker(0), 1, liveness_timing::of({.join_timeout = 30s})};
+    start(own, make_worker({.own = own,
+                            .host = seen,
+                            .sizes = {.parameters = 1},
+                            .servers = 5,
+                            .lying_servers = 1}));
     for (int server = 0; server < 5; ++server)
       from(server, heartbeat{});
   }
 
-  template <class Message>
-  void from(int server, Message message) {
-    message.head = {member::server(server), member::worker(0), 1};
-    caf::anon_send(worker, std::move(message));
-    system.settle();
-  }
+  void from(int server, packet message) { hear(member::server(server), 1, std::move(message)); }
 
   void offer(int server, int64_t seq, const floats& values) {
     from(server, model{.seq = seq, .values = {tensor_of(values)}});
@@ -39,14 +32,8 @@ struct scene {
   void do_first_round() {
     for (int server = 0; server < 4; ++server)
       offer(server, 1, {1});
-    caf::anon_send(worker,
-                   contribution{.gradient = tensor_of({5}), .id = seen->assignments.at(0).id});
-    system.settle();
+    local(contribution{.gradient = tensor_of({5}), .id = seen->assignments.at(0).id});
   }
-
-  test_system system;
-  std::shared_ptr<recorder> seen = std::make_shared<recorder>();
-  worker_actor worker;
 };
 
 } // namespace
@@ -72,19 +59,21 @@ TEST_CASE("a model of another shape takes no seat, and does no harm") {
   for (int server = 0; server < 3; ++server)
     s.offer(server, 1, {1});
   CHECK(s.seen->assignments.empty());
-  CHECK(s.seen->worker_endings.empty());
+  CHECK(!s.seen->result);
 }
 
-TEST_CASE("a gradient goes to every server, and again at most once for each question") {
+TEST_CASE("a gradient goes to every server, and again at most once for each probe") {
   scene s;
   s.do_first_round();
   CHECK(s.seen->take<push>().size() == 5);
-  s.system.pass(2s);
+  s.pass(2s);
   for (int demand = 0; demand < 10; ++demand)
-    s.from(liar, verdict{.seq = 1, .result = outcome::missing});
+    s.local(transfer_status{.head = {.from = member::server(liar), .incarnation = 1},
+                            .serial = 100 + demand,
+                            .probe = 1000});
   CHECK(s.seen->take<push>().size() == 1);
   s.from(0, verdict{.seq = 1, .result = outcome::malformed});
-  CHECK(s.seen->worker_endings.empty());
+  CHECK(!s.seen->result);
 }
 
 TEST_CASE("one server can neither end the run nor say how it ended") {
@@ -92,9 +81,9 @@ TEST_CASE("one server can neither end the run nor say how it ended") {
   s.from(liar, stop{.status = run_status::failed});
   s.from(liar, stop{.status = run_status::failed});
   s.from(0, stop{});
-  CHECK(s.seen->worker_endings.empty());
+  CHECK(!s.seen->result);
   s.from(1, stop{});
-  CHECK(s.seen->worker_endings.at(0).status == run_status::finished);
+  CHECK(s.seen->result.value().end.status == run_status::finished);
 }
 
 TEST_CASE("a worker gives up when too few servers are left") {
@@ -102,9 +91,9 @@ TEST_CASE("a worker gives up when too few servers are left") {
   for (int second = 0; second < 45; ++second) {
     for (int server = 0; server < 3; ++server)
       s.from(server, heartbeat{});
-    s.system.pass(1s);
+    s.pass(1s);
   }
-  require_mention(s.seen->worker_endings.at(0).reason, "waited 30s for server-3 and server-4");
+  require_mention(s.seen->result.value().end.reason, "waited 30s for server-3 and server-4");
 }
 
-} // namespace starling::test::median_contact_tests
+} // namespace starling::test::median_session_tests

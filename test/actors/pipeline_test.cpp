@@ -9,8 +9,8 @@ namespace {
 using strings = std::vector<std::string>;
 
 /// A pipeline with all its workers live.
-struct driven {
-  driven(int workers, const strings& assignments, weights start = {tensor_of({1, 2, 3})})
+struct trained {
+  trained(int workers, const strings& assignments, weights start = {tensor_of({1, 2, 3})})
       : server(settings(workers, assignments).training, std::move(start)), live(workers) {}
 
   outcome feed(int rank, int64_t staleness, const floats& gradient, buffer_set buffers = {}) {
@@ -47,7 +47,7 @@ TEST_CASE("under async, a gradient goes as far through the momentum as under syn
   const int workers = GENERATE(2, 4, 16);
   const std::string more = GENERATE("nesterov=false", "nesterov=true", "dampening=0.5");
   CAPTURE(workers, more);
-  driven run(workers, {"optimizer={lr=0.1, momentum=0.9, " + more + "}"}, {tensor_of({0})});
+  trained run(workers, {"optimizer={lr=0.1, momentum=0.9, " + more + "}"}, {tensor_of({0})});
   for (int step = 0; step < 200 * workers; ++step)
     run.feed(step % workers, workers - 1, {step == workers ? 1.0F : 0.0F});
   // One of a round's gradients, by lr·(1 − dampening)/(1 − momentum).
@@ -80,8 +80,8 @@ TEST_CASE("a momentum that has moved to the workers gives the steps of the serve
 
 TEST_CASE("with no staleness, every rule is the bare optimizer") {
   const std::string rule = GENERATE("bounded", "dasgd", "asap", "sa_asgd");
-  driven ruled(1, {"staleness.rule=" + rule, "optimizer.weight_decay=0.1"});
-  driven bare(1, {"staleness.rule=none", "optimizer.weight_decay=0.1"});
+  trained ruled(1, {"staleness.rule=" + rule, "optimizer.weight_decay=0.1"});
+  trained bare(1, {"staleness.rule=none", "optimizer.weight_decay=0.1"});
   random_stream draws(1, rule);
   for (int step = 0; step < 50; ++step) {
     const auto gradient = random_gradient(draws);
@@ -93,8 +93,8 @@ TEST_CASE("with no staleness, every rule is the bare optimizer") {
 }
 
 TEST_CASE("asap with no amplitude is bounded, one lower") {
-  driven asap(4, {"staleness={rule='asap', limit=4, amplitude=0}"});
-  driven bounded(4, {"staleness={rule='bounded', limit=3}"});
+  trained asap(4, {"staleness={rule='asap', limit=4, amplitude=0}"});
+  trained bounded(4, {"staleness={rule='bounded', limit=3}"});
   random_stream draws(1, "asap");
   for (int step = 0; step < 200; ++step) {
     const auto gradient = random_gradient(draws);
@@ -107,7 +107,7 @@ TEST_CASE("asap with no amplitude is bounded, one lower") {
 }
 
 TEST_CASE("softsync makes an update from every c gradients") {
-  driven run(7, {"staleness.softsync=2"});
+  trained run(7, {"staleness.softsync=2"});
   for (int accepted = 1; accepted < 20; ++accepted) {
     run.feed(accepted % 2, 1, {1, 1, 1});
     REQUIRE(run.server.version() == accepted / 3);
@@ -118,8 +118,8 @@ TEST_CASE("repeated, future, malformed and non-finite pushes change nothing") {
   const strings assignments = GENERATE(strings{"staleness.rule=asap", "optimizer.momentum=0.9"},
                                        strings{"staleness.rule=dasgd"},
                                        strings{"staleness.softsync=2", "optimizer.kind=adamw"});
-  driven clean(4, assignments);
-  driven noisy(4, assignments);
+  trained clean(4, assignments);
+  trained noisy(4, assignments);
   random_stream draws(1, "noise");
   for (int step = 0; step < 100; ++step) {
     const auto gradient = random_gradient(draws);
@@ -139,7 +139,7 @@ TEST_CASE("a round is one step on the mean, with the same bits in any order of a
   std::vector<int> order{0, 1, 2};
   std::set<floats> results;
   do {
-    driven run(3, {"protocol.kind=sync", "optimizer.lr=1"});
+    trained run(3, {"protocol.kind=sync", "optimizer.lr=1"});
     for (const int rank : order)
       run.feed(rank, 0, gradients[rank]);
     results.insert(run.theta());
@@ -149,7 +149,7 @@ TEST_CASE("a round is one step on the mean, with the same bits in any order of a
 }
 
 TEST_CASE("a non-finite gradient takes its place in a round, but not in the mean") {
-  driven run(2, {"protocol.kind=sync", "optimizer.lr=1"});
+  trained run(2, {"protocol.kind=sync", "optimizer.lr=1"});
   CHECK(run.feed(0, 0, {INFINITY, 0, 0}) == outcome::non_finite);
   CHECK(run.feed(0, 0, {5, 5, 5}) == outcome::duplicate);
   run.feed(1, 0, {1, 1, 1});
@@ -157,7 +157,7 @@ TEST_CASE("a non-finite gradient takes its place in a round, but not in the mean
 }
 
 TEST_CASE("clipping bounds the norm of the aggregate") {
-  driven run(2, {"protocol.kind=sync", "optimizer.lr=1", "optimizer.clip=1"});
+  trained run(2, {"protocol.kind=sync", "optimizer.lr=1", "optimizer.clip=1"});
   run.feed(0, 0, {6, 0, 0});
   run.feed(1, 0, {0, 8, 0});
   require_near(run.theta(), floats{0.4F, 1.2F, 3});
@@ -165,8 +165,8 @@ TEST_CASE("clipping bounds the norm of the aggregate") {
 
 TEST_CASE("buffers bypass the optimizer, and integers keep every digit") {
   constexpr int64_t large = (int64_t{1} << 60U) + 1;
-  driven run(2, {"protocol.kind=sync", "optimizer.weight_decay=0.5"},
-             {tensor_of({1}), buffers_of(0, 0)});
+  trained run(2, {"protocol.kind=sync", "optimizer.weight_decay=0.5"},
+              {tensor_of({1}), buffers_of(0, 0)});
   CHECK(run.feed(0, 0, {1}) == outcome::malformed);
   run.feed(1, 0, {1}, buffers_of(4, 7));
   run.feed(0, 0, {1}, buffers_of(2, large));
@@ -176,7 +176,7 @@ TEST_CASE("buffers bypass the optimizer, and integers keep every digit") {
 }
 
 TEST_CASE("running statistics follow the steps, however many workers share them") {
-  driven run(GENERATE(1, 24), {}, {tensor_of({1}), buffers_of(0, 0)});
+  trained run(GENERATE(1, 24), {}, {tensor_of({1}), buffers_of(0, 0)});
   for (int step = 0; step < 48; ++step)
     run.feed(step % run.live, run.live - 1, {0}, buffers_of(1, 1));
   require_near(values_of(run.server.model().buffers.reals), std::array{1 - std::pow(0.9, 48)});
@@ -184,7 +184,7 @@ TEST_CASE("running statistics follow the steps, however many workers share them"
 }
 
 TEST_CASE("a count that would overflow is refused, in a push and in a checkpoint") {
-  driven run(1, {"staleness.rule=asap", "optimizer.momentum=0.9"});
+  trained run(1, {"staleness.rule=asap", "optimizer.momentum=0.9"});
   REQUIRE(run.feed(0, 0, {1, 1, 1}) == outcome::accepted);
   run.last.seq = INT64_MAX;
   CHECK(run.feed(run.last) == outcome::malformed);
@@ -200,7 +200,7 @@ TEST_CASE("a count that would overflow is refused, in a push and in a checkpoint
 }
 
 TEST_CASE("a checkpoint whose model or waiting gradient is not finite is refused") {
-  driven run(2, {"protocol.kind=sync"}, weights{tensor_of({1, 2, 3}), buffers_of(0, 0)});
+  trained run(2, {"protocol.kind=sync"}, weights{tensor_of({1, 2, 3}), buffers_of(0, 0)});
   run.feed(0, 0, {1, 1, 1}, buffers_of(1, 1));
   auto state = run.server.save();
   const std::string name = GENERATE("model.values", "model.real_buffers", "row.0.values");
@@ -223,11 +223,11 @@ TEST_CASE("a pipeline that is saved and restored at every push gives the same tr
       strings{"protocol.kind=sync", "aggregation.quorum=3", "optimizer.schedule=linear",
               "run.steps=200"});
   const weights start{tensor_of({1, 2, 3}), buffers_of(0, 0)};
-  driven unbroken(4, assignments, start);
+  trained unbroken(4, assignments, start);
   saved_state state = unbroken.server.save();
   random_stream draws(1, "restore");
   for (int step = 0; step < 150; ++step) {
-    driven restored(4, assignments, start);
+    trained restored(4, assignments, start);
     restored.server.restore(state);
     const int rank = draws.below(4);
     const int staleness = draws.below(4) / 2;
@@ -245,7 +245,7 @@ TEST_CASE("a pipeline that is saved and restored at every push gives the same tr
 }
 
 TEST_CASE("a saved state does not change as training goes on") {
-  driven run(1, {"optimizer.momentum=0.9"});
+  trained run(1, {"optimizer.momentum=0.9"});
   run.feed(0, 0, {1, 1, 1});
   const auto state = run.server.save();
   run.feed(0, 0, {1, 1, 1});
@@ -253,7 +253,7 @@ TEST_CASE("a saved state does not change as training goes on") {
 }
 
 TEST_CASE("ten rounds in a row of only non-finite gradients are divergence") {
-  driven run(2, {GENERATE("protocol.kind=sync", "protocol.kind=async")});
+  trained run(2, {GENERATE("protocol.kind=sync", "protocol.kind=async")});
   const auto lose_rounds = [&](int count) {
     for (int push = 0; push < 2 * count; ++push)
       run.feed(push % 2, 0, {NAN, 0, 0});
@@ -268,7 +268,7 @@ TEST_CASE("ten rounds in a row of only non-finite gradients are divergence") {
 }
 
 TEST_CASE("one broken worker is no divergence, however fast it is") {
-  driven run(2, {});
+  trained run(2, {});
   for (int push = 0; push < 100; ++push)
     run.feed(0, 0, {NAN, 0, 0});
   CHECK(!run.server.divergence());
@@ -276,7 +276,7 @@ TEST_CASE("one broken worker is no divergence, however fast it is") {
 }
 
 TEST_CASE("an update that overflows is divergence, and leaves the last finite model") {
-  driven run(1, {"optimizer.lr=1e30"});
+  trained run(1, {"optimizer.lr=1e30"});
   run.feed(0, 0, {1e30F, 0, 0});
   require_mention(run.server.divergence().value_or(""), "lower optimizer.lr");
   CHECK(run.theta() == floats{1, 2, 3});

@@ -74,7 +74,7 @@ TEST_CASE("a liar moves neither the buffers, nor the count of examples, nor the 
                   .gradient = tensor_of({1}),
                   .buffers = rank == 0 ? buffers_of(-3e38F, -1'000'000) : buffers_of(10, 1),
                   .examples = rank == 0 ? 2'000'000'000 : 8,
-                  .loss = {rank == 0 ? wild : 0.5}},
+                  .loss = rank == 0 ? wild : 0.5},
                  4);
   const auto update = server.advance(4).value();
   CHECK(std::pair(update.examples, update.loss) == std::pair<int64_t, double>(24, 0.5));
@@ -134,9 +134,9 @@ TEST_CASE("at its deadline a round goes on without a silent worker, if the rule 
   s.start();
   for (int rank = 0; rank < 3; ++rank)
     s.push_from(rank, 1, 0);
-  s.system.pass(2499ms);
+  s.pass(2499ms);
   CHECK(s.seen->updates.empty());
-  s.system.pass(1ms);
+  s.pass(1ms);
   CHECK(s.seen->updates.size() == 1);
   s.push_from(0, 2, 1);
   s.push_from(1, 2, 1);

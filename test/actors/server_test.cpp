@@ -11,7 +11,7 @@ using scene = server_scene;
 
 TEST_CASE("the server hands out the first model when enough workers have joined") {
   scene s(3, {"protocol.min_workers=2"});
-  s.from(0, pull{});
+  s.from(0, heartbeat{});
   CHECK(s.said().empty());
   s.from(2, heartbeat{});
   CHECK(s.said() == "w0 model 1 v0, w2 model 1 v0");
@@ -48,9 +48,11 @@ TEST_CASE("each rejection is answered, counted by sender, and changes nothing") 
     s.push_from(1, 1, 0);
     CHECK(s.said() == "w1 model 2 v1, w1 stale 1");
   }
-  SECTION("for another incarnation of the server") {
-    s.from(1,
-           push{.server_incarnation = 98, .seq = 1, .version = 1, .gradient = tensor_of({1, 2})});
+  SECTION("from another epoch") {
+    s.local(push{.head = {.from = member::worker(1), .incarnation = 1, .epoch = 1, .number = 1},
+                 .seq = 1,
+                 .version = 1,
+                 .gradient = tensor_of({1, 2})});
     CHECK(s.said().empty());
   }
   SECTION("a version yet to come") {
@@ -71,7 +73,7 @@ TEST_CASE("each rejection is answered, counted by sender, and changes nothing") 
   }
   SECTION("an infinite loss") {
     reason = outcome::non_finite;
-    s.from(1, push{{}, server_incarnation, 1, 1, tensor_of({1, 2}), {}, 5, {INFINITY}});
+    s.from(1, push{{}, 1, 1, tensor_of({1, 2}), {}, 5, INFINITY});
     CHECK(s.said() == "w1 model 2 v1, w1 non_finite 1");
   }
   SECTION("the wrong length") {
@@ -105,22 +107,55 @@ TEST_CASE("a message from outside the run is ignored") {
   scene s(1, {});
   s.start();
   for (const auto stranger : {member::worker(1), member::worker(-1), member::server(0)})
-    s.local(push{{stranger, member::server(0), 1}, server_incarnation, 1, 0, tensor_of({1, 2})});
+    s.local(push{{.from = stranger, .incarnation = 1, .number = 1}, 1, 0, tensor_of({1, 2})});
   CHECK(s.said().empty());
   CHECK(s.interrupt().steps == 0);
 }
 
-TEST_CASE("a pull learns what was lost") {
+TEST_CASE("a push for an earlier incarnation of the server is not used") {
   scene s(1, {});
-  s.start().from(0, pull{.seq = 1});
-  CHECK(s.said() == "w0 missing 1");
-  s.push_from(0, 1, 0);
-  s.said();
-  s.from(0, pull{.seq = 1});
-  CHECK(std::get<verdict>(s.seen->sent.at(0)).model_seq == 2);
-  CHECK(s.said() == "w0 accepted 1");
-  s.from(0, pull{.lacks_model = true});
+  s.start().local(
+      push{.head = {.from = member::worker(0), .incarnation = 1, .receiver = 98, .number = 1},
+           .seq = 1,
+           .gradient = tensor_of({1, 2})});
+  CHECK(s.said().empty());
+  CHECK(s.interrupt().steps == 0);
+}
+
+TEST_CASE("a push that the link repeats is applied once, and counted") {
+  scene s(1, {});
+  const push twice{.head = {.from = member::worker(0), .incarnation = 1, .number = 1},
+                   .seq = 1,
+                   .gradient = tensor_of({1, 2})};
+  s.start().local(twice);
+  s.local(twice);
   CHECK(s.said() == "w0 model 2 v1, w0 accepted 1");
+  CHECK(s.interrupt().records[0].rejected.at(outcome::duplicate) == 1);
+}
+
+TEST_CASE("a worker that lacks its model gets it again") {
+  scene s(1, {});
+  s.start().from(0, pull{.lacks_model = true});
+  CHECK(s.said() == "w0 model 1 v0");
+}
+
+TEST_CASE("a worker whose push makes no progress is dropped, whatever its heartbeats say") {
+  scene s(2, {"protocol.kind=sync"});
+  s.start().push_from(0, 1, 0);
+  const bool is_crossing = GENERATE(false, true);
+  for (int second = 0; second < 32; ++second) {
+    s.from(1, transfer_status{.serial = 1000 + second, .awaited = 1000});
+    if (is_crossing)
+      s.from(1, progress{});
+    s.pass(1s, {0, 1});
+  }
+  CHECK(s.seen->updates.size() == (is_crossing ? 0 : 1));
+  if (is_crossing)
+    return;
+  require_mention(s.seen->events.at(0).text, "has made no progress for 30s");
+  CHECK(s.seen->take_events() == "lost worker-1");
+  s.from(1, progress{});
+  CHECK(s.seen->take_events() == "joined worker-1");
 }
 
 TEST_CASE("a round closes at its quorum, and a late gradient is stale") {

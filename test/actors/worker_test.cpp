@@ -1,6 +1,7 @@
+#include <starling/actors/protocol/serialization.hpp>
 #include <starling/actors/worker/worker.hpp>
 #include <starling/test/support/catch.hpp>
-#include <starling/test/support/fixture.hpp>
+#include <starling/test/support/driven.hpp>
 
 namespace starling::test::worker_tests {
 namespace {
@@ -8,27 +9,14 @@ namespace {
 using namespace std::chrono_literals;
 
 /// A real worker. The test plays its server and its trainer.
-struct scene {
+struct scene : driven {
   scene() {
-    worker = system.start(
-        spawn_worker(system.get(), {.out = outlet(member::worker(3), 1, seen),
-                                    .host = seen,
-                                    .computer = seen,
-                                    .sizes = {.parameters = 2},
-                                    .timing = liveness_timing::of({.join_timeout = 30s})}));
-    system.settle();
+    const identity own{member::worker(3), 1, liveness_timing::of({.join_timeout = 30s})};
+    start(own, make_worker({.own = own, .host = seen, .sizes = {.parameters = 2}}));
   }
 
-  template <class Message>
-  void from_server(Message message) {
-    message.head = {member::server(0), member::worker(3), server_incarnation};
-    local(std::move(message));
-  }
-
-  template <class Message>
-  void local(Message message) {
-    caf::anon_send(worker, std::move(message));
-    system.settle();
+  void from_server(packet message) {
+    hear(member::server(0), server_incarnation, std::move(message));
   }
 
   void offer(int64_t seq) {
@@ -53,28 +41,25 @@ struct scene {
   }
 
   std::string failure() const {
-    const auto& end = seen->worker_endings.at(3);
+    const auto& end = seen->result.value().end;
     CHECK(end.status == run_status::failed);
     return end.reason;
   }
 
-  test_system system;
-  std::shared_ptr<recorder> seen = std::make_shared<recorder>();
   uint64_t server_incarnation = 7;
-  worker_actor worker;
 };
 
 using batch_list = std::vector<int64_t>;
 
 } // namespace
 
-TEST_CASE("a worker pulls until its server answers, and gives up at join_timeout") {
+TEST_CASE("a worker calls until its server answers, and gives up at join_timeout") {
   scene s;
-  CHECK(s.seen->take<pull>().size() == 1);
-  s.system.pass(29s);
-  CHECK(s.seen->take<pull>().size() == 29);
-  CHECK(s.seen->worker_endings.empty());
-  s.system.pass(1s);
+  CHECK(s.seen->take<heartbeat>().size() == 1);
+  s.pass(29s);
+  CHECK(s.seen->take<heartbeat>().size() == 29);
+  CHECK(!s.seen->result);
+  s.pass(1s);
   require_mention(s.failure(), "waited 30s for server-0");
 }
 
@@ -85,10 +70,10 @@ TEST_CASE("a model goes to the trainer, and the gradient back with the model's n
   CHECK(values_of(s.seen->assignments[0].values.parameters) == floats{1, 2});
   s.finish_computing();
   const auto sent = s.seen->take<push>().at(0);
-  CHECK(std::tuple(sent.server_incarnation, sent.seq, sent.version, sent.examples,
-                   sent.loss.value) == std::tuple(7, 5, 50, 64, 0.5));
+  CHECK(std::tuple(sent.head.receiver, sent.seq, sent.version, sent.examples, sent.loss) ==
+        std::tuple(7, 5, 50, 64, 0.5));
   CHECK(values_of(sent.gradient) == floats{3, 4});
-  CHECK(sent.head.bytes_sent == encoded_size(pull{}) + encoded_size(sent));
+  CHECK(sent.head.bytes_sent == encoded_size(sent));
 }
 
 TEST_CASE("a worker has one push in flight, and then takes only the newest model") {
@@ -103,21 +88,17 @@ TEST_CASE("a worker has one push in flight, and then takes only the newest model
   CHECK(s.batches() == batch_list{0, 3});
 }
 
-TEST_CASE("a worker that waits asks, and resends its gradient only if that is missing") {
+TEST_CASE("a worker never sends a gradient again only because it waits") {
   scene s;
   s.push_first();
-  s.system.pass(5s);
+  s.pass(5s);
   CHECK(s.seen->take<push>().empty());
-  CHECK(s.seen->take<pull>().at(0).seq == 1);
-  s.from_server(verdict{.seq = 1, .result = outcome::missing});
-  CHECK(s.seen->take<push>().at(0).seq == 1);
   CHECK(s.batches() == batch_list{0});
 }
 
-TEST_CASE("a worker asks for a model that was lost") {
+TEST_CASE("a worker asks for the whole model if a change does not fit the one that it keeps") {
   scene s;
-  s.push_first();
-  s.from_server(verdict{.seq = 1, .model_seq = 2});
+  s.from_server(model{.seq = 1, .serial = 5, .base = 4});
   CHECK(s.seen->take<pull>().at(0).lacks_model);
 }
 
@@ -125,7 +106,7 @@ TEST_CASE("a worker sends heartbeats while its trainer is busy") {
   scene s;
   s.offer(1);
   s.seen->sent.clear();
-  s.system.pass(9s);
+  s.pass(9s);
   CHECK(s.seen->take<heartbeat>().size() == 9);
   CHECK(s.seen->sent.empty());
 }
@@ -144,7 +125,9 @@ TEST_CASE("when its server restarts, a worker drops its work and accepts lower n
 
 TEST_CASE("a worker that has restarted takes no model that was meant for its former self") {
   scene s;
-  s.from_server(model{.seq = 5, .values = {tensor_of({1, 2})}, .continues = true});
+  s.local(model{.head = {.from = member::server(0), .incarnation = 7, .receiver = 2, .number = 1},
+                .seq = 5,
+                .values = {tensor_of({1, 2})}});
   CHECK(s.batches().empty());
   s.offer(5);
   CHECK(s.batches() == batch_list{4});
@@ -153,13 +136,13 @@ TEST_CASE("a worker that has restarted takes no model that was meant for its for
 TEST_CASE("a silent server is reported, awaited, and then given up") {
   scene s;
   s.from_server(heartbeat{});
-  s.system.pass(11s);
+  s.pass(11s);
   CHECK(s.seen->take_events() == "found server-0, lost server-0");
   s.from_server(heartbeat{});
   CHECK(s.seen->take_events() == "found server-0");
-  s.system.pass(40s);
-  CHECK(s.seen->worker_endings.empty());
-  s.system.pass(1s);
+  s.pass(40s);
+  CHECK(!s.seen->result);
+  s.pass(1s);
   require_mention(s.failure(), "waited 30s for server-0");
 }
 
@@ -177,7 +160,7 @@ TEST_CASE("a halted worker tells its server why") {
   scene s;
   s.local(halt{{.status = run_status::interrupted}});
   CHECK(s.seen->take<leave>().at(0).reason == "interrupted");
-  CHECK(s.seen->worker_endings.at(3).status == run_status::interrupted);
+  CHECK(s.seen->result.value().end.status == run_status::interrupted);
 }
 
 TEST_CASE("a worker that does not fit its server fails rather than spins") {
@@ -196,7 +179,7 @@ TEST_CASE("a worker that does not fit its server fails rather than spins") {
 TEST_CASE("a worker obeys only its server") {
   scene s;
   s.local(stop{.head = {member::worker(0), member::worker(3), 1}});
-  CHECK(s.seen->worker_endings.empty());
+  CHECK(!s.seen->result);
 }
 
 } // namespace starling::test::worker_tests

@@ -25,7 +25,7 @@ struct reading {
     for (const auto& assignment : assignments)
       file.set(assignment);
     cluster = config::read_cluster(file);
-    guard = pipeline::settings::read(file, cluster).guard;
+    guard = training_settings::read(file, cluster).guard;
     read_faults(file, cluster);
     file.check();
     in_force = to_cluster_file(file.in_force());

@@ -16,7 +16,7 @@ pipeline pipeline_with(const std::string& keys, model_parts parts = {}) {
   config::document file(keys + "\nrun.steps = 100\n[[node]]\nname = 'all'\nservers = 1", "fuzz");
   file.set("node.0.workers=" + std::to_string(worker_count));
   const auto cluster = config::read_cluster(file);
-  auto settings = pipeline::settings::read(file, cluster);
+  auto settings = training_settings::read(file, cluster);
   file.check();
   settings.steps = cluster.run.steps.value();
   settings.parts = std::move(parts);

@@ -163,9 +163,8 @@ void check_server_step(const json& item) {
 /// A worker whose gradient at w is w less the mean of its examples.
 struct client {
   client(const settings& given, const tensor& start)
-      : setup{.out = outlet({}, 1, seen),
+      : setup{.own = {.incarnation = 1},
               .host = seen,
-              .computer = seen,
               .sizes = {.parameters = start.size()},
               .filter = given.cluster.worker,
               .compressed = given.training.compressed},
@@ -179,13 +178,15 @@ struct client {
     work.begin({.known = {server.round(), record.kept_seq},
                 .version = server.version(),
                 .values = server.model(),
-                .mask = agreed_mask({&offer, 1}, 0, fetched.size(), 0)});
+                .mask = agreed_mask({&offer, 1}, 0, fetched.size(), 0)},
+               0);
     std::vector<kernels::term> terms{{1, fetched}};
     for (const auto& example : examples)
       terms.push_back({-1 / static_cast<float>(examples.size()), tensor_in(example)});
     auto message = work.take({.gradient = kernels::weighted_sum(terms),
                               .examples = std::ssize(examples),
-                              .id = seen->assignments.back().id})
+                              .id = seen->assignments.back().id},
+                             0)
                        .value();
     message.head.from = member::worker(rank);
     message.seq = server.round();
@@ -195,7 +196,7 @@ struct client {
 
   std::shared_ptr<recorder> seen = std::make_shared<recorder>();
   worker_setup setup;
-  contributor work{setup};
+  contributor work{setup, *seen};
   tensor fetched;
 };
 

@@ -47,7 +47,7 @@ TEST_CASE("losing the primary costs a timeout, a step or two, and no bit of the 
       simulate("{ kind = '" + kind + "', targets = ['server-0'], at_step = 100" + lasts + " }");
   CAPTURE(kind, lasts);
   CHECK(takeovers_in(run) == "server-1");
-  CHECK(run.result.server == 1);
+  CHECK(run.result.rank == 1);
   CHECK(run.theta() == calm.theta());
   CHECK(run.updates <= 402);
   CHECK(run.seconds < calm.seconds + 1.25);

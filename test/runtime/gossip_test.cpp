@@ -27,7 +27,7 @@ int64_t total(const simulated_run& run, int64_t peer_counters::* field) {
 double mean_weight(const simulated_run& run) {
   double sum = 0;
   for (const auto& [rank, report] : run.result.peers)
-    sum += report.weight.value;
+    sum += report.weight;
   return sum / static_cast<double>(run.result.peers.size());
 }
 
@@ -114,7 +114,7 @@ TEST_CASE("peers mend their graph round those who die, and the lowest that is le
                        {"gossip={" + graph + "}", "gossip.algorithm=" + algorithm, "run.steps=300",
                         "optimizer.lr=0.002", "data.batch=1"});
   REQUIRE(run.result.peers.size() == 6);
-  CHECK(run.result.server == 1);
+  CHECK(run.result.rank == 1);
   CHECK(run.result.states[0] == presence::lost);
   CHECK(run.surveys.size() >= 8);
   for (const auto& [rank, report] : run.result.peers)
@@ -184,7 +184,7 @@ TEST_CASE("a laggard starves no peer of weight, splits no ring, and does not hol
   require_trained(run, 7);
   for (const auto& [rank, report] : run.result.peers) {
     CHECK(report.counters.exchanges > 500);
-    CHECK(report.weight.value > 0.5);
+    CHECK(report.weight > 0.5);
   }
 }
 
@@ -262,7 +262,7 @@ TEST_CASE("once it has healed, push-sum has the uneven weights that its graph ca
   const auto run = simulate_soundly(
       cluster, "{kind='crash', targets=['peer-1'], at_step=20, duration='100ms'}", keys);
   const auto& peers = run.result.peers; // One has three slots, and the other two.
-  CHECK(is_near(peers.at(3).weight.value / peers.at(0).weight.value, 1.5, 1e-4));
+  CHECK(is_near(peers.at(3).weight / peers.at(0).weight, 1.5, 1e-4));
 }
 
 TEST_CASE("push-sum peers that are interrupted with shares under way resume with all the weight") {

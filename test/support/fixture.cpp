@@ -9,7 +9,7 @@ settings::settings(int workers, const std::vector<std::string>& assignments) {
   for (const auto& assignment : assignments)
     file.set(assignment);
   cluster = config::read_cluster(file);
-  training = pipeline::settings::read(file, cluster);
+  training = training_settings::read(file, cluster);
   training.steps = cluster.run.steps.value_or(1);
   gossip = gossip::settings::read(file, cluster, training.guard.faulty());
   file.check();

@@ -6,7 +6,8 @@
 #include <caf/send.hpp>
 
 #include <starling/actors/algorithms/mixing/settings.hpp>
-#include <starling/actors/protocol/link.hpp>
+#include <starling/actors/protocol/communicator.hpp>
+#include <starling/actors/server/pipeline.hpp>
 #include <starling/actors/shell/actor.hpp>
 #include <starling/actors/shell/virtual_system.hpp>
 
@@ -39,7 +40,7 @@ inline buffer_set buffers_of(float real, int64_t integer) {
 /// unless they say otherwise.
 struct settings {
   config::cluster cluster;
-  pipeline::settings training;
+  training_settings training;
   std::shared_ptr<const gossip::settings> gossip;
 
   explicit settings(int workers, const std::vector<std::string>& assignments = {});
@@ -56,12 +57,15 @@ public:
       caf::anon_send_exit(actor, caf::exit_reason::user_shutdown);
   }
 
-  /// Gives an actor its first tick. It is killed with this object.
-  template <class Handle>
-  Handle start(Handle actor) {
-    actors_.push_back(caf::actor_cast<caf::actor>(actor));
-    caf::anon_send(actor, tick{});
-    return actor;
+  /// Spawns a member's actor, and gives it its first tick. It is killed with this object.
+  template <class Surroundings>
+  caf::actor_addr start(const identity& own, std::unique_ptr<state_machine> machine,
+                        const std::shared_ptr<Surroundings>& around,
+                        std::shared_ptr<trainer> computer = nullptr) {
+    actors_.push_back(spawn_member(get(), {own.self, own.timing.tick, std::move(machine), around,
+                                           computer ? std::move(computer) : around, around}));
+    caf::anon_send(actors_.back(), tick{});
+    return actors_.back().address();
   }
 
 private:

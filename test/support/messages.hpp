@@ -8,7 +8,7 @@
 
 namespace starling::test {
 
-/// One message of each type, with no field at its default and `loss` as the push's loss. The
+/// A message of each type, with no field at its default and `loss` as the push's loss. The
 /// tensors hold every kind of awkward value.
 inline std::vector<packet> one_of_each_message(double loss = 0.5) {
   using limits = std::numeric_limits<float>;
@@ -20,40 +20,45 @@ inline std::vector<packet> one_of_each_message(double loss = 0.5) {
   auto bytes = tensor::uninitialized(3, {}, dtype::uint8);
   std::fill_n(bytes.mutable_data<uint8_t>(), 3, 0xA5);
   const buffer_set buffers{.reals = awkward, .integers = integers};
-  const envelope head{member::worker(7), member::server(1), 0xFEDCBA9876543210U, 12345, 6};
+  const envelope head{
+      member::worker(7), member::server(1), 0xFEDCBA9876543210U, 2, 3, 6, 12345, 300, -1};
   saved_state state;
   state.share("reals", awkward);
   state.share("integers", integers);
-  return {model{head, 3, 4, {awkward, buffers}, awkward, true, 5, 6, 7, 8, 9, bytes, 10, true},
-          push{head, 9, 3, 4, awkward, buffers, 64, {loss}, 5, integers},
-          verdict{head, 3, outcome::non_finite, 5, 6},
-          pull{head, 3, true, 4},
+  return {model{head, 3, 4, {awkward, buffers}, awkward, 5, 6, 7, 8, 9, bytes, 10, true},
+          push{head, 3, 4, awkward, buffers, 64, loss, 5, integers},
+          verdict{head, 3, outcome::non_finite, 6},
+          pull{head, 4, true},
           heartbeat{head, 8, true, 9, true},
           stop{head, run_status::failed, std::string("a\0\xff", 3)},
           leave{head, run_status::failed, "why", true},
-          replica{head, 3, state},
+          replica{head, state},
           share{head, share::content::gradient, 3, 4, {awkward, buffers}},
-          beacon{head, 1, 2, beacon::stage::done, 3, 4, 5, true, 6, true, true, 7, {8.5}},
-          transfer{head, 1, 2, 3, transfer::content::seed, 4, 5, {loss}, awkward, integers, {6.5}},
-          transfer_ack{head, 1, 2, 3, 4, 5},
-          invitation{head, invitation::word::recall, 1},
-          snapshot{head, 1, awkward, integers, {2.5}},
+          catch_up_request{head, 3},
+          transfer_probe{head, 3},
+          transfer_status{head, 1, {2, INT64_MIN}, 3, 4, 5, true, true, 6},
+          progress{head},
+          beacon{head, 1, beacon::stage::done, 3, 4, 5, true, 6, true, true, 7, 8.5},
+          peer_values{head, peer_values::content::seed, 4, 5, loss, awkward, integers, 6.5},
+          invitation{head, 1, true},
+          snapshot{head, 1, awkward, integers, 2.5},
+          step_counts{head, integers, 2.5},
           peer_report{head,
                       1,
                       2,
                       {awkward, buffers},
-                      {0.5},
-                      {loss},
+                      0.5,
+                      loss,
                       {1, 2, 3, 4, 5, 6, 7, 8, 9},
                       true,
                       true,
                       true,
-                      {3.5},
-                      {4.5}},
-          roll_call{head, true, 1, 2, true},
-          state_request{head, true, 1},
-          state_reply{head, true, 1, 2, true, {awkward, buffers}},
-          user_metrics{head, 1, {2, true, {{"loss", {loss}}, {"", {1}}}}}};
+                      3.5,
+                      4.5},
+          roll_call{head, true, true},
+          state_request{head, true},
+          state_reply{head, true, 2, true, {awkward, buffers}},
+          user_metrics{head, 1, {2, true, {{"loss", loss}, {"", 1}}}}};
 }
 
 inline std::vector<char> encoded(const packet& message) {

@@ -22,8 +22,8 @@ public:
     life(peer_scene& around, int own_rank) : scene(around), rank(own_rank) {}
 
     void carry(packet message) override {
-      if (std::holds_alternative<transfer>(message) ||
-          std::holds_alternative<transfer_ack>(message))
+      if (std::holds_alternative<peer_values>(message) ||
+          std::holds_alternative<transfer_status>(message))
         sent.push_back(message);
       scene.carry(message);
     }
@@ -34,7 +34,7 @@ public:
       const auto took = std::chrono::microseconds(5000 + scene.draws_.below(10'000));
       scene.system.after(
           took, [to = actor, result = contribution{gradients.back(), {}, 1, 0, work.id, took}] {
-            caf::anon_send(caf::actor_cast<peer_actor>(to), result);
+            caf::anon_send(caf::actor_cast<member_actor>(to), result);
           });
     }
 
@@ -58,18 +58,17 @@ public:
   void start(int rank, const floats& values) {
     const auto next = current.at(rank) = lives.emplace_back(std::make_shared<life>(*this, rank));
     next->incarnation = lives.size();
-    next->actor = system
-                      .start(spawn_peer(system.get(),
-                                        {.out = outlet(member::peer(rank), next->incarnation, next),
-                                         .host = next,
-                                         .computer = next,
-                                         .gossip = given_.gossip,
-                                         .training = given_.training,
-                                         .filter = given_.cluster.worker,
-                                         .start = {tensor_of(values)},
-                                         .timing = liveness_timing::of(given_.cluster.network),
-                                         .eval_every = given_.training.steps}))
-                      .address();
+    const identity own{member::peer(rank), next->incarnation,
+                       liveness_timing::of(given_.cluster.network)};
+    next->actor = system.start(own,
+                               make_peer({.own = own,
+                                          .host = next,
+                                          .gossip = given_.gossip,
+                                          .training = given_.training,
+                                          .filter = given_.cluster.worker,
+                                          .start = {tensor_of(values)},
+                                          .eval_every = given_.training.steps}),
+                               next);
   }
 
   void kill(int rank) {
@@ -78,7 +77,7 @@ public:
 
   template <class Message>
   void tell(int rank, const Message& order) {
-    caf::anon_send(caf::actor_cast<peer_actor>(current.at(rank)->actor), order);
+    caf::anon_send(caf::actor_cast<member_actor>(current.at(rank)->actor), order);
     system.settle();
   }
 

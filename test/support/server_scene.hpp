@@ -4,65 +4,54 @@
 
 #include <starling/actors/server/server.hpp>
 #include <starling/test/support/catch.hpp>
-#include <starling/test/support/fixture.hpp>
+#include <starling/test/support/driven.hpp>
 
 namespace starling::test {
 
 inline constexpr uint64_t server_incarnation = 99;
 
 /// A real server. The test plays its workers.
-struct server_scene {
+struct server_scene : driven {
   server_scene(int workers, std::vector<std::string> assignments,
                std::optional<saved_state> resume_from = {})
       : incarnations(workers, 1) {
     assignments.insert(assignments.begin(), "optimizer.lr=1");
     const settings given(workers, assignments);
-    server = system.start(
-        spawn_server(system.get(), {.out = outlet(member::server(0), server_incarnation, seen),
+    const identity own{member::server(0), server_incarnation,
+                       liveness_timing::of(given.cluster.network)};
+    driven::start(own, make_server({.own = own,
                                     .host = seen,
                                     .training = given.training,
                                     .start = {tensor_of({10, 20})},
                                     .min_workers = given.cluster.protocol.min_workers,
-                                    .timing = liveness_timing::of(given.cluster.network),
                                     .resume_from = std::move(resume_from),
                                     .servers = given.cluster.servers(),
                                     .replication = given.cluster.replication}));
-    system.settle();
   }
 
-  template <class Message>
-  void from(int rank, Message message) {
-    message.head = {member::worker(rank), member::server(0), incarnations.at(rank)};
-    local(std::move(message));
-  }
-
-  template <class Message>
-  void local(Message message) {
-    caf::anon_send(server, std::move(message));
-    system.settle();
+  void from(int rank, packet message) {
+    hear(member::worker(rank), incarnations.at(rank), std::move(message));
   }
 
   server_scene& start() {
     for (int rank = 0; rank < std::ssize(incarnations); ++rank)
-      from(rank, pull{});
+      from(rank, heartbeat{});
     seen->sent.clear();
     seen->events.clear();
     return *this;
   }
 
   void push_from(int rank, int64_t seq, int64_t version, const floats& gradient = {1, 2}) {
-    from(rank, push{.server_incarnation = server_incarnation,
-                    .seq = seq,
-                    .version = version,
-                    .gradient = tensor_of(gradient),
-                    .examples = 5});
+    from(rank,
+         push{.seq = seq, .version = version, .gradient = tensor_of(gradient), .examples = 5});
   }
 
+  using driven::pass;
   void pass(std::chrono::seconds time, const std::vector<int>& alive) {
     for (; time > std::chrono::seconds(0); --time) {
       for (const int rank : alive)
         from(rank, heartbeat{});
-      system.pass(std::chrono::seconds(1));
+      driven::pass(std::chrono::seconds(1));
     }
   }
 
@@ -91,14 +80,11 @@ struct server_scene {
 
   run_result interrupt() {
     local(halt{{.status = run_status::interrupted}});
-    system.pass(std::chrono::seconds(1));
+    driven::pass(std::chrono::seconds(1));
     return result();
   }
 
-  test_system system;
-  std::shared_ptr<recorder> seen = std::make_shared<recorder>();
   std::vector<uint64_t> incarnations;
-  server_actor server;
 };
 
 } // namespace starling::test

@@ -76,7 +76,7 @@ private:
 
     bool stepped(const update_record& update, const weights& snapshot) override {
       // A server that only takes the others' model may skip steps.
-      const int64_t before = std::exchange(histories_[update.server].step, update.step);
+      const int64_t before = std::exchange(histories_[update.rank].step, update.step);
       if (update.lr && !owner_.run.gossip ? update.step != before + 1 : update.step <= before)
         owner_.violations.push_back(fmt::format("step {} came out of turn", update.step));
       if (!kernels::all_finite(snapshot.parameters))
@@ -135,7 +135,7 @@ private:
     };
 
     void compare_servers(const update_record& update, const tensor& model) {
-      if (attackers_in(owner_.run.faults).contains(member::server(update.server)))
+      if (attackers_in(owner_.run.faults).contains(member::server(update.rank)))
         return;
       auto& others = models_by_step_[update.step];
       if (!others.empty())

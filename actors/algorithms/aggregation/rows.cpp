@@ -122,6 +122,11 @@ weights screened(const weights& values, device where) {
   return moved.are_finite() ? moved : weights{};
 }
 
+std::optional<weights> sound_copy_of(const weights& values, const flat_sizes& sizes) {
+  auto copy = sizes.fit(values.parameters, values.buffers) ? screened(values, {}) : weights{};
+  return copy.parameters.empty() ? std::nullopt : std::optional(std::move(copy));
+}
+
 std::optional<weights> median_of(std::span<const weights> candidates, int faulty) {
   std::vector<tensor> parameters;
   std::vector<buffer_set> buffers;

@@ -59,6 +59,9 @@ aggregate with_medians_of(std::span<const admitted_row> rows, tensor gradient);
 /// Itself on `where`, or nothing at all if any of it is not finite.
 weights screened(const weights& values, device where);
 
+/// Another member's model in host memory, unless it has other sizes or is not finite.
+std::optional<weights> sound_copy_of(const weights& values, const flat_sizes& sizes);
+
 /// The median, value by value, of those that passed the screen. Nothing if over `faulty` did not.
 std::optional<weights> median_of(std::span<const weights> candidates, int faulty);
 

@@ -2,8 +2,9 @@
 
 #include <memory>
 
-#include <starling/actors/protocol/messages.hpp>
+#include <starling/actors/algorithms/codecs/outcome.hpp>
 #include <starling/kernels/packing.hpp>
+#include <starling/kernels/saved_state.hpp>
 #include <starling/kernels/sparse.hpp>
 
 // Compressed vectors as bytes, and back. docs/compression.md describes the two forms.

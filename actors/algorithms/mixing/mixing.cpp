@@ -30,11 +30,11 @@ void move_towards(peer_model& own, std::vector<term> others, const tensor& base)
 /// D-PSGD (Lian et al., NeurIPS 2017): the weighted mean of the neighbours' models.
 class averaging : public mixing_rule {
 public:
-  std::vector<transfer> push(peer_model& own, std::span<const edge> to) override {
-    return {to.size(), transfer{.values = own.values.parameters}};
+  std::vector<model_share> push(peer_model& own, std::span<const edge> to) override {
+    return {to.size(), model_share{.values = own.values.parameters}};
   }
 
-  void take(peer_model& own, int from, const transfer& arrival, bool is_late) override {
+  void take(peer_model& own, int from, const model_share& arrival, bool is_late) override {
     if (!is_late)
       models_[from] = own.screen(arrival.values);
   }
@@ -109,22 +109,22 @@ class push_sum : public mixing_rule {
 public:
   explicit push_sum(double min_weight) : min_weight_(min_weight) {}
 
-  std::vector<transfer> push(peer_model& own, std::span<const edge> to) override {
+  std::vector<model_share> push(peer_model& own, std::span<const edge> to) override {
     heal(own);
-    std::vector<transfer> shares(to.size(), {.weight = {0}});
+    std::vector<model_share> shares(to.size(), {.weight = 0});
     // A step moves the model by lr/w, so a peer that only gave would soon explode.
     const double weight = own.weight;
     for (size_t index = 0; weight >= min_weight_ && index < to.size(); ++index) {
-      shares[index] = {.weight = {weight * to[index].weight}, .values = own.values.parameters};
-      own.weight -= shares[index].weight.value;
+      shares[index] = {.weight = weight * to[index].weight, .values = own.values.parameters};
+      own.weight -= shares[index].weight;
     }
     return shares;
   }
 
-  void take(peer_model& own, int from, const transfer& arrival, bool is_late) override {
+  void take(peer_model& own, int from, const model_share& arrival, bool is_late) override {
     // At its full weight, a share that is k steps old would undo a part of k steps.
     const double staleness = is_late ? std::max(1.0, own.age - age_in(arrival.age)) : 1;
-    const double weight = arrival.weight.value / staleness;
+    const double weight = arrival.weight / staleness;
     if (!std::isfinite(weight) || weight <= 0)
       own.count_rejection(outcome::malformed);
     else if (auto theirs = own.screen(arrival.values); !theirs.empty())
@@ -174,7 +174,7 @@ class choco : public mixing_rule {
 public:
   choco(shared_codec coder, double step) : codec_(std::move(coder)), step_(step) {}
 
-  std::vector<transfer> push(peer_model& own, std::span<const edge> to) override {
+  std::vector<model_share> push(peer_model& own, std::span<const edge> to) override {
     const auto& parameters = own.values.parameters;
     if (public_.empty())
       public_ = parameters;
@@ -187,20 +187,19 @@ public:
       up_to_date_.clear();
     }
     const auto were_up_to_date = std::exchange(up_to_date_, {});
-    std::vector<transfer> transfers;
+    std::vector<model_share> shares;
     for (const auto& [peer, weight] : to) {
       up_to_date_.insert(peer);
-      transfers.push_back(
-          were_up_to_date.contains(peer)
-              ? transfer{.values = change}
-              : transfer{.what = transfer::content::public_copy, .values = public_});
+      shares.push_back(were_up_to_date.contains(peer)
+                           ? model_share{.values = change}
+                           : model_share{.values = public_, .is_public_copy = true});
     }
-    return transfers;
+    return shares;
   }
 
-  void take(peer_model& own, int from, const transfer& arrival, bool /*is_late*/) override {
+  void take(peer_model& own, int from, const model_share& arrival, bool /*is_late*/) override {
     auto& copy = copies_[from];
-    if (arrival.what == transfer::content::public_copy) {
+    if (arrival.is_public_copy) {
       copy = own.screen(arrival.values);
       return;
     }

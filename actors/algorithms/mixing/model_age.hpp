@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cstdint>
 
-#include <starling/actors/protocol/envelope.hpp>
-
 // A model's age is the training that it holds, in steps. A step counts for the share of the peer's
 // neighbours that were there, and mixing averages ages as it does models. A peer's step cannot
 // serve as the measure: a peer that skips ahead has the run's step, but not its training.
@@ -19,8 +17,8 @@ constexpr bool is_stale(double age, double fresh, int64_t steps) {
 }
 
 /// An age from another peer, which may be any bits, as a finite number that is not negative.
-constexpr double age_in(exact_double claimed) {
-  return claimed.value > 0 ? std::min(claimed.value, 1e18) : 0;
+constexpr double age_in(double claimed) {
+  return claimed > 0 ? std::min(claimed, 1e18) : 0;
 }
 
 } // namespace starling::gossip

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <starling/actors/algorithms/codecs/gradient_filter.hpp>
+#include <starling/actors/algorithms/mixing/model_age.hpp>
+#include <starling/actors/algorithms/mixing/peer_counters.hpp>
+#include <starling/actors/algorithms/optimizers/contribution.hpp>
 #include <starling/actors/algorithms/optimizers/optimizer.hpp>
-#include <starling/actors/algorithms/optimizers/trainer.hpp>
 
 namespace starling::gossip {
 
@@ -24,10 +26,22 @@ public:
   double age = 0;                 ///< As in model_age.hpp.
   double buffers_age = 0;         ///< The model's age at the batches that the buffers remember.
   double step_length = 0;         ///< Under `clipped_gossip`: the mean length of its recent steps.
+  bool is_mixing = true;          ///< False while gossip is switched off.
   peer_counters counters;
 
   device where() const { return values.parameters.where(); }
   double lr() const;
+
+  /// The length of the run.
+  int64_t steps() const { return steps_; }
+  /// Moves on to a later step, or to the end.
+  void skip_to(int64_t later) { step = std::clamp(later, step, steps_); }
+
+  bool is_stale(double some_age, double fresh_age) const {
+    return gossip::is_stale(some_age, fresh_age, steps_);
+  }
+  /// Whether this peer should copy a model of that age, rather than mix with it.
+  bool is_behind(double their_age) const { return is_mixing && is_stale(age, their_age); }
 
   /// Takes a batch's buffers and loss, and returns its gradient after [worker]'s clip and momentum.
   /// That is empty, and has been counted, if any of it is not finite.

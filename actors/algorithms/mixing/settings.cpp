@@ -1,7 +1,6 @@
 #include <fmt/format.h>
 
 #include <starling/actors/algorithms/mixing/settings.hpp>
-#include <starling/actors/protocol/gossip_messages.hpp>
 #include <starling/kernels/row_math.hpp>
 
 namespace starling::gossip {
@@ -23,9 +22,9 @@ void read_own_keys(const config::section& keys, settings& given) {
   given.clip_radius =
       only_for(clipped_gossip, "clipped_gossip").get("clip_radius", config::radius{}, {});
   given.is_non_iid = only_for(learn, "learn").get("non_iid", config::boolean{}, false);
-  given.max_unacked = keys.only_with(given.algorithm != adpsgd, "an algorithm that runs in steps")
-                          .get("max_unacked", config::whole{.min = 2, .max = transfers_open_max},
-                               given.max_unacked);
+  given.max_unacked =
+      keys.only_with(given.algorithm != adpsgd, "an algorithm that runs in steps")
+          .get("max_unacked", config::whole{.min = 2, .max = unacked_max}, given.max_unacked);
 }
 
 void refuse_unsound_graph(const config::section& keys, const settings& given) {

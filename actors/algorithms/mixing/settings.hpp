@@ -5,6 +5,9 @@
 
 namespace starling::gossip {
 
+/// The limit of gossip.max_unacked.
+constexpr int64_t unacked_max = 16;
+
 /// [gossip], apart from `algorithm`, which other tables depend on and so is read with [protocol].
 struct settings {
   config::gossip_kind algorithm = config::gossip_kind::adpsgd;

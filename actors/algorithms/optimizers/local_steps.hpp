@@ -1,7 +1,7 @@
 #pragma once
 
+#include <starling/actors/algorithms/optimizers/contribution.hpp>
 #include <starling/actors/algorithms/optimizers/optimizer.hpp>
-#include <starling/actors/algorithms/optimizers/trainer.hpp>
 
 namespace starling {
 

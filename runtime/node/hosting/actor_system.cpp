@@ -3,7 +3,6 @@
 #include <caf/io/middleman.hpp>
 #include <caf/thread_hook.hpp>
 
-#include <starling/actors/protocol/serialization.hpp>
 #include <starling/runtime/node/hosting/actor_system.hpp>
 #include <starling/runtime/system/cores.hpp>
 #include <starling/runtime/system/shortage.hpp>
@@ -26,7 +25,6 @@ struct kernel_thread_limit : caf::thread_hook {
 
 own_actor_system::own_actor_system() : config_(std::make_unique<caf::actor_system_config>()) {
   config_->load<caf::io::middleman>();
-  register_message_types(*config_);
   // Work stealing polls when idle, on cores that the trainers want.
   config_->set("scheduler.policy", caf::atom("sharing"));
   // Only the server's handlers take long, and they bring their own threads. Heartbeats need one

@@ -6,6 +6,8 @@
 
 namespace starling {
 
+struct identity;
+
 /// Where actors find their checkpoints, if there are any.
 struct checkpoint_source {
   /// A server's or peer's newest. It asks when it starts, and after a planned crash.
@@ -27,8 +29,8 @@ struct surroundings {
   std::optional<loop_traits> loop;    ///< If the trainer here is an application's.
 };
 
-/// The servers, workers and peers of this process, each behind a gate if the plan has faults for
-/// it. They are told to exit when this object goes.
+/// The servers, workers and peers of this process, each inside a fault injector if the plan has
+/// faults for it. They are told to exit when this object goes.
 class local_actors {
 public:
   /// Each is entered in `addresses`. The plan must outlive them.
@@ -42,7 +44,6 @@ public:
   /// A worker or a peer. Returns whom the trainer is to answer.
   caf::actor add_trainer(member who, device where, const std::shared_ptr<trainer>& computer);
 
-  /// One that is here, or its gate.
   caf::actor find(member who) const { return addresses_->find(who); }
 
   /// Gives each its first tick.
@@ -50,31 +51,27 @@ public:
 
   /// The servers, or the peers.
   void tell_owners(const caf::message& order) const;
-  void halt_owners(const halt& order) const { tell_owners(caf::make_message(order)); }
+  void halt_owners(const halt& order) const;
   void halt_workers(const ending& end) const;
-
-  /// Waits, briefly, until gates have passed on what their actors have sent, such as a farewell.
-  void flush_injectors() const;
 
   /// Tells the servers that are here.
   void report_gone(const worker_gone& notice) const;
 
 private:
-  using spawner = std::function<caf::actor(outlet, std::shared_ptr<trainer>)>;
+  /// Makes one incarnation of a member.
+  using maker = std::function<std::unique_ptr<state_machine>(identity)>;
 
-  caf::actor add_worker(int rank, device where, const std::shared_ptr<trainer>& computer);
-  caf::actor add_peer(int rank, device where, const std::shared_ptr<trainer>& computer);
-  caf::actor add(member who, std::shared_ptr<trainer> computer, spawner spawn);
+  maker peer_maker(device where) const;
+  maker worker_maker(device where) const;
+  caf::actor add(member who, std::shared_ptr<trainer> computer, const maker& make);
+  void tell(role kind, const caf::message& order) const;
 
   caf::actor_system& system_;
   const plan& plan_;
   surroundings around_;
   std::shared_ptr<directory> addresses_;
   fault_schedules faults_;
-  std::vector<caf::actor> injectors_;
-  std::vector<server_actor> servers_;
-  std::vector<worker_actor> workers_;
-  std::vector<peer_actor> peers_;
+  std::map<member, caf::actor> actors_;
 };
 
 } // namespace starling

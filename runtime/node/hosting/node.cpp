@@ -127,10 +127,8 @@ void node::add_actors(const plan& run, const config::node& spec) {
 
 // The actors share the wire and the trainers, so dropping our hold on them would stop neither.
 void node::stop() {
-  if (wire_) {
-    actors_->flush_injectors();
+  if (wire_)
     wire_->close();
-  }
   for (const auto& thread : trainers_)
     thread->stop();
   if (loop_)

@@ -49,7 +49,7 @@ void check_steps_are_reached(const config::document& file, const config::cluster
 }
 
 /// Tells the pipeline's settings what they need to know of the data and the model.
-void complete(pipeline::settings& training, const workload& task, const layout& tensors) {
+void complete(training_settings& training, const workload& task, const layout& tensors) {
   for (const auto& item : tensors) {
     if (item.home != storage::parameters)
       continue;
@@ -78,7 +78,7 @@ wire::fact fact_about(const named_tensor& item, bool is_external) {
 void plan::adopt(model_description described) {
   own_optimizer = settle_optimizer(file, cluster, training.guard, described.optimizer());
   auto again = file; // Reading it would record each key a second time.
-  auto settled = pipeline::settings::read(again, cluster);
+  auto settled = training_settings::read(again, cluster);
   again.check();
   settled.steps = training.steps;
   training = std::move(settled);
@@ -163,7 +163,7 @@ std::vector<wire::fact> plan::facts() const {
 
 plan make_plan(config::document file, const brought_task& brought) {
   auto cluster = config::read_cluster(file);
-  auto training = pipeline::settings::read(file, cluster);
+  auto training = training_settings::read(file, cluster);
   auto peers = gossip::settings::read(file, cluster, training.guard.faulty());
   auto faults = read_faults(file, cluster);
   file.check();

@@ -19,7 +19,7 @@ struct plan {
   config::cluster cluster;
   workload task;
   layout tensors;
-  pipeline::settings training;
+  training_settings training;
   std::shared_ptr<const gossip::settings> gossip; ///< Null with servers.
   fault_plan faults;
   int64_t eval_every = 1;

@@ -52,15 +52,15 @@ bool monitor::stepped(const update_record& update, const weights& snapshot) {
     settings_.on_step(update, snapshot);
   const std::scoped_lock lock(mutex_);
   if (settings_.gossip) { // Measurements come from the collector.
-    if (!settings_.attackers.contains(member::peer(update.server)))
+    if (!settings_.attackers.contains(member::peer(update.rank)))
       trend_.add(update.loss);
     latest_.time = now().time;
     if (update.step > latest_.step)
       latest_ = {update.step, latest_.time, update.examples, update.lr, latest_.train_loss};
-    return is_checkpoint_due(update.server, update.step);
+    return is_checkpoint_due(update.rank, update.step);
   }
   if (settings_.servers_echo && update.step <= latest_.step)
-    return is_checkpoint_due(update.server, update.step);
+    return is_checkpoint_due(update.rank, update.step);
   // A server that has caught up with others has skipped steps, and knows no loss or rate for them.
   const int64_t every = settings_.eval_every;
   const bool is_measured =
@@ -79,7 +79,7 @@ bool monitor::stepped(const update_record& update, const weights& snapshot) {
              .bytes_down = update.bytes_down};
   if (is_measured && update.step != settings_.steps)
     measure(latest_, if_there_is_room(snapshot));
-  return is_checkpoint_due(update.server, update.step);
+  return is_checkpoint_due(update.rank, update.step);
 }
 
 std::optional<weights> monitor::if_there_is_room(const weights& snapshot) const {

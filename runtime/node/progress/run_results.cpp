@@ -13,7 +13,7 @@ run_result run_results::take() {
     return result;
   }
   // A collector that was interrupted, or whose loop has ended early, may be behind the rest.
-  if (const auto own = result.peers.find(result.server);
+  if (const auto own = result.peers.find(result.rank);
       own != result.peers.end() && (own->second.has_retired || own->second.is_interrupted))
     result.steps = result.merged->step;
   result.final_model = result.merged->model;
@@ -26,8 +26,8 @@ void run_results::merge_peers(run_result& result) {
   if (result.is_spare || result.end.status != run_status::finished)
     result.peers.insert(local_peers_.begin(), local_peers_.end());
   const auto liars = gossip_ ? gossip_->liars_feared() : std::nullopt;
-  const int trusted = liars ? trusted_peer(result.server) : result.server;
-  if (trusted != result.server)
+  const int trusted = liars ? trusted_peer(result.rank) : result.rank;
+  if (trusted != result.rank)
     result.peers.insert_or_assign(trusted, local_peers_.at(trusted));
   for (auto& [rank, own] : result.peers) {
     result.states.at(rank) = own.has_retired ? presence::left : presence::finished;

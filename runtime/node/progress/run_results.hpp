@@ -15,10 +15,10 @@ public:
 
   void add(run_result next) {
     --awaited_;
-    if (const auto own = next.peers.find(next.server); own != next.peers.end())
+    if (const auto own = next.peers.find(next.rank); own != next.peers.end())
       local_peers_.insert(*own);
     if (next.end.status == run_status::failed && next.is_backup && !next.is_spare)
-      failed_.insert(next.server);
+      failed_.insert(next.rank);
     if (!best_ || merit(next) > merit(*best_))
       best_ = std::move(next);
   }
@@ -47,8 +47,8 @@ private:
             result.end.status == run_status::finished,
             result.steps,
             result.peers.size(),
-            !result.is_backup && !liars_.contains(member::server(result.server)),
-            -result.server};
+            !result.is_backup && !liars_.contains(member::server(result.rank)),
+            -result.rank};
   }
 
   int awaited_;

@@ -76,7 +76,7 @@ void add_actors(ordered_json& out, const run_result& result) {
   }
   for (size_t server = 0; server < result.drifts.size(); ++server)
     actors.data()[server].second["drift"] = or_null(result.drifts[server]);
-  auto& own = (actors.begin() + (result.is_known() ? result.server : 0))->second;
+  auto& own = (actors.begin() + (result.is_known() ? result.rank : 0))->second;
   own["steps"] = result.steps;
   own["rejected"] = counts_of(rejected);
   const auto largest = staleness.summarise({}).value_or(staleness_summary{}).max;

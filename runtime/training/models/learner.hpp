@@ -3,7 +3,7 @@
 #include <memory>
 #include <optional>
 
-#include <starling/actors/algorithms/optimizers/trainer.hpp>
+#include <starling/actors/protocol/trainer.hpp>
 #include <starling/config/cluster.hpp>
 #include <starling/kernels/layout.hpp>
 #include <starling/runtime/training/data/dataset.hpp>

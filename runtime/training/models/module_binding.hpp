@@ -5,7 +5,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <starling/actors/algorithms/optimizers/trainer.hpp>
+#include <starling/actors/protocol/trainer.hpp>
 #include <starling/kernels/layout.hpp>
 
 namespace torch::nn {

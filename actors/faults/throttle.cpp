@@ -1,0 +1,64 @@
+#include <utility>
+
+#include <starling/actors/faults/throttle.hpp>
+#include <starling/actors/protocol/link.hpp>
+#include <starling/actors/protocol/serialization.hpp>
+
+namespace starling {
+
+void throttle::add(message_queue::item next) {
+  if (overtakes(next.message)) {
+    const auto takes = time_for(next.message);
+    begin_(std::move(next), takes);
+    return;
+  }
+  queue_.add(std::move(next));
+  if (!passing_)
+    pass_next();
+}
+
+duration throttle::time_for(const packet& message) const {
+  const std::chrono::duration<double> exact(static_cast<double>(encoded_size(message)) /
+                                            bytes_per_second_);
+  return std::chrono::ceil<duration>(exact);
+}
+
+void throttle::pass_next() {
+  auto next = queue_.take();
+  passing_ = next ? std::optional(head_of(next->message)) : std::nullopt;
+  has_been_idle_ |= !next;
+  if (!next)
+    return;
+  const auto takes = time_for(next->message);
+  begin_(std::move(*next), takes);
+  after_(takes, [this] { pass_next(); });
+  if (takes > duration{})
+    watch();
+}
+
+void throttle::watch() {
+  if (std::exchange(is_watching_, true))
+    return;
+  has_been_idle_ = false;
+  after_(tick_, [this] {
+    is_watching_ = false;
+    if (!passing_)
+      return;
+    if (!has_been_idle_)
+      tell_of_progress();
+    watch();
+  });
+}
+
+// A real link's connections share its bandwidth, so the messages that wait here would be crossing.
+void throttle::tell_of_progress() {
+  std::map<std::pair<member, member>, envelope> pairs;
+  const auto note = [&](const envelope& head) { pairs[{head.from, head.to}] = head; };
+  note(passing_.value());
+  for (const auto& next : queue_.items())
+    note(head_of(next.message));
+  for (const auto& [ends, head] : pairs)
+    begin_({progress{head}}, {});
+}
+
+} // namespace starling

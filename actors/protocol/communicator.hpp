@@ -1,0 +1,125 @@
+#pragma once
+
+#include <set>
+#include <utility>
+
+#include <starling/actors/protocol/event.hpp>
+#include <starling/actors/protocol/failure_detector.hpp>
+#include <starling/actors/protocol/status.hpp>
+#include <starling/actors/protocol/transfer.hpp>
+#include <starling/actors/protocol/view.hpp>
+
+namespace starling {
+
+/// One incarnation of a server, worker or peer.
+struct identity {
+  member self;
+  uint64_t incarnation = 0;
+  liveness_timing timing;
+};
+
+/// A member has been met, lost or heard again, or has restarted.
+struct view_change {
+  member who;
+  presence now = presence::live; ///< `absent` for the restart of a member that is not in the view.
+  bool has_restarted = false;    ///< If so, it has nothing of what it was sent before.
+};
+
+/// A member's dealings with all the others. It addresses messages, sees transfers through, and
+/// keeps the view up to date: a member is lost while it is silent or a transfer with it is stalled.
+class communicator {
+public:
+  explicit communicator(identity own)
+      : own_(own), detector_(own.incarnation, own.timing), members_(own.self) {}
+
+  member self() const { return own_.self; }
+  uint64_t incarnation() const { return own_.incarnation; }
+  const liveness_timing& timing() const { return own_.timing; }
+  view& members() { return members_; }
+  const view& members() const { return members_; }
+  const failure_detector& detector() const { return detector_; }
+
+  // -- For the parts of a server, worker or peer --------------------------------------------------
+
+  void send(member to, packet message);
+  void send_to_all(role kind, const packet& message);
+  void send_to_live(role kind, const packet& message);
+
+  const channel& transfers(member with) const;
+
+  // These three are as in `channel`.
+  template <class Message>
+  void abandon(member with) {
+    open_channel(with).abandon<Message>();
+  }
+  void acknowledge(member with) { open_channel(with).acknowledge(); }
+  void set_backlog(member with, int64_t count);
+
+  /// Probes the open transfers to live members, as `channel::nudge` says.
+  void nudge();
+
+  /// Counts the silence of a member from now on. If it is absent from the view and stays silent,
+  /// it will be lost.
+  void expect(member who);
+
+  /// Whether a member, in the view or not, is silent or stalled.
+  bool has_timed_out(member who) const;
+
+  /// The event for a member that has timed out.
+  event loss_of(member who) const;
+
+  /// The state and the silence of each member in the view.
+  std::vector<actor_status> status_of_others() const;
+
+  /// Whether transfers are crossing slow links, so that a time limit is to start again. It takes
+  /// more members than may lie, or a liar could hold up the run by sending ever so slowly.
+  bool is_progressing(int liars = 0) const { return moving_ > liars; }
+
+  /// Whether whoever else was running when this member started has had time to be heard.
+  bool has_listened() const;
+
+  /// How many ticks this incarnation has seen.
+  int64_t age() const { return age_; }
+
+  uint64_t bytes_sent() const { return bytes_sent_; }
+  uint64_t liveness_bytes() const { return liveness_bytes_; }
+
+  // -- For its lifecycle --------------------------------------------------------------------------
+
+  enum class receipt : uint8_t {
+    deliver,
+    repeat,  ///< A transfer that has arrived before, or has been overtaken by a newer one.
+    consumed ///< The message has only served the transfers, or is outdated.
+  };
+
+  receipt receive(const packet& message);
+  void tick();
+
+  std::vector<view_change> take_changes() { return std::exchange(changes_, {}); }
+
+  /// All that has been sent since the last call, with the statuses and probes that are due.
+  std::vector<packet> take_messages();
+
+private:
+  channel& open_channel(member with);
+  receipt pass_to_channel(const packet& message);
+  void update_view(member who, bool has_restarted);
+  void address(member to, packet& message) const;
+  void emit(packet message, bool is_liveness);
+  void report_on(member with, channel& traffic, bool is_liveness);
+
+  identity own_;
+  failure_detector detector_;
+  view members_;
+  std::map<member, channel> channels_;
+  channel idle_channel_{own_.timing};
+  std::set<member> touched_; ///< Their channels may have a status or a probe due.
+  int moving_ = 0;           ///< How many channels were moving at the last tick.
+  int64_t age_ = 0;
+  std::vector<view_change> changes_;
+  std::vector<packet> messages_;
+  uint64_t bytes_sent_ = 0;
+  uint64_t liveness_bytes_ = 0;
+};
+
+} // namespace starling

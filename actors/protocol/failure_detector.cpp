@@ -1,0 +1,40 @@
+#include <utility>
+
+#include <starling/actors/protocol/failure_detector.hpp>
+
+namespace starling {
+
+failure_detector::sign failure_detector::hear(const envelope& head) {
+  auto& known = records_[head.from];
+  auto result = sign::alive;
+  if (head.incarnation != known.incarnation) {
+    // Incarnations have no order. If the wrong one was taken for the newer, it will fall silent.
+    if (head.incarnation == known.replaced_incarnation && !is_silent(head.from))
+      return sign::outdated;
+    result = known.incarnation == 0 ? sign::alive : sign::restarted;
+    known = {.incarnation = head.incarnation,
+             .replaced_incarnation = known.incarnation,
+             .meetings = known.meetings + 1};
+  }
+  if (head.receiver == own_incarnation_) {
+    if (head.meetings < known.their_meetings)
+      return sign::outdated;
+    const int64_t before = std::exchange(known.their_meetings, head.meetings);
+    if (before != 0 && before != head.meetings)
+      result = sign::forgot_us;
+  }
+  known.silent_ticks = 0;
+  return result;
+}
+
+void failure_detector::tick() {
+  for (auto& [who, known] : records_)
+    ++known.silent_ticks;
+}
+
+failure_detector::record failure_detector::record_of(member who) const {
+  const auto found = records_.find(who);
+  return found == records_.end() ? record{} : found->second;
+}
+
+} // namespace starling

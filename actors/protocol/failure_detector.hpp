@@ -1,0 +1,56 @@
+#pragma once
+
+#include <map>
+
+#include <starling/actors/protocol/envelope.hpp>
+#include <starling/actors/protocol/liveness_timing.hpp>
+
+namespace starling {
+
+/// Which incarnation of each other member is the current one, and how long it has been silent.
+/// Servers, workers and peers all judge silence by this class.
+class failure_detector {
+public:
+  /// What a message shows about its sender.
+  enum class sign : uint8_t {
+    alive,
+    outdated,  ///< The message was delayed, and its sender has been replaced since.
+    restarted, ///< The sender is another incarnation than the last one that was heard.
+    /// The sender took a delayed message for a restart of this member, and has forgotten what this
+    /// member had sent it.
+    forgot_us,
+  };
+
+  failure_detector(uint64_t own_incarnation, liveness_timing timing)
+      : own_incarnation_(own_incarnation), timing_(timing) {}
+
+  sign hear(const envelope& head);
+  void tick();
+
+  /// Counts a member's silence from now on.
+  void expect(member who) { records_[who].silent_ticks = 0; }
+
+  int64_t silent_ticks(member who) const { return record_of(who).silent_ticks; }
+  bool is_silent(member who) const { return timing_.outlasts(silent_ticks(who), timing_.timeout); }
+
+  /// 0 until the member is first heard.
+  uint64_t incarnation_of(member who) const { return record_of(who).incarnation; }
+  int64_t meetings_with(member who) const { return record_of(who).meetings; }
+
+private:
+  struct record {
+    uint64_t incarnation = 0;
+    uint64_t replaced_incarnation = 0;
+    int64_t meetings = 0;       ///< As in this member's envelopes…
+    int64_t their_meetings = 0; ///< …and as in the other's.
+    int64_t silent_ticks = 0;
+  };
+
+  record record_of(member who) const;
+
+  uint64_t own_incarnation_;
+  liveness_timing timing_;
+  std::map<member, record> records_;
+};
+
+} // namespace starling

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <starling/actors/algorithms/optimizers/contribution.hpp>
+
+namespace starling {
+
+/// What a worker or peer gives its trainer to do.
+struct assignment {
+  /// Only an application's loop is given the last two. They do not replace an assignment to train.
+  enum class purpose : uint8_t {
+    train,  ///< Answer with a `contribution`.
+    score,  ///< Evaluate these weights, and answer with a `metrics_record`.
+    finish, ///< Keep these weights: they are the result.
+  };
+
+  int64_t batch = 0; ///< The position in this worker's data, from 0.
+  weights values;
+  uint64_t id = 0;
+  bool flips_labels = false; ///< For the attack of that name.
+  int64_t step = 0;          ///< Where the worker or peer takes the run to be.
+  purpose what = purpose::train;
+  int64_t checkpoints = 0; ///< Rises when the run has taken a checkpoint.
+  uint64_t bytes_sent = 0; ///< By the worker or peer so far.
+};
+
+/// What a worker or peer knows of a trainer that is an application's own loop.
+struct loop_traits {
+  weights first; ///< The weights that its model had when it joined.
+  bool can_score = false;
+  /// If so, the loop's own optimizer takes the local steps, and its gradient is the weights before
+  /// them less the weights after.
+  bool takes_steps = false;
+};
+
+/// Whatever computes the gradients of a worker or peer: a thread, an application's loop, or a test.
+class trainer {
+public:
+  virtual ~trainer() = default;
+
+  /// Returns at once. The member gets a `contribution` later, unless it assigns something else
+  /// first.
+  virtual void assign(assignment work) = 0;
+};
+
+} // namespace starling

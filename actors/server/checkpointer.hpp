@@ -1,0 +1,48 @@
+#pragma once
+
+#include <starling/actors/protocol/communicator.hpp>
+#include <starling/actors/protocol/observer.hpp>
+#include <starling/actors/server/pipeline.hpp>
+
+namespace starling {
+
+/// Saves and restores all of a server's state: its pipeline, and the counts of the run's bytes,
+/// which this class keeps.
+class checkpointer {
+public:
+  /// The references must outlive it.
+  checkpointer(pipeline& training, const communicator& out, observer& host)
+      : training_(training), out_(out), host_(host) {}
+
+  saved_state save() const;
+  /// Throws `std::runtime_error` if the state is not of this run.
+  void restore(const saved_state& in);
+
+  /// Has the host write a checkpoint.
+  void checkpoint();
+  int64_t last_step() const { return last_step_; }
+
+  /// Takes any message from a worker.
+  void count_upload(const packet& message);
+
+  /// What a worker has sent in its present incarnation.
+  uint64_t bytes_from(member worker) const;
+  uint64_t bytes_up() const { return bytes_up_; }
+  uint64_t bytes_down() const { return bytes_down_offset_ + out_.bytes_sent(); }
+
+private:
+  struct upload {
+    uint64_t incarnation = 0;
+    uint64_t bytes = 0;
+  };
+
+  pipeline& training_;
+  const communicator& out_;
+  observer& host_;
+  int64_t last_step_ = 0;
+  std::map<member, upload> uploads_;
+  uint64_t bytes_up_ = 0; ///< Past incarnations included.
+  uint64_t bytes_down_offset_ = 0;
+};
+
+} // namespace starling

@@ -1,0 +1,48 @@
+#include <fmt/format.h>
+
+#include <starling/actors/server/worker_roster.hpp>
+#include <starling/config/text.hpp>
+
+namespace starling {
+
+int worker_roster::needed(bool started) const {
+  return started ? quorum_.to_go_on(members_.count(role::worker, presence::left))
+                 : quorum_.to_start();
+}
+
+void worker_roster::note_quitting(const leave& farewell) {
+  const auto worker = farewell.head.from;
+  quitters_.insert(worker);
+  if (farewell.status == run_status::finished)
+    early_end_ = ending{};
+  else if (!early_end_ || early_end_->status != run_status::finished)
+    early_end_ = {.status = run_status::failed,
+                  .reason = fmt::format("no worker is left to go on, and {} left since {}",
+                                        to_string(worker), config::printable(farewell.reason))};
+}
+
+int worker_roster::possible() const {
+  auto gone = ruled_out_;
+  gone.insert(quitters_.begin(), quitters_.end());
+  return size() - static_cast<int>(gone.size());
+}
+
+bool worker_roster::is_deserted() const {
+  return !quitters_.empty() && live() < quorum_.floor && possible() < quorum_.floor;
+}
+
+void worker_roster::hear(const heartbeat& message) {
+  if (message.can_score)
+    scorers_.insert(message.head.from);
+  else
+    scorers_.erase(message.head.from);
+}
+
+std::optional<member> worker_roster::first_scorer() const {
+  for (const auto worker : scorers_)
+    if (members_.is_live(worker))
+      return worker;
+  return std::nullopt;
+}
+
+} // namespace starling

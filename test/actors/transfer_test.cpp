@@ -1,0 +1,164 @@
+#include <starling/actors/protocol/communicator.hpp>
+#include <starling/kernels/random.hpp>
+#include <starling/test/support/catch.hpp>
+
+namespace starling::test::transfer_tests {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto sending = member::peer(0);
+constexpr auto receiving = member::peer(1);
+
+communicator end_of(member self, uint64_t incarnation) {
+  communicator end({self, incarnation, {.tick = 1s, .timeout = 10s, .join_timeout = 60s}});
+  end.members().add_all(role::peer, 2);
+  return end;
+}
+
+/// Two members, and the messages that are on their way between them.
+struct pair {
+  void collect() {
+    for (auto* end : {&sender, &receiver})
+      std::ranges::move(end->take_messages(), back_inserter(in_flight));
+  }
+
+  void deliver(const packet& message) {
+    auto& end = head_of(message).to == sending ? sender : receiver;
+    if (end.receive(message) == communicator::receipt::deliver && type_of(message).is_transfer())
+      delivered.push_back(message);
+    collect();
+  }
+
+  /// Both send a heartbeat on each tick. The link delivers the messages that `pass`.
+  void run(int ticks, const std::function<bool(const packet&)>& pass) {
+    for (; ticks > 0; --ticks) {
+      for (auto* end : {&sender, &receiver}) {
+        end->tick();
+        end->send_to_all(role::peer, heartbeat{});
+      }
+      for (collect(); !in_flight.empty(); in_flight.pop_front())
+        if (pass(in_flight.front()))
+          deliver(packet(in_flight.front()));
+    }
+  }
+
+  void run(int ticks) {
+    run(ticks, [](const packet& /*any*/) { return true; });
+  }
+
+  communicator sender = end_of(sending, 1);
+  communicator receiver = end_of(receiving, 2);
+  std::deque<packet> in_flight;
+  std::vector<packet> delivered;
+};
+
+bool is_small(const packet& message) {
+  return !type_of(message).is_transfer();
+}
+
+} // namespace
+
+TEST_CASE("transfers arrive once and in order, or newest last, whatever the link does") {
+  random_stream draws(GENERATE(1U, 2U, 3U), "link");
+  pair both;
+  int64_t sent = 0;
+  for (int event = 0; event < 200'000 && sent < 300; ++event) {
+    if (both.sender.transfers(receiving).unused() < 4) {
+      both.sender.send(receiving, peer_values{.step = sent});
+      both.sender.send(receiving, snapshot{.id = sent++});
+    }
+    both.sender.nudge();
+    both.collect();
+    if (both.in_flight.empty()) {
+      both.run(1);
+      continue;
+    }
+    std::swap(both.in_flight.back(), both.in_flight[draws.below(both.in_flight.size())]);
+    const auto next = both.in_flight.back();
+    if (draws.uniform() > 0.3)
+      both.in_flight.pop_back();
+    if (draws.uniform() > 0.3)
+      both.deliver(next);
+  }
+  both.run(5);
+  int64_t in_order = 0;
+  int64_t newest = -1;
+  for (const auto& message : both.delivered) {
+    if (const auto* values = std::get_if<peer_values>(&message))
+      REQUIRE(values->step == in_order++);
+    else
+      REQUIRE(std::exchange(newest, std::get<snapshot>(message).id) <
+              std::get<snapshot>(message).id);
+  }
+  CHECK(in_order == 300);
+  CHECK(newest == 299);
+}
+
+TEST_CASE("a slow transfer is sent once, and counts as progress at both ends") {
+  pair both;
+  both.run(1);
+  both.sender.send(receiving, snapshot{});
+  std::vector<packet> crossing;
+  for (int second = 0; second < 200; ++second) {
+    both.run(1, [&](const packet& message) {
+      if (type_of(message).how != delivery::urgent)
+        crossing.push_back(message);
+      return type_of(message).how == delivery::urgent;
+    });
+    both.deliver(progress{head_of(crossing.front())});
+  }
+  CHECK(both.sender.is_progressing());
+  CHECK(both.receiver.is_progressing());
+  CHECK(!both.receiver.is_progressing(1)); // One member may be a liar.
+  CHECK(both.sender.members().is_live(receiving));
+  CHECK(std::ranges::count_if(crossing, std::not_fn(is_small)) == 1);
+}
+
+TEST_CASE("both ends drop each other while a transfer is stalled, and not for longer") {
+  pair both;
+  both.run(1);
+  both.sender.send(receiving, snapshot{});
+  both.run(30, is_small);
+  CHECK(both.sender.members().is_live(receiving));
+  both.run(5, is_small);
+  CHECK(both.sender.members().state(receiving) == presence::lost);
+  CHECK(both.receiver.members().state(sending) == presence::lost);
+  require_mention(both.sender.loss_of(receiving).text, "no progress for 30s");
+  both.run(3);
+  CHECK(both.delivered.size() == 1);
+  CHECK(both.sender.members().is_live(receiving));
+  CHECK(both.receiver.members().is_live(sending));
+}
+
+TEST_CASE("a member that sends nothing but heartbeats is dropped too") {
+  pair both;
+  both.run(1);
+  both.sender.send(receiving, snapshot{});
+  both.run(65, [](const packet& message) { return std::holds_alternative<heartbeat>(message); });
+  CHECK(both.sender.members().state(receiving) == presence::lost);
+}
+
+TEST_CASE("a member that restarts gets nothing that was meant for its former self") {
+  pair both;
+  both.run(1);
+  both.sender.take_changes();
+  both.sender.send(receiving, snapshot{});
+  both.receiver = end_of(receiving, 3);
+  both.run(5);
+  CHECK(both.delivered.empty());
+  CHECK(both.sender.take_changes().at(0).has_restarted);
+  CHECK(!both.sender.transfers(receiving).is_sending<snapshot>());
+}
+
+TEST_CASE("a member that took a delayed message for a restart makes the other start over too") {
+  pair both;
+  both.run(2);
+  both.sender.take_changes();
+  both.deliver(heartbeat{{.from = sending, .to = receiving, .incarnation = 77}});
+  both.run(12);
+  CHECK(both.receiver.detector().incarnation_of(sending) == 1);
+  CHECK(both.sender.take_changes().at(0).has_restarted);
+}
+
+} // namespace starling::test::transfer_tests
