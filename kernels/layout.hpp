@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <numeric>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -49,17 +50,25 @@ inline const tensor& flat_tensor(const weights& model, storage home) {
   return home == storage::real_buffers ? model.buffers.reals : model.buffers.integers;
 }
 
-/// Where each tensor begins in its flat one, in bytes.
-inline std::vector<size_t> offsets_of(const layout& tensors) {
-  std::vector<size_t> offsets;
-  offsets.reserve(tensors.size());
+/// The part of a flat tensor that holds one tensor of the model.
+struct slice {
+  size_t size = 0;
+  size_t group = 0; ///< Of an application's optimizer.
+  size_t first_byte = 0;
+};
+
+/// The slice of each tensor or, with a `home`, of each that lies there.
+inline std::vector<slice> slices_of(const layout& tensors, std::optional<storage> home = {}) {
+  std::vector<slice> slices;
   flat_sizes filled;
   for (const auto& item : tensors) {
-    auto& size = size_in(filled, item.home);
-    offsets.push_back(size * (item.type->is_real ? sizeof(float) : sizeof(int64_t)));
-    size += item.size();
+    auto& offset = size_in(filled, item.home);
+    const size_t value_bytes = item.type->is_real ? sizeof(float) : sizeof(int64_t);
+    if (home.value_or(item.home) == item.home)
+      slices.push_back({item.size(), item.group, offset * value_bytes});
+    offset += item.size();
   }
-  return offsets;
+  return slices;
 }
 
 inline weights zeros_like(const flat_sizes& sizes) {

@@ -62,7 +62,7 @@ struct event {
   member subject;
   std::string text; ///< Only for people: what code needs to know has a field of its own.
   bool is_trouble = false;
-  std::optional<member> replaced;       ///< For `took_over`: the former primary.
+  std::optional<member> replaced;       ///< For `took_over`: the former primary, if it is gone.
   std::optional<planned_fault> planned; ///< For `fault` and `recovered`.
   /// For `lost`: the worker that no longer hears its primary, and may be the one that is cut off.
   std::optional<member> witness;

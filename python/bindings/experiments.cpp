@@ -148,12 +148,12 @@ run_outcome train(std::string file, std::optional<std::string> text,
 
 py::list tensors_in(const run_outcome& result) {
   const auto& [tensors, values] = result.model;
-  const auto offsets = offsets_of(tensors);
+  const auto slices = slices_of(tensors);
   py::list all;
-  for (auto offset = offsets.begin(); const auto& item : tensors) {
+  for (auto part = slices.begin(); const auto& item : tensors) {
     const auto& flat = flat_tensor(values, item.home);
     all.append(py::make_tuple(item.names(), item.shape, item.type->name, flat,
-                              *offset++ / size_of(flat.type())));
+                              (part++)->first_byte / size_of(flat.type())));
   }
   return all;
 }

@@ -42,7 +42,9 @@ std::unique_ptr<loop_driver> make_driver(std::string file, std::optional<std::st
                                          bool can_score, std::optional<int> gpu) {
   return std::make_unique<loop_driver>(
       loop_host::request{.options = {.backend = libtorch_backend,
-                                     .source = {.file = std::move(file), .assignments = std::move(assignments), .out = std::move(out)},
+                                     .source = {.file = std::move(file),
+                                                .assignments = std::move(assignments),
+                                                .out = std::move(out)},
                                      .name = std::move(node),
                                      .quiet = quiet,
                                      .earlier = policy_for(overwrite, resume),

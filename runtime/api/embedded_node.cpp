@@ -54,7 +54,7 @@ public:
   }
 
   void stepped(const update_record& update, const weights& snapshot) override {
-    const member who{.kind = owners_, .rank = update.server};
+    const member who{.kind = owners_, .rank = update.rank};
     const auto& [actor, newest] = handles.at(who);
     {
       const std::scoped_lock lock(newest->mutex);

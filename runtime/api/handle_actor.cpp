@@ -12,10 +12,10 @@ namespace {
 model_snapshot snapshot_of(const layout& tensors, int64_t step, weights values) {
   values.parameters = values.parameters.to({});
   model_snapshot result{.step = step};
-  const auto offsets = offsets_of(tensors);
-  for (auto offset = offsets.begin(); const auto& item : tensors) {
+  const auto slices = slices_of(tensors);
+  for (auto part = slices.begin(); const auto& item : tensors) {
     const auto& flat = flat_tensor(values, item.home);
-    const size_t first = *offset++ / size_of(flat.type());
+    const size_t first = (part++)->first_byte / size_of(flat.type());
     auto& own = result.tensors[item.name] = {.shape = item.shape};
     if (item.type->is_real)
       own.reals.assign(flat.data() + first, flat.data() + first + item.size());

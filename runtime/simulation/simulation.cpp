@@ -2,6 +2,7 @@
 
 #include <caf/send.hpp>
 
+#include <starling/actors/protocol/serialization.hpp>
 #include <starling/kernels/random.hpp>
 #include <starling/runtime/simulation/simulation.hpp>
 
@@ -97,7 +98,7 @@ void simulation::deliver(packet message) {
   auto outline = message;
   for_each_tensor(outline, [](tensor& values) { values = {}; });
   std::vector<char> bytes;
-  encode(std::move(outline), bytes);
+  encode(outline, bytes);
   trace_.add(std::bit_cast<std::array<char, sizeof(duration)>>(clock_.now()));
   trace_.add(bytes);
   hand_over(std::move(message));

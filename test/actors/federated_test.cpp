@@ -29,21 +29,21 @@ std::vector<int> receivers_of(const std::vector<model>& models) {
 struct bench {
   explicit bench(const std::vector<std::string>& assignments)
       : given(1, assignments),
-        setup{.out = outlet({}, 1, seen),
+        setup{.own = {.incarnation = 1},
               .host = seen,
-              .computer = seen,
               .sizes = {.parameters = 2},
               .filter = given.cluster.worker,
               .compressed = given.training.compressed,
               .steps = 2} {}
 
   void begin(int64_t seq, int64_t version, int64_t kept_seq) {
-    work.begin({.known = {seq, kept_seq}, .version = version, .values = {tensor_of({10, 20})}});
+    work.begin({.known = {seq, kept_seq}, .version = version, .values = {tensor_of({10, 20})}}, 0);
   }
 
   std::optional<push> compute(const floats& gradient, float statistic = 0) {
     return work.take(
-        {tensor_of(gradient), buffers_of(statistic, 1), 8, statistic, seen->assignments.back().id});
+        {tensor_of(gradient), buffers_of(statistic, 1), 8, statistic, seen->assignments.back().id},
+        0);
   }
 
   floats sent(const floats& gradient) {
@@ -54,7 +54,7 @@ struct bench {
   settings given;
   std::shared_ptr<recorder> seen = std::make_shared<recorder>();
   worker_setup setup;
-  contributor work{setup};
+  contributor work{setup, *seen};
 };
 
 } // namespace
@@ -98,7 +98,7 @@ TEST_CASE("of two servers that miss different workers, one asks all whom the oth
 TEST_CASE("a server asks only its sample, and replaces one who is lost") {
   server_scene s(5, {"protocol.kind=sync", "aggregation.sample=2"});
   for (int rank = 0; rank < 5; ++rank)
-    s.from(rank, pull{});
+    s.from(rank, heartbeat{});
   const auto asked = receivers_of(s.seen->take<model>());
   REQUIRE(asked.size() == 2);
   std::vector<int> alive{0, 1, 2, 3, 4};
@@ -123,7 +123,7 @@ TEST_CASE("local steps go through their batches on one schedule, and send their 
   CHECK(values_of(b.seen->assignments.back().values.parameters) == floats{9, 18});
   const auto message = b.compute({4, 0}, 29).value();
   CHECK(values_of(message.gradient) == floats{2, 2});
-  CHECK(std::pair(message.examples, message.loss.value) == std::pair<int64_t, double>(16, 19.5));
+  CHECK(std::pair(message.examples, message.loss) == std::pair<int64_t, double>(16, 19.5));
   // As if the server had seen both batches: 0.9·0.1·10 + 0.1·29.
   const auto running = updated(buffers_of(0, 0), message.buffers, buffer_momentum(2));
   require_near(values_of(running.reals), floats{3.8F});

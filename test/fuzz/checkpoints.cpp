@@ -12,11 +12,11 @@ constexpr int worker_count = 3;
 constexpr size_t parameter_count = 9;
 constexpr size_t digest_bytes = 64;
 
-pipeline pipeline_with(const std::string& keys, model_parts parts = {}) {
+pipeline pipeline_with(const std::string& keys, trained_tensors parts = {}) {
   config::document file(keys + "\nrun.steps = 100\n[[node]]\nname = 'all'\nservers = 1", "fuzz");
   file.set("node.0.workers=" + std::to_string(worker_count));
   const auto cluster = config::read_cluster(file);
-  auto settings = pipeline::settings::read(file, cluster);
+  auto settings = training_settings::read(file, cluster);
   file.check();
   settings.steps = cluster.run.steps.value();
   settings.parts = std::move(parts);

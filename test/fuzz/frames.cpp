@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include <starling/actors/protocol/serialization.hpp>
 #include <starling/runtime/node/plan/model_description.hpp>
 #include <starling/runtime/transport/admission/hello.hpp>
 #include <starling/runtime/transport/frames/frame_reader.hpp>

@@ -35,7 +35,7 @@ const std::vector<codec_case>& codec_cases() {
   return all;
 }
 
-model_parts recipe_parts(size_t groups) {
+trained_tensors some_tensors(size_t groups) {
   return {.tensors = {{3, 0}, {1, groups / 2}, {2, 0}}, .groups = groups};
 }
 
@@ -59,7 +59,7 @@ void check_payload(const codec_case& given, const tensor& payload) {
   invariant(are_finite(found.sparse ? found.sparse->values : whole.values()), "it is finite");
 }
 
-void check_recipe(const model_parts& parts, const tensor& numbers) {
+void check_step_settings(const trained_tensors& parts, const tensor& numbers) {
   const auto how = step_settings::decode(numbers, parts);
   if (!how)
     return;
@@ -84,7 +84,7 @@ void run_sparse(std::string_view input) {
   if (chosen < cases.size())
     check_payload(cases[chosen], payload);
   else
-    check_recipe(recipe_parts(chosen - cases.size()), payload);
+    check_step_settings(some_tensors(chosen - cases.size()), payload);
 }
 
 std::vector<std::string> sparse_seeds() {

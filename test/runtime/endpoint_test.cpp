@@ -83,10 +83,10 @@ struct test_node {
     }
   }
 
-  /// The next message that is not a heartbeat.
+  /// The next message that is not just a sign of life.
   packet take() {
     auto message = messages.take();
-    return std::holds_alternative<heartbeat>(message) ? take() : message;
+    return type_of(message).is_liveness ? take() : message;
   }
 
   config::address address;
@@ -142,9 +142,9 @@ TEST_CASE("a node dials again when the other comes back") {
   edge.wait_until_connected();
   hub.reset();
   require_mention(edge.dials.take(), "hung up");
-  edge.endpoint->carry(pull{.head = up, .seq = 2});
+  edge.endpoint->carry(pull{.head = up, .held = 2});
   hub = std::make_unique<test_node>(role::server, edge.address, "1", 2);
-  CHECK(std::get<pull>(hub->take()).seq == 2);
+  CHECK(std::get<pull>(hub->take()).held == 2);
 }
 
 TEST_CASE("a farewell leaves before the connection closes, ahead of a tensor") {
@@ -192,7 +192,7 @@ TEST_CASE(
     "a caller that is postponed dials again, and finds the next endpoint on the same socket") {
   auto listener = std::move(wire::listen_on({"127.0.0.1"}).front());
   test_node edge(role::worker, {"127.0.0.1", wire::port_of(listener)});
-  edge.endpoint->carry(pull{.head = up, .seq = 2});
+  edge.endpoint->carry(pull{.head = up, .held = 2});
   inbox<std::string> callers;
   {
     const test_node first(
@@ -211,17 +211,17 @@ TEST_CASE(
   test_node second(role::server, free_address(), "1", 2, [&](wire::endpoint_settings& settings) {
     settings.listeners[0] = std::move(listener);
   });
-  CHECK(std::get<pull>(second.take()).seq == 2);
+  CHECK(std::get<pull>(second.take()).held == 2);
 }
 
 TEST_CASE("a node that speaks for another's actor loses its connection") {
   test_node hub(role::server, free_address());
   test_node edge(role::worker, hub.address);
   edge.wait_until_connected();
-  edge.endpoint->carry(pull{.head = {member::worker(1), member::server(0)}, .seq = 1});
+  edge.endpoint->carry(pull{.head = {member::worker(1), member::server(0)}, .held = 1});
   require_mention(edge.dials.take(), "hung up");
-  edge.endpoint->carry(pull{.head = up, .seq = 2});
-  CHECK(std::get<pull>(hub.take()).seq == 2);
+  edge.endpoint->carry(pull{.head = up, .held = 2});
+  CHECK(std::get<pull>(hub.take()).held == 2);
 }
 
 TEST_CASE("under TLS, tensors of every size arrive whole, also with a group's certificate") {

@@ -140,25 +140,25 @@ TEST_CASE("a heartbeat overtakes a tensor, and a verdict stays behind it") {
 TEST_CASE("a newer message replaces one that still waits, so a stalled queue does not grow") {
   outbox queue;
   const envelope to_first{.to = member::worker(0)};
-  queue.add(verdict{.head = to_first});
+  queue.add(transfer_probe{.head = to_first});
   queue.add(large_model(1, 1));
   for (int seq = 1; seq <= 50; ++seq) {
     queue.add(large_model(seq));
-    queue.add(verdict{.head = to_first, .seq = seq});
+    queue.add(transfer_probe{.head = to_first, .probe = seq});
     queue.add(heartbeat{});
   }
   CHECK(queue.size() == 4);
   CHECK((read_all(drained(queue)) == all_encoded({heartbeat{}, large_model(1, 1), large_model(50),
-                                                  verdict{.head = to_first, .seq = 50}})));
+                                                  transfer_probe{.head = to_first, .probe = 50}})));
 }
 
 TEST_CASE("a question that is repeated while it waits keeps its turn") {
   const envelope other{member::worker(1), member::server(0)};
   outbox queue;
-  queue.add(pull{.seq = 1});
+  queue.add(pull{.held = 1});
   queue.add(pull{.head = other});
-  queue.add(pull{.seq = 2});
-  CHECK((read_all(drained(queue)) == all_encoded({pull{.seq = 2}, pull{.head = other}})));
+  queue.add(pull{.held = 2});
+  CHECK((read_all(drained(queue)) == all_encoded({pull{.held = 2}, pull{.head = other}})));
 }
 
 TEST_CASE("a transfer goes on from any byte at which its connection has broken") {
@@ -222,7 +222,7 @@ TEST_CASE("under random breaks, each transfer arrives once and in order, with fe
   sender.send_to(receiver);
   CHECK(std::ranges::is_sorted(receiver.arrived, {},
                                [](const packet& message) { return head_of(message).to.rank; }));
-  std::erase_if(receiver.arrived, std::not_fn(has_tensors));
+  std::erase_if(receiver.arrived, [](const packet& message) { return tensor_bytes(message) == 0; });
   CHECK(ends.has_got(transfers));
   CHECK(receiver.bytes_read < bytes_allowed);
   receiver.send_to(sender);

@@ -149,11 +149,9 @@ void print_tolerance(const plan& run) {
   const auto& cluster = run.cluster;
   const auto& guard = run.training.guard;
   const int workers = cluster.workers();
-  const roster members(workers, cluster.protocol.min_workers, liveness_timing::of(cluster.network),
-                       guard.rows_needed());
-  print_row("tolerates",
-            fmt::format("the loss of {} of {} workers, once {} have joined",
-                        workers - members.needed(true), workers, members.needed(false)));
+  const worker_quorum quorum{workers, cluster.protocol.min_workers, guard.rows_needed()};
+  print_row("tolerates", fmt::format("the loss of {} of {} workers, once {} have joined",
+                                     workers - quorum.to_go_on(), workers, quorum.to_start()));
   if (guard.faulty() > 0 && guard.rule().is_robust())
     print_row("", fmt::format("lies from {} of the workers", guard.faulty()));
   if (const auto pivot = guard.rule().pivot())
@@ -170,7 +168,7 @@ void print_gossip_traffic(const plan& run, size_t slots) {
   using enum config::gossip_kind;
   const auto& keys = *run.gossip;
   const auto bytes =
-      static_cast<double>(encoded_size(transfer{}) + run.codecs().upload->usual_bytes());
+      static_cast<double>(encoded_size(peer_values{}) + run.codecs().upload->usual_bytes());
   const auto per_step =
       in_bytes(bytes * static_cast<double>(slots) * (keys.algorithm == learn ? 2 : 1));
   print_row("per step",

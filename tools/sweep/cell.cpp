@@ -28,7 +28,7 @@ std::string text_of(const json& value) {
 std::string digest_of(const json& value) {
   sha256 digest;
   digest.add(text_of(value));
-  return digest.digest().substr(0, 16);
+  return short_digest(digest.digest());
 }
 
 /// The JSON object in the file, or else an empty object.

@@ -9,8 +9,11 @@ using config::codec_kind;
 
 kernels::packing packing_for(codec_kind kind, const compression::settings& given) {
   using enum kernels::number_type;
-  if (kind == codec_kind::sign)
-    return {.type = sign, .parts = given.tensor_sizes};
+  if (kind == codec_kind::sign) {
+    std::vector<size_t> sizes(given.slices.size());
+    std::ranges::transform(given.slices, sizes.begin(), &slice::size);
+    return {.type = sign, .parts = std::move(sizes)};
+  }
   if (kind == codec_kind::int8)
     return {.type = int8, .block_size = static_cast<size_t>(given.keys.block_size)};
   if (kind == codec_kind::bf16 || kind == codec_kind::fp16)

@@ -10,7 +10,7 @@
 namespace starling::gossip {
 
 peer_model::peer_model(config::optimizer_table optimizer, const config::worker_table& filter,
-                       int64_t steps, weights start, model_parts parts)
+                       int64_t steps, weights start, trained_tensors parts)
     : values(std::move(start)),
       keys_(std::move(optimizer)),
       steps_(steps),

@@ -7,7 +7,7 @@
 
 namespace starling {
 
-local_steps::local_steps(config::worker_table keys, const model_parts& parts, int64_t round,
+local_steps::local_steps(config::worker_table keys, const trained_tensors& parts, int64_t round,
                          int64_t rounds, weights start, saved_state optimizer)
     : keys_(std::move(keys)),
       parts_(parts),

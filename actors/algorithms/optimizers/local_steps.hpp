@@ -1,7 +1,7 @@
 #pragma once
 
+#include <starling/actors/algorithms/optimizers/contribution.hpp>
 #include <starling/actors/algorithms/optimizers/optimizer.hpp>
-#include <starling/actors/algorithms/optimizers/trainer.hpp>
 
 namespace starling {
 
@@ -12,8 +12,8 @@ class local_steps {
 public:
   /// The schedule runs over the steps of all `rounds`, of which `round` are done. `parts` must
   /// outlive it.
-  local_steps(config::worker_table keys, const model_parts& parts, int64_t round, int64_t rounds,
-              weights start, saved_state optimizer);
+  local_steps(config::worker_table keys, const trained_tensors& parts, int64_t round,
+              int64_t rounds, weights start, saved_state optimizer);
 
   /// Where the next gradient is to be computed.
   const weights& current() const { return current_; }
@@ -30,7 +30,7 @@ private:
   void add_to_total(const contribution& computed);
 
   config::worker_table keys_;
-  const model_parts& parts_;
+  const trained_tensors& parts_;
   int64_t round_;
   int64_t rounds_;
   tensor start_;

@@ -32,7 +32,7 @@ tensor step_settings::encode() const {
 }
 
 std::optional<step_settings> step_settings::decode(const tensor& numbers,
-                                                   const model_parts& parts) {
+                                                   const trained_tensors& parts) {
   if (numbers.size() < parts.groups * group_fields ||
       (!numbers.empty() && numbers.type() != dtype::int64))
     return std::nullopt;
@@ -51,7 +51,7 @@ std::optional<step_settings> step_settings::decode(const tensor& numbers,
   return result;
 }
 
-size_t step_settings::bytes_max(const model_parts& parts) {
+size_t step_settings::bytes_max(const trained_tensors& parts) {
   return parts.groups * sizeof(group_settings) + parts.tensors.size() * sizeof(int64_t);
 }
 
@@ -69,7 +69,7 @@ step_settings step_settings::common(std::span<const step_settings> all, int faul
   return result;
 }
 
-std::vector<kernels::segment> step_settings::segments(const model_parts& parts, size_t size,
+std::vector<kernels::segment> step_settings::segments(const trained_tensors& parts, size_t size,
                                                       double weight_decay) const {
   if (parts.tensors.empty())
     return {{.size = size, .weight_decay = static_cast<float>(weight_decay)}};
@@ -87,14 +87,14 @@ std::vector<kernels::segment> step_settings::segments(const model_parts& parts, 
   return all;
 }
 
-std::vector<group_settings> step_settings::by_tensor(const model_parts& parts) const {
+std::vector<group_settings> step_settings::by_tensor(const trained_tensors& parts) const {
   std::vector<group_settings> all(groups.empty() ? 0 : parts.tensors.size());
   for (size_t index = 0; index < all.size(); ++index)
     all[index] = groups.at(parts.tensors[index].group);
   return all;
 }
 
-std::optional<std::string> objection_to_lr(double lr, const model_parts& parts) {
+std::optional<std::string> objection_to_lr(double lr, const trained_tensors& parts) {
   if (!std::isfinite(lr) || lr < 0)
     return fmt::format("keeps its learning rate, since {} is not a finite number of at least 0",
                        lr);

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include <starling/kernels/layout.hpp>
 #include <starling/kernels/sparse.hpp>
 #include <starling/kernels/update.hpp>
 
@@ -13,13 +14,8 @@ namespace starling {
 
 /// The trainable tensors of an application's model. A built-in model has none, and is stepped
 /// whole.
-struct model_parts {
-  struct part {
-    size_t size = 0;
-    size_t group = 0;
-  };
-
-  std::vector<part> tensors;
+struct trained_tensors {
+  std::vector<slice> tensors;
   size_t groups = 0; ///< Of an optimizer that is carried to the server.
 };
 
@@ -41,22 +37,22 @@ struct step_settings {
   /// Empty for a built-in model.
   tensor encode() const;
   /// Nothing unless it is sound, and for such a model.
-  static std::optional<step_settings> decode(const tensor& numbers, const model_parts& parts);
-  static size_t bytes_max(const model_parts& parts);
+  static std::optional<step_settings> decode(const tensor& numbers, const trained_tensors& parts);
+  static size_t bytes_max(const trained_tensors& parts);
 
   /// For an update of several gradients: the groups of the first, and as unused what at most
   /// `faulty` have used, so that liars can neither freeze a tensor nor have an idle one decay.
   static step_settings common(std::span<const step_settings> all, int faulty = 0);
 
   /// One for each tensor, or else one for all `size` values. A group's `lr` is its factor.
-  std::vector<kernels::segment> segments(const model_parts& parts, size_t size,
+  std::vector<kernels::segment> segments(const trained_tensors& parts, size_t size,
                                          double weight_decay) const;
   /// The group of each of those, or none.
-  std::vector<group_settings> by_tensor(const model_parts& parts) const;
+  std::vector<group_settings> by_tensor(const trained_tensors& parts) const;
 };
 
 /// Why an order to set the learning rate cannot be followed, if so.
-std::optional<std::string> objection_to_lr(double lr, const model_parts& parts);
+std::optional<std::string> objection_to_lr(double lr, const trained_tensors& parts);
 
 /// Each value times its segment's `lr_factor`, and without those of inactive segments.
 sparse_vector paced(const sparse_vector& step, std::span<const kernels::segment> segments);

@@ -34,7 +34,7 @@ private:
   order order_in(const nlohmann::json& request) const;
   static std::string text_of(const order& given);
 
-  model_parts parts_;
+  trained_tensors parts_;
   bool is_rate_a_share_; ///< The server's rate only scales the change after local steps.
   bool is_gossip_;
   bool is_on_own_ports_;

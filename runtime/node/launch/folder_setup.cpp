@@ -10,7 +10,7 @@ std::string digest_of_facts(const std::vector<fact>& facts) {
   for (const auto& item : facts)
     if (item.topic != fact_topic::model)
       digest.add(fmt::format("{}={}\n", item.name, item.value));
-  return digest.digest().substr(0, 16);
+  return short_digest(digest.digest());
 }
 
 std::shared_ptr<node_store> store_of(const plan& run, const config::node& self,

@@ -1,6 +1,7 @@
 #include <caf/actor_system.hpp>
 
 #include <starling/runtime/node/admin/metrics_server.hpp>
+#include <starling/runtime/node/hosting/model_discovery.hpp>
 #include <starling/runtime/node/launch/credentials.hpp>
 #include <starling/runtime/node/launch/folder_setup.hpp>
 #include <starling/runtime/node/launch/launch.hpp>
@@ -12,7 +13,6 @@
 #include <starling/runtime/storage/folder/summary_file.hpp>
 #include <starling/runtime/storage/safetensors/safetensors.hpp>
 #include <starling/runtime/system/log.hpp>
-#include <starling/runtime/node/hosting/model_discovery.hpp>
 #include <starling/runtime/transport/sockets/sockets.hpp>
 
 namespace starling {

@@ -75,7 +75,9 @@ public:
       check_script_is_unchanged(run.cluster, owners.front(), given.script);
     adopt_checkpointed_model(run, given);
     const bool has_checkpoint =
-        is_resuming(given.earlier) && owner_checkpoints(run.cluster, run.facts(), run.training.steps, owners, folder.store()).resume();
+        is_resuming(given.earlier) &&
+        owner_checkpoints(run.cluster, run.facts(), run.training.steps, owners, folder.store())
+            .resume();
     std::vector inputs{run.cluster.model.init};
     if (!has_checkpoint && !run.cluster.model.init.empty())
       run.with_init([&](const safetensors_shards& init) { inputs = init.files(); });

@@ -130,7 +130,7 @@ void loop_driver::send_metrics(const named_numbers& metrics, bool is_score) cons
   metrics_record content{.step = step(), .is_score = is_score};
   for (const auto& [name, value] : metrics) {
     check_metric_name(name);
-    content.metrics.push_back({name, {value}});
+    content.metrics.push_back({name, value});
   }
   host_.mailbox().send(std::move(content));
 }

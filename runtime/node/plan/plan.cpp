@@ -49,14 +49,10 @@ void check_steps_are_reached(const config::document& file, const config::cluster
 }
 
 /// Tells the pipeline's settings what they need to know of the data and the model.
-void complete(pipeline::settings& training, const workload& task, const layout& tensors) {
-  for (const auto& item : tensors) {
-    if (item.home != storage::parameters)
-      continue;
-    training.compressed.tensor_sizes.push_back(item.size());
-    if (task.model.is_users())
-      training.parts.tensors.push_back({.size = item.size(), .group = item.group});
-  }
+void complete(training_settings& training, const workload& task, const layout& tensors) {
+  training.compressed.slices = slices_of(tensors, storage::parameters);
+  if (task.model.is_users())
+    training.parts.tensors = training.compressed.slices;
   for (int rank = 0; training.sample && task.dealer && rank < training.workers; ++rank)
     training.sample->turns.at(rank) =
         std::max<int64_t>(1, task.dealer->batches_of(rank) / training.local_steps);
@@ -78,7 +74,7 @@ fact fact_about(const named_tensor& item, bool is_external) {
 void plan::adopt(model_description described) {
   own_optimizer = settle_optimizer(file, cluster, training.guard, described.optimizer());
   auto again = file; // Reading `file` itself would record each key a second time.
-  auto settled = pipeline::settings::read(again, cluster);
+  auto settled = training_settings::read(again, cluster);
   again.check();
   settled.steps = training.steps;
   training = std::move(settled);
@@ -177,7 +173,7 @@ std::vector<fact> plan::facts() const {
 plan make_plan(config::document file, const training_backend& backend,
                const brought_task& brought) {
   auto cluster = config::read_cluster(file);
-  auto training = pipeline::settings::read(file, cluster);
+  auto training = training_settings::read(file, cluster);
   auto peers = gossip::settings::read(file, cluster, training.guard.faulty());
   auto faults = read_faults(file, cluster);
   file.check();
@@ -194,7 +190,7 @@ plan make_plan(config::document file, const training_backend& backend,
     complete(training, task, tensors);
   }
   const bool is_scripted = cluster.model.kind == config::model_kind::torchscript;
-  auto script_digest = is_scripted ? sha256_of_file(cluster.model.path).substr(0, 16) : "";
+  auto script_digest = is_scripted ? short_digest(sha256_of_file(cluster.model.path)) : "";
   return {.file = std::move(file),
           .cluster = std::move(cluster),
           .task = std::move(task),

@@ -1,12 +1,13 @@
 #pragma once
 
 #include <starling/actors/algorithms/mixing/settings.hpp>
+#include <starling/actors/algorithms/training_settings.hpp>
 #include <starling/actors/faults/liar.hpp>
-#include <starling/actors/server/pipeline.hpp>
+#include <starling/actors/protocol/observer.hpp>
 #include <starling/config/cluster.hpp>
 #include <starling/runtime/node/plan/optimizer_role.hpp>
-#include <starling/runtime/system/facts.hpp>
 #include <starling/runtime/node/workload/learner.hpp>
+#include <starling/runtime/system/facts.hpp>
 
 namespace starling {
 
@@ -19,7 +20,7 @@ struct plan {
   config::cluster cluster;
   workload task;
   layout tensors;
-  pipeline::settings training;
+  training_settings training;
   std::shared_ptr<const gossip::settings> gossip; ///< Null with servers.
   fault_plan faults;
   int64_t eval_every = 1;

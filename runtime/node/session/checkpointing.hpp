@@ -13,8 +13,8 @@ public:
   checkpointing(const plan& run, const std::vector<config::node>& hosted, const run_folder& folder)
       : plan_(run),
         folder_(folder),
-        owners_(run, hosted, folder.store()),
-        workers_(run, hosted, folder.store()) {}
+        owners_(run.cluster, run.facts(), run.training.steps, hosted, folder.store()),
+        workers_(run.cluster, run.facts(), hosted, folder.store()) {}
 
   /// Loads the checkpoints that the servers or peers will start from, and returns the furthest on.
   /// Warns if there is none although the user `has_asked` to resume.

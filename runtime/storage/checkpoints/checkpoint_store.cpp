@@ -143,8 +143,7 @@ std::optional<saved_state> checkpoint_store::find_between(int64_t first_step, in
   });
 }
 
-void checkpoint_store::check_settings(const fs::path& file,
-                                      const std::vector<fact>& theirs) const {
+void checkpoint_store::check_settings(const fs::path& file, const std::vector<fact>& theirs) const {
   if (const auto difference = first_difference(facts_, "here", theirs, "there"))
     throw config::error(
         fmt::format("cannot resume from {}: {}; make it as it is there or, to start afresh, give "

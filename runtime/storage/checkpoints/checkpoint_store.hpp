@@ -35,8 +35,7 @@ public:
 
 private:
   void add(saved_state state, const checkpoint_series::file_test& is_outdated);
-  void check_settings(const std::filesystem::path& file,
-                      const std::vector<fact>& theirs) const;
+  void check_settings(const std::filesystem::path& file, const std::vector<fact>& theirs) const;
 
   checkpoint_series files_;
   std::vector<fact> facts_;

@@ -11,9 +11,8 @@ std::filesystem::path checkpoint_folder(const config::cluster& cluster, int serv
 class owner_checkpoints {
 public:
   /// `facts` are the run's, which ends at `last_step`. `cluster` must outlive this object.
-  owner_checkpoints(const config::cluster& cluster, std::vector<fact> facts,
-                    int64_t last_step, const std::vector<config::node>& hosted,
-                    std::shared_ptr<node_store> node);
+  owner_checkpoints(const config::cluster& cluster, std::vector<fact> facts, int64_t last_step,
+                    const std::vector<config::node>& hosted, std::shared_ptr<node_store> node);
 
   /// Loads each server's newest checkpoint, and returns the one with the highest step. Under
   /// failover, every server takes the highest in the run's folder, whichever server wrote it.

@@ -77,11 +77,11 @@ std::string save_safetensors(const std::filesystem::path& path, const layout& te
   atomic_file out(path);
   out.write(safetensors_header(entries, metadata));
   const weights on_host{model.parameters.to({}), model.buffers};
-  const auto offsets = offsets_of(tensors);
+  const auto slices = slices_of(tensors);
   std::vector<char> block;
   for (const size_t index : order) {
     const auto& item = tensors[index];
-    const char* values = flat_tensor(on_host, item.home).data<char>() + offsets[index];
+    const char* values = flat_tensor(on_host, item.home).data<char>() + slices[index].first_byte;
     const size_t size_bytes = item.size() * item.type->bytes;
     if (item.type->bytes != size_of(flat_tensor(on_host, item.home).type())) {
       block.resize(size_bytes);
@@ -96,10 +96,10 @@ std::string save_safetensors(const std::filesystem::path& path, const layout& te
 
 weights load_safetensors(const safetensors_shards& saved, const layout& tensors) {
   const auto model = zeros_like(sizes_of(tensors));
-  const auto offsets = offsets_of(tensors);
-  for (auto offset = offsets.begin(); const auto& item : tensors) {
+  const auto slices = slices_of(tensors);
+  for (auto part = slices.begin(); const auto& item : tensors) {
     const auto& [file, entry] = stored_for(saved, item);
-    file->read(*entry, tensor(flat_tensor(model, item.home)).mutable_data<char>() + *offset++);
+    file->read(*entry, tensor(flat_tensor(model, item.home)).mutable_data<char>() + (part++)->first_byte);
   }
   if (screened(model, {}).parameters.empty())
     throw std::runtime_error("some of its values are not finite; use an earlier model");

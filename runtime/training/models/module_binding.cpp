@@ -12,14 +12,14 @@ namespace starling {
 namespace {
 
 /// Views of `flat`, one after the other, in the shapes of `parts`.
-std::vector<at::Tensor> slices_of(tensor flat, const std::vector<at::Tensor>& parts) {
+std::vector<at::Tensor> views_of(tensor flat, const std::vector<at::Tensor>& parts) {
   const auto options = at::TensorOptions(to_torch(flat.where()))
                            .dtype(flat.type() == dtype::float32 ? at::kFloat : at::kLong);
-  std::vector<at::Tensor> slices;
-  slices.reserve(parts.size());
+  std::vector<at::Tensor> pieces;
+  pieces.reserve(parts.size());
   for (char* next = flat.mutable_data<char>(); const auto& part : parts)
-    next += slices.emplace_back(at::from_blob(next, part.sizes(), options)).nbytes();
-  return slices;
+    next += pieces.emplace_back(at::from_blob(next, part.sizes(), options)).nbytes();
+  return pieces;
 }
 
 /// Joins `parts`, which have the shapes of `like`. An undefined part gives zeros.
@@ -30,11 +30,11 @@ tensor flatten(const std::vector<at::Tensor>& parts, const std::vector<at::Tenso
   for (const auto& part : like)
     size += static_cast<size_t>(part.numel());
   auto flat = tensor::uninitialized(size, where, type);
-  for (auto part = parts.begin(); const auto& slice : slices_of(flat, like)) {
+  for (auto part = parts.begin(); const auto& piece : views_of(flat, like)) {
     if (part->defined())
-      slice.copy_(part->is_sparse() ? part->to_dense() : *part);
+      piece.copy_(part->is_sparse() ? part->to_dense() : *part);
     else
-      slice.zero_();
+      piece.zero_();
     ++part;
   }
   return flat;
@@ -136,8 +136,8 @@ buffer_state module_binding::buffers() const {
 void module_binding::load(const weights& model, storage home) {
   const c10::NoGradGuard outside_the_graph;
   for (auto part = of(home).begin();
-       const auto& slice : slices_of(flat_tensor(model, home), of(home))) {
-    part->copy_(part->scalar_type() == at::kBool ? slice.gt(0) : slice);
+       const auto& piece : views_of(flat_tensor(model, home), of(home))) {
+    part->copy_(part->scalar_type() == at::kBool ? piece.gt(0) : piece);
     ++part;
   }
 }
@@ -149,8 +149,8 @@ void module_binding::load(const weights& model) {
 
 void module_binding::borrow(const weights& model) {
   for (auto part = parameters().begin();
-       const auto& slice : slices_of(model.parameters, parameters())) {
-    part->set_data(slice.to(part->device()));
+       const auto& piece : views_of(model.parameters, parameters())) {
+    part->set_data(piece.to(part->device()));
     ++part;
   }
   load(model, storage::real_buffers);

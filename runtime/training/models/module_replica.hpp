@@ -1,6 +1,6 @@
 #pragma once
 
-#include <starling/actors/algorithms/optimizers/trainer.hpp>
+#include <starling/actors/protocol/trainer.hpp>
 #include <starling/runtime/node/loop/buffer_changes.hpp>
 #include <starling/runtime/node/plan/init_weights.hpp>
 

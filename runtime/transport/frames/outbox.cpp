@@ -1,5 +1,6 @@
 #include <utility>
 
+#include <starling/actors/protocol/link.hpp>
 #include <starling/actors/protocol/serialization.hpp>
 #include <starling/runtime/transport/frames/outbox.hpp>
 
@@ -64,7 +65,7 @@ void outbox::begin_next(message_queue& queue, std::vector<char>& out) {
     if (!values.empty())
       made.values.push_back(std::exchange(values, {}));
   });
-  encode(std::move(next->message), payload);
+  encode(next->message, payload);
   append_header(out, frame_kind::message, sizeof(message_header) + payload.size());
   append_record(out,
                 message_header{.transfer = made.bytes > 0 ? next_number_ : 0, .tensors = tensors});

@@ -3,6 +3,7 @@
 #include <caf/io/middleman.hpp>
 #include <caf/send.hpp>
 
+#include <starling/actors/protocol/serialization.hpp>
 #include <starling/runtime/transport/routes/broker.hpp>
 
 namespace starling::wire {

@@ -1,5 +1,6 @@
 #include <utility>
 
+#include <starling/actors/algorithms/mixing/settings.hpp>
 #include <starling/runtime/transport/admission/limits.hpp>
 #include <starling/runtime/transport/routes/route.hpp>
 
@@ -8,7 +9,7 @@ namespace {
 
 /// The most that an honest node has under way, with room for a receiver that is held up.
 size_t backlog_bytes_max(const remote_node& node) {
-  const size_t messages = node.is_on_demand ? transfers_open_max + 4 : 4;
+  const size_t messages = node.is_on_demand ? gossip::unacked_max + 4 : 4;
   return backlog_spare_bytes +
          node.members.size() * (messages * node.tensor_bytes_max + 16 * message_cost_bytes);
 }
@@ -41,15 +42,12 @@ void route::disconnect() {
 void route::note_arrival(const packet& message, size_t bytes) {
   outgoing.add_ack(incoming.position(), bytes);
   const auto& head = head_of(message);
-  auto& notice = notices_[{head.from, head.to}];
-  if (const auto* beat = std::get_if<heartbeat>(&message))
-    notice = *beat;
-  notice.head = head;
+  notices_[{head.from, head.to}] = {head};
 }
 
 std::vector<packet> route::tick() {
-  // On a slow link, heartbeats are stuck behind a tensor for longer than the timeout. New bytes of
-  // that tensor stand in for them, whether or not their connection is still open.
+  // Every pair of members shares this route, so new bytes of one tensor are progress for all of
+  // them, whether or not the connection is still open.
   std::vector<packet> due;
   const auto position = incoming.position();
   if (position.bytes > 0 && position > noticed_)

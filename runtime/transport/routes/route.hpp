@@ -38,8 +38,8 @@ private:
   uint64_t instance_ = 0;
   std::optional<int64_t> absent_ticks_; ///< Counted from a broken connection until the next one.
   transfer_position noticed_;           ///< The furthest that any tick has seen.
-  /// For each sender and receiver: the last heartbeat, in the envelope of the last message.
-  std::map<std::pair<member, member>, heartbeat> notices_;
+  /// For each sender and receiver: a notice with the envelope of the last message.
+  std::map<std::pair<member, member>, progress> notices_;
 };
 
 } // namespace starling::wire
