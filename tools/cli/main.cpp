@@ -216,17 +216,28 @@ int dispatch(int argc, char** argv) {
   return exit_usage;
 }
 
-} // namespace
-} // namespace starling::cli
-
-int main(int argc, char** argv) {
-  using namespace starling;
+int exit_code_of_command(int argc, char** argv) {
   try {
-    return cli::dispatch(argc, argv);
+    return dispatch(argc, argv);
   } catch (const std::exception& failure) {
     logger().error("{}", explained(failure));
     const bool is_mistake =
         dynamic_cast<const config::error*>(&failure) != nullptr && !is_shortage(failure);
-    return is_mistake ? cli::exit_usage : cli::exit_failed;
+    return is_mistake ? exit_usage : exit_failed;
   }
+}
+
+} // namespace
+} // namespace starling::cli
+
+int main(int argc, char** argv) {
+  const int code = starling::cli::exit_code_of_command(argc, argv);
+#ifdef __SANITIZE_ADDRESS__
+  return code; // LeakSanitizer runs at a full exit.
+#else
+  // A full exit would have LibTorch unregister all its operators, which takes a seventh of a
+  // second.
+  (void)std::fflush(nullptr);
+  std::_Exit(code);
+#endif
 }
