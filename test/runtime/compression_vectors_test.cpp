@@ -288,9 +288,15 @@ std::vector<T> read_at(const tensor& bytes, size_t offset, size_t count) {
   return values;
 }
 
+kernels::packing form_in(const json& item) {
+  using enum number_type;
+  const std::map<std::string, number_type> types{
+      {"float32", float32}, {"bf16", bf16}, {"fp16", fp16}, {"int8", int8}, {"sign", sign}};
+  return {types.at(item["params"]["type"])};
+}
+
 void check_cast(const json& item) {
-  const kernels::packing form{item["params"]["type"] == "bf16" ? number_type::bf16
-                                                               : number_type::fp16};
+  const auto form = form_in(item);
   const auto x = tensor_in(item["input"]["x"]);
   const auto bytes = encode_dense(x, form);
   CHECK(json(read_at<uint16_t>(bytes, 2, x.size())) == item["expected"]["bits"]);
@@ -351,9 +357,8 @@ std::vector<uint8_t> from_hex(const std::string& text) {
 }
 
 void check_sparse_encode(const json& item) {
-  REQUIRE(item["params"]["type"] == "bf16");
   const auto x = tensor_in(item["input"]["x"]);
-  const auto bytes = encode_sparse(kernels::top_k(x, x.size()).value(), {number_type::bf16});
+  const auto bytes = encode_sparse(kernels::top_k(x, x.size()).value(), form_in(item));
   CHECK(read_at<uint8_t>(bytes, 0, bytes.size()) == from_hex(item["expected"]["hex"]));
 }
 
@@ -372,6 +377,21 @@ void check_sparse_decode(const json& item) {
 }
 
 } // namespace
+
+TEST_CASE("the sparse form has the bytes that the manual gives, in each type") {
+  // The form, the type, the size 4, the count 2 and the gaps 1 and 1 come before the values.
+  const auto [type, hex] = GENERATE(table<std::string, std::string>({
+      {"float32", "0100040201010000fe42000000c0"},
+      {"bf16", "010104020101fe4200c0"},
+      {"fp16", "010204020101f05700c0"},
+      {"int8", "0104040201010000803f7ffe"},
+      {"sign", "0105040201010000814202"},
+  }));
+  CAPTURE(type);
+  check_sparse_encode({{"params", {{"type", type}}},
+                       {"input", {{"x", {0.0, 127.0, 0.0, -2.0}}}},
+                       {"expected", {{"hex", hex}}}});
+}
 
 TEST_CASE("compression matches its reference vectors", "[vectors]") {
   const std::map<std::string, void (*)(const json&)> checks{{"topk", check_topk},
