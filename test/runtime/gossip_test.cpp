@@ -23,7 +23,7 @@ int64_t total(const simulated_run& run, int64_t peer_counters::* field) {
   return sum;
 }
 
-/// Push-sum's steps are the learning rate over this.
+/// Under push-sum, a peer's step is the learning rate divided by its weight.
 double mean_weight(const simulated_run& run) {
   double sum = 0;
   for (const auto& [rank, report] : run.result.peers)
@@ -31,7 +31,7 @@ double mean_weight(const simulated_run& run) {
   return sum / static_cast<double>(run.result.peers.size());
 }
 
-/// Forty, two seconds apart, that go round six peers.
+/// Forty faults with these keys, two seconds apart, which hit six peers in turn.
 std::string blows_of(const std::string& keys) {
   strings blows;
   for (int blow = 0; blow < 40; ++blow)
@@ -59,6 +59,17 @@ std::string path_through(int peers) {
 }
 
 } // namespace
+
+TEST_CASE("the learner that these simulations use has LibTorch's gradients") {
+  auto task = simulated_run(cluster, {"run.steps=1"}).run.task;
+  const auto plain = std::exchange(task.make_own, nullptr)(task, {});
+  const assignment work{.batch = 3, .values = plain->initial_weights()};
+  const auto actual = plain->compute(5, work);
+  const auto expected = make_learner(task)->compute(5, work);
+  require_near(values_of(actual.gradient), values_of(expected.gradient), 1e-4);
+  CHECK(is_near(actual.loss, expected.loss));
+  CHECK(actual.examples == expected.examples);
+}
 
 TEST_CASE("every topology trains at every small size, or is refused with its rule") {
   const std::string topology =
@@ -104,7 +115,7 @@ TEST_CASE("a bad link changes no bit of peers that work in steps") {
 
 TEST_CASE("peers mend their graph round those who die, and the lowest that is left collects") {
   const std::string algorithm = GENERATE("adpsgd", "sgp", "dpsgd");
-  // Without bridges, either would fall apart.
+  // The crashes would split either graph, if the peers added no edges.
   const std::string graph =
       GENERATE("topology='ring'",
                "topology='edges', edges=[[0, 1], [0, 2], [0, 3], [0, 4], [4, 5], [4, 6], [4, 7]]");
@@ -261,7 +272,7 @@ TEST_CASE("once it has healed, push-sum has the uneven weights that its graph ca
                      path_through(8), "run.steps=700"};
   const auto run = simulate_soundly(
       cluster, "{kind='crash', targets=['peer-1'], at_step=20, duration='100ms'}", keys);
-  const auto& peers = run.result.peers; // One has three slots, and the other two.
+  const auto& peers = run.result.peers; // Peer 3 keeps a third of its weight, and peer 0 half.
   CHECK(is_near(peers.at(3).weight.value / peers.at(0).weight.value, 1.5, 1e-4));
 }
 

@@ -150,7 +150,7 @@ private:
                               "bandwidth", "partition"});
     auto text = "[[fault]]\nkind = '" + kind + "'\n";
     const auto worker = fmt::format("targets = ['worker-{}']\n", draws_.below(workers_));
-    // The primary is the likeliest.
+    // The draw favours server-0, which starts as the primary.
     const int rank = draws_.below(1 + draws_.below(servers_));
     const auto server = kind == "slow" ? worker : fmt::format("targets = ['server-{}']\n", rank);
     const auto both = fmt::format("targets = ['server-{}', 'worker-0']\n", rank);

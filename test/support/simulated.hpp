@@ -11,6 +11,7 @@
 #include <starling/runtime/simulation/simulation.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/fixture.hpp>
+#include <starling/test/support/least_squares.hpp>
 
 namespace starling::test {
 
@@ -21,6 +22,7 @@ public:
   explicit simulated_run(const std::string& text, const std::vector<std::string>& assignments = {},
                          std::optional<duration> interrupt_at = {})
       : run(make_plan(document_of(text, assignments))) {
+    least_squares_learner::adopt_for(run.task);
     const auto seen = std::make_shared<watcher>(*this);
     play(seen, interrupt_at);
     if (interrupt_at && result.end.status == run_status::interrupted)
