@@ -1,4 +1,5 @@
-// Every pair of features trains, or is in the table of refusals.
+// Every pair of features trains, or is in the table of refusals. The simulator cannot host an
+// application's loop, so test/cluster/python/test_protocols.py pairs that with each of them.
 
 #include <starling/kernels/memory_pool.hpp>
 #include <starling/test/support/simulated.hpp>
@@ -9,7 +10,7 @@ namespace {
 using namespace std::chrono_literals;
 using strings = std::vector<std::string>;
 
-/// It minimises ‖θ‖²/2, so training must shrink θ.
+/// The model minimises ‖θ‖²/2, so training must shrink θ.
 constexpr auto base = R"(
   run.steps = 120
   protocol.kind = "sync"
@@ -22,8 +23,10 @@ constexpr auto base = R"(
 struct feature {
   std::string name;
   strings assignments;
+  strings defaults; ///< The other feature of a pair may override these.
 };
 
+/// A run has at most one feature of each group.
 std::vector<std::vector<feature>> features() {
   const auto rule = [](const std::string& name) {
     return feature{name, {"aggregation.rule=" + name, "aggregation.byzantine=1"}};
@@ -33,7 +36,7 @@ std::vector<std::vector<feature>> features() {
     return feature{key.ends_with("download") ? "down " + name : name, more};
   };
   const strings k{"compression.k=12"};
-  // There a step is one gradient, and may weigh as little as an eighth.
+  // Under async a step is one gradient, and may weigh as little as an eighth.
   const auto async = [](const std::string& name, strings more = {}) {
     more.insert(more.end(), {"protocol.kind=async", "run.steps=800"});
     return feature{name, more};
@@ -41,19 +44,31 @@ std::vector<std::vector<feature>> features() {
   const auto staleness = [&](const std::string& name) {
     return async(name, {"staleness.rule=" + name});
   };
+  const auto gossip = [](const std::string& name, strings defaults = {}) {
+    defaults.insert(defaults.end(),
+                    {"node.0={name='hub', peers=1}", "node.1={name='edge', count=8, peers=1}"});
+    return feature{name, {"protocol.kind=gossip", "gossip.algorithm=" + name}, defaults};
+  };
   const strings local{"worker.local_steps=3", "worker.optimizer.lr=0.02", "optimizer.lr=1"};
   const strings diloco{"worker.local_steps=3",
                        "worker.optimizer={kind='adamw', lr=0.03, schedule='cosine'}",
                        "optimizer={lr=0.4, momentum=0.5, nesterov=true}"};
-  const strings rivals{"node.0.count=5", "replication.kind=byzantine"};
-  auto gradient_rivals = rivals;
-  gradient_rivals.emplace_back("replication.exchange=gradients");
+  const strings lying_servers{"node.0={name='hub', count=5, servers=1}",
+                              "replication.kind=byzantine"};
+  auto exchanging_gradients = lying_servers;
+  exchanging_gradients.emplace_back("replication.exchange=gradients");
   return {
       {async("async"),
        async("softsync", {"staleness.softsync=3"}),
        {"sync", {"protocol.kind=sync"}},
        {"quorum", {"protocol.kind=sync", "aggregation.quorum=7"}},
-       {"sample", {"protocol.kind=sync", "aggregation.sample=8"}}},
+       {"sample", {"protocol.kind=sync", "aggregation.sample=8"}},
+       gossip("adpsgd"),
+       gossip("sgp"),
+       gossip("dpsgd"),
+       gossip("choco", {"compression.kind=int8"}),
+       gossip("clipped_gossip"),
+       gossip("learn")},
       {staleness("none"), staleness("bounded"), staleness("sa_asgd"), staleness("asap"),
        staleness("dasgd")},
       {rule("median"),
@@ -70,9 +85,11 @@ std::vector<std::vector<feature>> features() {
        choice("compression.download", "fp16")},
       {{"local sgd", local}, {"diloco", diloco}},
       {{"worker momentum", {"worker.momentum=0.5", "worker.dampening=0.5"}}},
-      {{"failover", {"node.0.count=2", "fault=[{kind='crash', targets=['server-0'], at_step=50}]"}},
-       {"lying servers", rivals},
-       {"lying servers, gradients", gradient_rivals}},
+      {{"failover",
+        {"node.0={name='hub', count=2, servers=1}",
+         "fault=[{kind='crash', targets=['server-0'], at_step=50}]"}},
+       {"lying servers", lying_servers},
+       {"lying servers, gradients", exchanging_gradients}},
       {{"resume", {"run.checkpoint_every=70"}}}};
 }
 
@@ -84,16 +101,33 @@ struct refusal {
 
 std::vector<refusal> refusals() {
   const strings rules{"median", "trimmed_mean", "multi_krum", "centered_clipping", "nnm"};
-  const strings rivals{"lying servers", "lying servers, gradients"};
+  const strings lying_servers{"lying servers", "lying servers, gradients"};
   const strings staleness{"none", "bounded", "sa_asgd", "asap", "dasgd"};
+  const strings gossip{"adpsgd", "sgp", "dpsgd", "choco", "clipped_gossip", "learn"};
+  const auto gossip_but = [&](const std::string& name) {
+    auto others = gossip;
+    std::erase(others, name);
+    return others;
+  };
   return {
+      {gossip, staleness, R"(only for protocol.kind = "async")"},
+      {gossip_but("learn"), rules, R"(only for a server, or gossip.algorithm = "learn")"},
+      {gossip_but("choco"),
+       {"local_topk", "true_topk", "sketch", "sign", "int8", "bf16", "fp16"},
+       "weights, which do not survive compression"},
+      {{"choco"}, {"true_topk", "sketch"}, "choco needs a codec for each peer"},
+      {gossip, {"down topk", "down int8", "down bf16", "down fp16"}, "since there is no server"},
+      {gossip, {"local sgd", "diloco"}, "a peer's steps are all local"},
+      {gossip,
+       {"failover", lying_servers[0], lying_servers[1]},
+       "peers train without servers or workers"},
       {{"sync", "quorum", "sample"}, staleness, R"(only for protocol.kind = "async")"},
       {{"softsync"},
        {"none", "bounded", "asap", "dasgd"},
        R"(only for staleness.rule = "sa_asgd")"},
       {{"softsync"}, rules, "has no effect with a robust rule"},
-      {staleness, rivals, "servers that may lie must work in rounds"},
-      {{"async", "softsync"}, rivals, "servers that may lie must work in rounds"},
+      {staleness, lying_servers, "servers that may lie must work in rounds"},
+      {{"async", "softsync"}, lying_servers, "servers that may lie must work in rounds"},
       {{"asap", "dasgd"}, rules, "one worker's staleness change the weight of the others"},
       {{"dasgd"}, {"diloco"}, "dasgd is a momentum of its own"},
       {{"async", "softsync", "none", "bounded", "sa_asgd", "asap"},
@@ -108,8 +142,9 @@ std::vector<refusal> refusals() {
 
 void check_pair(const feature& first, const feature& second) {
   INFO(first.name << " with " << second.name);
-  auto assignments = second.assignments;
-  assignments.insert(assignments.end(), first.assignments.begin(), first.assignments.end());
+  strings assignments;
+  for (const auto& part : {second.defaults, first.defaults, second.assignments, first.assignments})
+    assignments.insert(assignments.end(), part.begin(), part.end());
   for (const auto& [these, with_those, reason] : refusals()) {
     if (std::ranges::count(these, first.name) > 0 &&
         std::ranges::count(with_those, second.name) > 0) {
@@ -124,7 +159,8 @@ void check_pair(const feature& first, const feature& second) {
   CHECK(run.violations.empty());
   CHECK(run.result.end.reason.empty());
   CHECK(run.result.steps == run.run.training.steps);
-  const auto starts = run.times_of("started", member::server(0)).size();
+  const auto starts =
+      run.times_of("started", run.run.gossip ? member::peer(0) : member::server(0)).size();
   CHECK(starts == (resumes ? 2 : 1));
   const auto start = make_learner(run.run.task)->initial_weights().parameters;
   CHECK(kernels::norm(run.result.final_model.parameters) < 0.15 * kernels::norm(start));

@@ -1,4 +1,4 @@
-"""A loop trains under each protocol, rule and codec."""
+"""A loop trains with each feature of test/runtime/pairs_test.cpp. Some cases have several."""
 
 import pytest
 import torch
@@ -12,6 +12,15 @@ SGD = "[optimizer]\nlr = 0.05\n"
 ROBUST = SYNC + SGD + '[aggregation]\nrule = "median"\nbyzantine = 1\n'
 LIAR = '[[fault]]\nkind = "attack"\nattack = "sign_flip"\ntargets = ["worker-0"]\n'
 LOSSY = '[network]\ntimeout = "1s"\n[[fault]]\nkind = "drop"\nprobability = 0.05\n'
+LYING_SERVERS = '[replication]\nkind = "byzantine"\n'
+CRASH = """
+[network]
+timeout = "2s"
+[[fault]]
+kind = "crash"
+targets = ["server-0"]
+at_step = 30
+"""
 
 
 def codec(kind, more=""):
@@ -20,6 +29,14 @@ def codec(kind, more=""):
 
 def gossip(algorithm, more=""):
     return f'[gossip]\nalgorithm = "{algorithm}"\n{more}\n'
+
+
+def rule(name, more=""):
+    return SYNC + SGD + f'[aggregation]\nrule = "{name}"\nbyzantine = 1\n{more}\n'
+
+
+def stale(keys, compression):
+    return f"[staleness]\n{keys}\n[compression]\n{compression}\n"
 
 
 def learn(rank, has_optimizer=True, seed=0):
@@ -36,6 +53,9 @@ CASES = {
     "async": ('[protocol]\nkind = "async"', {}),
     "asap": ('[staleness]\nrule = "asap"', {}),
     "dasgd": ('[staleness]\nrule = "dasgd"', {}),
+    "softsync, fp16": (stale("softsync = 2", 'kind = "fp16"\ndownload = "fp16"'), {}),
+    "no staleness rule, sign": (stale('rule = "none"', 'kind = "sign"\ndownload = "bf16"'), {}),
+    "bounded, top-k down": (stale('rule = "bounded"', 'download = "topk"\ndownload_k = 0.5'), {}),
     "the file's optimizer": (SYNC + SGD, {}),
     "a lossy link": (SYNC + LOSSY, {}),
     "int8 both ways": (codec("int8", 'download = "int8"'), {}),
@@ -48,7 +68,22 @@ CASES = {
         {},
     ),
     "a liar": (ROBUST + LIAR, {"workers": 4}),
+    "trimmed_mean, a quorum": (rule("trimmed_mean", "quorum = 3"), {"workers": 4}),
+    "multi_krum, a sample": (rule("multi_krum", "sample = 6"), {"workers": 7}),
+    "centered_clipping, worker momentum": (
+        rule("centered_clipping") + "[worker]\nmomentum = 0.5\ndampening = 0.5",
+        {"workers": 4},
+    ),
+    "lying servers, nnm": (
+        rule("median", 'pre = ["nnm"]') + LYING_SERVERS,
+        {"workers": 5, "servers": 5},
+    ),
+    "lying servers, gradients": (
+        rule("median") + LYING_SERVERS + 'exchange = "gradients"',
+        {"workers": 5, "servers": 5},
+    ),
     "a backup server": (SYNC, {"servers": 2}),
+    "failover": (SYNC + CRASH, {"servers": 2}),
     "adpsgd": (gossip("adpsgd"), {"peers": 3}),
     "sgp": (gossip("sgp"), {"peers": 3}),
     "dpsgd": (gossip("dpsgd") + SGD, {"peers": 2}),
@@ -69,6 +104,21 @@ def test_all_end_with_the_saved_model(crew, lab, case):
     assert lab.summary()["status"] == "finished"
     if case != "a lossy link":  # A score is not sent again.
         assert lab.summary()["test_loss"] == pytest.approx(results[0][1])
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [gossip("clipped_gossip"), gossip("learn") + '[aggregation]\nrule = "median"\n'],
+    ids=["clipped_gossip", "learn"],
+)
+def test_peers_that_distrust_each_other_all_learn(crew, lab, tables):
+    """Each loop ends with its own model, since the peer that merges them could lie."""
+    crew.file(80, tables + SGD, peers=4)
+    assert max(loss for _, loss in crew.results(4, learn, False)) < 0.3
+    merged = mlp()
+    merged.load_state_dict(load_file(lab.out / "model.safetensors"))
+    assert held_out_loss(merged) < 0.3
+    assert (lab.summary()["status"], lab.summary()["merged_peers"]) == ("finished", 4)
 
 
 def first_values(rank, seeds):
