@@ -12,6 +12,7 @@
 #include <starling/runtime/training/libtorch_backend.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/fixture.hpp>
+#include <starling/test/support/least_squares.hpp>
 
 namespace starling::test {
 
@@ -22,6 +23,7 @@ public:
   explicit simulated_run(const std::string& text, const std::vector<std::string>& assignments = {},
                          std::optional<duration> interrupt_at = {})
       : run(make_plan(document_of(text, assignments), libtorch_backend)) {
+    least_squares_learner::adopt_for(run.task);
     const auto seen = std::make_shared<watcher>(*this);
     play(seen, interrupt_at);
     if (interrupt_at && result.end.status == run_status::interrupted)
