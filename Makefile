@@ -9,6 +9,8 @@ FUZZ_SECONDS ?= 600
 FUZZ_TARGETS ?=
 JOBS ?= 2
 SOAK_FLAGS ?=
+# More than the cores of a small machine, since many tests spend their time waiting.
+TEST_JOBS ?= 4
 
 .PHONY: demo build test test-full scenarios sanitize fuzz soak lint format bench measurements tables clean FORCE
 .NOTPARALLEL:
@@ -20,9 +22,8 @@ build:
 	@tools/setup --python "$(PYTHON)" build test
 	@tools/build -DSTARLING_TESTS=ON $(CMAKE_FLAGS)
 
-# One more than the cores of a small machine, since many tests spend their time waiting.
 test: build
-	ctest --test-dir build --output-on-failure --parallel 3
+	ctest --test-dir build --output-on-failure --parallel $(TEST_JOBS)
 
 test-full: build
 	STARLING_FULL=1 STARLING_SEEDS=400 ctest --test-dir build --output-on-failure --parallel 2 -C full
@@ -48,7 +49,7 @@ soak: build/bin/starling
 	"$$(cat build/python)" tools/bench/soak.py build/bin/starling $(SOAK_FLAGS)
 
 lint:
-	@tools/setup --python "$(PYTHON)" build test lint
+	@tools/setup --python "$(PYTHON)" --torch-alone build test lint
 	@tools/build --configure-only -DSTARLING_TESTS=ON $(CMAKE_FLAGS)
 	@tools/lint
 

@@ -29,7 +29,7 @@ function(starling_join_sources target)
   endforeach()
   set_target_properties(${target} PROPERTIES UNITY_BUILD ${STARLING_UNITY} UNITY_BUILD_MODE GROUP)
   # GCC takes a source that is included for a header.
-  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>)
 endfunction()
 
 # Declares the library Starling::NAME from the given sources or, without any, from all in the folder.

@@ -1,36 +1,41 @@
 find_package(Catch2 REQUIRED)
-configure_file(.clang-tidy .clang-tidy COPYONLY) # The joined sources are in the build folder.
 
-add_library(starling_test_support STATIC support/fixture.cpp support/vectors.cpp)
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} support/*.cpp)
+add_library(starling_test_support STATIC ${sources})
 starling_expose_headers(starling_test_support)
+starling_join_sources(starling_test_support)
 target_link_libraries(starling_test_support
   PUBLIC Starling::actors Catch2::Catch2WithMain nlohmann_json::nlohmann_json)
-set_source_files_properties(support/vectors.cpp PROPERTIES
-  COMPILE_DEFINITIONS STARLING_DEFAULT_VECTORS="${PROJECT_SOURCE_DIR}/../shared/vectors")
+target_compile_options(starling_test_support PRIVATE $<$<CONFIG:Release>:-O1>)
+target_compile_definitions(starling_test_support PRIVATE
+  STARLING_DEFAULT_VECTORS="${PROJECT_SOURCE_DIR}/../shared/vectors")
 
-# It only ends a hang. Under the sanitizers, the simulations take about nine times as long.
+# The limit only ends a hang. Under the sanitizers, the simulations take about nine times as long.
 if(CMAKE_BUILD_TYPE STREQUAL "Release")
   set(seconds_for_a_part 900)
 else()
   set(seconds_for_a_part 3600)
 endif()
 
-# Builds FOLDER_test from the named files in FOLDER.
-function(starling_test folder)
-  list(TRANSFORM ARGN PREPEND ${folder}/)
-  list(TRANSFORM ARGN APPEND _test.cpp)
-  add_executable(${folder}_test ${ARGN})
+# Several groups of tests share the cores, and OpenMP's idle threads would spin on them.
+set(no_spinning OMP_WAIT_POLICY=passive)
+
+# Builds FOLDER_test from the sources in FOLDER. Catch2's assertions take long to optimise, so
+# OPTIMISATION is -O0 unless the tests' own code takes long to run.
+function(starling_test folder optimisation)
+  file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${folder}/*.cpp)
+  add_executable(${folder}_test ${sources})
+  starling_join_sources(${folder}_test)
   target_link_libraries(${folder}_test PRIVATE starling_test_support)
-  set_target_properties(${folder}_test PROPERTIES UNITY_BUILD ${STARLING_UNITY} UNITY_BUILD_BATCH_SIZE 6)
-  target_compile_options(${folder}_test PRIVATE $<$<CONFIG:Release>:-O1>
-    $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+  target_compile_options(${folder}_test PRIVATE $<$<CONFIG:Release>:${optimisation}>)
   # In two parts, which can run at once.
+  set(parts ${folder})
   add_test(NAME ${folder} COMMAND ${folder}_test --filenames-as-tags "~[cuda]~[vectors]~[full]~[#gossip_test]")
-  set_tests_properties(${folder} PROPERTIES TIMEOUT ${seconds_for_a_part})
-  if(${folder}/gossip_test.cpp IN_LIST ARGN)
+  if(${folder}/gossip_test.cpp IN_LIST sources)
+    list(APPEND parts ${folder}.gossip)
     add_test(NAME ${folder}.gossip COMMAND ${folder}_test --filenames-as-tags "~[cuda][#gossip_test]")
-    set_tests_properties(${folder}.gossip PROPERTIES TIMEOUT ${seconds_for_a_part})
   endif()
+  set_tests_properties(${parts} PROPERTIES TIMEOUT ${seconds_for_a_part} ENVIRONMENT ${no_spinning})
 endfunction()
 
 # The cases with this tag need something that a machine may lack, and are then reported as skipped.
@@ -40,19 +45,27 @@ function(starling_optional_test folder tag)
     LABELS ${tag} TIMEOUT 600 SKIP_REGULAR_EXPRESSION "SKIPPED: ")
 endfunction()
 
-starling_test(kernels kernels packing rows sketch sparse)
-starling_test(config cluster_file)
-starling_test(actors aggregator attack compression robust_aggregation federated feedback gossip gossip_vectors
-  median_session
-  robust_vectors
-  pipeline rules serialization server transfer vectors worker)
-starling_test(runtime attacks checkpoint compression_vectors data endpoint failover frames gossip learner
-  limits loss_trend pairs reference scenarios simulation)
-starling_test(library extensions loop node stepping training)
+# Runs pytest with the arguments after NAME.
+function(starling_cluster_test name)
+  add_test(NAME cluster.${name} COMMAND ${STARLING_PYTHON} -m pytest ${ARGN}
+    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set(environment ${no_spinning} STARLING=$<TARGET_FILE:starling>
+    PYTHONPATH=${PROJECT_SOURCE_DIR}/.tools/test:${PROJECT_BINARY_DIR}/site
+    PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX=${PROJECT_BINARY_DIR}/pycache)
+  set_tests_properties(cluster.${name} PROPERTIES LABELS cluster TIMEOUT 1800
+    SKIP_REGULAR_EXPRESSION "=+ [0-9]+ skipped" ENVIRONMENT "${environment}")
+endfunction()
+
+starling_test(kernels -O1)
+starling_test(config -O0)
+starling_test(actors -O0)
+starling_test(runtime -O1)
+starling_test(library -O1)
 target_compile_definitions(runtime_test PRIVATE
   STARLING_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures" STARLING_DOCS="${PROJECT_SOURCE_DIR}/docs")
 # It includes LibTorch, which must come before Catch2.
-set_source_files_properties(runtime/learner_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(runtime/learner_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+  COMPILE_OPTIONS $<$<CONFIG:Release>:-O0>)
 target_link_libraries(kernels_test PRIVATE hwy::hwy)
 target_link_libraries(runtime_test PRIVATE Starling::runtime LibTorch ZLIB::ZLIB)
 # The library's objects, since the support has the actors too. cluster.installed runs libstarling.so.
@@ -63,31 +76,30 @@ starling_optional_test(actors cuda)
 starling_optional_test(runtime cuda)
 starling_optional_test(actors vectors)
 starling_optional_test(runtime vectors)
-
-# Only so that the linter knows how to read them. cluster.installed builds them.
-file(GLOB examples CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/examples/cpp/*.cpp)
-add_library(starling_examples OBJECT EXCLUDE_FROM_ALL ${examples})
-target_link_libraries(starling_examples PRIVATE starling_library CAF::io LibTorch)
-
 add_test(NAME runtime.full COMMAND runtime_test "[full]" CONFIGURATIONS full)
 
-file(GLOB cluster_tests CONFIGURE_DEPENDS cluster/test_*.py)
-if(STARLING_MODULE) # As one, since importing PyTorch takes longer than most of its tests.
-  list(APPEND cluster_tests ${CMAKE_CURRENT_SOURCE_DIR}/cluster/python)
-endif()
-foreach(script ${cluster_tests})
-  string(REGEX REPLACE ".*/(test_)?([a-z_]+)(\\.py)?$" "cluster.\\2" name ${script})
-  add_test(NAME ${name} COMMAND ${STARLING_PYTHON} -m pytest ${script}
-    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-  set_tests_properties(${name} PROPERTIES LABELS cluster TIMEOUT 1800
-    SKIP_REGULAR_EXPRESSION "=+ [0-9]+ skipped"
-    ENVIRONMENT "STARLING=$<TARGET_FILE:starling>;PYTHONPATH=${PROJECT_SOURCE_DIR}/.tools/test:${PROJECT_BINARY_DIR}/site;PYTHONDONTWRITEBYTECODE=;PYTHONPYCACHEPREFIX=${PROJECT_BINARY_DIR}/pycache")
+file(GLOB scripts CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} cluster/test_*.py)
+foreach(script ${scripts})
+  string(REGEX REPLACE ".*/test_(.+)\\.py$" "\\1" name ${script})
+  starling_cluster_test(${name} ${script})
 endforeach()
-# The longest start first, or one core would idle at the end.
-set_tests_properties(runtime runtime.gossip cluster.failover cluster.gossip cluster.nodes cluster.run
-  PROPERTIES COST 1)
 if(STARLING_MODULE)
-  set_tests_properties(cluster.python PROPERTIES COST 2)
+  # Importing PyTorch takes longer than most of these tests, so they share a process. The examples
+  # start processes of their own.
+  set(examples test/cluster/python/test_examples.py)
+  starling_cluster_test(python test/cluster/python --ignore ${examples})
+  starling_cluster_test(python_examples ${examples})
 endif()
-# Its trainers take every core, and OpenMP's threads crawl when they must share one.
-set_tests_properties(cluster.accuracy PROPERTIES RUN_SERIAL ON)
+
+# The long groups start first and in this order, or a core would idle at the end. One group alone
+# imports PyTorch at the start, and leaves its bytecode for the others.
+get_directory_property(all_tests TESTS)
+set(cost 100)
+foreach(name cluster.python cluster.nodes cluster.failover runtime cluster.run cluster.gossip
+    cluster.python_examples runtime.gossip cluster.accuracy cluster.installed cluster.faults
+    cluster.byzantine cluster.compression cluster.watching cluster.sweep cluster.defaults cluster.tls)
+  math(EXPR cost "${cost} - 1")
+  if(name IN_LIST all_tests)
+    set_tests_properties(${name} PROPERTIES COST ${cost})
+  endif()
+endforeach()

@@ -1,4 +1,5 @@
 import contextlib
+import gzip
 import json
 import os
 import shutil
@@ -49,6 +50,14 @@ def sets(**tables):
 
 
 ENDLESS = sets(run={"steps": 10**9, "eval_every": 200})
+
+
+def paced(node):
+    """A fault that makes each step of a sync run last 4 ms or more, and changes no bit.
+
+    A test that strikes a run before its end then has seconds for that, without thousands of steps.
+    """
+    return f"{{ kind = 'delay', targets = ['{node}'], delay = '2ms' }}"
 
 
 def needs(program):
@@ -194,6 +203,19 @@ def lab(tmp_path):
     for process in lab.processes:  # A run outlives a node that a sanitizer has stopped.
         assert "Sanitizer:" not in process.stderr, process.stderr
         assert ": runtime error: " not in process.stderr, process.stderr
+
+
+@pytest.fixture(scope="session")
+def few_images(tmp_path_factory):
+    """Options for a slice of Fashion-MNIST, for tests of a CNN that compare bits, not accuracy."""
+    folder = tmp_path_factory.mktemp("few_images")
+    for file in Path("/usr/share/datasets/fashion-mnist").glob("*.gz"):
+        count = 4000 if file.name.startswith("train") else 500
+        with gzip.open(file) as source:
+            magic, _ = source.read(4), source.read(4)
+            rest = source.read(8 + 28 * 28 * count if "images" in file.name else count)
+        (folder / file.stem).write_bytes(magic + count.to_bytes(4, "big") + rest)
+    return sets(data={"kind": "idx", "path": str(folder)})
 
 
 @pytest.fixture

@@ -74,7 +74,7 @@ def test_the_demo_reaches_87_percent(lab):
 
 def test_the_cnn_works_in_eval_mode(lab):
     summary = lab.train(ROOT / "examples/sync_cnn.toml", "--processes", *sets(run={"steps": 200}))
-    assert summary["test_accuracy"] >= 0.82
+    assert summary["test_accuracy"] >= 0.845
     model = Cnn()
     assert_pytorch_agrees(lab, model)
     assert model.norms[1].num_batches_tracked == 200

@@ -64,34 +64,34 @@ DEFENDED = {
     "all 15": {
         "calm": (EVERYONE + CALM, 0.82),
         "reverse": (EVERYONE + REVERSE, 0.82),
-        "ipm": (EVERYONE + IPM, 0.81),
-        "strong alie": (EVERYONE + ALIE, 0.81),
-        "alie": (EVERYONE + attack("alie"), 0.81),
-        "sign_flip": (EVERYONE + attack("sign_flip"), 0.80),
+        "ipm": (EVERYONE + IPM, 0.815),
+        "strong alie": (EVERYONE + ALIE, 0.82),
+        "alie": (EVERYONE + attack("alie"), 0.815),
+        "sign_flip": (EVERYONE + attack("sign_flip"), 0.81),
         "label_flip": (EVERYONE + attack("label_flip"), 0.82),
         "nan": (EVERYONE + attack("nan"), 0.82),
         "inf": (EVERYONE + attack("inf"), 0.82),
         "silent": (EVERYONE + attack("silent"), 0.82),
-        "skewed, reverse": (EVERYONE + SKEWED + REVERSE, 0.81),
-        "skewed, sign_flip": (EVERYONE + SKEWED + attack("sign_flip"), 0.73),
+        "skewed, reverse": (EVERYONE + SKEWED + REVERSE, 0.815),
+        "skewed, sign_flip": (EVERYONE + SKEWED + attack("sign_flip"), 0.79),
     },
     "other rules": {
         "median": (EVERYONE + rule("median"), 0.81),
-        "krum": (EVERYONE + rule("krum"), 0.79),
-        "multi_krum": (EVERYONE + rule("multi_krum"), 0.81),
-        "bulyan": (EVERYONE + rule("bulyan"), 0.81),
+        "krum": (EVERYONE + rule("krum"), 0.805),
+        "multi_krum": (EVERYONE + rule("multi_krum"), 0.82),
+        "bulyan": (EVERYONE + rule("bulyan"), 0.815),
     },
     "first 12": {
-        "reverse": (REVERSE, 0.81),
-        "ipm": (IPM, 0.81),
-        "strong alie": (ALIE, 0.81),
-        "silent": (attack("silent"), 0.81),
-        "nan": (attack("nan"), 0.81),
+        "reverse": (REVERSE, 0.815),
+        "ipm": (IPM, 0.815),
+        "strong alie": (ALIE, 0.815),
+        "silent": (attack("silent"), 0.82),
+        "nan": (attack("nan"), 0.815),
         "sign_flip": (attack("sign_flip"), 0.80),
     },
     "async": {
-        "reverse": (ASYNC + REVERSE, 0.80),
-        "ipm": (ASYNC + IPM, 0.80),
+        "reverse": (ASYNC + REVERSE, 0.815),
+        "ipm": (ASYNC + IPM, 0.805),
         "ipm, claiming version 0": (ASYNC + attack("ipm", tau=5, version=0), 0.80),
         "random, claiming version 0": (ASYNC + attack("random", version=0), 0.80),
     },
@@ -173,6 +173,7 @@ def test_one_of_five_servers_lies(lab):
 def test_real_processes_with_a_lying_server(lab):
     summary = lab.train(SERVERS, "--processes", *SAVING, *sets(run={"eval_every": 250}))
     print(summary["test_accuracy"])
+    assert summary["test_accuracy"] >= 0.81
     assert_servers_agree(summary, lab.out)
     assert [line["step"] for line in lab.metrics() if "examples" in line] == [250, 500]
 

@@ -28,19 +28,20 @@ def saved_steps(lab):
     return sorted(int(file.stem.removeprefix("step-")) for file in files)
 
 
-def test_twenty_kills_change_no_bit(lab):
+def test_twenty_kills_change_no_bit(lab, few_images):
     """Every step is saved, so a kill often lands in the middle of a write."""
     file = lab.file(STATEFUL)
     draws = random.Random(1)
     for kill in range(20):
         before = saved_steps(lab)[-1:]
-        run = lab.launch("run", file, "--resume", *(["--processes"] if kill % 5 == 4 else []))
+        mode = ["--processes"] if kill % 5 == 4 else []
+        run = lab.launch("run", file, "--resume", *mode, *few_images)
         wait_until(lambda before=before: saved_steps(lab)[-1:] > before, "a new checkpoint")
         time.sleep(draws.uniform(0, 0.03))
         run.kill()
         wait_until(lambda run=run: not run.group(), "the processes to die")
     assert 20 <= saved_steps(lab)[-1] < 300
-    seldom = sets(run={"checkpoint_every": 100})
+    seldom = few_images + sets(run={"checkpoint_every": 100})
     lab.launch("run", file, "--resume", *seldom).ends()
     resumed = lab.summary()
     assert len(list(lab.out.glob("nodes/hub/checkpoints/*"))) == 3

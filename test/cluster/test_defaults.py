@@ -53,9 +53,10 @@ def test_a_file_without_a_protocol_trains_as_ddp_does(lab):
 
 
 OTHER_FILES = {
-    "two workers": ["node.1.count=2"],
-    "adamw": ["optimizer={kind='adamw', lr=0.003}", "node.1.count=8", "run.steps=200"],
+    "two workers": [80, "node.1.count=2"],
+    "adamw": [81, "optimizer={kind='adamw', lr=0.003}", "node.1.count=8", "run.steps=200"],
     "diloco": [
+        81.5,
         "worker={local_steps=10, optimizer.lr=0.05}",
         "optimizer={lr=0.7, momentum=0.9, nesterov=true}",
         "run.steps=40",
@@ -65,8 +66,9 @@ OTHER_FILES = {
 
 @pytest.mark.parametrize("name", always([], OTHER_FILES))
 def test_other_files_without_a_protocol_do_too(lab, name):
-    found = percent(lab, AS_FOR_DDP, *OTHER_FILES[name])
-    assert found == percent(lab, AS_FOR_DDP, *OTHER_FILES[name], "protocol.kind=sync") > 80
+    least, *assignments = OTHER_FILES[name]
+    found = percent(lab, AS_FOR_DDP, *assignments)
+    assert found == percent(lab, AS_FOR_DDP, *assignments, "protocol.kind=sync") > least
 
 
 @pytest.mark.parametrize("workers", always([4], [2, 4, 16]))

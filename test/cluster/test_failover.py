@@ -5,20 +5,21 @@ import re
 import signal
 
 import pytest
-from conftest import ROOT, always, free_port, sets
+from conftest import ROOT, Lab, always, free_port, paced, sets
 
 EXAMPLE = ROOT / "examples/failover.toml"
 
 
 def cluster(lab):
     return lab.file(f"""
-        run = {{ steps = 4000, eval_every = 250, checkpoint_every = 500, threads = 1 }}
+        run = {{ steps = 1000, eval_every = 60, checkpoint_every = 120, threads = 1 }}
         model.kind = "linear"
         data = {{ kind = "regression", batch = 8 }}
         optimizer = {{ kind = "adamw", lr = 1e-4 }}
         worker.momentum = 0.9
         protocol.kind = "sync"
         network.timeout = "3s"
+        fault = [{paced("edge")}]
         node = [
           {{ name = "a", servers = 1, address = "127.0.0.1:{free_port()}" }},
           {{ name = "b", servers = 1, workers = 1, address = "127.0.0.1:{free_port()}" }},
@@ -27,14 +28,16 @@ def cluster(lab):
     """)
 
 
-def unbroken_hash(lab, file):
-    return lab.train(file, command="simulate")["model_sha256"]
+@pytest.fixture(scope="module")
+def unbroken_hash(tmp_path_factory):
+    lab = Lab(tmp_path_factory.mktemp("unbroken"))
+    return lab.train(cluster(lab), "--set", "fault=", command="simulate")["model_sha256"]
 
 
 @pytest.mark.parametrize(
     ("blow", "code"), [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGTERM, 130)], ids=str
 )
-def test_a_backup_takes_over_and_the_old_primary_rejoins(lab, blow, code):
+def test_a_backup_takes_over_and_the_old_primary_rejoins(lab, unbroken_hash, blow, code):
     file = cluster(lab)
     first, *others = [lab.node(file, name) for name in ("a", "b", "edge")]
     lab.wait_for_progress()
@@ -49,24 +52,24 @@ def test_a_backup_takes_over_and_the_old_primary_rejoins(lab, blow, code):
     for node in (*others, second):
         node.ends()
     summary = lab.summary()
-    assert (summary["status"], summary["actors"]["server-1"]["steps"]) == ("finished", 4000)
+    assert (summary["status"], summary["actors"]["server-1"]["steps"]) == ("finished", 1000)
     assert summary["actors"]["server-0"]["state"] == "finished"
     assert not (lab.out / "previous").exists()
     times = [line["seconds"] for line in lab.metrics() if "lr" in line]
     assert times == sorted(times)
     if ("lost", "worker-1") not in lab.events():
-        assert summary["model_sha256"] == unbroken_hash(lab, file)
+        assert summary["model_sha256"] == unbroken_hash
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=lambda blow: blow.name)
-def test_processes_outlive_their_primary(lab, blow):
+def test_processes_outlive_their_primary(lab, unbroken_hash, blow):
     file = cluster(lab)
     run = lab.launch("run", file, "--processes")
     lab.wait_for_progress()
     os.kill(run.child("a"), blow)
     run.ends()
     assert (lab.out / "model.safetensors").exists()
-    assert lab.summary()["model_sha256"] == unbroken_hash(lab, file)
+    assert lab.summary()["model_sha256"] == unbroken_hash
 
 
 def test_processes_fail_when_all_servers_are_killed(lab):
@@ -79,14 +82,14 @@ def test_processes_fail_when_all_servers_are_killed(lab):
 
 
 @pytest.mark.parametrize("flags", [[], ["--processes"]], ids=["one process", "processes"])
-def test_a_run_resumes_from_whichever_server_is_furthest(lab, flags):
+def test_a_run_resumes_from_whichever_server_is_furthest(lab, unbroken_hash, flags):
     file = cluster(lab)
-    plan = ["--set", "fault=[{kind='crash', targets=['a'], at_step=700}]"]
-    lab.train(file, *flags, *plan, *sets(run={"steps": 2000}))
-    lab.launch("run", file, "--resume", *flags).ends()
+    plan = ["--set", "fault=[{kind='crash', targets=['a'], at_step=170}]"]
+    lab.train(file, *flags, *plan, *sets(run={"steps": 500}))
+    lab.launch("run", file, "--resume", *flags, "--set", "fault=").ends()
     steps = [line["step"] for line in lab.metrics() if "lr" in line]
     assert steps == sorted(steps)
-    assert lab.summary()["model_sha256"] == unbroken_hash(lab, file)
+    assert lab.summary()["model_sha256"] == unbroken_hash
 
 
 @pytest.mark.parametrize("flags", [[], ["--processes"]], ids=["one process", "processes"])
@@ -197,7 +200,7 @@ def test_a_backup_that_lags_takes_over_from_the_primarys_checkpoint(lab, kind):
     blow = f"{{kind='{kind}', targets=['a'], at_step=520}}"
     summary = lab.train(file, "--set", f"fault=[{slow}, {blow}]", command="simulate")
     assert takeover_step(lab) == 500
-    assert summary["model_sha256"] == unbroken_hash(lab, file)
+    assert summary["model_sha256"] == lab.train(file, command="simulate")["model_sha256"]
 
 
 def test_a_backup_without_a_replica_takes_over_although_a_worker_is_gone(lab):
@@ -228,4 +231,4 @@ def test_a_backup_that_lags_waits_for_the_last_checkpoint_of_a_primary_that_leav
 def test_the_example_survives_its_primary(lab):
     summary = lab.train(EXAMPLE, command="simulate")
     assert ("took_over", "server-1") in lab.events()
-    assert summary["test_accuracy"] > 0.8
+    assert summary["test_accuracy"] > 0.835

@@ -77,7 +77,7 @@ def test_with_thirty_workers_a_fixed_step_fails_and_sa_asgd_does_not(lab):
     damped = lab.train(THIRTY, command="simulate")
     assert damped["steps"] == 4650
     assert damped["staleness"]["mean"] == pytest.approx(29, abs=1)
-    assert damped["test_accuracy"] >= 0.77
+    assert damped["test_accuracy"] >= 0.78
     lab.launch("simulate", THIRTY, "--overwrite", *sets(staleness={"rule": "none"})).popen.wait()
     fixed = lab.summary()
     assert "diverged" in fixed.get("error", "") or fixed["test_accuracy"] <= 0.6

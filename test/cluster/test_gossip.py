@@ -81,15 +81,15 @@ def total(summary, field):
 
 
 RUNS = {
-    "dpsgd": (78, RING),
-    "sgp": (78, "gossip.algorithm=sgp"),
-    "adpsgd": (73,),
-    "choco, 10%": (78, *CHOCO, "compression.k=0.1"),
-    "choco, 1%": (68, *CHOCO, "compression.k=0.01"),
-    "clipped": (72, CLIPPED, LIAR),
+    "dpsgd": (80, RING),
+    "sgp": (80, "gossip.algorithm=sgp"),
+    "adpsgd": (79,),
+    "choco, 10%": (78.5, *CHOCO, "compression.k=0.1"),
+    "choco, 1%": (69, *CHOCO, "compression.k=0.01"),
+    "clipped": (73, CLIPPED, LIAR),
     "clipped, iid": (81, CLIPPED, LIAR, IID, "gossip.topology=ring"),
-    "clipped, adaptive": (81, CLIPPED, LIAR, IID, "gossip.clip_radius=adaptive"),
-    "clipped, default": (72, CLIPPED, LIAR, "gossip.clip_radius="),
+    "clipped, adaptive": (81.5, CLIPPED, LIAR, IID, "gossip.clip_radius=adaptive"),
+    "clipped, default": (75.5, CLIPPED, LIAR, "gossip.clip_radius="),
     "learn": (81.5, *LEARN),
 }
 
@@ -162,7 +162,7 @@ def test_a_dead_partner_does_not_stop_the_others_from_mixing(lab, step):
     keys = ["gossip=", "simulation=", "run.steps=500", "optimizer={lr=0.05, momentum=0.9}"]
     dead = [f"fault=[{{kind='crash', targets=['p-3'], at_step={step}}}]"]
     noticed = percent_of(lab, LAGGARD, *keys, *dead, "network.timeout=200ms")
-    assert percent_of(lab, LAGGARD, *keys, *dead) >= noticed - 1.5 > 78
+    assert percent_of(lab, LAGGARD, *keys, *dead) >= noticed - 1.5 > 80
 
 
 SHORT = ["run.steps=300", "fault.0.duration=280s"]
@@ -243,7 +243,7 @@ def test_a_ring_of_processes_goes_on_after_peer_0_is_killed(lab, algorithm):
 def test_real_processes_learn_from_skewed_data_with_the_simulators_bits(lab):
     keys = as_options([RING, "run.threads=1"])
     summary = lab.train(GOSSIP, "--processes", *keys)
-    assert worst(summary) >= 78
+    assert worst(summary) >= 80
     assert summary["model_sha256"] == lab.train(GOSSIP, *keys, command="simulate")["model_sha256"]
 
 

@@ -6,7 +6,7 @@ import socket
 import subprocess
 
 import pytest
-from conftest import ENDLESS, ROOT, free_port, sets, wait_until
+from conftest import ENDLESS, ROOT, free_port, paced, sets, wait_until
 
 IMPATIENT = sets(network={"timeout": "1s", "join_timeout": "2s"})
 
@@ -100,11 +100,14 @@ def test_a_group_name_takes_any_free_place(lab):
 def test_workers_wait_for_a_server_that_is_taken_away_and_resumed(lab):
     file = lab.small_cluster()
     arguments = sets(
-        run={"steps": 20_000, "eval_every": 500, "checkpoint_every": 500, "threads": 1},
+        run={"steps": 2000, "eval_every": 50, "checkpoint_every": 50, "threads": 1},
         protocol={"kind": "sync"},
         worker={"momentum": 0.9},
         optimizer={"lr": 1e-6},
     )
+    unbroken = lab.train(file, *arguments)["model_sha256"]
+    lab.out = lab.folder / "broken"
+    arguments += ["--set", f"fault=[{paced('edge-0')}]"]
     hub, *edges = start_all(lab, file, *arguments)
     for blow, code in [(signal.SIGTERM, 130), (signal.SIGKILL, -signal.SIGKILL)]:
         lab.wait_for_progress()
@@ -113,7 +116,7 @@ def test_workers_wait_for_a_server_that_is_taken_away_and_resumed(lab):
         hub = lab.node(file, "hub", *arguments, "--resume")
     for node in (hub, *edges):
         node.ends()
-    assert lab.summary()["model_sha256"] == lab.train(file, *arguments)["model_sha256"]
+    assert lab.summary()["model_sha256"] == unbroken
 
 
 def test_an_absent_server(lab):

@@ -9,10 +9,9 @@ import subprocess
 
 import pytest
 import tomllib
-from conftest import PATIENCE, ROOT, STARLING, sets, wait_until
+from conftest import ENDLESS, PATIENCE, ROOT, STARLING, sets, wait_until
 
 SMALL = ROOT / "examples/regression.toml"
-ENDLESS = sets(run={"steps": 10**9, "eval_every": 200})
 both_modes = pytest.mark.parametrize("mode", [[], ["--processes"]], ids=["one", "processes"])
 
 
@@ -59,9 +58,9 @@ def test_check_predicts_the_bytes_of_a_step(lab):
     assert summary["bytes_down"] / 100 == pytest.approx(1000 * down, rel=0.03)
 
 
-def test_sync_gives_the_same_bits_in_every_mode(lab):
+def test_sync_gives_the_same_bits_in_every_mode(lab, few_images):
     example = ROOT / "examples/sync_cnn.toml"
-    short = sets(run={"steps": 15, "eval_every": 15}, node={"1.workers": 2})
+    short = few_images + sets(run={"steps": 15, "eval_every": 15}, node={"1.workers": 2})
     first = lab.train(example, *short)["model_sha256"]
     saved = lab.file((lab.out / "cluster.toml").read_text())
     assert tomllib.loads(saved.read_text())["optimizer"]["beta2"] == 0.999
