@@ -50,8 +50,9 @@ public:
 
   void tick() override {
     const auto& timing = out_.timing();
-    ticks_ = out_.is_progressing(keys_.liars) ? 0 : ticks_ + 1;
-    if (waiting_ && timing.outlasts(ticks_, timing.timeout + timing.join_timeout))
+    ++ticks_;
+    idle_ticks_ = out_.is_progressing(keys_.liars) ? 0 : idle_ticks_ + 1;
+    if (waiting_ && timing.outlasts(idle_ticks_, timing.timeout + timing.join_timeout))
       throw std::runtime_error(fmt::format(
           "step {} has waited {} for the {} peers that its rule needs; start the missing nodes "
           "sooner, or raise network.join_timeout",
@@ -90,7 +91,7 @@ private:
         .what = what, .step = own_.step, .tag = tag, .values = std::move(values), .age = own_.age};
     kind.theirs.close(round_of(*kind.own) - 1);
     waiting_ = what;
-    ticks_ = 0;
+    ticks_ = idle_ticks_ = 0;
   }
 
   /// A peer whose link is full gets the newest when there is room, and counts it for earlier
@@ -126,8 +127,10 @@ private:
         seats_->gradients_per_update(1 + static_cast<int>(others_.partners().size()));
     auto rows = kind.theirs.first(own_.is_mixing ? wanted - 1 : 0, round_of(own));
     rows.push_back({.worker = out_.self().rank, .gradient = own.values});
-    const bool is_overdue =
-        out_.timing().outlasts(ticks_, seats_->deadline().value_or(keys_.timeout));
+    // The default deadline guards against liars. Any other is there to cut off slow peers.
+    const auto deadline = seats_->deadline().value_or(keys_.timeout);
+    const bool is_default = !seats_->deadline() || deadline == out_.timing().timeout;
+    const bool is_overdue = out_.timing().outlasts(is_default ? idle_ticks_ : ticks_, deadline);
     if (own_.is_mixing && std::ssize(rows) < (is_overdue ? guard_.rows_needed() : wanted))
       return std::nullopt;
     own_.counters.exchanges += std::ssize(rows) - 1;
@@ -178,6 +181,7 @@ private:
   std::map<content, traffic> kinds_{{content::share, {}}, {content::gradient, {}}};
   std::optional<content> waiting_; ///< Nothing while it computes.
   int64_t ticks_ = 0;
+  int64_t idle_ticks_ = 0; ///< With no transfer making progress.
   int lost_rounds_ = 0;
 };
 

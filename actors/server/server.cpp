@@ -247,6 +247,10 @@ private:
     if (leader_epoch_)
       out_.send_to_live(role::worker, own_heartbeat());
     others_->tick();
+    // The default deadline guards against liars. Any other is there to cut off slow workers.
+    if (is_progressing() && training_.guard().faulty() > 0 &&
+        training_.rule().deadline() == out_.timing().timeout)
+      round_.restart_deadline(now());
     if (current() == phase::waiting && is_time_to_tell_of_wait())
       announce({event_kind::waiting, out_.self(), "is waiting for " + awaited()});
     review(); // A wait that has just come to a good end is not to fail.

@@ -5,6 +5,7 @@
 #include <starling/runtime/node/loop/loop_driver.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
 #include <starling/runtime/storage/folder/own_files.hpp>
+#include <starling/runtime/training/libtorch_backend.hpp>
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/fixture.hpp>
 #include <starling/test/support/scratch_folder.hpp>
@@ -36,7 +37,9 @@ loop_driver driver_in(const fs::path& folder, bool can_score) {
   )";
   constexpr auto description = R"({"frozen": {}, "optimizer": null, "tensors": [
     {"name": "w", "aliases": [], "shape": [1], "dtype": "float32", "group": 0}]})";
-  return {{.options = {.file = "cluster.toml", .text = cluster, .out = folder, .quiet = true},
+  return {{.options = {.backend = libtorch_backend,
+                       .source = {.file = "cluster.toml", .text = cluster, .out = folder},
+                       .quiet = true},
            .first = zeros_like({.parameters = 1}),
            .can_score = can_score},
           {.describe = [] { return description; }}};

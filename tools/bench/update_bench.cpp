@@ -1,6 +1,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/ones.h>
 
+#include <starling/actors/server/pipeline.hpp>
 #include <starling/kernels/invariant.hpp>
 #include <starling/kernels/vector_math.hpp>
 #include <starling/runtime/node/plan/plan.hpp>

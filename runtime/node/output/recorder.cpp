@@ -41,9 +41,9 @@ std::optional<test_score> recorder::record(const timed_metrics& item) {
   test_score score{.loss = NAN};
   for (const auto& [name, number] : item.content.metrics) {
     if (name == "test_loss")
-      score.loss = number.value;
+      score.loss = number;
     if (name == "test_accuracy")
-      score.accuracy = number.value;
+      score.accuracy = number;
   }
   if (!reported_score_ || item.content.step >= reported_score_->first)
     reported_score_ = {item.content.step, score};

@@ -191,7 +191,7 @@ std::string to_json(const timed_metrics& item) {
                    {"actor", to_string(item.who)}};
   for (const auto& [name, number] : item.content.metrics)
     if (name != "event")
-      out.emplace(name, number.value);
+      out.emplace(name, number);
   return text_of(out);
 }
 

@@ -47,8 +47,7 @@ int run_results::trusted_peer(int collector) const {
   for (const auto& [rank, own] : local_peers_) {
     const auto& so_far = local_peers_.at(trusted);
     if (!liars_.contains(member::peer(rank)) && !failed_.contains(rank) &&
-        (liars_.contains(member::peer(trusted)) ||
-         gossip::is_stale(so_far.age.value, own.age.value, own.step)))
+        (liars_.contains(member::peer(trusted)) || gossip::is_stale(so_far.age, own.age, own.step)))
       trusted = rank;
   }
   return trusted;
