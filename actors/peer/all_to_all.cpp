@@ -91,13 +91,19 @@ private:
         .what = what, .step = own_.step, .tag = tag, .values = std::move(values), .age = own_.age};
     kind.theirs.close(round_of(*kind.own) - 1);
     waiting_ = what;
+    ++offers_;
     ticks_ = idle_ticks_ = 0;
   }
 
   /// A peer whose link is full gets the newest when there is room, and counts it for earlier
   /// rounds.
   void spread() {
-    for (const int rank : others_.partners())
+    // Sent by rank, rows would crowd the lowest ranks' links, and those peers would be first in
+    // every quorum. So each peer starts at another rank, which changes with each exchange.
+    auto partners = others_.partners();
+    const int64_t first = (out_.self().rank + offers_) % std::max<int64_t>(1, std::ssize(partners));
+    std::ranges::rotate(partners, partners.begin() + first);
+    for (const int rank : partners)
       for (auto& [what, kind] : kinds_)
         if (kind.own && others_.unused_by(rank) < keys_.max_unacked &&
             std::exchange(kind.sent.try_emplace(rank, -1).first->second, round_of(*kind.own)) !=
@@ -182,6 +188,7 @@ private:
   std::optional<content> waiting_; ///< Nothing while it computes.
   int64_t ticks_ = 0;
   int64_t idle_ticks_ = 0; ///< With no transfer making progress.
+  int64_t offers_ = 0;
   int lost_rounds_ = 0;
 };
 

@@ -177,6 +177,8 @@ void dispatcher::judge(const push& message) {
     sent.copy.acknowledge(message.held);
   if (message.seq >= sent.seq)
     sent.copy.stop_waiting();
+  if (message.seq >= sent.seq && !settings_.servers_may_lie)
+    out_.abandon<model>(worker); // It has arrived, so its memory need not wait for the next status.
   if (result == outcome::non_finite && record.rejected.at(result) == 1)
     host_.happened({event_kind::non_finite, worker,
                     "sent a non-finite gradient; such gradients are counted, not used", true});

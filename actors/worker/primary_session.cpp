@@ -82,6 +82,7 @@ void primary_session::take(const verdict& message) {
   note_kept(message.head, message.kept_seq);
   if (!term_.awaited_seq || message.seq < *term_.awaited_seq)
     return;
+  out_.abandon<push>(primary()); // It has arrived, so its memory need not wait for the next status.
   term_.known.is_rejected =
       message.seq == term_.awaited_seq && message.result == outcome::non_finite;
   if (message.result == outcome::malformed || message.result == outcome::future)

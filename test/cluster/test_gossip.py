@@ -208,18 +208,29 @@ def test_the_default_radius_is_as_good_as_a_tuned_one(lab, lr, best_radius):
 
 
 def test_peers_that_never_mix_fail_and_save_a_model(lab):
-    run = lab.launch("simulate", lab.file(SLOW_LINK), "--set=run.steps=60")
-    run.fails(1, "never mixed", "network.timeout")
+    keys = as_options(["run.steps=40", "simulation.bandwidth=8kbit", "run.eval_every=1000"])
+    cut_off = "--set=fault=[{kind='partition', targets=['peer-1'], at_step=0}]"
+    run = lab.launch("simulate", lab.file(SLOW_LINK), *keys, "--set=node.0.count=2", cut_off)
+    run.fails(1, "never mixed", "reach each other")
     assert lab.summary()["status"] == "failed"
     assert (lab.out / "model.safetensors").exists()
 
 
-def test_a_liar_is_not_merged_with_one_honest_peer(lab):
+@pytest.mark.parametrize("algorithm", always(["adpsgd"], ["adpsgd", "sgp", "dpsgd"]))
+def test_peers_mix_though_a_model_takes_longer_than_the_timeout_to_send(lab, algorithm):
+    summary = lab.train(
+        lab.file(SLOW_LINK), f"--set=gossip.algorithm={algorithm}", command="simulate"
+    )
+    assert summary["merged_peers"] == 4
+    assert all(peer["exchanges"] > 0 for peer in summary["actors"].values())
+    assert 100 * summary["test_accuracy"] > 57
+
+
+def test_a_liar_is_outvoted_on_a_slow_link_as_on_a_fast_one(lab):
     liar = "fault=[{kind='attack', targets=['peer-3'], attack='random'}]"
     keys = ["run={steps=60, eval_every=60, seed=2}", IID, "optimizer.lr=0.1", *MEDIAN, liar]
-    percent = percent_of(lab, SLOW_LINK, *keys)
-    assert lab.summary()["merged_peers"] == 1
-    assert percent == 100 * lab.summary()["actors"]["peer-0"]["test_accuracy"] > 60
+    assert percent_of(lab, SLOW_LINK, *keys) == pytest.approx(73, abs=2.5)
+    assert lab.summary()["merged_peers"] == 4
 
 
 @pytest.mark.parametrize("algorithm", always(["dpsgd"], ["adpsgd", "dpsgd"]))

@@ -42,9 +42,9 @@ TEST_CASE("virtual time follows the machines and their links") {
   CHECK(takes({"node.1.simulation.step_time=30ms"}, 3));
   // A message takes 10 ms. The server sends four in turn; the last worker then computes and
   // answers.
-  CHECK(takes({"simulation.bandwidth=3.3Mbit"}, 6));
+  CHECK(takes({"simulation.bandwidth=3.25Mbit"}, 6));
   // With a fast server the workers' links work side by side.
-  CHECK(takes({"node.1.simulation.bandwidth=3.3Mbit"}, 3));
+  CHECK(takes({"node.1.simulation.bandwidth=3.25Mbit"}, 3));
 }
 
 TEST_CASE("each fault costs the time that it should") {
@@ -54,7 +54,7 @@ TEST_CASE("each fault costs the time that it should") {
   CHECK(takes({fault("kind='bandwidth', rate='1kbit', at='505ms', duration='105ms'")}, 1.1));
   CHECK(takes({fault("kind='delay', delay='5ms'")}, 2));
   CHECK(takes({fault("kind='delay', delay='5ms', targets=['edge-1']")}, 2));
-  CHECK(takes({fault("kind='bandwidth', rate='3.3Mbit', targets=['edge']")}, 3));
+  CHECK(takes({fault("kind='bandwidth', rate='3.25Mbit', targets=['edge']")}, 3));
   CHECK(takes({fault("kind='freeze', at_step=10, duration='500ms', targets=['worker-0']")}, 1.5));
   CHECK(takes({fault("kind='crash', at_step=10, duration='500ms', targets=['worker-0']")}, 1.5));
   CHECK(takes({fault("kind='freeze', at='105ms', duration='30s', targets=['hub']")}, 31));
