@@ -25,7 +25,7 @@ struct registry {
   std::map<int, identity> guarded;
 };
 
-registry& shared() {
+registry& open_descriptors() {
   static auto* const instance = new registry; // A fork may come while the program exits.
   return *instance;
 }
@@ -34,21 +34,21 @@ registry& shared() {
 // their old owner would close a file of the child's.
 void let_go_in_child() {
   const int nothing = open("/dev/null", O_RDWR | O_CLOEXEC);
-  for (const auto& [descriptor, original] : shared().guarded)
+  for (const auto& [descriptor, original] : open_descriptors().guarded)
     if (original && identity_of(descriptor) == original)
       dup3(nothing, descriptor, O_CLOEXEC);
   close(nothing);
-  shared().mutex.unlock();
+  open_descriptors().mutex.unlock();
 }
 
 } // namespace
 
 void keep_from_forks(int descriptor) {
   [[maybe_unused]] static const int once = pthread_atfork(
-      [] { shared().mutex.lock(); }, [] { shared().mutex.unlock(); }, let_go_in_child);
+      [] { open_descriptors().mutex.lock(); }, [] { open_descriptors().mutex.unlock(); }, let_go_in_child);
   fcntl(descriptor, F_SETFD, FD_CLOEXEC);
-  const std::scoped_lock lock(shared().mutex);
-  shared().guarded[descriptor] = identity_of(descriptor);
+  const std::scoped_lock lock(open_descriptors().mutex);
+  open_descriptors().guarded[descriptor] = identity_of(descriptor);
 }
 
 } // namespace starling
