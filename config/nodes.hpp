@@ -58,8 +58,8 @@ struct node {
   device_request device;
   simulated_machine machine;
 
-  /// Its servers or peers: those who own a model, and so save and evaluate one. A node with any is
-  /// a hub, and listens.
+  /// Its servers or peers: those who own a model, and so save and evaluate one. A node with any
+  /// listens.
   rank_range owners() const { return peers.count > 0 ? peers : servers; }
   /// Its workers or peers: those who compute gradients.
   rank_range trainers() const { return peers.count > 0 ? peers : workers; }

@@ -81,7 +81,8 @@ private:
     });
   }
 
-  /// A model or a replica, in either direction, tells the time and the step. So does a peer's work.
+  /// The injector learns the run's step from the models and replicas that pass it, or from a peer's
+  /// assignments. A fault's `at` counts from the first of those.
   void note_step_of(const packet& message) {
     if (const auto* passing = std::get_if<model>(&message))
       note_step(passing->version);
@@ -320,7 +321,7 @@ private:
   std::set<member> stoppers_;
 
   std::unique_ptr<state_machine> member_;
-  int generation_ = 0; ///< Rises with each crash, which disowns whatever was under way.
+  int generation_ = 0; ///< Rises with each crash, which cancels the inputs that were waiting.
   message_queue unread_;
   std::vector<input> unread_inputs_;
 

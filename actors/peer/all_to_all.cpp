@@ -51,7 +51,7 @@ public:
   void tick() override {
     const auto& timing = out_.timing();
     ++ticks_;
-    idle_ticks_ = out_.is_progressing(keys_.liars) ? 0 : idle_ticks_ + 1;
+    idle_ticks_ = out_.is_progressing() ? 0 : idle_ticks_ + 1;
     if (waiting_ && timing.outlasts(idle_ticks_, timing.timeout + timing.join_timeout))
       throw std::runtime_error(fmt::format(
           "step {} has waited {} for the {} peers that its rule needs; start the missing nodes "

@@ -13,7 +13,7 @@ constexpr int64_t steps_apart_max = 32;
 
 void catch_up::tick() {
   if (wants_model_)
-    ticks_ = out_.is_progressing(keys_.liars) ? 0 : ticks_ + 1;
+    ticks_ = out_.is_progressing() ? 0 : ticks_ + 1;
 }
 
 void catch_up::note(const view_change& change) {

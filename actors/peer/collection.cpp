@@ -82,7 +82,7 @@ void collection::hear(const roll_call& message) {
 }
 
 void collection::tick() {
-  const bool is_progressing = out_.is_progressing(keys_.liars);
+  const bool is_progressing = out_.is_progressing();
   const auto count = [&](int64_t& ticks) { ticks = is_progressing ? 0 : ticks + 1; };
   for (auto& [mark, next] : measurements_)
     count(next.idle_ticks);

@@ -67,7 +67,7 @@ public:
 
   void tick() override {
     // While the peer waits for its neighbours, bytes that cross a slow link start the wait again.
-    ticks_ = stage_ != stage::computing && out_.is_progressing(keys_.liars) ? 0 : ticks_ + 1;
+    ticks_ = stage_ != stage::computing && out_.is_progressing() ? 0 : ticks_ + 1;
     if (ticks_alone_)
       ++*ticks_alone_;
   }

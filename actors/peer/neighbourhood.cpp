@@ -22,6 +22,7 @@ neighbourhood::neighbourhood(const settings& given, communicator& out)
     watch(rank);
     watched_.at(rank).is_in_graph = true;
   }
+  out.expect_liars(role::peer, given.liars);
   degree_ = static_cast<int>(watched_.size());
 }
 

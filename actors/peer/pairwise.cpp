@@ -208,7 +208,8 @@ private:
       reply.values = std::move(their_change);
       reply.counts = counts();
     }
-    others_.post(from, std::move(reply));
+    if (!reply.values.empty() || others_.unused_by(from) < unacked_max)
+      others_.post(from, std::move(reply));
     if (is_current)
       complete_exchange();
   }

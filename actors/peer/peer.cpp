@@ -34,8 +34,7 @@ std::unique_ptr<mixer> make_mixer(const mixer::references& to) {
 /// Takes a peer through the phases of a run. The mixer does the training.
 class peer : public lifecycle {
 public:
-  explicit peer(peer_setup setup)
-      : lifecycle(setup.own, setup.host, setup.gossip->liars), setup_(std::move(setup)) {}
+  explicit peer(peer_setup setup) : lifecycle(setup.own, setup.host), setup_(std::move(setup)) {}
 
 private:
   // -- Members ------------------------------------------------------------------------------------

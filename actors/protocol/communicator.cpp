@@ -74,6 +74,20 @@ void communicator::set_backlog(member with, int64_t count) {
     open_channel(with).set_backlog(count);
 }
 
+void communicator::expect_liars(role kind, int count) {
+  if (const auto others = members_.others(kind); count > 0)
+    suspects_[kind] = {.members = {others.begin(), others.end()}, .liars = count};
+}
+
+bool communicator::is_progressing(role kind) const {
+  return moving_.contains(kind) &&
+         moving_.at(kind) > (suspects_.contains(kind) ? suspects_.at(kind).liars : 0);
+}
+
+bool communicator::is_progressing() const {
+  return std::ranges::any_of(moving_, [&](const auto& item) { return is_progressing(item.first); });
+}
+
 void communicator::nudge() {
   for (const auto& [other, known] : members_.entries())
     if (known.state == presence::live && channels_.contains(other))
@@ -85,6 +99,8 @@ void communicator::nudge() {
 communicator::receipt communicator::receive(const packet& message) {
   using enum failure_detector::sign;
   const auto from = head_of(message).from;
+  if (const int64_t epoch = head_of(message).epoch; epoch < 0 || epoch > saved_state::count_max)
+    return receipt::consumed;
   const auto sign = detector_.hear(head_of(message));
   if (sign == outdated)
     return receipt::consumed;
@@ -142,12 +158,14 @@ void communicator::update_view(member who, bool has_restarted) {
 void communicator::tick() {
   ++age_;
   detector_.tick();
-  moving_ = 0;
+  moving_.clear();
   for (auto& [other, traffic] : channels_) {
     if (members_.state(other) != presence::absent && detector_.is_silent(other))
       continue; // The transfers wait for its return.
     traffic.tick();
-    moving_ += traffic.is_moving() ? 1 : 0;
+    const auto known = suspects_.find(other.kind);
+    if (traffic.is_moving() && (known == suspects_.end() || known->second.members.contains(other)))
+      ++moving_[other.kind];
     report_on(other, traffic, true);
   }
   for (const auto& [other, known] : members_.entries())

@@ -71,9 +71,14 @@ public:
   /// The state and the silence of each member in the view.
   std::vector<actor_status> status_of_others() const;
 
-  /// Whether transfers are crossing slow links, so that a time limit is to start again. It takes
-  /// more members than may lie, or a liar could hold up the run by sending ever so slowly.
-  bool is_progressing(int liars = 0) const { return moving_ > liars; }
+  /// Says that so many of this role's members in the view may lie.
+  void expect_liars(role kind, int count);
+
+  /// Whether transfers with members of that role, or of any, are crossing slow links. A time limit
+  /// then starts again. It takes more members than may lie, or a liar could hold up the run by
+  /// sending ever so slowly.
+  bool is_progressing(role kind) const;
+  bool is_progressing() const;
 
   /// Whether whoever else was running when this member started has had time to be heard.
   bool has_listened() const;
@@ -101,6 +106,12 @@ public:
   std::vector<packet> take_messages();
 
 private:
+  /// Nothing bounds the liars among the members that join the view later, so those do not count.
+  struct suspects {
+    std::set<member> members;
+    int liars = 0;
+  };
+
   channel& open_channel(member with);
   receipt pass_to_channel(const packet& message);
   void update_view(member who, bool has_restarted);
@@ -114,7 +125,8 @@ private:
   std::map<member, channel> channels_;
   channel idle_channel_{own_.timing};
   std::set<member> touched_; ///< Their channels may have a status or a probe due.
-  int moving_ = 0;           ///< How many channels were moving at the last tick.
+  std::map<role, suspects> suspects_;
+  std::map<role, int> moving_; ///< How many channels were moving at the last tick.
   int64_t age_ = 0;
   std::vector<view_change> changes_;
   std::vector<packet> messages_;

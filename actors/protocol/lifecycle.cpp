@@ -48,7 +48,7 @@ void lifecycle::receive(packet& message) {
 void lifecycle::count_tick() {
   out_.tick();
   ++ticks_in_phase_;
-  idle_ticks_ = is_progressing() ? 0 : idle_ticks_ + 1;
+  idle_ticks_ = out_.is_progressing() ? 0 : idle_ticks_ + 1;
   pass_on_changes();
   on_tick();
 }

@@ -24,9 +24,7 @@ public:
   effects step(input next, duration now) final;
 
 protected:
-  /// `liars` is how many of the members that this one deals with may lie.
-  lifecycle(identity own, std::shared_ptr<observer> host, int liars)
-      : out_(own), host_(std::move(host)), liars_(liars) {}
+  lifecycle(identity own, std::shared_ptr<observer> host) : out_(own), host_(std::move(host)) {}
 
   /// Whether to take any notice of a message. By default, its sender must be in the view.
   virtual bool admit(const packet& message);
@@ -48,7 +46,6 @@ protected:
 
   /// Whether this phase has gone on for `limit` with no slow transfer making progress.
   bool has_lasted(duration limit) const { return out_.timing().outlasts(idle_ticks_, limit); }
-  bool is_progressing() const { return out_.is_progressing(liars_); }
   /// True on one tick, a few seconds into the phase.
   bool is_time_to_tell_of_wait() const;
 
@@ -72,7 +69,6 @@ private:
   void count_tick();
   void pass_on_changes();
 
-  int liars_;
   phase phase_ = phase::waiting;
   int64_t ticks_in_phase_ = 0;
   int64_t idle_ticks_ = 0;

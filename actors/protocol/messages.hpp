@@ -169,6 +169,8 @@ struct transfer_status {
   bool is_arriving = false;     ///< Bytes of a transfer have lately arrived.
   bool is_stalled = false;      ///< A transfer is due, and none of it has arrived for too long.
   int64_t awaited = 0;          ///< The oldest of the sender's own transfers that is under way.
+  bool is_awaited_in_order = false;
+  int64_t attempts = 0; ///< How often that transfer, or one that it has replaced, has been sent.
 };
 
 /// From the link, with the envelope of a message that is still crossing it: bytes are arriving.

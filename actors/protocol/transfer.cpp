@@ -15,6 +15,12 @@ constexpr size_t acknowledged_at_once_bytes = size_t{1} << 20U;
 /// The ticks of the link and of its two ends are not in step, so one could pass without news.
 constexpr int moving_ticks_max = 3;
 
+/// Over a link that loses a third of all messages, so many copies in a row are hardly ever lost.
+constexpr int64_t attempts_max = 10;
+
+/// More than the protocol has. The sender chooses the lane, and may lie.
+constexpr size_t lanes_max = 16;
+
 bool is_in_order(const packet& message) {
   return type_of(message).how == delivery::in_order;
 }
@@ -35,16 +41,17 @@ void channel::post(packet& message) {
   }
   // A replacement takes over the age of the transfer that it replaces. Otherwise a receiver that
   // gets none of a quick series would never be asked about it.
-  int64_t ticks = 0;
+  open_transfer next{.message = message, .probes_before = probes_};
   const auto replaced = std::ranges::find_if(open, [&](const open_transfer& earlier) {
     return !is_in_order(message) && earlier.message.index() == message.index() &&
            lane_of(earlier.message) == lane_of(message);
   });
   if (replaced != open.end()) {
-    ticks = replaced->ticks;
+    next.ticks = replaced->ticks;
+    next.attempts += replaced->attempts;
     open.erase(replaced);
   }
-  open.push_back({.message = message, .probes_before = probes_, .ticks = ticks});
+  open.push_back(std::move(next));
 }
 
 int64_t channel::unused() const {
@@ -56,7 +63,8 @@ std::vector<packet> channel::hear(const transfer_status& status) {
   if (status.serial <= incoming_.status_serial)
     return {};
   incoming_.status_serial = status.serial;
-  incoming_.is_awaiting = status.awaited != 0 && !has_arrived(status.awaited);
+  incoming_.is_awaiting = status.awaited != 0 && !has_arrived(status);
+  incoming_.attempts = status.attempts;
   if (!incoming_.is_awaiting)
     incoming_.awaiting_ticks = 0;
   has_news_ |= status.awaited != 0 || status.is_stalled;
@@ -70,6 +78,7 @@ std::vector<packet> channel::hear(const transfer_status& status) {
       continue;
     has_gap |= is_in_order(next.message);
     next.probes_before = probes_;
+    ++next.attempts;
     outgoing_.nudges = 0;
     lost.push_back(next.message);
   }
@@ -102,6 +111,8 @@ void channel::nudge() {
 
 channel::arrival channel::receive(const packet& message) {
   const auto& head = head_of(message);
+  if (incoming_.newest.size() > lanes_max)
+    return arrival::out_of_order;
   auto& last = is_in_order(message) ? incoming_.last_in_order
                                     : incoming_.newest[{message.index(), lane_of(message)}];
   has_news_ = true;
@@ -121,6 +132,7 @@ channel::arrival channel::receive(const packet& message) {
 
 void channel::hear(const transfer_probe& probe) {
   incoming_.probe = std::max(incoming_.probe, probe.probe);
+  incoming_.ticks_since_probe = 0;
   is_status_due_ = true;
 }
 
@@ -131,10 +143,11 @@ void channel::note_progress() {
   moving_ticks_ = moving_ticks_max;
 }
 
-bool channel::has_arrived(int64_t number) const {
-  return number == incoming_.last_in_order ||
-         std::ranges::any_of(incoming_.newest,
-                             [&](const auto& lane) { return lane.second == number; });
+bool channel::has_arrived(const transfer_status& status) const {
+  if (status.is_awaited_in_order)
+    return status.awaited <= incoming_.last_in_order;
+  return std::ranges::any_of(incoming_.newest,
+                             [&](const auto& lane) { return lane.second == status.awaited; });
 }
 
 // -- Both -----------------------------------------------------------------------------------------
@@ -143,6 +156,7 @@ void channel::tick() {
   moving_ticks_ = std::max(0, moving_ticks_ - 1);
   if (std::exchange(incoming_.is_awaiting, false))
     ++incoming_.awaiting_ticks;
+  ++incoming_.ticks_since_probe;
   bool is_overdue = outgoing_.backlog > 0;
   for (auto& next : outgoing_.open)
     is_overdue |= ++next.ticks > 1;
@@ -167,8 +181,11 @@ std::optional<transfer_status> channel::take_status() {
     status.arrived.push_back(number);
   const auto overdue =
       std::ranges::find_if(outgoing_.open, [](const auto& next) { return next.ticks > 1; });
-  if (overdue != outgoing_.open.end())
+  if (overdue != outgoing_.open.end()) {
     status.awaited = head_of(overdue->message).number;
+    status.is_awaited_in_order = is_in_order(overdue->message);
+    status.attempts = overdue->attempts;
+  }
   return status;
 }
 
@@ -179,9 +196,12 @@ std::optional<transfer_probe> channel::take_probe() {
 }
 
 // The receiver judges a stall, since latency delays the transfer and the news of it alike. The
-// sender could not tell a stall from a long round trip.
+// sender could not tell a stall from a long round trip. While probes get through, the link is not
+// blocked but loses transfers, and each further attempt takes a round trip.
 bool channel::is_incoming_stalled() const {
-  return timing_.outlasts(incoming_.awaiting_ticks, timing_.stall_timeout());
+  return timing_.outlasts(incoming_.awaiting_ticks, timing_.stall_timeout()) &&
+         (incoming_.attempts >= attempts_max ||
+          timing_.outlasts(incoming_.ticks_since_probe, timing_.timeout));
 }
 
 bool channel::is_stalled() const {

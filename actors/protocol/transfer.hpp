@@ -78,7 +78,7 @@ public:
   std::optional<transfer_status> take_status();
   std::optional<transfer_probe> take_probe();
 
-  /// Whether bytes of a transfer have crossed in the last two ticks, in either direction.
+  /// Whether bytes of a transfer have crossed in the last few ticks, in either direction.
   bool is_moving() const { return moving_ticks_ > 0; }
 
   /// Whether a transfer has made no progress for too long, in either direction.
@@ -93,6 +93,7 @@ private:
     packet message;
     int64_t probes_before = 0; ///< The answers to those probes say nothing of this transfer.
     int64_t ticks = 0;
+    int64_t attempts = 1;
   };
 
   struct outgoing {
@@ -115,6 +116,8 @@ private:
     bool is_arriving = false;
     bool is_awaiting = false; ///< In this tick, the sender has told of a transfer that is not here.
     int64_t awaiting_ticks = 0;
+    int64_t attempts = 0; ///< As in the last status.
+    int64_t ticks_since_probe = 0;
   };
 
   template <class Message>
@@ -122,7 +125,7 @@ private:
     return std::holds_alternative<Message>(next.message);
   }
 
-  bool has_arrived(int64_t number) const;
+  bool has_arrived(const transfer_status& status) const;
   bool is_incoming_stalled() const;
   void hear_receiver(const transfer_status& status);
 

@@ -67,7 +67,8 @@ void dispatcher::hand_out(member worker) {
   const int64_t seq = training_.seq_due(worker.rank);
   const auto& record = training_.records().at(worker.rank);
   auto& sent = offers_[worker];
-  // Other servers may need the gradient that this one has already.
+  // Where servers may lie, a worker needs the models of most of them, even of a server that has its
+  // gradient already.
   const bool is_needed =
       (seq > record.last_seq && !training_.is_seated(worker.rank)) || settings_.servers_may_lie;
   const auto turn = turn_of(worker);

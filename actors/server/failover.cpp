@@ -105,7 +105,8 @@ void failover::tick() {
   if (timing.outlasts(std::ssize(primary_versions_), timing.timeout))
     primary_versions_.pop_front();
   if (training_.is_complete()) {
-    idle_ticks_since_last_step_ = out_.is_progressing() ? 0 : idle_ticks_since_last_step_ + 1;
+    idle_ticks_since_last_step_ =
+        out_.is_progressing(role::server) ? 0 : idle_ticks_since_last_step_ + 1;
     if (++ticks_since_last_step_ == 2 && leads())
       checkpoints_.checkpoint(); // The wait for a backup may be long.
   }

@@ -77,7 +77,7 @@ void median_replication::send_model_unless_sent(member server) {
 }
 
 void median_replication::tick() {
-  const bool is_progressing = out_.is_progressing(settings_.byzantine);
+  const bool is_progressing = out_.is_progressing(role::server);
   if (votes_.decision())
     ticks_since_others_finished_ = is_progressing ? 0 : ticks_since_others_finished_ + 1;
   idle_ticks_in_stage_ = is_progressing ? 0 : idle_ticks_in_stage_ + 1;

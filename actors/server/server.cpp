@@ -24,8 +24,7 @@ constexpr int events_in_tick_max = 4;
 class server : public lifecycle {
 public:
   explicit server(server_setup setup)
-      : lifecycle(setup.own, setup.host,
-                  std::max(setup.training.guard.faulty(), setup.replication.byzantine)),
+      : lifecycle(setup.own, setup.host),
         lying_servers_(setup.replication.byzantine),
         is_application_(setup.application.has_value()),
         training_(setup.training, std::move(setup.start)),
@@ -48,6 +47,8 @@ private:
   std::unique_ptr<replication> make_replication(const server_setup& setup) {
     out_.members().add_all(role::server, setup.servers);
     out_.members().add_all(role::worker, setup.training.workers);
+    out_.expect_liars(role::server, lying_servers_);
+    out_.expect_liars(role::worker, setup.training.guard.faulty());
     if (setup.replication.kind == config::replication_kind::failover)
       return std::make_unique<failover>(training_, out_, workers_, checkpoints_, *host_,
                                         setup.newer_checkpoint);
@@ -129,8 +130,8 @@ private:
   void on(const worker_gone& notice) {
     const auto who = member::worker(notice.rank);
     if (current() == phase::stopping && end_.status == run_status::failed) {
-      if (out_.members().is_live(who)) // It is no news: the worker fails because the run has.
-        out_.members().set(who, presence::lost);
+      failing_workers_.insert(
+          who); // It may only be obeying the stop, which its farewell will show.
       return;
     }
     workers_.rule_out(who);
@@ -248,7 +249,7 @@ private:
       out_.send_to_live(role::worker, own_heartbeat());
     others_->tick();
     // The default deadline guards against liars. Any other is there to cut off slow workers.
-    if (is_progressing() && training_.guard().faulty() > 0 &&
+    if (out_.is_progressing(role::worker) && training_.guard().faulty() > 0 &&
         training_.rule().deadline() == out_.timing().timeout)
       round_.restart_deadline(now());
     if (current() == phase::waiting && is_time_to_tell_of_wait())
@@ -274,7 +275,7 @@ private:
     const auto limit = timing.timeout + timing.join_timeout;
     if ((training_.guard().is_on() || lying_servers_ > 0) && has_started_ && leader_epoch_ &&
         (!training_.is_complete() || others_->is_busy()) &&
-        timing.outlasts(round_.tick(is_progressing()), limit))
+        timing.outlasts(round_.tick(out_.is_progressing()), limit))
       fail(fmt::format(
           "step {} has waited {} for {}; if they are only slow, raise network.join_timeout",
           training_.version() + 1, config::to_string(limit), unanswered()));
@@ -382,7 +383,11 @@ private:
 
   /// Applications take longer than others: they fetch the final model, and one of them scores it.
   bool has_said_farewell() const {
-    const bool has_workers = workers_.live() > 0;
+    const auto is_failing = [&](member worker) { return failing_workers_.contains(worker); };
+    const bool has_workers =
+        has_lasted(out_.timing().tick)
+            ? !std::ranges::all_of(out_.members().live_others(role::worker), is_failing)
+            : workers_.live() > 0;
     const bool is_patient = has_workers && is_application_ && end_.status == run_status::finished;
     return (!has_workers && out_.members().live(role::server) == 1) || now() >= hurried_until_ ||
            has_lasted(is_patient ? out_.timing().join_timeout : out_.timing().timeout);
@@ -482,6 +487,7 @@ private:
   round_timer round_{training_.rule().deadline()};
   std::optional<int64_t> leader_epoch_;
   std::map<member, int> events_in_tick_;
+  std::set<member> failing_workers_;
   bool has_started_ = false;
   bool is_sound_ = true; ///< False after a failure, which may have left an update half done.
   duration hurried_until_ = duration::max();

@@ -12,9 +12,9 @@ namespace {
 /// contributor with the trainer.
 class worker : public lifecycle {
 public:
-  explicit worker(worker_setup setup)
-      : lifecycle(setup.own, setup.host, setup.lying_servers), setup_(std::move(setup)) {
+  explicit worker(worker_setup setup) : lifecycle(setup.own, setup.host), setup_(std::move(setup)) {
     out_.members().add_all(role::server, setup_.servers);
+    out_.expect_liars(role::server, setup_.lying_servers);
     if (setup_.lying_servers > 0)
       session_ = std::make_unique<median_session>(setup_, out_);
     else

@@ -68,7 +68,7 @@ TEST_CASE("every message keeps every bit") {
 TEST_CASE("every field and every tensor of a message is found") {
   STATIC_REQUIRE(field_count<model>() == 13);
   STATIC_REQUIRE(field_count<stop>() == 3);
-  STATIC_REQUIRE(field_count<transfer_status>() == 9);
+  STATIC_REQUIRE(field_count<transfer_status>() == 11);
   const auto messages = one_of_each_message();
   // Three tensors of 9 floats, one of an int64, and one of 3 bytes.
   CHECK(tensor_bytes(messages.front()) == 3 * 36 + 8 + 3);

@@ -110,7 +110,8 @@ TEST_CASE("a slow transfer is sent once, and counts as progress at both ends") {
   }
   CHECK(both.sender.is_progressing());
   CHECK(both.receiver.is_progressing());
-  CHECK(!both.receiver.is_progressing(1)); // One member may be a liar.
+  both.receiver.expect_liars(role::peer, 1);
+  CHECK(!both.receiver.is_progressing());
   CHECK(both.sender.members().is_live(receiving));
   CHECK(std::ranges::count_if(crossing, std::not_fn(is_small)) == 1);
 }
@@ -129,6 +130,48 @@ TEST_CASE("both ends drop each other while a transfer is stalled, and not for lo
   CHECK(both.delivered.size() == 1);
   CHECK(both.sender.members().is_live(receiving));
   CHECK(both.receiver.members().is_live(sending));
+}
+
+TEST_CASE("a transfer that is lost twice on a link with a long round trip is no stall") {
+  pair both;
+  both.run(1);
+  both.sender.send(receiving, snapshot{});
+  std::multimap<int, packet> delayed;
+  int copies = 0;
+  for (int second = 0; second < 70; ++second) {
+    both.run(1, [&](const packet& message) {
+      if (is_small(message) || ++copies > 2)
+        delayed.emplace(second + 8, message);
+      return false;
+    });
+    while (delayed.contains(second))
+      both.deliver(delayed.extract(delayed.find(second)).mapped());
+    REQUIRE(both.receiver.members().is_live(sending));
+  }
+  CHECK(copies == 3);
+  CHECK(both.delivered.size() == 1);
+}
+
+TEST_CASE(
+    "where members may lie, only those of the first view and of that role count as progress") {
+  communicator end({member::server(0), 1, {.tick = 1s, .timeout = 10s}});
+  end.members().add_all(role::server, 3);
+  end.members().add_all(role::worker, 2);
+  end.expect_liars(role::server, 1);
+  end.expect_liars(role::worker, 1);
+  std::vector<member> moving;
+  const auto tell = [&](member from) {
+    moving.push_back(from);
+    for (const auto other : moving)
+      end.receive(progress{{.from = other, .incarnation = 1}});
+    end.tick();
+    return end.is_progressing();
+  };
+  CHECK(!tell(member::server(1)));
+  CHECK(!tell(member::worker(7)));
+  CHECK(!tell(member::worker(0)));
+  CHECK(tell(member::worker(1)));
+  CHECK(!end.is_progressing(role::server));
 }
 
 TEST_CASE("a member that sends nothing but heartbeats is dropped too") {

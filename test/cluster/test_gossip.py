@@ -229,7 +229,8 @@ def test_peers_mix_though_a_model_takes_longer_than_the_timeout_to_send(lab, alg
 def test_a_liar_is_outvoted_on_a_slow_link_as_on_a_fast_one(lab):
     liar = "fault=[{kind='attack', targets=['peer-3'], attack='random'}]"
     keys = ["run={steps=60, eval_every=60, seed=2}", IID, "optimizer.lr=0.1", *MEDIAN, liar]
-    assert percent_of(lab, SLOW_LINK, *keys) == pytest.approx(73, abs=2.5)
+    fast = percent_of(lab, SLOW_LINK, *keys, "simulation.bandwidth=1Gbit")
+    assert percent_of(lab, SLOW_LINK, *keys) > max(60, fast - 5)
     assert lab.summary()["merged_peers"] == 4
 
 

@@ -36,7 +36,7 @@ inline std::vector<packet> one_of_each_message(double loss = 0.5) {
           share{head, share::content::gradient, 3, 4, {awkward, buffers}},
           catch_up_request{head, 3},
           transfer_probe{head, 3},
-          transfer_status{head, 1, {2, INT64_MIN}, 3, 4, 5, true, true, 6},
+          transfer_status{head, 1, {2, INT64_MIN}, 3, 4, 5, true, true, 6, true, 7},
           progress{head},
           beacon{head, 1, beacon::stage::done, 3, 4, 5, true, 6, true, true, 7, 8.5},
           peer_values{head, peer_values::content::seed, 4, 5, loss, awkward, integers, 6.5},

@@ -97,15 +97,15 @@ wire::endpoint_settings endpoint_settings_of(const plan& run, const node_role& p
   return settings;
 }
 
-struct node::dial_log {
+struct running_node::dial_log {
   std::mutex mutex;
   std::map<std::string, wire::dial_status> by_node;
   bool has_joined = false;
   std::string last_refusal;
 };
 
-node::node(caf::actor_system& system, const plan& run, node_role part,
-           std::shared_ptr<observer> host, checkpoint_source checkpoints)
+running_node::running_node(caf::actor_system& system, const plan& run, node_role part,
+                           std::shared_ptr<observer> host, checkpoint_source checkpoints)
     : dials_(std::make_shared<dial_log>()),
       liars_(run.gossip ? run.gossip->liars : run.cluster.replication.byzantine),
       has_server_(part.hosted.front().owners().count > 0),
@@ -132,11 +132,11 @@ node::node(caf::actor_system& system, const plan& run, node_role part,
     wire_->open();
 }
 
-node::~node() {
+running_node::~running_node() {
   stop();
 }
 
-void node::add_actors(const plan& run, const config::node& spec) {
+void running_node::add_actors(const plan& run, const config::node& spec) {
   const auto where = run.place(spec);
   caf::actor served;
   for (const auto who : members_of(spec)) {
@@ -155,7 +155,7 @@ void node::add_actors(const plan& run, const config::node& spec) {
 }
 
 // The actors share the wire and the trainers, so dropping our hold on them would stop neither.
-void node::stop() {
+void running_node::stop() {
   if (wire_)
     wire_->close();
   for (const auto& thread : trainers_)
@@ -164,7 +164,7 @@ void node::stop() {
     loop_->detach();
 }
 
-void node::connect(caf::actor_system& system, const plan& run, node_role& part) {
+void running_node::connect(caf::actor_system& system, const plan& run, node_role& part) {
   auto settings = endpoint_settings_of(run, part);
   settings.listeners = std::move(part.listeners);
   settings.local_listener = std::move(part.local_listener);
@@ -187,7 +187,7 @@ void node::connect(caf::actor_system& system, const plan& run, node_role& part) 
   wire_ = std::make_shared<wire::endpoint>(system, std::move(settings));
 }
 
-wire::dial_status node::dialling() const {
+wire::dial_status running_node::dialling() const {
   const std::scoped_lock lock(dials_->mutex);
   int refusals = 0;
   std::vector<std::string> failures;

@@ -32,13 +32,13 @@ wire::endpoint_settings endpoint_settings_of(const plan& run, const node_role& p
 
 /// The actors of one process, with their trainers and their wire, inside any actor
 /// system. It starts at once, and reports to `host`.
-class node {
+class running_node {
 public:
-  node(caf::actor_system& system, const plan& run, node_role part, std::shared_ptr<observer> host,
-       checkpoint_source checkpoints);
-  node(const node&) = delete;
-  node& operator=(const node&) = delete;
-  ~node();
+  running_node(caf::actor_system& system, const plan& run, node_role part,
+               std::shared_ptr<observer> host, checkpoint_source checkpoints);
+  running_node(const running_node&) = delete;
+  running_node& operator=(const running_node&) = delete;
+  ~running_node();
 
   const local_actors& actors() const { return *actors_; }
   /// How the attempts to reach the servers' nodes stand, taken together.

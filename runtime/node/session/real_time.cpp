@@ -62,7 +62,7 @@ private:
   std::shared_ptr<admin_service> admin_;
   std::unique_ptr<metrics_server> metrics_;
   std::optional<own_actor_system> system_;
-  std::optional<node> node_;
+  std::optional<running_node> node_;
 };
 
 } // namespace

@@ -27,7 +27,7 @@ void route::connect(uint64_t instance) {
     incoming = inbox(tensor_bytes_max_);
     outgoing.forget_transfers();
     noticed_ = {};
-    notices_.clear();
+    last_messages_.clear();
   }
   absent_ticks_.reset();
   outgoing.add_ack(incoming.position());
@@ -42,17 +42,25 @@ void route::disconnect() {
 void route::note_arrival(const packet& message, size_t bytes) {
   outgoing.add_ack(incoming.position(), bytes);
   const auto& head = head_of(message);
-  notices_[{head.from, head.to}] = {head};
+  last_messages_[{head.from, head.to}] = {head};
+  has_arrivals_ = true;
 }
 
 std::vector<packet> route::tick() {
+  // A member that is silent while others on its node are heard is not stuck behind a tensor.
+  if (std::exchange(has_arrivals_, false))
+    for (auto& [ends, last] : last_messages_)
+      ++last.ticks;
+  std::erase_if(last_messages_, [&](const auto& item) {
+    return timing_.outlasts(item.second.ticks, timing_.timeout);
+  });
   // Every pair of members shares this route, so new bytes of one tensor are progress for all of
   // them, whether or not the connection is still open.
   std::vector<packet> due;
   const auto position = incoming.position();
   if (position.bytes > 0 && position > noticed_)
-    for (const auto& [ends, notice] : notices_)
-      due.emplace_back(notice);
+    for (const auto& [ends, last] : last_messages_)
+      due.emplace_back(progress{last.head});
   noticed_ = std::max(noticed_, position);
   if (absent_ticks_ && timing_.outlasts(++*absent_ticks_, timing_.timeout)) {
     absent_ticks_.reset();

@@ -38,8 +38,13 @@ private:
   uint64_t instance_ = 0;
   std::optional<int64_t> absent_ticks_; ///< Counted from a broken connection until the next one.
   transfer_position noticed_;           ///< The furthest that any tick has seen.
-  /// For each sender and receiver: a notice with the envelope of the last message.
-  std::map<std::pair<member, member>, progress> notices_;
+  /// The last message between two members, and for how many ticks only other members' have come.
+  struct last_message {
+    envelope head;
+    int64_t ticks = 0;
+  };
+  std::map<std::pair<member, member>, last_message> last_messages_;
+  bool has_arrivals_ = false; ///< In this tick.
 };
 
 } // namespace starling::wire
