@@ -7,15 +7,16 @@
 namespace starling {
 
 training_settings training_settings::read(config::document& file, const config::cluster& cluster) {
-  const auto guard = robust_aggregation::read(config::rule_keys(file, cluster), cluster);
-  auto make_rule = read_admission_rule(file, cluster, guard);
-  if (cluster.protocol.min_workers.value_or(guard.rows_needed()) < guard.rows_needed())
-    file.refuse("protocol.min_workers",
-                fmt::format("{} with f = {} needs {} workers; raise it, or remove it",
-                            guard.rule().name(), guard.faulty(), guard.rows_needed()));
-  refuse_unsound(file, cluster, guard);
+  const auto aggregation = robust_aggregation::read(config::rule_keys(file, cluster), cluster);
+  auto make_rule = read_admission_rule(file, cluster, aggregation);
+  if (cluster.protocol.min_workers.value_or(aggregation.rows_needed()) < aggregation.rows_needed())
+    file.refuse(
+        "protocol.min_workers",
+        fmt::format("{} with f = {} needs {} workers; raise it, or remove it",
+                    aggregation.rule().name(), aggregation.faulty(), aggregation.rows_needed()));
+  refuse_unsound(file, cluster, aggregation);
   training_settings result{.make_rule = std::move(make_rule),
-                           .guard = guard,
+                           .aggregation = aggregation,
                            .optimizer = cluster.optimizer,
                            .workers = cluster.trainers(),
                            .workers_have_momentum = cluster.server_keeps_momentum(),

@@ -10,7 +10,7 @@ namespace starling {
 /// The algorithm of a run: its choice for each stage of the pipeline.
 struct training_settings {
   rule_factory make_rule;
-  robust_aggregation guard;
+  robust_aggregation aggregation;
   config::optimizer_table optimizer;
   int workers = 1;
   int64_t steps = 1;

@@ -38,8 +38,8 @@ tensor forged_payload(const fault& plan, const attack_surface& known, const comp
       {.own = own,
        .first = payloads.first,
        .honest = rows.empty() ? std::span(&own, 1) : rows,
-       .server_rule = &known.guard.rule(),
-       .faulty = known.guard.faulty(),
+       .server_rule = &known.aggregation.rule(),
+       .faulty = known.aggregation.faulty(),
        .copies = static_cast<int>(plan.targets.size()) - count_of(role::server, plan.targets),
        .seed = payloads.seed});
   return codecs.sketch ? forged : codecs.upload->encode(forged);
@@ -58,7 +58,7 @@ liar::liar(std::shared_ptr<const fault> plan, attack_surface known,
            std::shared_ptr<accomplice> helper)
     : plan_(std::move(plan)), known_(std::move(known)), accomplice_(std::move(helper)) {
   if (plan_->lie.needs_honest() && !accomplice_ && known_.sends_gradients)
-    carries_.resize(std::max(known_.guard.faulty(), count_of(role::worker, plan_->targets)));
+    carries_.resize(std::max(known_.aggregation.faulty(), count_of(role::worker, plan_->targets)));
 }
 
 assignment liar::corrupt(assignment work) {

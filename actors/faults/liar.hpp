@@ -11,7 +11,7 @@ namespace starling {
 /// What an attacker knows of the run.
 struct attack_surface {
   uint64_t seed = 0;
-  robust_aggregation guard;
+  robust_aggregation aggregation;
   gradient_filter filter;
   /// Whether what the honest send is one gradient each, which an attacker can estimate by itself.
   bool sends_gradients = true;

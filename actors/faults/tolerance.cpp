@@ -74,7 +74,7 @@ std::vector<outage> outages_of(const fault_plan& faults, member server,
 std::optional<std::string> why_too_many_astray(member server, const member_set& lost,
                                                const fault_plan& faults,
                                                const config::cluster& cluster,
-                                               const robust_aggregation& guard,
+                                               const robust_aggregation& aggregation,
                                                const char* patience) {
   if (lost.contains(server))
     return fmt::format(
@@ -89,7 +89,8 @@ std::optional<std::string> why_too_many_astray(member server, const member_set& 
         "{} servers may lie or be lost{}, but replication.byzantine is {}; fault fewer, or raise "
         "it",
         count_of(role::server, astray), patience, lying);
-  if (const auto pivot = guard.rule().pivot(); pivot && astray.contains(member::worker(*pivot)))
+  if (const auto pivot = aggregation.rule().pivot();
+      pivot && astray.contains(member::worker(*pivot)))
     return fmt::format(
         "worker-{} may lie or be lost, and the rule trusts it; change aggregation.pivot", *pivot);
   return std::nullopt;
@@ -98,7 +99,7 @@ std::optional<std::string> why_too_many_astray(member server, const member_set& 
 /// Why `server` may not be able to see the run through.
 std::optional<std::string> why_not_through(member server, const fault_plan& faults,
                                            const config::cluster& cluster,
-                                           const robust_aggregation& guard) {
+                                           const robust_aggregation& aggregation) {
   const int workers = cluster.workers();
   const auto outages = outages_of(faults, server, cluster);
   // Outages may follow one another, and each takes up to a timeout to get over.
@@ -124,9 +125,9 @@ std::optional<std::string> why_not_through(member server, const fault_plan& faul
     if (gap.is_from_start || gathers_again)
       lost_before_start.insert(gap.of);
   }
-  if (auto reason = why_too_many_astray(server, lost, faults, cluster, guard, patience))
+  if (auto reason = why_too_many_astray(server, lost, faults, cluster, aggregation, patience))
     return reason;
-  const worker_quorum quorum{workers, cluster.protocol.min_workers, guard.rows_needed()};
+  const worker_quorum quorum{workers, cluster.protocol.min_workers, aggregation.rows_needed()};
   for (const bool started : {true, false}) {
     const int left = workers - count_of(role::worker, started ? lost : lost_before_start);
     const int needed = started ? quorum.to_go_on() : quorum.to_start();
@@ -141,15 +142,15 @@ std::optional<std::string> why_not_through(member server, const fault_plan& faul
 
 std::optional<std::string> why_peers_may_fail(const fault_plan& faults,
                                               const config::cluster& cluster,
-                                              const robust_aggregation& guard) {
+                                              const robust_aggregation& aggregation) {
   using enum config::gossip_kind;
   const auto algorithm = cluster.protocol.algorithm;
   auto astray = targets_of(fault_kind::attack, faults);
   if (!astray.empty() && algorithm != clipped_gossip && algorithm != learn)
     return R"(peers attack, and this algorithm trusts them; use "clipped_gossip" or "learn")";
-  if (std::ssize(astray) > guard.faulty() && algorithm == learn)
+  if (std::ssize(astray) > aggregation.faulty() && algorithm == learn)
     return fmt::format("{} of the peers attack, but aggregation.byzantine is {}; raise it",
-                       astray.size(), guard.faulty());
+                       astray.size(), aggregation.faulty());
   for (const auto& next : faults) {
     const bool stops = next.kind == fault_kind::crash || next.kind == fault_kind::freeze;
     const bool cuts = next.kind == fault_kind::partition ||
@@ -160,9 +161,9 @@ std::optional<std::string> why_peers_may_fail(const fault_plan& faults,
     if (!next.lasts && (stops || (cuts && algorithm == learn)))
       astray.insert(next.targets);
   }
-  if (const auto left = cluster.peers() - std::ssize(astray); left < guard.rows_needed())
+  if (const auto left = cluster.peers() - std::ssize(astray); left < aggregation.rows_needed())
     return fmt::format("{} of {} peers may be left, and it takes {}; fault fewer", left,
-                       cluster.peers(), guard.rows_needed());
+                       cluster.peers(), aggregation.rows_needed());
   return std::nullopt;
 }
 
@@ -170,19 +171,19 @@ std::optional<std::string> why_peers_may_fail(const fault_plan& faults,
 
 std::optional<std::string> why_not_tolerated(const fault_plan& faults,
                                              const config::cluster& cluster,
-                                             const robust_aggregation& guard) {
+                                             const robust_aggregation& aggregation) {
   if (cluster.is_gossip())
-    return why_peers_may_fail(faults, cluster, guard);
+    return why_peers_may_fail(faults, cluster, aggregation);
   const auto attackers = targets_of(fault_kind::attack, faults);
-  for (const auto& [kind, allowed] :
-       {std::pair{role::worker, guard.faulty()}, {role::server, cluster.replication.byzantine}})
+  for (const auto& [kind, allowed] : {std::pair{role::worker, aggregation.faulty()},
+                                      {role::server, cluster.replication.byzantine}})
     if (count_of(kind, attackers) > allowed)
       return fmt::format("{} of the {} attack, but {}.byzantine is {}; raise it",
                          count_of(kind, attackers), kind == role::worker ? "workers" : "servers",
                          kind == role::worker ? "aggregation" : "replication", allowed);
   std::optional<std::string> reason;
   for (int rank = 0; rank < cluster.servers(); ++rank)
-    if (reason = why_not_through(member::server(rank), faults, cluster, guard); !reason)
+    if (reason = why_not_through(member::server(rank), faults, cluster, aggregation); !reason)
       break;
   return reason;
 }

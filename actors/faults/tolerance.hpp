@@ -9,6 +9,6 @@ namespace starling {
 /// there is no such reason, the run does reach it, unless the training itself diverges.
 std::optional<std::string> why_not_tolerated(const fault_plan& faults,
                                              const config::cluster& cluster,
-                                             const robust_aggregation& guard);
+                                             const robust_aggregation& aggregation);
 
 } // namespace starling

@@ -21,13 +21,13 @@ constexpr int64_t tags = 64;
 class all_to_all : public mixer {
 public:
   explicit all_to_all(const mixer::references& to)
-      : mixer(to), guard_(setup_.training.guard), seats_(setup_.training.make_rule()) {}
+      : mixer(to), aggregation_(setup_.training.aggregation), seats_(setup_.training.make_rule()) {}
 
   void begin() override { begin_step(); }
   void take(const tensor& gradient) override { offer(content::gradient, 0, gradient); }
 
   void advance() override {
-    for (auto& [rank, other] : others_.all())
+    for (auto& [rank, other] : neighbours_.all())
       while (!other.inbox.empty())
         seat(rank, other.take_first());
     do
@@ -49,15 +49,15 @@ public:
   }
 
   void tick() override {
-    const auto& timing = out_.timing();
+    const auto& timing = comm_.timing();
     ++ticks_;
-    idle_ticks_ = out_.is_progressing() ? 0 : idle_ticks_ + 1;
+    idle_ticks_ = comm_.is_progressing() ? 0 : idle_ticks_ + 1;
     if (waiting_ && timing.outlasts(idle_ticks_, timing.timeout + timing.join_timeout))
       throw std::runtime_error(fmt::format(
           "step {} has waited {} for the {} peers that its rule needs; start the missing nodes "
           "sooner, or raise network.join_timeout",
           own_.step + 1, config::to_string(timing.timeout + timing.join_timeout),
-          guard_.rows_needed()));
+          aggregation_.rows_needed()));
   }
 
   bool is_done() const override { return own_.step == own_.steps(); }
@@ -76,7 +76,8 @@ private:
   void begin_step() {
     waiting_.reset();
     // One step behind, it is most likely about to take that step itself.
-    const auto reached = kinds_[content::gradient].theirs.round_reached_by(guard_.faulty() + 1);
+    const auto reached =
+        kinds_[content::gradient].theirs.round_reached_by(aggregation_.faulty() + 1);
     // With a stale model it stays at its old step, whose rows the others ignore.
     if (const int64_t step = reached.value_or(0) / tags;
         step > own_.step + 1 && !copying_.wants_model())
@@ -100,21 +101,22 @@ private:
   void spread() {
     // Sent by rank, rows would crowd the lowest ranks' links, and those peers would be first in
     // every quorum. So each peer starts at another rank, which changes with each exchange.
-    auto partners = others_.partners();
-    const int64_t first = (out_.self().rank + offers_) % std::max<int64_t>(1, std::ssize(partners));
+    auto partners = neighbours_.partners();
+    const int64_t first =
+        (comm_.self().rank + offers_) % std::max<int64_t>(1, std::ssize(partners));
     std::ranges::rotate(partners, partners.begin() + first);
     for (const int rank : partners)
       for (auto& [what, kind] : kinds_)
-        if (kind.own && others_.unused_by(rank) < keys_.max_unacked &&
+        if (kind.own && neighbours_.unused_by(rank) < keys_.max_unacked &&
             std::exchange(kind.sent.try_emplace(rank, -1).first->second, round_of(*kind.own)) !=
                 round_of(*kind.own))
-          others_.post(rank, *kind.own);
+          neighbours_.post(rank, *kind.own);
   }
 
   /// One that is not sound takes its seat all the same, and meets the rule as one of the f.
   void seat(int from, const peer_values& arrival) {
     // A rule that bears no liar would not bear a stale row either.
-    if (guard_.faulty() == 0 && own_.is_stale(age_in(arrival.age), own_.age))
+    if (aggregation_.faulty() == 0 && own_.is_stale(age_in(arrival.age), own_.age))
       return;
     const auto kind = kinds_.find(arrival.what);
     if (kind == kinds_.end() || arrival.step < 0 || arrival.step >= own_.steps() ||
@@ -130,14 +132,14 @@ private:
   std::optional<std::vector<admitted_row>> first_rows(const traffic& kind) {
     const auto& own = kind.own.value();
     const int wanted =
-        seats_->gradients_per_update(1 + static_cast<int>(others_.partners().size()));
+        seats_->gradients_per_update(1 + static_cast<int>(neighbours_.partners().size()));
     auto rows = kind.theirs.first(own_.is_mixing ? wanted - 1 : 0, round_of(own));
-    rows.push_back({.worker = out_.self().rank, .gradient = own.values});
+    rows.push_back({.worker = comm_.self().rank, .gradient = own.values});
     // The default deadline guards against liars. Any other is there to cut off slow peers.
     const auto deadline = seats_->deadline().value_or(keys_.timeout);
-    const bool is_default = !seats_->deadline() || deadline == out_.timing().timeout;
-    const bool is_overdue = out_.timing().outlasts(is_default ? idle_ticks_ : ticks_, deadline);
-    if (own_.is_mixing && std::ssize(rows) < (is_overdue ? guard_.rows_needed() : wanted))
+    const bool is_default = !seats_->deadline() || deadline == comm_.timing().timeout;
+    const bool is_overdue = comm_.timing().outlasts(is_default ? idle_ticks_ : ticks_, deadline);
+    if (own_.is_mixing && std::ssize(rows) < (is_overdue ? aggregation_.rows_needed() : wanted))
       return std::nullopt;
     own_.counters.exchanges += std::ssize(rows) - 1;
     std::ranges::sort(rows, {}, &admitted_row::worker);
@@ -155,9 +157,9 @@ private:
       std::vector<double> ages;
       for (const auto& row : *rows) {
         models.push_back({row.gradient});
-        ages.push_back(row.worker == out_.self().rank ? own.age : kind.ages.at(row.worker));
+        ages.push_back(row.worker == comm_.self().rank ? own.age : kind.ages.at(row.worker));
       }
-      if (auto agreed = median_of(models, guard_.faulty())) {
+      if (auto agreed = median_of(models, aggregation_.faulty())) {
         own.values.parameters = std::move(agreed->parameters);
         own.age = lower_median(ages);
       }
@@ -166,7 +168,8 @@ private:
       return true;
     }
     const auto& sent = kind.own.value();
-    auto result = own_.is_mixing ? guard_.combine(*rows, round_of(sent)).gradient : sent.values;
+    auto result =
+        own_.is_mixing ? aggregation_.combine(*rows, round_of(sent)).gradient : sent.values;
     if (keys_.is_non_iid &&
         sent.tag < static_cast<int>(std::bit_width(static_cast<uint64_t>(own.step)))) {
       offer(content::gradient, sent.tag + 1, std::move(result));
@@ -182,7 +185,7 @@ private:
     return true;
   }
 
-  robust_aggregation guard_;
+  robust_aggregation aggregation_;
   std::unique_ptr<admission_rule> seats_;
   std::map<content, traffic> kinds_{{content::share, {}}, {content::gradient, {}}};
   std::optional<content> waiting_; ///< Nothing while it computes.

@@ -13,7 +13,7 @@ constexpr int64_t steps_apart_max = 32;
 
 void catch_up::tick() {
   if (wants_model_)
-    ticks_ = out_.is_progressing() ? 0 : ticks_ + 1;
+    ticks_ = comm_.is_progressing() ? 0 : ticks_ + 1;
 }
 
 void catch_up::note(const view_change& change) {
@@ -21,7 +21,7 @@ void catch_up::note(const view_change& change) {
 }
 
 bool catch_up::is_late() const {
-  return !has_copied_ && !has_given_up_ && others_.vouched([&](const beacon& said) {
+  return !has_copied_ && !has_given_up_ && neighbours_.vouched([&](const beacon& said) {
     return said.anchor > own_.step + steps_apart_max ||
            (said.anchor > 0 && (said.is_late || !has_model_));
   }) > 0;
@@ -31,7 +31,7 @@ bool catch_up::is_behind() const {
   const auto algorithm = keys_.algorithm;
   const bool is_waited_for =
       algorithm != config::gossip_kind::adpsgd && algorithm != config::gossip_kind::learn;
-  return others_.vouched([&](const beacon& said) {
+  return neighbours_.vouched([&](const beacon& said) {
     // A neighbour may lead by steps that this peer has not been told to skip, and so will take too.
     const auto lead =
         static_cast<double>(said.step) - static_cast<double>(std::max(own_.step, said.anchor));
@@ -41,7 +41,7 @@ bool catch_up::is_behind() const {
 
 bool catch_up::advance(occasion now) {
   // Honest neighbours answer in the end, but a liar need not, and there may be too few others.
-  const auto& timing = out_.timing();
+  const auto& timing = comm_.timing();
   has_given_up_ |= now == occasion::start && keys_.liars > 0 &&
                    timing.outlasts(ticks_, 2 * timing.timeout + keys_.timeout);
   const bool wants = now == occasion::start ? is_late() : now == occasion::training && is_behind();
@@ -50,7 +50,7 @@ bool catch_up::advance(occasion now) {
     ticks_ = 0;
     seeds_.clear();
   }
-  for (auto& [rank, other] : others_.all()) {
+  for (auto& [rank, other] : neighbours_.all()) {
     serve(rank, other);
     take_seeds(rank, other, now);
   }
@@ -63,19 +63,19 @@ bool catch_up::advance(occasion now) {
 void catch_up::serve(int rank, const neighbour& other) {
   const auto& own = own_;
   const int64_t request = other.said.model_request;
-  if (request == 0 || !others_.is_met(rank) || wants_model_ || own.step == 0 ||
-      others_.unused_by(rank) > keys_.max_unacked)
+  if (request == 0 || !neighbours_.is_met(rank) || wants_model_ || own.step == 0 ||
+      neighbours_.unused_by(rank) > keys_.max_unacked)
     return;
   const bool is_of_use =
       other.said.phase == beacon::stage::waiting || own_.is_stale(age_in(other.said.age), own.age);
   if (is_of_use && std::exchange(served_[rank], request) != request)
-    others_.post(rank, {.what = peer_values::content::seed,
-                        .step = std::max(own.step, copied_step_),
-                        .tag = run_time(),
-                        .weight = own.fixed_lr.value_or(NAN),
-                        .values = own.values.parameters,
-                        .counts = tensor::of(own.counts),
-                        .age = own.age});
+    neighbours_.post(rank, {.what = peer_values::content::seed,
+                            .step = std::max(own.step, copied_step_),
+                            .tag = run_time(),
+                            .weight = own.fixed_lr.value_or(NAN),
+                            .values = own.values.parameters,
+                            .counts = tensor::of(own.counts),
+                            .age = own.age});
 }
 
 void catch_up::take_seeds(int rank, neighbour& other, occasion now) {
@@ -87,9 +87,9 @@ void catch_up::take_seeds(int rank, neighbour& other, occasion now) {
     // A neighbour that has restarted too may answer from its checkpoint, before it hears of the
     // run.
     const bool is_of_use = now == occasion::start
-                               ? seed.step >= others_.vouched(&beacon::anchor) - steps_apart_max
+                               ? seed.step >= neighbours_.vouched(&beacon::anchor) - steps_apart_max
                                : age_in(seed.age) > own_.age;
-    if (!wants_model_ || !is_of_use || !others_.is_adjacent(rank))
+    if (!wants_model_ || !is_of_use || !neighbours_.is_adjacent(rank))
       continue;
     seed.values = own_.screen(seed.values);
     if (!seed.values.empty())
@@ -100,13 +100,14 @@ void catch_up::take_seeds(int rank, neighbour& other, occasion now) {
 /// A median needs 2f + 1 models. This peer's own is the last resort for one of them.
 int catch_up::seeds_needed(occasion now) const {
   const int least = 2 * keys_.liars;
-  const auto senders = now == occasion::start ? others_.degree() : std::ssize(others_.partners());
-  return senders <= least || out_.timing().outlasts(ticks_, keys_.timeout) ? least : least + 1;
+  const auto senders =
+      now == occasion::start ? neighbours_.degree() : std::ssize(neighbours_.partners());
+  return senders <= least || comm_.timing().outlasts(ticks_, keys_.timeout) ? least : least + 1;
 }
 
 int64_t catch_up::run_time() const {
   saved_state state;
-  host_.stamp(out_.self().rank, state);
+  host_.stamp(comm_.self().rank, state);
   return state.number("nanoseconds");
 }
 
@@ -139,9 +140,9 @@ void catch_up::adopt(occasion now) {
     saved_state progress; // The host's clock is to be the run's.
     progress.put("step", {own.step});
     progress.put("nanoseconds", {lower_median(times)});
-    host_.copied(out_.self().rank, progress);
+    host_.copied(comm_.self().rank, progress);
   }
-  host_.happened({event_kind::copied, out_.self(),
+  host_.happened({event_kind::copied, comm_.self(),
                   "has copied its neighbours' model at step " + std::to_string(copied_step_)});
   seeds_.clear();
   has_copied_ = true;

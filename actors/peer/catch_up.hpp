@@ -13,9 +13,14 @@ public:
   enum class occasion : uint8_t { start, training, none };
 
   /// The references must outlive it.
-  catch_up(const settings& keys, peer_model& own, neighbourhood& others, const communicator& out,
+  catch_up(const settings& keys, peer_model& own, neighbourhood& others, const communicator& comm,
            observer& host)
-      : keys_(keys), own_(own), others_(others), out_(out), host_(host), has_model_(own.step > 0) {}
+      : keys_(keys),
+        own_(own),
+        neighbours_(others),
+        comm_(comm),
+        host_(host),
+        has_model_(own.step > 0) {}
 
   /// Answers the neighbours that ask, and asks if this peer needs to. Returns whether the peer has
   /// just copied a model.
@@ -43,8 +48,8 @@ private:
 
   const settings& keys_;
   peer_model& own_;
-  neighbourhood& others_;
-  const communicator& out_;
+  neighbourhood& neighbours_;
+  const communicator& comm_;
   observer& host_;
   bool has_model_;
   bool wants_model_ = false;

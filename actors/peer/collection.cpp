@@ -32,31 +32,31 @@ void collection::submit(peer_report own, duration now) {
 }
 
 void collection::call(int other, bool is_answer) {
-  out_.send(member::peer(other),
-            roll_call{.is_answer = is_answer, .is_interrupted = is_interrupted()});
+  comm_.send(member::peer(other),
+             roll_call{.is_answer = is_answer, .is_interrupted = is_interrupted()});
 }
 
 duration collection::stop_limit() const {
-  return out_.timing().timeout + keys_.timeout;
+  return comm_.timing().timeout + keys_.timeout;
 }
 
 bool collection::is_stop_unanswered() const {
   return is_interrupted() && !is_concluding() &&
          (training_on_.contains(collector_) ||
-          out_.timing().outlasts(interrupted_ticks_, 2 * stop_limit()));
+          comm_.timing().outlasts(interrupted_ticks_, 2 * stop_limit()));
 }
 
 void collection::turn_to(int collector) {
   const auto before = member::peer(std::exchange(collector_, collector));
   // A collector that has the last report has had nothing to say since.
-  if (before.rank != collector || !out_.transfers(before).is_sending<peer_report>())
-    out_.expect(member::peer(collector));
+  if (before.rank != collector || !comm_.transfers(before).is_sending<peer_report>())
+    comm_.expect(member::peer(collector));
   if (before.rank != collector)
-    out_.abandon<peer_report>(before);
+    comm_.abandon<peer_report>(before);
   if (own_ && collector == rank())
     hear(*own_, now_);
   else if (own_)
-    out_.send(member::peer(collector), *own_);
+    comm_.send(member::peer(collector), *own_);
   if (is_concluding())
     call_the_roll();
 }
@@ -70,19 +70,19 @@ void collection::note_restart(int other) {
 
 void collection::hear(const roll_call& message) {
   const int from = message.head.from.rank;
-  const auto& timing = out_.timing();
+  const auto& timing = comm_.timing();
   if (!message.is_interrupted &&
       timing.outlasts(interrupted_ticks_, std::min(stop_spread, timing.timeout)))
     training_on_.insert(from);
   if (!message.is_answer)
     call(from, true);
-  else if (from < collector_ && !others_.has_vanished(from) &&
-           !out_.has_timed_out(message.head.from))
+  else if (from < collector_ && !neighbours_.has_vanished(from) &&
+           !comm_.has_timed_out(message.head.from))
     turn_to(from);
 }
 
 void collection::tick() {
-  const bool is_progressing = out_.is_progressing();
+  const bool is_progressing = comm_.is_progressing();
   const auto count = [&](int64_t& ticks) { ticks = is_progressing ? 0 : ticks + 1; };
   for (auto& [mark, next] : measurements_)
     count(next.idle_ticks);
@@ -103,14 +103,14 @@ void collection::tick() {
 
 void collection::watch_report() {
   const auto collector = member::peer(collector_);
-  const auto& transfers = out_.transfers(collector);
+  const auto& transfers = comm_.transfers(collector);
   if (!is_final() && !transfers.is_sending<peer_report>()) {
     own_.reset();
     return;
   }
   rest_ticks_ += transfers.is_moving() ? rest_per_tick : 0;
   call(collector_);
-  if (out_.has_timed_out(collector))
+  if (comm_.has_timed_out(collector))
     turn_to(collector_ + 1);
 }
 
@@ -131,7 +131,7 @@ void collection::hear(peer_report theirs, duration now) {
   if (!std::isnormal(theirs.weight) || theirs.weight < 0)
     theirs.values = {};
   if (mark == peer_report::final_mark && theirs.is_interrupted)
-    interrupted_at_[from] = out_.age();
+    interrupted_at_[from] = comm_.age();
   else if (mark == peer_report::final_mark)
     interrupted_at_.erase(from);
   auto& next = measurements_[mark];
@@ -151,7 +151,7 @@ void collection::forget_interrupted() {
   auto& reports = last->second.reports;
   std::erase_if(interrupted_at_, [&](const auto& item) {
     const auto [other, age] = item;
-    if (!is_final() && !out_.timing().outlasts(out_.age() - age, stop_limit()))
+    if (!is_final() && !comm_.timing().outlasts(comm_.age() - age, stop_limit()))
       return false;
     newest_marks_.erase(other);
     reports.erase(other);
@@ -169,14 +169,14 @@ void collection::call_the_roll() {
     if (reports.contains(other))
       continue;
     if (called_.insert(other).second)
-      out_.expect(member::peer(other));
+      comm_.expect(member::peer(other));
     call(other);
   }
 }
 
 bool collection::is_there(int other) const {
-  return !others_.has_vanished(other) && !training_on_.contains(other) &&
-         (!called_.contains(other) || !out_.has_timed_out(member::peer(other)));
+  return !neighbours_.has_vanished(other) && !training_on_.contains(other) &&
+         (!called_.contains(other) || !comm_.has_timed_out(member::peer(other)));
 }
 
 std::optional<std::map<int, peer_report>> collection::final_reports() const {
@@ -184,7 +184,7 @@ std::optional<std::map<int, peer_report>> collection::final_reports() const {
     return std::nullopt;
   const auto& reports = measurements_.at(peer_report::final_mark).reports;
   // An honest peer may be busy for as long as it likes. A liar could only pretend to be.
-  const auto& timing = out_.timing();
+  const auto& timing = comm_.timing();
   if ((keys_.distrusts() && timing.outlasts(concluding_ticks_, timing.join_timeout)) ||
       (is_interrupted() && timing.outlasts(concluding_ticks_, stop_limit())))
     return reports;
@@ -195,7 +195,7 @@ std::optional<std::map<int, peer_report>> collection::final_reports() const {
 }
 
 bool collection::is_whole(const measurement& next) const {
-  const auto& timing = out_.timing();
+  const auto& timing = comm_.timing();
   return std::ssize(next.reports) + std::ssize(absent_) >= keys_.graph.size() ||
          timing.outlasts(next.idle_ticks, timing.timeout) ||
          measurements_.size() >= measurements_max;
@@ -203,7 +203,7 @@ bool collection::is_whole(const measurement& next) const {
 
 void collection::advance(duration now) {
   now_ = now;
-  while (collector_ < rank() && own_ && others_.has_vanished(collector_))
+  while (collector_ < rank() && own_ && neighbours_.has_vanished(collector_))
     turn_to(collector_ + 1);
   const bool is_over = final_reports().has_value();
   while (!measurements_.empty() && measurements_.begin()->first != peer_report::final_mark) {

@@ -11,13 +11,13 @@ class collection {
 public:
   /// The references must outlive it.
   collection(const peer_setup& setup, const peer_model& own, const neighbourhood& others,
-             peer_trainer& trainer, communicator& out)
+             peer_trainer& trainer, communicator& comm)
       : keys_(*setup.gossip),
         host_(*setup.host),
         model_(own),
-        others_(others),
+        neighbours_(others),
         trainer_(trainer),
-        out_(out) {}
+        comm_(comm) {}
 
   /// Whether a report for a measurement may be sent now. After a report that was slow to arrive,
   /// the peer skips some, and so leaves most of the link to training.
@@ -55,7 +55,7 @@ private:
     int64_t idle_ticks = 0;
   };
 
-  int rank() const { return out_.self().rank; }
+  int rank() const { return comm_.self().rank; }
   bool is_final() const { return own_ && own_->mark == peer_report::final_mark; }
   bool is_interrupted() const { return own_ && own_->is_interrupted; }
   duration stop_limit() const;
@@ -71,9 +71,9 @@ private:
   const settings& keys_;
   observer& host_;
   const peer_model& model_;
-  const neighbourhood& others_;
+  const neighbourhood& neighbours_;
   peer_trainer& trainer_;
-  communicator& out_;
+  communicator& comm_;
   duration now_{}; ///< Of the last report or `advance`.
 
   int collector_ = 0;

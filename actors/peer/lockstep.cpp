@@ -23,8 +23,8 @@ public:
                                setup_.training.compressed.keys.kind)) {}
 
   void begin() override {
-    for (const auto& [rank, other] : others_.all())
-      if (others_.state(rank) != presence::live || other.said.is_late)
+    for (const auto& [rank, other] : neighbours_.all())
+      if (neighbours_.state(rank) != presence::live || other.said.is_late)
         for_transfers_[rank] = patience::withheld();
     begin_step();
   }
@@ -41,7 +41,7 @@ public:
 
   void advance() override {
     // The two ends of a new bridge may both have pushed already, and would wait for each other.
-    const auto old_bridges = std::exchange(bridges_, others_.bridges());
+    const auto old_bridges = std::exchange(bridges_, neighbours_.bridges());
     for (const int rank : bridges_)
       if (!std::ranges::binary_search(old_bridges, rank))
         for_transfers_[rank] = patience::withheld();
@@ -51,7 +51,7 @@ public:
 
   void note(const view_change& change) override {
     if (change.now != presence::live)
-      out_.abandon<peer_values>(change.who);
+      comm_.abandon<peer_values>(change.who);
     if (change.has_restarted || change.now != presence::live)
       rule_->note_loss(change.who.rank);
     rule_->note_upheaval();
@@ -67,7 +67,7 @@ public:
 
   void tick() override {
     // While the peer waits for its neighbours, bytes that cross a slow link start the wait again.
-    ticks_ = stage_ != stage::computing && out_.is_progressing() ? 0 : ticks_ + 1;
+    ticks_ = stage_ != stage::computing && comm_.is_progressing() ? 0 : ticks_ + 1;
     if (ticks_alone_)
       ++*ticks_alone_;
   }
@@ -92,7 +92,7 @@ private:
   /// training, as when a few fast peers come back from a partition. So the peer then takes those
   /// steps itself, unless it is too slow ever to catch up.
   int64_t anchor() const {
-    const int64_t told = std::min(others_.vouched(&beacon::anchor), own_.steps());
+    const int64_t told = std::min(neighbours_.vouched(&beacon::anchor), own_.steps());
     const int64_t earned = std::max(own_.step, copying_.copied_step());
     const bool is_far = own_.is_stale(static_cast<double>(earned), static_cast<double>(told));
     return is_far && own_.is_mixing && !is_slow_ ? earned : std::max(told, earned);
@@ -101,10 +101,11 @@ private:
   void begin_step() {
     if (const int64_t step = anchor(); step > own_.step) {
       own_.skip_to(step);
-      others_.anchor_all(step);
+      neighbours_.anchor_all(step);
     }
-    for (auto& [rank, other] : others_.all()) {
-      others_.note_lag(rank, for_transfers_[rank].is_worn_out() || for_room_[rank].is_worn_out());
+    for (auto& [rank, other] : neighbours_.all()) {
+      neighbours_.note_lag(rank,
+                           for_transfers_[rank].is_worn_out() || for_room_[rank].is_worn_out());
       if (other.lags && own_.step == own_.steps()) // The result is not to wait for it.
         other.anchor = own_.step;
     }
@@ -117,19 +118,19 @@ private:
   /// With nobody to wait for, a peer that is cut off would race ahead, and all the others would
   /// then skip to its step. So it waits, for up to `join_timeout`.
   bool waits_for_company() {
-    const auto& all = others_.all();
+    const auto& all = neighbours_.all();
     const bool is_cut_off =
         keys_.graph.size() > 2 &&
-        std::ranges::none_of(all,
-                             [&](const auto& item) { return others_.is_partner(item.first); }) &&
+        std::ranges::none_of(
+            all, [&](const auto& item) { return neighbours_.is_partner(item.first); }) &&
         std::ranges::any_of(
-            all, [&](const auto& item) { return others_.state(item.first) == presence::lost; });
-    const auto& timing = out_.timing();
+            all, [&](const auto& item) { return neighbours_.state(item.first) == presence::lost; });
+    const auto& timing = comm_.timing();
     if (!is_cut_off)
       ticks_alone_.reset();
     else if (!std::exchange(ticks_alone_, ticks_alone_.value_or(0)))
       setup_.host->happened(
-          {event_kind::paused, out_.self(),
+          {event_kind::paused, comm_.self(),
            fmt::format("has lost all its neighbours, and waits {} before it trains alone",
                        config::to_string(timing.join_timeout)),
            true});
@@ -171,12 +172,12 @@ private:
     std::map<int, double> weights;
     double home = 1;
     for (const auto& [peer, weight] : slots) {
-      if (!others_.is_partner(peer))
+      if (!neighbours_.is_partner(peer))
         continue;
       weights[peer] += weight;
       home -= weight;
     }
-    const auto bridges = others_.bridges();
+    const auto bridges = neighbours_.bridges();
     for (const int peer : bridges)
       weights[peer] += home / static_cast<double>(bridges.size() + 1);
     std::vector<edge> edges;
@@ -186,20 +187,20 @@ private:
     return edges;
   }
 
-  bool is_full(int rank) const { return others_.unused_by(rank) >= keys_.max_unacked; }
+  bool is_full(int rank) const { return neighbours_.unused_by(rank) >= keys_.max_unacked; }
 
   /// Whether nobody can take a transfer, though several might or one has yet to be met. Then it is
   /// this peer that is out of step, and nothing else would hold it back.
   bool is_far_ahead() const {
     int full = 0;
     bool is_any_absent = false;
-    for (const auto& [rank, other] : others_.all()) {
-      if (!keys_.graph.ever_sends(out_.self().rank, rank) && !others_.is_bridge_to(rank))
+    for (const auto& [rank, other] : neighbours_.all()) {
+      if (!keys_.graph.ever_sends(comm_.self().rank, rank) && !neighbours_.is_bridge_to(rank))
         continue;
-      if (others_.is_partner(rank) && !is_full(rank))
+      if (neighbours_.is_partner(rank) && !is_full(rank))
         return false;
-      full += others_.is_partner(rank) ? 1 : 0;
-      is_any_absent |= others_.state(rank) == presence::absent;
+      full += neighbours_.is_partner(rank) ? 1 : 0;
+      is_any_absent |= neighbours_.state(rank) == presence::absent;
     }
     return full > 1 || is_any_absent;
   }
@@ -217,15 +218,15 @@ private:
       rule_->note_upheaval();
       if (has_waited_too_long(ticks_) && !room.has_run_out())
         give_up_on(next.peer);
-      others_[next.peer].anchor = own_.step;
+      neighbours_[next.peer].anchor = own_.step;
     }
     std::erase_if(to, [&](const edge& next) { return is_full(next.peer); });
     return to;
   }
 
   bool push(bool is_overdue) {
-    auto to = with_partners(keys_.graph.out(out_.self().rank, own_.step));
-    std::erase_if(to, [&](const edge& next) { return others_.is_done(next.peer); });
+    auto to = with_partners(keys_.graph.out(comm_.self().rank, own_.step));
+    std::erase_if(to, [&](const edge& next) { return neighbours_.is_done(next.peer); });
     const auto holds_back = [&](const edge& next) {
       return is_full(next.peer) && !for_room_[next.peer].has_run_out();
     };
@@ -239,11 +240,11 @@ private:
     shares.resize(to.size());
     for (size_t index = 0; index < to.size(); ++index) {
       using enum peer_values::content;
-      others_.post(to[index].peer, {.what = shares[index].is_public_copy ? public_copy : share,
-                                    .step = own_.step,
-                                    .weight = shares[index].weight,
-                                    .values = std::move(shares[index].values),
-                                    .age = own_.age});
+      neighbours_.post(to[index].peer, {.what = shares[index].is_public_copy ? public_copy : share,
+                                        .step = own_.step,
+                                        .weight = shares[index].weight,
+                                        .values = std::move(shares[index].values),
+                                        .age = own_.age});
     }
     return true;
   }
@@ -251,7 +252,7 @@ private:
   /// Takes the transfers up to this step. Later ones wait for theirs.
   void gather() {
     const int64_t step = own_.step;
-    for (auto& [rank, other] : others_.all()) {
+    for (auto& [rank, other] : neighbours_.all()) {
       const auto& inbox = other.inbox;
       while (!inbox.empty() && (inbox.front().step <= step || is_done())) {
         const auto arrival = other.take_first();
@@ -283,16 +284,16 @@ private:
     // step of a lone leader. A liar can have this once a step, and could be as slow without it.
     auto& furthest = furthest_steps_[rank];
     if (arrival.step > furthest && arrival.step < step && !transfers.has_run_out() &&
-        others_[rank].said.model_request == 0)
+        neighbours_[rank].said.model_request == 0)
       ticks_ = 0;
     furthest = std::max(furthest, arrival.step);
   }
 
   bool is_awaited(int rank) {
-    const auto& other = others_[rank];
+    const auto& other = neighbours_[rank];
     const bool is_through =
-        others_.is_done(rank) &&
-        other.said.sent <= out_.transfers(member::peer(rank)).last_received_in_order();
+        neighbours_.is_done(rank) &&
+        other.said.sent <= comm_.transfers(member::peer(rank)).last_received_in_order();
     // Transfers come in order, so one of a later step shows that there is none for this.
     return !on_time_.contains(rank) && !for_transfers_[rank].has_run_out() && !is_through &&
            other.inbox.empty();
@@ -300,7 +301,7 @@ private:
 
   bool collect(bool is_overdue) {
     gather();
-    const auto slots = keys_.graph.in(out_.self().rank, own_.step);
+    const auto slots = keys_.graph.in(comm_.self().rank, own_.step);
     auto from = with_partners(slots);
     for (const auto& [peer, weight] : from) {
       if (is_awaited(peer) && !is_overdue)
@@ -312,7 +313,7 @@ private:
       if (on_time_.contains(peer))
         continue;
       rule_->note_upheaval();
-      if (const auto& other = others_[peer]; other.inbox.empty() && other.said.step < own_.step)
+      if (const auto& other = neighbours_[peer]; other.inbox.empty() && other.said.step < own_.step)
         for_transfers_[peer].doubt();
     }
     own_.counters.missed += std::ranges::count_if(

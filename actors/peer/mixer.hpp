@@ -15,7 +15,7 @@ public:
     neighbourhood& others;
     const catch_up& copying;
     peer_trainer& trainer;
-    communicator& out;
+    communicator& comm;
     const duration& now;
   };
 
@@ -23,10 +23,10 @@ public:
       : setup_(to.setup),
         keys_(*to.setup.gossip),
         own_(to.own),
-        others_(to.others),
+        neighbours_(to.others),
         copying_(to.copying),
         trainer_(to.trainer),
-        out_(to.out),
+        comm_(to.comm),
         now_(to.now) {}
   virtual ~mixer() = default;
 
@@ -54,16 +54,16 @@ public:
 
 protected:
   bool has_waited_too_long(int64_t ticks) const {
-    return out_.timing().outlasts(ticks, keys_.timeout);
+    return comm_.timing().outlasts(ticks, keys_.timeout);
   }
 
   const peer_setup& setup_;
   const settings& keys_;
   peer_model& own_;
-  neighbourhood& others_;
+  neighbourhood& neighbours_;
   const catch_up& copying_;
   peer_trainer& trainer_;
-  communicator& out_;
+  communicator& comm_;
   const duration& now_;
 };
 

@@ -16,19 +16,19 @@ auto gist_of(const beacon& news) {
 
 } // namespace
 
-neighbourhood::neighbourhood(const settings& given, communicator& out)
-    : settings_(given), out_(out) {
-  for (const int rank : given.graph.neighbours(out.self().rank)) {
+neighbourhood::neighbourhood(const settings& given, communicator& comm)
+    : settings_(given), comm_(comm) {
+  for (const int rank : given.graph.neighbours(comm.self().rank)) {
     watch(rank);
     watched_.at(rank).is_in_graph = true;
   }
-  out.expect_liars(role::peer, given.liars);
+  comm.expect_liars(role::peer, given.liars);
   degree_ = static_cast<int>(watched_.size());
 }
 
 void neighbourhood::watch(int rank) {
   if (watched_.try_emplace(rank).second)
-    out_.members().add(member::peer(rank));
+    comm_.members().add(member::peer(rank));
 }
 
 // -- Hearing --------------------------------------------------------------------------------------
@@ -48,9 +48,9 @@ void neighbourhood::note(const view_change& change) {
 bool neighbourhood::hear(const beacon& news) {
   const auto from = news.head.from;
   auto& other = watched_.at(from.rank);
-  if (!out_.members().is_live(from) || news.serial <= other.said.serial)
+  if (!comm_.members().is_live(from) || news.serial <= other.said.serial)
     return false;
-  if (news.head.receiver != out_.incarnation()) {
+  if (news.head.receiver != comm_.incarnation()) {
     other.is_owed_beacon = true;
     return false;
   }
@@ -58,13 +58,13 @@ bool neighbourhood::hear(const beacon& news) {
   is_mending_ |= news.is_mending;
   other.has_retired = news.phase == retired;
   if (other.has_retired)
-    out_.members().depart(from, presence::left);
+    comm_.members().depart(from, presence::left);
   return other.has_retired;
 }
 
 void neighbourhood::hear(peer_values arrival) {
   const auto from = arrival.head.from;
-  if (watched_.contains(from.rank) && !out_.members().entry_of(from).has_departed)
+  if (watched_.contains(from.rank) && !comm_.members().entry_of(from).has_departed)
     watched_.at(from.rank).inbox.push_back(std::move(arrival));
 }
 
@@ -73,9 +73,9 @@ bool neighbourhood::hear(const leave& farewell) {
   if (!watched_.contains(from.rank))
     return false;
   watched_.at(from.rank).has_retired = false;
-  if (out_.members().entry_of(from).has_departed)
+  if (comm_.members().entry_of(from).has_departed)
     return false;
-  out_.members().depart(
+  comm_.members().depart(
       from, farewell.status == run_status::finished ? presence::finished : presence::left);
   return true;
 }
@@ -91,7 +91,7 @@ void neighbourhood::tick() {
   for (auto& [rank, other] : watched_) {
     other.is_owed_beacon = true;
     if (own_.phase != waiting || is_mending_)
-      out_.expect(member::peer(rank));
+      comm_.expect(member::peer(rank));
   }
 }
 
@@ -99,7 +99,7 @@ void neighbourhood::tick() {
 
 void neighbourhood::mend() {
   const int size = settings_.graph.size();
-  const int self = out_.self().rank;
+  const int self = comm_.self().rank;
   int next = (self + 1) % size;
   while (next != self && (is_gone(next) || (watched_.contains(next) && watched_.at(next).lags)))
     next = (next + 1) % size;
@@ -122,7 +122,7 @@ void neighbourhood::speak(standing own) {
                       .phase = own.phase,
                       .ready = ready,
                       .anchor = other.anchor,
-                      .sent = out_.transfers(member::peer(rank)).last_sent_in_order(),
+                      .sent = comm_.transfers(member::peer(rank)).last_sent_in_order(),
                       .is_late = other.is_late,
                       .model_request = own.model_request,
                       .is_mending = is_mending_,
@@ -131,16 +131,16 @@ void neighbourhood::speak(standing own) {
                       .age = own.age};
     if (std::exchange(other.is_owed_beacon, false) || gist_of(news) != gist_of(other.told)) {
       ++beacons_;
-      out_.send(member::peer(rank), other.told = news);
+      comm_.send(member::peer(rank), other.told = news);
     }
-    out_.set_backlog(member::peer(rank), std::ssize(other.inbox));
+    comm_.set_backlog(member::peer(rank), std::ssize(other.inbox));
   }
 }
 
 // -- How things stand -----------------------------------------------------------------------------
 
 int64_t neighbourhood::unused_by(int rank) const {
-  return out_.transfers(member::peer(rank)).unused();
+  return comm_.transfers(member::peer(rank)).unused();
 }
 
 bool neighbourhood::is_met(int rank) const {
@@ -157,7 +157,7 @@ bool neighbourhood::is_bridged(int rank) const {
   // Only the nearest rank before this one can be right to ask, so a liar cannot push its way in.
   // One that has lagged does not count: the asker may find that it still does.
   const int size = settings_.graph.size();
-  const auto gap = [&](int other) { return (out_.self().rank - other + size) % size; };
+  const auto gap = [&](int other) { return (comm_.self().rank - other + size) % size; };
   return watched_.at(rank).said.is_bridge && std::ranges::none_of(watched_, [&](const auto& item) {
            return is_met(item.first) && !item.second.has_lagged && gap(item.first) < gap(rank);
          });

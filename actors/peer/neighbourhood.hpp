@@ -43,7 +43,7 @@ public:
   };
 
   /// The references must outlive it.
-  neighbourhood(const settings& given, communicator& out);
+  neighbourhood(const settings& given, communicator& comm);
 
   /// Adds a peer to the view, unless it is there.
   void watch(int rank);
@@ -59,11 +59,11 @@ public:
 
   /// Sends the beacons that are due, and has the transfers that were used acknowledged.
   void speak(standing own);
-  void post(int rank, peer_values next) { out_.send(member::peer(rank), std::move(next)); }
+  void post(int rank, peer_values next) { comm_.send(member::peer(rank), std::move(next)); }
   /// How many of the values that were posted to it a neighbour has yet to use.
   int64_t unused_by(int rank) const;
 
-  presence state(int rank) const { return out_.members().state(member::peer(rank)); }
+  presence state(int rank) const { return comm_.members().state(member::peer(rank)); }
   /// Whether it is live, and has sent this incarnation a beacon.
   bool is_met(int rank) const;
   bool is_done(int rank) const;
@@ -105,7 +105,7 @@ private:
   int64_t readiness() const;
 
   const settings& settings_;
-  communicator& out_;
+  communicator& comm_;
   std::map<int, neighbour> watched_;
   int degree_ = 0;
   standing own_;

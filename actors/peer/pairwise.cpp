@@ -15,12 +15,12 @@ namespace {
 class pairwise : public mixer {
 public:
   explicit pairwise(const mixer::references& to)
-      : mixer(to), draws_(setup_.training.compressed.seed, "partners", out_.self().rank) {}
+      : mixer(to), draws_(setup_.training.compressed.seed, "partners", comm_.self().rank) {}
 
   void begin() override {
     auto& own = own_;
     own.counts.resize(static_cast<size_t>(keys_.graph.size()));
-    own.counters.steps = std::max(own.counters.steps, own.counts.at(out_.self().rank));
+    own.counters.steps = std::max(own.counters.steps, own.counts.at(comm_.self().rank));
     recount();
     compute();
   }
@@ -29,7 +29,7 @@ public:
     is_computing_ = false;
     if (!std::exchange(is_gradient_stale_, false))
       own_.descend(gradient);
-    ++own_.counts.at(out_.self().rank);
+    ++own_.counts.at(comm_.self().rank);
     recount();
     if (!next_invitation_)
       pause({});
@@ -37,10 +37,10 @@ public:
   }
 
   void advance() override {
-    for (auto& [rank, other] : others_.all()) {
+    for (auto& [rank, other] : neighbours_.all()) {
       while (!other.inbox.empty())
         add(rank, other.take_first());
-      if (others_.is_done(rank) && !copying_.wants_model())
+      if (neighbours_.is_done(rank) && !copying_.wants_model())
         own_.skip_to(own_.steps());
     }
     if (const auto due = alarm(); due && *due <= now_)
@@ -80,7 +80,7 @@ public:
 
   void tick() override {
     const auto has_expired = [&](exchange& open) {
-      open.ticks = out_.transfers(member::peer(open.with)).is_moving() ? 0 : open.ticks + 1;
+      open.ticks = comm_.transfers(member::peer(open.with)).is_moving() ? 0 : open.ticks + 1;
       return has_waited_too_long(open.ticks);
     };
     for (auto next = overdue_.begin(); next != overdue_.end();) {
@@ -103,10 +103,10 @@ public:
         overdue_.insert_or_assign(exchange_->with, *exchange_);
       end_exchange();
     }
-    if (const auto partners = others_.partners();
+    if (const auto partners = neighbours_.partners();
         ++quiet_nudges_ > quiet_nudges_max && !partners.empty() && !is_done())
-      out_.send(member::peer(partners[draws_.below(partners.size())]),
-                step_counts{.counts = counts(), .age = own_.age});
+      comm_.send(member::peer(partners[draws_.below(partners.size())]),
+                 step_counts{.counts = counts(), .age = own_.age});
   }
 
   bool is_done() const override { return !is_computing_ && own_.step == own_.steps(); }
@@ -129,9 +129,9 @@ private:
   /// Until one exchange has shown how long they take, only silence tells that from a slow link.
   bool is_overdue(const exchange& open) const {
     const auto partner = member::peer(open.with);
-    return open.nudges > overdue_nudges_min && !out_.transfers(partner).is_moving() &&
+    return open.nudges > overdue_nudges_min && !comm_.transfers(partner).is_moving() &&
            (usual_time_ ? now_ - open.began > 4 * *usual_time_
-                        : out_.detector().silent_ticks(partner) > 1 && open.ticks > 1);
+                        : comm_.detector().silent_ticks(partner) > 1 && open.ticks > 1);
   }
 
   /// Whether that is an overdue invitation, which is then answered.
@@ -146,7 +146,7 @@ private:
   void compute() {
     is_computing_ = own_.step < own_.steps() && !own_.divergence();
     if (is_computing_)
-      trainer_.assign(own_.counts.at(out_.self().rank));
+      trainer_.assign(own_.counts.at(comm_.self().rank));
   }
 
   bool is_open_to_exchanges() const {
@@ -159,31 +159,32 @@ private:
   }
 
   bool is_free(int rank) const {
-    return others_.is_partner(rank) && others_.unused_by(rank) == 0 && !overdue_.contains(rank);
+    return neighbours_.is_partner(rank) && neighbours_.unused_by(rank) == 0 &&
+           !overdue_.contains(rank);
   }
 
   void invite_someone() {
-    auto choices = others_.partners();
-    const bool is_passive = keys_.graph.is_passive(out_.self().rank);
+    auto choices = neighbours_.partners();
+    const bool is_passive = keys_.graph.is_passive(comm_.self().rank);
     std::erase_if(choices, [&](int rank) {
-      return !is_free(rank) || (is_passive && !others_.is_bridge_to(rank));
+      return !is_free(rank) || (is_passive && !neighbours_.is_bridge_to(rank));
     });
     next_invitation_.reset(); // With nobody to ask, the next gradient sets it again.
     if (choices.empty())
       return;
     exchange_ = {choices[draws_.below(choices.size())], ++invitations_, true, now_};
-    out_.send(member::peer(exchange_->with), invitation{.id = exchange_->id});
+    comm_.send(member::peer(exchange_->with), invitation{.id = exchange_->id});
   }
 
   void answer(int from, int64_t id) {
     const auto inviter = member::peer(from);
     // Serving two at once, this peer would be moved twice from where both of them saw it.
     if (exchange_ || !is_open_to_exchanges() || !is_free(from)) {
-      out_.send(inviter, invitation{.id = id, .is_declined = true});
+      comm_.send(inviter, invitation{.id = id, .is_declined = true});
       return;
     }
     exchange_ = {from, id, false, now_};
-    out_.send(
+    comm_.send(
         inviter,
         snapshot{.id = id, .values = own_.values.parameters, .counts = counts(), .age = own_.age});
   }
@@ -197,9 +198,9 @@ private:
     if (!is_current && !take_overdue(from, message.id)) {
       // This peer has given up waiting for the snapshot.
     } else if (own_.is_behind(age)) { // The stale one of the two is to copy a model instead.
-      others_[from].said.age = age;
+      neighbours_[from].said.age = age;
     } else if (own_.is_stale(age, own_.age)) {
-      others_[from].is_owed_beacon = true;
+      neighbours_[from].is_owed_beacon = true;
     } else if (const auto theirs = own_.screen(message.values); !theirs.empty()) {
       auto [mine, their_change] = kernels::meet_half_way(own_.values.parameters, theirs);
       own_.values.parameters = std::move(mine);
@@ -208,8 +209,8 @@ private:
       reply.values = std::move(their_change);
       reply.counts = counts();
     }
-    if (!reply.values.empty() || others_.unused_by(from) < unacked_max)
-      others_.post(from, std::move(reply));
+    if (!reply.values.empty() || neighbours_.unused_by(from) < unacked_max)
+      neighbours_.post(from, std::move(reply));
     if (is_current)
       complete_exchange();
   }
@@ -246,7 +247,7 @@ private:
   /// At random, so that two peers do not keep inviting each other at the same moment.
   void pause(duration last_exchange) {
     const auto longest = keys_.pause.value_or(
-        std::max(trainer_.step_time(), std::min<duration>(2 * last_exchange, out_.timing().tick)));
+        std::max(trainer_.step_time(), std::min<duration>(2 * last_exchange, comm_.timing().tick)));
     next_invitation_ = now_ + std::chrono::ceil<duration>(longest * draws_.uniform()) + duration(1);
   }
 

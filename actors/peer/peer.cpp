@@ -5,8 +5,8 @@
 #include <starling/actors/peer/collection.hpp>
 #include <starling/actors/peer/mixer.hpp>
 #include <starling/actors/peer/peer.hpp>
+#include <starling/actors/peer/run_judgement.hpp>
 #include <starling/actors/peer/state_exchange.hpp>
-#include <starling/actors/peer/verdict.hpp>
 #include <starling/actors/protocol/lifecycle.hpp>
 
 namespace starling {
@@ -43,10 +43,10 @@ private:
   bool admit(const packet& message) override {
     const auto from = head_of(message).from;
     if (from.kind != role::peer || from.rank < 0 || from.rank >= keys_.graph.size() ||
-        from == out_.self())
+        from == comm_.self())
       return false;
     if (std::holds_alternative<beacon>(message))
-      others_.watch(from.rank);
+      neighbours_.watch(from.rank);
     return true;
   }
 
@@ -57,19 +57,19 @@ private:
     }
     if (change.now == presence::absent)
       return;
-    others_.note(change);
+    neighbours_.note(change);
     copying_.note(change);
     if (!takes_part())
       return;
-    work_->note(change);
+    mixer_->note(change);
     if (change.now == presence::lost)
-      host_->happened(out_.loss_of(change.who));
-    else if (change.now == presence::live && others_[change.who.rank].is_in_graph)
+      host_->happened(comm_.loss_of(change.who));
+    else if (change.now == presence::live && neighbours_[change.who.rank].is_in_graph)
       host_->happened({event_kind::joined, change.who, "joined"});
   }
 
   void note_departure(member who, const std::string& reason, bool is_trouble) {
-    const auto state = others_.state(who.rank);
+    const auto state = neighbours_.state(who.rank);
     on_change({.who = who, .now = state});
     if (takes_part() && state == presence::left)
       host_->happened({event_kind::left, who, "left: " + reason, is_trouble});
@@ -86,17 +86,17 @@ private:
   }
 
   void on(const beacon& message) {
-    if (others_.hear(message))
+    if (neighbours_.hear(message))
       note_departure(message.head.from, "its loop has ended", false);
   }
 
   void on(const leave& message) {
     unstopped_.erase(message.head.from.rank);
-    if (others_.hear(message))
+    if (neighbours_.hear(message))
       note_departure(message.head.from, config::printable(message.reason, 300), true);
   }
 
-  void on(peer_values message) { others_.hear(std::move(message)); }
+  void on(peer_values message) { neighbours_.hear(std::move(message)); }
   void on(peer_report message) { reports_.hear(std::move(message), now()); }
   void on(const roll_call& message) { reports_.hear(message); }
 
@@ -118,7 +118,7 @@ private:
     if (current() != phase::reported || from.rank != reports_.collector())
       return;
     if (message.status == run_status::failed)
-      verdict_ = ending_of(message);
+      run_end_ = ending_of(message);
     if (own_end().status != run_status::finished || exchange_.fetch_result(from.rank))
       obey(from);
   }
@@ -127,11 +127,11 @@ private:
   template <class Message>
   void on(const Message& message) {
     const auto from = message.head.from;
-    if (takes_part() && out_.members().is_live(from))
-      work_->hear(message);
+    if (takes_part() && comm_.members().is_live(from))
+      mixer_->hear(message);
     else if constexpr (std::is_same_v<Message, invitation>)
       if (!message.is_declined)
-        out_.send(from, invitation{.id = message.id, .is_declined = true});
+        comm_.send(from, invitation{.id = message.id, .is_declined = true});
   }
 
   // -- Other inputs -------------------------------------------------------------------------------
@@ -156,13 +156,13 @@ private:
   void take(const contribution& result) {
     if (current() != phase::training || !trainer_.accept(result))
       return;
-    own_.age += others_.attendance();
-    work_->take(own_.accept(result));
+    own_.age += neighbours_.attendance();
+    mixer_->take(own_.accept(result));
   }
 
   void take(lr_order order) {
     if (const auto reason = objection_to_lr(order.lr, setup_.training.parts))
-      host_->happened({event_kind::refused, out_.self(), *reason, true});
+      host_->happened({event_kind::refused, comm_.self(), *reason, true});
     else
       own_.fixed_lr = order.lr;
   }
@@ -184,15 +184,16 @@ private:
   }
 
   void on_tick() override {
-    others_.tick();
+    neighbours_.tick();
     copying_.tick();
     reports_.tick();
     if (current() == phase::waiting && is_time_to_tell_of_wait())
-      host_->happened({event_kind::waiting, out_.self(), "is waiting for " + others_.missing()});
+      host_->happened(
+          {event_kind::waiting, comm_.self(), "is waiting for " + neighbours_.missing()});
     if (takes_part())
-      work_->tick();
+      mixer_->tick();
     for (const int rank : unstopped_)
-      out_.send(member::peer(rank), final_word());
+      comm_.send(member::peer(rank), final_word());
     if (host_->is_watched())
       report_status();
   }
@@ -217,7 +218,7 @@ private:
       copying_.advance(start);
       review_start();
     } else if (copying_.advance(takes_part() && current() < phase::reported ? training : none)) {
-      work_->note_copy();
+      mixer_->note_copy();
     }
     if (takes_part() && current() != phase::ended)
       review_training();
@@ -225,58 +226,60 @@ private:
     if (current() > phase::training && current() != phase::ended)
       review_end();
     if (current() != phase::ended)
-      others_.speak({.phase = stage(),
-                     .step = own_.step,
-                     .age = own_.age,
-                     .model_request = copying_.request(),
-                     .lacks_first_values = exchange_.lacks_first_weights()});
+      neighbours_.speak({.phase = stage(),
+                         .step = own_.step,
+                         .age = own_.age,
+                         .model_request = copying_.request(),
+                         .lacks_first_values = exchange_.lacks_first_weights()});
   }
 
   void review_start() {
-    const auto limit = out_.timing().join_timeout;
+    const auto limit = comm_.timing().join_timeout;
     if (keys_.algorithm != config::gossip_kind::adpsgd && !copying_.wants_model() &&
         !copying_.has_given_up())
-      own_.skip_to(others_.vouched(&beacon::anchor));
-    const bool is_ready = others_.is_ready(out_.age() > 2) && !exchange_.expects_first_weights();
+      own_.skip_to(neighbours_.vouched(&beacon::anchor));
+    const bool is_ready =
+        neighbours_.is_ready(comm_.age() > 2) && !exchange_.expects_first_weights();
     // Alone, or unaware of a run that is under way, the peer would only train a model of its own.
     const auto may_go_without = [&] {
-      return !others_.partners().empty() &&
-             std::ranges::none_of(others_.all(),
+      return !neighbours_.partners().empty() &&
+             std::ranges::none_of(neighbours_.all(),
                                   [](const auto& item) { return item.second.said.is_late; });
     };
     if (!copying_.wants_model() && (is_ready || (has_lasted(limit) && may_go_without()))) {
       exchange_.do_without_first_weights();
-      others_.anchor_all(own_.step);
-      host_->happened({event_kind::started, out_.self(),
-                       is_ready ? "started" : "started without " + others_.missing(), !is_ready});
+      neighbours_.anchor_all(own_.step);
+      host_->happened({event_kind::started, comm_.self(),
+                       is_ready ? "started" : "started without " + neighbours_.missing(),
+                       !is_ready});
       enter(phase::training);
-      work_->begin();
+      mixer_->begin();
     } else if (has_lasted(limit)) {
       fail(
           fmt::format("waited {} for {}; start the missing nodes sooner, check their addresses, or "
                       "raise network.join_timeout",
                       config::to_string(limit),
-                      copying_.wants_model() ? "a model to copy" : others_.missing()));
+                      copying_.wants_model() ? "a model to copy" : neighbours_.missing()));
     }
   }
 
   void review_training() {
     if (now() >= next_nudge_) {
-      out_.nudge();
-      work_->nudge();
+      comm_.nudge();
+      mixer_->nudge();
       const duration shortest = std::chrono::milliseconds(5);
       next_nudge_ = now() + keys_.resend_interval.value_or(std::min(
-                                std::max(trainer_.step_time(), shortest), out_.timing().tick));
+                                std::max(trainer_.step_time(), shortest), comm_.timing().tick));
     }
-    work_->advance();
+    mixer_->advance();
     if (const auto& reason = own_.divergence()) {
       on_failure(*reason);
       return;
     }
     note_progress();
-    if (current() == phase::training && work_->is_done())
+    if (current() == phase::training && mixer_->is_done())
       enter(phase::draining);
-    const auto due = std::min(next_nudge_, work_->alarm().value_or(next_nudge_));
+    const auto due = std::min(next_nudge_, mixer_->alarm().value_or(next_nudge_));
     if (alarm_at_ <= now() || due < alarm_at_)
       wake_at(alarm_at_ = due);
   }
@@ -294,7 +297,7 @@ private:
     // A peer that has only followed the others so far has no loss to tell of.
     if (own_.counters.steps == 0 && !is_last)
       return;
-    const update_record update{.rank = out_.self().rank,
+    const update_record update{.rank = comm_.self().rank,
                                .step = step,
                                .examples = own_.counters.examples * keys_.graph.size(),
                                .loss = own_.last_loss(),
@@ -306,11 +309,11 @@ private:
   // -- The end ------------------------------------------------------------------------------------
 
   /// For a peer that has taken part in the merge.
-  ending own_end() const { return interruption_.value_or(verdict_); }
-  stop final_word() const { return {.status = verdict_.status, .reason = verdict_.reason}; }
+  ending own_end() const { return interruption_.value_or(run_end_); }
+  stop final_word() const { return {.status = run_end_.status, .reason = run_end_.reason}; }
 
   void review_end() {
-    const auto& timing = out_.timing();
+    const auto& timing = comm_.timing();
     if (current() == phase::draining && (has_retired_ || is_drained() || has_lasted(keys_.timeout)))
       submit_final_report();
     if (auto reports = current() == phase::reported ? reports_.final_reports() : std::nullopt)
@@ -326,10 +329,10 @@ private:
   }
 
   bool is_drained() const {
-    return work_->is_settled() && !copying_.wants_model() &&
-           std::ranges::all_of(others_.all(), [&](const auto& item) {
-             return others_.state(item.first) != presence::live ||
-                    others_.unused_by(item.first) == 0;
+    return mixer_->is_settled() && !copying_.wants_model() &&
+           std::ranges::all_of(neighbours_.all(), [&](const auto& item) {
+             return neighbours_.state(item.first) != presence::live ||
+                    neighbours_.unused_by(item.first) == 0;
            });
   }
 
@@ -344,26 +347,26 @@ private:
     enter(phase::stopping);
     collected_ = std::move(reports);
     if (!interruption_)
-      verdict_ = verdict_on(collected_, keys_.graph.size(), *host_);
+      run_end_ = judge_run(collected_, keys_.graph.size(), *host_);
     if (own_end().status == run_status::finished)
       exchange_.offer_result(collected_);
     // Peers that have finished and were not told to stop go on to the next collector.
     for (const auto& [rank, theirs] : collected_)
-      if (rank != out_.self().rank && !others_.has_vanished(rank) &&
+      if (rank != comm_.self().rank && !neighbours_.has_vanished(rank) &&
           (!interruption_ || theirs.is_interrupted) && unstopped_.insert(rank).second)
-        out_.send(member::peer(rank), final_word());
+        comm_.send(member::peer(rank), final_word());
   }
 
   void obey(member collector) {
     is_dismissed_ = true;
-    out_.send(collector, depart(own_end()));
+    comm_.send(collector, depart(own_end()));
   }
 
   void fail(const std::string& reason) {
     depart({.status = run_status::failed,
             .reason = reason,
             .has_diverged = own_.divergence().has_value()},
-           to_string(out_.self()) + ": ");
+           to_string(comm_.self()) + ": ");
   }
 
   void on_failure(const std::string& reason) override {
@@ -377,20 +380,20 @@ private:
     if (has_result)
       std::tie(end, prefix) = std::pair(own_end(), "");
     // A verdict is the collector's to tell. To its neighbours, this peer has simply finished.
-    const auto told = verdict_.status == run_status::failed ? ending{} : end;
+    const auto told = run_end_.status == run_status::failed ? ending{} : end;
     leave farewell{.status = told.status, .reason = told.reason_or_status()};
-    out_.send_to_all(role::peer, farewell);
+    comm_.send_to_all(role::peer, farewell);
     if (!interruption_) // An interruption has taken a checkpoint already.
       checkpoint_if_sound();
     end.reason.insert(0, prefix);
     run_result result{
         .end = end,
-        .rank = out_.self().rank,
+        .rank = comm_.self().rank,
         .is_spare = is_dismissed_ || (end.status == run_status::finished && !has_result),
         .is_backup = !has_result,
         .steps = own_.step,
         .peers = has_result ? std::move(collected_)
-                            : std::map<int, peer_report>{{out_.self().rank, report(0)}}};
+                            : std::map<int, peer_report>{{comm_.self().rank, report(0)}}};
     for (int rank = 0; rank < keys_.graph.size(); ++rank)
       result.states.push_back(result.peers.contains(rank) ? presence::finished
                                                           : last_state_of(rank));
@@ -399,35 +402,36 @@ private:
   }
 
   presence last_state_of(int rank) const {
-    if (others_.all().contains(rank) && out_.detector().incarnation_of(member::peer(rank)) == 0)
+    if (neighbours_.all().contains(rank) &&
+        comm_.detector().incarnation_of(member::peer(rank)) == 0)
       return presence::absent;
-    return others_.state(rank) == presence::left ? presence::left : presence::lost;
+    return neighbours_.state(rank) == presence::left ? presence::left : presence::lost;
   }
 
   // -- Reporting ----------------------------------------------------------------------------------
 
   void count_bytes() {
-    own_.counters.bytes = resumed_.bytes + static_cast<int64_t>(out_.bytes_sent());
+    own_.counters.bytes = resumed_.bytes + static_cast<int64_t>(comm_.bytes_sent());
     own_.counters.liveness_bytes =
-        resumed_.liveness_bytes + static_cast<int64_t>(out_.liveness_bytes());
+        resumed_.liveness_bytes + static_cast<int64_t>(comm_.liveness_bytes());
   }
 
   void report_status() {
     count_bytes();
     const auto& counters = own_.counters;
-    host_->reported({.own = {.who = out_.self(),
+    host_->reported({.own = {.who = comm_.self(),
                              .state = phase_name(),
                              .steps = counters.steps,
                              .bytes = counters.bytes,
                              .rejected = counters.non_finite + counters.malformed},
-                     .others = out_.status_of_others(),
+                     .others = comm_.status_of_others(),
                      .step = own_.step,
                      .is_mixing = own_.is_mixing});
   }
 
   peer_report report(int64_t mark) {
     count_bytes();
-    return {.head = {.from = out_.self()},
+    return {.head = {.from = comm_.self()},
             .mark = mark,
             .step = own_.step,
             .values = own_.values,
@@ -445,8 +449,8 @@ private:
     count_bytes();
     trainer_.note_checkpoint();
     auto state = own_.save();
-    host_->stamp(out_.self().rank, state);
-    host_->checkpointed(out_.self(), std::move(state));
+    host_->stamp(comm_.self().rank, state);
+    host_->checkpointed(comm_.self(), std::move(state));
   }
 
   void checkpoint_if_sound() {
@@ -457,18 +461,18 @@ private:
   peer_setup setup_;
   const settings& keys_ = *setup_.gossip;
   peer_model own_ = first_model_of(setup_);
-  neighbourhood others_{keys_, out_};
-  peer_trainer trainer_{setup_, own_, out_, own_trainer()};
-  catch_up copying_{keys_, own_, others_, out_, *host_};
-  std::unique_ptr<mixer> work_ =
-      make_mixer({setup_, own_, others_, copying_, trainer_, out_, now()});
-  collection reports_{setup_, own_, others_, trainer_, out_};
-  peer_state_exchange exchange_{setup_, own_, trainer_, out_};
+  neighbourhood neighbours_{keys_, comm_};
+  peer_trainer trainer_{setup_, own_, comm_, own_trainer()};
+  catch_up copying_{keys_, own_, neighbours_, comm_, *host_};
+  std::unique_ptr<mixer> mixer_ =
+      make_mixer({setup_, own_, neighbours_, copying_, trainer_, comm_, now()});
+  collection reports_{setup_, own_, neighbours_, trainer_, comm_};
+  peer_state_exchange exchange_{setup_, own_, trainer_, comm_};
 
   bool has_retired_ = false;
   bool had_gossip_off_ = !own_.is_mixing;
   std::optional<ending> interruption_; ///< Once the peer has been told to stop, and merges first.
-  ending verdict_;                     ///< On the whole run, from the collector.
+  ending run_end_;                     ///< On the whole run, from the collector.
   bool is_dismissed_ = false;          ///< By the collector, which has the result.
   bool is_sound_ = true; ///< False after a failure, which may have left an update half done.
   int64_t last_step_ = own_.step;

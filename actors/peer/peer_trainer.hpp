@@ -9,9 +9,9 @@ namespace starling::gossip {
 class peer_trainer {
 public:
   /// The references must outlive it.
-  peer_trainer(const peer_setup& setup, const peer_model& own, const communicator& out,
+  peer_trainer(const peer_setup& setup, const peer_model& own, const communicator& comm,
                trainer& computer)
-      : setup_(setup), own_(own), out_(out), computer_(computer), last_id_(out.incarnation()) {}
+      : setup_(setup), own_(own), comm_(comm), computer_(computer), last_id_(comm.incarnation()) {}
 
   /// Has the trainer compute that batch at the model as it is now.
   void assign(int64_t batch) {
@@ -20,7 +20,7 @@ public:
                       .id = ++last_id_,
                       .step = own_.step,
                       .checkpoints = checkpoints_,
-                      .bytes_sent = out_.bytes_sent()});
+                      .bytes_sent = comm_.bytes_sent()});
   }
 
   /// Returns whether this is the answer to the last assignment.
@@ -47,7 +47,7 @@ public:
     computer_.assign({.values = std::move(values),
                       .step = step,
                       .what = assignment::purpose::finish,
-                      .bytes_sent = out_.bytes_sent()});
+                      .bytes_sent = comm_.bytes_sent()});
   }
 
   void note_checkpoint() { ++checkpoints_; }
@@ -55,7 +55,7 @@ public:
 private:
   const peer_setup& setup_;
   const peer_model& own_;
-  const communicator& out_;
+  const communicator& comm_;
   trainer& computer_;
   uint64_t last_id_;
   int64_t checkpoints_ = 0;

@@ -11,12 +11,12 @@ constexpr member first_peer = member::peer(0);
 } // namespace
 
 peer_state_exchange::peer_state_exchange(const peer_setup& setup, peer_model& own,
-                                         peer_trainer& trainer, communicator& out)
+                                         peer_trainer& trainer, communicator& comm)
     : setup_(setup),
       own_(own),
       trainer_(trainer),
-      out_(out),
-      needs_first_weights_(setup.copies_first_values && out.self() != first_peer) {
+      comm_(comm),
+      needs_first_weights_(setup.copies_first_values && comm.self() != first_peer) {
   note_restart(first_peer);
 }
 
@@ -25,14 +25,14 @@ void peer_state_exchange::note_restart(member other) {
     asked_.reset();
   if (other != first_peer || !lacks_first_weights())
     return;
-  out_.send(first_peer, state_request{});
+  comm_.send(first_peer, state_request{});
 }
 
 void peer_state_exchange::hear(const state_request& request) {
   if (request.is_final && result_)
-    out_.send(request.head.from, *result_);
+    comm_.send(request.head.from, *result_);
   else if (!request.is_final && setup_.loop && setup_.copies_first_values)
-    out_.send(request.head.from, state_reply{.values = setup_.loop->first});
+    comm_.send(request.head.from, state_reply{.values = setup_.loop->first});
 }
 
 void peer_state_exchange::hear(const state_reply& reply) {
@@ -48,25 +48,25 @@ void peer_state_exchange::hear(const state_reply& reply) {
 }
 
 bool peer_state_exchange::expects_first_weights() const {
-  const bool was_heard = out_.detector().incarnation_of(first_peer) != 0;
+  const bool was_heard = comm_.detector().incarnation_of(first_peer) != 0;
   return lacks_first_weights() &&
-         (was_heard ? !out_.has_timed_out(first_peer) : !out_.has_listened());
+         (was_heard ? !comm_.has_timed_out(first_peer) : !comm_.has_listened());
 }
 
 void peer_state_exchange::do_without_first_weights() {
   if (lacks_first_weights())
-    setup_.host->happened({event_kind::own_start, out_.self(),
+    setup_.host->happened({event_kind::own_start, comm_.self(),
                            "starts from its own values, since peer-0's have not come; unless all "
                            "models are built from one seed, training will be slow at first",
                            true});
   needs_first_weights_ = false;
-  out_.abandon<state_request>(first_peer);
+  comm_.abandon<state_request>(first_peer);
 }
 
 void peer_state_exchange::pass_on(metrics_record content) {
   if (content.is_score && content.step == awaited_score_)
     awaited_score_.reset();
-  setup_.host->metrics_logged(out_.self(), std::move(content));
+  setup_.host->metrics_logged(comm_.self(), std::move(content));
 }
 
 bool peer_state_exchange::fetch_result(int collector) {
@@ -75,13 +75,13 @@ bool peer_state_exchange::fetch_result(int collector) {
   if (setup_.gossip->distrusts())
     finish(own_.values, own_.step);
   else if (std::exchange(asked_, member::peer(collector)) != member::peer(collector))
-    out_.send(member::peer(collector), state_request{.is_final = true});
+    comm_.send(member::peer(collector), state_request{.is_final = true});
   return has_result_;
 }
 
 void peer_state_exchange::offer_result(const std::map<int, peer_report>& reports) {
   auto merged = setup_.loop
-                    ? merge_reports(reports, setup_.gossip->liars_feared(), out_.self().rank)
+                    ? merge_reports(reports, setup_.gossip->liars_feared(), comm_.self().rank)
                     : std::nullopt;
   if (!merged)
     return;

@@ -11,7 +11,7 @@ class peer_state_exchange {
 public:
   /// The references must outlive it.
   peer_state_exchange(const peer_setup& setup, peer_model& own, peer_trainer& trainer,
-                      communicator& out);
+                      communicator& comm);
 
   void hear(const state_request& request);
   void hear(const state_reply& reply);
@@ -38,7 +38,7 @@ private:
   const peer_setup& setup_;
   peer_model& own_;
   peer_trainer& trainer_;
-  communicator& out_;
+  communicator& comm_;
   bool needs_first_weights_;
   std::optional<member> asked_; ///< For the result.
   std::optional<state_reply> result_;

@@ -30,7 +30,7 @@ void communicator::address(member to, packet& message) const {
                       .to = to,
                       .incarnation = own_.incarnation,
                       .receiver = detector_.incarnation_of(to),
-                      .meetings = detector_.meetings_with(to),
+                      .receivers_met = detector_.incarnations_met(to),
                       .epoch = members_.epoch()};
 }
 
@@ -96,14 +96,14 @@ void communicator::nudge() {
 
 // -- Receiving ------------------------------------------------------------------------------------
 
-communicator::receipt communicator::receive(const packet& message) {
+communicator::disposition communicator::receive(const packet& message) {
   using enum failure_detector::sign;
   const auto from = head_of(message).from;
   if (const int64_t epoch = head_of(message).epoch; epoch < 0 || epoch > saved_state::count_max)
-    return receipt::consumed;
+    return disposition::consumed;
   const auto sign = detector_.hear(head_of(message));
   if (sign == outdated)
-    return receipt::consumed;
+    return disposition::consumed;
   if (sign == restarted)
     open_channel(from).forget_incoming();
   if (sign != alive)
@@ -113,13 +113,13 @@ communicator::receipt communicator::receive(const packet& message) {
   return result;
 }
 
-communicator::receipt communicator::pass_to_channel(const packet& message) {
+communicator::disposition communicator::pass_to_channel(const packet& message) {
   const auto& head = head_of(message);
   const auto* status = std::get_if<transfer_status>(&message);
   const auto* probe = std::get_if<transfer_probe>(&message);
   const bool is_progress = std::holds_alternative<progress>(message);
   if (!type_of(message).is_transfer() && status == nullptr && probe == nullptr && !is_progress)
-    return receipt::deliver;
+    return disposition::deliver;
   auto& traffic = open_channel(head.from);
   if (is_progress) {
     traffic.note_progress();
@@ -134,9 +134,9 @@ communicator::receipt communicator::pass_to_channel(const packet& message) {
       emit(std::move(lost), false);
   } else if (const auto arrival = traffic.receive(message);
              arrival != channel::arrival::out_of_order) {
-    return arrival == channel::arrival::fresh ? receipt::deliver : receipt::repeat;
+    return arrival == channel::arrival::fresh ? disposition::deliver : disposition::repeat;
   }
-  return receipt::consumed;
+  return disposition::consumed;
 }
 
 // -- The view -------------------------------------------------------------------------------------

@@ -91,13 +91,13 @@ public:
 
   // -- For its lifecycle --------------------------------------------------------------------------
 
-  enum class receipt : uint8_t {
+  enum class disposition : uint8_t {
     deliver,
     repeat,  ///< A transfer that has arrived before, or has been overtaken by a newer one.
     consumed ///< The message has only served the transfers, or is outdated.
   };
 
-  receipt receive(const packet& message);
+  disposition receive(const packet& message);
   void tick();
 
   std::vector<view_change> take_changes() { return std::exchange(changes_, {}); }
@@ -113,7 +113,7 @@ private:
   };
 
   channel& open_channel(member with);
-  receipt pass_to_channel(const packet& message);
+  disposition pass_to_channel(const packet& message);
   void update_view(member who, bool has_restarted);
   void address(member to, packet& message) const;
   void emit(packet message, bool is_liveness);

@@ -10,13 +10,13 @@ namespace starling {
 struct envelope {
   member from;
   member to;
-  uint64_t incarnation = 0; ///< Differs each time that `from` starts. Never 0.
-  uint64_t receiver = 0;    ///< The incarnation of `to` that the sender knows, or 0.
-  int64_t meetings = 0;     ///< How many incarnations of `to` the sender has met.
-  int64_t epoch = 0;        ///< The highest that the sender knows.
-  uint64_t bytes_sent = 0;  ///< By this incarnation so far, this message included.
-  int64_t number = 0;       ///< Of a transfer. It rises with each transfer to this receiver.
-  int64_t follows = 0;      ///< The transfer that an `in_order` one must not arrive before, or 0.
+  uint64_t incarnation = 0;  ///< Differs each time that `from` starts. Never 0.
+  uint64_t receiver = 0;     ///< The incarnation of `to` that the sender knows, or 0.
+  int64_t receivers_met = 0; ///< How many incarnations of `to` the sender has met.
+  int64_t epoch = 0;         ///< The highest that the sender knows.
+  uint64_t bytes_sent = 0;   ///< By this incarnation so far, this message included.
+  int64_t number = 0;        ///< Of a transfer. It rises with each transfer to this receiver.
+  int64_t follows = 0;       ///< The transfer that an `in_order` one must not arrive before, or 0.
 };
 
 /// How a type of message travels.

@@ -14,13 +14,13 @@ failure_detector::sign failure_detector::hear(const envelope& head) {
     result = known.incarnation == 0 ? sign::alive : sign::restarted;
     known = {.incarnation = head.incarnation,
              .replaced_incarnation = known.incarnation,
-             .meetings = known.meetings + 1};
+             .receivers_met = known.receivers_met + 1};
   }
   if (head.receiver == own_incarnation_) {
-    if (head.meetings < known.their_meetings)
+    if (head.receivers_met < known.their_count)
       return sign::outdated;
-    const int64_t before = std::exchange(known.their_meetings, head.meetings);
-    if (before != 0 && before != head.meetings)
+    const int64_t before = std::exchange(known.their_count, head.receivers_met);
+    if (before != 0 && before != head.receivers_met)
       result = sign::forgot_us;
   }
   known.silent_ticks = 0;

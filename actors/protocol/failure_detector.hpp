@@ -35,14 +35,14 @@ public:
 
   /// 0 until the member is first heard.
   uint64_t incarnation_of(member who) const { return record_of(who).incarnation; }
-  int64_t meetings_with(member who) const { return record_of(who).meetings; }
+  int64_t incarnations_met(member who) const { return record_of(who).receivers_met; }
 
 private:
   struct record {
     uint64_t incarnation = 0;
     uint64_t replaced_incarnation = 0;
-    int64_t meetings = 0;       ///< As in this member's envelopes…
-    int64_t their_meetings = 0; ///< …and as in the other's.
+    int64_t receivers_met = 0; ///< As in this member's envelopes…
+    int64_t their_count = 0;   ///< …and as in the other's.
     int64_t silent_ticks = 0;
   };
 

@@ -23,38 +23,38 @@ effects lifecycle::step(input next, duration now) {
   } else if (farewell_ && message != nullptr && admit(*message) &&
              (std::holds_alternative<stop>(*message) ||
               std::holds_alternative<heartbeat>(*message))) {
-    out_.send(head_of(*message).from, *farewell_); // The first one was lost.
+    comm_.send(head_of(*message).from, *farewell_); // The first one was lost.
   }
-  pending_.messages = out_.take_messages();
+  pending_.messages = comm_.take_messages();
   return std::exchange(static_cast<effects&>(pending_), {});
 }
 
 bool lifecycle::admit(const packet& message) {
   const auto from = head_of(message).from;
-  return from != out_.self() && out_.members().contains(from);
+  return from != comm_.self() && comm_.members().contains(from);
 }
 
 void lifecycle::receive(packet& message) {
   if (!admit(message))
     return;
-  const auto receipt = out_.receive(message);
+  const auto disposition = comm_.receive(message);
   pass_on_changes();
-  if (receipt == communicator::receipt::deliver)
+  if (disposition == communicator::disposition::deliver)
     on_message(message);
-  else if (receipt == communicator::receipt::repeat)
+  else if (disposition == communicator::disposition::repeat)
     on_repeat(message);
 }
 
 void lifecycle::count_tick() {
-  out_.tick();
+  comm_.tick();
   ++ticks_in_phase_;
-  idle_ticks_ = out_.is_progressing() ? 0 : idle_ticks_ + 1;
+  idle_ticks_ = comm_.is_progressing() ? 0 : idle_ticks_ + 1;
   pass_on_changes();
   on_tick();
 }
 
 void lifecycle::pass_on_changes() {
-  for (const auto& change : out_.take_changes())
+  for (const auto& change : comm_.take_changes())
     on_change(change);
 }
 
@@ -70,7 +70,7 @@ std::string_view lifecycle::phase_name() const {
 }
 
 bool lifecycle::is_time_to_tell_of_wait() const {
-  return ticks_in_phase_ == std::chrono::seconds(5) / out_.timing().tick + 1;
+  return ticks_in_phase_ == std::chrono::seconds(5) / comm_.timing().tick + 1;
 }
 
 void lifecycle::finish(run_result result, std::optional<leave> farewell) {

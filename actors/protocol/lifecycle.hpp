@@ -24,7 +24,7 @@ public:
   effects step(input next, duration now) final;
 
 protected:
-  lifecycle(identity own, std::shared_ptr<observer> host) : out_(own), host_(std::move(host)) {}
+  lifecycle(identity own, std::shared_ptr<observer> host) : comm_(own), host_(std::move(host)) {}
 
   /// Whether to take any notice of a message. By default, its sender must be in the view.
   virtual bool admit(const packet& message);
@@ -45,7 +45,7 @@ protected:
   std::string_view phase_name() const;
 
   /// Whether this phase has gone on for `limit` with no slow transfer making progress.
-  bool has_lasted(duration limit) const { return out_.timing().outlasts(idle_ticks_, limit); }
+  bool has_lasted(duration limit) const { return comm_.timing().outlasts(idle_ticks_, limit); }
   /// True on one tick, a few seconds into the phase.
   bool is_time_to_tell_of_wait() const;
 
@@ -57,7 +57,7 @@ protected:
   /// Ends the run for this member. The `farewell` answers whoever goes on counting on the member.
   void finish(run_result result, std::optional<leave> farewell = {});
 
-  communicator out_;
+  communicator comm_;
   std::shared_ptr<observer> host_;
 
 private:

@@ -8,7 +8,7 @@ namespace starling {
 saved_state checkpointer::save() const {
   auto state = training_.save();
   std::vector<int64_t> pairs;
-  for (const auto worker : out_.members().others(role::worker)) {
+  for (const auto worker : comm_.members().others(role::worker)) {
     const auto own = uploads_.contains(worker) ? uploads_.at(worker) : upload{};
     pairs.insert(pairs.end(),
                  {static_cast<int64_t>(own.incarnation), static_cast<int64_t>(own.bytes)});
@@ -16,23 +16,23 @@ saved_state checkpointer::save() const {
   state.put("bytes_up", {static_cast<int64_t>(bytes_up_)});
   state.put("bytes_up.by_incarnation", pairs);
   state.put("bytes_down", {static_cast<int64_t>(bytes_down())});
-  host_.stamp(out_.self().rank, state);
+  host_.stamp(comm_.self().rank, state);
   return state;
 }
 
 void checkpointer::restore(const saved_state& in) {
   training_.restore(in);
-  bytes_down_offset_ = static_cast<uint64_t>(in.number("bytes_down")) - out_.bytes_sent();
+  bytes_down_offset_ = static_cast<uint64_t>(in.number("bytes_down")) - comm_.bytes_sent();
   bytes_up_ = static_cast<uint64_t>(in.number("bytes_up"));
   const auto pairs = in.numbers("bytes_up.by_incarnation", 2);
-  for (const auto worker : out_.members().others(role::worker)) {
+  for (const auto worker : comm_.members().others(role::worker)) {
     auto& own = uploads_[worker];
     const size_t place = 2 * static_cast<size_t>(worker.rank);
     const auto saved = place < pairs.size() ? upload{static_cast<uint64_t>(pairs[place]),
                                                      static_cast<uint64_t>(pairs[place + 1])}
                                             : upload{};
     // A backup hears the workers itself, and may know better.
-    if (out_.members().state(worker) == presence::absent || own.incarnation == saved.incarnation) {
+    if (comm_.members().state(worker) == presence::absent || own.incarnation == saved.incarnation) {
       own = {saved.incarnation, std::max(own.bytes, saved.bytes)};
       bytes_up_ -= saved.bytes;
     }
@@ -42,7 +42,7 @@ void checkpointer::restore(const saved_state& in) {
 
 void checkpointer::checkpoint() {
   last_step_ = training_.version();
-  host_.checkpointed(out_.self(), save());
+  host_.checkpointed(comm_.self(), save());
 }
 
 void checkpointer::count_upload(const packet& message) {
@@ -52,7 +52,7 @@ void checkpointer::count_upload(const packet& message) {
     own.bytes = 0;
   // A worker's own count includes what the link has lost, but a liar's is not to be believed.
   uint64_t fresh = head.bytes_sent - std::min(head.bytes_sent, own.bytes);
-  if (training_.guard().is_on())
+  if (training_.aggregation().is_on())
     fresh = type_of(message).is_liveness ? 0 : encoded_size(message);
   own.bytes += fresh;
   bytes_up_ += fresh;

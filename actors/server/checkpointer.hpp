@@ -11,8 +11,8 @@ namespace starling {
 class checkpointer {
 public:
   /// The references must outlive it.
-  checkpointer(pipeline& training, const communicator& out, observer& host)
-      : training_(training), out_(out), host_(host) {}
+  checkpointer(pipeline& training, const communicator& comm, observer& host)
+      : training_(training), comm_(comm), host_(host) {}
 
   saved_state save() const;
   /// Throws `std::runtime_error` if the state is not of this run.
@@ -28,7 +28,7 @@ public:
   /// What a worker has sent in its present incarnation.
   uint64_t bytes_from(member worker) const;
   uint64_t bytes_up() const { return bytes_up_; }
-  uint64_t bytes_down() const { return bytes_down_offset_ + out_.bytes_sent(); }
+  uint64_t bytes_down() const { return bytes_down_offset_ + comm_.bytes_sent(); }
 
 private:
   struct upload {
@@ -37,7 +37,7 @@ private:
   };
 
   pipeline& training_;
-  const communicator& out_;
+  const communicator& comm_;
   observer& host_;
   int64_t last_step_ = 0;
   std::map<member, upload> uploads_;

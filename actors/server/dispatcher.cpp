@@ -4,12 +4,12 @@
 
 namespace starling {
 
-dispatcher::dispatcher(settings given, pipeline& training, replication& others, communicator& out,
+dispatcher::dispatcher(settings given, pipeline& training, replication& others, communicator& comm,
                        const worker_roster& workers, checkpointer& checkpoints, observer& host)
     : settings_(given),
       training_(training),
-      others_(others),
-      out_(out),
+      replication_(others),
+      comm_(comm),
       workers_(workers),
       checkpoints_(checkpoints),
       host_(host),
@@ -24,7 +24,7 @@ void dispatcher::start_over(const view_change& change) {
 
 void dispatcher::start_over() {
   for (const auto& [worker, sent] : std::exchange(offers_, {}))
-    out_.abandon<model>(worker);
+    comm_.abandon<model>(worker);
   held_ = {};
   open_round_ = 0;
 }
@@ -42,14 +42,14 @@ std::optional<int64_t> dispatcher::turn_of(member worker) const {
 }
 
 std::vector<member> dispatcher::awaited() const {
-  auto workers = out_.members().others(role::worker);
+  auto workers = comm_.members().others(role::worker);
   std::erase_if(
       workers, [&](member worker) { return !turn_of(worker) || training_.is_seated(worker.rank); });
   return workers;
 }
 
 bool dispatcher::is_over() const {
-  return training_.divergence() || (training_.is_complete() && !others_.is_busy());
+  return training_.divergence() || (training_.is_complete() && !replication_.is_busy());
 }
 
 // When an evaluation is due, it goes to the first worker that can run it. The final model is
@@ -72,7 +72,7 @@ void dispatcher::hand_out(member worker) {
   const bool is_needed =
       (seq > record.last_seq && !training_.is_seated(worker.rank)) || settings_.servers_may_lie;
   const auto turn = turn_of(worker);
-  if (is_over() || !out_.members().is_live(worker) || seq <= sent.seq || !is_needed || !turn ||
+  if (is_over() || !comm_.members().is_live(worker) || seq <= sent.seq || !is_needed || !turn ||
       sent.copy.is_waiting())
     return;
   sent.first_seq = std::min(sent.first_seq, seq);
@@ -88,11 +88,11 @@ void dispatcher::hand_out(member worker) {
   record.masks.attach_to(next);
   if (training_.given().compressed.sends_changes)
     sent.copy.offer(changes_.shrink(next, sent.copy.acknowledged()));
-  out_.send(worker, std::move(next));
+  comm_.send(worker, std::move(next));
 }
 
 void dispatcher::hand_out_to_all() {
-  for (const auto worker : out_.members().live_others(role::worker))
+  for (const auto worker : comm_.members().live_others(role::worker))
     hand_out(worker);
 }
 
@@ -109,12 +109,13 @@ void dispatcher::take(const pull& message) {
 
 // Once a new primary's version has caught up, work from an earlier epoch would look fresh.
 bool dispatcher::is_ours(const push& message) const {
-  return settings_.servers_may_lie || message.head.epoch == out_.members().epoch();
+  return settings_.servers_may_lie || message.head.epoch == comm_.members().epoch();
 }
 
 // A worker outside the sample has no say in this round, but may yet be asked to stand in.
 bool dispatcher::is_early(const push& message) const {
-  return (settings_.servers_may_lie && (others_.is_busy() || message.seq > training_.round())) ||
+  return (settings_.servers_may_lie &&
+          (replication_.is_busy() || message.seq > training_.round())) ||
          (!turn_of(message.head.from) && message.version >= training_.version());
 }
 
@@ -149,7 +150,7 @@ void dispatcher::count_repeat(const push& message) {
 }
 
 void dispatcher::report(const push& message, outcome result) {
-  host_.judged({.server = out_.self().rank,
+  host_.judged({.server = comm_.self().rank,
                 .worker = message.head.from.rank,
                 .seq = message.seq,
                 .staleness = training_.version() - std::max<int64_t>(0, message.version),
@@ -179,19 +180,20 @@ void dispatcher::judge(const push& message) {
   if (message.seq >= sent.seq)
     sent.copy.stop_waiting();
   if (message.seq >= sent.seq && !settings_.servers_may_lie)
-    out_.abandon<model>(worker); // It has arrived, so its memory need not wait for the next status.
+    comm_.abandon<model>(
+        worker); // It has arrived, so its memory need not wait for the next status.
   if (result == outcome::non_finite && record.rejected.at(result) == 1)
     host_.happened({event_kind::non_finite, worker,
                     "sent a non-finite gradient; such gradients are counted, not used", true});
   update();
-  if (!others_.is_busy())
+  if (!replication_.is_busy())
     hand_out(worker);
   if (settings_.servers_may_lie) // The worker goes by the median of the models instead.
     return;
   const bool is_recorded = was_asked_for && result != outcome::malformed;
-  out_.send(worker, verdict{.seq = is_recorded ? record.last_seq : message.seq,
-                            .result = is_recorded ? record.last_outcome : result,
-                            .kept_seq = record.kept_seq});
+  comm_.send(worker, verdict{.seq = is_recorded ? record.last_seq : message.seq,
+                             .result = is_recorded ? record.last_outcome : result,
+                             .kept_seq = record.kept_seq});
 }
 
 // -- Updates --------------------------------------------------------------------------------------
@@ -204,23 +206,23 @@ void dispatcher::advance() {
 // A liar that left with its row still seated would otherwise shrink the quorum around that row.
 int dispatcher::attending() const {
   int count = workers_.live();
-  if (training_.guard().faulty() > 0 && count < workers_.size())
-    for (const auto worker : out_.members().others(role::worker))
-      count += !out_.members().is_live(worker) && training_.is_seated(worker.rank) ? 1 : 0;
+  if (training_.aggregation().faulty() > 0 && count < workers_.size())
+    for (const auto worker : comm_.members().others(role::worker))
+      count += !comm_.members().is_live(worker) && training_.is_seated(worker.rank) ? 1 : 0;
   return count;
 }
 
 void dispatcher::update() {
-  if (auto done = others_.advance(
+  if (auto done = replication_.advance(
           {.live_workers = attending(), .is_overdue = overdue_round_ == training_.round()})) {
-    done->rank = out_.self().rank;
+    done->rank = comm_.self().rank;
     done->bytes_up = checkpoints_.bytes_up();
     done->bytes_down = checkpoints_.bytes_down();
     if (host_.stepped(*done, training_.model()) && !training_.is_complete())
       checkpoints_.checkpoint();
-    others_.stepped();
+    replication_.stepped();
   }
-  if (others_.is_busy())
+  if (replication_.is_busy())
     return;
   const bool has_asked_more = fill_sample();
   if (std::exchange(open_round_, training_.round()) == training_.round() && !has_asked_more)
@@ -232,7 +234,7 @@ void dispatcher::update() {
 
 bool dispatcher::fill_sample() {
   return sample_ && sample_->fill(training_.round(), [&](int worker) {
-    return out_.members().is_live(member::worker(worker)) || training_.is_seated(worker);
+    return comm_.members().is_live(member::worker(worker)) || training_.is_seated(worker);
   });
 }
 

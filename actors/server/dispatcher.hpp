@@ -17,7 +17,7 @@ public:
   };
 
   /// The references must outlive it.
-  dispatcher(settings given, pipeline& training, replication& others, communicator& out,
+  dispatcher(settings given, pipeline& training, replication& others, communicator& comm,
              const worker_roster& workers, checkpointer& checkpoints, observer& host);
 
   /// Forgets what a worker, or every worker, has been sent.
@@ -70,8 +70,8 @@ private:
 
   settings settings_;
   pipeline& training_;
-  replication& others_;
-  communicator& out_;
+  replication& replication_;
+  communicator& comm_;
   const worker_roster& workers_;
   checkpointer& checkpoints_;
   observer& host_;

@@ -21,7 +21,7 @@ void failover::hear(const packet& message) {
     return;
   }
   follow(head.epoch);
-  const bool is_from_primary = head.from == primary() && head.epoch == out_.members().epoch();
+  const bool is_from_primary = head.from == primary() && head.epoch == comm_.members().epoch();
   if (alive != nullptr) {
     note_version(head.from, alive->version);
     servers_[head.from].is_current = true;
@@ -35,9 +35,9 @@ void failover::hear(const packet& message) {
 
 void failover::hear_worker(const heartbeat& message) {
   // It takes the word of more workers than may lie to depose a primary.
-  if (const auto& head = message.head;
-      head.epoch > out_.members().epoch() && epochs_of_workers_.add(head.from.rank, head.epoch, {}))
-    follow(epochs_of_workers_.round_reached_by(training_.guard().faulty() + 1).value_or(0));
+  if (const auto& head = message.head; head.epoch > comm_.members().epoch() &&
+                                       epochs_of_workers_.add(head.from.rank, head.epoch, {}))
+    follow(epochs_of_workers_.round_reached_by(training_.aggregation().faulty() + 1).value_or(0));
   if (message.is_served)
     unserved_.erase(message.head.from);
   else
@@ -45,13 +45,13 @@ void failover::hear_worker(const heartbeat& message) {
 }
 
 void failover::follow(int64_t epoch) {
-  if (epoch <= out_.members().epoch())
+  if (epoch <= comm_.members().epoch())
     return;
-  out_.members().enter_epoch(epoch);
-  followed_at_age_ = out_.age();
+  comm_.members().enter_epoch(epoch);
+  followed_at_age_ = comm_.age();
   for (auto& [server, other] : servers_) {
     other.sent_version = 0;
-    out_.abandon<replica>(server);
+    comm_.abandon<replica>(server);
   }
 }
 
@@ -71,13 +71,13 @@ void failover::take(const replica& copy) {
       other.is_current = false;
   }
   // The primary waits for both before it sends the next replica, or ends the run.
-  out_.send(copy.head.from, heartbeat{.version = version()});
-  out_.acknowledge(copy.head.from);
+  comm_.send(copy.head.from, heartbeat{.version = version()});
+  comm_.acknowledge(copy.head.from);
 }
 
 void failover::adopt(const saved_state& state) {
   checkpoints_.restore(state);
-  if (host_.copied(out_.self().rank, state) && !training_.is_complete())
+  if (host_.copied(comm_.self().rank, state) && !training_.is_complete())
     checkpoints_.checkpoint();
 }
 
@@ -88,38 +88,38 @@ void failover::send_replicas() {
   for (const auto backup : live_servers()) {
     auto& other = servers_[backup];
     if (std::max(other.version.value_or(version()), other.sent_version) >= version() ||
-        out_.transfers(backup).is_sending<replica>())
+        comm_.transfers(backup).is_sending<replica>())
       continue;
     if (!state)
       state = checkpoints_.save();
     other.sent_version = version();
     other.ticks_sending = 0;
-    out_.send(backup, replica{.state = *state});
+    comm_.send(backup, replica{.state = *state});
   }
 }
 
 void failover::tick() {
-  const auto& timing = out_.timing();
-  if (out_.members().is_live(primary()))
+  const auto& timing = comm_.timing();
+  if (comm_.members().is_live(primary()))
     primary_versions_.push_back(known(primary()).version.value_or(0));
   if (timing.outlasts(std::ssize(primary_versions_), timing.timeout))
     primary_versions_.pop_front();
   if (training_.is_complete()) {
     idle_ticks_since_last_step_ =
-        out_.is_progressing(role::server) ? 0 : idle_ticks_since_last_step_ + 1;
+        comm_.is_progressing(role::server) ? 0 : idle_ticks_since_last_step_ + 1;
     if (++ticks_since_last_step_ == 2 && leads())
       checkpoints_.checkpoint(); // The wait for a backup may be long.
   }
   for (auto& [server, other] : servers_)
     other.ticks_sending =
-        out_.transfers(server).is_sending<replica>() ? other.ticks_sending + 1 : 0;
+        comm_.transfers(server).is_sending<replica>() ? other.ticks_sending + 1 : 0;
 
   // The user is to learn of a weakness while the primary still lives.
   const auto flaw = version() > 0 ? weakness() : std::nullopt;
   ticks_of_weakness_ = flaw ? ticks_of_weakness_ + 1 : 0;
   if (flaw && timing.outlasts(ticks_of_weakness_, timing.timeout) &&
       !std::exchange(has_warned_, true))
-    host_.happened({event_kind::unprotected, out_.self(), *flaw, true});
+    host_.happened({event_kind::unprotected, comm_.self(), *flaw, true});
 }
 
 std::optional<std::string> failover::weakness() const {
@@ -131,7 +131,7 @@ std::optional<std::string> failover::weakness() const {
     return std::nullopt;
   const auto backups = live_servers();
   if (backups.empty())
-    return "trains without a backup; start " + out_.members().missing(role::server);
+    return "trains without a backup; start " + comm_.members().missing(role::server);
   for (const auto backup : backups)
     if (const auto other = known(backup); other.ticks_sending > 0)
       return fmt::format("is {} steps ahead of {}, whose link is too slow to keep up",
@@ -143,20 +143,21 @@ std::optional<std::string> failover::weakness() const {
 
 // A primary that this server has only just begun to follow gets the whole time to be heard.
 bool failover::has_missed_primary_for(duration limit) const {
-  const int64_t ticks = out_.detector().incarnation_of(primary()) == 0
-                            ? out_.age()
-                            : out_.detector().silent_ticks(primary());
-  return !leads() && out_.timing().outlasts(std::min(ticks, out_.age() - followed_at_age_), limit);
+  const int64_t ticks = comm_.detector().incarnation_of(primary()) == 0
+                            ? comm_.age()
+                            : comm_.detector().silent_ticks(primary());
+  return !leads() &&
+         comm_.timing().outlasts(std::min(ticks, comm_.age() - followed_at_age_), limit);
 }
 
 int64_t failover::next_epoch_of(member server) const {
-  const int servers = out_.members().size(role::server);
-  return out_.members().epoch() + (server.rank - primary().rank + servers - 1) % servers + 1;
+  const int servers = comm_.members().size(role::server);
+  return comm_.members().epoch() + (server.rank - primary().rank + servers - 1) % servers + 1;
 }
 
 /// The best placed of the live backups is the furthest on and, among equals, the next in line.
 bool failover::is_best_placed() const {
-  const std::pair ours(version(), -next_epoch_of(out_.self()));
+  const std::pair ours(version(), -next_epoch_of(comm_.self()));
   return std::ranges::none_of(live_servers(), [&](member other) {
     const auto theirs = known(other);
     return other != primary() && (!theirs.is_current || std::pair(theirs.version.value_or(0),
@@ -165,7 +166,7 @@ bool failover::is_best_placed() const {
 }
 
 std::optional<std::string> failover::reason_to_take_over(bool has_started) const {
-  const auto& members = out_.members();
+  const auto& members = comm_.members();
   const int needed = training_.is_complete() ? 0 : workers_.needed(has_started);
   if (leads() || workers_.live() < needed)
     return std::nullopt;
@@ -175,7 +176,7 @@ std::optional<std::string> failover::reason_to_take_over(bool has_started) const
       members.is_live(primary()) && theirs && *theirs < version())
     return fmt::format("is only at step {}", *theirs);
   // If the workers still hear the primary, then it is this server that is cut off.
-  if (has_missed_primary_for(out_.timing().timeout) &&
+  if (has_missed_primary_for(comm_.timing().timeout) &&
       std::ranges::count_if(unserved_, [&](member worker) { return members.is_live(worker); }) >=
           needed)
     return "is silent";
@@ -184,7 +185,7 @@ std::optional<std::string> failover::reason_to_take_over(bool has_started) const
 
 // A backup on a slow link may be far behind the checkpoints in a folder that it shares.
 void failover::read_newer_checkpoint() {
-  if (!newer_checkpoint_ || std::exchange(looked_at_age_, out_.age()) == out_.age())
+  if (!newer_checkpoint_ || std::exchange(looked_at_age_, comm_.age()) == comm_.age())
     return;
   if (const auto saved = newer_checkpoint_(version()))
     adopt(*saved);
@@ -193,8 +194,8 @@ void failover::read_newer_checkpoint() {
 // A primary says that it leaves before it has written its last checkpoint. Waiting a timeout for
 // that file pays if this backup is more than a timeout behind.
 bool failover::awaits_last_checkpoint() const {
-  return out_.members().state(primary()) == presence::left && !primary_versions_.empty() &&
-         version() < primary_versions_.front() && !has_missed_primary_for(out_.timing().timeout);
+  return comm_.members().state(primary()) == presence::left && !primary_versions_.empty() &&
+         version() < primary_versions_.front() && !has_missed_primary_for(comm_.timing().timeout);
 }
 
 void failover::review() {
@@ -206,19 +207,19 @@ void failover::review() {
   if (const auto reason = reason_to_take_over(version() > 0);
       reason && is_best_placed() && !awaits_last_checkpoint()) {
     const bool is_primary_gone =
-        !out_.members().is_live(primary()) || has_missed_primary_for(out_.timing().timeout);
+        !comm_.members().is_live(primary()) || has_missed_primary_for(comm_.timing().timeout);
     host_.happened({.kind = event_kind::took_over,
-                    .subject = out_.self(),
+                    .subject = comm_.self(),
                     .text = fmt::format("takes over at step {}, since {} {}", version(),
                                         to_string(primary()), *reason),
                     .is_trouble = true,
                     .replaced = is_primary_gone ? std::optional(primary()) : std::nullopt});
-    follow(next_epoch_of(out_.self()));
-    out_.send_to_live(role::server, heartbeat{.version = version()});
+    follow(next_epoch_of(comm_.self()));
+    comm_.send_to_live(role::server, heartbeat{.version = version()});
   }
   if (leads())
     send_replicas();
-  if (const auto limit = out_.timing().timeout + out_.timing().join_timeout;
+  if (const auto limit = comm_.timing().timeout + comm_.timing().join_timeout;
       has_missed_primary_for(limit))
     decision_ = {
         .status = run_status::failed,
@@ -226,12 +227,12 @@ void failover::review() {
             "{} waited {} for {}, or for enough workers to take over from it, and hears {} of "
             "them; start the missing nodes sooner, check their addresses, or raise "
             "network.join_timeout",
-            to_string(out_.self()), config::to_string(limit), to_string(primary()),
+            to_string(comm_.self()), config::to_string(limit), to_string(primary()),
             workers_.live())};
 }
 
 std::optional<int64_t> failover::leader_epoch() const {
-  return leads() ? std::optional(out_.members().epoch()) : std::nullopt;
+  return leads() ? std::optional(comm_.members().epoch()) : std::nullopt;
 }
 
 // A primary that has only just started may be behind a backup, which will then take over.
@@ -241,13 +242,13 @@ bool failover::is_ready() const {
     const auto theirs = known(other).version;
     return theirs && *theirs <= version();
   };
-  return out_.has_listened() || (std::ssize(others) + 1 == out_.members().size(role::server) &&
-                                 std::ranges::all_of(others, is_no_further));
+  return comm_.has_listened() || (std::ssize(others) + 1 == comm_.members().size(role::server) &&
+                                  std::ranges::all_of(others, is_no_further));
 }
 
 // Once the workers are gone, a backup that lacks the last steps could not do them again.
 bool failover::is_settled() const {
-  return out_.timing().outlasts(idle_ticks_since_last_step_, out_.timing().join_timeout) ||
+  return comm_.timing().outlasts(idle_ticks_since_last_step_, comm_.timing().join_timeout) ||
          std::ranges::all_of(live_servers(),
                              [&](member other) { return known(other).version >= version(); });
 }

@@ -16,9 +16,9 @@ namespace starling {
 class failover : public replication {
 public:
   /// The references must outlive it.
-  failover(pipeline& training, communicator& out, const worker_roster& workers,
+  failover(pipeline& training, communicator& comm, const worker_roster& workers,
            checkpointer& checkpoints, observer& host, checkpoint_reader newer_checkpoint)
-      : replication(training, out),
+      : replication(training, comm),
         workers_(workers),
         checkpoints_(checkpoints),
         host_(host),
@@ -43,8 +43,8 @@ private:
   };
 
   other_server known(member server) const;
-  member primary() const { return out_.members().primary(); }
-  bool leads() const { return primary() == out_.self(); }
+  member primary() const { return comm_.members().primary(); }
+  bool leads() const { return primary() == comm_.self(); }
   int64_t version() const { return training_.version(); }
   int64_t next_epoch_of(member server) const;
 

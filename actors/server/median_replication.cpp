@@ -5,11 +5,11 @@
 
 namespace starling {
 
-median_replication::median_replication(pipeline& training, communicator& out,
+median_replication::median_replication(pipeline& training, communicator& comm,
                                        const config::replication_table& settings)
-    : replication(training, out),
+    : replication(training, comm),
       settings_(settings),
-      quorum_(out.members().size(role::server) - settings.byzantine),
+      quorum_(comm.members().size(role::server) - settings.byzantine),
       theirs_{{share::content::model, {}}, {share::content::gradient, {}}},
       votes_(settings.byzantine) {}
 
@@ -24,7 +24,7 @@ void median_replication::meet(const view_change& change) {
   }
   // Shares go only to live servers, so this one may have missed the last.
   if (const auto& own = own_[share::content::gradient]; own.step > 0)
-    out_.send(change.who, own);
+    comm_.send(change.who, own);
 }
 
 void median_replication::hear(const packet& message) {
@@ -53,7 +53,7 @@ void median_replication::take(const share& message) {
 }
 
 void median_replication::send_own(share::content what, int64_t step, weights values) {
-  own_[what] = {.head = {.from = out_.self()},
+  own_[what] = {.head = {.from = comm_.self()},
                 .what = what,
                 .step = step,
                 .examples = training_.examples(),
@@ -61,29 +61,29 @@ void median_replication::send_own(share::content what, int64_t step, weights val
   for (const auto server : live_servers()) {
     if (what == share::content::model)
       sent_steps_[server] = step;
-    out_.send(server, own_[what]);
+    comm_.send(server, own_[what]);
   }
 }
 
 void median_replication::send_model_unless_sent(member server) {
   auto& own = own_[share::content::model];
   if (own.step < training_.version())
-    own = {.head = {.from = out_.self()},
+    own = {.head = {.from = comm_.self()},
            .step = training_.version(),
            .examples = training_.examples(),
            .values = training_.model()};
   if (std::exchange(sent_steps_[server], own.step) != own.step)
-    out_.send(server, own);
+    comm_.send(server, own);
 }
 
 void median_replication::tick() {
-  const bool is_progressing = out_.is_progressing(role::server);
+  const bool is_progressing = comm_.is_progressing(role::server);
   if (votes_.decision())
     ticks_since_others_finished_ = is_progressing ? 0 : ticks_since_others_finished_ + 1;
   idle_ticks_in_stage_ = is_progressing ? 0 : idle_ticks_in_stage_ + 1;
   // A wait counts as long once it spans a whole tick.
   if (++ticks_in_stage_ > 1)
-    out_.send_to_live(role::server, catch_up_request{.step = awaited_step()});
+    comm_.send_to_live(role::server, catch_up_request{.step = awaited_step()});
 }
 
 int64_t median_replication::awaited_step() const {
@@ -144,7 +144,7 @@ void median_replication::agree() {
   if (std::ssize(shares) < quorum_ - 1) {
     // Whoever has skipped this step, or has resumed after it, has no aggregate to give. This
     // server's own is safe to use, since it is the rule's.
-    const auto accounted_for = out_.members().live(role::server) - 1 - std::ssize(awaited());
+    const auto accounted_for = comm_.members().live(role::server) - 1 - std::ssize(awaited());
     if (accounted_for >= quorum_ - 1 &&
         (accounted_for - std::ssize(shares) > settings_.byzantine || ticks_in_stage_ > 1))
       step(std::exchange(gathered_, {}));
@@ -188,10 +188,10 @@ void median_replication::merge() {
   // The last merge makes the run's result, so it waits a while for every server.
   const bool is_last = training_.is_complete();
   if (is_last && !awaited().empty() &&
-      !out_.timing().outlasts(idle_ticks_in_stage_, out_.timing().timeout))
+      !comm_.timing().outlasts(idle_ticks_in_stage_, comm_.timing().timeout))
     return;
   auto shares = replies(share::content::model, training_.version(),
-                        is_last ? out_.members().size(role::server) : quorum_ - 1);
+                        is_last ? comm_.members().size(role::server) : quorum_ - 1);
   if (std::ssize(shares) < quorum_ - 1)
     return;
   shares.push_back(own_.at(share::content::model));
@@ -205,7 +205,7 @@ void median_replication::merge() {
 void median_replication::measure_drifts(const std::vector<share>& shares) {
   const auto& result = training_.model().parameters;
   const double norm = kernels::norm(result);
-  drifts_.resize(static_cast<size_t>(out_.members().size(role::server)));
+  drifts_.resize(static_cast<size_t>(comm_.members().size(role::server)));
   for (const auto& next : shares) {
     const auto& theirs = next.values.parameters;
     if (theirs.empty() || next.step != training_.version())
@@ -223,7 +223,7 @@ void median_replication::review() {
   const auto decision = votes_.decision();
   // If the others have finished, they wait a timeout for this server to do so.
   if (decision && (decision->status != run_status::finished ||
-                   out_.timing().outlasts(ticks_since_others_finished_, out_.timing().timeout)))
+                   comm_.timing().outlasts(ticks_since_others_finished_, comm_.timing().timeout)))
     decision_ = decision;
 }
 
@@ -243,8 +243,8 @@ void median_replication::catch_up() {
 }
 
 bool median_replication::is_ready() const {
-  return out_.has_listened() ||
-         out_.members().live(role::server) == out_.members().size(role::server);
+  return comm_.has_listened() ||
+         comm_.members().live(role::server) == comm_.members().size(role::server);
 }
 
 } // namespace starling

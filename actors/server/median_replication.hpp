@@ -13,7 +13,7 @@ namespace starling {
 /// state, takes their median and goes on from their round.
 class median_replication : public replication {
 public:
-  median_replication(pipeline& training, communicator& out,
+  median_replication(pipeline& training, communicator& comm,
                      const config::replication_table& settings);
 
   void meet(const view_change& change) override;

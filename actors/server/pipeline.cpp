@@ -26,7 +26,7 @@ step_settings common_settings(std::span<const admitted_row> rows, int faulty) {
 pipeline::pipeline(training_settings given, weights start)
     : settings_(std::move(given)),
       rule_(settings_.make_rule()),
-      guard_(settings_.guard),
+      aggregation_(settings_.aggregation),
       codecs_(settings_.compressed, start.parameters.size()),
       optimizer_(rule_->make_optimizer(settings_.optimizer)),
       model_(std::move(start)),
@@ -85,7 +85,7 @@ outcome pipeline::examine(const push& message, decoded values, step_settings how
   records_.at(worker).staleness.record(staleness, weight.has_value());
   if (!weight)
     return outcome::stale;
-  if (guard_.is_on()) // Robust rules compare whole vectors.
+  if (aggregation_.is_on()) // Robust rules compare whole vectors.
     values = {.dense = values.to_dense(model_.parameters.where())};
   records_.at(worker).kept_seq = message.seq;
   keep({.worker = worker,
@@ -96,7 +96,7 @@ outcome pipeline::examine(const push& message, decoded values, step_settings how
         .loss = message.loss,
         .sparse = std::move(values.sparse),
         .how = std::move(how)});
-  if (!guard_.is_on()) // A rule can lose a round in spite of some finite gradients.
+  if (!aggregation_.is_on()) // A rule can lose a round in spite of some finite gradients.
     lost_rounds_ = 0;
   return outcome::accepted;
 }
@@ -117,16 +117,16 @@ void pipeline::note_non_finite(int worker) {
 void pipeline::count_rejection(int worker, outcome reason) {
   auto& record = records_.at(worker);
   ++record.rejected[reason];
-  if (reason == outcome::malformed && guard_.is_on())
+  if (reason == outcome::malformed && aggregation_.is_on())
     record.suspected.add(1);
 }
 
 bool pipeline::is_ready(attendance present) {
-  const int needed =
-      present.is_overdue ? guard_.rows_needed() : rule_->gradients_per_update(present.live_workers);
+  const int needed = present.is_overdue ? aggregation_.rows_needed()
+                                        : rule_->gradients_per_update(present.live_workers);
   if (!rule_->seats_each_once())
     return std::exchange(has_new_row_, false) && rows_.size() >= needed;
-  const auto pivot = guard_.rule().pivot();
+  const auto pivot = aggregation_.rule().pivot();
   return rows_.size() >= needed && (!pivot || is_seated(*pivot));
 }
 
@@ -146,12 +146,12 @@ std::optional<aggregate> pipeline::gather(attendance present) {
     return is_lost ? std::optional(aggregate{}) : std::nullopt;
   }
   const auto rows = rows_by_rank();
-  auto result = guard_.combine(rows, round_);
-  result.how = common_settings(rows, guard_.faulty());
+  auto result = aggregation_.combine(rows, round_);
+  result.how = common_settings(rows, aggregation_.faulty());
   // The mean staleness, whatever the workers' speeds. Unlike a version, no liar can claim it.
   if (settings_.compensates_momentum)
     result.lag = (present.live_workers - 1.0) / static_cast<double>(rows.size());
-  if (guard_.is_on())
+  if (aggregation_.is_on())
     suspect(rows, result.gradient,
             rows_.size() < rule_->gradients_per_update(present.live_workers));
   return result;
@@ -162,7 +162,8 @@ void pipeline::suspect(std::span<const admitted_row> rows, const tensor& result,
   for (size_t index = 0; index < rows.size(); ++index)
     records_.at(rows[index].worker).suspected.add(oddness[index]);
   // If more have missed the deadline than may lie, it is the deadline that is wrong.
-  const bool are_few = !settings_.sample && settings_.workers - rows_.size() <= guard_.faulty();
+  const bool are_few =
+      !settings_.sample && settings_.workers - rows_.size() <= aggregation_.faulty();
   for (int worker = 0; is_overdue && are_few && worker < settings_.workers; ++worker)
     if (!is_seated(worker))
       records_.at(worker).suspected.add(1);
@@ -190,13 +191,13 @@ std::string pipeline::why_round_is_lost() const {
   for (const auto& row : rows_by_rank())
     if (!row.is_finite())
       senders.push_back(to_string(member::worker(row.worker)));
-  if (!guard_.is_on() || senders.empty() || std::ssize(senders) == rows_.size())
+  if (!aggregation_.is_on() || senders.empty() || std::ssize(senders) == rows_.size())
     return fmt::format("had only non-finite gradients or losses; {}", divergence_advice);
   return fmt::format(
       "were lost to non-finite gradients, last from {}; remove those workers, {}, or {}",
       config::listed(senders, "and"),
-      std::ssize(senders) > guard_.faulty() ? "raise aggregation.byzantine"
-                                            : "change aggregation.pivot",
+      std::ssize(senders) > aggregation_.faulty() ? "raise aggregation.byzantine"
+                                                  : "change aggregation.pivot",
       divergence_advice);
 }
 

@@ -82,7 +82,7 @@ public:
   const compression& codecs() const { return codecs_; }
   /// Those of an aggregate.
   flat_sizes gradient_sizes() const;
-  const robust_aggregation& guard() const { return guard_; }
+  const robust_aggregation& aggregation() const { return aggregation_; }
   const std::vector<worker_record>& records() const { return records_; }
 
 private:
@@ -100,7 +100,7 @@ private:
 
   training_settings settings_;
   std::unique_ptr<admission_rule> rule_;
-  robust_aggregation guard_;
+  robust_aggregation aggregation_;
   compression codecs_;
   std::unique_ptr<optimizer> optimizer_;
   weights model_;

@@ -60,7 +60,7 @@ saved_state pipeline::save() const {
     out.put("fixed_lr", {std::bit_cast<int64_t>(*fixed_lr_)});
   optimizer_->save(out);
   rule_->save(out);
-  guard_.save(out);
+  aggregation_.save(out);
   for (size_t rank = 0; rank < records_.size(); ++rank)
     save_record(out, fmt::format("worker.{}.", rank), records_[rank]);
   std::vector<int64_t> fields;
@@ -95,7 +95,7 @@ void pipeline::restore(const saved_state& in) {
   rule_->restore(in);
   const weights row_like{tensor::uninitialized(codecs_.gradient_size, model_.parameters.where()),
                          model_.buffers};
-  guard_.restore(in, row_like.parameters);
+  aggregation_.restore(in, row_like.parameters);
   for (size_t rank = 0; rank < records_.size(); ++rank)
     records_[rank] = load_record(in, fmt::format("worker.{}.", rank), model_.parameters);
   // The run may go on with fewer workers than it had.

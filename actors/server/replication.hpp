@@ -8,7 +8,7 @@ namespace starling {
 class replication {
 public:
   /// The references must outlive it.
-  replication(pipeline& training, communicator& out) : training_(training), out_(out) {}
+  replication(pipeline& training, communicator& comm) : training_(training), comm_(comm) {}
   virtual ~replication() = default;
 
   /// Another server has started, restarted or come back.
@@ -46,10 +46,10 @@ public:
   bool is_overruled() const { return is_overruled_; }
 
 protected:
-  std::vector<member> live_servers() const { return out_.members().live_others(role::server); }
+  std::vector<member> live_servers() const { return comm_.members().live_others(role::server); }
 
   pipeline& training_;
-  communicator& out_;
+  communicator& comm_;
   std::optional<ending> decision_;
   bool is_overruled_ = false;
 };

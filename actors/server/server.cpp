@@ -28,16 +28,17 @@ public:
         lying_servers_(setup.replication.byzantine),
         is_application_(setup.application.has_value()),
         training_(setup.training, std::move(setup.start)),
-        workers_(out_.members(),
-                 {setup.training.workers, setup.min_workers, setup.training.guard.rows_needed()}),
-        others_(make_replication(setup)),
-        work_({.servers_may_lie = lying_servers_ > 0,
-               .score_every = setup.application ? std::optional(setup.application->score_every)
-                                                : std::nullopt},
-              training_, *others_, out_, workers_, checkpoints_, *host_),
-        exchange_(training_, out_, workers_,
+        workers_(comm_.members(), {setup.training.workers, setup.min_workers,
+                                   setup.training.aggregation.rows_needed()}),
+        replication_(make_replication(setup)),
+        dispatcher_(
+            {.servers_may_lie = lying_servers_ > 0,
+             .score_every =
+                 setup.application ? std::optional(setup.application->score_every) : std::nullopt},
+            training_, *replication_, comm_, workers_, checkpoints_, *host_),
+        exchange_(training_, comm_, workers_,
                   setup.application && !setup.application->has_first_values),
-        leader_epoch_(others_->leader_epoch()) {
+        leader_epoch_(replication_->leader_epoch()) {
     if (setup.resume_from)
       checkpoints_.restore(*setup.resume_from);
     enter(leader_epoch_ ? phase::waiting : phase::backup);
@@ -45,16 +46,16 @@ public:
 
 private:
   std::unique_ptr<replication> make_replication(const server_setup& setup) {
-    out_.members().add_all(role::server, setup.servers);
-    out_.members().add_all(role::worker, setup.training.workers);
-    out_.expect_liars(role::server, lying_servers_);
-    out_.expect_liars(role::worker, setup.training.guard.faulty());
+    comm_.members().add_all(role::server, setup.servers);
+    comm_.members().add_all(role::worker, setup.training.workers);
+    comm_.expect_liars(role::server, lying_servers_);
+    comm_.expect_liars(role::worker, setup.training.aggregation.faulty());
     if (setup.replication.kind == config::replication_kind::failover)
-      return std::make_unique<failover>(training_, out_, workers_, checkpoints_, *host_,
+      return std::make_unique<failover>(training_, comm_, workers_, checkpoints_, *host_,
                                         setup.newer_checkpoint);
     if (setup.replication.kind == config::replication_kind::byzantine)
-      return std::make_unique<median_replication>(training_, out_, setup.replication);
-    return std::make_unique<replication>(training_, out_);
+      return std::make_unique<median_replication>(training_, comm_, setup.replication);
+    return std::make_unique<replication>(training_, comm_);
   }
 
   // -- Members ------------------------------------------------------------------------------------
@@ -73,31 +74,31 @@ private:
     const auto who = change.who;
     if (change.now == presence::lost) {
       write_off(who);
-      announce(out_.loss_of(who));
+      announce(comm_.loss_of(who));
       return;
     }
     announce({event_kind::joined, who, "joined"});
     if (who.kind == role::server) {
-      others_->meet(change);
-      out_.send(who, own_heartbeat());
+      replication_->meet(change);
+      comm_.send(who, own_heartbeat());
       return;
     }
     workers_.note_restart(who);
     if (change.has_restarted)
       exchange_.note_restart(who);
-    work_.start_over(change);
+    dispatcher_.start_over(change);
     if (current() == phase::training)
-      work_.hand_out(who);
+      dispatcher_.hand_out(who);
     else if (current() == phase::stopping)
-      out_.send(who, final_word());
+      comm_.send(who, final_word());
     else if (leader_epoch_)
-      out_.send(who, own_heartbeat());
+      comm_.send(who, own_heartbeat());
   }
 
   void write_off(member who) {
     // A stalled worker keeps its model, since that model's progress is what brings it back.
-    if (!out_.transfers(who).is_stalled())
-      out_.abandon<model>(who);
+    if (!comm_.transfers(who).is_stalled())
+      comm_.abandon<model>(who);
     if (who.kind == role::worker && current() > phase::waiting)
       training_.write_off(who.rank);
   }
@@ -109,14 +110,14 @@ private:
     // Other servers may have finished the run a little sooner.
     if (current() == phase::stopping ||
         (lying_servers_ > 0 && message.status == run_status::finished && !has_quit)) {
-      out_.members().depart(who, presence::finished);
+      comm_.members().depart(who, presence::finished);
       return;
     }
     const bool has_failed = message.status == run_status::failed;
     const bool is_lost = has_failed && is_worker && !has_quit;
     if (has_quit)
       workers_.note_quitting(message);
-    out_.members().depart(who, is_lost ? presence::lost : presence::left);
+    comm_.members().depart(who, is_lost ? presence::lost : presence::left);
     write_off(who);
     const event news{.kind = is_lost ? event_kind::lost : event_kind::left,
                      .subject = who,
@@ -135,13 +136,13 @@ private:
       return;
     }
     workers_.rule_out(who);
-    if (out_.members().is_live(who)) {
-      out_.members().depart(who, presence::lost);
+    if (comm_.members().is_live(who)) {
+      comm_.members().depart(who, presence::lost);
       write_off(who);
       announce({event_kind::lost, who, "is lost: " + notice.reason, true});
     }
     if (leader_epoch_ && !workers_.is_deserted() &&
-        workers_.possible() < workers_.needed(has_started_ || training_.guard().is_on()))
+        workers_.possible() < workers_.needed(has_started_ || training_.aggregation().is_on()))
       fail(fmt::format("too few workers are left to go on without {}: {}", to_string(who),
                        notice.reason));
   }
@@ -152,17 +153,17 @@ private:
     const auto from = head_of(message).from;
     if (from.kind == role::worker)
       checkpoints_.count_upload(message);
-    if (out_.members().entry_of(from).has_departed)
+    if (comm_.members().entry_of(from).has_departed)
       return;
     if (const auto* farewell = std::get_if<leave>(&message)) {
       on(*farewell);
     } else if (from.kind == role::worker) {
       std::visit([this](const auto& typed) { this->from_worker(typed); }, message);
     } else if (current() != phase::stopping || std::holds_alternative<catch_up_request>(message)) {
-      others_->hear(message);
+      replication_->hear(message);
     } else if (std::holds_alternative<stop>(message)) {
-      out_.members().depart(from, presence::finished);
-      out_.send(from, leave{});
+      comm_.members().depart(from, presence::finished);
+      comm_.send(from, leave{});
     }
   }
 
@@ -171,20 +172,20 @@ private:
   void from_worker(const heartbeat& message) {
     workers_.hear(message);
     if (current() != phase::stopping)
-      others_->hear(message);
+      replication_->hear(message);
   }
 
   void from_worker(const push& message) {
     if (current() == phase::training)
-      work_.take(message);
+      dispatcher_.take(message);
     else if (current() == phase::paused || current() == phase::waiting)
-      work_.hold(message);
+      dispatcher_.hold(message);
   }
 
   void from_worker(const pull& message) {
-    work_.take(message);
-    if (current() == phase::training && (message.lacks_model || !others_->is_busy()))
-      work_.hand_out(message.head.from);
+    dispatcher_.take(message);
+    if (current() == phase::training && (message.lacks_model || !replication_->is_busy()))
+      dispatcher_.hand_out(message.head.from);
   }
 
   void from_worker(const state_reply& message) {
@@ -205,7 +206,7 @@ private:
   void on_repeat(const packet& transfer) override {
     if (const auto* message = std::get_if<push>(&transfer);
         message && message->head.from.kind == role::worker && current() == phase::training)
-      work_.count_repeat(*message);
+      dispatcher_.count_repeat(*message);
   }
 
   void on_local(input& next) override {
@@ -221,7 +222,7 @@ private:
 
   void on(lr_order order) {
     if (const auto reason = objection_to_lr(order.lr, training_.given().parts))
-      host_->happened({event_kind::refused, out_.self(), *reason, true});
+      host_->happened({event_kind::refused, comm_.self(), *reason, true});
     else
       training_.fix_learning_rate(order.lr);
   }
@@ -234,26 +235,26 @@ private:
     events_in_tick_.clear();
     metrics_.tick();
     if (host_->is_watched()) {
-      auto status = server_status(training_, out_, checkpoints_);
+      auto status = server_status(training_, comm_, checkpoints_);
       status.own.state = phase_name();
       status.is_backup = !leader_epoch_;
       host_->reported(status);
     }
     if (current() == phase::stopping) {
-      out_.send_to_live(role::worker, final_word());
-      out_.send_to_live(role::server, final_word());
+      comm_.send_to_live(role::worker, final_word());
+      comm_.send_to_live(role::server, final_word());
       return;
     }
-    out_.send_to_all(role::server, own_heartbeat());
+    comm_.send_to_all(role::server, own_heartbeat());
     if (leader_epoch_)
-      out_.send_to_live(role::worker, own_heartbeat());
-    others_->tick();
+      comm_.send_to_live(role::worker, own_heartbeat());
+    replication_->tick();
     // The default deadline guards against liars. Any other is there to cut off slow workers.
-    if (out_.is_progressing(role::worker) && training_.guard().faulty() > 0 &&
-        training_.rule().deadline() == out_.timing().timeout)
+    if (comm_.is_progressing(role::worker) && training_.aggregation().faulty() > 0 &&
+        training_.rule().deadline() == comm_.timing().timeout)
       round_.restart_deadline(now());
     if (current() == phase::waiting && is_time_to_tell_of_wait())
-      announce({event_kind::waiting, out_.self(), "is waiting for " + awaited()});
+      announce({event_kind::waiting, comm_.self(), "is waiting for " + awaited()});
     review(); // A wait that has just come to a good end is not to fail.
     limit_waits();
   }
@@ -261,7 +262,7 @@ private:
   // -- Time limits --------------------------------------------------------------------------------
 
   void limit_waits() {
-    const auto& timing = out_.timing();
+    const auto& timing = comm_.timing();
     const bool is_overdue = (current() == phase::waiting || current() == phase::paused) &&
                             has_lasted(timing.join_timeout);
     if (const auto& end = workers_.early_end();
@@ -273,9 +274,9 @@ private:
           config::to_string(timing.join_timeout), awaited()));
     // An honest worker may be busy for as long as it likes. A liar could only pretend to be.
     const auto limit = timing.timeout + timing.join_timeout;
-    if ((training_.guard().is_on() || lying_servers_ > 0) && has_started_ && leader_epoch_ &&
-        (!training_.is_complete() || others_->is_busy()) &&
-        timing.outlasts(round_.tick(out_.is_progressing()), limit))
+    if ((training_.aggregation().is_on() || lying_servers_ > 0) && has_started_ && leader_epoch_ &&
+        (!training_.is_complete() || replication_->is_busy()) &&
+        timing.outlasts(round_.tick(comm_.is_progressing()), limit))
       fail(fmt::format(
           "step {} has waited {} for {}; if they are only slow, raise network.join_timeout",
           training_.version() + 1, config::to_string(limit), unanswered()));
@@ -285,14 +286,15 @@ private:
     const bool lacks_workers = workers_.live() < workers_.needed(is_under_way());
     if (!lacks_workers && exchange_.lacks_first_weights())
       return "the model's first values";
-    return out_.members().missing(lacks_workers ? role::worker : role::server);
+    return comm_.members().missing(lacks_workers ? role::worker : role::server);
   }
 
   std::string unanswered() const {
     if (!has_enough_servers())
-      return out_.members().missing(role::server);
+      return comm_.members().missing(role::server);
     std::vector<std::string> names;
-    for (const auto other : others_->is_busy() ? others_->awaited() : work_.awaited())
+    for (const auto other :
+         replication_->is_busy() ? replication_->awaited() : dispatcher_.awaited())
       names.push_back(to_string(other));
     return config::listed(names, "and");
   }
@@ -300,7 +302,7 @@ private:
   // -- Phases -------------------------------------------------------------------------------------
 
   bool has_enough_servers() const {
-    const auto& members = out_.members();
+    const auto& members = comm_.members();
     return lying_servers_ == 0 ||
            members.live(role::server) >= members.size(role::server) - lying_servers_;
   }
@@ -309,9 +311,9 @@ private:
   /// back, but may have lost some before. And liars must not be able to prevent the start by
   /// staying away.
   bool is_under_way() const {
-    return has_started_ || (training_.version() > 0 && out_.has_listened()) ||
-           (out_.timing().outlasts(out_.age(), out_.timing().join_timeout) &&
-            workers_.live() >= workers_.size() - training_.guard().faulty());
+    return has_started_ || (training_.version() > 0 && comm_.has_listened()) ||
+           (comm_.timing().outlasts(comm_.age(), comm_.timing().join_timeout) &&
+            workers_.live() >= workers_.size() - training_.aggregation().faulty());
   }
 
   void review() override {
@@ -330,15 +332,15 @@ private:
   }
 
   void review_succession() {
-    others_->review();
-    if (const auto& end = others_->decision()) {
+    replication_->review();
+    if (const auto& end = replication_->decision()) {
       resign(*end);
-    } else if (const auto epoch = others_->leader_epoch(); epoch != leader_epoch_) {
+    } else if (const auto epoch = replication_->leader_epoch(); epoch != leader_epoch_) {
       if (!epoch && has_started_)
-        announce({event_kind::stood_down, out_.self(), "is a backup from now on"});
+        announce({event_kind::stood_down, comm_.self(), "is a backup from now on"});
       leader_epoch_ = epoch;
       enter(epoch ? phase::waiting : phase::backup);
-      work_.start_over();
+      dispatcher_.start_over();
     }
   }
 
@@ -348,32 +350,32 @@ private:
                             (is_under_way() && training_.is_complete());
     if (current() == phase::training && !are_enough) {
       enter(phase::paused);
-      announce({event_kind::paused, out_.self(),
+      announce({event_kind::paused, comm_.self(),
                 fmt::format("paused at step {} with {} of {} workers needed; waiting {} for {}",
                             training_.version(), workers_.live(), needed,
-                            config::to_string(out_.timing().join_timeout), awaited()),
+                            config::to_string(comm_.timing().join_timeout), awaited()),
                 true});
     } else if ((current() == phase::waiting || current() == phase::paused) && are_enough &&
-               others_->is_ready() && !exchange_.lacks_first_weights()) {
+               replication_->is_ready() && !exchange_.lacks_first_weights()) {
       event news{std::exchange(has_started_, true) ? event_kind::resumed : event_kind::started,
-                 out_.self()};
+                 comm_.self()};
       news.text = fmt::format("{} with {} workers", name_of(news), workers_.live());
       announce(std::move(news));
       enter(phase::training);
       round_.restart_deadline(now());
-      work_.begin();
+      dispatcher_.begin();
     }
   }
 
   void review_training() {
     if (round_.is_overdue(training_.round(), now()))
-      work_.pass_deadline();
-    work_.advance(); // One worker fewer can complete a round.
+      dispatcher_.pass_deadline();
+    dispatcher_.advance(); // One worker fewer can complete a round.
     if (const auto due = round_.watch(training_.round(), now()))
       wake_at(*due);
     if (const auto& reason = training_.divergence())
       stop_run({.status = run_status::failed, .reason = *reason, .has_diverged = true});
-    else if (training_.is_complete() && others_->is_settled())
+    else if (training_.is_complete() && replication_->is_settled())
       stop_run({});
   }
 
@@ -385,12 +387,12 @@ private:
   bool has_said_farewell() const {
     const auto is_failing = [&](member worker) { return failing_workers_.contains(worker); };
     const bool has_workers =
-        has_lasted(out_.timing().tick)
-            ? !std::ranges::all_of(out_.members().live_others(role::worker), is_failing)
+        has_lasted(comm_.timing().tick)
+            ? !std::ranges::all_of(comm_.members().live_others(role::worker), is_failing)
             : workers_.live() > 0;
     const bool is_patient = has_workers && is_application_ && end_.status == run_status::finished;
-    return (!has_workers && out_.members().live(role::server) == 1) || now() >= hurried_until_ ||
-           has_lasted(is_patient ? out_.timing().join_timeout : out_.timing().timeout);
+    return (!has_workers && comm_.members().live(role::server) == 1) || now() >= hurried_until_ ||
+           has_lasted(is_patient ? comm_.timing().join_timeout : comm_.timing().timeout);
   }
 
   void fail(std::string reason) {
@@ -399,8 +401,8 @@ private:
 
   void on_failure(const std::string& reason) override {
     is_sound_ = false;
-    ending end{.status = run_status::failed, .reason = to_string(out_.self()) + ": " + reason};
-    if (out_.members().live(role::server) > 1)
+    ending end{.status = run_status::failed, .reason = to_string(comm_.self()) + ": " + reason};
+    if (comm_.members().live(role::server) > 1)
       resign(std::move(end));
     else
       stop_run(std::move(end));
@@ -408,7 +410,7 @@ private:
 
   void end_early(ending end) {
     if (end.status == run_status::finished && !training_.is_complete()) {
-      announce({event_kind::ended_early, out_.self(),
+      announce({event_kind::ended_early, comm_.self(),
                 fmt::format("ends the run at step {} of {}, since the workers' loops have ended",
                             training_.version(), training_.steps())});
       training_.end_here();
@@ -434,18 +436,19 @@ private:
     const bool is_at_the_end = end.status == run_status::finished;
     end_ = is_at_the_end ? host_->judge_end(training_.version()) : std::move(end);
     enter(phase::stopping);
-    work_.start_over();
-    out_.send_to_all(role::server, final_word());
+    dispatcher_.start_over();
+    comm_.send_to_all(role::server, final_word());
     // A worker that was given up as lost may yet read this, and then need not wait for the server.
-    for (const auto worker : out_.members().others(role::worker))
-      if (out_.members().is_live(worker) || out_.members().state(worker) == presence::lost)
-        out_.send(worker, final_word());
+    for (const auto worker : comm_.members().others(role::worker))
+      if (comm_.members().is_live(worker) || comm_.members().state(worker) == presence::lost)
+        comm_.send(worker, final_word());
   }
 
   /// Ends the run for this server alone.
   void resign(ending end) {
     end_ = std::move(end);
-    out_.send_to_all(role::server, leave{.status = end_.status, .reason = end_.reason_or_status()});
+    comm_.send_to_all(role::server,
+                      leave{.status = end_.status, .reason = end_.reason_or_status()});
     report_result();
   }
 
@@ -458,10 +461,10 @@ private:
     checkpoint_if_sound();
     const bool has_missed_the_end =
         end_.status == run_status::finished &&
-        (!leader_epoch_ || !training_.is_complete() || others_->is_busy());
+        (!leader_epoch_ || !training_.is_complete() || replication_->is_busy());
     finish({.end = end_,
-            .rank = out_.self().rank,
-            .is_spare = (!leader_epoch_ && others_->is_overruled()) || has_missed_the_end,
+            .rank = comm_.self().rank,
+            .is_spare = (!leader_epoch_ && replication_->is_overruled()) || has_missed_the_end,
             .is_backup = !leader_epoch_,
             .final_model = training_.model(),
             .steps = training_.version(),
@@ -470,18 +473,18 @@ private:
             .bytes_down = checkpoints_.bytes_down(),
             .staleness_bound = training_.rule().bound(),
             .records = training_.records(),
-            .states = out_.members().final_states(role::worker),
-            .server_states = out_.members().final_states(role::server),
-            .drifts = others_->drifts()});
+            .states = comm_.members().final_states(role::worker),
+            .server_states = comm_.members().final_states(role::server),
+            .drifts = replication_->drifts()});
   }
 
   int lying_servers_;
   bool is_application_;
   pipeline training_;
   worker_roster workers_;
-  checkpointer checkpoints_{training_, out_, *host_};
-  std::unique_ptr<replication> others_;
-  dispatcher work_;
+  checkpointer checkpoints_{training_, comm_, *host_};
+  std::unique_ptr<replication> replication_;
+  dispatcher dispatcher_;
   server_state_exchange exchange_;
   metrics_relay metrics_{training_, *host_};
   round_timer round_{training_.rule().deadline()};

@@ -9,12 +9,12 @@ constexpr int distrusted_records_in_tick_max = 100;
 
 } // namespace
 
-status_report server_status(const pipeline& training, const communicator& out,
+status_report server_status(const pipeline& training, const communicator& comm,
                             const checkpointer& counts) {
-  status_report report{.own = {.who = out.self(),
+  status_report report{.own = {.who = comm.self(),
                                .steps = training.version(),
                                .bytes = static_cast<int64_t>(counts.bytes_down())},
-                       .others = out.status_of_others(),
+                       .others = comm.status_of_others(),
                        .step = training.version()};
   for (auto& other : report.others) {
     if (other.who.kind != role::worker)
@@ -35,7 +35,7 @@ status_report server_status(const pipeline& training, const communicator& out,
 
 void metrics_relay::pass_on(const user_metrics& message) {
   const int limit =
-      training_.guard().is_on() ? distrusted_records_in_tick_max : records_in_tick_max;
+      training_.aggregation().is_on() ? distrusted_records_in_tick_max : records_in_tick_max;
   auto content = message.content;
   if (content.metrics.size() > metrics_record::metrics_max ||
       ++records_in_tick_[message.head.from] > limit)

@@ -7,7 +7,7 @@
 namespace starling {
 
 /// All but the server's own `state`.
-status_report server_status(const pipeline& training, const communicator& out,
+status_report server_status(const pipeline& training, const communicator& comm,
                             const checkpointer& counts);
 
 /// Passes on what the workers' loops log, within limits that keep a worker from filling the disk.

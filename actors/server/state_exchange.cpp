@@ -22,12 +22,12 @@ bool have_same_bits(const weights& one, const weights& other) {
 void server_state_exchange::request_first_weights() {
   if (!lacks_first_weights())
     return;
-  auto holders = out_.members().live_others(role::worker);
-  if (!training_.guard().is_on())
+  auto holders = comm_.members().live_others(role::worker);
+  if (!training_.aggregation().is_on())
     holders.resize(std::ssize(holders) >= workers_.needed(false) ? 1 : 0);
   for (const auto holder : holders)
     if (!answered_.contains(holder) && asked_.insert(holder).second)
-      out_.send(holder, state_request{});
+      comm_.send(holder, state_request{});
 }
 
 std::optional<std::string> server_state_exchange::take(const state_reply& reply) {
@@ -35,7 +35,7 @@ std::optional<std::string> server_state_exchange::take(const state_reply& reply)
   if (!lacks_first_weights() || reply.is_final || !asked_.contains(holder) ||
       !answered_.insert(holder).second)
     return std::nullopt;
-  const int needed = training_.guard().votes_needed(workers_.needed(false));
+  const int needed = training_.aggregation().votes_needed(workers_.needed(false));
   if (auto values = sound_copy_of(reply.values, flat_sizes::of(training_.model()))) {
     const auto same = std::ranges::find_if(
         candidates_, [&](const candidate& other) { return have_same_bits(other.values, *values); });
@@ -60,12 +60,12 @@ std::optional<std::string> server_state_exchange::take(const state_reply& reply)
 
 void server_state_exchange::send_final_weights(member worker) {
   // Servers that may lie must choose the same scorer, so it is not simply the first to ask.
-  if (!final_scorer_ || out_.members().state(*final_scorer_) == presence::lost)
+  if (!final_scorer_ || comm_.members().state(*final_scorer_) == presence::lost)
     final_scorer_ = workers_.first_scorer();
-  out_.send(worker, state_reply{.is_final = true,
-                                .step = training_.version(),
-                                .wants_score = final_scorer_ == worker,
-                                .values = training_.model()});
+  comm_.send(worker, state_reply{.is_final = true,
+                                 .step = training_.version(),
+                                 .wants_score = final_scorer_ == worker,
+                                 .values = training_.model()});
 }
 
 } // namespace starling

@@ -11,10 +11,10 @@ namespace starling {
 class server_state_exchange {
 public:
   /// The references must outlive it.
-  server_state_exchange(pipeline& training, communicator& out, const worker_roster& workers,
+  server_state_exchange(pipeline& training, communicator& comm, const worker_roster& workers,
                         bool needs_first_weights)
       : training_(training),
-        out_(out),
+        comm_(comm),
         workers_(workers),
         needs_first_weights_(needs_first_weights) {}
 
@@ -36,7 +36,7 @@ private:
   };
 
   pipeline& training_;
-  communicator& out_;
+  communicator& comm_;
   const worker_roster& workers_;
   bool needs_first_weights_;
   std::set<member> asked_;

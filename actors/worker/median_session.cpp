@@ -17,8 +17,8 @@ int64_t median_of(const std::vector<model>& offers, int64_t model::* number) {
 
 } // namespace
 
-median_session::median_session(const worker_setup& setup, communicator& out)
-    : server_session(setup, out),
+median_session::median_session(const worker_setup& setup, communicator& comm)
+    : server_session(setup, comm),
       quorum_(setup.servers - setup.lying_servers),
       votes_(setup.lying_servers) {}
 
@@ -30,9 +30,9 @@ void median_session::note(const view_change& change) {
     held_.erase(server.rank);
   }
   if (change.now == presence::lost)
-    setup_.host->happened(out_.loss_of(server));
+    setup_.host->happened(comm_.loss_of(server));
   else if (last_push_) // Pushes go only to live servers, so this one may have missed the last.
-    out_.send(server, *last_push_);
+    comm_.send(server, *last_push_);
 }
 
 void median_session::hear(packet& message) {
@@ -53,7 +53,7 @@ void median_session::take(model message) {
   }
   unfit_.erase(server);
   if (message.serial != 0)
-    out_.send(server, pull{.held = message.serial});
+    comm_.send(server, pull{.held = message.serial});
   message.values = screened(message.values, setup_.where);
   models_.add(server.rank, message.seq, message);
 }
@@ -96,15 +96,15 @@ void median_session::submit(push result) {
   is_computing_ = false;
   idle_ticks_ = 0;
   last_push_ = std::move(result);
-  out_.send_to_live(role::server, *last_push_);
+  comm_.send_to_live(role::server, *last_push_);
 }
 
 void median_session::tick() {
-  const auto& timing = out_.timing();
-  const auto& members = out_.members();
-  out_.send_to_all(role::server, heartbeat{.can_score = can_score()});
+  const auto& timing = comm_.timing();
+  const auto& members = comm_.members();
+  comm_.send_to_all(role::server, heartbeat{.can_score = can_score()});
   for (const auto server : std::exchange(unfit_, {}))
-    out_.send(server, pull{.held = held_[server.rank].serial, .lacks_model = true});
+    comm_.send(server, pull{.held = held_[server.rank].serial, .lacks_model = true});
   idle_ticks_ += is_computing_ ? 0 : 1;
   ticks_without_quorum_ = members.live(role::server) < quorum_ ? ticks_without_quorum_ + 1 : 0;
   if (timing.outlasts(ticks_without_quorum_, timing.join_timeout))

@@ -11,7 +11,7 @@ namespace starling {
 /// effect.
 class median_session : public server_session {
 public:
-  median_session(const worker_setup& setup, communicator& out);
+  median_session(const worker_setup& setup, communicator& comm);
 
   void note(const view_change& change) override;
   void hear(packet& message) override;

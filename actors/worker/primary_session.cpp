@@ -13,10 +13,10 @@ void primary_session::note(const view_change& change) {
     begin_term();
   if (change.now != presence::lost || !std::exchange(is_served_, false))
     return;
-  auto news = out_.loss_of(primary());
-  news.text += fmt::format("; waiting {} for it{}", config::to_string(out_.timing().join_timeout),
+  auto news = comm_.loss_of(primary());
+  news.text += fmt::format("; waiting {} for it{}", config::to_string(comm_.timing().join_timeout),
                            setup_.servers > 1 ? " or a backup" : "");
-  news.witness = out_.self();
+  news.witness = comm_.self();
   setup_.host->happened(std::move(news));
   unserved_ticks_ = 0;
 }
@@ -27,18 +27,19 @@ void primary_session::begin_term() {
 }
 
 void primary_session::hear(packet& message) {
-  auto& members = out_.members();
+  auto& members = comm_.members();
   const auto head = head_of(message);
   if (head.epoch < members.epoch() || head.from != members.primary_of(head.epoch))
     return;
   if (head.epoch > members.epoch()) {
-    out_.abandon<push>(primary());
+    comm_.abandon<push>(primary());
     members.enter_epoch(head.epoch);
     begin_term();
     is_served_ = false;
   }
   if (members.is_live(primary()) && !std::exchange(is_served_, true))
-    setup_.host->happened({event_kind::found, primary(), "has answered " + to_string(out_.self())});
+    setup_.host->happened(
+        {event_kind::found, primary(), "has answered " + to_string(comm_.self())});
 
   if (auto* offer = std::get_if<model>(&message))
     take(std::move(*offer));
@@ -54,7 +55,7 @@ void primary_session::take(model message) {
   if (message.seq <= term_.newest_seq)
     return;
   if (message.base != 0 && message.base != term_.held.serial) {
-    out_.send(primary(), pull{.held = term_.held.serial, .lacks_model = true});
+    comm_.send(primary(), pull{.held = term_.held.serial, .lacks_model = true});
     return;
   }
   const auto& buffers = message.values.buffers;
@@ -82,7 +83,8 @@ void primary_session::take(const verdict& message) {
   note_kept(message.head, message.kept_seq);
   if (!term_.awaited_seq || message.seq < *term_.awaited_seq)
     return;
-  out_.abandon<push>(primary()); // It has arrived, so its memory need not wait for the next status.
+  comm_.abandon<push>(
+      primary()); // It has arrived, so its memory need not wait for the next status.
   term_.known.is_rejected =
       message.seq == term_.awaited_seq && message.result == outcome::non_finite;
   if (message.result == outcome::malformed || message.result == outcome::future)
@@ -117,16 +119,16 @@ void primary_session::submit(push result) {
   term_.awaited_seq = result.seq = numbers.seq;
   result.version = numbers.version;
   result.held = term_.held.serial;
-  out_.send(primary(), std::move(result));
+  comm_.send(primary(), std::move(result));
 }
 
 void primary_session::tick() {
-  const auto& timing = out_.timing();
+  const auto& timing = comm_.timing();
   const bool is_quiet =
-      timing.outlasts(out_.detector().silent_ticks(primary()) - 1, timing.timeout / 2);
-  out_.send_to_all(role::server,
-                   heartbeat{.is_served = is_served_ && !is_quiet, .can_score = can_score()});
-  unserved_ticks_ = is_served_ || out_.is_progressing() ? 0 : unserved_ticks_ + 1;
+      timing.outlasts(comm_.detector().silent_ticks(primary()) - 1, timing.timeout / 2);
+  comm_.send_to_all(role::server,
+                    heartbeat{.is_served = is_served_ && !is_quiet, .can_score = can_score()});
+  unserved_ticks_ = is_served_ || comm_.is_progressing() ? 0 : unserved_ticks_ + 1;
   if (timing.outlasts(unserved_ticks_, timing.join_timeout))
     fail(fmt::format(
         "waited {} for {}{}; start its node, check its address, or raise network.join_timeout",

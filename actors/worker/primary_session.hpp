@@ -30,7 +30,7 @@ private:
     int64_t version = 0;      ///< Of the last job.
   };
 
-  member primary() const { return out_.members().primary(); }
+  member primary() const { return comm_.members().primary(); }
   void begin_term();
   void take(model message);
   void take(const verdict& message);

@@ -23,8 +23,8 @@ struct job {
 class server_session {
 public:
   /// The references must outlive it.
-  server_session(const worker_setup& setup, communicator& out)
-      : setup_(setup), out_(out), codecs_(setup.compressed, setup.sizes.parameters) {}
+  server_session(const worker_setup& setup, communicator& comm)
+      : setup_(setup), comm_(comm), codecs_(setup.compressed, setup.sizes.parameters) {}
   virtual ~server_session() = default;
 
   virtual void note(const view_change& change) = 0;
@@ -46,7 +46,7 @@ public:
 
 protected:
   void fail(const std::string& reason) {
-    decision_ = {.status = run_status::failed, .reason = to_string(out_.self()) + ": " + reason};
+    decision_ = {.status = run_status::failed, .reason = to_string(comm_.self()) + ": " + reason};
   }
 
   bool can_score() const { return setup_.loop && setup_.loop->can_score; }
@@ -57,7 +57,7 @@ protected:
   }
 
   const worker_setup& setup_;
-  communicator& out_;
+  communicator& comm_;
   compression codecs_;
   int64_t checkpoint_step_ = 0; ///< Starts again when the run goes back.
   bool has_checkpoint_notice_ = false;

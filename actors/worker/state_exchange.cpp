@@ -10,10 +10,10 @@ void worker_state_exchange::hear(const packet& message) {
     return;
   const auto from = head_of(message).from;
   if (const auto* request = std::get_if<state_request>(&message); request && !request->is_final) {
-    out_.send(from, state_reply{.values = setup_.loop->first});
+    comm_.send(from, state_reply{.values = setup_.loop->first});
   } else if (const auto* order = std::get_if<stop>(&message)) {
     if (order->status == run_status::finished && asked_.insert(from).second && !has_handed_over_)
-      out_.send(from, state_request{.is_final = true});
+      comm_.send(from, state_request{.is_final = true});
   } else if (const auto* reply = std::get_if<state_reply>(&message);
              reply && reply->is_final && asked_.contains(from) && !has_handed_over_) {
     if (const auto values = sound_copy_of(reply->values, setup_.sizes))
@@ -39,7 +39,7 @@ void worker_state_exchange::hand_over() {
     loop_.assign(last);
   }
   last.what = finish;
-  last.bytes_sent = out_.bytes_sent();
+  last.bytes_sent = comm_.bytes_sent();
   loop_.assign(std::move(last));
   has_handed_over_ = true;
 }
@@ -47,8 +47,8 @@ void worker_state_exchange::hand_over() {
 void worker_state_exchange::pass_on(metrics_record content) {
   if (content.is_score && content.step == awaited_score_)
     awaited_score_.reset();
-  out_.send_to_all(role::server,
-                   user_metrics{.serial = ++records_sent_, .content = std::move(content)});
+  comm_.send_to_all(role::server,
+                    user_metrics{.serial = ++records_sent_, .content = std::move(content)});
 }
 
 bool worker_state_exchange::conclude(bool is_overdue) {
@@ -57,10 +57,10 @@ bool worker_state_exchange::conclude(bool is_overdue) {
   if (std::ssize(replies_) > 2 * int64_t{setup_.lying_servers})
     hand_over();
   if (!is_overdue &&
-      std::ranges::any_of(asked_, [&](member server) { return !out_.has_timed_out(server); }))
+      std::ranges::any_of(asked_, [&](member server) { return !comm_.has_timed_out(server); }))
     return has_handed_over_ && !awaited_score_;
   if (!has_handed_over_)
-    setup_.host->happened({event_kind::incomplete, out_.self(),
+    setup_.host->happened({event_kind::incomplete, comm_.self(),
                            "has not received the final model, and keeps the last that it had; the "
                            "server's model.safetensors is the result",
                            true});

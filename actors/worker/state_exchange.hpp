@@ -11,8 +11,8 @@ namespace starling {
 class worker_state_exchange {
 public:
   /// The references must outlive it.
-  worker_state_exchange(const worker_setup& setup, communicator& out, trainer& loop)
-      : setup_(setup), out_(out), loop_(loop) {}
+  worker_state_exchange(const worker_setup& setup, communicator& comm, trainer& loop)
+      : setup_(setup), comm_(comm), loop_(loop) {}
 
   /// Takes any message from a server.
   void hear(const packet& message);
@@ -28,7 +28,7 @@ private:
   void hand_over();
 
   const worker_setup& setup_;
-  communicator& out_;
+  communicator& comm_;
   trainer& loop_;
   std::set<member> asked_; ///< For the final weights: the servers that have finished the run.
   std::map<member, state_reply> replies_;

@@ -13,12 +13,12 @@ namespace {
 class worker : public lifecycle {
 public:
   explicit worker(worker_setup setup) : lifecycle(setup.own, setup.host), setup_(std::move(setup)) {
-    out_.members().add_all(role::server, setup_.servers);
-    out_.expect_liars(role::server, setup_.lying_servers);
+    comm_.members().add_all(role::server, setup_.servers);
+    comm_.expect_liars(role::server, setup_.lying_servers);
     if (setup_.lying_servers > 0)
-      session_ = std::make_unique<median_session>(setup_, out_);
+      session_ = std::make_unique<median_session>(setup_, comm_);
     else
-      session_ = std::make_unique<primary_session>(setup_, out_);
+      session_ = std::make_unique<primary_session>(setup_, comm_);
   }
 
 private:
@@ -47,7 +47,7 @@ private:
   void take(contribution result) {
     if (current() != phase::training || !session_->is_computing())
       return;
-    if (auto gradient = work_.take(std::move(result), out_.bytes_sent()))
+    if (auto gradient = contributor_.take(std::move(result), comm_.bytes_sent()))
       session_->submit(std::move(*gradient));
   }
 
@@ -55,36 +55,36 @@ private:
     auto next = session_->decision() ? std::nullopt : session_->next_job();
     // This comes before a new job, which leaves the state of that time behind.
     if (session_->take_checkpoint_notice())
-      work_.checkpoint();
+      contributor_.checkpoint();
     if (const auto& decision = session_->decision(); decision && current() != phase::stopping) {
       end_ = *decision;
       enter(phase::stopping);
     }
     if (current() == phase::stopping) {
       if (end_.status != run_status::finished ||
-          exchange_.conclude(has_lasted(out_.timing().join_timeout)))
+          exchange_.conclude(has_lasted(comm_.timing().join_timeout)))
         depart(end_);
     } else if (next) {
       enter(phase::training);
-      work_.begin(std::move(*next), out_.bytes_sent());
+      contributor_.begin(std::move(*next), comm_.bytes_sent());
     }
   }
 
   void on_failure(const std::string& reason) override {
-    depart({.status = run_status::failed, .reason = to_string(out_.self()) + ": " + reason});
+    depart({.status = run_status::failed, .reason = to_string(comm_.self()) + ": " + reason});
   }
 
   void depart(const ending& end) {
     const leave farewell{
         .status = end.status, .reason = end.reason_or_status(), .has_quit = end.has_quit};
-    out_.send_to_all(role::server, farewell);
-    work_.checkpoint();
+    comm_.send_to_all(role::server, farewell);
+    contributor_.checkpoint();
     finish({.end = end}, farewell);
   }
 
   worker_setup setup_;
-  contributor work_{setup_, own_trainer()};
-  worker_state_exchange exchange_{setup_, out_, own_trainer()};
+  contributor contributor_{setup_, own_trainer()};
+  worker_state_exchange exchange_{setup_, comm_, own_trainer()};
   std::unique_ptr<server_session> session_;
   ending end_; ///< Once the servers have decided it.
 };

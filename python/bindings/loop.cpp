@@ -90,7 +90,7 @@ void bind_loop_state(py::module_& module) {
       .def_property_readonly("optimizer_takes_steps", [](const terms& self) {
         return self.own_optimizer == optimizer_role::takes_steps;
       });
-  using progress = loop_driver::progress;
+  using progress = loop_driver::counters;
   py::class_<progress>(module, "Progress")
       .def_readonly("step", &progress::step)
       .def_readonly("batches", &progress::batches)

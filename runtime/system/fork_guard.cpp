@@ -44,8 +44,9 @@ void let_go_in_child() {
 } // namespace
 
 void keep_from_forks(int descriptor) {
-  [[maybe_unused]] static const int once = pthread_atfork(
-      [] { open_descriptors().mutex.lock(); }, [] { open_descriptors().mutex.unlock(); }, let_go_in_child);
+  [[maybe_unused]] static const int once =
+      pthread_atfork([] { open_descriptors().mutex.lock(); },
+                     [] { open_descriptors().mutex.unlock(); }, let_go_in_child);
   fcntl(descriptor, F_SETFD, FD_CLOEXEC);
   const std::scoped_lock lock(open_descriptors().mutex);
   open_descriptors().guarded[descriptor] = identity_of(descriptor);

@@ -121,7 +121,7 @@ TEST_CASE("a search makes do with too few honest rows, and leaves the defence as
   }
 }
 
-TEST_CASE("a search that the defence refuses falls back on the plain attack") {
+TEST_CASE("a search that the rule refuses falls back on the plain attack") {
   const auto honest = random_rows(6, 9, 1);
   const auto server_rule = aggregator_with({"rule=mda", "max_subsets=1"});
   const attack::input given{

@@ -25,7 +25,8 @@ struct pair {
 
   void deliver(const packet& message) {
     auto& end = head_of(message).to == sending ? sender : receiver;
-    if (end.receive(message) == communicator::receipt::deliver && type_of(message).is_transfer())
+    if (end.receive(message) == communicator::disposition::deliver &&
+        type_of(message).is_transfer())
       delivered.push_back(message);
     collect();
   }

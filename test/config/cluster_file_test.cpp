@@ -16,7 +16,7 @@ constexpr std::string_view minimal =
 
 struct reading {
   config::cluster cluster;
-  robust_aggregation guard;
+  robust_aggregation aggregation;
   std::string in_force;
   std::map<std::string, std::string> by_key;
 
@@ -25,7 +25,7 @@ struct reading {
     for (const auto& assignment : assignments)
       file.set(assignment);
     cluster = config::read_cluster(file);
-    guard = training_settings::read(file, cluster).guard;
+    aggregation = training_settings::read(file, cluster).aggregation;
     read_faults(file, cluster);
     file.check();
     in_force = to_cluster_file(file.in_force());
@@ -100,8 +100,8 @@ TEST_CASE("a file that expects liars gets the defence that applies") {
     assignments.insert(assignments.begin(), "node.0.workers=15");
     const reading first(minimal, assignments);
     for (const auto& got : {first, reading(first.in_force)}) {
-      CHECK(got.guard.rule().name() == rule);
-      CHECK(got.guard.faulty() == liars);
+      CHECK(got.aggregation.rule().name() == rule);
+      CHECK(got.aggregation.faulty() == liars);
       CHECK(got.cluster.worker.momentum == momentum);
       CHECK(got.cluster.optimizer.momentum == 0);
     }

@@ -190,7 +190,7 @@ bool had_full_rounds(const simulated_run& run) {
        run.updates != run.run.training.steps);
   return cluster.protocol.kind == config::protocol_kind::sync && !has_lost_state &&
          cluster.compression.download == config::codec_kind::none &&
-         !run.run.training.guard.is_on() &&
+         !run.run.training.aggregation.is_on() &&
          std::ranges::all_of(run.result.records, [&](const worker_record& record) {
            return record.applied == run.run.training.steps;
          });
@@ -208,7 +208,7 @@ TEST_CASE("random clusters keep their invariants under random faults", "[scenari
     const simulated_run run(text);
     CAPTURE(run.violations);
     REQUIRE(run.violations.empty());
-    if (why_not_tolerated(run.run.faults, run.run.cluster, run.run.training.guard))
+    if (why_not_tolerated(run.run.faults, run.run.cluster, run.run.training.aggregation))
       continue;
     ++tolerated;
     REQUIRE(run.result.end.reason.empty());
@@ -237,7 +237,7 @@ TEST_CASE("random peers finish under random faults, and go on after an interrupt
         text, {}, is_calm ? std::optional(std::chrono::milliseconds(seed % 300)) : std::nullopt);
     CAPTURE(run.violations);
     REQUIRE(run.violations.empty());
-    if (why_not_tolerated(run.run.faults, run.run.cluster, run.run.training.guard))
+    if (why_not_tolerated(run.run.faults, run.run.cluster, run.run.training.aggregation))
       continue;
     ++tolerated;
     // A fault may part two peers before their first exchange, and for good.

@@ -112,7 +112,7 @@ TEST_CASE("losses on different links do not add up") {
   const auto run =
       simulate({"fault=[{kind='drop', probability=0.2, targets=['worker-0']}, {kind='drop', "
                 "probability=0.2, targets=['worker-1']}]"});
-  CHECK(!why_not_tolerated(run.run.faults, run.run.cluster, run.run.training.guard));
+  CHECK(!why_not_tolerated(run.run.faults, run.run.cluster, run.run.training.aggregation));
   CHECK(run.result.steps == 100);
 }
 
@@ -126,7 +126,7 @@ TEST_CASE("a plan that the cluster cannot survive is warned of, and the run fail
   }));
   const auto run = simulate({fault(keys)});
   require_mention(
-      why_not_tolerated(run.run.faults, run.run.cluster, run.run.training.guard).value_or(""),
+      why_not_tolerated(run.run.faults, run.run.cluster, run.run.training.aggregation).value_or(""),
       warning);
   require_mention(run.result.end.reason, error);
 }

@@ -11,7 +11,7 @@ settings::settings(int workers, const std::vector<std::string>& assignments) {
   cluster = config::read_cluster(file);
   training = training_settings::read(file, cluster);
   training.steps = cluster.run.steps.value_or(1);
-  gossip = gossip::settings::read(file, cluster, training.guard.faulty());
+  gossip = gossip::settings::read(file, cluster, training.aggregation.faulty());
   file.check();
 }
 

@@ -118,18 +118,19 @@ void print_protocol(const plan& run) {
   const int workers = run.cluster.workers_asked();
   const auto rule = run.training.make_rule();
   const int gradients = rule->gradients_per_update(workers);
-  const auto& guard = run.training.guard;
+  const auto& aggregation = run.training.aggregation;
   const auto quorum_text =
       fmt::format("with a quorum of {} of {}", gradients, workers) +
       (run.cluster.is_sampled() ? fmt::format(" sampled from {}", run.cluster.workers()) : "") +
-      (rule->deadline() ? fmt::format(", or {} after {}", guard.rows_needed(),
+      (rule->deadline() ? fmt::format(", or {} after {}", aggregation.rows_needed(),
                                       config::to_string(*rule->deadline()))
                         : "");
-  print_row("protocol", rule->runs_in_rounds() ? "sync, " + quorum_text
-                                               : "async, " + keys_under(run, "staleness") +
-                                                     (guard.is_on() ? ", " + quorum_text : ""));
-  if (guard.is_on())
-    print_row("rule", guard.rule().name());
+  print_row("protocol", rule->runs_in_rounds()
+                            ? "sync, " + quorum_text
+                            : "async, " + keys_under(run, "staleness") +
+                                  (aggregation.is_on() ? ", " + quorum_text : ""));
+  if (aggregation.is_on())
+    print_row("rule", aggregation.rule().name());
   print_row("steps", fmt::format("{}, each from {} gradient{}; measured every {}",
                                  grouped(run.training.steps), gradients, gradients == 1 ? "" : "s",
                                  grouped(run.eval_every)));
@@ -147,14 +148,14 @@ void print_protocol(const plan& run) {
 
 void print_tolerance(const plan& run) {
   const auto& cluster = run.cluster;
-  const auto& guard = run.training.guard;
+  const auto& aggregation = run.training.aggregation;
   const int workers = cluster.workers();
-  const worker_quorum quorum{workers, cluster.protocol.min_workers, guard.rows_needed()};
+  const worker_quorum quorum{workers, cluster.protocol.min_workers, aggregation.rows_needed()};
   print_row("tolerates", fmt::format("the loss of {} of {} workers, once {} have joined",
                                      workers - quorum.to_go_on(), workers, quorum.to_start()));
-  if (guard.faulty() > 0 && guard.rule().is_robust())
-    print_row("", fmt::format("lies from {} of the workers", guard.faulty()));
-  if (const auto pivot = guard.rule().pivot())
+  if (aggregation.faulty() > 0 && aggregation.rule().is_robust())
+    print_row("", fmt::format("lies from {} of the workers", aggregation.faulty()));
+  if (const auto pivot = aggregation.rule().pivot())
     print_row("", "but neither from " + to_string(member::worker(*pivot)) + ", which is trusted");
   if (cluster.replication.byzantine > 0)
     print_row("", fmt::format("lies from, or the loss of, {} of {} servers",
@@ -208,9 +209,9 @@ void print_gossip(const plan& run) {
   const auto& keys = *run.gossip;
   const auto& graph = keys.graph;
   print_row("protocol", "gossip, " + keys_under(run, "gossip").substr(0, 400));
-  const auto& guard = run.training.guard;
-  if (guard.is_on())
-    print_row("rule", fmt::format("{}, on the first {} of {}", guard.rule().name(),
+  const auto& aggregation = run.training.aggregation;
+  if (aggregation.is_on())
+    print_row("rule", fmt::format("{}, on the first {} of {}", aggregation.rule().name(),
                                   run.training.make_rule()->gradients_per_update(graph.size()),
                                   graph.size()));
   if (keys.algorithm == choco)
@@ -229,10 +230,11 @@ void print_gossip(const plan& run) {
   if (!run.lacks_model())
     print_gossip_traffic(run, slots);
   print_row("tolerates", fmt::format("the loss of any {} of {} peers",
-                                     graph.size() - guard.rows_needed(), graph.size()));
-  if (keys.algorithm == clipped_gossip || guard.faulty() > 0)
-    print_row("", keys.algorithm == learn ? fmt::format("lies from {} of them", guard.faulty())
-                                          : std::string("lies from one neighbour of each"));
+                                     graph.size() - aggregation.rows_needed(), graph.size()));
+  if (keys.algorithm == clipped_gossip || aggregation.faulty() > 0)
+    print_row("", keys.algorithm == learn
+                      ? fmt::format("lies from {} of them", aggregation.faulty())
+                      : std::string("lies from one neighbour of each"));
 }
 
 } // namespace

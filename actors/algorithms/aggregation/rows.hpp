@@ -22,7 +22,7 @@ struct admitted_row {
   buffer_set buffers;
   int64_t examples = 0;
   double loss = 0;
-  shared_sparse sparse; ///< In place of `gradient`. Never under a defence.
+  shared_sparse sparse; ///< In place of `gradient`. Never under robust aggregation.
   step_settings how;
 
   /// If not, it only takes its sender's seat.

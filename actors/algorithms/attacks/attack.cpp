@@ -37,7 +37,7 @@ tensor noise(size_t size, double mu, double sigma, random_draws& draws) {
   return result;
 }
 
-/// Plays a round against copies of the defence, with one forged vector after another.
+/// Plays a round against copies of the server's rule, with one forged vector after another.
 class rehearsal {
 public:
   explicit rehearsal(const attack::input& given) : given_(&given) {

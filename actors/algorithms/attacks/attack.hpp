@@ -20,7 +20,7 @@ public:
     tensor first;                            ///< A server's first model, for `stale`.
     std::span<const tensor> honest;          ///< H, which is not empty if `needs_honest`.
     const aggregator* server_rule = nullptr; ///< What the `opt_` attacks try their vectors on.
-    int faulty = 0;                          ///< The defence's f.
+    int faulty = 0;                          ///< The rule's f.
     int copies = 0;                          ///< The attackers' rows that follow H in those trials.
     uint64_t seed = 0;
   };
@@ -47,7 +47,7 @@ public:
   /// If so, the caller forges once for each receiver, with a seed for each.
   bool equivocates() const { return kind_ == kind::equivocate; }
 
-  /// The vector to send, on the device of `own`. The defence's state does not change.
+  /// The vector to send, on the device of `own`. The rule's state does not change.
   tensor forge(const input& given) const;
   /// The same with these draws, in place of those of the seed.
   tensor forge(const input& given, random_draws& draws) const;
@@ -60,7 +60,7 @@ private:
     sign_flip,  ///< −μ.
     ipm,        ///< −tau·μ (Xie, Koyejo and Gupta, UAI 2019).
     alie,       ///< μ + tau·σ (Baruch, Baruch and Goldberg, NeurIPS 2019).
-    opt_ipm,    ///< `ipm` with the tau that moves the defence's result farthest from μ.
+    opt_ipm,    ///< `ipm` with the tau that moves the rule's result farthest from μ.
     opt_alie,   ///< The same for `alie` (after Shejwalkar and Houmansadr, NDSS 2021).
     mimic,      ///< H[target] (Karimireddy, He and Jaggi, ICLR 2022).
     gaussian,   ///< Normal, with mean mu and deviation sigma.
@@ -94,7 +94,7 @@ private:
   config::chosen<custom_attack> custom_;
   double scale_ = 100;
   double p_ = 0.3;
-  double tau_ = 1; ///< For an `opt_` attack, what it falls back on if the defence refuses H.
+  double tau_ = 1; ///< For an `opt_` attack, what it falls back on if the rule refuses H.
   int64_t target_ = 0;
   double mu_ = 0;
   double sigma_ = 1;

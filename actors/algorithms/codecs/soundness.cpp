@@ -10,9 +10,9 @@ namespace {
 using enum config::codec_kind;
 
 void add_codec_cautions(std::vector<caution>& all, const config::cluster& cluster,
-                        const robust_aggregation& guard, size_t parameters) {
+                        const robust_aggregation& aggregation, size_t parameters) {
   const auto& keys = cluster.compression;
-  const bool is_robust = guard.rule().is_robust();
+  const bool is_robust = aggregation.rule().is_robust();
   if (keys.kind == local_topk && !keys.keeps_residual)
     all.push_back({"compression.error_feedback",
                    "what top-k leaves out is then lost, which costs accuracy; remove this key"});
@@ -101,13 +101,13 @@ std::string_view reason_for_state(const config::cluster& cluster) {
 } // namespace
 
 void refuse_unsound(config::document& file, const config::cluster& cluster,
-                    const robust_aggregation& guard) {
+                    const robust_aggregation& aggregation) {
   const auto& keys = cluster.compression;
-  if (keys.kind == local_topk && guard.rule().is_coordinate_wise())
+  if (keys.kind == local_topk && aggregation.rule().is_coordinate_wise())
     file.refuse("compression.kind",
                 fmt::format("{} zeroes every coordinate that few workers chose, which is nearly "
                             R"(all; use "true_topk" or "int8", or a rule such as "multi_krum")",
-                            guard.rule().name()));
+                            aggregation.rule().name()));
   if (keys.kind == sketch && cluster.worker.momentum != 0)
     file.refuse("worker.momentum",
                 "under a sketch, a worker cannot tell which of its values were recovered; use "
@@ -121,14 +121,14 @@ void refuse_unsound(config::document& file, const config::cluster& cluster,
                 "a change over local steps is sent as it is; use worker.optimizer.momentum for "
                 "those steps, or optimizer.momentum across rounds");
   refuse_unsound_outer_steps(file, cluster);
-  if (guard.rule().pivot() && cluster.is_gossip())
+  if (aggregation.rule().pivot() && cluster.is_gossip())
     file.refuse("aggregation.rule",
                 "trusts one sender, and no peer is special; choose a rule without a pivot");
-  if (const auto pivot = guard.rule().pivot(); pivot && cluster.is_sampled())
+  if (const auto pivot = aggregation.rule().pivot(); pivot && cluster.is_sampled())
     file.refuse("aggregation.sample",
                 fmt::format("{} needs worker-{} in every round; remove this key, or choose a rule "
                             "without a pivot",
-                            guard.rule().name(), *pivot));
+                            aggregation.rule().name(), *pivot));
 }
 
 void check_compression_fits(const config::document& file, const config::cluster& cluster,
@@ -159,13 +159,13 @@ void check_compression_fits(const config::document& file, const config::cluster&
                         fmt::format(R"(takes at most {} parameters; use "int8")", UINT32_MAX));
 }
 
-std::vector<caution> cautions_about(const config::cluster& cluster, const robust_aggregation& guard,
-                                    size_t parameters) {
+std::vector<caution> cautions_about(const config::cluster& cluster,
+                                    const robust_aggregation& aggregation, size_t parameters) {
   const auto& keys = cluster.compression;
   std::vector<caution> all;
   if (cluster.is_gossip())
     return all;
-  add_codec_cautions(all, cluster, guard, parameters);
+  add_codec_cautions(all, cluster, aggregation, parameters);
   add_size_cautions(all, cluster, parameters);
   if (has_tiny_outer_step(cluster))
     all.push_back({"optimizer.lr", meaning_of_outer_rate});

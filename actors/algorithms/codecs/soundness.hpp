@@ -8,7 +8,7 @@ namespace starling {
 
 /// Refuses the combinations that cannot train as their user expects.
 void refuse_unsound(config::document& file, const config::cluster& cluster,
-                    const robust_aggregation& guard);
+                    const robust_aggregation& aggregation);
 
 /// Throws `config::error` if [compression] does not suit a model with that many parameters.
 void check_compression_fits(const config::document& file, const config::cluster& cluster,
@@ -20,7 +20,7 @@ struct caution {
 };
 
 /// The combinations that train, but with a catch.
-std::vector<caution> cautions_about(const config::cluster& cluster, const robust_aggregation& guard,
-                                    size_t parameters);
+std::vector<caution> cautions_about(const config::cluster& cluster,
+                                    const robust_aggregation& aggregation, size_t parameters);
 
 } // namespace starling

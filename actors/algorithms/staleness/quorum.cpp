@@ -5,24 +5,24 @@
 namespace starling {
 
 quorum quorum::read(const config::section& keys, const config::cluster& cluster,
-                    const robust_aggregation& guard) {
+                    const robust_aggregation& aggregation) {
   const int workers = cluster.workers_asked();
-  const int faulty = guard.faulty();
+  const int faulty = aggregation.faulty();
   const bool is_given = keys.has("quorum");
   // A number of liars that Starling has chosen must not cost the gradients of honest workers.
   const int usual = cluster.aggregation.byzantine ? workers - faulty : workers;
   quorum seats{
       .workers = workers,
       .size = static_cast<int>(keys.get("quorum", config::whole{.min = 1, .max = workers}, usual)),
-      .floor = guard.rows_needed(),
+      .floor = aggregation.rows_needed(),
       .has_liars = faulty > 0,
       .deadline = keys.find("deadline", config::time_span{})};
   if (seats.has_liars && !seats.deadline)
     seats.deadline = cluster.network.timeout;
   // A rule with a pivot waits for that worker, and meanwhile others arrive.
-  auto objection = guard.rule().objection(seats.size, faulty);
-  if (!objection && guard.rule().pivot())
-    objection = guard.rule().objection(workers, faulty);
+  auto objection = aggregation.rule().objection(seats.size, faulty);
+  if (!objection && aggregation.rule().pivot())
+    objection = aggregation.rule().objection(workers, faulty);
   if (!objection)
     return seats;
   auto lower = std::string("lower `byzantine`");

@@ -17,7 +17,7 @@ struct quorum {
 
   /// Reads `quorum` and `deadline`, and refuses a quorum that is too small for the rule.
   static quorum read(const config::section& keys, const config::cluster& cluster,
-                     const robust_aggregation& guard);
+                     const robust_aggregation& aggregation);
 
   int among(int live_workers) const {
     live_workers = std::min(live_workers, workers);

@@ -29,7 +29,7 @@ std::vector<std::string> staleness_rule_names() {
 }
 
 rule_factory read_admission_rule(config::document& file, const config::cluster& cluster,
-                                 const robust_aggregation& guard) {
+                                 const robust_aggregation& aggregation) {
   const bool sync = cluster.has_rounds();
   const auto staleness =
       file.table("staleness")
@@ -42,11 +42,11 @@ rule_factory read_admission_rule(config::document& file, const config::cluster& 
                                            : adapted(customs::read(staleness, chosen.name));
   const auto seats = quorum::read(
       file.table("aggregation")
-          .only_with(sync || guard.is_on(), R"(protocol.kind = "sync", or a robust rule)"),
-      cluster, guard);
+          .only_with(sync || aggregation.is_on(), R"(protocol.kind = "sync", or a robust rule)"),
+      cluster, aggregation);
   if (sync)
     return [=] { return std::make_unique<round_rule>(seats); };
-  if (!guard.is_on())
+  if (!aggregation.is_on())
     return weigher;
   if (read_staleness == asap_rule::read || read_staleness == dasgd_rule::read)
     staleness.refuse(

@@ -10,6 +10,6 @@ std::vector<std::string> staleness_rule_names();
 
 /// Reads [staleness] and the quorum, for the protocol that `cluster` has.
 rule_factory read_admission_rule(config::document& file, const config::cluster& cluster,
-                                 const robust_aggregation& guard);
+                                 const robust_aggregation& aggregation);
 
 } // namespace starling

@@ -98,10 +98,10 @@ std::variant<model_description, ending> collect_votes(const plan& run, const nod
                                                       const host_options& given) {
   using clock = std::chrono::steady_clock;
   const int workers = run.cluster.workers();
-  const int workers_needed =
-      worker_quorum{workers, run.cluster.protocol.min_workers, run.training.guard.rows_needed()}
-          .to_start();
-  const int votes_needed = run.training.guard.votes_needed(workers_needed);
+  const int workers_needed = worker_quorum{workers, run.cluster.protocol.min_workers,
+                                           run.training.aggregation.rows_needed()}
+                                 .to_start();
+  const int votes_needed = run.training.aggregation.votes_needed(workers_needed);
   const auto votes = std::make_shared<model_votes>(votes_needed);
   own_actor_system system;
   wire::endpoint listening(system.get(), settings_for_voting(run, part, votes));

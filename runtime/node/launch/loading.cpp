@@ -12,14 +12,15 @@ void warn(const plan& run, const std::string& key, const std::string& text) {
 }
 
 void warn_of_weak_points(const plan& run) {
-  const auto& guard = run.training.guard;
-  if (const auto reason = why_not_tolerated(run.faults, run.cluster, guard))
+  const auto& aggregation = run.training.aggregation;
+  if (const auto reason = why_not_tolerated(run.faults, run.cluster, aggregation))
     warn(run, "fault", "this is more than the cluster tolerates: " + *reason);
-  if (const int needed = guard.rows_needed() + guard.faulty(); run.cluster.workers_asked() < needed)
+  if (const int needed = aggregation.rows_needed() + aggregation.faulty();
+      run.cluster.workers_asked() < needed)
     warn(run, "aggregation.quorum",
          fmt::format("liars can stop the run by staying silent, since the rule needs {} gradients; "
                      "use {} workers",
-                     guard.rows_needed(), needed));
+                     aggregation.rows_needed(), needed));
   if (!run.lacks_model())
     warn_of_cautions(run);
 }
@@ -37,7 +38,7 @@ void make_room_for_brought_task(config::document& file) {
 
 void warn_of_cautions(const plan& run) {
   for (const auto& [key, text] :
-       cautions_about(run.cluster, run.training.guard, sizes_of(run.tensors).parameters))
+       cautions_about(run.cluster, run.training.aggregation, sizes_of(run.tensors).parameters))
     warn(run, key, text);
 }
 

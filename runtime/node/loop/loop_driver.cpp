@@ -33,7 +33,7 @@ bool loop_driver::receive(const callbacks& model) {
   if (is_training() && !host_.mailbox().has_news())
     return true;
   const auto began = clock::now();
-  const int64_t step_before = progress_.step;
+  const int64_t step_before = counters_.step;
   assignment_id_.reset();
   if (auto deferred = std::exchange(deferred_score_, std::nullopt))
     score(std::move(*deferred), model);
@@ -46,9 +46,9 @@ bool loop_driver::receive(const callbacks& model) {
     started_at_ = clock::now();
     return is_training();
   }
-  progress_.seconds_waiting += seconds_since(began);
+  counters_.seconds_waiting += seconds_since(began);
   if (is_training())
-    progress_.staleness = std::max<int64_t>(0, progress_.step - step_before - 1);
+    counters_.staleness = std::max<int64_t>(0, counters_.step - step_before - 1);
   return is_training();
 }
 
@@ -63,14 +63,14 @@ void loop_driver::follow(assignment work, const callbacks& model) {
     score(std::move(work), model);
     return;
   }
-  progress_.step = work.step;
-  progress_.bytes_sent = std::max(progress_.bytes_sent, work.bytes_sent);
+  counters_.step = work.step;
+  counters_.bytes_sent = std::max(counters_.bytes_sent, work.bytes_sent);
   if (work.what == assignment::purpose::finish) {
     model.finish(work.values);
     return;
   }
-  progress_.batches = work.batch;
-  progress_.checkpoints = work.checkpoints;
+  counters_.batches = work.batch;
+  counters_.checkpoints = work.checkpoints;
   if (!has_retired_)
     assignment_id_ = work.id;
   loaded_buffers_ = work.values.buffers;
@@ -98,7 +98,7 @@ void loop_driver::score(assignment work, const callbacks& model) {
 
 void loop_driver::count_batch() {
   has_trained_ = true;
-  ++progress_.batches;
+  ++counters_.batches;
 }
 
 void loop_driver::submit(contribution result, const buffer_state& buffers) {
@@ -156,8 +156,8 @@ void loop_driver::wait_until_stopped() const {
     next_assignment();
 }
 
-loop_driver::progress loop_driver::so_far() const {
-  auto now = progress_;
+loop_driver::counters loop_driver::so_far() const {
+  auto now = counters_;
   now.seconds = seconds_since(started_at_);
   return now;
 }

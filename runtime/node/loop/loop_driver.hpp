@@ -34,7 +34,7 @@ public:
   /// for a signal.
   using wait_wrapper = std::function<void(const std::function<void()>& wait)>;
 
-  struct progress {
+  struct counters {
     int64_t step = 0;
     int64_t batches = 0;     ///< The position in this worker's data.
     int64_t staleness = 0;   ///< The steps of others between the last two sets of weights.
@@ -81,8 +81,8 @@ public:
   bool is_training() const { return assignment_id_.has_value(); }
   bool is_scoring() const { return scored_step_.has_value(); }
   /// The step of the weights that are in the model. While they are scored, it may be an older one.
-  int64_t step() const { return scored_step_.value_or(progress_.step); }
-  progress so_far() const;
+  int64_t step() const { return scored_step_.value_or(counters_.step); }
+  counters so_far() const;
 
   /// These two are valid once `receive` has called back or returned.
   const loop_host::terms& terms() const { return host_.agreed(); }
@@ -90,7 +90,7 @@ public:
   /// Valid once `receive` has called `begin`.
   loop_checkpoints checkpoints() const;
   /// Valid once `receive` has returned false.
-  const loop_host::outcome& result() const { return host_.result(); }
+  const loop_host::report& result() const { return host_.result(); }
 
 private:
   using clock = std::chrono::steady_clock;
@@ -103,7 +103,7 @@ private:
   bool can_score_;
   loop_host host_;
   wait_wrapper around_wait_;
-  progress progress_;
+  counters counters_;
   std::optional<uint64_t> assignment_id_; ///< Of the weights that the loop is training on.
   buffer_set loaded_buffers_;
   std::set<int64_t> ever_used_; ///< The parameters that have had a gradient, by index.

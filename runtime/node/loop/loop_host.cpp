@@ -39,7 +39,7 @@ loop_host::terms terms_of(const plan& run, bool is_supervised) {
 struct loop_host::state {
   std::shared_ptr<loop_mailbox> mailbox = std::make_shared<loop_mailbox>();
   terms agreed;
-  outcome result;
+  report result;
   std::mutex mutex;
   std::optional<stop_request> stop;
 
@@ -136,7 +136,7 @@ const loop_host::terms& loop_host::agreed() const {
   return state_->agreed;
 }
 
-const loop_host::outcome& loop_host::result() const {
+const loop_host::report& loop_host::result() const {
   return state_->result;
 }
 

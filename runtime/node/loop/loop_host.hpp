@@ -42,7 +42,7 @@ public:
     bool is_supervised = false;
   };
 
-  struct outcome {
+  struct report {
     ending end;
     bool is_mistake = false; ///< The cause was a `config::error`, so the user can correct it.
   };
@@ -58,7 +58,7 @@ public:
   /// Valid once the mailbox has had an assignment, or is over.
   const terms& agreed() const;
   /// Valid once the mailbox is over.
-  const outcome& result() const;
+  const report& result() const;
 
   /// Takes the loop out of the run. A server or peer of this node stays until the run is over.
   void retire() const;

@@ -4,7 +4,7 @@ namespace starling {
 namespace {
 
 void carry_to_server(const config::document& file, config::cluster& cluster,
-                     const robust_aggregation& guard, const own_optimizer& own) {
+                     const robust_aggregation& aggregation, const own_optimizer& own) {
   constexpr auto or_local = ", or let it take steps of its own with worker.local_steps above 1";
   if (!own.kind)
     throw file.error_at(
@@ -12,7 +12,7 @@ void carry_to_server(const config::document& file, config::cluster& cluster,
         own.name +
             " cannot be carried to the server, which has plain SGD and AdamW; use one of those" +
             or_local);
-  if (guard.is_on())
+  if (aggregation.is_on())
     throw file.error_at("aggregation",
                         std::string("workers that may lie cannot set the server's learning rate; "
                                     "give [optimizer] here in place of your optimizer") +
@@ -28,7 +28,7 @@ void carry_to_server(const config::document& file, config::cluster& cluster,
 } // namespace
 
 optimizer_role settle_optimizer(const config::document& file, config::cluster& cluster,
-                                const robust_aggregation& guard,
+                                const robust_aggregation& aggregation,
                                 const std::optional<own_optimizer>& own) {
   const bool has_local_steps = cluster.worker.local_steps > 1;
   if (!own && has_local_steps && cluster.is_gossip())
@@ -49,7 +49,7 @@ optimizer_role settle_optimizer(const config::document& file, config::cluster& c
     cluster.optimizer.lr = cluster.optimizer.is_given ? cluster.optimizer.lr : 1;
   if (has_local_steps || cluster.is_gossip())
     return optimizer_role::takes_steps;
-  carry_to_server(file, cluster, guard, *own);
+  carry_to_server(file, cluster, aggregation, *own);
   return optimizer_role::carried;
 }
 

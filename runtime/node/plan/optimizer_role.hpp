@@ -15,7 +15,7 @@ enum class optimizer_role : uint8_t {
 /// Chooses the role, and sets `cluster.optimizer` to the optimizer of the server or peer. Throws
 /// `config::error` if the file's keys or the application's optimizer would have no effect.
 optimizer_role settle_optimizer(const config::document& file, config::cluster& cluster,
-                                const robust_aggregation& guard,
+                                const robust_aggregation& aggregation,
                                 const std::optional<own_optimizer>& own);
 
 } // namespace starling

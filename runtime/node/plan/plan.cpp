@@ -72,7 +72,7 @@ fact fact_about(const named_tensor& item, bool is_external) {
 } // namespace
 
 void plan::adopt(model_description described) {
-  own_optimizer = settle_optimizer(file, cluster, training.guard, described.optimizer());
+  own_optimizer = settle_optimizer(file, cluster, training.aggregation, described.optimizer());
   auto again = file; // Reading `file` itself would record each key a second time.
   auto settled = training_settings::read(again, cluster);
   again.check();
@@ -174,7 +174,7 @@ plan make_plan(config::document file, const training_backend& backend,
                const brought_task& brought) {
   auto cluster = config::read_cluster(file);
   auto training = training_settings::read(file, cluster);
-  auto peers = gossip::settings::read(file, cluster, training.guard.faulty());
+  auto peers = gossip::settings::read(file, cluster, training.aggregation.faulty());
   auto faults = read_faults(file, cluster);
   file.check();
   auto task = load_workload(file, cluster, faults, backend, brought);

@@ -61,7 +61,7 @@ struct plan {
 
   attack_surface surface() const {
     return {.seed = task.seed,
-            .guard = training.guard,
+            .aggregation = training.aggregation,
             .filter = {cluster.worker, training.compressed, sizes_of(tensors).parameters},
             .sends_gradients = cluster.worker.local_steps == 1 && !gossip && !external};
   }

@@ -99,7 +99,8 @@ weights load_safetensors(const safetensors_shards& saved, const layout& tensors)
   const auto slices = slices_of(tensors);
   for (auto part = slices.begin(); const auto& item : tensors) {
     const auto& [file, entry] = stored_for(saved, item);
-    file->read(*entry, tensor(flat_tensor(model, item.home)).mutable_data<char>() + (part++)->first_byte);
+    file->read(*entry,
+               tensor(flat_tensor(model, item.home)).mutable_data<char>() + (part++)->first_byte);
   }
   if (screened(model, {}).parameters.empty())
     throw std::runtime_error("some of its values are not finite; use an earlier model");

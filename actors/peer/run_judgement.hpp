@@ -5,6 +5,6 @@
 namespace starling::gossip {
 
 /// How a run of so many `peers` has ended, by the final reports that its collector has.
-ending verdict_on(const std::map<int, peer_report>& reports, int peers, const observer& host);
+ending judge_run(const std::map<int, peer_report>& reports, int peers, const observer& host);
 
 } // namespace starling::gossip

@@ -1,4 +1,4 @@
-#include <starling/actors/peer/verdict.hpp>
+#include <starling/actors/peer/run_judgement.hpp>
 
 namespace starling::gossip {
 namespace {
@@ -25,7 +25,7 @@ bool have_never_mixed(const std::map<int, peer_report>& reports, int peers, int6
 
 } // namespace
 
-ending verdict_on(const std::map<int, peer_report>& reports, int peers, const observer& host) {
+ending judge_run(const std::map<int, peer_report>& reports, int peers, const observer& host) {
   int64_t steps = 0;
   for (const auto& [rank, own] : reports)
     steps = std::max(steps, own.step);
