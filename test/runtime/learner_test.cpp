@@ -36,8 +36,8 @@ weights train(const plan& run) {
   const auto reports =
       std::make_shared<monitor>(monitor::settings{.clock = [] { return duration{}; }});
   own_actor_system system;
-  const node all(system.get(), run, {.hosted = run.cluster.nodes}, reports,
-                 {.newest = [](int /*server*/) { return std::nullopt; }});
+  const running_node all(system.get(), run, {.hosted = run.cluster.nodes}, reports,
+                         {.newest = [](int /*server*/) { return std::nullopt; }});
   while (const auto item = reports->next(std::chrono::minutes(2))) {
     if (const auto* result = std::get_if<run_result>(&*item)) {
       REQUIRE(result->end.reason.empty());
