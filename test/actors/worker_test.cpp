@@ -68,12 +68,14 @@ TEST_CASE("a model goes to the trainer, and the gradient back with the model's n
   s.offer(5);
   CHECK(s.batches() == batch_list{4});
   CHECK(values_of(s.seen->assignments[0].values.parameters) == floats{1, 2});
+  s.pass(1s);
+  const auto bytes_before = s.seen->take<heartbeat>().back().head.bytes_sent;
   s.finish_computing();
   const auto sent = s.seen->take<push>().at(0);
   CHECK(std::tuple(sent.head.receiver, sent.seq, sent.version, sent.examples, sent.loss) ==
         std::tuple(7, 5, 50, 64, 0.5));
   CHECK(values_of(sent.gradient) == floats{3, 4});
-  CHECK(sent.head.bytes_sent == encoded_size(sent));
+  CHECK(sent.head.bytes_sent == bytes_before + encoded_size(sent));
 }
 
 TEST_CASE("a worker has one push in flight, and then takes only the newest model") {

@@ -8,6 +8,7 @@ namespace starling::test {
 /// over links that lose nothing.
 class driven {
 public:
+  /// Gives it its first tick.
   void start(const identity& own, std::unique_ptr<state_machine> machine) {
     own_ = own;
     machine_ = std::move(machine);

@@ -42,7 +42,7 @@ inline std::vector<packet> one_of_each_message(double loss = 0.5) {
           peer_values{head, peer_values::content::seed, 4, 5, loss, awkward, integers, 6.5},
           invitation{head, 1, true},
           snapshot{head, 1, awkward, integers, 2.5},
-          step_counts{head, integers, 2.5},
+          peer_steps{head, integers, 2.5},
           peer_report{head,
                       1,
                       2,
