@@ -27,7 +27,7 @@ public:
   void submit(peer_report own, duration now);
   void hear(peer_report theirs, duration now);
   void hear(const roll_call& message);
-  void note_restart(int rank);
+  void note_restart(int other);
   void tick();
 
   /// Passes over a collector that is known to be gone, and hands on the measurements that are

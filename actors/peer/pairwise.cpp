@@ -55,9 +55,10 @@ public:
     const int from = head_of(message).from.rank;
     if (const auto* theirs = std::get_if<snapshot>(&message)) {
       meet(from, *theirs);
-    } else if (const auto* news = std::get_if<step_counts>(&message)) {
+    } else if (const auto* news = std::get_if<peer_steps>(&message)) {
       merge_unless_behind(news->counts, news->age);
-    } else if (const auto* word = std::get_if<invitation>(&message); word && !word->is_declined) {
+    } else if (const auto* word = std::get_if<invitation>(&message);
+               word != nullptr && !word->is_declined) {
       answer(from, word->id);
     } else if (word != nullptr) {
       take_overdue(from, word->id);
@@ -106,7 +107,7 @@ public:
     if (const auto partners = neighbours_.partners();
         ++quiet_nudges_ > quiet_nudges_max && !partners.empty() && !is_done())
       comm_.send(member::peer(partners[draws_.below(partners.size())]),
-                 step_counts{.counts = counts(), .age = own_.age});
+                 peer_steps{.counts = counts(), .age = own_.age});
   }
 
   bool is_done() const override { return !is_computing_ && own_.step == own_.steps(); }

@@ -83,7 +83,7 @@ public:
   /// Whether whoever else was running when this member started has had time to be heard.
   bool has_listened() const;
 
-  /// How many ticks this incarnation has seen.
+  /// How many ticks this incarnation has seen, the present one included.
   int64_t age() const { return age_; }
 
   uint64_t bytes_sent() const { return bytes_sent_; }

@@ -6,7 +6,7 @@
 #include <starling/actors/protocol/envelope.hpp>
 #include <starling/kernels/weights.hpp>
 
-// What peers say to each other, beside `stop` and `leave`. messages.hpp says how to add a message.
+// What peers say to each other, beside `stop` and `leave`.
 
 namespace starling {
 
@@ -74,8 +74,8 @@ struct snapshot {
 };
 
 /// Under `adpsgd`: the steps of each peer. They end the run, so they spread even if no models do.
-struct step_counts {
-  static constexpr message_type type{"step_counts", delivery::ordered};
+struct peer_steps {
+  static constexpr message_type type{"peer_steps", delivery::ordered};
 
   envelope head;
   tensor counts;

@@ -29,7 +29,7 @@ effects lifecycle::step(input next, duration now) {
   return std::exchange(static_cast<effects&>(pending_), {});
 }
 
-bool lifecycle::admit(const packet& message) {
+bool lifecycle::is_from_view(const packet& message) const {
   const auto from = head_of(message).from;
   return from != comm_.self() && comm_.members().contains(from);
 }

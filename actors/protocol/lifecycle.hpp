@@ -26,18 +26,7 @@ public:
 protected:
   lifecycle(identity own, std::shared_ptr<observer> host) : comm_(own), host_(std::move(host)) {}
 
-  /// Whether to take any notice of a message. By default, its sender must be in the view.
-  virtual bool admit(const packet& message);
-  /// Comes before the message that has brought the change about.
-  virtual void on_change(const view_change& change) = 0;
-  virtual void on_message(packet& message) = 0;
-  virtual void on_repeat(const packet& /*transfer*/) {}
-  virtual void on_tick() = 0;
-  /// Takes each input that is neither a message nor a tick.
-  virtual void on_local(input& next) = 0;
-  virtual void review() = 0;
-  /// A handler has thrown, which may have left an update half done.
-  virtual void on_failure(const std::string& reason) = 0;
+  bool is_from_view(const packet& message) const;
 
   phase current() const { return phase_; }
   void enter(phase next);
@@ -61,6 +50,19 @@ protected:
   std::shared_ptr<observer> host_;
 
 private:
+  /// Whether to take any notice of a message. By default, its sender must be in the view.
+  virtual bool admit(const packet& message) { return is_from_view(message); }
+  /// Comes before the message that has brought the change about.
+  virtual void on_change(const view_change& change) = 0;
+  virtual void on_message(packet& message) = 0;
+  virtual void on_repeat(const packet& /*transfer*/) {}
+  virtual void on_tick() = 0;
+  /// Takes each input that is neither a message nor a tick.
+  virtual void on_local(input& next) = 0;
+  virtual void review() = 0;
+  /// A handler has thrown, which may have left an update half done.
+  virtual void on_failure(const std::string& reason) = 0;
+
   struct pending_effects : effects, trainer {
     void assign(assignment work) override { assignments.push_back(std::move(work)); }
   };

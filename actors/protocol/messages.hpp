@@ -10,10 +10,10 @@
 
 // The protocol. Every message is one-way, and the link may lose, repeat or reorder any of them.
 //
-// To add a message, write a struct with a `type` and with a `head` as its first field, and add it
-// to `packet` below. Its fields are serialised as they stand: see serialization.hpp for the types
-// that they may have. While a message waits for a link, a newer one of its type replaces it. If
-// that is wrong for some pairs of messages, give the struct a `lane()` that tells them apart.
+// docs/architecture.md says how to add one.
+//
+// While a message waits for a link, a newer one of its type replaces it. If that is wrong for some
+// pairs of messages, the struct has a `lane()` that tells them apart.
 
 namespace starling {
 
@@ -183,7 +183,7 @@ struct progress {
 /// Any message. The position in this list is its type on the wire.
 using packet = std::variant<model, push, verdict, pull, heartbeat, stop, leave, replica, share,
                             catch_up_request, transfer_probe, transfer_status, progress, beacon,
-                            peer_values, invitation, snapshot, step_counts, peer_report, roll_call,
+                            peer_values, invitation, snapshot, peer_steps, peer_report, roll_call,
                             state_request, state_reply, user_metrics>;
 
 const message_type& type_of(const packet& message);

@@ -25,9 +25,10 @@ void failover::hear(const packet& message) {
   if (alive != nullptr) {
     note_version(head.from, alive->version);
     servers_[head.from].is_current = true;
-  } else if (const auto* copy = std::get_if<replica>(&message); copy && is_from_primary) {
+  } else if (const auto* copy = std::get_if<replica>(&message);
+             copy != nullptr && is_from_primary) {
     take(*copy);
-  } else if (const auto* order = std::get_if<stop>(&message); order && is_from_primary) {
+  } else if (const auto* order = std::get_if<stop>(&message); order != nullptr && is_from_primary) {
     decision_ = ending_of(*order);
     is_overruled_ = true;
   }

@@ -34,7 +34,7 @@ void median_replication::hear(const packet& message) {
   else if (const auto* vote = std::get_if<stop>(&message))
     votes_.add(*vote);
   else if (const auto* request = std::get_if<catch_up_request>(&message);
-           request && training_.version() >= std::max<int64_t>(1, request->step))
+           request != nullptr && training_.version() >= std::max<int64_t>(1, request->step))
     send_model_unless_sent(from);
 }
 

@@ -61,7 +61,7 @@ private:
   // -- Members ------------------------------------------------------------------------------------
 
   bool admit(const packet& message) override {
-    return lifecycle::admit(message) && !workers_.is_ruled_out(head_of(message).from);
+    return is_from_view(message) && !workers_.is_ruled_out(head_of(message).from);
   }
 
   /// A backup sees the same comings and goings as the primary, and leaves it to announce them.
@@ -205,7 +205,8 @@ private:
 
   void on_repeat(const packet& transfer) override {
     if (const auto* message = std::get_if<push>(&transfer);
-        message && message->head.from.kind == role::worker && current() == phase::training)
+        message != nullptr && message->head.from.kind == role::worker &&
+        current() == phase::training)
       dispatcher_.count_repeat(*message);
   }
 

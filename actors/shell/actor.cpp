@@ -11,7 +11,7 @@ namespace {
 
 class shell : public member_actor::base {
 public:
-  shell(caf::actor_config& config, std::shared_ptr<actor_setup> setup)
+  shell(caf::actor_config& config, const std::shared_ptr<actor_setup>& setup)
       : member_actor::base(config), setup_(std::move(*setup)) {}
 
 protected:

@@ -9,13 +9,14 @@ void worker_state_exchange::hear(const packet& message) {
   if (!setup_.loop)
     return;
   const auto from = head_of(message).from;
-  if (const auto* request = std::get_if<state_request>(&message); request && !request->is_final) {
+  if (const auto* request = std::get_if<state_request>(&message);
+      request != nullptr && !request->is_final) {
     comm_.send(from, state_reply{.values = setup_.loop->first});
   } else if (const auto* order = std::get_if<stop>(&message)) {
     if (order->status == run_status::finished && asked_.insert(from).second && !has_handed_over_)
       comm_.send(from, state_request{.is_final = true});
   } else if (const auto* reply = std::get_if<state_reply>(&message);
-             reply && reply->is_final && asked_.contains(from) && !has_handed_over_) {
+             reply != nullptr && reply->is_final && asked_.contains(from) && !has_handed_over_) {
     if (const auto values = sound_copy_of(reply->values, setup_.sizes))
       replies_.insert_or_assign(from, *reply).first->second.values = *values;
   }

@@ -66,19 +66,23 @@ private:
       if (states.empty() || states.back().kind != "left")
         enter("lost", item);
     } else if (item.has_witness) {
-      // The worker may be the one that is cut off, and no event says that it has found the server
-      // again. So it is believed only while the server is in a planned outage.
-      if (is_out()) {
-        enter("lost", item);
-        is_rumoured_lost_ = true;
-      } else {
-        moments.push_back(&item);
-      }
+      add_rumour(item);
     } else if (kind == "lost" || kind == "left" || (kind == "paused" && !is_peer_)) {
       enter(kind, item);
     } else {
       if (kind == "took_over" || kind == "stood_down")
         enter("live", item);
+      moments.push_back(&item);
+    }
+  }
+
+  /// A worker has lost this server. The worker may be the one that is cut off, and no event says
+  /// that it has found the server again. So it is believed only during a planned outage.
+  void add_rumour(const logged_event& item) {
+    if (is_out()) {
+      enter("lost", item);
+      is_rumoured_lost_ = true;
+    } else {
       moments.push_back(&item);
     }
   }

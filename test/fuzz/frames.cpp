@@ -93,7 +93,7 @@ std::vector<std::vector<char>> items_in(std::string_view stream, size_t piece_by
       wire::append_record(items.emplace_back(), *acknowledged);
       return;
     }
-    const auto& said = std::get<wire::greeting>(item);
+    const auto& said = std::get<wire::handshake_frame>(item);
     items.push_back(said.payload);
     if (said.kind == wire::frame_kind::hello)
       read_hello(said.payload);

@@ -69,7 +69,7 @@ private:
     auto item = frames_.read();
     for (; !item; item = frames_.read())
       wait();
-    const auto& [kind, payload] = std::get<wire::greeting>(*item);
+    const auto& [kind, payload] = std::get<wire::handshake_frame>(*item);
     std::string text(payload.begin(), payload.end());
     if (kind != wire::frame_kind::answer)
       throw std::runtime_error(text);

@@ -44,7 +44,7 @@ void broker::greet(connection& conn) {
   }
 }
 
-void broker::receive(connection& conn, const greeting& frame) {
+void broker::receive(connection& conn, const handshake_frame& frame) {
   using enum frame_kind;
   const std::string_view text(frame.payload.data(), frame.payload.size());
   const bool is_refusal = frame.kind == refusal || frame.kind == taken;

@@ -61,7 +61,7 @@ std::optional<frame_reader::item> frame_reader::add_to_frame(std::span<const cha
     return messages_->begin(whole);
   if (kind_ == frame_kind::ack)
     return take_record<transfer_position>(whole, "it sent a malformed acknowledgement");
-  return greeting{.kind = kind_, .payload = std::move(payload)};
+  return handshake_frame{.kind = kind_, .payload = std::move(payload)};
 }
 
 } // namespace starling::wire

@@ -7,7 +7,7 @@
 namespace starling::wire {
 
 /// A frame that is not for actors: a hello, a refusal, or between an operator and a node.
-struct greeting {
+struct handshake_frame {
   frame_kind kind;
   std::vector<char> payload;
 };
@@ -17,7 +17,7 @@ struct greeting {
 class frame_reader {
 public:
   /// A position is the other end's acknowledgement.
-  using item = std::variant<greeting, packet, transfer_position>;
+  using item = std::variant<handshake_frame, packet, transfer_position>;
 
   /// Until this is called, after the handshake, only greetings are accepted.
   void accept_messages(inbox& messages) { messages_ = &messages; }

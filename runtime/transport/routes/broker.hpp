@@ -75,7 +75,7 @@ private:
   trust trusted() const;
   bool screen(connection& conn, bool is_local);
   void greet(connection& conn);
-  void receive(connection& conn, const greeting& frame);
+  void receive(connection& conn, const handshake_frame& frame);
   void on_refusal(connection& conn, const refusal& reason);
   void check_answer(connection& conn, const hello& theirs);
   void check_caller(connection& conn, const hello& theirs);
