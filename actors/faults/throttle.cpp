@@ -29,6 +29,7 @@ void throttle::pass_next() {
   has_been_idle_ |= !next;
   if (!next)
     return;
+  is_passing_transfer_ = type_of(next->message).is_transfer();
   const auto takes = time_for(next->message);
   begin_(std::move(*next), takes);
   after_(takes, [this] { pass_next(); });
@@ -51,7 +52,12 @@ void throttle::watch() {
 }
 
 // A real link's connections share its bandwidth, so the messages that wait here would be crossing.
+// Only transfers count, as on the wire. The small messages that are sent on every tick can fill a
+// very thin link for ever, and no time limit would then run out.
 void throttle::tell_of_progress() {
+  const auto is_transfer = [](const auto& next) { return type_of(next.message).is_transfer(); };
+  if (!is_passing_transfer_ && std::ranges::none_of(queue_.items(), is_transfer))
+    return;
   std::map<std::pair<member, member>, envelope> pairs;
   const auto note = [&](const envelope& head) { pairs[{head.from, head.to}] = head; };
   note(passing_.value());

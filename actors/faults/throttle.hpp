@@ -42,6 +42,7 @@ private:
   sink begin_;
   message_queue queue_;
   std::optional<envelope> passing_;
+  bool is_passing_transfer_ = false;
   bool is_watching_ = false;
   bool has_been_idle_ = false; ///< Since the watch began.
 };

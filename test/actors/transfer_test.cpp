@@ -1,4 +1,6 @@
+#include <starling/actors/faults/throttle.hpp>
 #include <starling/actors/protocol/communicator.hpp>
+#include <starling/actors/shell/virtual_system.hpp>
 #include <starling/kernels/random.hpp>
 #include <starling/test/support/catch.hpp>
 
@@ -115,6 +117,21 @@ TEST_CASE("a slow transfer is sent once, and counts as progress at both ends") {
   CHECK(!both.receiver.is_progressing());
   CHECK(both.sender.members().is_live(receiving));
   CHECK(std::ranges::count_if(crossing, std::not_fn(is_small)) == 1);
+}
+
+TEST_CASE("a thin link that is full of small messages tells of no progress") {
+  const bool has_transfer = GENERATE(false, true);
+  virtual_system clock;
+  int notices = 0;
+  throttle thin(1, 1s, std::bind_front(&virtual_system::after, &clock),
+                [&](const message_queue::item& next, duration /*takes*/) {
+                  notices += std::holds_alternative<progress>(next.message) ? 1 : 0;
+                });
+  const envelope head{.from = sending, .to = receiving};
+  thin.add({transfer_probe{.head = head}});
+  thin.add({has_transfer ? packet(snapshot{.head = head}) : packet(peer_steps{.head = head})});
+  clock.pass(10s);
+  CHECK(notices == (has_transfer ? 10 : 0));
 }
 
 TEST_CASE("both ends drop each other while a transfer is stalled, and not for longer") {
