@@ -140,6 +140,16 @@ std::optional<std::string> why_not_through(member server, const fault_plan& faul
   return std::nullopt;
 }
 
+/// A liar could only pretend to be busy, so where there may be any a step has a time limit.
+bool may_outlast_step_limit(const fault_plan& faults, const config::cluster& cluster) {
+  auto longest = std::chrono::duration<double>::zero();
+  for (const auto& spec : cluster.nodes)
+    longest = std::max<decltype(longest)>(longest, spec.machine.step_time);
+  for (const auto& next : faults)
+    longest *= next.kind == fault_kind::slow ? next.factor : 1;
+  return longest * cluster.worker.local_steps >= cluster.network.join_timeout;
+}
+
 std::optional<std::string> why_peers_may_fail(const fault_plan& faults,
                                               const config::cluster& cluster,
                                               const robust_aggregation& aggregation) {
@@ -164,6 +174,11 @@ std::optional<std::string> why_peers_may_fail(const fault_plan& faults,
   if (const auto left = cluster.peers() - std::ssize(astray); left < aggregation.rows_needed())
     return fmt::format("{} of {} peers may be left, and it takes {}; fault fewer", left,
                        cluster.peers(), aggregation.rows_needed());
+  auto unsteady = targets_of(fault_kind::crash, faults);
+  unsteady.insert(astray);
+  if (!astray.empty() && std::ssize(unsteady) == cluster.peers())
+    return "every peer that is left restarts, and may then wait in vain for its neighbours; fault "
+           "fewer";
   return std::nullopt;
 }
 
@@ -181,6 +196,10 @@ std::optional<std::string> why_not_tolerated(const fault_plan& faults,
       return fmt::format("{} of the {} attack, but {}.byzantine is {}; raise it",
                          count_of(kind, attackers), kind == role::worker ? "workers" : "servers",
                          kind == role::worker ? "aggregation" : "replication", allowed);
+  if ((aggregation.is_on() || cluster.replication.byzantine > 0) &&
+      may_outlast_step_limit(faults, cluster))
+    return "a slowed step may outlast network.join_timeout, which limits a step where some may "
+           "lie; raise it";
   std::optional<std::string> reason;
   for (int rank = 0; rank < cluster.servers(); ++rank)
     if (reason = why_not_through(member::server(rank), faults, cluster, aggregation); !reason)

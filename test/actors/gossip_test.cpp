@@ -121,6 +121,7 @@ floats account_of(const peer_scene& scene, const peer_scene::life& own) {
 TEST_CASE("the sum of the models is kept, and they meet once gradients stop", "[scenarios]") {
   const std::string algorithm = GENERATE("algorithm='adpsgd'", "algorithm='dpsgd'",
                                          "algorithm='sgp'", "algorithm='sgp', overlap=true");
+  int copies = 0;
   for (uint64_t seed = 0; std::cmp_less(seed, seeds_wanted() / 20); ++seed) {
     const int peers = 2 + static_cast<int>(seed % 8);
     CAPTURE(algorithm, seed, peers);
@@ -135,6 +136,14 @@ TEST_CASE("the sum of the models is kept, and they meet once gradients stop", "[
     scene.trouble = 0.1 * static_cast<double>(seed % 4);
     const auto reports = scene.finish();
     REQUIRE(std::ssize(reports) == peers);
+    CHECK(distance_between(reports) < 1e-4);
+    // So would one that heavy loss has left behind, which must be rare.
+    if (std::ranges::any_of(scene.lives, [](const auto& next) {
+          return std::ranges::count(next->events, event_kind::copied, &event::kind) > 0;
+        })) {
+      REQUIRE(++copies <= seeds_wanted() / 2000);
+      continue;
+    }
     std::vector<term> balance;
     double weight = 0;
     for (const auto& [rank, report] : reports) {
@@ -146,7 +155,6 @@ TEST_CASE("the sum of the models is kept, and they meet once gradients stop", "[
     }
     require_near(values_of(kernels::weighted_sum(balance)), floats(size), 2e-3);
     CHECK(is_near(weight, peers));
-    CHECK(distance_between(reports) < 1e-4);
   }
 }
 

@@ -1,3 +1,4 @@
+#include <starling/actors/faults/tolerance.hpp>
 #include <starling/test/support/simulated.hpp>
 
 namespace starling::test::gossip_tests {
@@ -308,6 +309,17 @@ TEST_CASE("peers that are interrupted resume where they were") {
   CHECK(run.times_of("started", member::peer(0)).size() == 2);
   CHECK(run.times_of("copied", member::peer(0)).empty());
   CHECK(is_near(static_cast<double>(total(run, &peer_counters::steps)), 1600, 60));
+}
+
+TEST_CASE("a peer that restarts among frozen ones is warned of, and fails by name") {
+  const simulated_run run(cluster,
+                          {"node.0.count=2",
+                           "fault=[{kind='freeze', targets=['peer-0'], at_step=1}, "
+                           "{kind='crash', targets=['peer-1'], at_step=9, duration='1s'}]"});
+  require_mention(
+      why_not_tolerated(run.run.faults, run.run.cluster, run.run.training.aggregation).value_or(""),
+      "every peer that is left restarts");
+  require_mention(run.result.end.reason, "waited 5s for peer-0");
 }
 
 TEST_CASE("every attack ruins or spares peers as their algorithm promises") {

@@ -131,4 +131,13 @@ TEST_CASE("a plan that the cluster cannot survive is warned of, and the run fail
   require_mention(run.result.end.reason, error);
 }
 
+TEST_CASE("a slowed step that outlasts the limit of a robust run is warned of") {
+  const auto run = simulate({"aggregation={rule='median', byzantine=1}", "network.join_timeout=20s",
+                             fault("kind='slow', factor=5000")});
+  require_mention(
+      why_not_tolerated(run.run.faults, run.run.cluster, run.run.training.aggregation).value_or(""),
+      "a slowed step");
+  require_mention(run.result.end.reason, "if they are only slow");
+}
+
 } // namespace starling::test::simulation_tests
