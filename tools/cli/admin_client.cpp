@@ -188,7 +188,7 @@ std::vector<reply> admin_client::ask_all() const {
 std::runtime_error admin_client::silence_of(const std::vector<reply>& replies) const {
   const auto telling = std::ranges::find_if_not(replies, &reply::is_absent);
   if (telling != replies.end())
-    return std::runtime_error(fmt::format("no node answers; {}", to_string(*telling)));
+    return std::runtime_error(fmt::format("no node can answer; {}", to_string(*telling)));
   if (const auto status = recorded_status(cluster_.run.out / "summary.json"))
     return std::runtime_error(
         fmt::format("no node answers; the run in {} has ended as {}; see its report.html",

@@ -3,10 +3,10 @@
 
 namespace starling {
 
-std::optional<saved_state> checkpointing::resume(bool has_asked) {
+std::optional<saved_state> checkpointing::resume(bool is_expected) {
   auto resumed = owners_.resume();
   if (!resumed) {
-    if (has_asked)
+    if (is_expected)
       logger().warn("there is no checkpoint in {}, so the run starts afresh{}",
                     folder_.own().string(),
                     folder_.is_shared() ? ", unless another node has one" : "");

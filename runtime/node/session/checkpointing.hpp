@@ -17,8 +17,8 @@ public:
         workers_(run.cluster, run.facts(), hosted, folder.store()) {}
 
   /// Loads the checkpoints that the servers or peers will start from, and returns the furthest on.
-  /// Warns if there is none although the user `has_asked` to resume.
-  std::optional<saved_state> resume(bool has_asked);
+  /// Warns if there is none although one `is_expected`.
+  std::optional<saved_state> resume(bool is_expected);
 
   /// How the actors get their checkpoints. This object must outlive them.
   checkpoint_source source();

@@ -51,9 +51,11 @@ public:
       recorder_.emplace(setup.run, setup.run.place(*owner), folder_, metrics_,
                         [this] { return gives_up_evaluating(); });
     monitor_ = std::make_shared<monitor>(monitor_settings());
-    if (const bool is_asked = is_resuming(given_.earlier);
-        recorder_ && (is_asked || setup.joins_live_run))
-      if (const auto resumed = checkpoints_.resume(is_asked))
+    // A run that another node has just begun is unfinished too, but has no checkpoint to miss.
+    const bool expects_checkpoint = given_.earlier == earlier_results::resume ||
+                                    (is_resuming(given_.earlier) && !setup.joins_live_run);
+    if (recorder_ && (expects_checkpoint || setup.joins_live_run))
+      if (const auto resumed = checkpoints_.resume(expects_checkpoint))
         monitor_->resume_from(*resumed);
     actors_ = &engine_->start(monitor_, checkpoints_.source());
     if (given_.watcher)
