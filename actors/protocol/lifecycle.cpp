@@ -23,7 +23,7 @@ effects lifecycle::step(input next, duration now) {
   } else if (farewell_ && message != nullptr && admit(*message) &&
              (std::holds_alternative<stop>(*message) ||
               std::holds_alternative<heartbeat>(*message))) {
-    comm_.send(head_of(*message).from, *farewell_); // The first one was lost.
+    comm_.send(head_of(*message).from, farewell_.value()); // The first one was lost.
   }
   pending_.messages = comm_.take_messages();
   return std::exchange(static_cast<effects&>(pending_), {});

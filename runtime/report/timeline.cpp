@@ -70,10 +70,14 @@ private:
     } else if (kind == "lost" || kind == "left" || (kind == "paused" && !is_peer_)) {
       enter(kind, item);
     } else {
-      if (kind == "took_over" || kind == "stood_down")
-        enter("live", item);
-      moments.push_back(&item);
+      add_moment(item);
     }
+  }
+
+  void add_moment(const logged_event& item) {
+    if (item.kind == "took_over" || item.kind == "stood_down")
+      enter("live", item);
+    moments.push_back(&item);
   }
 
   /// A worker has lost this server. The worker may be the one that is cut off, and no event says
