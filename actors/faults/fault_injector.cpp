@@ -81,12 +81,12 @@ private:
     });
   }
 
-  /// The injector learns the run's step from the models and replicas that pass it, or from a peer's
+  /// The injector learns the run's step from the models and copies that pass it, or from a peer's
   /// assignments. A fault's `at` counts from the first of those.
   void note_step_of(const packet& message) {
     if (const auto* passing = std::get_if<model>(&message))
       note_step(passing->version);
-    else if (const auto* copy = std::get_if<replica>(&message))
+    else if (const auto* copy = std::get_if<backup_copy>(&message))
       note_step(copy->state.number("step"));
   }
 

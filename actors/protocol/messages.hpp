@@ -115,8 +115,8 @@ struct leave {
 // -- Between servers ------------------------------------------------------------------------------
 
 /// Primary to backup: all that the primary would put in a checkpoint.
-struct replica {
-  static constexpr message_type type{"replica", delivery::newest};
+struct backup_copy {
+  static constexpr message_type type{"backup_copy", delivery::newest};
 
   envelope head;
   saved_state state;
@@ -181,7 +181,7 @@ struct progress {
 };
 
 /// Any message. The position in this list is its type on the wire.
-using packet = std::variant<model, push, verdict, pull, heartbeat, stop, leave, replica, share,
+using packet = std::variant<model, push, verdict, pull, heartbeat, stop, leave, backup_copy, share,
                             catch_up_request, transfer_probe, transfer_status, progress, beacon,
                             peer_values, invitation, snapshot, peer_steps, peer_report, roll_call,
                             state_request, state_reply, user_metrics>;

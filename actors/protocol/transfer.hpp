@@ -7,7 +7,7 @@
 #include <starling/actors/protocol/liveness_timing.hpp>
 #include <starling/actors/protocol/messages.hpp>
 
-// The one way that anything travels which must arrive: models, gradients, replicas, reports.
+// The one way that anything travels which must arrive: models, gradients, copies, reports.
 //
 // The sender numbers a transfer, and keeps it until the receiver's `transfer_status` shows that it
 // has arrived. Nothing is sent again on a timer, since a slow link would then drown in copies. The

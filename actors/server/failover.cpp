@@ -25,7 +25,7 @@ void failover::hear(const packet& message) {
   if (alive != nullptr) {
     note_version(head.from, alive->version);
     servers_[head.from].is_current = true;
-  } else if (const auto* copy = std::get_if<replica>(&message);
+  } else if (const auto* copy = std::get_if<backup_copy>(&message);
              copy != nullptr && is_from_primary) {
     take(*copy);
   } else if (const auto* order = std::get_if<stop>(&message); order != nullptr && is_from_primary) {
@@ -52,7 +52,7 @@ void failover::follow(int64_t epoch) {
   followed_at_age_ = comm_.age();
   for (auto& [server, other] : servers_) {
     other.sent_version = 0;
-    comm_.abandon<replica>(server);
+    comm_.abandon<backup_copy>(server);
   }
 }
 
@@ -63,7 +63,7 @@ void failover::note_version(member server, int64_t version) {
 
 // -- Copying --------------------------------------------------------------------------------------
 
-void failover::take(const replica& copy) {
+void failover::take(const backup_copy& copy) {
   const int64_t step = copy.state.number("step");
   note_version(copy.head.from, step);
   if (step > version()) {
@@ -71,7 +71,7 @@ void failover::take(const replica& copy) {
     for (auto& [server, other] : servers_)
       other.is_current = false;
   }
-  // The primary waits for both before it sends the next replica, or ends the run.
+  // The primary waits for both before it sends the next copy, or ends the run.
   comm_.send(copy.head.from, heartbeat{.version = version()});
   comm_.acknowledge(copy.head.from);
 }
@@ -82,20 +82,20 @@ void failover::adopt(const saved_state& state) {
     checkpoints_.checkpoint();
 }
 
-// One replica at a time is under way to each backup, so a slow backup skips steps and holds up
+// One copy at a time is under way to each backup, so a slow backup skips steps and holds up
 // nothing.
-void failover::send_replicas() {
+void failover::send_copies() {
   std::optional<saved_state> state;
   for (const auto backup : live_servers()) {
     auto& other = servers_[backup];
     if (std::max(other.version.value_or(version()), other.sent_version) >= version() ||
-        comm_.transfers(backup).is_sending<replica>())
+        comm_.transfers(backup).is_sending<backup_copy>())
       continue;
     if (!state)
       state = checkpoints_.save();
     other.sent_version = version();
     other.ticks_sending = 0;
-    comm_.send(backup, replica{.state = *state});
+    comm_.send(backup, backup_copy{.state = *state});
   }
 }
 
@@ -113,7 +113,7 @@ void failover::tick() {
   }
   for (auto& [server, other] : servers_)
     other.ticks_sending =
-        comm_.transfers(server).is_sending<replica>() ? other.ticks_sending + 1 : 0;
+        comm_.transfers(server).is_sending<backup_copy>() ? other.ticks_sending + 1 : 0;
 
   // The user is to learn of a weakness while the primary still lives.
   const auto flaw = version() > 0 ? weakness() : std::nullopt;
@@ -202,7 +202,7 @@ bool failover::awaits_last_checkpoint() const {
 void failover::review() {
   if (decision_)
     return;
-  // A backup that has no replica yet may find that the run has started, and needs fewer workers.
+  // A backup that has no copy yet may find that the run has started, and needs fewer workers.
   if (reason_to_take_over(true) && is_best_placed())
     read_newer_checkpoint();
   if (const auto reason = reason_to_take_over(version() > 0);
@@ -219,7 +219,7 @@ void failover::review() {
     comm_.send_to_live(role::server, heartbeat{.version = version()});
   }
   if (leads())
-    send_replicas();
+    send_copies();
   if (const auto limit = comm_.timing().timeout + comm_.timing().join_timeout;
       has_missed_primary_for(limit))
     decision_ = {

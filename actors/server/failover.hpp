@@ -28,7 +28,7 @@ public:
   void hear(const packet& message) override;
   void tick() override;
   void review() override;
-  void stepped() override { send_replicas(); }
+  void stepped() override { send_copies(); }
 
   std::optional<int64_t> leader_epoch() const override;
   bool is_ready() const override;
@@ -37,7 +37,7 @@ public:
 private:
   struct other_server {
     std::optional<int64_t> version; ///< The newest that this incarnation is known to hold.
-    int64_t sent_version = 0;       ///< Of the last replica to it in this epoch.
+    int64_t sent_version = 0;       ///< Of the last copy to it in this epoch.
     int64_t ticks_sending = 0;
     bool is_current = false; ///< Its version was heard after this server's last changed.
   };
@@ -51,9 +51,9 @@ private:
   void hear_worker(const heartbeat& message);
   void follow(int64_t epoch);
   void note_version(member server, int64_t version);
-  void take(const replica& copy);
+  void take(const backup_copy& copy);
   void adopt(const saved_state& state);
-  void send_replicas();
+  void send_copies();
   std::optional<std::string> weakness() const;
   bool has_missed_primary_for(duration limit) const;
   bool is_best_placed() const;

@@ -32,7 +32,7 @@ inline std::vector<packet> one_of_each_message(double loss = 0.5) {
           heartbeat{head, 8, true, 9, true},
           stop{head, run_status::failed, std::string("a\0\xff", 3)},
           leave{head, run_status::failed, "why", true},
-          replica{head, state},
+          backup_copy{head, state},
           share{head, share::content::gradient, 3, 4, {awkward, buffers}},
           catch_up_request{head, 3},
           transfer_probe{head, 3},

@@ -131,7 +131,7 @@ private:
     virtual_system* clock = nullptr;
 
   private:
-    /// What went into a server's model. It follows the state into checkpoints and replicas.
+    /// What went into a server's model. It follows the state into checkpoints and backups.
     struct history {
       int64_t step = 0;
       std::set<std::pair<int, int64_t>> accepted;

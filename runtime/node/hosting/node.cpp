@@ -48,8 +48,8 @@ size_t tensor_bytes_max(const plan& run, const config::node& self, const config:
   if (run.cluster.replication.kind != config::replication_kind::failover ||
       self.servers.count == 0 || other.servers.count == 0)
     return model * (run.training.workers_have_momentum ? 2 : 1) + mask;
-  // A replica has the model, the optimizer's and the rule's state, for each worker a momentum or
-  // masks, a gradient that waits, and statistics, which grow with the spread of staleness.
+  // A backup's copy has the model, the optimizer's and the rule's state, for each worker a momentum
+  // or masks, a gradient that waits, and statistics, which grow with the spread of staleness.
   const auto workers = static_cast<size_t>(run.cluster.workers());
   return model * (4 + 2 * workers) + workers * 8 * mask + workers * (size_t{16} << 20U);
 }
