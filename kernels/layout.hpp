@@ -14,6 +14,23 @@ namespace starling {
 /// Which of the flat tensors of `weights` holds a tensor of the model.
 enum class storage : uint8_t { parameters, real_buffers, integer_buffers };
 
+/// A name without the part that `torch.compile` adds for each module that it wraps.
+inline std::string uncompiled(std::string name) {
+  constexpr std::string_view wrapper = "._orig_mod.";
+  name.insert(0, ".");
+  for (size_t at = name.find(wrapper); at != name.npos; at = name.find(wrapper))
+    name.erase(at, wrapper.size() - 1);
+  return name.substr(1);
+}
+
+/// The names under which a file may have a tensor.
+inline std::vector<std::string> with_uncompiled(std::vector<std::string> names) {
+  for (size_t index = names.size(); index-- > 0;)
+    if (auto plain = uncompiled(names[index]); plain != names[index])
+      names.push_back(std::move(plain));
+  return names;
+}
+
 struct named_tensor {
   std::string name; ///< As in the model's `state_dict`.
   std::vector<int64_t> shape;

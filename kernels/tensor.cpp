@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cstring>
 
 #include <starling/kernels/cuda/backend.hpp>
 #include <starling/kernels/invariant.hpp>
@@ -54,6 +55,15 @@ tensor tensor::to(device target) const {
   if (!empty())
     kernels::cuda::copy(result.storage_.get(), target, storage_.get(), where_, size_bytes());
   return result;
+}
+
+std::span<const int64_t> numbers_in(const tensor& values) {
+  return {values.data<int64_t>(), values.type() == dtype::int64 ? values.size() : 0};
+}
+
+bool have_same_bits(const tensor& one, const tensor& other) {
+  return one.size_bytes() == other.size_bytes() &&
+         (one.empty() || std::memcmp(one.data(), other.data(), one.size_bytes()) == 0);
 }
 
 std::string to_string(device where) {

@@ -59,6 +59,12 @@ private:
   dtype type_ = dtype::float32;
 };
 
+/// The values of an int64 tensor in host memory. Any other tensor has none.
+std::span<const int64_t> numbers_in(const tensor& values);
+
+/// For tensors in host memory.
+bool have_same_bits(const tensor& one, const tensor& other);
+
 /// "cpu" or "cuda:N".
 std::string to_string(device where);
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include <starling/kernels/tensor.hpp>
 #include <starling/kernels/vector_math.hpp>
 
@@ -18,6 +20,14 @@ struct buffer_set {
   tensor integers;
 };
 
+/// Stands for infinity in a buffer that starts so, such as the minimum that an observer has seen.
+/// Real infinities mean that a worker has diverged. A mean of several may be off by a rounding.
+constexpr float buffer_infinity = 3.3e38F;
+
+inline bool stands_for_infinity(float value) {
+  return std::abs(std::abs(value) - buffer_infinity) < 1e-5F * buffer_infinity;
+}
+
 struct weights {
   tensor parameters;
   buffer_set buffers;
@@ -26,6 +36,12 @@ struct weights {
     return kernels::all_finite(parameters) && kernels::all_finite(buffers.reals);
   }
 };
+
+inline bool have_same_bits(const weights& one, const weights& other) {
+  return have_same_bits(one.parameters, other.parameters) &&
+         have_same_bits(one.buffers.reals, other.buffers.reals) &&
+         have_same_bits(one.buffers.integers, other.buffers.integers);
+}
 
 struct flat_sizes {
   size_t parameters = 0;

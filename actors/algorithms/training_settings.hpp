@@ -7,6 +7,12 @@
 
 namespace starling {
 
+/// Where the optimizer steps.
+enum class update_site : uint8_t {
+  server,   ///< Workers get models.
+  replicas, ///< Workers get aggregates, and each steps an optimizer of its own.
+};
+
 /// The algorithm of a run: its choice for each stage of the pipeline.
 struct training_settings {
   rule_factory make_rule;
@@ -20,6 +26,8 @@ struct training_settings {
   int64_t local_steps = 1;
   std::optional<sampler::settings> sample;
   trained_tensors parts;
+  update_site site = update_site::server;
+  size_t frozen_values = 0; ///< So many more may come to train at the replicas.
 
   /// All but what depends on the data and the model: `steps`, turns and the sizes of tensors.
   static training_settings read(config::document& file, const config::cluster& cluster);

@@ -223,6 +223,7 @@ private:
     if (takes_part() && current() != phase::ended)
       review_training();
     reports_.advance(now());
+    trainer_.note_collector(reports_.collector());
     if (current() > phase::training && current() != phase::ended)
       review_end();
     if (current() != phase::ended)

@@ -20,7 +20,8 @@ public:
                       .id = ++last_id_,
                       .step = own_.step,
                       .checkpoints = checkpoints_,
-                      .bytes_sent = comm_.bytes_sent()});
+                      .bytes_sent = comm_.bytes_sent(),
+                      .brief = loop_brief{.is_main = is_main_}});
   }
 
   /// Returns whether this is the answer to the last assignment.
@@ -47,9 +48,11 @@ public:
     computer_.assign({.values = std::move(values),
                       .step = step,
                       .what = assignment::purpose::finish,
-                      .bytes_sent = comm_.bytes_sent()});
+                      .bytes_sent = comm_.bytes_sent(),
+                      .brief = loop_brief{.is_main = is_main_}});
   }
 
+  void note_collector(int rank) { is_main_ = rank == comm_.self().rank; }
   void note_checkpoint() { ++checkpoints_; }
 
 private:
@@ -60,6 +63,7 @@ private:
   uint64_t last_id_;
   int64_t checkpoints_ = 0;
   duration step_time_{};
+  bool is_main_ = comm_.self().rank == 0;
 };
 
 } // namespace starling::gossip

@@ -23,6 +23,9 @@ enum class event_kind : uint8_t {
   stood_down,
   unprotected, ///< No backup could take over.
   copied,      ///< A peer has copied its neighbours' model.
+  healed,      ///< A replica gets the others' state.
+  drifted,     ///< A replica's weights differ from the others'.
+  went_back,   ///< No replica is left that has the run's state, so all take an older one.
   own_start,   ///< A peer starts without peer-0's first weights.
   afresh,      ///< A worker starts without its saved state.
   incomplete,  ///< A worker ends without the final model.

@@ -3,6 +3,7 @@
 #include <variant>
 
 #include <starling/actors/algorithms/codecs/outcome.hpp>
+#include <starling/actors/algorithms/optimizers/contribution.hpp>
 #include <starling/actors/protocol/ending.hpp>
 #include <starling/actors/protocol/gossip_messages.hpp>
 #include <starling/actors/protocol/loop_messages.hpp>
@@ -19,7 +20,8 @@ namespace starling {
 
 // -- A step ---------------------------------------------------------------------------------------
 
-/// Server to worker: compute a gradient at these weights.
+/// Server to worker: compute a gradient at these weights. A replica that takes its own steps gets
+/// the aggregate of its last round in their place, or else a state in `loop`.
 struct model {
   static constexpr message_type type{"model", delivery::newest};
 
@@ -40,6 +42,7 @@ struct model {
   tensor mask;              ///< The weights at which the worker is to drop its momentum, if any.
   int64_t mask_step = 0;    ///< The last step that added to the mask.
   bool wants_score = false; ///< The application is to evaluate these weights.
+  std::optional<loop_brief> loop;
 };
 
 /// Worker to server: the gradient.
@@ -55,6 +58,7 @@ struct push {
   double loss = NAN;
   int64_t held = 0; ///< The serial number of the model that the worker keeps.
   tensor settings;  ///< The encoded `step_settings` of an application's loop.
+  std::optional<loop_report> loop;
 };
 
 /// Server to worker: what became of push `seq`.
@@ -87,7 +91,8 @@ struct heartbeat {
   bool is_served = false; ///< From a worker: it has lately heard from the primary.
   /// From a server: the step of its last checkpoint. Workers then take one of their own.
   int64_t checkpoint = 0;
-  bool can_score = false; ///< From a worker: its application can evaluate a model.
+  bool can_score = false;   ///< From a worker: its application can evaluate a model.
+  bool wants_state = false; ///< From a worker: if it joins late, its loop wants another's state.
 };
 
 /// From a server or a collecting peer: the run is over.
@@ -184,7 +189,8 @@ struct progress {
 using packet = std::variant<model, push, verdict, pull, heartbeat, stop, leave, backup_copy, share,
                             catch_up_request, transfer_probe, transfer_status, progress, beacon,
                             peer_values, invitation, snapshot, peer_steps, peer_report, roll_call,
-                            state_request, state_reply, user_metrics>;
+                            state_request, state_reply, user_metrics, loop_state_request,
+                            loop_state_reply, deal_request, deal>;
 
 const message_type& type_of(const packet& message);
 const envelope& head_of(const packet& message);

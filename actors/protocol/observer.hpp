@@ -34,6 +34,9 @@ public:
   /// Also comes before the end of a member that could be resumed.
   virtual void checkpointed(member who, saved_state state) = 0;
 
+  /// It has taken a server so long to fetch a replica's state, as it must for each checkpoint.
+  virtual void state_fetched(duration /*took*/) {}
+
   virtual void concluded(run_result result) = 0;
   virtual void worker_ended(member worker, ending end) = 0;
 

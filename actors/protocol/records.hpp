@@ -67,6 +67,7 @@ struct run_result {
   bool is_spare = false; ///< Another one has ended the run, and has the result.
   bool is_backup = false;
   weights final_model;
+  tensor other_tensors; ///< As in a `loop_state`.
   int64_t steps = 0;
   int64_t examples = 0;
   uint64_t bytes_up = 0;

@@ -66,6 +66,13 @@ struct field_writer {
       (*this)(item);
   }
 
+  template <class Item>
+  void operator()(const std::optional<Item>& item) {
+    (*this)(item.has_value());
+    if (item)
+      (*this)(*item);
+  }
+
   template <class Field>
   void operator()(const Field& field) {
     if constexpr (fixed_size<Field>)
@@ -144,6 +151,14 @@ struct field_reader {
       (*this)(items.emplace_back());
   }
 
+  template <class Item>
+  void operator()(std::optional<Item>& item) {
+    bool is_there = false;
+    (*this)(is_there);
+    if (is_there)
+      (*this)(item.emplace());
+  }
+
   template <class Field>
   void operator()(Field& field) {
     if constexpr (fixed_size<Field>) {
@@ -173,6 +188,12 @@ struct tensor_visitor {
   void operator()(std::vector<Item>& items) const {
     for (auto& item : items)
       (*this)(item);
+  }
+
+  template <class Item>
+  void operator()(std::optional<Item>& item) const {
+    if (item)
+      (*this)(*item);
   }
 
   template <class Field>

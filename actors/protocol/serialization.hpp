@@ -7,7 +7,7 @@
 #include <starling/actors/protocol/messages.hpp>
 
 // Messages as bytes. A field may be a number, a flag, an enum, a string, a tensor, a `saved_state`,
-// or a vector or a plain struct of those. Every bit of a float or a double is kept.
+// or a vector, an optional or a plain struct of those. Every bit of a float or a double is kept.
 
 namespace starling {
 

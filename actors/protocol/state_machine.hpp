@@ -40,8 +40,8 @@ struct gossip_order {
 };
 
 /// All but a `packet` come from the member's own node.
-using input = std::variant<packet, tick, wake_up, contribution, metrics_record, halt, worker_gone,
-                           checkpoint_now, lr_order, gossip_order>;
+using input = std::variant<packet, tick, wake_up, contribution, metrics_record, saved_loop,
+                           deal_wish, halt, worker_gone, checkpoint_now, lr_order, gossip_order>;
 
 /// To be carried out in this order.
 struct effects {

@@ -1,16 +1,19 @@
 #pragma once
 
 #include <starling/actors/algorithms/optimizers/contribution.hpp>
+#include <starling/actors/protocol/loop_messages.hpp>
 
 namespace starling {
 
 /// What a worker or peer gives its trainer to do.
 struct assignment {
-  /// Only an application's loop is given the last two. They do not replace an assignment to train.
+  /// Only an application's loop is given the others. They do not replace an assignment to train.
   enum class purpose : uint8_t {
     train,  ///< Answer with a `contribution`.
     score,  ///< Evaluate these weights, and answer with a `metrics_record`.
     finish, ///< Keep these weights: they are the result.
+    save,   ///< Answer with a `saved_loop`.
+    deal,   ///< Take these `examples`, which answer a `deal_wish`.
   };
 
   int64_t batch = 0; ///< The position in this worker's data, from 0.
@@ -21,6 +24,15 @@ struct assignment {
   purpose what = purpose::train;
   int64_t checkpoints = 0; ///< Rises when the run has taken a checkpoint.
   uint64_t bytes_sent = 0; ///< By the worker or peer so far.
+  int64_t round = 0;       ///< The `seq` of the push that is to come of it.
+  std::optional<loop_brief> brief;
+  dealt_examples examples;
+};
+
+/// A loop's state, as it was while the loop had the assignment to train with this `id`.
+struct saved_loop {
+  uint64_t id = 0;
+  loop_state state;
 };
 
 /// What a worker or peer knows of a trainer that is an application's own loop.
@@ -30,6 +42,8 @@ struct loop_traits {
   /// If so, the loop's own optimizer takes the local steps, and its gradient is the weights before
   /// them less the weights after.
   bool takes_steps = false;
+  bool wants_state = false; ///< As in a heartbeat.
+  bool has_frozen = false;  ///< If so, the loop may have changed tensors that no push carries.
 };
 
 /// Whatever computes the gradients of a worker or peer: a thread, an application's loop, or a test.

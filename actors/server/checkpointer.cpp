@@ -7,6 +7,9 @@ namespace starling {
 
 saved_state checkpointer::save() const {
   auto state = training_.save();
+  states_.save(state);
+  data_dealer::save(training_.given().site == update_site::replicas ? held_data_ : dealer_.mark(),
+                    state);
   std::vector<int64_t> pairs;
   for (const auto worker : comm_.members().others(role::worker)) {
     const auto own = uploads_.contains(worker) ? uploads_.at(worker) : upload{};
@@ -22,6 +25,8 @@ saved_state checkpointer::save() const {
 
 void checkpointer::restore(const saved_state& in) {
   training_.restore(in);
+  states_.restore(in);
+  dealer_.go_back_to(held_data_ = data_dealer::load(in));
   bytes_down_offset_ = static_cast<uint64_t>(in.number("bytes_down")) - comm_.bytes_sent();
   bytes_up_ = static_cast<uint64_t>(in.number("bytes_up"));
   const auto pairs = in.numbers("bytes_up.by_incarnation", 2);

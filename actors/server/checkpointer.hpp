@@ -2,17 +2,20 @@
 
 #include <starling/actors/protocol/communicator.hpp>
 #include <starling/actors/protocol/observer.hpp>
+#include <starling/actors/server/data_dealer.hpp>
 #include <starling/actors/server/pipeline.hpp>
+#include <starling/actors/server/state_keeper.hpp>
 
 namespace starling {
 
-/// Saves and restores all of a server's state: its pipeline, and the counts of the run's bytes,
-/// which this class keeps.
+/// Saves and restores all of a server's state: its pipeline, what it holds for the loops, and the
+/// counts of the run's bytes, which this class keeps.
 class checkpointer {
 public:
   /// The references must outlive it.
-  checkpointer(pipeline& training, const communicator& comm, observer& host)
-      : training_(training), comm_(comm), host_(host) {}
+  checkpointer(pipeline& training, data_dealer& dealer, state_keeper& states,
+               const communicator& comm, observer& host)
+      : training_(training), dealer_(dealer), states_(states), comm_(comm), host_(host) {}
 
   saved_state save() const;
   /// Throws `std::runtime_error` if the state is not of this run.
@@ -21,6 +24,11 @@ public:
   /// Has the host write a checkpoint.
   void checkpoint();
   int64_t last_step() const { return last_step_; }
+
+  /// Where replicas take the steps, the model is older than the dealer's cursor. This is the place
+  /// in the data that goes with the model.
+  void hold_data_at(data_cursor::mark place) { held_data_ = std::move(place); }
+  const data_cursor::mark& held_data() const { return held_data_; }
 
   /// Takes any message from a worker.
   void count_upload(const packet& message);
@@ -37,8 +45,11 @@ private:
   };
 
   pipeline& training_;
+  data_dealer& dealer_;
+  state_keeper& states_;
   const communicator& comm_;
   observer& host_;
+  data_cursor::mark held_data_;
   int64_t last_step_ = 0;
   std::map<member, upload> uploads_;
   uint64_t bytes_up_ = 0; ///< Past incarnations included.

@@ -1,88 +1,128 @@
 #pragma once
 
-#include <starling/actors/protocol/model_delta.hpp>
 #include <starling/actors/server/replication.hpp>
+#include <starling/actors/server/settings_check.hpp>
 #include <starling/actors/server/worker_roster.hpp>
 
 namespace starling {
 
-/// A server's side of a step: models go out, pushes go through the pipeline, and each push gets
-/// its verdict.
+/// A server's side of a step: it gives the workers their jobs, has the pipeline judge their pushes,
+/// and answers each. There is one kind for each `update_site`.
 class dispatcher {
 public:
-  struct settings {
-    /// If so, all servers train at the same time, and a worker may be ahead of this one.
-    bool servers_may_lie = false;
-    std::optional<int64_t> score_every; ///< For an application's model.
+  /// They must outlive the dispatcher.
+  struct references {
+    pipeline& training;
+    replication& others;
+    communicator& comm;
+    const worker_roster& workers;
+    checkpointer& checkpoints;
+    data_dealer& dealer;
+    state_keeper& states;
+    observer& host;
+    const duration& now;
   };
 
-  /// The references must outlive it.
-  dispatcher(settings given, pipeline& training, replication& others, communicator& comm,
-             const worker_roster& workers, checkpointer& checkpoints, observer& host);
+  explicit dispatcher(const references& to);
+  virtual ~dispatcher() = default;
 
-  /// Forgets what a worker, or every worker, has been sent.
-  void start_over(const view_change& change);
-  void start_over();
+  // -- Workers ------------------------------------------------------------------------------------
 
-  /// Takes the pushes that were held, and puts every live worker to work.
-  void begin();
-
-  /// Sends a worker the model, if it has a gradient to compute and has not been asked for it yet.
-  void hand_out(member worker);
+  /// A worker has joined, restarted or come back.
+  virtual void meet(const view_change& change) = 0;
+  /// A worker is lost, or has left.
+  virtual void write_off(member /*worker*/) {}
+  /// The server has become the primary or a backup, or is stopping: no job is valid any more.
+  virtual void start_over() = 0;
 
   /// The workers whose gradients the current round still wants.
-  std::vector<member> awaited() const;
+  virtual std::vector<member> awaited() const = 0;
 
-  void take(const push& message);
-  /// Keeps a push, one for each worker, until its turn.
-  void hold(const push& message);
+  // -- Training -----------------------------------------------------------------------------------
+
+  /// Puts every live worker to work, at the start or after a pause.
+  virtual void begin() = 0;
+  /// Sends a worker its next job, if it has one and has not been sent it yet.
+  virtual void hand_out(member worker) = 0;
+
+  virtual void take(const push& message) = 0;
+  /// Takes a push that has come while the run waits for workers.
+  virtual void hold(const push& message) = 0;
   /// Counts a push that the link has repeated.
   void count_repeat(const push& message);
-  void take(const pull& message);
+  virtual void take(const pull& /*message*/) {}
+  virtual void take(const loop_state_reply& message) = 0;
 
   /// Lets the current round go on with fewer gradients than its quorum.
   void pass_deadline() { overdue_round_ = training_.round(); }
-
   /// Makes any update that is due.
-  void advance();
+  virtual void advance() = 0;
 
-private:
-  /// What a worker has been sent.
-  struct offer {
-    int64_t first_seq = std::numeric_limits<int64_t>::max(); ///< Since it last joined or asked.
-    int64_t seq = 0;
-    bool lacks_momentum = true; ///< Until a push shows that a model has reached it.
-    copy_tracker copy;
-  };
+  // -- Saving and ending --------------------------------------------------------------------------
 
-  std::optional<int64_t> turn_of(member worker) const;
-  bool claims_score(member worker);
-  bool is_over() const;
-  bool is_ours(const push& message) const;
-  bool is_early(const push& message) const;
-  void judge(const push& message);
+  /// Takes a checkpoint of the present step, as soon as it can.
+  virtual void checkpoint() { checkpoints_.checkpoint(); }
+  /// The run is to stop. Returns whether a checkpoint would now hold all its work.
+  virtual bool wind_down() { return true; }
+  /// What goes with the final weights.
+  virtual loop_brief last_brief_for(member worker) { return brief_for(worker); }
+
+  /// Why the run cannot go on, if a push has shown that.
+  const std::optional<std::string>& obstacle() const { return obstacle_; }
+
+protected:
+  /// Whether a live worker has the run's present state, or is catching up with it.
+  virtual bool is_in_step(member worker) const = 0;
+  /// How many workers the quorum of the current round is reckoned from.
+  virtual int attending() const = 0;
+
+  /// The live workers that are in step, with the main one first.
+  std::vector<member> donors();
+  loop_brief brief_for(member worker);
+
+  /// Has the pipeline judge a push, as an idle one if its examples are no longer its worker's.
+  /// Its examples are given back unless the result `is_taken`.
+  outcome admit(const push& message);
+  static bool is_taken(outcome result) {
+    return result == outcome::accepted || result == outcome::non_finite;
+  }
+
   void report(const push& message, outcome result);
-  int attending() const;
-  void update();
-  bool fill_sample();
-  void take_held();
-  void hand_out_to_all();
+  /// Tells the host of a step, and returns whether a checkpoint is due.
+  bool report(update_record update);
+  bool is_overdue() const { return overdue_round_ == training_.round(); }
 
-  settings settings_;
   pipeline& training_;
   replication& replication_;
   communicator& comm_;
   const worker_roster& workers_;
   checkpointer& checkpoints_;
+  data_dealer& dealer_;
+  state_keeper& states_;
   observer& host_;
-  std::map<member, offer> offers_;
-  change_maker changes_;
-  std::optional<sampler> sample_;
-  quorum_collector<push> held_;
-  int64_t open_round_ = 0; ///< The last round that its workers have been told of.
-  bool may_take_held_ = false;
+  const duration& now_;
+  settings_check settings_check_{training_, comm_.members()};
+  std::optional<std::string> obstacle_;
+
+private:
+  std::optional<member> main_worker();
+  bool agrees_on_settings(const push& message);
+
+  std::optional<member> main_;
   int64_t overdue_round_ = 0;
-  int64_t scored_version_ = 0;
 };
+
+struct model_dispatch {
+  /// If so, all servers train at the same time, and a worker may be ahead of this one.
+  bool servers_may_lie = false;
+  std::optional<int64_t> score_every; ///< For an application's model.
+};
+
+/// For steps at the server: models go out.
+std::unique_ptr<dispatcher> make_model_dispatcher(model_dispatch settings,
+                                                  const dispatcher::references& to);
+
+/// For steps at the replicas: aggregates go out.
+std::unique_ptr<dispatcher> make_aggregate_dispatcher(const dispatcher::references& to);
 
 } // namespace starling

@@ -28,10 +28,21 @@ pipeline::pipeline(training_settings given, weights start)
       rule_(settings_.make_rule()),
       aggregation_(settings_.aggregation),
       codecs_(settings_.compressed, start.parameters.size()),
-      optimizer_(rule_->make_optimizer(settings_.optimizer)),
       model_(std::move(start)),
       records_(static_cast<size_t>(settings_.workers)) {
-  if (settings_.compressed.keys.selects_at_server())
+  make_stages(settings_.compressed, model_.parameters.size());
+}
+
+void pipeline::make_stages(const compression::settings& compressed, size_t size) {
+  trained_size_ = size;
+  parts_ = settings_.parts;
+  for (const int64_t added : added_sizes_)
+    parts_.tensors.push_back({.size = static_cast<size_t>(added)});
+  aggregation_ = settings_.aggregation;
+  codecs_ = {compressed, size};
+  encoder_ = {};
+  optimizer_ = rule_->make_optimizer(settings_.optimizer);
+  if (compressed.keys.selects_at_server())
     optimizer_ = make_selecting_optimizer(std::move(optimizer_), codecs_);
 }
 
@@ -41,18 +52,22 @@ flat_sizes pipeline::gradient_sizes() const {
   return sizes;
 }
 
-outcome pipeline::judge(const push& message, int live_workers) {
+outcome pipeline::judge(const push& message, int live_workers, bool is_void) {
   const int worker = message.head.from.rank;
   auto& record = records_.at(worker);
-  auto values = codecs_.upload->decode(message.gradient, model_.parameters.where());
-  auto how = step_settings::decode(message.settings, settings_.parts);
+  const bool is_idle = is_void || (message.loop && message.loop->is_idle);
+  auto values =
+      is_idle ? decoded{} : codecs_.upload->decode(message.gradient, model_.parameters.where());
+  auto how = is_idle ? step_settings{} : step_settings::decode(message.settings, parts_);
   outcome result = outcome::duplicate;
-  if (values.result == outcome::malformed || !how || !flat_sizes::of(model_).fit(message.buffers) ||
+  if (values.result == outcome::malformed || !how ||
+      !(is_idle || flat_sizes::of(model_).fit(message.buffers)) ||
       message.seq > saved_state::count_max || message.version < 0 || message.examples < 0 ||
       message.examples > examples_max) {
     result = outcome::malformed;
-  } else if (message.seq > record.last_seq) {
-    result = examine(message, std::move(values), std::move(*how), live_workers);
+  } else if (message.seq > record.last_seq || settings_.site == update_site::replicas) {
+    result = is_idle ? seat_idle(message, is_void)
+                     : examine(message, std::move(values), std::move(*how), live_workers);
     record.last_seq = message.seq;
     record.last_outcome = result;
     record.is_written_off = false;
@@ -65,10 +80,33 @@ outcome pipeline::judge(const push& message, int live_workers) {
   return result;
 }
 
+// Replicas push only for the open round, which the dispatcher sees to.
+int64_t pipeline::staleness_of(const push& message) const {
+  return settings_.site == update_site::replicas ? 0 : version_ - message.version;
+}
+
+outcome pipeline::seat_idle(const push& message, bool is_void) {
+  const int worker = message.head.from.rank;
+  if (rule_->seats_each_once() && !is_seated(worker) &&
+      (!rule_->runs_in_rounds() || staleness_of(message) == 0))
+    seat({.worker = worker});
+  return is_void ? outcome::stale : outcome::accepted;
+}
+
+// Two stale increments would add up, and leave a flag at 2.
+void pipeline::assign_integers(const tensor& pairs) {
+  const auto numbers = numbers_in(pairs);
+  auto& integers = model_.buffers.integers;
+  integers = numbers.empty() ? integers : tensor::of(numbers_in(integers));
+  for (size_t next = 0; next + 1 < numbers.size(); next += 2)
+    if (const auto index = static_cast<size_t>(numbers[next]); index < integers.size())
+      integers.mutable_data<int64_t>()[index] = numbers[next + 1];
+}
+
 outcome pipeline::examine(const push& message, decoded values, step_settings how,
                           int live_workers) {
   const int worker = message.head.from.rank;
-  const int64_t staleness = version_ - message.version;
+  const int64_t staleness = staleness_of(message);
   const bool in_rounds = rule_->runs_in_rounds();
   if (staleness < 0)
     return outcome::future;
@@ -88,7 +126,9 @@ outcome pipeline::examine(const push& message, decoded values, step_settings how
   if (aggregation_.is_on()) // Robust rules compare whole vectors.
     values = {.dense = values.to_dense(model_.parameters.where())};
   records_.at(worker).kept_seq = message.seq;
-  keep({.worker = worker,
+  if (message.loop && !aggregation_.is_on())
+    assign_integers(message.loop->assigned_integers);
+  seat({.worker = worker,
         .weight = *weight,
         .gradient = std::move(values.dense),
         .buffers = message.buffers,
@@ -101,15 +141,15 @@ outcome pipeline::examine(const push& message, decoded values, step_settings how
   return outcome::accepted;
 }
 
-void pipeline::keep(admitted_row row) {
-  const int seat = rule_->seats_each_once() ? row.worker : rows_.size();
-  rows_.add(seat, round_, std::move(row));
+void pipeline::seat(admitted_row row) {
+  const int place = rule_->seats_each_once() ? row.worker : rows_.size();
+  rows_.add(place, round_, std::move(row));
   has_new_row_ = true;
 }
 
 void pipeline::note_non_finite(int worker) {
   if (rule_->seats_each_once())
-    keep({.worker = worker}); // It takes its sender's seat, so that nobody waits for that worker.
+    seat({.worker = worker}); // It takes its sender's seat, so that nobody waits for that worker.
   else
     non_finite_.insert(worker);
 }
@@ -173,7 +213,7 @@ std::optional<update_record> pipeline::apply(const aggregate& result) {
   if (!result.is_lost())
     return step(result);
   if (++lost_rounds_ >= lost_rounds_max)
-    divergence_ = fmt::format("training diverged at step {}: {} rounds in a row {}", version_,
+    divergence_ = fmt::format("training diverged at step {}: {} rounds in a row {}", progress(),
                               lost_rounds_max, why_round_is_lost());
   const auto waiting = rows_.all();
   begin_round(round_ + 1);
@@ -259,6 +299,82 @@ std::optional<update_record> pipeline::step(const aggregate& result) {
   lost_rounds_ = 0;
   return update_record{.step = ++version_, .examples = examples_, .loss = result.loss, .lr = lr};
 }
+
+// -- Steps at the replicas ------------------------------------------------------------------------
+
+decoded pipeline::direction_of(const aggregate& result) {
+  const auto where = model_.parameters.where();
+  const decoded plain{.dense = result.gradient, .sparse = result.sparse};
+  const auto& clip = settings_.optimizer.clip;
+  const float factor = clip ? codecs_.clip_factor(plain.to_dense(where), *clip) : 1;
+  if (!settings_.compressed.keys.selects_at_server())
+    return factor == 1 ? plain : decoded{.dense = kernels::scaled(factor, plain.to_dense(where))};
+  const kernels::segment whole{.size = trained_size_};
+  const auto stepped = optimizer_->step({.theta = tensor::zeros(trained_size_, where),
+                                         .gradient = result.gradient,
+                                         .segments = {&whole, 1},
+                                         .lr = 1,
+                                         .gradient_factor = factor});
+  return stepped ? decoded{.sparse = optimizer_->chosen()} : decoded{outcome::non_finite};
+}
+
+weights pipeline::commit(const aggregate& result) {
+  const auto direction = result.is_lost() ? decoded{outcome::non_finite} : direction_of(result);
+  weights encoded{.buffers = result.buffers};
+  if (direction.result == outcome::accepted)
+    encoded.parameters = encoder_.encode(direction, codecs_, model_.parameters.where());
+  if (encoded.parameters.empty()) {
+    apply({});
+    return {};
+  }
+  // As under DDP, all take the buffers of the lowest rank.
+  for (bool is_first = !aggregation_.is_on(); const auto& row : rows_by_rank()) {
+    if (!row.is_finite())
+      continue;
+    credit(row);
+    if (std::exchange(is_first, false))
+      encoded.buffers = row.buffers;
+  }
+  begin_round(round_ + 1);
+  lost_rounds_ = 0;
+  return encoded;
+}
+
+void pipeline::keep(weights values, int64_t step, int64_t examples) {
+  values.parameters = values.parameters.to(model_.parameters.where());
+  model_ = std::move(values);
+  version_ = step;
+  examples_ = examples;
+}
+
+void pipeline::go_back() {
+  begin_round(round_ + 1);
+  progress_ = 0;
+  reshape({});
+}
+
+bool pipeline::reshape(const std::vector<int64_t>& added_sizes) {
+  size_t added = 0;
+  for (const int64_t size : added_sizes) {
+    if (size < 0 || static_cast<size_t>(size) > settings_.frozen_values - added)
+      return false;
+    added += static_cast<size_t>(size);
+  }
+  added_sizes_ = added_sizes;
+  make_stages(settings_.compressed.with(added_sizes), model_.parameters.size() + added);
+  for (const auto& row : rows_.all()) {
+    rows_.forget(row.worker);
+    seat({.worker = row.worker});
+  }
+  return true;
+}
+
+void pipeline::diverge(std::string_view how) {
+  divergence_ =
+      fmt::format("training diverged at step {}: {}; {}", progress(), how, divergence_advice);
+}
+
+// -- Rounds ---------------------------------------------------------------------------------------
 
 void pipeline::begin_round(int64_t round) {
   rows_.close(round - 1);

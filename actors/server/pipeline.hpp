@@ -4,6 +4,7 @@
 #include <vector>
 
 #include <starling/actors/algorithms/aggregation/quorum_collector.hpp>
+#include <starling/actors/algorithms/codecs/aggregate_codec.hpp>
 #include <starling/actors/algorithms/training_settings.hpp>
 #include <starling/actors/protocol/records.hpp>
 
@@ -21,15 +22,17 @@ struct attendance {
 class pipeline {
 public:
   /// So many rounds in a row that are lost to non-finite gradients mean that the run has diverged.
-  static constexpr int lost_rounds_max = 10;
+  /// A GradScaler halves its scale in each, and may have to do so dozens of times at the start.
+  static constexpr int lost_rounds_max = 64;
   /// In one push. It keeps the run's count of examples from overflowing.
   static constexpr int64_t examples_max = int64_t{1} << 31U;
 
   /// The parameters, and with them all state and arithmetic, stay on the device where they start.
   pipeline(training_settings given, weights start);
 
-  /// Judges a push from a worker of the run, and keeps its gradient if it is accepted.
-  outcome judge(const push& message, int live_workers);
+  /// Judges a push from a worker of the run, and keeps its gradient if it is accepted. One that
+  /// is idle, or `is_void`, only takes its worker's seat.
+  outcome judge(const push& message, int live_workers, bool is_void = false);
 
   /// Counts a push that was refused before it got here.
   void count_rejection(int worker, outcome reason);
@@ -64,6 +67,33 @@ public:
   /// Makes whatever a lost worker was computing count as stale, should it come back.
   void write_off(int worker);
 
+  // -- For steps at the replicas. The model and the version are those of the last state kept. -----
+
+  /// Ends the round, and returns the encoded aggregate with its buffers. Empty if it is lost.
+  weights commit(const aggregate& result);
+
+  /// Takes a replica's weights as the model.
+  void keep(weights values, int64_t step, int64_t examples);
+
+  /// The step that the run has reached.
+  int64_t progress() const { return std::max(version_, progress_); }
+  void note_progress(int64_t step) { progress_ = step; }
+
+  /// Gives up the open round, and all steps since the model's.
+  void go_back();
+  void unseat(int worker) { rows_.forget(worker); }
+  bool has_gradients() const { return std::ranges::any_of(rows_.all(), &admitted_row::is_finite); }
+
+  /// Of the tensors that gradients have beyond the model's.
+  const std::vector<int64_t>& added_sizes() const { return added_sizes_; }
+  /// Drops the gradients that wait. Returns false, and does nothing, if the model has not so many
+  /// frozen values.
+  bool reshape(const std::vector<int64_t>& added_sizes);
+
+  void diverge(std::string_view how);
+
+  // -- State --------------------------------------------------------------------------------------
+
   saved_state save() const;
   /// Replaces all state. Throws `std::runtime_error` if the new one is not of this model.
   void restore(const saved_state& in);
@@ -77,6 +107,10 @@ public:
   int64_t examples() const { return examples_; }
   int64_t steps() const { return settings_.steps; }
   bool is_complete() const { return version_ >= settings_.steps; }
+  bool asks_all_each_round() const {
+    return rule_->runs_in_rounds() && !settings_.sample &&
+           rule_->gradients_per_update(settings_.workers) == settings_.workers;
+  }
   const admission_rule& rule() const { return *rule_; }
   const training_settings& given() const { return settings_; }
   const compression& codecs() const { return codecs_; }
@@ -86,8 +120,13 @@ public:
   const std::vector<worker_record>& records() const { return records_; }
 
 private:
+  void make_stages(const compression::settings& compressed, size_t size);
+  int64_t staleness_of(const push& message) const;
+  outcome seat_idle(const push& message, bool is_void);
+  void assign_integers(const tensor& pairs);
+  decoded direction_of(const aggregate& result);
   outcome examine(const push& message, decoded values, step_settings how, int live_workers);
-  void keep(admitted_row row);
+  void seat(admitted_row row);
   void note_non_finite(int worker);
   bool is_ready(attendance present);
   std::vector<admitted_row> rows_by_rank() const;
@@ -104,6 +143,11 @@ private:
   compression codecs_;
   std::unique_ptr<optimizer> optimizer_;
   weights model_;
+  trained_tensors parts_; ///< With those that have been added.
+  std::vector<int64_t> added_sizes_;
+  size_t trained_size_ = 0;
+  aggregate_encoder encoder_;
+  int64_t progress_ = 0;
   int64_t version_ = 0;
   int64_t round_ = 1; ///< Runs ahead of the version when rounds are lost, so the batch changes.
   int64_t examples_ = 0;

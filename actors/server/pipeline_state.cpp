@@ -58,11 +58,13 @@ saved_state pipeline::save() const {
   out.put("lost_rounds", {lost_rounds_});
   if (fixed_lr_)
     out.put("fixed_lr", {std::bit_cast<int64_t>(*fixed_lr_)});
+  for (size_t rank = 0; rank < records_.size(); ++rank)
+    save_record(out, fmt::format("worker.{}.", rank), records_[rank]);
+  if (settings_.site == update_site::replicas) // The rest belongs to a later step than the model.
+    return out;
   optimizer_->save(out);
   rule_->save(out);
   aggregation_.save(out);
-  for (size_t rank = 0; rank < records_.size(); ++rank)
-    save_record(out, fmt::format("worker.{}.", rank), records_[rank]);
   std::vector<int64_t> fields;
   std::vector<int64_t> non_finite(non_finite_.begin(), non_finite_.end());
   for (const auto& row : rows_.all()) {
@@ -115,7 +117,7 @@ void pipeline::restore(const saved_state& in) {
       saved_state::refuse(prefix + "recipe");
     if (fields[first + 1] < 0 || fields[first + 1] > examples_max)
       saved_state::refuse("rows");
-    keep(
+    seat(
         {.worker = static_cast<int>(fields[first]),
          .weight = std::bit_cast<double>(fields[first + 2]),
          .gradient = std::move(values.parameters),

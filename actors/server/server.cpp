@@ -31,11 +31,7 @@ public:
         workers_(comm_.members(), {setup.training.workers, setup.min_workers,
                                    setup.training.aggregation.rows_needed()}),
         replication_(make_replication(setup)),
-        dispatcher_(
-            {.servers_may_lie = lying_servers_ > 0,
-             .score_every =
-                 setup.application ? std::optional(setup.application->score_every) : std::nullopt},
-            training_, *replication_, comm_, workers_, checkpoints_, *host_),
+        dispatcher_(make_dispatcher(setup)),
         exchange_(training_, comm_, workers_,
                   setup.application && !setup.application->has_first_values),
         leader_epoch_(replication_->leader_epoch()) {
@@ -58,10 +54,29 @@ private:
     return std::make_unique<replication>(training_, comm_);
   }
 
+  std::unique_ptr<dispatcher> make_dispatcher(const server_setup& setup) {
+    const dispatcher::references parts{training_, *replication_, comm_,  workers_, checkpoints_,
+                                       dealer_,   states_,       *host_, now()};
+    if (setup.training.site == update_site::replicas)
+      return make_aggregate_dispatcher(parts);
+    const auto& loops = setup.application;
+    return make_model_dispatcher(
+        {.servers_may_lie = lying_servers_ > 0,
+         .score_every = loops ? std::optional(loops->score_every) : std::nullopt},
+        parts);
+  }
+
   // -- Members ------------------------------------------------------------------------------------
 
   bool admit(const packet& message) override {
-    return is_from_view(message) && !workers_.is_ruled_out(head_of(message).from);
+    const auto from = head_of(message).from;
+    if (!is_from_view(message) || workers_.is_ruled_out(from))
+      return false;
+    // A worker's first job goes out as soon as it is met, and depends on what its loop can do.
+    if (const auto* alive = std::get_if<heartbeat>(&message);
+        alive != nullptr && from.kind == role::worker)
+      workers_.hear(*alive);
+    return true;
   }
 
   /// A backup sees the same comings and goings as the primary, and leaves it to announce them.
@@ -84,11 +99,13 @@ private:
       return;
     }
     workers_.note_restart(who);
-    if (change.has_restarted)
+    if (change.has_restarted) {
       exchange_.note_restart(who);
-    dispatcher_.start_over(change);
+      dealer_.note_restart(who);
+    }
+    dispatcher_->meet(change);
     if (current() == phase::training)
-      dispatcher_.hand_out(who);
+      dispatcher_->hand_out(who);
     else if (current() == phase::stopping)
       comm_.send(who, final_word());
     else if (leader_epoch_)
@@ -96,9 +113,7 @@ private:
   }
 
   void write_off(member who) {
-    // A stalled worker keeps its model, since that model's progress is what brings it back.
-    if (!comm_.transfers(who).is_stalled())
-      comm_.abandon<model>(who);
+    dispatcher_->write_off(who);
     if (who.kind == role::worker && current() > phase::waiting)
       training_.write_off(who.rank);
   }
@@ -118,6 +133,13 @@ private:
     if (has_quit)
       workers_.note_quitting(message);
     comm_.members().depart(who, is_lost ? presence::lost : presence::left);
+    // The last loop has then done the work of those that are missing, so none need come back.
+    const bool is_work_shared =
+        training_.given().site == update_site::replicas || dealer_.is_used();
+    if (has_quit && message.status == run_status::finished && workers_.live() == 0 &&
+        is_work_shared)
+      for (const auto worker : comm_.members().others(role::worker))
+        workers_.rule_out(worker);
     write_off(who);
     const event news{.kind = is_lost ? event_kind::lost : event_kind::left,
                      .subject = who,
@@ -170,22 +192,21 @@ private:
   void from_worker(const auto& /*message*/) {}
 
   void from_worker(const heartbeat& message) {
-    workers_.hear(message);
     if (current() != phase::stopping)
       replication_->hear(message);
   }
 
   void from_worker(const push& message) {
     if (current() == phase::training)
-      dispatcher_.take(message);
+      dispatcher_->take(message);
     else if (current() == phase::paused || current() == phase::waiting)
-      dispatcher_.hold(message);
+      dispatcher_->hold(message);
   }
 
   void from_worker(const pull& message) {
-    dispatcher_.take(message);
+    dispatcher_->take(message);
     if (current() == phase::training && (message.lacks_model || !replication_->is_busy()))
-      dispatcher_.hand_out(message.head.from);
+      dispatcher_->hand_out(message.head.from);
   }
 
   void from_worker(const state_reply& message) {
@@ -195,7 +216,21 @@ private:
 
   void from_worker(const state_request& message) {
     if (current() == phase::stopping && is_application_ && message.is_final)
-      exchange_.send_final_weights(message.head.from);
+      exchange_.send_final_weights(message.head.from,
+                                   dispatcher_->last_brief_for(message.head.from));
+  }
+
+  void from_worker(const loop_state_reply& message) {
+    comm_.acknowledge(message.head.from); // It may be waiting to leave.
+    if (leader_epoch_ && is_application_)
+      dispatcher_->take(message);
+  }
+
+  void from_worker(const deal_request& message) {
+    // A liar could use up the examples of the honest workers.
+    if (has_started_ && !training_.aggregation().is_on() &&
+        (current() == phase::training || current() == phase::paused))
+      dealer_.take(message, current() == phase::paused);
   }
 
   void from_worker(const user_metrics& message) {
@@ -207,7 +242,7 @@ private:
     if (const auto* message = std::get_if<push>(&transfer);
         message != nullptr && message->head.from.kind == role::worker &&
         current() == phase::training)
-      dispatcher_.count_repeat(*message);
+      dispatcher_->count_repeat(*message);
   }
 
   void on_local(input& next) override {
@@ -217,8 +252,8 @@ private:
       on(*notice);
     else if (const auto* rate = std::get_if<lr_order>(&next))
       on(*rate);
-    else if (std::holds_alternative<checkpoint_now>(next))
-      checkpoint_if_sound();
+    else if (std::holds_alternative<checkpoint_now>(next) && can_checkpoint())
+      dispatcher_->checkpoint();
   }
 
   void on(lr_order order) {
@@ -235,6 +270,8 @@ private:
   void on_tick() override {
     events_in_tick_.clear();
     metrics_.tick();
+    idle_ticks_since_halt_ =
+        halt_order_ && !comm_.is_progressing() ? idle_ticks_since_halt_ + 1 : 0;
     if (host_->is_watched()) {
       auto status = server_status(training_, comm_, checkpoints_);
       status.own.state = phase_name();
@@ -280,7 +317,7 @@ private:
         timing.outlasts(round_.tick(comm_.is_progressing()), limit))
       fail(fmt::format(
           "step {} has waited {} for {}; if they are only slow, raise network.join_timeout",
-          training_.version() + 1, config::to_string(limit), unanswered()));
+          training_.progress() + 1, config::to_string(limit), unanswered()));
   }
 
   std::string awaited() const {
@@ -295,7 +332,7 @@ private:
       return comm_.members().missing(role::server);
     std::vector<std::string> names;
     for (const auto other :
-         replication_->is_busy() ? replication_->awaited() : dispatcher_.awaited())
+         replication_->is_busy() ? replication_->awaited() : dispatcher_->awaited())
       names.push_back(to_string(other));
     return config::listed(names, "and");
   }
@@ -328,6 +365,8 @@ private:
     review_attendance();
     if (current() == phase::training)
       review_training();
+    if (halt_order_)
+      review_halt();
     if (current() == phase::stopping && has_said_farewell())
       report_result();
   }
@@ -341,7 +380,7 @@ private:
         announce({event_kind::stood_down, comm_.self(), "is a backup from now on"});
       leader_epoch_ = epoch;
       enter(epoch ? phase::waiting : phase::backup);
-      dispatcher_.start_over();
+      dispatcher_->start_over();
     }
   }
 
@@ -353,7 +392,7 @@ private:
       enter(phase::paused);
       announce({event_kind::paused, comm_.self(),
                 fmt::format("paused at step {} with {} of {} workers needed; waiting {} for {}",
-                            training_.version(), workers_.live(), needed,
+                            training_.progress(), workers_.live(), needed,
                             config::to_string(comm_.timing().join_timeout), awaited()),
                 true});
     } else if ((current() == phase::waiting || current() == phase::paused) && are_enough &&
@@ -364,18 +403,20 @@ private:
       announce(std::move(news));
       enter(phase::training);
       round_.restart_deadline(now());
-      dispatcher_.begin();
+      dispatcher_->begin();
     }
   }
 
   void review_training() {
     if (round_.is_overdue(training_.round(), now()))
-      dispatcher_.pass_deadline();
-    dispatcher_.advance(); // One worker fewer can complete a round.
+      dispatcher_->pass_deadline();
+    dispatcher_->advance(); // One worker fewer can complete a round.
     if (const auto due = round_.watch(training_.round(), now()))
       wake_at(*due);
     if (const auto& reason = training_.divergence())
       stop_run({.status = run_status::failed, .reason = *reason, .has_diverged = true});
+    else if (const auto& obstacle = dispatcher_->obstacle())
+      fail(*obstacle);
     else if (training_.is_complete() && replication_->is_settled())
       stop_run({});
   }
@@ -420,6 +461,23 @@ private:
   }
 
   void on(const halt& order) {
+    const bool may_train = current() == phase::training || current() == phase::paused;
+    if (may_train && !halt_order_ && !dispatcher_->wind_down())
+      halt_order_ = order;
+    else
+      obey(order);
+  }
+
+  /// A replica that is busy or frozen gets a timeout to send the state for the last checkpoint.
+  void review_halt() {
+    if (current() >= phase::stopping || dispatcher_->wind_down() ||
+        comm_.timing().outlasts(idle_ticks_since_halt_, comm_.timing().timeout))
+      obey(std::exchange(halt_order_, std::nullopt).value());
+  }
+
+  void obey(const halt& order) {
+    if (current() == phase::ended)
+      return;
     if (current() == phase::stopping) {
       report_result();
     } else if (order.spares_workers || !leader_epoch_) {
@@ -437,7 +495,7 @@ private:
     const bool is_at_the_end = end.status == run_status::finished;
     end_ = is_at_the_end ? host_->judge_end(training_.version()) : std::move(end);
     enter(phase::stopping);
-    dispatcher_.start_over();
+    dispatcher_->start_over();
     comm_.send_to_all(role::server, final_word());
     // A worker that was given up as lost may yet read this, and then need not wait for the server.
     for (const auto worker : comm_.members().others(role::worker))
@@ -453,13 +511,13 @@ private:
     report_result();
   }
 
-  void checkpoint_if_sound() {
-    if (is_sound_ && !training_.divergence() && training_.version() > 0)
-      checkpoints_.checkpoint();
+  bool can_checkpoint() const {
+    return is_sound_ && !training_.divergence() && training_.progress() > 0;
   }
 
   void report_result() {
-    checkpoint_if_sound();
+    if (can_checkpoint() && training_.version() > 0)
+      checkpoints_.checkpoint();
     const bool has_missed_the_end =
         end_.status == run_status::finished &&
         (!leader_epoch_ || !training_.is_complete() || replication_->is_busy());
@@ -468,6 +526,7 @@ private:
             .is_spare = (!leader_epoch_ && replication_->is_overruled()) || has_missed_the_end,
             .is_backup = !leader_epoch_,
             .final_model = training_.model(),
+            .other_tensors = states_.kept().other_tensors,
             .steps = training_.version(),
             .examples = training_.examples(),
             .bytes_up = checkpoints_.bytes_up(),
@@ -483,15 +542,20 @@ private:
   bool is_application_;
   pipeline training_;
   worker_roster workers_;
-  checkpointer checkpoints_{training_, comm_, *host_};
+  data_dealer dealer_{comm_, training_.given().workers,
+                      training_.rule().runs_in_rounds() && !training_.given().sample};
+  state_keeper states_{comm_, training_.aggregation().faulty() + 1};
+  checkpointer checkpoints_{training_, dealer_, states_, comm_, *host_};
   std::unique_ptr<replication> replication_;
-  dispatcher dispatcher_;
+  std::unique_ptr<dispatcher> dispatcher_;
   server_state_exchange exchange_;
   metrics_relay metrics_{training_, *host_};
   round_timer round_{training_.rule().deadline()};
   std::optional<int64_t> leader_epoch_;
   std::map<member, int> events_in_tick_;
   std::set<member> failing_workers_;
+  std::optional<halt> halt_order_; ///< While the server waits for a replica's state.
+  int64_t idle_ticks_since_halt_ = 0;
   bool has_started_ = false;
   bool is_sound_ = true; ///< False after a failure, which may have left an update half done.
   duration hurried_until_ = duration::max();

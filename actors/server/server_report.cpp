@@ -12,10 +12,10 @@ constexpr int distrusted_records_in_tick_max = 100;
 status_report server_status(const pipeline& training, const communicator& comm,
                             const checkpointer& counts) {
   status_report report{.own = {.who = comm.self(),
-                               .steps = training.version(),
+                               .steps = training.progress(),
                                .bytes = static_cast<int64_t>(counts.bytes_down())},
                        .others = comm.status_of_others(),
-                       .step = training.version()};
+                       .step = training.progress()};
   for (auto& other : report.others) {
     if (other.who.kind != role::worker)
       continue;

@@ -1,23 +1,8 @@
-#include <cstring>
-
 #include <fmt/format.h>
 
 #include <starling/actors/server/state_exchange.hpp>
 
 namespace starling {
-namespace {
-
-bool have_same_bits(const tensor& one, const tensor& other) {
-  return one.empty() || std::memcmp(one.data(), other.data(), one.size_bytes()) == 0;
-}
-
-bool have_same_bits(const weights& one, const weights& other) {
-  return have_same_bits(one.parameters, other.parameters) &&
-         have_same_bits(one.buffers.reals, other.buffers.reals) &&
-         have_same_bits(one.buffers.integers, other.buffers.integers);
-}
-
-} // namespace
 
 void server_state_exchange::request_first_weights() {
   if (!lacks_first_weights())
@@ -58,14 +43,15 @@ std::optional<std::string> server_state_exchange::take(const state_reply& reply)
       needed);
 }
 
-void server_state_exchange::send_final_weights(member worker) {
+void server_state_exchange::send_final_weights(member worker, loop_brief brief) {
   // Servers that may lie must choose the same scorer, so it is not simply the first to ask.
   if (!final_scorer_ || comm_.members().state(*final_scorer_) == presence::lost)
     final_scorer_ = workers_.first_scorer();
   comm_.send(worker, state_reply{.is_final = true,
                                  .step = training_.version(),
                                  .wants_score = final_scorer_ == worker,
-                                 .values = training_.model()});
+                                 .values = training_.model(),
+                                 .loop = std::move(brief)});
 }
 
 } // namespace starling

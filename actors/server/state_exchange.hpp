@@ -27,7 +27,7 @@ public:
   /// Returns why the run cannot start, if that is now certain.
   std::optional<std::string> take(const state_reply& reply);
 
-  void send_final_weights(member worker);
+  void send_final_weights(member worker, loop_brief brief);
 
 private:
   struct candidate {

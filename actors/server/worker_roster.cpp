@@ -32,6 +32,8 @@ bool worker_roster::is_deserted() const {
 }
 
 void worker_roster::hear(const heartbeat& message) {
+  if (message.wants_state)
+    state_takers_.insert(message.head.from);
   if (message.can_score)
     scorers_.insert(message.head.from);
   else

@@ -39,6 +39,7 @@ public:
 
   void hear(const heartbeat& message);
   bool can_score(member worker) const { return scorers_.contains(worker); }
+  bool wants_state(member worker) const { return state_takers_.contains(worker); }
   /// The live worker of the lowest rank that can evaluate a model.
   std::optional<member> first_scorer() const;
 
@@ -48,6 +49,7 @@ private:
   std::set<member> ruled_out_;
   std::set<member> quitters_;
   std::set<member> scorers_;
+  std::set<member> state_takers_;
   std::optional<ending> early_end_;
 };
 

@@ -26,6 +26,8 @@ protected:
         [this](wake_up alarm) { step(alarm); },
         [this](contribution& result) { step(std::move(result)); },
         [this](metrics_record& record) { step(std::move(record)); },
+        [this](saved_loop& saved) { step(std::move(saved)); },
+        [this](deal_wish wish) { step(wish); },
         [this](const halt& order) { step(order); },
         [this](const worker_gone& notice) { step(notice); },
         [this](checkpoint_now order) { step(order); },

@@ -22,6 +22,8 @@ CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::tick)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::wake_up)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::contribution)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::metrics_record)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::saved_loop)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::deal_wish)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::halt)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::worker_gone)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::checkpoint_now)
@@ -34,8 +36,8 @@ using actor_for = caf::typed_actor<caf::reacts_to<Messages>...>;
 
 /// The CAF actor of a server, a worker or a peer.
 using member_actor =
-    actor_for<packet, tick, wake_up, contribution, metrics_record, halt, worker_gone,
-              checkpoint_now, set_learning_rate, set_gossip, mailbox_token>;
+    actor_for<packet, tick, wake_up, contribution, metrics_record, saved_loop, deal_wish, halt,
+              worker_gone, checkpoint_now, set_learning_rate, set_gossip, mailbox_token>;
 
 struct actor_setup {
   member self;

@@ -1,6 +1,8 @@
 #include <cmath>
+#include <numeric>
 #include <utility>
 
+#include <starling/actors/algorithms/codecs/aggregate_codec.hpp>
 #include <starling/actors/worker/contributor.hpp>
 
 namespace starling {
@@ -9,9 +11,18 @@ contributor::contributor(const worker_setup& setup, trainer& computer)
     : setup_(setup),
       computer_(computer),
       filter_(setup.filter, setup.compressed, setup.sizes.parameters),
-      assignment_id_(setup.own.incarnation) {}
+      trained_size_(setup.sizes.parameters),
+      assignment_id_(setup.own.incarnation),
+      first_id_(assignment_id_) {}
 
 void contributor::begin(job work, uint64_t bytes_sent) {
+  const bool has_state = work.brief && work.brief->state;
+  if (work.momentum || has_state)
+    first_id_ = assignment_id_ + 1;
+  if (setup_.site == update_site::replicas && has_state)
+    ledger_ = {};
+  else if (setup_.site == update_site::replicas)
+    work.values.parameters = aggregate_in(work.values.parameters);
   catch_up(work);
   seq_ = work.known.next_seq;
   version_ = work.version;
@@ -23,7 +34,25 @@ void contributor::begin(job work, uint64_t bytes_sent) {
   if (setup_.filter.local_steps > 1 && !(setup_.loop && setup_.loop->takes_steps))
     steps_.emplace(setup_.filter, setup_.parts, version_, setup_.steps, work.values,
                    ledger_.settled().optimizer);
-  assign(std::move(work.values), bytes_sent);
+  assign(std::move(work.values), bytes_sent, std::move(work.brief));
+}
+
+tensor contributor::aggregate_in(const tensor& payload) const {
+  if (payload.empty())
+    return {};
+  const auto values = decode_aggregate(payload, filter_.codecs(), trained_size_);
+  if (values.result != outcome::accepted)
+    throw std::runtime_error(
+        "the others train other parameters than this worker; unfreeze them, or add their group, on "
+        "all workers in the same step");
+  return values.sparse ? values.to_dense({}) : values.dense;
+}
+
+void contributor::reshape(const std::vector<int64_t>& added_sizes) {
+  added_sizes_ = added_sizes;
+  trained_size_ = std::accumulate(added_sizes.begin(), added_sizes.end(), setup_.sizes.parameters);
+  filter_ = {setup_.filter, setup_.compressed.with(added_sizes), trained_size_};
+  ledger_ = {};
 }
 
 void contributor::catch_up(const job& work) {
@@ -57,19 +86,26 @@ void contributor::recall(const job& work) {
                            .is_trouble = true});
 }
 
-void contributor::assign(weights values, uint64_t bytes_sent) {
+void contributor::assign(weights values, uint64_t bytes_sent, std::optional<loop_brief> brief) {
   const int64_t batch = (turn_ - 1) * setup_.filter.local_steps + (steps_ ? steps_->taken() : 0);
   computer_.assign({.batch = batch,
                     .values = std::move(values),
                     .id = ++assignment_id_,
                     .step = version_,
                     .checkpoints = checkpoints_,
-                    .bytes_sent = bytes_sent});
+                    .bytes_sent = bytes_sent,
+                    .round = seq_,
+                    .brief = std::move(brief)});
 }
 
 std::optional<push> contributor::take(contribution result, uint64_t bytes_sent) {
   if (result.id != assignment_id_)
     return std::nullopt; // The server has restarted since, or this worker has.
+  auto report = std::move(result.loop);
+  if (report && report->added_sizes != added_sizes_)
+    reshape(report->added_sizes);
+  if (report && report->is_idle)
+    return push{.loop = std::move(report)};
   worker_state after{.kept_seq = seq_, .version = version_};
   if (steps_) {
     auto change = steps_->take(result);
@@ -99,7 +135,8 @@ std::optional<push> contributor::take(contribution result, uint64_t bytes_sent) 
               .buffers = std::move(result.buffers),
               .examples = result.examples,
               .loss = result.loss,
-              .settings = result.how.encode()};
+              .settings = result.how.encode(),
+              .loop = std::move(report)};
 }
 
 void contributor::checkpoint() {

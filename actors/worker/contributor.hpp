@@ -19,13 +19,20 @@ public:
   /// Returns the push, without its numbers, once the job is done.
   std::optional<push> take(contribution result, uint64_t bytes_sent);
 
+  /// Whether a loop has saved this state since it was last given another, or a new server.
+  bool is_current(const saved_loop& saved) const {
+    return saved.id - first_id_ <= assignment_id_ - first_id_;
+  }
+
   /// Has the host save the worker's state, if it keeps any and that has changed.
   void checkpoint();
 
 private:
   void catch_up(const job& work);
   void recall(const job& work);
-  void assign(weights values, uint64_t bytes_sent);
+  void assign(weights values, uint64_t bytes_sent, std::optional<loop_brief> brief = {});
+  void reshape(const std::vector<int64_t>& added_sizes);
+  tensor aggregate_in(const tensor& payload) const;
 
   const worker_setup& setup_;
   trainer& computer_;
@@ -37,7 +44,10 @@ private:
   int64_t seq_ = 0;   ///< These three are of the last job.
   int64_t version_ = 0;
   int64_t turn_ = 0;
+  std::vector<int64_t> added_sizes_; ///< As in the last push.
+  size_t trained_size_;
   uint64_t assignment_id_;
+  uint64_t first_id_;
   int64_t checkpoints_ = 0;
 };
 

@@ -51,6 +51,21 @@ void primary_session::hear(packet& message) {
     decision_ = ending_of(*order);
 }
 
+bool primary_session::unpack(model& message) {
+  const auto& [values, buffers] = message.values;
+  if (setup_.site == update_site::server)
+    return setup_.sizes.fit(buffers) &&
+           (message.worker_momentum.empty() ||
+            setup_.sizes.fit(message.worker_momentum, buffers)) &&
+           term_.held.follow(message, codecs_, setup_.sizes.parameters);
+  if (!message.loop)
+    return false;
+  if (const auto& state = message.loop->state)
+    return setup_.sizes.fit(state->values.parameters, state->values.buffers);
+  // A replica that missed an aggregate would silently differ from the others.
+  return message.seq == term_.newest_seq + 1 && (values.empty() || setup_.sizes.fit(buffers));
+}
+
 void primary_session::take(model message) {
   if (message.seq <= term_.newest_seq)
     return;
@@ -58,10 +73,7 @@ void primary_session::take(model message) {
     comm_.send(primary(), pull{.held = term_.held.serial, .lacks_model = true});
     return;
   }
-  const auto& buffers = message.values.buffers;
-  if (!setup_.sizes.fit(buffers) ||
-      !(message.worker_momentum.empty() || setup_.sizes.fit(message.worker_momentum, buffers)) ||
-      !term_.held.follow(message, codecs_, setup_.sizes.parameters)) {
+  if (!unpack(message)) {
     fail(to_string(primary()) + " sent a model of another shape; give all nodes the same file");
     return;
   }
@@ -107,7 +119,8 @@ std::optional<job> primary_session::next_job() {
            .values = std::move(next.values),
            .mask = agreed_mask({&next, 1}, std::exchange(term_.version, next.version),
                                setup_.sizes.parameters, 0),
-           .wants_score = next.wants_score};
+           .wants_score = next.wants_score,
+           .brief = std::move(next.loop)};
   // The server's copy of the momentum belongs to its model, whichever of the two has restarted.
   if (!std::exchange(term_.has_computed, true))
     work.momentum = std::move(next.worker_momentum);
@@ -127,7 +140,9 @@ void primary_session::tick() {
   const bool is_quiet =
       timing.outlasts(comm_.detector().silent_ticks(primary()) - 1, timing.timeout / 2);
   comm_.send_to_all(role::server,
-                    heartbeat{.is_served = is_served_ && !is_quiet, .can_score = can_score()});
+                    heartbeat{.is_served = is_served_ && !is_quiet,
+                              .can_score = can_score(),
+                              .wants_state = setup_.loop && setup_.loop->wants_state});
   unserved_ticks_ = is_served_ || comm_.is_progressing() ? 0 : unserved_ticks_ + 1;
   if (timing.outlasts(unserved_ticks_, timing.join_timeout))
     fail(fmt::format(

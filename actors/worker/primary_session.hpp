@@ -14,6 +14,7 @@ public:
   void tick() override;
   std::optional<job> next_job() override;
   bool is_computing() const override { return term_.computing.has_value(); }
+  int64_t round() const override { return term_.known.next_seq; }
   void submit(push result) override;
 
 private:
@@ -32,6 +33,7 @@ private:
 
   member primary() const { return comm_.members().primary(); }
   void begin_term();
+  bool unpack(model& message);
   void take(model message);
   void take(const verdict& message);
   void note_kept(const envelope& head, int64_t kept_seq);

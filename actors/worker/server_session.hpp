@@ -17,6 +17,7 @@ struct job {
   std::optional<tensor> momentum; ///< To go on from, in place of the worker's own.
   std::vector<uint32_t> mask;
   bool wants_score = false;
+  std::optional<loop_brief> brief;
 };
 
 /// A worker's dealings with the servers: where its models come from, and where its gradients go.
@@ -35,6 +36,8 @@ public:
   virtual std::optional<job> next_job() = 0;
   /// Whether the gradient of the last job is still wanted.
   virtual bool is_computing() const = 0;
+  /// The `seq` of the last job from the present primary, or 0. Servers that may lie have none.
+  virtual int64_t round() const { return 0; }
   /// Numbers that gradient, and sends it.
   virtual void submit(push result) = 0;
 

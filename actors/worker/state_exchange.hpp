@@ -7,7 +7,8 @@
 namespace starling {
 
 /// What a worker does for an application's loop beside training. It gives the servers the model's
-/// first weights, fetches the final weights, and passes on what the loop logs.
+/// first weights and the loop's state, fetches examples and the final weights, and passes on what
+/// the loop logs.
 class worker_state_exchange {
 public:
   /// The references must outlive it.
@@ -21,10 +22,20 @@ public:
   /// Sends a record to the servers.
   void pass_on(metrics_record content);
 
+  void pass_on(deal_wish wish);
+  void pass_on(loop_state state);
+  void tick();
+
+  /// Has the loop save its state, if the primary has asked for that of this `round` or an earlier.
+  void answer_request(int64_t round);
+  /// Whether the loop's state has yet to reach the primary, and may still do so.
+  bool is_sending_state() const;
+
   /// For a run that has finished. Returns whether the loop has had all that it is going to get.
   bool conclude(bool is_overdue);
 
 private:
+  member primary() const { return comm_.members().primary(); }
   void hand_over();
 
   const worker_setup& setup_;
@@ -35,6 +46,10 @@ private:
   bool has_handed_over_ = false;
   std::optional<int64_t> awaited_score_; ///< Its step.
   int64_t records_sent_ = 0;
+  std::optional<int64_t> requested_round_;
+  bool awaits_last_state_ = false;
+  std::optional<deal_wish> wish_; ///< While it is unanswered.
+  int64_t wish_ticks_ = 0;
 };
 
 } // namespace starling

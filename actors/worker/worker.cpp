@@ -33,15 +33,27 @@ private:
     session_->hear(message);
   }
 
-  void on_tick() override { session_->tick(); }
+  void on_tick() override {
+    session_->tick();
+    exchange_.tick();
+  }
 
   void on_local(input& next) override {
     if (auto* result = std::get_if<contribution>(&next))
       take(std::move(*result));
     else if (auto* record = std::get_if<metrics_record>(&next))
       exchange_.pass_on(std::move(*record));
+    else if (auto* saved = std::get_if<saved_loop>(&next))
+      take(std::move(*saved));
+    else if (const auto* wish = std::get_if<deal_wish>(&next))
+      exchange_.pass_on(*wish);
     else if (const auto* order = std::get_if<halt>(&next))
-      depart(order->end);
+      departure_ = departure_.value_or(order->end);
+  }
+
+  void take(saved_loop saved) {
+    if (current() == phase::stopping || (session_->round() > 0 && contributor_.is_current(saved)))
+      exchange_.pass_on(std::move(saved.state));
   }
 
   void take(contribution result) {
@@ -52,6 +64,15 @@ private:
   }
 
   void review() override {
+    if (departure_) { // The state that the loop has left behind may be the only one of its step.
+      if (session_->decision() || !exchange_.is_sending_state())
+        depart(*departure_);
+      return;
+    }
+    // Between two pushes, the states of two loops in the same round could differ. Within a round
+    // of local steps they do anyway.
+    if (!session_->is_computing() || setup_.filter.local_steps > 1)
+      exchange_.answer_request(session_->round());
     auto next = session_->decision() ? std::nullopt : session_->next_job();
     // This comes before a new job, which leaves the state of that time behind.
     if (session_->take_checkpoint_notice())
@@ -86,7 +107,8 @@ private:
   contributor contributor_{setup_, own_trainer()};
   worker_state_exchange exchange_{setup_, comm_, own_trainer()};
   std::unique_ptr<server_session> session_;
-  ending end_; ///< Once the servers have decided it.
+  std::optional<ending> departure_; ///< Once its node has told it to leave.
+  ending end_;                      ///< Once the servers have decided it.
 };
 
 } // namespace

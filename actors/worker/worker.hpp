@@ -2,6 +2,7 @@
 
 #include <starling/actors/algorithms/codecs/compression.hpp>
 #include <starling/actors/algorithms/optimizers/step_settings.hpp>
+#include <starling/actors/algorithms/training_settings.hpp>
 #include <starling/actors/protocol/communicator.hpp>
 #include <starling/actors/protocol/state_machine.hpp>
 
@@ -22,6 +23,7 @@ struct worker_setup {
   std::function<std::optional<saved_state>(int64_t kept_seq)> recall;
   trained_tensors parts;
   std::optional<loop_traits> loop; ///< If the trainer is an application's.
+  update_site site = update_site::server;
 };
 
 /// A worker passes the server's models to its trainer and the trainer's gradients to the server,

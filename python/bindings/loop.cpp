@@ -1,4 +1,4 @@
-// `loop_driver`, for starling/_worker.py.
+// `loop_driver`, for starling/_loop.py.
 
 #include "bindings.hpp"
 
@@ -39,7 +39,7 @@ std::unique_ptr<loop_driver> make_driver(std::string file, std::optional<std::st
                                          bool overwrite, bool quiet, script_digests script,
                                          const std::vector<frozen_entry>& frozen,
                                          const py::function& describe, const flat_triple& first,
-                                         bool can_score, std::optional<int> gpu) {
+                                         bool can_score, bool wants_state, std::optional<int> gpu) {
   return std::make_unique<loop_driver>(
       loop_host::request{.options = {.backend = libtorch_backend,
                                      .source = {.file = std::move(file),
@@ -51,31 +51,82 @@ std::unique_ptr<loop_driver> make_driver(std::string file, std::optional<std::st
                                      .script = std::move(script)},
                          .first = weights_of(first),
                          .can_score = can_score,
+                         .wants_state = wants_state,
+                         .has_frozen = !frozen.empty(),
                          .model_device = device_at(gpu)},
       local_model_of(frozen, describe), wait_as_python_does);
 }
 
-// The callbacks come with each call. If the driver held them, Python could not collect the cycle.
-bool receive_weights(loop_driver& self, const py::function& begin, const py::function& score,
-                     const py::function& finish) {
-  return self.receive({.begin = [&](const weights& values) { begin(triple_of(values)); },
-                       .score =
-                           [&](const weights& values) {
-                             return score(triple_of(values)).cast<loop_driver::named_numbers>();
-                           },
-                       .finish = [&](const weights& values) { finish(triple_of(values)); }});
+/// The step, the weights, the other tensors and the objects of a `loop_state`.
+using state_fields = std::tuple<int64_t, flat_triple, tensor, tensor>;
+
+loop_state state_of(const state_fields& fields) {
+  const auto& [step, values, other_tensors, objects] = fields;
+  return {.step = step,
+          .values = weights_of(values),
+          .other_tensors = other_tensors,
+          .objects = objects};
 }
 
-void submit_update(loop_driver& self, const tensor& gradient, const buffer_triple& buffers,
-                   int64_t examples, double loss, const std::vector<group_numbers>& groups,
-                   std::vector<int64_t> unused) {
-  contribution result{.gradient = gradient,
+// The loop comes with each call. If the driver held it, Python could not collect the cycle.
+bool receive_weights(loop_driver& self, const py::object& loop) {
+  return self.receive(
+      {.begin = [&](const weights& values) { loop.attr("begin")(triple_of(values)); },
+       .score =
+           [&](const weights& values) {
+             return loop.attr("score")(triple_of(values)).cast<loop_driver::named_numbers>();
+           },
+       .finish = [&](const weights& values) { loop.attr("finish")(triple_of(values)); },
+       .load =
+           [&](const loop_state& state) {
+             loop.attr("load")(state_fields(state.step, triple_of(state.values),
+                                            state.other_tensors, state.objects));
+           },
+       .save = [&] { return state_of(loop.attr("save")().cast<state_fields>()); }});
+}
+
+void submit_update(loop_driver& self, const std::optional<tensor>& gradient,
+                   const buffer_triple& buffers, int64_t examples, double loss,
+                   const std::vector<group_numbers>& groups, std::vector<int64_t> unused,
+                   const std::vector<int64_t>& positions, int64_t settings_digest, int64_t step,
+                   int64_t weights_digest, double lr, std::vector<int64_t> added_sizes,
+                   bool is_scaled) {
+  contribution result{.gradient = gradient.value_or(tensor()),
                       .examples = examples,
                       .loss = loss,
-                      .how = {.unused = std::move(unused)}};
+                      .how = {.unused = std::move(unused)},
+                      .loop = loop_report{.is_idle = !gradient,
+                                          .positions = tensor::of(positions),
+                                          .settings_digest = settings_digest,
+                                          .step = step,
+                                          .weights_digest = weights_digest,
+                                          .lr = lr,
+                                          .added_sizes = std::move(added_sizes),
+                                          .is_scaled = is_scaled}};
   for (const auto& group : groups)
     result.how.groups.push_back(std::bit_cast<group_settings>(group));
   self.submit(std::move(result), buffer_state_of(buffers));
+}
+
+std::vector<int64_t> list_of(const tensor& numbers) {
+  return {numbers_in(numbers).begin(), numbers_in(numbers).end()};
+}
+
+void bind_loop_news(py::module_& module) {
+  py::class_<loop_brief>(module, "Brief")
+      .def_readonly("is_main", &loop_brief::is_main)
+      .def_readonly("lease", &loop_brief::lease)
+      .def_readonly("gradients", &loop_brief::gradients)
+      .def_readonly("is_behind", &loop_brief::is_behind)
+      .def_readonly("is_scorer", &loop_brief::is_scorer)
+      .def_property_readonly("unused",
+                             [](const loop_brief& self) { return list_of(self.unused_tensors); });
+  py::class_<dealt_examples>(module, "Deal")
+      .def_readonly("serial", &dealt_examples::serial)
+      .def_readonly("lease", &dealt_examples::lease)
+      .def_readonly("examples", &dealt_examples::examples)
+      .def_property_readonly("positions",
+                             [](const dealt_examples& self) { return list_of(self.positions); });
 }
 
 void bind_loop_state(py::module_& module) {
@@ -84,9 +135,20 @@ void bind_loop_state(py::module_& module) {
       .def_readonly("steps", &terms::steps)
       .def_readonly("local_steps", &terms::local_steps)
       .def_readonly("trainers", &terms::trainers)
+      .def_readonly("gradients", &terms::gradients)
       .def_readonly("may_be_stale", &terms::may_be_stale)
+      .def_readonly("has_memory", &terms::has_memory)
+      .def_readonly("takes_idle", &terms::takes_idle)
+      .def_readonly("is_robust", &terms::is_robust)
+      .def_readonly("deals_data", &terms::deals_data)
+      .def_readonly("eval_every", &terms::eval_every)
+      .def_readonly("seed", &terms::seed)
+      .def_readonly("state_bytes_max", &terms::state_bytes_max)
       .def_readonly("threads", &terms::threads)
       .def_readonly("is_supervised", &terms::is_supervised)
+      .def_property_readonly(
+          "is_replica",
+          [](const terms& self) { return self.own_optimizer == optimizer_role::steps_replica; })
       .def_property_readonly("optimizer_takes_steps", [](const terms& self) {
         return self.own_optimizer == optimizer_role::takes_steps;
       });
@@ -112,14 +174,35 @@ void bind_loop_state(py::module_& module) {
 void bind_loop(py::module_& module) {
   using namespace py::literals;
   bind_loop_state(module);
+  bind_loop_news(module);
+  py::class_<loop_host::outline>(module, "Outline")
+      .def(py::init([](std::string file, std::optional<std::string> node,
+                       std::vector<std::string> assignments) {
+        return loop_host::outline_of(
+            {.backend = libtorch_backend,
+             .source = {.file = std::move(file), .assignments = std::move(assignments)},
+             .name = std::move(node)});
+      }))
+      .def_readonly("trainers", &loop_host::outline::trainers)
+      .def_readonly("gradients", &loop_host::outline::gradients)
+      .def_readonly("rank", &loop_host::outline::rank);
   py::class_<loop_driver>(module, "LoopDriver")
       .def(py::init(&make_driver), "file"_a, "node"_a, "assignments"_a, "out"_a, "resume"_a,
            "overwrite"_a, "quiet"_a, "script"_a, "frozen"_a, "describe"_a, "first"_a, "can_score"_a,
-           "gpu"_a)
+           "wants_state"_a, "gpu"_a)
       .def("receive", receive_weights)
       .def("count_batch", &loop_driver::count_batch)
-      .def("submit", submit_update)
-      .def("log", &loop_driver::log)
+      .def("await_start", &loop_driver::await_start)
+      .def("note_step", &loop_driver::note_step)
+      .def("submit", submit_update, "gradient"_a, "buffers"_a, "examples"_a, "loss"_a, "groups"_a,
+           "unused"_a, "positions"_a, "settings_digest"_a, "step"_a = 0, "weights_digest"_a = 0,
+           "lr"_a = 0, "added_sizes"_a = std::vector<int64_t>(), "is_scaled"_a = false)
+      .def("log", &loop_driver::log, "metrics"_a, "is_score"_a = false)
+      .def("wish", [](const loop_driver& self, int64_t serial, int64_t lease, int64_t examples,
+                      int64_t count) { self.wish({serial, lease, examples, count}); })
+      .def("next_deal", &loop_driver::next_deal)
+      .def("send_state", [](const loop_driver& self,
+                            const state_fields& fields) { self.send_state(state_of(fields)); })
       .def("retire", &loop_driver::retire)
       .def("interrupt", &loop_driver::interrupt)
       .def("fail", &loop_driver::fail)
@@ -134,6 +217,7 @@ void bind_loop(py::module_& module) {
       .def_property_readonly("is_scoring", &loop_driver::is_scoring)
       .def_property_readonly("step", &loop_driver::step)
       .def_property_readonly("progress", &loop_driver::so_far)
+      .def_property_readonly("brief", &loop_driver::brief)
       .def_property_readonly("terms", &loop_driver::terms)
       .def_property_readonly("rank", [](const loop_driver& self) { return self.hosted().rank; })
       .def_property_readonly("gpu", [](const loop_driver& self) {

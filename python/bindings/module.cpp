@@ -24,6 +24,13 @@ void end_unclaimed_loan(PyObject* capsule) {
   view->deleter(view);
 }
 
+DLDataType type_to_lend(dtype type) {
+  const auto bits = static_cast<uint8_t>(8 * size_of(type));
+  if (type == dtype::float32)
+    return {kDLFloat, bits, 1};
+  return {type == dtype::int64 ? kDLInt : kDLUInt, bits, 1};
+}
+
 py::capsule lend(const tensor& values) {
   auto* lent = new loan{values, std::ssize(values)};
   const auto where = values.where();
@@ -31,8 +38,7 @@ py::capsule lend(const tensor& values) {
       .dl_tensor = {.data = lent->values.mutable_data<void>(),
                     .device = where.is_cuda() ? DLDevice{kDLCUDA, where.gpu} : DLDevice{kDLCPU, 0},
                     .ndim = 1,
-                    .dtype = values.type() == dtype::int64 ? DLDataType{kDLInt, 64, 1}
-                                                           : DLDataType{kDLFloat, 32, 1},
+                    .dtype = type_to_lend(values.type()),
                     .shape = &lent->size},
       .manager_ctx = lent,
       .deleter = [](DLManagedTensor* self) { delete static_cast<loan*>(self->manager_ctx); }};
@@ -45,6 +51,8 @@ void bind_tensors(py::module_& module) {
         return tensor::uninitialized(size, device_at(gpu),
                                      is_integer ? dtype::int64 : dtype::float32);
       }))
+      .def_static("of_bytes",
+                  [](size_t size) { return tensor::uninitialized(size, {}, dtype::uint8); })
       .def("__len__", &tensor::size)
       .def("lend", lend);
 }

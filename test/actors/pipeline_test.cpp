@@ -252,19 +252,19 @@ TEST_CASE("a saved state does not change as training goes on") {
   CHECK(values_of(state.tensors().at("sgd.velocity")) == floats{1, 1, 1});
 }
 
-TEST_CASE("ten rounds in a row of only non-finite gradients are divergence") {
+TEST_CASE("64 rounds in a row of only non-finite gradients are divergence") {
   trained run(2, {GENERATE("protocol.kind=sync", "protocol.kind=async")});
   const auto lose_rounds = [&](int count) {
     for (int push = 0; push < 2 * count; ++push)
       run.feed(push % 2, 0, {NAN, 0, 0});
   };
-  lose_rounds(9);
+  lose_rounds(63);
   run.feed(0, 0, {1, 1, 1});
   run.feed(1, 0, {1, 1, 1});
-  lose_rounds(9);
+  lose_rounds(63);
   CHECK(!run.server.divergence());
   lose_rounds(1);
-  require_mention(run.server.divergence().value_or(""), "10 rounds in a row");
+  require_mention(run.server.divergence().value_or(""), "64 rounds in a row");
 }
 
 TEST_CASE("one broken worker is no divergence, however fast it is") {

@@ -94,14 +94,14 @@ TEST_CASE("up to f rows that are not finite are screened, and more lose the roun
   s.push_from(1, 1, 0, {1, 2});
   s.push_from(2, 1, 0, {3, 4});
   CHECK(theta_of(s) == floats{8, 17});
-  for (int64_t seq = 2; seq < 12; ++seq)
+  for (int64_t seq = 2; seq < 66; ++seq)
     for (int rank = 0; rank < 3; ++rank)
       s.push_from(rank, seq, 1, {rank < 2 ? not_a_number : 1, 0});
   const auto result = s.interrupt();
   CHECK(result.steps == 1);
   require_mention(
       result.end.reason,
-      "10 rounds in a row were lost to non-finite gradients, last from worker-0 and worker-1");
+      "64 rounds in a row were lost to non-finite gradients, last from worker-0 and worker-1");
 }
 
 TEST_CASE("as workers leave the quorum shrinks, but the run pauses rather than go below the rule") {

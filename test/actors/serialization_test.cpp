@@ -32,6 +32,12 @@ struct contents {
     }
   }
 
+  template <class Item>
+  void operator()(const std::optional<Item>& item) {
+    if (item)
+      (*this)(*item);
+  }
+
   template <class Field>
   void operator()(const Field& field) {
     if constexpr (std::is_scalar_v<Field>)
@@ -66,7 +72,7 @@ TEST_CASE("every message keeps every bit") {
 }
 
 TEST_CASE("every field and every tensor of a message is found") {
-  STATIC_REQUIRE(field_count<model>() == 13);
+  STATIC_REQUIRE(field_count<model>() == 14);
   STATIC_REQUIRE(field_count<stop>() == 3);
   STATIC_REQUIRE(field_count<transfer_status>() == 11);
   const auto messages = one_of_each_message();

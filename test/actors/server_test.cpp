@@ -173,7 +173,7 @@ TEST_CASE("a round of only non-finite gradients is done again with the next batc
   scene s(1, {"protocol.kind=sync"});
   s.start().push_from(0, 1, 0, {NAN, 0});
   CHECK(s.said() == "w0 model 2 v0, w0 non_finite 1");
-  for (int seq = 2; seq <= 10; ++seq)
+  for (int seq = 2; seq <= pipeline::lost_rounds_max; ++seq)
     s.push_from(0, seq, 0, {NAN, 0});
   require_mention(s.said(), "w0 stop failed");
   s.from(0, leave{});

@@ -25,11 +25,14 @@ inline std::vector<packet> one_of_each_message(double loss = 0.5) {
   saved_state state;
   state.share("reals", awkward);
   state.share("integers", integers);
+  const loop_state loop{1, 2, {awkward, buffers}, bytes, bytes};
+  const loop_brief brief{true, 1, 2, loop, integers, true, true};
+  const loop_report report{true, integers, 1, integers, 2, 3, loss, {4, 5}, true};
   return {model{head, 3, 4, {awkward, buffers}, awkward, 5, 6, 7, 8, 9, bytes, 10, true},
-          push{head, 3, 4, awkward, buffers, 64, loss, 5, integers},
+          push{head, 3, 4, awkward, buffers, 64, loss, 5, integers, report},
           verdict{head, 3, outcome::non_finite, 6},
           pull{head, 4, true},
-          heartbeat{head, 8, true, 9, true},
+          heartbeat{head, 8, true, 9, true, true},
           stop{head, run_status::failed, std::string("a\0\xff", 3)},
           leave{head, run_status::failed, "why", true},
           backup_copy{head, state},
@@ -57,8 +60,12 @@ inline std::vector<packet> one_of_each_message(double loss = 0.5) {
                       4.5},
           roll_call{head, true, true},
           state_request{head, true},
-          state_reply{head, true, 2, true, {awkward, buffers}},
-          user_metrics{head, 1, {2, true, {{"loss", loss}, {"", 1}}}}};
+          state_reply{head, true, 2, true, {awkward, buffers}, brief},
+          user_metrics{head, 1, {2, true, {{"loss", loss}, {"", 1}}}},
+          loop_state_request{head, 1},
+          loop_state_reply{head, loop},
+          deal_request{head, {1, 2, 3, 4}},
+          deal{head, {1, 2, 3, integers}}};
 }
 
 inline std::vector<char> encoded(const packet& message) {

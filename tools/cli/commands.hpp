@@ -34,6 +34,14 @@ int node_command(options given);
 int report_command(const std::vector<std::filesystem::path>& folders,
                    const std::optional<std::string>& out);
 
+struct export_options {
+  std::filesystem::path folder;
+  std::optional<int64_t> step;
+  std::filesystem::path to;
+};
+
+int export_command(const options& given, const export_options& wanted);
+
 struct certs_options {
   std::vector<std::string> groups; ///< Of workers that are to share a certificate.
   int days = 730;

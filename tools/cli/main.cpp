@@ -61,6 +61,14 @@ CLI::App& add_certs_command(CLI::App& app, options& given, certs_options& wanted
   return command;
 }
 
+CLI::App& add_export_command(CLI::App& app, export_options& wanted) {
+  auto& command = *app.add_subcommand("export", "Write a checkpoint's model as a safetensors file");
+  command.add_option("DIR", wanted.folder, "The run's folder")->required()->type_name("");
+  command.add_option("--step", wanted.step, "Which; by default, the newest")->type_name("N");
+  command.add_option("--to", wanted.to, "Where to write it")->required()->type_name("FILE");
+  return command;
+}
+
 CLI::App& add_bench_command(CLI::App& app, bench::options& wanted) {
   auto& command = *app.add_subcommand("bench", "Measure the kernels and the wire");
   command.add_option("PART", wanted.part, "What to measure; by default, updates and wire")
@@ -166,6 +174,8 @@ int dispatch(int argc, char** argv) {
       *app.add_subcommand("report", "Write a page that shows a run, or compares several");
   report.add_option("DIR", reported, "The folders of their results")->required();
   report.add_option("--out", given.source.out, "Where to write it")->type_name("FILE");
+  export_options exported;
+  auto& exporting = add_export_command(app, exported);
   certs_options certified;
   auto& certs = add_certs_command(app, given, certified);
   bench::options measured;
@@ -200,6 +210,8 @@ int dispatch(int argc, char** argv) {
     return control_command(given, ordered);
   if (report.parsed())
     return report_command({reported.begin(), reported.end()}, given.source.out);
+  if (exporting.parsed())
+    return export_command(given, exported);
   if (certs.parsed())
     return certs_command(given, certified);
   if (bench.parsed()) {

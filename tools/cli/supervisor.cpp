@@ -48,9 +48,13 @@ program program_for(const config::node& spec, const plan& run,
     return fmt::format("{}={}", name, value);
   };
   const auto local_rank = set("LOCAL_RANK", spec.trainers().count > 0 ? spec.trainers().first : 0);
+  // Accelerate and Transformers take LOCAL_RANK for a launch by torchrun, and want the rest of its
+  // variables. To PyTorch each process is then a group of one, on a port of the system's choice.
   if (!given.command.empty() && spec.trainers().count > 0)
     return {.arguments = given.command,
-            .variables = {local_rank, set(supervised_variable::file, settings.string()),
+            .variables = {local_rank, "RANK=0", "WORLD_SIZE=1", "LOCAL_WORLD_SIZE=1",
+                          "MASTER_ADDR=127.0.0.1", "MASTER_PORT=0",
+                          set(supervised_variable::file, settings.string()),
                           set(supervised_variable::out, absolute(run.cluster.run.out).string()),
                           set(supervised_variable::node, spec.name),
                           set(supervised_variable::ports, port_list),

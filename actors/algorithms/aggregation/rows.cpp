@@ -55,7 +55,11 @@ buffer_set updated(const buffer_set& running, const buffer_set& batch, float mom
   buffer_set next{.reals = tensor::uninitialized(running.reals.size()),
                   .integers = tensor::uninitialized(running.integers.size(), {}, dtype::int64)};
   std::ranges::transform(running.reals.values(), batch.reals.values(), next.reals.mutable_data(),
-                         [&](float old, float fresh) { return old + momentum * (fresh - old); });
+                         [&](float old, float fresh) {
+                           return stands_for_infinity(old) || stands_for_infinity(fresh)
+                                      ? fresh
+                                      : old + momentum * (fresh - old);
+                         });
   // Unsigned, so that a wild increment wraps round rather than being undefined.
   const auto* counts = running.integers.data<uint64_t>();
   std::transform(counts, counts + running.integers.size(), batch.integers.data<uint64_t>(),

@@ -58,6 +58,13 @@ compression::settings compression::settings::of(const config::cluster& cluster) 
           .sends_masks = keys.kind == codec_kind::true_topk && cluster.worker.momentum != 0};
 }
 
+compression::settings compression::settings::with(std::span<const int64_t> added_sizes) const {
+  auto grown = *this;
+  for (const int64_t size : added_sizes)
+    grown.slices.push_back({.size = static_cast<size_t>(size)});
+  return grown;
+}
+
 compression::compression(const settings& given, size_t parameters)
     : k(given.keys.k.of(parameters)),
       sketch(sketch_for(given, parameters)),

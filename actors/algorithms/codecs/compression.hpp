@@ -23,6 +23,8 @@ struct compression {
     std::vector<kernels::sketch_cell> given_cells; ///< See `sketch_shape`.
 
     static settings of(const config::cluster& cluster);
+    /// For the model with more tensors, of these sizes.
+    settings with(std::span<const int64_t> added_sizes) const;
   };
 
   compression(const settings& given, size_t parameters);

@@ -8,6 +8,23 @@
 
 namespace starling {
 
+/// What an application's loop tells the server with each gradient.
+struct loop_report {
+  /// There is no gradient: the batch had no examples, or the loop needs only the answer.
+  bool is_idle = false;
+  tensor positions;            ///< Of the examples that it has used, if the run dealt them.
+  int64_t settings_digest = 0; ///< Of its optimizers' settings, as the script first gave them.
+  /// Pairs of an index and a value, for the integer buffers that it has set and not counted up.
+  tensor assigned_integers;
+
+  // The rest is for a replica that takes its own steps.
+  int64_t step = 0;           ///< How many it had taken when this pass through the loop began.
+  int64_t weights_digest = 0; ///< 0 in most rounds.
+  double lr = 0;
+  std::vector<int64_t> added_sizes; ///< Of the tensors that have come to train since the start.
+  bool is_scaled = false;           ///< By a GradScaler, which expects an overflow now and then.
+};
+
 /// What a trainer has computed for one assignment.
 struct contribution {
   tensor gradient;
@@ -17,6 +34,7 @@ struct contribution {
   uint64_t id = 0; ///< That of the assignment.
   duration took{}; ///< How long it took to compute.
   step_settings how;
+  std::optional<loop_report> loop;
 };
 
 } // namespace starling

@@ -95,8 +95,10 @@ local_actors::maker local_actors::worker_maker(device where) const {
                        .compressed = run.training.compressed,
                        .steps = run.training.steps,
                        .parts = run.training.parts,
-                       .loop = around.loop};
-    if (run.cluster.workers_keep_state())
+                       .loop = around.loop,
+                       .site = run.training.site};
+    // A replica's checkpoint is of an earlier round than any residual, so that starts afresh.
+    if (run.cluster.workers_keep_state() && setup.site == update_site::server)
       setup.recall = std::bind_front(around.checkpoints.recall, own.self.rank);
     return make_worker(std::move(setup));
   };

@@ -44,14 +44,15 @@ size_t tensor_bytes_max(const plan& run, const config::node& self, const config:
                                  codecs.download ? codecs.download->usual_bytes() : 0});
   if (run.gossip)
     return model + sizeof(int64_t) * static_cast<size_t>(run.cluster.peers());
+  const size_t loop = run.external ? run.external->state_bytes_max() : 0;
   const size_t mask = run.training.compressed.sends_masks ? 2 * sizes.parameters + 64 : 0;
   if (run.cluster.replication.kind != config::replication_kind::failover ||
       self.servers.count == 0 || other.servers.count == 0)
-    return model * (run.training.workers_have_momentum ? 2 : 1) + mask;
+    return model * (run.training.workers_have_momentum ? 2 : 1) + mask + loop;
   // A backup's copy has the model, the optimizer's and the rule's state, for each worker a momentum
   // or masks, a gradient that waits, and statistics, which grow with the spread of staleness.
   const auto workers = static_cast<size_t>(run.cluster.workers());
-  return model * (4 + 2 * workers) + workers * 8 * mask + workers * (size_t{16} << 20U);
+  return model * (4 + 2 * workers) + workers * 8 * mask + workers * (size_t{16} << 20U) + loop;
 }
 
 /// A node that cannot hold the connections that the run needs to start says so at once, and does

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include <starling/runtime/node/loop/buffer_changes.hpp>
 
@@ -73,11 +74,34 @@ buffer_set buffer_changes(const layout& tensors, const buffer_set& loaded, const
     const double measured = replaced.try_emplace(module_prefix_of(item.name), 1).first->second;
     const float share = may_be_stale ? std::max(momentum, static_cast<float>(measured)) : momentum;
     for (const float start : as_loaded(item, shared + index)) {
-      changes.reals.mutable_data()[index] = shared[index] + (own[index] - start) / share;
+      const bool is_infinite =
+          stands_for_infinity(shared[index]) || stands_for_infinity(own[index]);
+      changes.reals.mutable_data()[index] =
+          is_infinite ? own[index] : shared[index] + (own[index] - start) / share;
       ++index;
     }
   }
   return changes;
+}
+
+tensor counter_finder::take_assignments(const layout& tensors, const tensor& values,
+                                        tensor& increments, int64_t batches) {
+  has_counted_.resize(increments.size());
+  std::vector<int64_t> pairs;
+  for (size_t index = 0; const auto& item : tensors) {
+    if (item.home != storage::integer_buffers)
+      continue;
+    const bool is_norms = item.name.ends_with("num_batches_tracked");
+    for (const size_t end = index + item.size(); index < end; ++index) {
+      auto& increment = increments.mutable_data<int64_t>()[index];
+      const bool is_counter = is_norms || (increment == batches && has_counted_[index]);
+      has_counted_[index] = increment == batches;
+      if (is_counter || std::exchange(increment, 0) == 0)
+        continue;
+      pairs.insert(pairs.end(), {static_cast<int64_t>(index), values.data<int64_t>()[index]});
+    }
+  }
+  return tensor::of(pairs);
 }
 
 } // namespace starling

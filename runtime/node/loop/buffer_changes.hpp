@@ -24,4 +24,17 @@ struct buffer_state {
 buffer_set buffer_changes(const layout& tensors, const buffer_set& loaded, const buffer_state& now,
                           float momentum, bool may_be_stale);
 
+/// Tells counters from other integer buffers, such as flags. Where updates may be stale, the
+/// increments of several workers add up, which is right only for a counter.
+class counter_finder {
+public:
+  /// Takes what is no counter's out of the `increments`, and returns it as `assigned_integers` of a
+  /// `loop_report`. A counter is a norm's, or has counted the `batches` of two pushes in a row.
+  tensor take_assignments(const layout& tensors, const tensor& values, tensor& increments,
+                          int64_t batches);
+
+private:
+  std::vector<bool> has_counted_;
+};
+
 } // namespace starling

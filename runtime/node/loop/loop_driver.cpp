@@ -8,6 +8,8 @@
 namespace starling {
 namespace {
 
+constexpr duration wait_slice = std::chrono::milliseconds(100);
+
 double seconds_since(std::chrono::steady_clock::time_point start) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
@@ -29,7 +31,18 @@ loop_driver::loop_driver(loop_host::request given, const loop_host::local_model&
       host_(std::move(given), model),
       around_wait_(std::move(around_wait)) {}
 
+void loop_driver::await_start() const {
+  for (bool has_started = false; !has_started;)
+    around_wait_([&] { has_started = host_.mailbox().await(wait_slice); });
+}
+
+bool loop_driver::is_replica() const {
+  return round_ > 0 && terms().own_optimizer == optimizer_role::steps_replica;
+}
+
 bool loop_driver::receive(const callbacks& model) {
+  if (is_training() && host_.mailbox().take_order_to_save())
+    follow({.what = assignment::purpose::save}, model);
   if (is_training() && !host_.mailbox().has_news())
     return true;
   const auto began = clock::now();
@@ -54,7 +67,7 @@ bool loop_driver::receive(const callbacks& model) {
 
 std::optional<assignment> loop_driver::next_assignment() const {
   std::optional<assignment> work;
-  around_wait_([&] { work = host_.mailbox().next(std::chrono::milliseconds(100)); });
+  around_wait_([&] { work = host_.mailbox().next(wait_slice); });
   return work;
 }
 
@@ -63,18 +76,33 @@ void loop_driver::follow(assignment work, const callbacks& model) {
     score(std::move(work), model);
     return;
   }
-  counters_.step = work.step;
+  if (work.what == assignment::purpose::save) {
+    send_state(model.save ? model.save() : loop_state{});
+    return;
+  }
+  const bool is_last = work.what == assignment::purpose::finish;
+  // Servers that may lie send no brief.
+  if (work.brief || !is_last)
+    brief_ = std::move(work.brief).value_or(loop_brief{.is_main = hosted().rank == 0});
+  const auto state = std::exchange(brief_.state, std::nullopt);
+  round_ = is_last ? round_ : work.round;
+  if (is_last || state || !is_replica())
+    counters_.step = work.step;
   counters_.bytes_sent = std::max(counters_.bytes_sent, work.bytes_sent);
-  if (work.what == assignment::purpose::finish) {
+  if (state && model.load)
+    model.load(*state);
+  if (is_last) {
     model.finish(work.values);
     return;
   }
+  last_id_ = work.id;
   counters_.batches = work.batch;
   counters_.checkpoints = work.checkpoints;
   if (!has_retired_)
     assignment_id_ = work.id;
   loaded_buffers_ = work.values.buffers;
-  model.begin(work.values);
+  if (!state || !is_replica())
+    model.begin(work.values);
   loaded_at_ = clock::now();
 }
 
@@ -88,7 +116,7 @@ void loop_driver::score(assignment work, const callbacks& model) {
   }
   scored_step_ = work.step;
   try {
-    send_metrics(model.score(work.values), true);
+    log(model.score(work.values), true);
   } catch (...) {
     scored_step_.reset();
     throw;
@@ -101,29 +129,36 @@ void loop_driver::count_batch() {
   ++counters_.batches;
 }
 
+// With a residual or momentum, part of an earlier gradient may still be sent for a parameter that
+// has none now. That parameter must not be skipped.
+void loop_driver::keep_used_tensors(contribution& result) {
+  auto& unused = result.how.unused;
+  const auto count = std::ranges::count(terms().tensors, storage::parameters, &named_tensor::home) +
+                     (result.loop ? std::ssize(result.loop->added_sizes) : 0);
+  for (int64_t index = 0; index < count; ++index)
+    if (!std::ranges::binary_search(unused, index))
+      ever_used_.insert(index);
+  std::erase_if(unused, [&](int64_t index) { return ever_used_.contains(index); });
+}
+
 void loop_driver::submit(contribution result, const buffer_state& buffers) {
   const auto& run = terms();
-  // With a residual or momentum, part of an earlier gradient may still be sent for a parameter
-  // that has none now. The server must not skip that parameter.
-  if (auto& unused = result.how.unused; run.has_memory) {
-    const auto count = std::ranges::count(run.tensors, storage::parameters, &named_tensor::home);
-    for (int64_t index = 0; index < count; ++index)
-      if (!std::ranges::binary_search(unused, index))
-        ever_used_.insert(index);
-    std::erase_if(unused, [&](int64_t index) { return ever_used_.contains(index); });
+  if (!result.loop || !result.loop->is_idle) {
+    if (run.has_memory)
+      keep_used_tensors(result);
+    result.buffers = is_replica() ? buffers.values
+                                  : buffer_changes(run.tensors, loaded_buffers_, buffers,
+                                                   run.buffer_momentum, run.may_be_stale);
+    if (result.loop && run.may_be_stale && run.takes_idle && !run.is_robust && !is_replica())
+      result.loop->assigned_integers = counters_found_.take_assignments(
+          run.tensors, buffers.values.integers, result.buffers.integers, run.local_steps);
   }
-  result.buffers =
-      buffer_changes(run.tensors, loaded_buffers_, buffers, run.buffer_momentum, run.may_be_stale);
   result.id = std::exchange(assignment_id_, std::nullopt).value();
   result.took = clock::now() - loaded_at_;
   host_.mailbox().send(std::move(result));
 }
 
-void loop_driver::log(const named_numbers& metrics) const {
-  send_metrics(metrics, false);
-}
-
-void loop_driver::send_metrics(const named_numbers& metrics, bool is_score) const {
+void loop_driver::log(const named_numbers& metrics, bool is_score) const {
   if (metrics.size() > metrics_record::metrics_max)
     throw config::error(fmt::format("a line of metrics takes at most {}; log fewer at once",
                                     metrics_record::metrics_max));
@@ -135,6 +170,18 @@ void loop_driver::send_metrics(const named_numbers& metrics, bool is_score) cons
   host_.mailbox().send(std::move(content));
 }
 
+std::optional<dealt_examples> loop_driver::next_deal(bool may_wait) const {
+  auto dealt = host_.mailbox().next_deal({});
+  while (!dealt && may_wait && !host_.mailbox().is_ending())
+    around_wait_([&] { dealt = host_.mailbox().next_deal(wait_slice); });
+  return dealt;
+}
+
+void loop_driver::send_state(loop_state state) const {
+  state.round = round_;
+  host_.mailbox().send(saved_loop{.id = last_id_, .state = std::move(state)});
+}
+
 void loop_driver::retire() {
   has_retired_ = true;
   assignment_id_.reset();
@@ -143,7 +190,7 @@ void loop_driver::retire() {
 
 void loop_driver::interrupt(bool may_be_back) {
   assignment_id_.reset();
-  host_.stop({.may_be_back = may_be_back});
+  host_.stop({.may_be_back = may_be_back}, is_replica());
 }
 
 void loop_driver::fail(std::string reason) {

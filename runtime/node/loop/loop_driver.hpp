@@ -8,8 +8,8 @@
 
 namespace starling {
 
-/// Takes an application's training loop through a run. The Python and the C++ `join` are both front
-/// ends to this class, which copy between a framework's tensors and flat ones. A loop is:
+/// Takes an application's training loop through a run. `attach`, and `join` in Python and C++, are
+/// front ends to this class, which copy between a framework's tensors and flat ones. A loop is:
 ///
 ///     while (driver.receive(model)) {
 ///       // Compute a gradient.
@@ -25,9 +25,15 @@ public:
 
   /// What `receive` asks of the application's model. An exception from these leaves `receive`.
   struct callbacks {
-    std::function<void(const weights&)> begin;          ///< Load these weights, to train on them.
+    /// Load these weights, to train on them. A replica that takes its own steps gets the aggregate
+    /// of its last round, which is empty if that was lost.
+    std::function<void(const weights&)> begin;
     std::function<named_numbers(const weights&)> score; ///< Only if the request has `can_score`.
     std::function<void(const weights&)> finish;         ///< Load these weights: the run's result.
+    /// Take another loop's state. It comes before `begin` or `finish`; for a replica that takes its
+    /// own steps, in place of `begin`.
+    std::function<void(const loop_state&)> load;
+    std::function<loop_state()> save; ///< The driver fills in the `round`.
   };
 
   /// Calls `wait`, which blocks for at most 0.1 s. Python releases its lock meanwhile, and throws
@@ -51,21 +57,36 @@ public:
 
   // -- Training -----------------------------------------------------------------------------------
 
+  /// Waits until the `terms` are known, or the run is over.
+  void await_start() const;
+
   /// Waits until the model has weights to train on, and does any scoring that is asked for
   /// meanwhile. It returns at once if the weights of the last call are still wanted. False means
   /// that the run is over.
   bool receive(const callbacks& model);
 
   void count_batch();
+  /// Only a replica that takes its own steps knows how many it has taken.
+  void note_step(int64_t step) { counters_.step = step; }
 
   /// Sends what was computed from the weights of the last `receive`. The driver fills in the
   /// contribution's `buffers`, `id` and `took`.
   void submit(contribution result, const buffer_state& buffers);
 
   /// Adds a line to metrics.jsonl. Throws `config::error` for too many metrics or a bad name.
-  void log(const named_numbers& metrics) const;
+  void log(const named_numbers& metrics, bool is_score = false) const;
+
+  // -- Examples -----------------------------------------------------------------------------------
+
+  void wish(deal_wish wanted) const { host_.mailbox().send(wanted); }
+  /// The answer to a wish. Nothing if it has not come and the call `may_wait` not, or if the run is
+  /// ending.
+  std::optional<dealt_examples> next_deal(bool may_wait) const;
 
   // -- Leaving ------------------------------------------------------------------------------------
+
+  /// Sends the loop's state to the server. A departure that follows waits until it has arrived.
+  void send_state(loop_state state) const;
 
   /// The loop has ended. A server or peer of this node stays, and `receive` then waits for the end
   /// of the run.
@@ -83,6 +104,8 @@ public:
   /// The step of the weights that are in the model. While they are scored, it may be an older one.
   int64_t step() const { return scored_step_.value_or(counters_.step); }
   counters so_far() const;
+  /// What came with the last assignment, without any state.
+  const loop_brief& brief() const { return brief_; }
 
   /// These two are valid once `receive` has called back or returned.
   const loop_host::terms& terms() const { return host_.agreed(); }
@@ -98,14 +121,19 @@ private:
   std::optional<assignment> next_assignment() const;
   void follow(assignment work, const callbacks& model);
   void score(assignment work, const callbacks& model);
-  void send_metrics(const named_numbers& metrics, bool is_score) const;
+  bool is_replica() const;
+  void keep_used_tensors(contribution& result);
 
   bool can_score_;
   loop_host host_;
   wait_wrapper around_wait_;
   counters counters_;
   std::optional<uint64_t> assignment_id_; ///< Of the weights that the loop is training on.
+  uint64_t last_id_ = 0;                  ///< These two are of the last assignment to train.
+  int64_t round_ = 0;
+  loop_brief brief_;
   buffer_set loaded_buffers_;
+  counter_finder counters_found_;
   std::set<int64_t> ever_used_; ///< The parameters that have had a gradient, by index.
   std::optional<assignment> deferred_score_;
   std::optional<int64_t> scored_step_;

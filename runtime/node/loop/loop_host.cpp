@@ -18,17 +18,43 @@ std::string digest_of(const weights& model) {
   return "of checksum " + short_digest(digest.digest());
 }
 
+void require_file(const host_options& options) {
+  if (options.source.file.empty())
+    throw config::error(
+        "no cluster file is named; give its path, or use `starling run FILE -- python SCRIPT`");
+}
+
+std::vector<config::node> candidates_for(const plan& run, const host_options& options) {
+  return run.cluster.nodes.size() == 1 && !options.name ? run.cluster.nodes
+                                                        : nodes_to_try(run, options);
+}
+
+int gradients_per_update(const plan& run) {
+  const int trainers = run.cluster.trainers();
+  return run.gossip ? trainers : run.training.make_rule()->gradients_per_update(trainers);
+}
+
 loop_host::terms terms_of(const plan& run, bool is_supervised) {
   const auto& cluster = run.cluster;
   const bool sends_rounds = run.own_optimizer == optimizer_role::takes_steps && !run.gossip;
   return {.steps = run.training.steps,
           .local_steps = cluster.worker.local_steps,
           .trainers = cluster.trainers(),
+          .gradients = gradients_per_update(run),
           .tensors = run.tensors,
           .own_optimizer = run.own_optimizer,
           .buffer_momentum = buffer_momentum(sends_rounds ? cluster.worker.local_steps : 1),
           .may_be_stale = run.task.may_be_stale,
-          .has_memory = cluster.pushes_have_memory(),
+          .has_memory = cluster.pushes_have_memory() ||
+                        (run.training.site == update_site::replicas &&
+                         cluster.compression.download != config::codec_kind::none),
+          .takes_idle = !run.gossip && (sends_rounds || cluster.worker.local_steps == 1),
+          .is_robust = run.training.aggregation.is_on(),
+          .deals_data = !run.gossip && cluster.replication.byzantine == 0 &&
+                        !run.training.aggregation.is_on(),
+          .eval_every = run.eval_every,
+          .seed = cluster.run.seed,
+          .state_bytes_max = run.external.value().state_bytes_max(),
           .threads = cluster.run.threads,
           .out = absolute(cluster.run.out),
           .is_supervised = is_supervised};
@@ -47,16 +73,15 @@ struct loop_host::state {
     auto& options = given.options;
     agreed.is_supervised = defer_to_supervisor(options);
     start_logging(options.quiet);
-    if (options.source.file.empty())
-      throw config::error(
-          "no cluster file is named; give join its path, or use `starling run FILE -- python "
-          "SCRIPT`");
+    require_file(options);
     options.stop_requested = [this] {
       const std::scoped_lock lock(mutex);
       return stop;
     };
-    options.loop.emplace(
-        mailbox, loop_traits{.first = std::move(given.first), .can_score = given.can_score});
+    options.loop.emplace(mailbox, loop_traits{.first = std::move(given.first),
+                                              .can_score = given.can_score,
+                                              .wants_state = given.wants_state,
+                                              .has_frozen = given.has_frozen});
     auto run = load_plan(options);
     run.cluster.run.out = absolute(run.cluster.run.out); // The application may change its folder.
     options.script["model.init"] =
@@ -81,8 +106,7 @@ struct loop_host::state {
       traits.first = run.read_init();
     if (run.gossip && (has_init || run.gossip->distrusts()))
       run.first_values = digest_of(traits.first);
-    auto candidates = run.cluster.nodes.size() == 1 && !options.name ? run.cluster.nodes
-                                                                     : nodes_to_try(run, options);
+    auto candidates = candidates_for(run, options);
     for (auto& spec : candidates)
       if (auto& [wanted, gpu] = spec.device; wanted == config::device_request::kind::automatic) {
         wanted = given.model_device.is_cuda() ? wanted : config::device_request::kind::cpu;
@@ -99,6 +123,15 @@ struct loop_host::state {
                   dynamic_cast<const config::error*>(&failure) != nullptr && !is_shortage(failure)};
   }
 };
+
+loop_host::outline loop_host::outline_of(host_options options) {
+  defer_to_supervisor(options);
+  require_file(options);
+  const auto run = make_plan(load_file(options.source), options.backend, {});
+  return {.trainers = run.cluster.trainers(),
+          .gradients = gradients_per_update(run),
+          .rank = candidates_for(run, options).front().trainers().first};
+}
 
 loop_host::loop_host(request given, const local_model& model) : state_(std::make_shared<state>()) {
   try {
@@ -144,8 +177,9 @@ void loop_host::retire() const {
   mailbox().send(halt{{.reason = "its loop has ended", .has_quit = true}});
 }
 
-void loop_host::stop(stop_request why) const {
-  if (why.end.has_quit) // A server of this node must see its worker leave, not fail.
+void loop_host::stop(stop_request why, bool is_replica) const {
+  // A server of this node must see its worker leave, and neither fail nor be asked for its state.
+  if (why.end.has_quit || is_replica)
     mailbox().send(halt{why.end});
   const std::scoped_lock lock(state_->mutex);
   if (!state_->stop)

@@ -16,6 +16,8 @@ public:
     host_options options;
     weights first; ///< The model's own values, in host memory.
     bool can_score = false;
+    bool wants_state = false; ///< These two are as in `loop_traits`.
+    bool has_frozen = false;
     device model_device; ///< What `device = "auto"` resolves to.
   };
 
@@ -30,6 +32,7 @@ public:
     int64_t steps = 0;
     int64_t local_steps = 1;
     int trainers = 1;
+    int gradients = 1; ///< In an update, with nobody missing.
     layout tensors;
     optimizer_role own_optimizer = optimizer_role::none;
     /// How far the shared real buffers move towards those of a contribution.
@@ -37,6 +40,12 @@ public:
     bool may_be_stale = false; ///< Whether the model may move while a gradient is computed.
     /// Whether a push can hold parts of earlier gradients, through a residual or momentum.
     bool has_memory = false;
+    bool takes_idle = false; ///< Whether a contribution may have no gradient.
+    bool is_robust = false;
+    bool deals_data = false; ///< Only one trusted server can, and only to trusted workers.
+    int64_t eval_every = 1;
+    int64_t seed = 0;
+    size_t state_bytes_max = 0;
     std::optional<int64_t> threads;
     std::filesystem::path out;
     bool is_supervised = false;
@@ -46,6 +55,16 @@ public:
     ending end;
     bool is_mistake = false; ///< The cause was a `config::error`, so the user can correct it.
   };
+
+  /// What the file alone says, for a framework that must know it before it has an optimizer.
+  struct outline {
+    int trainers = 1;
+    int gradients = 1; ///< As in `terms`.
+    int rank = 0;      ///< If the node takes any free place in a group, that of the first place.
+  };
+
+  /// Throws `config::error`.
+  static outline outline_of(host_options options);
 
   /// Returns once the files are read. A failure closes the mailbox, and becomes the `result`.
   loop_host(request given, const local_model& model);
@@ -63,7 +82,7 @@ public:
   /// Takes the loop out of the run. A server or peer of this node stays until the run is over.
   void retire() const;
   /// Stops every actor of this node.
-  void stop(stop_request why) const;
+  void stop(stop_request why, bool is_replica = false) const;
 
 private:
   struct state;

@@ -20,13 +20,22 @@ void loop_mailbox::detach() {
   client_ = nullptr;
 }
 
-void loop_mailbox::assign(assignment work) {
+std::optional<assignment>& loop_mailbox::slot_for(assignment::purpose what) {
   using enum assignment::purpose;
+  if (what == save || what == score)
+    return what == save ? save_ : score_;
+  return what == assignment::purpose::deal ? deal_ : work_;
+}
+
+void loop_mailbox::assign(assignment work) {
   const std::scoped_lock lock(mutex_);
   if (has_finished_)
     return;
-  has_finished_ = work.what == finish;
-  auto& slot = work.what == score ? score_ : work_;
+  has_finished_ = work.what == assignment::purpose::finish;
+  auto& slot = slot_for(work.what);
+  // A state to load must not be lost with the assignment that it came with.
+  if (slot && slot->brief && work.brief && !work.brief->state)
+    work.brief->state = std::move(slot->brief->state);
   slot = std::move(work);
   changed_.notify_one();
 }
@@ -34,6 +43,7 @@ void loop_mailbox::assign(assignment work) {
 void loop_mailbox::close() {
   const std::scoped_lock lock(mutex_);
   is_closed_ = true;
+  save_.reset();
   score_.reset();
   if (!has_finished_)
     work_.reset();
@@ -42,8 +52,32 @@ void loop_mailbox::close() {
 
 std::optional<assignment> loop_mailbox::next(duration limit) {
   std::unique_lock lock(mutex_);
-  changed_.wait_for(lock, limit, [&] { return score_ || work_ || is_closed_; });
+  changed_.wait_for(lock, limit, [&] { return has_any(); });
+  if (save_)
+    return std::exchange(save_, std::nullopt);
   return std::exchange(score_ ? score_ : work_, std::nullopt);
+}
+
+bool loop_mailbox::await(duration limit) {
+  std::unique_lock lock(mutex_);
+  return changed_.wait_for(lock, limit, [&] { return has_any(); });
+}
+
+bool loop_mailbox::take_order_to_save() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(save_, std::nullopt).has_value();
+}
+
+std::optional<dealt_examples> loop_mailbox::next_deal(duration limit) {
+  std::unique_lock lock(mutex_);
+  changed_.wait_for(lock, limit, [&] { return deal_ || has_finished_ || is_closed_; });
+  const auto taken = std::exchange(deal_, std::nullopt);
+  return taken ? std::optional(taken->examples) : std::nullopt;
+}
+
+bool loop_mailbox::is_ending() const {
+  const std::scoped_lock lock(mutex_);
+  return has_finished_ || is_closed_;
 }
 
 bool loop_mailbox::has_news() const {

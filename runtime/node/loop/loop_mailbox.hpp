@@ -37,8 +37,15 @@ public:
 
   // -- For the loop -------------------------------------------------------------------------------
 
-  /// An assignment to score comes before any other. Nothing after `limit`, or once closed.
+  /// One to save comes first, and then one to score. Nothing after `limit`, or once closed.
   std::optional<assignment> next(duration limit);
+  /// Returns whether `next` has anything to give, or the mailbox is closed.
+  bool await(duration limit);
+  /// Takes out an assignment to save, if there is one.
+  bool take_order_to_save();
+  /// Nothing after `limit`, or once the run `is_ending`.
+  std::optional<dealt_examples> next_deal(duration limit);
+  bool is_ending() const;
   /// Whether newer weights have come, or the node has stopped.
   bool has_news() const;
   /// Whether the mailbox is closed, and its last assignment has been read.
@@ -47,7 +54,7 @@ public:
   /// Null until the first assignment has come.
   std::shared_ptr<node_store> store() const;
 
-  /// A `contribution`, a `metrics_record` or a `halt`. It is dropped if the actor has gone.
+  /// Any local `input` of a member. It is dropped if the actor has gone.
   template <class Message>
   void send(Message message) const {
     const std::scoped_lock lock(mutex_);
@@ -56,12 +63,17 @@ public:
   }
 
 private:
+  std::optional<assignment>& slot_for(assignment::purpose what);
+  bool has_any() const { return save_ || score_ || work_ || is_closed_; }
+
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   hosted_node hosted_;
   std::shared_ptr<node_store> store_;
   caf::actor client_;
+  std::optional<assignment> save_;
   std::optional<assignment> score_;
+  std::optional<assignment> deal_;
   std::optional<assignment> work_;
   bool has_finished_ = false;
   bool is_closed_ = false;

@@ -32,10 +32,13 @@ recorder::recorder(const plan& run, placement where, const run_folder& folder, l
       gives_up_(std::move(gives_up)),
       metrics_(metrics),
       pushes_(folder.pushes()),
+      tensorboard_(metrics.path().parent_path() / tensorboard_name),
       evaluator_(run.external ? nullptr : make_learner(run.task, where)) {}
 
 std::optional<test_score> recorder::record(const timed_metrics& item) {
-  metrics_.append(to_json(item));
+  const auto line = to_json(item);
+  metrics_.append(line);
+  tensorboard_.append(line, item.content.is_score ? "" : "/" + to_string(item.who));
   if (!item.content.is_score)
     return std::nullopt;
   test_score score{.loss = NAN};
@@ -54,8 +57,11 @@ const measurement& recorder::record(measurement point) {
   last_ = std::move(point);
   if (const auto snapshot = std::exchange(last_.snapshot, std::nullopt))
     last_.score = evaluator_->evaluate(*snapshot, gives_up_);
-  if (last_.is_logged)
-    metrics_.append(to_json(last_));
+  if (last_.is_logged) {
+    const auto line = to_json(last_);
+    metrics_.append(line);
+    tensorboard_.append(line);
+  }
   return last_;
 }
 
@@ -66,7 +72,8 @@ void recorder::record(const final_model& trained) {
   // would be taken for a file of the user's.
   if (const auto outdated = folder_.own_draft_of(folder_.summary()); is_own_file(outdated))
     remove(outdated);
-  model_sha256_ = save_safetensors(file, plan_.tensors, trained.values, metadata_of(plan_));
+  model_sha256_ = save_safetensors(file, plan_.tensors, trained.values, metadata_of(plan_),
+                                   trained.other_tensors);
 }
 
 run_summary recorder::finish(run_result result, std::optional<std::string> trace_sha256) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <starling/runtime/node/output/summary.hpp>
+#include <starling/runtime/node/output/tensorboard.hpp>
 #include <starling/runtime/node/plan/plan.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
 #include <starling/runtime/storage/folder/run_folder.hpp>
@@ -31,6 +32,7 @@ private:
   std::function<bool()> gives_up_;
   line_log& metrics_;
   line_log pushes_;
+  tensorboard_log tensorboard_;
   std::unique_ptr<learner> evaluator_; ///< Null for an external model, which its workers score.
   std::optional<std::pair<int64_t, test_score>> reported_score_; ///< With its step.
   measurement last_;

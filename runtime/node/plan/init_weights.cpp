@@ -59,10 +59,8 @@ bool has_fingerprint(const stored_tensor& found, const std::string& fingerprint)
 /// The names in the file that are neither `shared` nor `used`.
 std::vector<std::string> names_beside(const safetensors_shards& init, const layout& shared,
                                       std::set<std::string> used = {}) {
-  for (const auto& item : shared) {
-    used.insert(item.name);
-    used.insert(item.aliases.begin(), item.aliases.end());
-  }
+  for (const auto& item : shared)
+    std::ranges::copy(with_uncompiled(item.names()), std::inserter(used, used.end()));
   std::vector<std::string> others;
   for (const auto& [name, found] : init.tensors())
     if (!used.contains(name))
@@ -79,7 +77,7 @@ void refuse_unused(const std::vector<std::string>& names) {
 }
 
 void check_ties(const safetensors_shards& init, const named_tensor& item) {
-  const auto names = item.names();
+  const auto names = with_uncompiled(item.names());
   const auto* first = init.find_any(names);
   for (const auto& name : names)
     if (const auto* other = init.find_any({name});
@@ -112,7 +110,7 @@ std::string digest_of_frozen(const std::map<std::string, std::string>& frozen) {
 
 void load_frozen(const safetensors_shards& init, const std::vector<frozen_tensor>& frozen) {
   for (const auto& item : frozen) {
-    const auto* found = init.find_any(item.names);
+    const auto* found = init.find_any(with_uncompiled(item.names));
     if (found == nullptr)
       continue;
     check_shape(item.names.front(), found->entry->shape, item.shape);
@@ -131,7 +129,7 @@ void check_init_fits(const safetensors_shards& init, const layout& shared,
     stored_for(init, item);
   std::set<std::string> used;
   for (const auto& item : frozen)
-    used.insert(item.names.begin(), item.names.end());
+    std::ranges::copy(with_uncompiled(item.names), std::inserter(used, used.end()));
   refuse_unused(names_beside(init, shared, std::move(used)));
 }
 

@@ -51,6 +51,18 @@ named_tensor tensor_from(const json& given, size_t groups) {
   return item;
 }
 
+/// From a fingerprint such as "float32[3, 4] of checksum 0a1b2c3d".
+double values_in(const std::string& fingerprint) {
+  const size_t first = fingerprint.find('[');
+  const size_t last = fingerprint.find(']');
+  if (first > last || last == fingerprint.npos)
+    refuse();
+  double size = 1;
+  for (const int64_t length : shape_in(json::parse(fingerprint.substr(first, last + 1 - first))))
+    size *= static_cast<double>(std::max<int64_t>(0, length));
+  return size;
+}
+
 } // namespace
 
 model_description::model_description(std::string text) : text_(std::move(text)) {
@@ -66,11 +78,23 @@ model_description::model_description(std::string text) : text_(std::move(text)) 
     for (const auto& next : given.at("tensors"))
       tensors_.push_back(tensor_from(next, optimizer_ ? optimizer_->groups : 1));
     given.at("frozen").get_to(frozen_);
+    double frozen_values = 0;
+    for (const auto& [name, fingerprint] : frozen_)
+      frozen_values += values_in(fingerprint);
+    frozen_values_ = static_cast<size_t>(frozen_values < values_max ? frozen_values : values_max);
+    if (const auto loop = given.find("attached"); loop != given.end() && optimizer_)
+      attached_ = {.has_momentum = loop->at("has_momentum")};
   } catch (const json::exception&) {
     refuse();
   }
   if (sizes_of(tensors_).parameters == 0)
     refuse();
+}
+
+// Ten times the model has room for its optimizers' moments and several averages of it.
+size_t model_description::state_bytes_max() const {
+  const size_t model = sizes_of(tensors_).bytes() + frozen_values_ * sizeof(float);
+  return (attached_ ? 10 * model : 2 * frozen_values_ * sizeof(float)) + (size_t{64} << 20U);
 }
 
 std::optional<std::string> model_description::text_among(const std::vector<fact>& facts) {

@@ -14,6 +14,11 @@ struct own_optimizer {
   std::vector<double> momenta; ///< The distinct momenta of SGD's groups.
 };
 
+/// What is known of a loop that steps its optimizers itself, as under `starling.attach`.
+struct attached_loop {
+  bool has_momentum = false; ///< In any of its optimizers.
+};
+
 /// All that Starling knows of an application's model. It is made from JSON, in which form it also
 /// goes to servers and into checkpoints, as one of the facts.
 class model_description {
@@ -29,6 +34,10 @@ public:
 
   const layout& tensors() const { return tensors_; }
   const std::optional<own_optimizer>& optimizer() const { return optimizer_; }
+  const std::optional<attached_loop>& attached() const { return attached_; }
+  size_t frozen_values() const { return frozen_values_; }
+  /// The most that a `loop_state` may hold.
+  size_t state_bytes_max() const;
   /// The type, shape and checksum of each frozen tensor, by name.
   const std::map<std::string, std::string>& frozen() const { return frozen_; }
   /// The facts about the frozen tensors and the optimizer, and the description itself.
@@ -39,6 +48,8 @@ private:
   layout tensors_;
   std::map<std::string, std::string> frozen_;
   std::optional<own_optimizer> optimizer_;
+  std::optional<attached_loop> attached_;
+  size_t frozen_values_ = 0;
 };
 
 /// The external model that the checkpoints in the run's folder describe, if there are any.

@@ -72,7 +72,7 @@ fact fact_about(const named_tensor& item, bool is_external) {
 } // namespace
 
 void plan::adopt(model_description described) {
-  own_optimizer = settle_optimizer(file, cluster, training.aggregation, described.optimizer());
+  own_optimizer = settle_optimizer(file, cluster, training.aggregation, described);
   auto again = file; // Reading `file` itself would record each key a second time.
   auto settled = training_settings::read(again, cluster);
   again.check();
@@ -85,6 +85,13 @@ void plan::adopt(model_description described) {
   complete(training, task, tensors);
   if (own_optimizer == optimizer_role::carried)
     training.parts.groups = described.optimizer().value().groups;
+  if (own_optimizer == optimizer_role::steps_replica) {
+    training.site = update_site::replicas;
+    training.frozen_values = described.frozen_values();
+    // All three go with a model that the server steps.
+    training.workers_have_momentum = false;
+    training.compressed.sends_changes = training.compressed.sends_masks = false;
+  }
   external = std::move(described);
 }
 

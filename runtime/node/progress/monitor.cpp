@@ -125,7 +125,13 @@ bool monitor::is_checkpoint_due(int server, int64_t step) {
 
 void monitor::note_checkpoint_cost(duration cost) {
   const std::scoped_lock lock(mutex_);
-  settings_.checkpoint_every.note_cost(cost);
+  settings_.checkpoint_every.note_cost(cost + fetch_cost_);
+}
+
+// Most of the time is spent waiting for the replica's next push, while training goes on.
+void monitor::state_fetched(duration took) {
+  const std::scoped_lock lock(mutex_);
+  fetch_cost_ = took / 5;
 }
 
 void monitor::stamp(int /*server*/, saved_state& state) {
@@ -164,7 +170,7 @@ ending monitor::judge_end(int64_t steps) const {
   const std::scoped_lock lock(mutex_);
   const auto flaw = steps > 0 ? trend_.divergence()
                               : "the run took no step, since every loop ended before it had sent a "
-                                "gradient; check that the loop has data, and calls worker.step()";
+                                "gradient; check that the loop has data, and takes steps";
   return flaw ? ending{.status = run_status::failed, .reason = *flaw, .has_diverged = steps > 0}
               : ending{};
 }
@@ -179,7 +185,7 @@ void monitor::conclude(run_result result) {
     std::ranges::stable_partition(reports_, [](const progress_item& item) {
       return std::holds_alternative<checkpoint_due>(item);
     });
-    reports_.emplace_front(final_model{result.final_model});
+    reports_.emplace_front(final_model{result.final_model, result.other_tensors});
     latest_.step = result.steps;
     auto last = latest_;
     last.bytes_up = result.bytes_up;

@@ -55,6 +55,7 @@ struct run_finished {};
 
 struct final_model {
   weights values;
+  tensor other_tensors;
 };
 
 struct worker_result {
@@ -105,6 +106,7 @@ public:
   void stamp(int server, saved_state& state) override;
   bool copied(int server, const saved_state& state) override;
   void checkpointed(member who, saved_state state) override;
+  void state_fetched(duration took) override;
   void concluded(run_result result) override;
   void worker_ended(member worker, ending end) override;
   ending judge_end(int64_t steps) const override;
@@ -143,6 +145,7 @@ private:
   std::optional<duration> origin_;         ///< The clock's reading at which the run's time is zero.
   std::map<member, event_kind> last_news_; ///< The kind of the last event about each.
   moment resumed_at_;
+  duration fetch_cost_{};
   std::map<int, moment> checkpointed_at_; ///< By server.
 };
 

@@ -108,7 +108,7 @@ checkpoint read_checkpoint(const std::filesystem::path& path) {
   verify_checksum(in, file_bytes);
   try {
     // The same stream, because the file's owner may have replaced it since the checksum was read.
-    safetensors_reader file(std::move(in));
+    safetensors_reader file(std::make_unique<std::ifstream>(std::move(in)));
     if (required_metadata(file, "starling_checkpoint") != format_version)
       throw config::error(fmt::format(
           "{} is in a later format, from Starling {}; resume with that release", path.string(),

@@ -30,6 +30,8 @@ class line_log {
 public:
   explicit line_log(std::filesystem::path path) : path_(std::move(path)) {}
 
+  const std::filesystem::path& path() const { return path_; }
+
   /// `line` ends in a newline. Throws `std::runtime_error`.
   void append(std::string_view line);
 

@@ -64,12 +64,11 @@ bool is_log_line(std::string_view head) {
 }
 
 // A run that is killed, or resumed and then killed, leaves a model with no summary to vouch for it.
-// Starling's header has its keys sorted, whereas the safetensors library puts "dtype" first.
-bool is_own_model(const fs::path& file, std::string_view head) {
+bool is_own_model(const fs::path& file) {
   if (const auto hash = hash_beside(file); hash.is_string())
     return hash == sha256_of_file(file);
   const auto folder = file.parent_path();
-  return has_text(head, R"(":{"data_offsets":[)") &&
+  return is_saved_model(file) &&
          (exists(folder / bookkeeping_folder / "run") || is_own_file(folder / "cluster.toml") ||
           is_own_file(folder / "metrics.jsonl") || !own_checkpoints_of(folder).empty());
 }
@@ -110,13 +109,19 @@ bool is_report(const fs::path& file) {
          has_text(head, "style-src 'unsafe-inline'\">\n<title>Starling: ");
 }
 
+// Starling's header has its keys sorted, whereas the safetensors library puts "dtype" first.
+bool is_saved_model(const fs::path& file) {
+  const auto head = head_of_file(file);
+  return has_text(head, R"(":{"data_offsets":[)") && !has_text(head, R"({"facts":)");
+}
+
 bool is_own_file(const fs::path& file) {
   if (type_of_file(file) != fs::file_type::regular || !std::ifstream(file))
     return false;
   const std::string name = file.filename();
   const auto head = head_of_file(file);
   if (name == "model.safetensors")
-    return is_own_model(file, head);
+    return is_own_model(file);
   if (name == "summary.json")
     return !own_summary(file).is_null();
   if (name == "metrics.jsonl" || name == "pushes.jsonl")
@@ -127,7 +132,8 @@ bool is_own_file(const fs::path& file) {
     return head.starts_with(settings_header);
   if (name == "node.log")
     return is_log_line(head);
-  return name.ends_with(partial_extension) || is_own_checkpoint(name, head);
+  return name == tensorboard_name || name.ends_with(partial_extension) ||
+         is_own_checkpoint(name, head);
 }
 
 bool is_users_file(const fs::path& file) {

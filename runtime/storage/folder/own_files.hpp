@@ -9,6 +9,12 @@
 
 namespace starling {
 
+/// TensorBoard reads any file that has "tfevents" in its name.
+constexpr auto tensorboard_name = "events.out.tfevents.starling";
+
+/// Whether Starling has saved this model, under whatever name.
+bool is_saved_model(const std::filesystem::path& file);
+
 /// How Starling's cluster.toml begins.
 constexpr std::string_view settings_header = "# The settings in force";
 /// In a run's folder: its locks and its id.

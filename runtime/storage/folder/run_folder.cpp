@@ -237,7 +237,8 @@ void run_folder::make_way(earlier_results policy, const std::vector<fs::path>& i
 }
 
 void run_folder::clear(bool keeps, const std::vector<fs::path>& inputs) const {
-  std::vector<fs::path> files{model(), summary(), metrics(), pushes(), report()};
+  std::vector<fs::path> files{model(),  summary(), metrics(),
+                              pushes(), report(),  root_ / tensorboard_name};
   std::erase_if(files, std::not_fn(is_own_file));
   for (const auto& node : node_folders())
     std::ranges::copy(own_checkpoints_of(node), std::back_inserter(files));

@@ -1,4 +1,6 @@
 #include <bit>
+#include <ranges>
+#include <sstream>
 #include <utility>
 
 #include <fmt/format.h>
@@ -26,7 +28,7 @@ void check_shape(const std::string& name, const std::vector<int64_t>& found,
 
 const safetensors_shards::stored& stored_for(const safetensors_shards& model,
                                              const named_tensor& item) {
-  const auto* found = model.find_any(item.names());
+  const auto* found = model.find_any(with_uncompiled(item.names()));
   if (found == nullptr)
     refuse_tensor(item.name, "is missing");
   const auto& entry = *found->entry;
@@ -56,41 +58,71 @@ std::string safetensors_header(const std::vector<safetensors_entry>& entries,
   return std::string(length.begin(), length.end()) + text;
 }
 
-std::string save_safetensors(const std::filesystem::path& path, const layout& tensors,
-                             const weights& model, std::map<std::string, std::string> metadata) {
-  // The widest types come first, so that every tensor is aligned when the file is mapped.
-  std::vector<size_t> order(tensors.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, {}, [&](size_t index) {
-    return std::tuple(-static_cast<int>(tensors[index].type->bytes), tensors[index].home, index);
-  });
-  std::vector<safetensors_entry> entries;
-  for (const size_t index : order) {
-    const auto& item = tensors[index];
-    safetensors_entry entry{item.name, std::string(item.type->code), item.shape,
-                            item.size() * item.type->bytes};
-    entries.push_back(entry);
-    for (const auto& alias : item.aliases)
-      entries.emplace_back(entry).name = alias;
+namespace {
+
+struct tensor_to_save {
+  safetensors_entry entry;
+  size_t value_bytes = 0;
+  std::function<void(atomic_file&)> write;
+};
+
+/// In the order of the flat tensors. They refer to the arguments.
+std::vector<tensor_to_save> tensors_to_save(const layout& tensors, const weights& on_host) {
+  std::multimap<storage, tensor_to_save> by_home;
+  const auto slices = slices_of(tensors);
+  for (auto part = slices.begin(); const auto& item : tensors) {
+    const auto& flat = flat_tensor(on_host, item.home);
+    const char* values = flat.data<char>() + (part++)->first_byte;
+    const size_t size_bytes = item.size() * item.type->bytes;
+    const auto write = [&item, &flat, values, size_bytes](atomic_file& out) {
+      std::vector<char> narrow(item.type->bytes == size_of(flat.type()) ? 0 : size_bytes);
+      if (!narrow.empty())
+        item.type->store(values, item.size(), narrow.data());
+      out.write({narrow.empty() ? values : narrow.data(), size_bytes});
+    };
+    by_home.emplace(
+        item.home, tensor_to_save{{item.name, std::string(item.type->code), item.shape, size_bytes},
+                                  item.type->bytes,
+                                  write});
   }
+  const auto all = std::views::values(by_home);
+  return {all.begin(), all.end()};
+}
+
+std::vector<tensor_to_save> tensors_to_save(const tensor& file) {
+  if (file.empty())
+    return {};
+  const safetensors_reader header(
+      std::make_unique<std::istringstream>(std::string(file.data<char>(), file.size_bytes())));
+  std::vector<tensor_to_save> all;
+  for (const auto& [name, item] : header.entries()) {
+    const std::span values(file.data<char>() + item.begin, item.size_bytes);
+    const size_t size = named_tensor{.shape = item.shape}.size();
+    all.push_back({{name, item.code, item.shape, item.size_bytes},
+                   item.size_bytes / std::max<size_t>(1, size),
+                   [values](atomic_file& out) { out.write(values); }});
+  }
+  return all;
+}
+
+} // namespace
+
+std::string save_safetensors(const std::filesystem::path& path, const layout& tensors,
+                             const weights& model, std::map<std::string, std::string> metadata,
+                             const tensor& other_tensors) {
+  const weights on_host{model.parameters.to({}), model.buffers};
+  auto all = tensors_to_save(tensors, on_host);
+  std::ranges::move(tensors_to_save(other_tensors), std::back_inserter(all));
+  // The widest types come first, so that every tensor is aligned when the file is mapped.
+  std::ranges::stable_sort(all, std::greater{}, &tensor_to_save::value_bytes);
+  std::vector<safetensors_entry> entries;
+  for (const auto& item : all)
+    entries.emplace_back(item.entry).name = uncompiled(item.entry.name);
   metadata["format"] = "pt";
   atomic_file out(path);
   out.write(safetensors_header(entries, metadata));
-  const weights on_host{model.parameters.to({}), model.buffers};
-  const auto slices = slices_of(tensors);
-  std::vector<char> block;
-  for (const size_t index : order) {
-    const auto& item = tensors[index];
-    const char* values = flat_tensor(on_host, item.home).data<char>() + slices[index].first_byte;
-    const size_t size_bytes = item.size() * item.type->bytes;
-    if (item.type->bytes != size_of(flat_tensor(on_host, item.home).type())) {
-      block.resize(size_bytes);
-      item.type->store(values, item.size(), block.data());
-      values = block.data();
-    }
-    for (size_t copy = 0; copy <= item.aliases.size(); ++copy)
-      out.write({values, size_bytes});
-  }
+  for (const auto& item : all)
+    item.write(out);
   return out.commit();
 }
 

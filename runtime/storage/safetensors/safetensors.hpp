@@ -23,10 +23,12 @@ std::string safetensors_header(const std::vector<safetensors_entry>& entries,
                                const std::map<std::string, std::string>& metadata);
 
 /// Saves a model under its `state_dict` names and in its own types, and returns the file's SHA-256.
-/// The file depends on nothing but the names, shapes and values, and the `metadata`.
+/// The file depends on nothing but the names, shapes and values, and the `metadata`. A tied tensor
+/// has only its first name, as with `safetensors.torch.save_model`. `other_tensors` are the bytes
+/// of a safetensors file, whose tensors are saved too.
 std::string save_safetensors(const std::filesystem::path& path, const layout& tensors,
-                             const weights& model,
-                             std::map<std::string, std::string> metadata = {});
+                             const weights& model, std::map<std::string, std::string> metadata = {},
+                             const tensor& other_tensors = {});
 
 // These throw `std::runtime_error`, worded to follow the file's name.
 

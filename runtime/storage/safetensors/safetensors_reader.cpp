@@ -57,19 +57,19 @@ std::ifstream open_to_read(const std::filesystem::path& path) {
 } // namespace
 
 safetensors_reader::safetensors_reader(const std::filesystem::path& path)
-    : safetensors_reader(open_to_read(path)) {}
+    : safetensors_reader(std::make_unique<std::ifstream>(open_to_read(path))) {}
 
-safetensors_reader::safetensors_reader(std::ifstream file) : in_(std::move(file)) {
-  const auto size = static_cast<uint64_t>(in_.seekg(0, std::ios::end).tellg());
+safetensors_reader::safetensors_reader(std::unique_ptr<std::istream> file) : in_(std::move(file)) {
+  const auto size = static_cast<uint64_t>(in_->seekg(0, std::ios::end).tellg());
   uint64_t length = 0;
-  in_.seekg(0).read(reinterpret_cast<char*>(&length), sizeof(length));
-  if (length > header_bytes_max || in_.peek() != '{')
+  in_->seekg(0).read(reinterpret_cast<char*>(&length), sizeof(length));
+  if (length > header_bytes_max || in_->peek() != '{')
     throw damaged_safetensors(
         "it is cut off, or is not a safetensors file; write one with safetensors.torch.save_file");
   if (sizeof(length) + length > size)
     refuse_cut();
   std::string text(length, '\0');
-  in_.read(text.data(), std::ssize(text));
+  in_->read(text.data(), std::ssize(text));
   try {
     const auto header = json::parse(text);
     for (const auto& [name, given] : header.items())
@@ -121,7 +121,7 @@ void safetensors_reader::read(const entry& item, char* to) {
 }
 
 void safetensors_reader::read_raw(const entry& item, char* to) {
-  if (!in_.seekg(static_cast<std::streamoff>(item.begin))
+  if (!in_->seekg(static_cast<std::streamoff>(item.begin))
            .read(to, static_cast<std::streamsize>(item.size_bytes)))
     refuse_cut();
 }

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <fstream>
 #include <map>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -34,7 +35,7 @@ public:
 
   /// Checks that every tensor lies within the file, so that its size can be trusted.
   explicit safetensors_reader(const std::filesystem::path& path);
-  explicit safetensors_reader(std::ifstream file);
+  explicit safetensors_reader(std::unique_ptr<std::istream> file);
 
   /// Null if the file has no such tensor.
   const entry* find(const std::string& name) const;
@@ -51,7 +52,7 @@ public:
   void read_raw(const entry& item, char* to);
 
 private:
-  std::ifstream in_;
+  std::unique_ptr<std::istream> in_;
   std::map<std::string, entry> entries_;
   std::map<std::string, std::optional<std::string>> metadata_;
   std::string frozen_digest_;

@@ -12,7 +12,7 @@
 namespace starling::wire {
 
 /// Raised with any change to the frames or the messages.
-constexpr uint32_t protocol_version = 6;
+constexpr uint32_t protocol_version = 7;
 
 /// What each end of a connection says first. A node with servers or peers repeats it, without the
 /// facts, when its claim changes.

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <bit>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include <starling/config/member.hpp>
+
+namespace starling {
+
+/// Compares digests of the replicas' weights. Unlike hardware rounds differently, and a loop may
+/// write to its weights on one worker alone.
+class drift_check {
+public:
+  void note(member worker, int64_t digest) { digests_[worker] = digest; }
+
+  /// Ends a round, and returns the workers that are to be mended. The commonest digest is right
+  /// and, among equals, that of the worker that comes first in `order`.
+  ///
+  /// A worker that always drifts is mended ever more seldom, since each time costs a whole state.
+  std::vector<member> outliers(const std::vector<member>& order) {
+    std::map<int64_t, int> votes;
+    for (const auto& [worker, digest] : digests_)
+      ++votes[digest];
+    std::optional<int64_t> right;
+    for (const auto worker : order)
+      if (digests_.contains(worker) && (!right || votes[digests_[worker]] > votes[*right]))
+        right = digests_[worker];
+    std::vector<member> found;
+    for (const auto& [worker, digest] : digests_) {
+      auto& times = times_in_a_row_[worker];
+      times = !right || digest == right ? 0 : times + 1;
+      if (std::has_single_bit(times) || (times > 0 && times % pause_max == 0))
+        found.push_back(worker);
+    }
+    digests_.clear();
+    return found;
+  }
+
+  bool has_digests() const { return !digests_.empty(); }
+
+private:
+  static constexpr uint64_t pause_max = 64;
+
+  std::map<member, int64_t> digests_;
+  std::map<member, uint64_t> times_in_a_row_;
+};
+
+} // namespace starling

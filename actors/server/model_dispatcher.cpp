@@ -1,0 +1,305 @@
+#include <utility>
+
+#include <starling/actors/protocol/model_delta.hpp>
+#include <starling/actors/server/dispatcher.hpp>
+
+namespace starling {
+namespace {
+
+class model_dispatcher : public dispatcher {
+public:
+  model_dispatcher(model_dispatch settings, const references& to)
+      : dispatcher(to),
+        settings_(settings),
+        changes_(training_.codecs().download),
+        sample_(training_.given().sample) {}
+
+  // -- Workers ------------------------------------------------------------------------------------
+
+  void meet(const view_change& change) override {
+    offers_.erase(change.who);
+    settings_check_.note_arrival(change.who);
+    states_.give_up_on(change.who);
+    if (change.has_restarted)
+      held_.forget(change.who.rank);
+  }
+
+  // A stalled worker keeps its model, since that model's progress is what brings it back.
+  void write_off(member worker) override {
+    if (!comm_.transfers(worker).is_stalled())
+      comm_.abandon<model>(worker);
+  }
+
+  void start_over() override {
+    for (const auto& [worker, sent] : offers_)
+      comm_.abandon<model>(worker);
+    offers_.clear();
+    held_ = {};
+    open_round_ = 0;
+  }
+
+  std::vector<member> awaited() const override {
+    auto workers = comm_.members().others(role::worker);
+    std::erase_if(workers, [&](member worker) {
+      return !turn_of(worker) || training_.is_seated(worker.rank);
+    });
+    return workers;
+  }
+
+  // -- Models -------------------------------------------------------------------------------------
+
+  void begin() override {
+    may_take_held_ = true;
+    advance();
+    hand_out_to_all();
+  }
+
+  void hand_out(member worker) override {
+    const int64_t seq = training_.seq_due(worker.rank);
+    const auto& record = training_.records().at(worker.rank);
+    auto& sent = offers_[worker];
+    // Where servers may lie, a worker needs the models of most of them, even of a server that has
+    // its gradient already.
+    const bool is_needed =
+        (seq > record.last_seq && !training_.is_seated(worker.rank)) || settings_.servers_may_lie;
+    const auto turn = turn_of(worker);
+    if (is_over() || !comm_.members().is_live(worker) || seq <= sent.seq || !is_needed || !turn ||
+        sent.copy.is_waiting() || must_wait_for_state(worker))
+      return;
+    sent.first_seq = std::min(sent.first_seq, seq);
+    sent.seq = seq;
+    model next{.seq = seq,
+               .version = training_.version(),
+               .values = training_.model(),
+               .worker_momentum = sent.lacks_momentum ? record.momentum : tensor(),
+               .turn = *turn,
+               .kept_seq = record.kept_seq,
+               .checkpoint = checkpoints_.last_step(),
+               .wants_score = claims_score(worker)};
+    if (settings_.score_every) {
+      next.loop = brief_for(worker);
+      next.loop->state = std::exchange(sent.state, std::nullopt);
+    }
+    record.masks.attach_to(next);
+    if (training_.given().compressed.sends_changes)
+      sent.copy.offer(changes_.shrink(next, sent.copy.acknowledged()));
+    comm_.send(worker, std::move(next));
+  }
+
+  void take(const pull& message) override {
+    auto& sent = offers_[message.head.from];
+    sent.copy.acknowledge(message.held);
+    if (message.lacks_model) {
+      sent = {.copy = std::move(sent.copy)};
+      sent.copy.stop_waiting();
+    }
+  }
+
+  void take(const loop_state_reply& message) override {
+    if (training_.aggregation().is_on()) // One worker's word is not enough.
+      return;
+    states_.keep(message.state);
+    for (const auto worker : std::exchange(newcomers_, {}))
+      offers_[worker].state = message.state;
+    has_new_state_ = true;
+  }
+
+  // -- Pushes -------------------------------------------------------------------------------------
+
+  // The newest push replaces any other, even one of a later round, since servers may have gone
+  // back.
+  void hold(const push& message) override {
+    held_.forget(message.head.from.rank);
+    held_.add(message.head.from.rank, message.seq, message);
+  }
+
+  void take(const push& message) override {
+    if (is_early(message))
+      hold(message);
+    else
+      judge(message);
+    take_held();
+  }
+
+  void advance() override {
+    update();
+    take_held();
+    // A newcomer's donor may have gone.
+    if (std::exchange(has_new_state_, false) || !std::exchange(newcomers_, {}).empty())
+      hand_out_to_all();
+  }
+
+private:
+  /// What a worker has been sent.
+  struct offer {
+    int64_t first_seq = std::numeric_limits<int64_t>::max(); ///< Since it last joined or asked.
+    int64_t seq = 0;
+    bool lacks_momentum = true; ///< Until a push shows that a model has reached it.
+    copy_tracker copy;
+    std::optional<loop_state> state; ///< Another loop's, to go with its first model.
+  };
+
+  std::optional<int64_t> turn_of(member worker) const {
+    return sample_ ? sample_->turn_of(worker.rank, training_.round()) : 0;
+  }
+
+  bool is_over() const {
+    return training_.divergence() || (training_.is_complete() && !replication_.is_busy());
+  }
+
+  bool is_in_step(member worker) const override { return !newcomers_.contains(worker); }
+
+  // A loop that joins a run under way gets its schedulers from one that is in it. After a restart
+  // of the whole run each has its own saved ones, which may differ by a few steps. That matters
+  // only where the workers' settings are compared in each round.
+  bool must_wait_for_state(member worker) {
+    if (const auto& sent = offers_[worker];
+        sent.seq > 0 || sent.state || !workers_.wants_state(worker) || training_.version() == 0 ||
+        training_.aggregation().is_on() || settings_.servers_may_lie)
+      return false;
+    auto holders = donors();
+    std::erase_if(holders, [&](member other) {
+      const auto& sent = offers_[other];
+      return sent.seq == 0 || (sent.lacks_momentum && training_.given().parts.groups == 0);
+    });
+    if (holders.empty())
+      return false;
+    newcomers_.insert(worker);
+    states_.fetch(offers_[holders.front()].seq, holders);
+    return true;
+  }
+
+  // When an evaluation is due, it goes to the first worker that can run it. The final model is
+  // evaluated when it is fetched.
+  bool claims_score(member worker) {
+    const auto every = settings_.score_every;
+    if (!every || !workers_.can_score(worker) ||
+        training_.version() / *every <= scored_version_ / *every)
+      return false;
+    scored_version_ = training_.version();
+    return true;
+  }
+
+  void hand_out_to_all() {
+    for (const auto worker : comm_.members().live_others(role::worker))
+      hand_out(worker);
+  }
+
+  // Once a new primary's version has caught up, work from an earlier epoch would look fresh.
+  bool is_ours(const push& message) const {
+    return settings_.servers_may_lie || message.head.epoch == comm_.members().epoch();
+  }
+
+  // A worker outside the sample has no say in this round, but may yet be asked to stand in.
+  bool is_early(const push& message) const {
+    return (settings_.servers_may_lie &&
+            (replication_.is_busy() || message.seq > training_.round())) ||
+           (!turn_of(message.head.from) && message.version >= training_.version());
+  }
+
+  void take_held() {
+    while (std::exchange(may_take_held_, false)) {
+      for (const auto& message : held_.all()) {
+        if (is_early(message))
+          continue;
+        held_.forget(message.head.from.rank);
+        judge(message);
+      }
+    }
+  }
+
+  void judge(const push& message) {
+    if (is_over())
+      return;
+    const auto worker = message.head.from;
+    const auto& record = training_.records().at(worker.rank);
+    const bool was_asked_for = is_ours(message) && message.seq <= training_.seq_due(worker.rank);
+    auto result = is_ours(message) ? outcome::future : outcome::stale;
+    if (was_asked_for)
+      result = admit(message);
+    else
+      training_.count_rejection(worker.rank, result);
+    if (is_taken(result) && message.loop)
+      dealer_.use(worker, message.loop->positions);
+    report(message, result);
+    if (!is_ours(message))
+      return;
+
+    auto& sent = offers_[worker];
+    if (result != outcome::duplicate && message.seq >= sent.first_seq)
+      sent.lacks_momentum = false;
+    if (!settings_.servers_may_lie) // A push to several servers cannot name the model of each.
+      sent.copy.acknowledge(message.held);
+    if (message.seq >= sent.seq)
+      sent.copy.stop_waiting();
+    // The model has arrived, so its memory need not wait for the next status.
+    if (message.seq >= sent.seq && !settings_.servers_may_lie)
+      comm_.abandon<model>(worker);
+    update();
+    if (!replication_.is_busy())
+      hand_out(worker);
+    if (settings_.servers_may_lie) // The worker goes by the median of the models instead.
+      return;
+    const bool is_recorded = was_asked_for && result != outcome::malformed;
+    comm_.send(worker, verdict{.seq = is_recorded ? record.last_seq : message.seq,
+                               .result = is_recorded ? record.last_outcome : result,
+                               .kept_seq = record.kept_seq});
+  }
+
+  // -- Updates ------------------------------------------------------------------------------------
+
+  // A liar that left with its row still seated would otherwise shrink the quorum around that row.
+  int attending() const override {
+    int count = workers_.live();
+    if (training_.aggregation().faulty() > 0 && count < workers_.size())
+      for (const auto worker : comm_.members().others(role::worker))
+        count += !comm_.members().is_live(worker) && training_.is_seated(worker.rank) ? 1 : 0;
+    return count;
+  }
+
+  void update() {
+    if (obstacle_)
+      return;
+    if (const auto done =
+            replication_.advance({.live_workers = attending(), .is_overdue = is_overdue()})) {
+      dealer_.note_step();
+      if (report(*done) && !training_.is_complete())
+        checkpoints_.checkpoint();
+      replication_.stepped();
+    }
+    if (replication_.is_busy())
+      return;
+    const bool has_asked_more = fill_sample();
+    if (std::exchange(open_round_, training_.round()) == training_.round() && !has_asked_more)
+      return;
+    may_take_held_ = true;
+    if (training_.rule().seats_each_once())
+      hand_out_to_all();
+  }
+
+  bool fill_sample() {
+    return sample_ && sample_->fill(training_.round(), [&](int worker) {
+      return comm_.members().is_live(member::worker(worker)) || training_.is_seated(worker);
+    });
+  }
+
+  model_dispatch settings_;
+  std::map<member, offer> offers_;
+  change_maker changes_;
+  std::optional<sampler> sample_;
+  quorum_collector<push> held_;
+  int64_t open_round_ = 0; ///< The last round that its workers have been told of.
+  bool may_take_held_ = false;
+  int64_t scored_version_ = 0;
+  std::set<member> newcomers_; ///< They wait for another loop's state.
+  bool has_new_state_ = false;
+};
+
+} // namespace
+
+std::unique_ptr<dispatcher> make_model_dispatcher(model_dispatch settings,
+                                                  const dispatcher::references& to) {
+  return std::make_unique<model_dispatcher>(settings, to);
+}
+
+} // namespace starling
