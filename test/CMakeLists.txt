@@ -50,7 +50,7 @@ function(starling_cluster_test name)
   add_test(NAME cluster.${name} COMMAND ${STARLING_PYTHON} -m pytest ${ARGN}
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set(environment ${no_spinning} STARLING=$<TARGET_FILE:starling>
-    PYTHONPATH=${PROJECT_SOURCE_DIR}/.tools/test:${PROJECT_BINARY_DIR}/site
+    PYTHONPATH=${PROJECT_SOURCE_DIR}/.tools/test:${PROJECT_SOURCE_DIR}/.tools/frameworks:${PROJECT_BINARY_DIR}/site
     PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX=${PROJECT_BINARY_DIR}/pycache)
   set_tests_properties(cluster.${name} PROPERTIES LABELS cluster TIMEOUT 1800
     SKIP_REGULAR_EXPRESSION "=+ [0-9]+ skipped" ENVIRONMENT "${environment}")
@@ -84,10 +84,17 @@ foreach(script ${scripts})
   starling_cluster_test(${name} ${script})
 endforeach()
 if(STARLING_MODULE)
-  # Importing PyTorch takes longer than most of these tests, so they share a process. The examples
-  # start processes of their own.
+  # Importing PyTorch takes longer than most of these tests, so many share a process. The
+  # examples start processes of their own.
   set(examples test/cluster/python/test_examples.py)
-  starling_cluster_test(python test/cluster/python --ignore ${examples})
+  set(attach test/cluster/python/test_attach.py test/cluster/python/test_healing.py
+    test/cluster/python/test_dealing.py)
+  set(frameworks test/cluster/python/test_frameworks.py)
+  set(others ${examples} ${attach} ${frameworks})
+  list(TRANSFORM others PREPEND --ignore=)
+  starling_cluster_test(python test/cluster/python ${others})
+  starling_cluster_test(python_attach ${attach})
+  starling_cluster_test(python_frameworks ${frameworks})
   starling_cluster_test(python_examples ${examples})
 endif()
 
@@ -96,7 +103,7 @@ endif()
 get_directory_property(all_tests TESTS)
 set(cost 100)
 foreach(name cluster.python cluster.nodes cluster.failover runtime cluster.run cluster.gossip
-    cluster.python_examples runtime.gossip cluster.accuracy cluster.installed cluster.faults
+    cluster.python_attach cluster.python_frameworks cluster.python_examples runtime.gossip cluster.accuracy cluster.installed cluster.faults
     cluster.byzantine cluster.compression cluster.watching cluster.sweep cluster.defaults cluster.tls)
   math(EXPR cost "${cost} - 1")
   if(name IN_LIST all_tests)

@@ -1,12 +1,16 @@
 """Train one PyTorch model on machines that are slow, flaky, badly connected or untrusted.
 
 ```python
-with starling.join("cluster.toml", model, optimizer=optimizer) as worker:
-    for x, y in worker.batches(loader):
+with starling.attach("cluster.toml", model, optimizer=optimizer) as worker:
+    for x, y in worker.batches(DataLoader(data, 32, sampler=worker.sampler(data))):
         loss_fn(model(x), y).backward()
-        worker.step()
+        optimizer.step()
+        optimizer.zero_grad()
 ```
 """
+
+import importlib
+from types import ModuleType
 
 import _starling_launcher
 
@@ -19,7 +23,7 @@ from starling._batches import cycle  # noqa: E402
 from starling._errors import Error, RunFailed, RunInterrupted, SetupError  # noqa: E402
 from starling._experiments import Result, run, simulate  # noqa: E402
 from starling._extensions import register_attack, register_rule  # noqa: E402
-from starling._join import device, join  # noqa: E402
+from starling._join import attach, device, join  # noqa: E402
 from starling._worker import Worker  # noqa: E402
 
 __all__ = [
@@ -29,6 +33,7 @@ __all__ = [
     "RunInterrupted",
     "SetupError",
     "Worker",
+    "attach",
     "cycle",
     "device",
     "join",
@@ -38,3 +43,10 @@ __all__ = [
     "simulate",
 ]
 __version__ = _starling_launcher.BUILT_WITH["starling"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The frameworks are no dependencies, so their modules are imported only when they are used."""
+    if name in ("lightning", "transformers"):
+        return importlib.import_module(f"starling.{name}")
+    raise AttributeError(f"module 'starling' has no attribute {name!r}")

@@ -2,16 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Protocol
 
 class Flat:
-    """A float32 or int64 array from Starling's pool. Only its maker may write to it."""
+    """A float32, int64 or uint8 array from Starling's pool. Only its maker may write to it."""
 
     def __init__(self, size: int, is_integer: bool, gpu: int | None, /) -> None: ...
+    @staticmethod
+    def of_bytes(size: int, /) -> Flat: ...
     def __len__(self) -> int: ...
     def lend(self) -> object:
         """A DLPack capsule of the same memory."""
 
 _Values = tuple[Flat, Flat, Flat]
+_Snapshot = tuple[int, _Values, Flat, Flat]
 _Metrics = Sequence[tuple[str, float]]
 _Frozen = tuple[list[str], list[int], str, Callable[[memoryview], None]]
 
@@ -19,8 +23,17 @@ class Terms:
     steps: int
     local_steps: int
     trainers: int
+    gradients: int
     optimizer_takes_steps: bool
     may_be_stale: bool
+    is_replica: bool
+    has_memory: bool
+    takes_idle: bool
+    is_robust: bool
+    deals_data: bool
+    eval_every: int
+    seed: int
+    state_bytes_max: int
     threads: int | None
     is_supervised: bool
 
@@ -33,6 +46,33 @@ class Progress:
     seconds: float
     seconds_waiting: float
 
+class Brief:
+    is_main: bool
+    lease: int
+    gradients: int
+    is_behind: bool
+    is_scorer: bool
+    unused: list[int]
+
+class Deal:
+    serial: int
+    lease: int
+    examples: int
+    positions: list[int]
+
+class _Loop(Protocol):
+    def begin(self, values: _Values, /) -> None: ...
+    def score(self, values: _Values, /) -> _Metrics: ...
+    def finish(self, values: _Values, /) -> None: ...
+    def load(self, snapshot: _Snapshot, /) -> None: ...
+    def save(self) -> _Snapshot: ...
+
+class Outline:
+    trainers: int
+    gradients: int
+    rank: int
+    def __init__(self, file: bytes, node: str | None, assignments: Sequence[str], /) -> None: ...
+
 class LoopCheckpoints:
     folder: Path
     def save(self, step: int, write: Callable[[Path, str], None], /) -> None: ...
@@ -44,6 +84,7 @@ class LoopDriver:
     is_scoring: bool
     step: int
     progress: Progress
+    brief: Brief
     terms: Terms
     rank: int
     gpu: int | None
@@ -62,28 +103,34 @@ class LoopDriver:
         describe: Callable[[], str],
         first: _Values,
         can_score: bool,
+        wants_state: bool,
         gpu: int | None,
     ) -> None: ...
-    def receive(
-        self,
-        begin: Callable[[_Values], None],
-        score: Callable[[_Values], _Metrics],
-        finish: Callable[[_Values], None],
-        /,
-    ) -> bool:
+    def await_start(self) -> None: ...
+    def receive(self, loop: _Loop, /) -> bool:
         """While it waits, it releases the GIL and runs signal handlers."""
     def count_batch(self) -> None: ...
+    def note_step(self, step: int, /) -> None: ...
     def submit(
         self,
-        gradient: Flat,
+        gradient: Flat | None,
         buffers: tuple[Flat, Flat, dict[str, float]],
         examples: int,
         loss: float,
         groups: Sequence[Sequence[float]],
         unused: Sequence[int],
-        /,
+        positions: Sequence[int],
+        settings_digest: int,
+        step: int = 0,
+        weights_digest: int = 0,
+        lr: float = 0,
+        added_sizes: Sequence[int] = (),
+        is_scaled: bool = False,
     ) -> None: ...
-    def log(self, metrics: _Metrics, /) -> None: ...
+    def log(self, metrics: _Metrics, is_score: bool = False) -> None: ...
+    def wish(self, serial: int, lease: int, examples: int, count: int, /) -> None: ...
+    def next_deal(self, may_wait: bool, /) -> Deal | None: ...
+    def send_state(self, snapshot: _Snapshot, /) -> None: ...
     def retire(self) -> None: ...
     def interrupt(self, may_be_back: bool, /) -> None: ...
     def fail(self, reason: bytes, /) -> None: ...

@@ -18,8 +18,12 @@ class RunFailed(Error, RuntimeError):
     """The run cannot go on, or this process cannot in it."""
 
 
-class RunInterrupted(Error):
-    """The run was stopped from elsewhere, and can be resumed."""
+class RunInterrupted(Error, SystemExit):
+    """The run was stopped from elsewhere, and can be resumed. Uncaught, it exits with 130."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*arguments)
+        self.code = 130
 
 
 for _kind in (Error, SetupError, RunFailed, RunInterrupted):
@@ -49,7 +53,5 @@ def raise_unless_finished(status: str, encoded: bytes, *, is_supervised: bool = 
         raise SetupError(reason)
     if status == "failed":
         raise RunFailed(reason)
-    if status == "interrupted" and is_supervised:  # `starling run` has said so already.
-        raise SystemExit(130)
     if status == "interrupted":
         raise RunInterrupted("the run was interrupted; start its nodes again to resume it")

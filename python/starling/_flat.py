@@ -40,3 +40,58 @@ def flatten(
     flat = Flat(sum(tensor.numel() for tensor in tensors), is_integer, gpu)
     copy(views_of(flat, tensors), tensors)
     return flat
+
+
+def flatten_gradients(
+    parameters: Sequence[torch.Tensor], gpu: int | None, scale: float = 1
+) -> tuple[Flat, list[int]]:
+    """The gradients divided by `scale`, and the indices of the parameters that have none."""
+    flat = Flat(sum(parameter.numel() for parameter in parameters), False, gpu)
+    views = views_of(flat, parameters)
+    gradients = [parameter.grad for parameter in parameters]
+    copy(
+        views,
+        [
+            view.new_zeros(()) if gradient is None else gradient.to_dense()
+            for view, gradient in zip(views, gradients, strict=True)
+        ],
+    )
+    if scale != 1:
+        wait_for([tensor_of(flat).div_(scale)])
+    return flat, [index for index, gradient in enumerate(gradients) if gradient is None]
+
+
+def load_gradients(
+    parameters: Sequence[torch.Tensor], flat: Flat, unused: Sequence[int], scale: float
+) -> None:
+    """The inverse of `flatten_gradients`."""
+    whole = tensor_of(flat) if scale == 1 else tensor_of(flat) * scale
+    parts = whole.split([parameter.numel() for parameter in parameters])
+    targets, sources, skipped = [], [], set(unused)
+    for index, (parameter, part) in enumerate(zip(parameters, parts, strict=True)):
+        gradient, values = parameter.grad, part.view(parameter.shape)
+        if index in skipped or (gradient is None and not parameter.requires_grad):
+            parameter.grad = None
+        elif gradient is not None and gradient.is_sparse:
+            parameter.grad = values.to(parameter).to_sparse(gradient.sparse_dim())
+        else:
+            if gradient is None:
+                gradient = parameter.grad = torch.empty_like(parameter)
+            targets.append(gradient)
+            sources.append(values)
+    copy(targets, sources)
+
+
+def checksums(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Sums of the bits, which are made where the tensors are."""
+    words = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+    sums = [
+        sum(
+            # In parts, since the sum first widens all that it is given.
+            (part.sum() for part in bits.split(1 << 22)),
+            bits.new_zeros((), dtype=torch.int64),
+        )
+        for tensor in tensors
+        for bits in [tensor.data.reshape(-1).view(words.get(tensor.element_size(), torch.int64))]
+    ]
+    return [int(own) for own in sums]

@@ -2,7 +2,7 @@
 
 import ctypes
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -58,10 +58,9 @@ class Inventory:
         }
 
 
-def take_inventory(model: torch.nn.Module, optimizer: torch.optim.Optimizer | None) -> Inventory:
+def take_inventory(model: torch.nn.Module, groups: Mapping[int, int]) -> Inventory:
     """Raises SetupError, with the tensor's name, for anything that cannot be trained or shared."""
     entries = _entries_of(model)
-    groups = _groups_of(model, optimizer)
     buffers = {id(buffer) for buffer in model.buffers()}
     for name, parameter in model.named_parameters():
         if id(parameter) in groups and id(parameter) not in entries:
@@ -98,7 +97,7 @@ def _entries_of(model: torch.nn.Module) -> dict[int, Entry]:
     return entries
 
 
-def _groups_of(model: torch.nn.Module, optimizer: torch.optim.Optimizer | None) -> dict[int, int]:
+def groups_of(model: torch.nn.Module, optimizer: torch.optim.Optimizer | None) -> dict[int, int]:
     """The group of each parameter that trains. One that an optimizer leaves out does not."""
     if optimizer is None:
         return {id(parameter): 0 for parameter in model.parameters() if parameter.requires_grad}
@@ -109,7 +108,7 @@ def _groups_of(model: torch.nn.Module, optimizer: torch.optim.Optimizer | None) 
             if id(parameter) not in known:
                 raise SetupError(
                     f"group {index} of the optimizer has a tensor of shape {list(parameter.shape)} "
-                    "that is not the model's; join with a module that holds all that trains"
+                    "that is not the model's; give a module that holds all that trains"
                 )
             if parameter.requires_grad:
                 groups[id(parameter)] = index
@@ -122,7 +121,8 @@ def _check_values(entry: Entry, types: tuple[torch.dtype, ...], advice: str) -> 
             f"{entry.name} is {_type_of(entry.tensor)}, and Starling shares real numbers as "
             f"float32, bfloat16 or float16; {advice}"
         )
-    if not entry.tensor.isfinite().all():
+    is_sound = ~entry.tensor.isnan() if entry.group is None else entry.tensor.isfinite()
+    if not is_sound.all():
         raise SetupError(f"{entry.name} has values that are not finite; mend them, or {advice}")
 
 

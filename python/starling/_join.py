@@ -1,17 +1,87 @@
-"""`starling.join` and `starling.device`."""
+"""`starling.attach`, `starling.join` and `starling.device`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from starling import _core, _script, _toml
+from starling import _accelerate, _core, _optimizers, _packing, _script, _toml
+from starling._departure import Departure
 from starling._errors import SetupError, check_not_both
+from starling._inventory import groups_of
+from starling._loop import Loop, Script
 from starling._metrics import Evaluator
 from starling._replica import Replica
+from starling._replica_loop import ReplicaLoop
 from starling._schedules import Follower
+from starling._server_loop import AttachedServerLoop, JoinedLoop
+from starling._shared import Shared
 from starling._state import Stateful
 from starling._worker import Worker
+
+
+def attach(
+    cluster: str | os.PathLike[str] | None,
+    model: torch.nn.Module,
+    *,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    scheduler: Stateful | Sequence[Stateful] | None = None,
+    shared: Mapping[str, Stateful] | None = None,
+    state: Mapping[str, Stateful] | None = None,
+    node: str | None = None,
+    evaluate: Evaluator | None = None,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool | None = None,
+    overwrite: bool = False,
+    settings: Mapping[str, object] | None = None,
+    quiet: bool = False,
+) -> Worker:
+    """Runs one node of a cluster in this process, under a loop that was written for DDP.
+
+    Under `sync`, `.grad` holds the workers' aggregate after each `backward()`. The loop steps,
+    schedules and zeroes for itself. This returns once training can begin, with the run's current
+    state in the model, the optimizers, the schedulers and `shared`.
+
+    Args:
+        optimizer: One, or a list of all that step the model. The run counts the first one's steps.
+        scheduler: One, or a list.
+        shared: Objects with a `state_dict` that are alike on all workers, such as an average of the
+            weights. A worker that joins later gets them from the others.
+        state: Such objects that are each worker's own. They are saved in its folder.
+
+    The other arguments, and the exceptions, are those of `join`.
+    """
+    given = _listed(optimizer)
+    if not given:
+        raise SetupError("attach needs to see the loop's steps; pass its optimizer as optimizer=")
+    optimizers = [_accelerate.unprepared(own, "optimizer") for own in given]
+    schedulers = [_accelerate.unprepared(own, "scheduler") for own in _listed(scheduler)]
+    objects = {f"shared[{name!r}]": own for name, own in (shared or {}).items()}
+    objects |= {f"scheduler {index}": own for index, own in enumerate(schedulers)}
+    _check_arguments(model, optimizers, {**objects, **_named_state(state)})
+    replica = Replica(model, optimizers[0], trains_all=True)
+    for other in optimizers[1:]:
+        groups_of(replica.module, other)
+    script = Script(replica, optimizers, dict(state or {}), evaluate, objects)
+    script.adopt_scalers()
+    _packing.check_packable(Shared(replica.module, optimizers, objects).gather())
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        script.lets_sync.append(lambda: model.require_backward_grad_sync)
+    driver = _start_node(
+        script,
+        lambda: replica.describe(**_optimizers.describe_attached(optimizers)),
+        wants_state=True,
+        place=(cluster, node, out, resume, overwrite, settings, quiet),
+    )
+    worker = _begin(
+        driver, script, lambda: ReplicaLoop if driver.terms.is_replica else AttachedServerLoop
+    )
+    if given[0] is not optimizers[0]:
+        _accelerate.adapt(worker._loop, given[0])
+    return worker
 
 
 def join(
@@ -19,8 +89,8 @@ def join(
     model: torch.nn.Module,
     *,
     node: str | None = None,
-    optimizer: torch.optim.Optimizer | None = None,
-    scheduler: torch.optim.lr_scheduler.LRScheduler | None = None,
+    optimizer: Optimizer | None = None,
+    scheduler: LRScheduler | None = None,
     state: Mapping[str, Stateful] | None = None,
     evaluate: Evaluator | None = None,
     out: str | os.PathLike[str] | None = None,
@@ -29,7 +99,7 @@ def join(
     settings: Mapping[str, object] | None = None,
     quiet: bool = False,
 ) -> Worker:
-    """Runs one node of a cluster in this process, with `model` as its worker's or peer's.
+    """Runs one node of a cluster in this process, under a loop that calls `Worker.step`.
 
     It returns once training can begin, with the run's current values in `model`. Under
     `starling run FILE -- COMMAND`, that decides `cluster`, `node`, `out`, `resume` and `overwrite`.
@@ -59,29 +129,20 @@ def join(
     state = dict(state or {})
     if optimizer is None and scheduler is not None:
         optimizer = getattr(scheduler, "optimizer", None)
-    _check_arguments(model, optimizer, scheduler, state)
-    if "STARLING_CELL" in os.environ:
-        raise SetupError("`starling sweep` runs a script that calls join only with --real; add it")
-    check_not_both(resume, overwrite)
+    optimizers = [] if optimizer is None else [optimizer]
+    _check_arguments(model, optimizers, _named_state(state))
+    _check_scheduler(optimizer, scheduler, state)
     replica = Replica(model, optimizer)
-    follower = Follower(scheduler) if scheduler is not None else None
-    home = replica.parameters[0].device
-    driver = _core.LoopDriver(
-        file=os.fsencode(cluster or ""),
-        node=node,
-        assignments=_toml.assignments(settings),
-        out=None if out is None else os.fsencode(out),
-        resume=resume,
-        overwrite=overwrite,
-        quiet=quiet,
-        script=_script.digests(cluster),
-        frozen=[entry.as_frozen() for entry in replica.frozen],
-        describe=replica.describe,
-        first=replica.flatten(),
-        can_score=evaluate is not None,
-        gpu=home.index if home.type == "cuda" else None,
+    stepped = {name: own for name, own in state.items() if isinstance(own, LRScheduler)}
+    follower = None if scheduler is None else Follower(scheduler)
+    script = Script(replica, optimizers, state, evaluate, stepped, follower)
+    driver = _start_node(
+        script,
+        replica.describe,
+        wants_state=bool(stepped or replica.frozen),
+        place=(cluster, node, out, resume, overwrite, settings, quiet),
     )
-    return Worker(driver, replica, follower, state, evaluate)
+    return _begin(driver, script, lambda: JoinedLoop)
 
 
 def device() -> torch.device:
@@ -91,19 +152,78 @@ def device() -> torch.device:
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
 
 
+def _start_node(
+    script: Script, describe: Callable[[], str], *, wants_state: bool, place: tuple[Any, ...]
+) -> _core.LoopDriver:
+    cluster, node, out, resume, overwrite, settings, quiet = place
+    if "STARLING_CELL" in os.environ:
+        raise SetupError(
+            "`starling sweep` runs a script with its own loop only with --real; add it"
+        )
+    check_not_both(resume, overwrite)
+    replica = script.replica
+    home = replica.parameters[0].device
+    return _core.LoopDriver(
+        file=os.fsencode(cluster or ""),
+        node=node,
+        assignments=_toml.assignments(settings),
+        out=None if out is None else os.fsencode(out),
+        resume=resume,
+        overwrite=overwrite,
+        quiet=quiet,
+        script=_script.digests(cluster),
+        frozen=[entry.as_frozen() for entry in replica.frozen],
+        describe=describe,
+        first=replica.flatten(),
+        can_score=script.evaluate is not None,
+        wants_state=wants_state,
+        gpu=home.index if home.type == "cuda" else None,
+    )
+
+
+def _begin(driver: _core.LoopDriver, script: Script, choose: Callable[[], type[Loop]]) -> Worker:
+    """Only once the run has answered are its terms known, by which to `choose` the loop."""
+    departure = Departure(driver)
+    try:
+        driver.await_start()
+        loop = choose()(driver, script, departure)
+    except BaseException as error:
+        departure.announce(error)
+        departure.complete()
+        raise
+    loop.start()
+    return Worker(loop)
+
+
+def _listed(given: Any) -> list[Any]:  # noqa: ANN401
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _named_state(state: Mapping[str, Stateful] | None) -> dict[str, object]:
+    return {f"state[{name!r}]": own for name, own in (state or {}).items()}
+
+
 def _check_arguments(
-    model: object, optimizer: object, scheduler: object, state: Mapping[str, object]
+    model: object, optimizers: Sequence[object], objects: Mapping[str, object]
 ) -> None:
     if not isinstance(model, torch.nn.Module):
         raise SetupError(f"the model is a {type(model).__name__}; give a torch.nn.Module")
-    if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
-        raise SetupError(f"optimizer= is a {type(optimizer).__name__}; give a torch.optim one")
-    if scheduler is not None and (
-        optimizer is None or getattr(scheduler, "optimizer", None) is not optimizer
-    ):
+    for optimizer in optimizers:
+        if not isinstance(optimizer, Optimizer):
+            several = ", or several to starling.attach" if isinstance(optimizer, list) else ""
+            raise SetupError(
+                f"optimizer= is a {type(optimizer).__name__}; give a torch.optim one{several}"
+            )
+    for name, own in objects.items():
+        if not isinstance(own, Stateful):
+            raise SetupError(f"{name} lacks state_dict or load_state_dict; add them")
+
+
+def _check_scheduler(optimizer: object, scheduler: object, state: Mapping[str, object]) -> None:
+    if scheduler is None:
+        return
+    if optimizer is None or getattr(scheduler, "optimizer", None) is not optimizer:
         raise SetupError("scheduler= does not drive optimizer=; make it from that optimizer")
     for name, own in state.items():
-        if not isinstance(own, Stateful):
-            raise SetupError(f"state[{name!r}] lacks state_dict or load_state_dict; add them")
-        if own is scheduler or (own is optimizer and scheduler is not None):
+        if own is scheduler or own is optimizer:
             raise SetupError(f"scheduler= keeps state[{name!r}] in step already; take it out")

@@ -4,19 +4,29 @@ import json
 
 import torch
 
-from starling import _core, _flat, _updates
+from starling import _core, _flat, _optimizers
 from starling._buffers import Buffers
 from starling._errors import SetupError, log
-from starling._inventory import take_inventory
+from starling._inventory import groups_of, take_inventory
 
 Values = tuple[_core.Flat, _core.Flat, _core.Flat]
 
 
 class Replica:
-    def __init__(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
-        self.module = _unwrapped(model)
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer | None,
+        *,
+        trains_all: bool = False,
+    ) -> None:
+        """With `trains_all`, as under DDP, so does a parameter that `optimizer` does not hold."""
+        self.module = unwrapped(model)
         self.optimizer = optimizer
-        self._inventory = take_inventory(self.module, optimizer)
+        groups = groups_of(self.module, optimizer)
+        others = groups_of(self.module, None) if trains_all else {}
+        self._inventory = take_inventory(self.module, others | groups)
+        self.names = [entry.name for entry in self._inventory.parameters]
         self.parameters = [entry.tensor for entry in self._inventory.parameters]
         self.frozen = self._inventory.frozen
         self.buffers = Buffers(self.module, self._inventory.buffers)
@@ -24,11 +34,10 @@ class Replica:
         self._held_by_optimizer = self._count_held()
         self._warn_of_large_buffers()
 
-    def describe(self) -> str:
-        optimizer = _updates.describe(self.optimizer) if self.optimizer else None
-        return json.dumps(
-            {**self._inventory.describe(), "optimizer": optimizer}, separators=(",", ":")
-        )
+    def describe(self, **more: object) -> str:
+        optimizer = _optimizers.describe(self.optimizer) if self.optimizer else None
+        described = {**self._inventory.describe(), "optimizer": optimizer, **more}
+        return json.dumps(described, separators=(",", ":"))
 
     def flatten(self) -> Values:
         return (_flat.flatten(self.parameters), *self.buffers.flatten())
@@ -37,16 +46,21 @@ class Replica:
         _flat.copy(self.parameters, _flat.views_of(values[0], self.parameters))
         self.buffers.load(values[1], values[2])
 
-    def check_gradients(self) -> None:
+    def check_trained(self) -> None:
         """Raises SetupError if the loop means to train anything other than what was agreed."""
+        remedy = "use starling.attach under sync without local steps"
         for entry in self._locked:
             if entry.tensor.requires_grad:
                 raise SetupError(
-                    f"{entry.name} was frozen at join, and so is not shared; "
-                    "join with it unfrozen, and freeze it inside the block until its time"
+                    f"{entry.name} was frozen at the start, and so is not shared; {remedy}, or "
+                    "start with it unfrozen and freeze it inside the block until its time"
                 )
         if self._count_held() != self._held_by_optimizer:
-            raise SetupError("the optimizer's groups have changed; give it all of them before join")
+            raise SetupError(
+                f"the optimizer's groups have changed; {remedy}, or give it all at the start"
+            )
+
+    def check_gradients(self) -> None:
         if all(parameter.grad is None for parameter in self.parameters):
             raise SetupError(
                 "no parameter has a gradient; call backward() before step(), and no zero_grad() "
@@ -73,9 +87,9 @@ class Replica:
         return [len(group["params"]) for group in groups]
 
 
-def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     """Removes DDP and torch.compile, whose prefixes would be in every saved name."""
     if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
-        return _unwrapped(model.module)
+        return unwrapped(model.module)
     compiled = getattr(model, "_orig_mod", None)
-    return model if compiled is None else _unwrapped(compiled)
+    return model if compiled is None else unwrapped(compiled)

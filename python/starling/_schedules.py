@@ -1,14 +1,13 @@
 """Keeps a learning-rate scheduler in step with the run."""
 
 import copy
-import gc
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from starling._errors import SetupError, log
+from starling._errors import SetupError
 
 
 def settings_of(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
@@ -23,102 +22,121 @@ def apply_settings(optimizer: torch.optim.Optimizer, settings: list[dict[str, An
         group.update(copy.deepcopy(own))
 
 
-class Follower:
-    """Steps a scheduler to wherever the run is, whoever took the steps in between."""
+class _Mover:
+    """Steps a scheduler forwards or, from its first state, to an earlier step."""
+
+    def __init__(self, scheduler: LRScheduler) -> None:
+        self.scheduler = scheduler
+        self.first_position = self.count() or 0
+        self._first_state = copy.deepcopy(scheduler.state_dict(), self._keeping_optimizer())
+        self._first_settings = settings_of(scheduler.optimizer)
+
+    def count(self) -> int | None:
+        return getattr(self.scheduler, "last_epoch", None)
+
+    def move(self, position: int, target: int) -> None:
+        if target < position:
+            first = copy.deepcopy(self._first_state, self._keeping_optimizer())
+            self.scheduler.load_state_dict(first)
+            apply_settings(self.scheduler.optimizer, self._first_settings)
+            position = self.first_position
+        for _ in range(target - position):
+            self.scheduler.step()
+
+    def _keeping_optimizer(self) -> dict[int, Any]:
+        return {id(self.scheduler.optimizer): self.scheduler.optimizer}
+
+
+class Follower(_Mover):
+    """Steps the scheduler of `join` to wherever the run is, whoever took the steps in between."""
 
     def __init__(self, scheduler: LRScheduler) -> None:
         if isinstance(scheduler, ReduceLROnPlateau):
             raise SetupError(
                 "ReduceLROnPlateau goes by a metric, not by the step; "
-                'step it yourself, and pass it as state={"scheduler": scheduler}'
+                "use starling.attach, and step it yourself"
             )
-        self._scheduler = scheduler
-        self._first_state = copy.deepcopy(scheduler.state_dict(), self._keeping_optimizer())
-        self._first_settings = settings_of(scheduler.optimizer)
-        self._first_position = self._position = self._count() or 0
-        self._left_at = self._count()
+        super().__init__(scheduler)
+        self._position = self.first_position
+        self._left_at = self.count()
 
     def move_to(self, position: int) -> None:
-        if self._count() != self._left_at:
+        if self.count() != self._left_at:
             raise SetupError(
                 "Starling steps the scheduler that join was given; take scheduler.step() out of "
-                'the loop, or pass it as state={"scheduler": scheduler} instead'
+                "the loop, or use starling.attach"
             )
-        if position < self._first_position:
+        if position < self.first_position:
             raise SetupError(
-                f"the scheduler has taken {self._first_position} steps already, and the run only "
+                f"the scheduler has taken {self.first_position} steps already, and the run only "
                 f"{position}; give join a new one, which it steps to where the run is"
             )
-        if position < self._position:  # The server has gone back to a checkpoint.
-            first = copy.deepcopy(self._first_state, self._keeping_optimizer())
-            self._scheduler.load_state_dict(first)
-            apply_settings(self._scheduler.optimizer, self._first_settings)
-            self._position = self._first_position
-        for _ in range(position - self._position):
-            self._scheduler.step()
+        self.move(self._position, position)
         self._position = position
-        self._left_at = self._count()
-
-    def _count(self) -> int | None:
-        return getattr(self._scheduler, "last_epoch", None)
-
-    def _keeping_optimizer(self) -> dict[int, Any]:
-        return {id(self._scheduler.optimizer): self._scheduler.optimizer}
+        self._left_at = self.count()
 
 
-def warn_unless_stepped(optimizer: torch.optim.Optimizer) -> None:
-    """Warns if, after some steps, nothing has stepped a scheduler that `join` was not given."""
-    counts = [
-        getattr(other, "last_epoch", 1)
-        for other in gc.get_objects()
-        if issubclass(type(other), LRScheduler) and getattr(other, "optimizer", None) is optimizer
-    ]
-    if all(count <= 0 for count in counts):
-        log.warning(
-            "nothing steps your scheduler, so the learning rate stays at %g; pass it as "
-            "scheduler= or, if you step it once an epoch, in state=",
-            optimizer.param_groups[0]["lr"],
-        )
+class _Pace(_Mover):
+    """A scheduler that the loop steps. For as long as the loop is seen to do so once in each of its
+    steps, the scheduler is also stepped for those that the loop has missed."""
+
+    def __init__(self, scheduler: LRScheduler) -> None:
+        super().__init__(scheduler)
+        self.lead: int | None = None  # Its count less the loop's position, if it keeps pace.
+        self._last_count: int | None = None
+        self._next_lead = self._streak = 0
+
+    def restart(self, lead: int | None) -> None:
+        self.lead, self._last_count, self._streak = lead, None, 0
+
+    def observe(self, position: int) -> None:
+        count = self.scheduler.last_epoch
+        self._streak = self._streak + 1 if count - 1 == self._last_count else 0
+        if count == self._last_count:
+            self.lead, self._next_lead = None, count - position
+        elif self._last_count is None:  # A new scheduler in a run under way has missed it all.
+            self._next_lead = count if count <= 1 and position > 0 else count - position
+        if self._streak >= 2 and self.lead is None:
+            self.lead = self._next_lead
+        self.move_to(position)
+        self._last_count = self.scheduler.last_epoch
+
+    def move_to(self, position: int) -> None:
+        if self.lead is not None:
+            self.move(self.scheduler.last_epoch, position + self.lead)
 
 
-def check_for_strays(
-    model: torch.nn.Module, optimizer: torch.optim.Optimizer | None
-) -> list[torch.optim.Optimizer]:
-    """Returns the optimizers of this model that Starling was not given, if it can ignore them."""
-    names = {id(own): name for name, own in model.named_parameters() if own.requires_grad}
+class Paces:
+    """Of those among some objects that go by the step. Its `state_dict` has their leads."""
 
-    def held_by(holder: torch.optim.Optimizer) -> set[str]:
-        groups = getattr(holder, "param_groups", [])
-        return {names[id(own)] for group in groups for own in group["params"] if id(own) in names}
+    def __init__(self, objects: Mapping[str, object]) -> None:
+        self._paces = {
+            name: _Pace(own)
+            for name, own in objects.items()
+            if isinstance(own, LRScheduler)
+            and hasattr(own, "last_epoch")
+            and not isinstance(own, ReduceLROnPlateau)
+        }
+        self._told: dict[str, int] = {}
 
-    def strays() -> Iterator[torch.optim.Optimizer]:
-        for other in gc.get_objects():
-            if (
-                issubclass(type(other), torch.optim.Optimizer)
-                and other is not optimizer
-                and held_by(other)
-            ):
-                yield other
+    def observe(self, position: int) -> None:
+        """The loop is about to take the step at this position."""
+        for pace in self._paces.values():
+            pace.observe(position)
 
-    if not any(strays()):
-        return []
-    gc.collect()
-    ignored = []
-    for stray in strays():
-        name = type(stray).__name__
-        if optimizer is not None and stray.param_groups is optimizer.param_groups:
-            continue  # One wraps the other.
-        if optimizer is not None and (left_out := held_by(stray) - held_by(optimizer)):
-            raise SetupError(
-                f"{min(left_out)} is in a second optimizer, a {name}, and so would not be shared; "
-                "use one optimizer with a group for each part, or delete the second"
-            )
-        if any("initial_lr" in group for group in stray.param_groups):
-            raise SetupError(
-                f"a scheduler drives a {name} over this model that join was not given, and so "
-                "would do nothing; pass that as optimizer=, or delete both"
-            )
-        if optimizer is None:
-            log.warning("your %s is not used, since join was not given it as optimizer=", name)
-            ignored.append(stray)
-    return ignored
+    def move_to(self, position: int) -> None:
+        for pace in self._paces.values():
+            pace.move_to(position)
+
+    def take_news(self) -> bool:
+        """Whether a lead has changed since the last call, and so should be saved."""
+        before, self._told = self._told, self.state_dict()
+        return before != self._told
+
+    def state_dict(self) -> dict[str, int]:
+        return {name: pace.lead for name, pace in self._paces.items() if pace.lead is not None}
+
+    def load_state_dict(self, leads: Mapping[str, int]) -> None:
+        for name, pace in self._paces.items():
+            pace.restart(leads.get(name))
+        self._told = self.state_dict()

@@ -27,52 +27,43 @@ class LoopState:
         self,
         files: _core.LoopCheckpoints,
         objects: Mapping[str, Stateful],
-        optimizer: torch.optim.Optimizer | None,
+        extras: Mapping[str, Stateful],
         *,
-        optimizer_has_state: bool,
+        paces: _schedules.Paces | None = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        optimizer_has_state: bool = False,
     ) -> None:
+        """`objects` are the script's `state`. Nobody is warned if `extras` start afresh."""
         self._files = files
         self._objects = objects
-        self._schedulers = {
-            name: own
-            for name, own in objects.items()
-            if isinstance(own, LRScheduler) and hasattr(own, "last_epoch")
-        }
+        self._extras = extras
+        self._paces = paces or _schedules.Paces({})
         # A scheduler keeps its rates in the optimizer. Without one, the script's settings hold.
         self._restores_settings = any(isinstance(own, LRScheduler) for own in objects.values())
         is_wanted = optimizer_has_state or self._restores_settings
         is_listed = any(own is optimizer for own in objects.values())
         self._optimizer = optimizer if is_wanted and not is_listed else None
-        self._counts_at_start: dict[str, int] = {}
-        self._per_batch: set[str] = set()
-        self._batches_here = 0
 
-    def restore(self, step: int, batch: int) -> None:
+    def restore(self, step: int, *, has_trained: bool) -> bool:
         """Loads this run's file that is nearest to `step`. At step 0, all files are outdated."""
         if step == 0:
             self._files.clear()
-        elif (
-            not self._files.load_nearest(step, lambda file: self._try_load(file, batch))
-            and self._objects
-            and batch > 0
-        ):
+        elif self._files.load_nearest(step, self._try_load):
+            return True
+        elif self._objects and has_trained:
             log.warning(
                 "%s has nothing for %s, which start afresh although the run is at step %d; "
-                "a scheduler that is passed as scheduler= needs no file",
+                "what is alike on all workers needs no file, in shared= of starling.attach",
                 *(self._files.folder, ", ".join(self._objects), step),
             )
-        self._counts_at_start = {name: own.last_epoch for name, own in self._schedulers.items()}
+        return False
 
-    def count_batch(self) -> bool:
-        """Returns whether to save now. Two batches show whether a scheduler steps once a batch."""
-        self._batches_here += 1
-        return self._batches_here == 2 and bool(self._schedulers)
+    def save(self, step: int) -> None:
+        extras = {name: state for name, own in self._extras.items() if (state := own.state_dict())}
+        if self._objects or self._optimizer or extras:
+            self._files.save(step, lambda file, run_id: self._write(file, run_id, extras))
 
-    def save(self, step: int, batch: int) -> None:
-        if self._batches_here and (self._objects or self._optimizer):
-            self._files.save(step, lambda file, run_id: self._write(file, run_id, batch))
-
-    def _write(self, file: Path, run_id: str, batch: int) -> None:
+    def _write(self, file: Path, run_id: str, extras: Mapping[str, object]) -> None:
         # loop_checkpoints.cpp reads the first two keys from the bytes, so their order and the
         # pickle's protocol are part of the format.
         saved = {
@@ -80,22 +71,13 @@ class LoopState:
             "run_id": run_id,
             "objects": {name: own.state_dict() for name, own in self._objects.items()},
             "optimizer": self._optimizer.state_dict() if self._optimizer else None,
-            "leads": self._leads(batch),
+            "leads": self._paces.state_dict(),
+            "extras": extras,
         }
         with file.open("wb") as out:
             torch.save(saved, out, pickle_protocol=2)
 
-    def _leads(self, batch: int) -> dict[str, int]:
-        """How far each scheduler that is stepped once a batch is ahead of this worker's count."""
-        leads = {}
-        for name, own in self._schedulers.items():
-            due = self._counts_at_start[name] + self._batches_here
-            has_moved = own.last_epoch > self._counts_at_start[name]
-            if due - own.last_epoch in (0, 1) and (has_moved or name in self._per_batch):
-                leads[name] = due - batch
-        return leads
-
-    def _try_load(self, file: Path, batch: int) -> bool:
+    def _try_load(self, file: Path) -> bool:
         try:
             # Not weights_only: the file is this node's own, and may hold any of its objects.
             saved: dict[str, Any] = torch.load(file, "cpu", weights_only=False)
@@ -104,10 +86,10 @@ class LoopState:
             return False
         if saved["format"] != _FORMAT:
             raise SetupError(f"{file} is from a later Starling; resume with that")
-        self._adopt(saved, batch)
+        self._adopt(saved)
         return True
 
-    def _adopt(self, saved: dict[str, Any], batch: int) -> None:
+    def _adopt(self, saved: dict[str, Any]) -> None:
         if self._optimizer and saved["optimizer"]:
             settings = _schedules.settings_of(self._optimizer)
             self._optimizer.load_state_dict(saved["optimizer"])
@@ -118,8 +100,7 @@ class LoopState:
                 own.load_state_dict(saved["objects"][name])
             else:
                 log.warning("%s has nothing for %s, which starts afresh", self._files.folder, name)
-        self._per_batch = saved["leads"].keys() & self._schedulers.keys()
-        for name in self._per_batch:
-            scheduler = self._schedulers[name]
-            for _ in range(batch + saved["leads"][name] - scheduler.last_epoch):
-                scheduler.step()
+        for name, state in saved.get("extras", {}).items():
+            if name in self._extras:
+                self._extras[name].load_state_dict(state)
+        self._paces.load_state_dict(saved["leads"])

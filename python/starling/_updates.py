@@ -1,196 +1,228 @@
 """What a worker sends for its parameters: their gradient, or their change over local steps."""
 
+import abc
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
-from starling import _core, _flat
+from starling import _core, _flat, _optimizers
 from starling._errors import SetupError, log
-
-_KINDS = {torch.optim.SGD: "sgd", torch.optim.AdamW: "adamw", torch.optim.Adam: "adamw"}
-
-
-def describe(optimizer: torch.optim.Optimizer) -> dict[str, object]:
-    """As runtime/node/plan/model_description.cpp reads it."""
-    if isinstance(optimizer, torch.optim.LBFGS):
-        raise SetupError("LBFGS computes gradients of its own; use another optimizer")
-    groups = optimizer.param_groups
-    extras = [key for key in ("amsgrad", "maximize") if any(group.get(key) for group in groups)]
-    if type(optimizer) is torch.optim.Adam and any(
-        group["weight_decay"] and not group["decoupled_weight_decay"] for group in groups
-    ):
-        extras.append("weight_decay")
-    kind = None if extras else _KINDS.get(type(optimizer))
-    return {
-        "name": " with ".join([type(optimizer).__name__, *extras]),
-        "kind": kind,
-        "groups": len(groups),
-        "momenta": sorted({float(group["momentum"]) for group in groups}) if kind == "sgd" else [],
-    }
+from starling._replica import Replica
 
 
 @dataclass
 class Update:
-    values: _core.Flat
+    values: _core.Flat | None  # None if there were no examples.
     groups: list[list[float]]
     unused: set[int]
     examples: int
     loss: float
 
 
-class Updater(Protocol):
-    taken: int  # Local steps, in this round.
+class Updater(abc.ABC):
+    def __init__(self, replica: Replica, gpu: int | None) -> None:
+        self.taken = 0  # Local steps, in this round.
+        self._replica = replica
+        self._parameters = replica.parameters
+        self._gpu = gpu
+        self._start = _core.Flat(0, False, None)
 
     def begin(self, parameters: _core.Flat) -> None:
         """Starts a round from these parameters, which the model has just loaded."""
+        self._start = parameters
+        self.taken = 0
 
-    def take(self, loss: float, examples: int) -> Update | None:
+    @abc.abstractmethod
+    def take(self, loss: float, examples: int | None) -> Update | None:
         """Uses the parameters' gradients. Returns what to send, if it is time."""
 
     def cut_short(self) -> Update | None:
-        """The update of an unfinished round, if it has taken any step."""
+        """The update of the round so far, if it has taken any step."""
+        return None
+
+    def save_round(self) -> dict[str, Any]:
+        return {}
+
+    def load_round(self, saved: dict[str, Any]) -> None:  # noqa: B027
+        """Goes on from `save_round`, in the round that has just begun."""
 
     def on_masters(self) -> contextlib.AbstractContextManager[None]:
         """In this context, the optimizer holds the float32 copies of narrow parameters."""
+        return contextlib.nullcontext()
 
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027
         """Leaves the optimizer usable on the model's own parameters."""
 
 
-class Gradients:
-    """For a server or peer that takes the steps, by the settings of `optimizer` if there is one."""
+class Gradients(Updater):
+    """For a server or peer that takes the steps, by the settings of any optimizer."""
 
-    taken = 0
-
-    def __init__(
-        self,
-        parameters: Sequence[torch.Tensor],
-        optimizer: torch.optim.Optimizer | None,
-        gpu: int | None,
-    ) -> None:
-        self._parameters = parameters
-        self._size = sum(parameter.numel() for parameter in parameters)
-        self._optimizer = optimizer
-        self._gpu = gpu
-        self._versions: list[int] = []
-        self._has_warned = False
+    def __init__(self, replica: Replica, gpu: int | None) -> None:
+        super().__init__(replica, gpu)
+        self._optimizer = optimizer = replica.optimizer
+        self._marks: list[float] = []
+        groups = optimizer.param_groups if optimizer else [{"params": self._parameters}]
+        held = {id(own) for group in groups for own in group["params"]}
+        self._idle = {index for index, own in enumerate(self._parameters) if id(own) not in held}
         if optimizer is not None and any(optimizer.state.values()):
             log.warning("the server keeps the optimizer's moments, so those in yours are not used")
 
     def begin(self, parameters: _core.Flat) -> None:
-        self._versions = self._count_changes()
+        super().begin(parameters)
+        self._marks = self._take_marks()
 
-    def _count_changes(self) -> list[int]:
-        return [parameter._version for parameter in self._parameters]
-
-    def take(self, loss: float, examples: int) -> Update:
-        if not self._has_warned and self._versions != self._count_changes():
-            self._has_warned = True
-            log.warning(
-                "your loop changes parameters itself, and that is lost, since only gradients are "
-                "sent; load weights before join, or use worker.local_steps"
-            )
-        flat = _core.Flat(self._size, False, self._gpu)
-        views = _flat.views_of(flat, self._parameters)
-        gradients = [parameter.grad for parameter in self._parameters]
-        _flat.copy(
-            views,
-            [
-                view.new_zeros(()) if gradient is None else gradient.to_dense()
-                for view, gradient in zip(views, gradients, strict=True)
-            ],
-        )
-        groups = self._optimizer.param_groups if self._optimizer else []
-        unused = {index for index, gradient in enumerate(gradients) if gradient is None}
-        return Update(flat, [_settings_of(group) for group in groups], unused, examples, loss)
-
-    def cut_short(self) -> None:
-        pass
-
-    def on_masters(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-    def close(self) -> None:
-        pass
-
-
-def _settings_of(group: dict[str, Any]) -> list[float]:
-    """In the order of `group_settings`, in actors/algorithms/optimizers/step_settings.hpp."""
-    if "betas" in group:
-        rest = [group["betas"][0], 0, 0, group["betas"][1], group["eps"]]
-    else:
-        rest = [group["momentum"], group["dampening"], group["nesterov"], 0, 0]
-    settings = [float(value) for value in (group["lr"], group["weight_decay"], *rest)]
-    # A schedule that ends at 0 can round to just below it.
-    settings[0] = 0 if -1e-12 < settings[0] < 0 else settings[0]
-    if not all(0 <= value < math.inf for value in settings):
-        given = {key: value for key, value in group.items() if key != "params"}
-        raise SetupError(f"the optimizer has a negative or non-finite setting in {given}; mend it")
-    return settings
-
-
-class LocalSteps:
-    """Has `optimizer` take `count` steps, on float32 copies of any parameters that are narrower."""
-
-    def __init__(
-        self,
-        parameters: Sequence[torch.Tensor],
-        optimizer: torch.optim.Optimizer,
-        count: int,
-        gpu: int | None,
-    ) -> None:
-        self._optimizer = optimizer
-        self._count = count
-        self._gpu = gpu
-        self._masters = [
-            own if own.dtype == torch.float32 else own.detach().float().requires_grad_()
-            for own in parameters
-        ]
-        pairs = zip(parameters, self._masters, strict=True)
-        self._master_of = {own: master for own, master in pairs if own is not master}
-        with self.on_masters():
-            self._cast_moments()
+    def take(self, loss: float, examples: int | None) -> Update:
+        if self._marks != self._take_marks():
+            self._refuse_writes()
         self._start = _core.Flat(0, False, None)
-        self._unused: set[int] = set()
-        self._losses: list[float] = []
+        groups = self._optimizer.param_groups if self._optimizer else []
+        settings = [_optimizers.group_settings(group) for group in groups]
+        if examples == 0:
+            return Update(None, settings, set(range(len(self._parameters))), 0, math.nan)
+        # A GradScaler leaves it to a fused optimizer to divide by its scale.
+        scale = getattr(self._optimizer, "grad_scale", None)
+        flat, unused = _flat.flatten_gradients(
+            self._parameters, self._gpu, 1 if scale is None else float(scale)
+        )
+        return Update(flat, settings, self._idle.union(unused), examples or 0, loss)
+
+    def _take_marks(self) -> list[float]:
+        """Cheap signs of a write. One through `.data` leaves the version as it was."""
+        with torch.no_grad():
+            norms = torch._foreach_norm(self._parameters, 2, torch.float32)
+        return [own._version for own in self._parameters] + [float(norm) for norm in norms]
+
+    def _refuse_writes(self) -> None:
+        starts = _flat.views_of(self._start, self._parameters)
+        for name, own, start in zip(self._replica.names, self._parameters, starts, strict=True):
+            # A loop may move the weights and back, which rounds.
+            if not torch.allclose(
+                own, start.to(own), rtol=4 * torch.finfo(own.dtype).eps, atol=1e-7
+            ):
+                raise SetupError(
+                    f"the loop has changed {name} itself, which would be lost since the server "
+                    "takes the steps; use starling.attach under sync, or give your optimizer "
+                    "worker.local_steps above 1"
+                )
+
+
+class _Round(Updater):
+    """Local steps, whose change of the `_masters` is sent."""
+
+    def __init__(self, replica: Replica, count: int, gpu: int | None) -> None:
+        super().__init__(replica, gpu)
+        self._count = count
+        self._masters = self._parameters
+        self._losses: list[float] = []  # Of the steps that have moved the model.
         self._examples = 0
-        self.taken = 0
 
     def begin(self, parameters: _core.Flat) -> None:
-        self._start = parameters
-        self._unused = set(range(len(self._masters)))
-        self._losses, self._examples, self.taken = [], 0, 0
+        super().begin(parameters)
+        self._losses, self._examples = [], 0
+
+    def save_round(self) -> dict[str, Any]:
+        masters = [own.detach() for own in self._masters]
+        counts = (self.taken, self._losses, self._examples)
+        return {"masters": masters, "counts": counts}
+
+    def load_round(self, saved: dict[str, Any]) -> None:
+        _flat.copy(self._masters, saved["masters"])
+        _flat.copy(self._parameters, saved["masters"])
+        self.taken, self._losses, self._examples = saved["counts"]
+
+    def _change(self) -> Update:
+        flat = _flat.flatten(self._masters, gpu=self._gpu)
+        changes = _flat.views_of(flat, self._masters)
+        starts = _flat.views_of(self._start, self._masters)
+        # From the start as the model has loaded it, since rounding to its type is no change.
+        for change, start, own in zip(changes, starts, self._masters, strict=True):
+            torch.sub(start.to(change.device, own.dtype).float(), change, out=change)
+        _flat.wait_for(changes)
+        unused = {index for index, change in enumerate(changes) if not change.any()}
+        loss = sum(self._losses) / len(self._losses) if self._losses else math.nan
+        return Update(flat, [], unused, self._examples, loss)
+
+
+class OwnSteps(_Round):
+    """For a loop that steps its optimizers itself. It ends each round with `cut_short`."""
+
+    def take(self, loss: float, examples: int | None) -> None:
+        self.taken += 1
+        self._losses.append(loss)
+        self._examples += examples or 0
+
+    def cut_short(self) -> Update | None:
+        return self._change() if self.taken else None
+
+
+class LocalSteps(_Round):
+    """Has the optimizer take `count` steps, on float32 copies of any narrower parameters."""
+
+    def __init__(self, replica: Replica, count: int, gpu: int | None) -> None:
+        super().__init__(replica, count, gpu)
+        assert replica.optimizer is not None  # Or the file's optimizer would take the steps.
+        self._optimizer = replica.optimizer
+        self._masters = [
+            own if own.dtype == torch.float32 else own.detach().float().requires_grad_()
+            for own in self._parameters
+        ]
+        pairs = zip(self._parameters, self._masters, strict=True)
+        self._master_of = {own: master for own, master in pairs if own is not master}
+        self._has_overflowed = False
+        with self.on_masters():
+            self._cast_moments()
+
+    def begin(self, parameters: _core.Flat) -> None:
+        super().begin(parameters)
+        self._has_overflowed = False
         if self._master_of:
             _flat.copy(self._masters, _flat.views_of(parameters, self._masters))
 
-    def take(self, loss: float, examples: int) -> Update | None:
+    def take(self, loss: float, examples: int | None) -> Update | None:
+        self._take_writes()
+        if examples != 0:
+            self._step(loss, examples or 0)
+        self.taken += 1
+        if self.taken < self._count:
+            return None
+        update = self._change()
+        if not self._losses and not self._has_overflowed:
+            update.values = None
+        elif not self._losses and update.values is not None:
+            # The run counts non-finite updates, and fails if they go on.
+            _flat.wait_for([_flat.tensor_of(update.values).fill_(math.nan)])
+        return update
+
+    def _step(self, loss: float, examples: int) -> None:
         for own, master in self._master_of.items():
             master.grad = None if own.grad is None else own.grad.float()
-        gradients = {
-            index: master.grad
-            for index, master in enumerate(self._masters)
-            if master.grad is not None
-        }
+        gradients = [master.grad for master in self._masters if master.grad is not None]
         # As a GradScaler does, so that one bad batch cannot ruin the optimizer's moments.
-        values = [own._values() if own.is_sparse else own for own in gradients.values()]
+        values = [own._values() if own.is_sparse else own for own in gradients]
         if torch.nn.utils.get_total_norm(values).isfinite():
             with self.on_masters():
                 self._optimizer.step()
             _flat.copy(list(self._master_of), list(self._master_of.values()))
-            self._unused -= gradients.keys()
             self._losses.append(loss)
             self._examples += examples
+        else:
+            self._has_overflowed = True
         for master in self._masters:
             master.grad = None
-        self.taken += 1
-        return self._change() if self.taken == self._count else None
+
+    def _take_writes(self) -> None:
+        """What the loop has written to a narrow parameter, such as a clamp, goes to its master."""
+        with torch.no_grad():
+            for own, master in self._master_of.items():
+                torch.where(own == master.to(own.dtype), master, own, out=master)
 
     def cut_short(self) -> Update | None:
-        return self._change() if self._losses else None
+        self._take_writes()
+        return self._change() if self._losses and self.taken else None
 
     # Between steps the optimizer holds the model's parameters, which a GradScaler must find in it.
     @contextlib.contextmanager
@@ -200,16 +232,6 @@ class LocalSteps:
             yield
         finally:
             self._replace_in_optimizer({master: own for own, master in self._master_of.items()})
-
-    def _change(self) -> Update:
-        flat = _flat.flatten(self._masters, gpu=self._gpu)
-        change = _flat.tensor_of(flat)
-        torch.sub(_flat.tensor_of(self._start).to(change.device), change, out=change)
-        if not self._losses:  # The run counts non-finite updates, and fails if they go on.
-            change.fill_(math.nan)
-        _flat.wait_for([change])
-        loss = sum(self._losses) / len(self._losses) if self._losses else math.nan
-        return Update(flat, [], self._unused, self._examples, loss)
 
     def close(self) -> None:
         self._cast_moments()

@@ -79,7 +79,7 @@ class Run:
             node = [{{name = "first", servers = 1, workers = 1, address = "{address}"}},
                     {{name = "other", count = {job.workers - 1}, workers = 1}}]
         """
-        if job.hook == "join":
+        if job.hook in ("attach", "join"):
             text += 'model.kind = "external"\n'
         else:
             text += f"model.hidden = {list(job.hidden)}\ndata.batch = {BATCH}\n"

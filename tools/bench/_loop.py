@@ -1,4 +1,4 @@
-"""One process of a Python training loop, under DDP or under starling.join. _launch.py starts it."""
+"""One process of a Python training loop, under DDP or under Starling. _launch.py starts it."""
 
 import itertools
 import json
@@ -36,7 +36,19 @@ def backward(module: nn.Module, step: int) -> None:
     ).backward()
 
 
-def under_starling() -> None:
+def under_attach() -> None:
+    import starling
+
+    with starling.attach(
+        FOLDER / "cluster.toml", model, optimizer=optimizer, out=FOLDER, quiet=True
+    ) as worker:
+        while worker.running:
+            backward(model, worker.steps)
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def under_join() -> None:
     import starling
 
     with starling.join(
@@ -125,4 +137,4 @@ def under_ddp() -> None:
     dist.destroy_process_group()
 
 
-under_starling() if JOB["hook"] == "join" else under_ddp()
+{"attach": under_attach, "join": under_join}.get(JOB["hook"], under_ddp)()

@@ -25,6 +25,7 @@ def _sync_rows(bench: Bench, work: str, job: Job, aim: float) -> list[Row]:
         {
             "built in": partial(built_in, bench.starling, job),
             "DDP": partial(python_loop, job),
+            "attach": partial(python_loop, replace(job, hook="attach")),
             "join": partial(python_loop, replace(job, hook="join")),
         }
     )
@@ -32,23 +33,24 @@ def _sync_rows(bench: Bench, work: str, job: Job, aim: float) -> list[Row]:
         Row(name, unit, found[side][figure], "DDP", found["DDP"][figure], own_aim)
         for name, side, figure, unit, own_aim in (
             (work, "built in", "examples/s", "examples/s", aim),
-            (f"{work}, Python loop", "join", "examples/s", "examples/s", None),
+            (f"{work}, `attach`", "attach", "examples/s", "examples/s", None),
+            (f"{work}, `join`", "join", "examples/s", "examples/s", None),
             (f"{work}: start-up", "built in", "start-up", "s", None),
-            (f"{work}, Python loop: start-up", "join", "start-up", "s", None),
+            (f"{work}, `attach`: start-up", "attach", "start-up", "s", None),
         )
     ]
 
 
 def throughput(bench: Bench) -> list[Row]:
     return [
-        *_sync_rows(bench, "`sync`, 2 processes", Job(workers=2, steps=500), 1.3)[:2],
+        *_sync_rows(bench, "`sync`, 2 processes", Job(workers=2, steps=500), 1.3)[:3],
         *_sync_rows(bench, "`sync`, 4 processes", Job(workers=4, steps=300), 1.3),
     ]
 
 
 def large_model(bench: Bench) -> list[Row]:
     job = Job(workers=2, hidden=(4096, 4096, 1216), steps=15, lr=0.01)
-    return _sync_rows(bench, "`sync`, 25 million parameters", job, 0.8)[:2]
+    return _sync_rows(bench, "`sync`, 25 million parameters", job, 0.8)[:3]
 
 
 def _seeded(measure: Callable[[Job], Figures], job: Job) -> Callable[[], Figures]:

@@ -12,7 +12,8 @@ from torch import nn
 import starling
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["pytest", "starling", "torch._dynamo"])
+PRELOADED = ["pytest", "starling", "torch._dynamo"]
+CONTEXT.set_forkserver_preload(PRELOADED)
 
 
 def _run(folder, stem, function, arguments, keywords):
@@ -127,3 +128,15 @@ def held_out_loss(model):
 
 def assert_same(one, other, tolerance=0):
     torch.testing.assert_close(dict(one), dict(other), rtol=0, atol=tolerance)
+
+
+def attach(rank, model, **keywords):
+    return starling.attach("cluster.toml", model, node=f"n{rank}", **keywords)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def largest_difference(one, other):
+    return max(float((one[name].double() - other[name].double()).abs().max()) for name in other)

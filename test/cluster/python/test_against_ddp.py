@@ -83,7 +83,9 @@ def test_two_workers_match(crew, lab, build, tables):
     print("largest difference:", max((first[name] - expected[name]).abs().max() for name in first))
     assert_same(first, expected, 1e-5)
     assert_same(first, second)
-    shared = {name: value for name, value in first.items() if not name.startswith("frozen")}
+    shared = {
+        name: value for name, value in first.items() if not name.startswith(("frozen", "tied.w"))
+    }
     assert_same(load_file(lab.out / "model.safetensors"), shared)
     start = build(0)[0].state_dict()
     unchanged = {name.split(".")[0] for name in start if torch.equal(start[name], first[name])}

@@ -17,13 +17,6 @@ def joins_with(make):
     return lambda model: join(0, model, optimizer=make(model))
 
 
-def hides_its_scheduler(model):
-    scheduler = torch.optim.lr_scheduler.StepLR(sgd(model), 1)
-    with join(0, model) as worker:
-        worker.step(backward(model, worker))
-        scheduler.step()
-
-
 def steps_its_own(model):
     optimizer = sgd(model)
     with join(0, model) as worker:
@@ -34,7 +27,7 @@ def steps_its_own(model):
 def has_two_optimizers(model):
     first, second = sgd(model[0]), sgd(model[2])
     with join(0, model, optimizer=first) as worker:
-        train(model, worker)
+        backward(model, worker)
         second.step()
 
 
@@ -70,13 +63,15 @@ CASES = {
     "cannot set the server's learning rate": (joins_with(sgd), {"tables": LIARS, "workers": 4}),
     "has no effect, since your own": (joins_with(sgd), {"tables": "[optimizer]\nlr = 0.5"}),
     "that is not the model's": (joins_with(lambda _: sgd(mlp())), {}),
-    "would do nothing": (hides_its_scheduler, {}),
-    "was not given this optimizer": (steps_its_own, {}),
-    "2.bias is in a second optimizer": (has_two_optimizers, {}),
+    "was not given that optimizer": (steps_its_own, {}),
+    "steps 2.weight, but.*starling.attach": (has_two_optimizers, {}),
     "has taken 1 steps already": (brings_a_used_scheduler, {}),
     "takes the place of optimizer.step": (does(lambda m, optimizer, s, w: optimizer.step()), {}),
     "Starling steps the scheduler": (does(lambda m, o, scheduler, w: scheduler.step()), {}),
-    "0.bias was frozen at join": (does(lambda model, o, s, w: model.requires_grad_()), {}),
+    "0.bias was frozen at the start.*starling.attach": (
+        does(lambda model, o, s, w: model.requires_grad_()),
+        {},
+    ),
     "no parameter has a gradient": (
         does(lambda m, o, s, worker: [worker.step(), worker.step()]),
         {},
@@ -98,38 +93,21 @@ def test_it_is_refused(crew, message):
     crew.start(attempt, message).ends()
 
 
-def keep_scheduler(steps_it):
-    model = mlp()
-    optimizer = sgd(model)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 5)
-    with join(0, model, optimizer=optimizer) as worker:
-        while worker.step(backward(model, worker)):
-            if steps_it:
-                scheduler.step()
-
-
-@pytest.mark.parametrize("steps_it", [False, True])
-def test_a_scheduler_that_nothing_steps_gets_a_warning(crew, steps_it):
-    crew.file(5, workers=1)
-    assert ("rate stays at 0;" in crew.start(keep_scheduler, steps_it).ends().log) != steps_it
-
-
 def slip(does_slip):
     model = mlp()
     with join(0, model) as worker, torch.no_grad():
         for index, _ in enumerate(worker.batches(range(3))):
             if does_slip and index < 150:
-                model[0].bias.zero_()
                 continue
             with torch.enable_grad():
                 worker.step(backward(model, worker))
 
 
 @pytest.mark.parametrize("does_slip", [False, True])
-def test_changes_by_hand_and_a_missing_step_get_warnings(crew, does_slip):
+def test_a_missing_step_gets_a_warning(crew, does_slip):
     crew.file(120, workers=1)
     log = crew.start(slip, does_slip).ends().log
-    assert log.count("changes parameters itself") == log.count("without worker.step()") == does_slip
+    assert log.count("without a step") == does_slip
 
 
 def again():

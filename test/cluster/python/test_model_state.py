@@ -3,7 +3,7 @@
 import pytest
 import torch
 from crew import assert_same, backward, batch, held_out_loss, join, loss_of, mlp, train
-from safetensors.torch import load_file
+from safetensors.torch import load_file, load_model
 from torch import nn
 
 import starling
@@ -60,7 +60,7 @@ def test_buffers_and_idle_parameters(crew, lab, tables, layout):
         stateful().state_dict(),
         stateful(),
     )
-    model.load_state_dict(saved, strict=True)
+    load_model(model, lab.out / "model.safetensors")
     kept = ["identity", "mask", "small", "table", "unused.weight", "unused.bias"]
     assert_same({name: saved[name] for name in kept}, {name: start[name] for name in kept})
     assert saved["norm.running_mean"].mean() == pytest.approx(5, abs=0.3)

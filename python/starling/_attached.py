@@ -1,0 +1,88 @@
+"""What the loops of `starling.attach` share: they watch the script's own steps."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from starling._errors import log
+from starling._loop import Loop
+
+
+class AttachedLoop(Loop):
+    """`Worker.running` and `Worker.batches` show where the top of the loop is. In a loop that uses
+    neither, it is the first forward pass after all optimizers have stepped."""
+
+    _has_begun = False
+
+    def _set_off(self) -> None:
+        self._stepped: set[int] = set()  # Since the top of the loop.
+        self._steps_after_end = 0
+        self._forward_hooks = self._cleanup.enter_context(contextlib.ExitStack())
+        for optimizer in self._script.optimizers:
+            self._cleanup.enter_context(optimizer.register_step_post_hook(self._after_step))
+
+        def before_forward(*_: object) -> None:
+            self._note_beginning()
+            if torch.is_grad_enabled() and self._has_ended_pass():
+                self._reach_top()
+
+        for module in _entry_points(self._replica.module):
+            hook = module.register_forward_pre_hook(torch.compiler.disable(before_forward))
+            self._forward_hooks.enter_context(hook)
+
+    def between_steps(self) -> None:
+        if not self.has_left and not self._is_evaluating:
+            self._forward_hooks.close()
+            self._note_beginning()
+            self._reach_top()
+
+    def _note_beginning(self) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            self._begin_first_pass()
+
+    def _begin_first_pass(self) -> None:
+        """The script has made all that its loop needs."""
+
+    def note_logged(self, numbers: Mapping[str, float]) -> None:
+        self.loss = numbers.get("loss", self.loss)
+
+    def _has_ended_pass(self) -> bool:
+        return len(self._stepped) == len(self._script.optimizers)
+
+    @abc.abstractmethod
+    def _reach_top(self) -> None: ...
+
+    @abc.abstractmethod
+    def _count_step(self) -> None:
+        """The first optimizer has stepped."""
+
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        self._stepped.add(id(optimizer))
+        if optimizer is not self._script.optimizers[0]:
+            return
+        if self.driver.is_training:
+            self._count_step()
+            return
+        self._steps_after_end += 1
+        if self._steps_after_end == 2:
+            log.warning("the run is over, so these steps are undone; stop when not worker.running")
+
+
+def closure_in(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Callable[[], object] | None:
+    """Among the arguments of `Optimizer.step`, as its hooks get them."""
+    closure: Callable[[], object] | None = keywords.get("closure", next(iter(arguments[1:]), None))
+    return closure
+
+
+def _entry_points(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """A container, such as that of a GAN's two networks, is never called itself."""
+    if type(module).forward is not torch.nn.Module.forward:
+        yield module
+        return
+    for child in module.children():
+        yield from _entry_points(child)

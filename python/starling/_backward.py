@@ -1,0 +1,48 @@
+"""Notices the end of each backward pass, as DistributedDataParallel does."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+
+import torch
+
+_engine = torch.autograd.Variable._execution_engine
+
+
+class BackwardHook:
+    """Calls `at_end` within `backward()`, once that has left a gradient in any of `parameters`."""
+
+    def __init__(
+        self,
+        parameters: Iterable[torch.Tensor],
+        at_end: Callable[[], None],
+        cleanup: contextlib.ExitStack,
+    ) -> None:
+        self._at_end = at_end
+        self._queued_in: set[int] = set()
+        self._is_due = False
+        for parameter in parameters:
+            # A frozen parameter takes no hook, but keeps one for when it is unfrozen.
+            was_training = parameter.requires_grad
+            handle = parameter.requires_grad_().register_post_accumulate_grad_hook(self._note)
+            parameter.requires_grad_(was_training)
+            cleanup.enter_context(handle)
+
+    def _note(self, *_: object) -> None:
+        task = torch._C._current_graph_task_id()
+        if task not in self._queued_in:
+            self._queued_in.add(task)
+            self._is_due = True
+            _engine.queue_callback(self._end_task)
+
+    def _end_task(self) -> None:
+        # Reentrant checkpointing runs a backward pass inside a node of the real one.
+        if (outer := torch._C._current_autograd_node()) is not None:
+            outer.register_hook(self._note)
+        else:  # A DDP wrapper's callback writes the gradients too, so this must come after it.
+            _engine.queue_callback(self._end_pass)
+
+    def _end_pass(self) -> None:
+        self._queued_in.clear()
+        if self._is_due:
+            self._is_due = False
+            self._at_end()

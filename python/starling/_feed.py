@@ -1,0 +1,134 @@
+"""Keeps a loader at the place in the data where the run has this worker."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from starling import _batches, _core, _sampler
+from starling._batches import Batch
+from starling._loop import Loop
+
+
+def feed(loop: Loop, loader: Iterable[Batch], per_step: int) -> Iterator[Batch]:
+    """Yields epoch after epoch. It ends only if the run does, while it waits for examples."""
+    loop.is_fed = True
+    if hasattr(loader, "gradient_state"):
+        deal_prepared(loop, loader)
+    parts = [loader, *_batches.parts_of(loader)]
+    sampler = next((part for part in parts if isinstance(part, _sampler.Sampler)), None)
+    if sampler is None:
+        return _own_batches(loop, loader, per_step, f"{loop.terms.seed} {loop.driver.rank}")
+    batcher = next((own for own in parts if isinstance(own, data.BatchSampler)), None)
+    is_plain = sampler is loader or sampler is getattr(loader, "sampler", None)
+    size = batcher.batch_size if batcher is not None else 1 if is_plain else None
+    return _dealt_batches(loop, loader, size, per_step)
+
+
+def _own_batches(loop: Loop, loader: Iterable[Batch], per_step: int, seed: str) -> Iterator[Batch]:
+    while True:
+        heals = loop.heals
+        for batch in _batches.Cycle(loader, loop.batches * per_step, seed, loop.bookmark):
+            yield batch
+            if heals != loop.heals:
+                break
+
+
+def _dealt_batches(
+    loop: Loop, loader: Iterable[Batch], size: int | None, per_step: int
+) -> Iterator[Batch]:
+    hand = loop.hand
+    hand.is_counted = hand.is_fed = size is not None
+    hand.expect(size or 1)
+    if isinstance(hand, _sampler.FixedHand):
+        hand.start_at(loop.batches * per_step, size or 1)
+    while not hand.is_over:
+        generation, is_empty = hand.generation, True
+        for batch in loader:
+            if generation == hand.generation:
+                hand.use(size or 0)
+                is_empty = False
+                yield batch
+            # What the loader has fetched ahead is void then.
+            if generation != hand.generation:
+                break
+        if is_empty and generation == hand.generation and not hand.is_over:
+            raise _batches.no_batches(hand.epoch - 1)
+
+
+def deal_prepared(loop: Loop, loader: Any) -> None:  # noqa: ANN401
+    """Accelerate's `prepare` promises each process its share, but knows of only this one."""
+    batcher = loader.batch_sampler
+    if type(batcher) is data.BatchSampler and not isinstance(
+        batcher.sampler, _sampler.Sampler | data.DistributedSampler
+    ):
+        order = _order_of(batcher.sampler, seed=loop.terms.seed, shuffle=False)
+        batcher.sampler = loop.sampler(len(batcher.sampler), order)
+
+
+def _order_of(sampler: Any, *, seed: int, shuffle: bool) -> Callable[[int], Sequence[int]]:  # noqa: ANN401
+    """The same on every worker, for a sampler that was made for one process."""
+    is_random = isinstance(sampler, data.RandomSampler)
+    if isinstance(sampler, data.SequentialSampler) or (
+        is_random and not sampler.replacement and len(sampler) == len(sampler.data_source)
+    ):
+        return _sampler.usual_order(len(sampler), shuffle=shuffle or is_random, seed=seed)
+
+    def order(epoch: int) -> list[int]:
+        with torch.random.fork_rng(devices=[]):
+            (getattr(sampler, "generator", None) or torch.default_generator).manual_seed(
+                seed + epoch
+            )
+            return list(sampler)
+
+    return order
+
+
+class Shares:
+    """For a framework, which shares out a loader that was written for one process."""
+
+    def __init__(self, loader: Any, run: _core.Outline, *, may_deal: bool = True) -> None:  # noqa: ANN401
+        self._loader = loader
+        batchers = [own for own in _batches.parts_of(loader) if type(own) is data.BatchSampler]
+        has_indices = not isinstance(getattr(loader, "dataset", None), data.IterableDataset)
+        self._batcher = batchers[0] if batchers and has_indices and may_deal else None
+        self._workers = run.trainers if self._batcher is None else run.gradients
+        self.dataset = getattr(loader, "dataset", loader)
+
+    def __len__(self) -> int:
+        """Batches in an epoch, for each gradient of a step. Raises TypeError for a stream."""
+        if self._batcher is None:
+            sized: Sized = self._loader
+            return math.ceil(len(sized) / self._workers)
+        batches = math.ceil(len(self._batcher.sampler) / self._workers) / self._batcher.batch_size
+        return math.floor(batches) if self._batcher.drop_last else math.ceil(batches)
+
+    def count_due(self, loop: Loop) -> int:
+        """How many batches this worker is to take in place of each one in this step.
+
+        A framework's epochs and schedules are planned in steps. So those who are there stand in for
+        those who are missing, and a step has as many examples as planned.
+        """
+        present = loop.driver.brief.gradients
+        if self._batcher is None or not loop.terms.deals_data or not 0 < present < self._workers:
+            return 1
+        due = loop.position * self._workers
+        return (due + self._workers) // present - due // present
+
+    def feed(
+        self, loop: Loop, *, per_step: int, first_step: int, seed: int, shuffle: bool = False
+    ) -> Iterator[Any]:
+        """The framework had taken `first_step` steps before the run began."""
+        if self._batcher is None:
+            start = (first_step + loop.batches) * per_step * self._workers + loop.driver.rank
+            batches = _batches.Cycle(self._loader, start, str(seed), _batches.Bookmark())
+            return itertools.islice(batches, 0, None, self._workers)
+        given, size = self._batcher.sampler, self._batcher.batch_size
+        epochs, steps = divmod(first_step, max(1, math.ceil(len(self) / per_step)))
+        skipped = epochs * len(given) + steps * per_step * size * self._workers
+        sampler = loop.sampler(len(given), _order_of(given, seed=seed, shuffle=shuffle), skipped)
+        batcher = data.BatchSampler(sampler, size, self._batcher.drop_last)
+        return feed(loop, _batches.rebuilt(self._loader, batch_sampler=batcher), per_step)

@@ -1,0 +1,355 @@
+"""`starling.attach` under `sync`: each backward pass ends with the workers' aggregate in `.grad`.
+
+actors/server/aggregate_dispatcher.cpp is the other side.
+
+Another worker's state is taken while that worker waits for an aggregate, which is in the middle of
+its loop. This loop loads it at its own top, and so has the right weights for its forward pass. When
+it reaches the same exchange, it loads the optimizers and schedulers once more, which undoes
+whatever its code has done to them twice.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from starling import _core, _flat, _packing
+from starling._attached import AttachedLoop, closure_in
+from starling._backward import BackwardHook
+from starling._departure import Departure
+from starling._errors import SetupError
+from starling._loop import Script, Snapshot
+from starling._replica import Values
+from starling._state import LoopState
+
+_PASSES_BETWEEN_DIGESTS = 16
+
+
+@dataclass
+class _Top:
+    """The loop as it was when this pass began."""
+
+    steps: int
+    passes: int
+    groups: list[int]
+    is_training: list[bool]  # Of each parameter.
+    buffers: tuple[_core.Flat, _core.Flat]
+
+
+@dataclass
+class _Rehearsal:
+    """The way to the exchange in which a state was taken."""
+
+    packed: _packing.Packed
+    place: dict[str, Any]
+    steps: int  # At the top of that pass.
+    exchanges_left: int
+
+
+class ReplicaLoop(AttachedLoop):
+    def __init__(self, driver: _core.LoopDriver, script: Script, departure: Departure) -> None:
+        super().__init__(driver, script, departure)
+        self._all = [own for own in self._replica.module.parameters() if own.is_floating_point()]
+        self._trained = list(self._replica.parameters)
+        self._added: list[str] = []  # The parameters that have been unfrozen, in that order.
+        self._locked = {own.name: own.tensor for own in self._replica.frozen}
+        self._gpu = driver.gpu
+        self._steps = self._exchanges = 0
+        self._top = self._note_top(passes=0)
+        self._is_waiting = self._waits_at_top = False  # For the answer to a push.
+        self._was_lost = self._has_stepped = False  # In and since the last exchange.
+        self._has_news = False  # Whether it has gone further than the state that it last loaded.
+        self._snapshot: Snapshot | None = None  # To load at the top of the loop.
+        self._rehearsal: _Rehearsal | None = None
+        self._first_objects = self._pack_objects()  # For a run that goes back to its start.
+        self._healed_from: _packing.Packed | None = None  # Kept until the first pass.
+
+    def _set_off(self) -> None:
+        super()._set_off()
+        BackwardHook(self._all, self._exchange, self._cleanup)
+        for optimizer in self._script.optimizers:
+            self._cleanup.enter_context(optimizer.register_step_pre_hook(self._before_step))
+        self._catch_up()
+        if self.driver.is_training:
+            extras = {"stream": self.bookmark}
+            self._own_state = LoopState(self.driver.checkpoints(), self._script.state, extras)
+            self._own_state.restore(self._steps, has_trained=self._steps > 0)
+
+    @property
+    def batches(self) -> int:
+        return self._top.passes
+
+    @property
+    def position(self) -> int:
+        return self._top.passes
+
+    # -- The top of the loop -----------------------------------------------------------------------
+
+    def _note_top(self, passes: int) -> _Top:
+        return _Top(
+            self._steps,
+            passes,
+            self._shared.count_groups(),
+            [own.requires_grad for own in self._all],
+            self._replica.buffers.flatten(),
+        )
+
+    def _has_ended_pass(self) -> bool:
+        is_skipped = self._was_lost and len(self._script.optimizers) == 1
+        return self._exchanges > 0 and (is_skipped or super()._has_ended_pass())
+
+    def _count_step(self) -> None:
+        if not self._was_lost or self._rehearsal:
+            self._steps += 1
+            self.driver.note_step(self._steps)
+
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self._has_stepped = True
+        super()._after_step(optimizer)
+
+    def _reach_top(self, *, is_last: bool = False) -> None:
+        # Gradients that were exchanged and not yet used are being accumulated.
+        if self._exchanges and not (self._has_stepped or self._was_lost or is_last):
+            self.receive()
+            return
+        steps_before, has_passed = self._top.steps, self._exchanges > 0
+        if has_passed:
+            self._exchanges = 0
+            self._stepped.clear()
+            self._top = self._note_top(self._top.passes + 1)
+        self._departure.release()
+        self.receive()
+        if has_passed and not self._snapshot and not self._rehearsal and self.driver.is_training:
+            self._save_own_state(if_due=True)
+            self._score_if_due(steps_before)
+        self._catch_up()
+        # The server learns only from one more push that the last step has been taken.
+        while self._steps >= self.terms.steps and self.driver.is_training and not self._rehearsal:
+            self._push(None, math.nan, 0)
+            self._await_answer(at_top=True)
+            self._catch_up()
+
+    def _score_if_due(self, steps_before: int) -> None:
+        every = self.terms.eval_every
+        is_due = steps_before // every < self._steps // every and self._steps < self.terms.steps
+        if is_due and self.driver.brief.is_scorer and not self.driver.brief.is_behind:
+            self.driver.log(self._evaluate(), is_score=True)
+
+    # -- An exchange -------------------------------------------------------------------------------
+
+    def _exchange(self) -> None:
+        if not self.is_syncing or not all(lets() for lets in self._script.lets_sync):
+            return
+        if not self.driver.is_training or self._is_evaluating:
+            return
+        self._check_one_kind_of_gradient()
+        self._add_unfrozen()
+        scale = self._scale()
+        loss, examples = self._take_batch()
+        if self._snapshot or (self._rehearsal and self._rehearsal.exchanges_left):
+            self._skip_exchange()
+            return
+        is_wanted = examples != 0 and not self.driver.brief.is_behind
+        if self._rehearsal:
+            # The others' gradients include the aggregates before this one, which it has missed.
+            if self._rehearsal.place["is_accumulating"]:
+                is_wanted = False
+                self.hand.put_back()
+            self._end_rehearsal(self._rehearsal)
+        self.driver.count_batch()
+        self._push(scale if is_wanted else None, loss, examples or 0)
+        self._await_answer(at_top=False)
+        self._exchanges += 1
+        self._has_stepped = False
+        if self._snapshot or self._result:
+            self._drop_gradients()
+
+    def _push(self, scale: float | None, loss: float, examples: int) -> None:
+        """Sends the gradients divided by `scale` or, without that, only asks for the answer."""
+        gradient, unused = None, list[int]()
+        if scale is not None:
+            gradient, unused = _flat.flatten_gradients(self._trained, self._gpu, scale)
+        is_checked = self._exchanges == 0 and self._top.passes % _PASSES_BETWEEN_DIGESTS == 1
+        self.driver.submit(
+            gradient,
+            (*self._replica.buffers.flatten(), {}),
+            examples,
+            loss,
+            [],
+            unused,
+            self.hand.report(),
+            self._settings_digest,
+            step=self._top.steps,
+            weights_digest=hash(tuple(_flat.checksums(self._trained))) | 1 if is_checked else 0,
+            lr=float(self._script.optimizers[0].param_groups[0].get("lr") or 0),
+            added_sizes=[own.numel() for own in self._trained[len(self._replica.parameters) :]],
+            is_scaled=bool(self._active_scalers()),
+        )
+
+    def _await_answer(self, *, at_top: bool) -> None:
+        self._is_waiting, self._waits_at_top = True, at_top
+        self._departure.release()
+        self.receive()
+        self._is_waiting = False
+
+    def begin(self, values: Values) -> None:
+        """Takes the aggregate."""
+        if self.has_left:
+            return
+        self._departure.hold()
+        self._is_waiting, self._has_news = False, True
+        self.hand.begin_round()
+        if not len(values[0]):
+            self._drop_gradients()
+            self._replica.buffers.load(*self._top.buffers, keeps_graph=True)
+            return
+        self._was_lost = False
+        _flat.load_gradients(self._trained, values[0], self.driver.brief.unused, self._scale())
+        self._replica.buffers.load(values[1], values[2], keeps_graph=True)
+
+    def _scale(self) -> float:
+        """Codecs and robust rules get true gradients, whatever a GradScaler multiplies them by."""
+        scalers = self._active_scalers()
+        return scalers[0].get_scale() if len(scalers) == 1 else 1
+
+    def _begin_first_pass(self) -> None:
+        """A script may make its GradScaler after `attach`."""
+        packed, self._healed_from = self._healed_from, None
+        for name in self._script.adopt_scalers():
+            if packed is not None and name in packed:
+                self._script.shared[name].load_state_dict(packed.get(name))
+
+    def _active_scalers(self) -> list[torch.amp.GradScaler]:
+        return [scaler for scaler in self._script.scalers if scaler._scale is not None]
+
+    def _drop_gradients(self) -> None:
+        """Makes the next steps do nothing. A GradScaler must see an overflow."""
+        self._was_lost = True
+        is_scaled = bool(self._active_scalers())
+        for own in self._trained:
+            if is_scaled and own.requires_grad:
+                own.grad = torch.full_like(own, math.nan)
+            elif own.grad is not None:
+                own.grad.detach().zero_()
+
+    def _before_step(
+        self, optimizer: torch.optim.Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        """Hides dropped gradients from the optimizer, whose momentum would act on zeros."""
+
+        def hide(closure: Callable[[], object]) -> object:
+            loss = closure()
+            if self._was_lost:
+                optimizer.zero_grad()
+            return loss
+
+        if closure := closure_in(arguments, keywords):
+            return arguments[:1], {**keywords, "closure": lambda: hide(closure)}
+        hide(lambda: None)
+        return None
+
+    def _skip_exchange(self) -> None:
+        if self._rehearsal:
+            self._rehearsal.exchanges_left -= 1
+            self.hand.put_back()
+        self._exchanges += 1
+        self._drop_gradients()
+
+    def _add_unfrozen(self) -> None:
+        for name in [name for name, own in self._locked.items() if own.requires_grad]:
+            self._added.append(name)
+            self._trained.append(self._locked.pop(name))
+
+    def _check_one_kind_of_gradient(self) -> None:
+        if self.terms.has_memory and 0 < len(self._stepped) < len(self._script.optimizers):
+            raise SetupError(
+                "the loop has a backward pass for each optimizer, and what is kept of one gradient "
+                "would be added to the other's; set compression.error_feedback = false, and remove "
+                "compression.download and worker.momentum"
+            )
+
+    # -- Healing -----------------------------------------------------------------------------------
+
+    def save(self) -> Snapshot:
+        weights = (_flat.flatten(self._replica.parameters), *self._top.buffers)
+        return self._checked((self._top.steps, weights, self._frozen.pack(), self._pack_objects()))
+
+    def _pack_objects(self) -> _core.Flat:
+        place = {
+            "steps": self._steps,
+            "passes": self._top.passes,
+            "groups": self._top.groups,
+            "is_training": self._top.is_training,
+            "added": self._added,
+            "exchange": self._exchanges if self._is_waiting and not self._waits_at_top else None,
+            "is_accumulating": self._exchanges > 0 and not (self._has_stepped or self._was_lost),
+        }
+        return _packing.pack({**self._shared.gather(), "the place": place})
+
+    def load(self, snapshot: Snapshot) -> None:
+        self._snapshot, self._rehearsal = snapshot, None
+
+    def finish(self, values: Values) -> None:
+        self._result = values
+        if self._waits_at_top or not self._is_waiting:
+            self._replica.load(values)
+
+    def _catch_up(self) -> None:
+        if self._snapshot:
+            self._departure.hold()
+            self._heal(*self._snapshot)
+            self._snapshot, self._has_news = None, False
+            self._departure.release()
+        if self._result:
+            self._replica.load(self._result)
+
+    def _heal(self, step: int, weights: Values, others: _core.Flat, objects: _core.Flat) -> None:
+        if len(weights[0]):
+            self._replica.load(weights)
+        self._frozen.unpack(others)
+        self._replica.zero_grad()
+        self.hand.drop()
+        self.heals += 1
+        self._steps, self._exchanges, self._was_lost = step, 0, False
+        self._stepped.clear()
+        if not len(objects):  # At the start, the server has only the weights.
+            objects = self._first_objects
+        packed = _packing.Packed(objects, self._trained[0].device)
+        place = packed.get("the place")
+        self._healed_from = None if self._has_begun else packed
+        for own, is_training in zip(self._all, place["is_training"], strict=True):
+            own.requires_grad_(is_training)
+        self._locked = {own.name: own.tensor for own in self._replica.frozen}
+        self._added = place["added"]
+        self._trained = [*self._replica.parameters, *map(self._locked.pop, self._added)]
+        self._shared.load_optimizers(packed, place["groups"])
+        self._shared.load_objects(packed)
+        if place["exchange"] is not None and self.driver.is_training:
+            self._rehearsal = _Rehearsal(packed, place, step, place["exchange"])
+        self._top = self._note_top(place["passes"])
+
+    def _end_rehearsal(self, rehearsal: _Rehearsal) -> None:
+        packed, place = rehearsal.packed, rehearsal.place
+        if place["exchange"] == 0 and place["groups"] == self._shared.count_groups():
+            self._shared.load_settings(packed)
+        else:
+            self._shared.load_optimizers(packed)
+        self._shared.load_objects(packed)
+        self._steps, self._exchanges = place["steps"], place["exchange"]
+        self._top.steps, self._top.passes = rehearsal.steps, place["passes"]
+        self.driver.note_step(self._steps)
+        self._rehearsal = None
+
+    # -- Leaving -----------------------------------------------------------------------------------
+
+    def _hand_in(self, *, is_plain_end: bool) -> None:
+        if is_plain_end and self.driver.is_training:
+            self._reach_top(is_last=True)
+        is_whole = not (self._departure.is_holding or self._snapshot or self._rehearsal)
+        # An aggregate that has come but has not been taken leaves the loop a round behind.
+        if not (is_whole and self._has_news and self._is_waiting != self.driver.is_training):
+            return
+        if is_plain_end or self.driver.brief.is_main or self.terms.is_robust:
+            self.driver.send_state(self.save())

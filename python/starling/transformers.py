@@ -1,0 +1,212 @@
+"""Hugging Face's `Trainer`, as one worker of a Starling run.
+
+```python
+trainer = starling.transformers.Trainer(model, args, train_dataset=data, cluster="cluster.toml")
+trainer.train()
+```
+"""
+
+import contextlib
+import math
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import transformers
+from transformers.trainer_utils import has_length
+
+from starling import _accelerate, _frameworks, _join
+from starling._feed import Shares
+from starling._frameworks import Attributes
+from starling._state import Stateful
+from starling._worker import Worker
+
+
+class Trainer(transformers.Trainer):  # type: ignore[misc]
+    """Takes `transformers.Trainer`'s arguments, and from `starling.attach` `cluster`, `node`,
+    `out`, `resume`, `overwrite`, `settings` and `quiet`.
+
+    The run deals out the training data. Each worker evaluates on all of the evaluation data, and
+    only the main one saves. `worker` is this process's `starling.Worker`, once `train` has begun.
+    """
+
+    def __init__(
+        self,
+        *arguments: Any,  # noqa: ANN401
+        cluster: str | os.PathLike[str] | None = None,
+        **keywords: Any,  # noqa: ANN401
+    ) -> None:
+        names = _frameworks.Placement.__annotations__.keys() & keywords.keys()
+        self._link = _Link(self, cluster, {name: keywords.pop(name) for name in names})
+        super().__init__(*arguments, **keywords)
+        # The other callbacks must see the run's step, and not this worker's own count.
+        self.callback_handler.callbacks.insert(0, self._link)
+
+    @property
+    def worker(self) -> Worker | None:
+        return self._link.worker
+
+    def train(self, *arguments: Any, **keywords: Any) -> Any:  # noqa: ANN401
+        with self._link.membership:
+            result = super().train(*arguments, **keywords)
+        if hasattr(self.model, "peft_config"):  # The run's own file has no adapter_config.json.
+            self.save_model(_internal_call=True)
+        return result
+
+    def set_initial_training_values(
+        self,
+        args: transformers.TrainingArguments,
+        dataloader: object,
+        *more: object,
+    ) -> tuple[Any, ...]:
+        shares = self._link.share_out(dataloader)
+        self._link.epochs, *rest = super().set_initial_training_values(args, shares, *more)
+        # A run that goes back has epochs to do again. `max_steps` ends the training all the same.
+        return sys.maxsize, *rest
+
+    def get_total_train_batch_size(self, args: transformers.TrainingArguments) -> int:
+        own: int = super().get_total_train_batch_size(args) // args.world_size
+        return own * self._link.run.gradients
+
+    def get_batch_samples(self, _: object, count: int, *more: object) -> tuple[list[Any], Any]:
+        link = self._link
+        assert link.worker is not None
+        count, copies = link.batches_due(count), link.shares.count_due(link.worker._loop)
+        batches, items = super().get_batch_samples(link.batches, count * copies, *more)
+        if not batches:
+            self.control.should_training_stop = True
+        elif items is not None and self.args.average_tokens_across_devices:
+            link.worker.weigh(int(items.flatten()[0] if hasattr(items, "flatten") else items))
+        self._batches_in_step, self._stand_ins = len(batches), batches[count:]
+        return batches[:count], items
+
+    def training_step(self, model: object, inputs: object, *more: Any, **keywords: Any) -> Any:  # noqa: ANN401
+        assert self.worker is not None
+        self.current_gradient_accumulation_steps = self._batches_in_step
+        step, loss = super().training_step, 0
+        with self.worker.no_sync():
+            while self._stand_ins:
+                loss += step(model, self._stand_ins.pop(), *more, **keywords)
+            if not self.accelerator.sync_gradients:
+                return loss + step(model, inputs, *more, **keywords)
+        return loss + step(model, inputs, *more, **keywords)
+
+    def is_world_process_zero(self) -> bool:
+        return self.worker is None or self.worker.is_main
+
+    def _saves(self) -> bool:
+        return self.is_world_process_zero() or bool(self.args.save_on_each_node)
+
+    def save_model(self, *arguments: Any, **keywords: Any) -> None:  # noqa: ANN401
+        if self._saves():
+            super().save_model(*arguments, **keywords)
+
+    def _save_checkpoint(self, *arguments: Any, **keywords: Any) -> None:  # noqa: ANN401
+        if self._saves():
+            super()._save_checkpoint(*arguments, **keywords)
+
+
+class _Link(transformers.TrainerCallback):  # type: ignore[misc]
+    """Attaches the trainer to the run, and keeps its counts where the run is."""
+
+    def __init__(
+        self, trainer: Trainer, cluster: str | os.PathLike[str] | None, placement: dict[str, Any]
+    ) -> None:
+        self.worker: Worker | None = None
+        self.membership = contextlib.ExitStack()
+        self.batches: Iterator[Any] = iter(())
+        self.epochs = 0
+        self.run = _frameworks.outline(cluster, placement)
+        self._trainer = trainer
+        self._cluster = cluster
+        self._placement = placement
+        self._progress = _frameworks.Progress(0)
+
+    def share_out(self, loader: object) -> Shares:
+        self.shares = Shares(loader, self.run)
+        self._per_step: int = self._trainer.args.gradient_accumulation_steps
+        self._per_epoch = len(self.shares) if has_length(self.shares) else 0
+        return self.shares
+
+    def batches_due(self, usual: int) -> int:
+        """The last step of an epoch has the batches that are left."""
+        done = self._step_in_epoch() * self._per_step
+        return min(usual, self._per_epoch - done) if self._per_epoch else usual
+
+    def _steps_per_epoch(self) -> int:
+        return math.ceil(self._per_epoch / self._per_step) or self._trainer.state.max_steps
+
+    def _step_in_epoch(self) -> int:
+        step: int = self._trainer.state.global_step
+        return step % self._steps_per_epoch()
+
+    def _shared(self) -> dict[str, Stateful]:
+        trainer = self._trainer
+        shared: dict[str, Stateful] = {
+            **self._progress.shared(),
+            "best": Attributes(trainer.state, "best_metric", "best_global_step"),
+        }
+        for callback in trainer.callback_handler.callbacks:
+            if isinstance(callback, transformers.EarlyStoppingCallback):
+                shared["patience"] = Attributes(callback, "early_stopping_patience_counter")
+        return shared
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: object) -> None:  # noqa: ANN401
+        trainer = self._trainer
+        self._progress = _frameworks.Progress(state.global_step)
+        self.worker = worker = self.membership.enter_context(
+            _join.attach(
+                self._cluster,
+                trainer.model,
+                optimizer=_accelerate.unprepared(trainer.optimizer, "optimizer"),
+                scheduler=trainer.lr_scheduler,
+                shared=self._shared(),
+                **self._placement,
+            )
+        )
+        self.batches = self.shares.feed(
+            worker._loop,
+            per_step=self._per_step,
+            first_step=self._progress.first_step,
+            seed=args.seed if args.data_seed is None else args.data_seed,
+        )
+        self._progress.warn_if_cut_short(worker, state.max_steps)
+        state.num_train_epochs = self.epochs
+        # Progress bars and loggers cannot begin later, so a latecomer has its own.
+        state.is_world_process_zero = worker.is_main or worker.steps > 0
+        state.is_local_process_zero = state.is_world_process_zero
+        self._follow(worker, state, control)
+        trainer._initial_global_step = state.global_step
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: object) -> None:  # noqa: ANN401
+        assert self.worker is not None
+        self._follow(self.worker, state, control)
+        control.should_epoch_stop |= self._step_in_epoch() == 0
+
+    def _follow(self, worker: Worker, state: Any, control: Any) -> None:  # noqa: ANN401
+        control.should_training_stop |= not worker.running
+        if (step := self._progress.take_jump(worker)) is not None:
+            self._trainer._globalstep_last_logged += step - state.global_step
+            state.global_step = step
+        state.epoch = state.global_step / self._steps_per_epoch()
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: object) -> None:  # noqa: ANN401
+        # The trainer may yet load its best checkpoint, which the run's result must not replace.
+        if control.should_training_stop:
+            self.membership.close()
+
+    def on_log(self, *_: object, logs: dict[str, Any], **__: object) -> None:
+        worker = self.worker
+        if worker is None or worker._loop.has_left:
+            return
+        numbers = {name: own for name, own in logs.items() if isinstance(own, int | float)}
+        scores = {
+            "test_" + name.removeprefix("eval_"): own
+            for name, own in numbers.items()
+            if name.startswith("eval_")
+        }
+        if not scores:
+            worker.log(dict(list(numbers.items())[:100]))
+        elif worker.is_main:
+            worker._driver.log(list(scores.items())[:100], is_score=True)
