@@ -1,53 +1,49 @@
-"""Fine-tunes distilgpt2 on Python's own reference manual, with DiLoCo. It needs transformers.
+"""Fine-tunes SmolLM2 with LoRA on Python's own reference manual. It needs transformers and peft.
 
     starling node finetune.toml --name hub &
     python finetune.py &
     python finetune.py
 
-Kill either script and start it again: it goes on with its schedule and its data.
-Each takes about 4 GB of memory.
+Kill either script and start it again, on any machine: it gets the other's adapters, optimizer and
+schedule. The result is in runs/adapter, for `PeftModel.from_pretrained`.
 """
 
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler
-from transformers import AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments
 
-import starling
+from starling.transformers import Trainer
 
-NAME = "distilbert/distilgpt2"
-LENGTH = 64
-STEPS = 12 * 5  # The file's steps, times its local_steps.
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LENGTH = 48
 
-device = starling.device()
-model = AutoModelForCausalLM.from_pretrained(NAME).to(device).train()
 tokens = AutoTokenizer.from_pretrained(NAME)("".join(topics.values()), verbose=False).input_ids
-passages = torch.tensor(tokens).unfold(0, LENGTH, LENGTH).to(device)
-is_held_out = torch.arange(len(passages)) % 100 == 0
-data, held_out = passages[~is_held_out], passages[is_held_out]
-optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-scheduler = get_cosine_schedule_with_warmup(optimizer, STEPS // 10, STEPS)
+passages = [
+    {"input_ids": ids, "labels": ids} for ids in torch.tensor(tokens).unfold(0, LENGTH, LENGTH)
+]
+held_out = passages[::400]
+del passages[::400]
 
-
-def evaluate(model: torch.nn.Module) -> dict[str, float]:
-    return {"loss": model(held_out, labels=held_out).loss}
-
-
-with starling.join(
-    Path(__file__).with_suffix(".toml"),
+base = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+model = get_peft_model(base, LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"))
+arguments = TrainingArguments(
+    "runs/adapter",
+    max_steps=16,
+    learning_rate=1e-3,
+    per_device_train_batch_size=2,
+    eval_on_start=True,
+    eval_strategy="steps",
+    eval_steps=8,
+    logging_steps=2,
+)
+Trainer(
     model,
+    arguments,
+    train_dataset=passages,
+    eval_dataset=held_out,
+    cluster=Path(__file__).with_suffix(".toml"),
     node="spot",
-    optimizer=optimizer,
-    scheduler=scheduler,
-    evaluate=evaluate,
-) as worker:
-    sampler = DistributedSampler(data, worker.world_size, worker.rank)
-    for batch in worker.batches(DataLoader(data, 2, sampler=sampler)):
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-            loss = model(batch, labels=batch).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        worker.log(loss=loss, lr=scheduler.get_last_lr()[0])
-        worker.step(loss)
+).train()
