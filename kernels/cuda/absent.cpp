@@ -21,6 +21,14 @@ int device_count() {
   return 0;
 }
 
+void wait_for(device, uintptr_t) {
+  refuse();
+}
+
+void make_wait(device, uintptr_t) {
+  refuse();
+}
+
 void* allocate(size_t, device) {
   refuse();
 }

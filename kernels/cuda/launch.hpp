@@ -1,11 +1,10 @@
 #pragma once
 
 #include <algorithm>
-#include <stdexcept>
-#include <string>
 
 #include <cuda_runtime.h>
 
+#include <starling/kernels/cuda/status.hpp>
 #include <starling/kernels/device.hpp>
 
 // What the files that nvcc compiles need to launch a kernel.
@@ -15,12 +14,6 @@ namespace starling::kernels::cuda {
 constexpr unsigned block_threads = 256;
 /// Enough to fill any GPU, and fixed, so that a sum's order does not depend on the model of GPU.
 constexpr size_t blocks_max = 4096;
-
-inline void check(cudaError_t status, const char* action) {
-  if (status != cudaSuccess)
-    throw std::runtime_error(std::string("CUDA could not ") + action + ": " +
-                             cudaGetErrorString(status));
-}
 
 /// An actor changes threads, so every entry point selects its GPU afresh.
 inline void use(device where) {
