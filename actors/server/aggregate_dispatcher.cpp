@@ -17,6 +17,9 @@
 namespace starling {
 namespace {
 
+/// One replica that drifts can cause a split too, but only until it is mended.
+constexpr int splits_max = 20;
+
 class aggregate_dispatcher : public dispatcher {
 public:
   using dispatcher::dispatcher;
@@ -114,7 +117,7 @@ public:
       training_.diverge(fmt::format("the weights of {} are not finite", to_string(donor)));
     } else if (states_.take(donor, std::move(state))) {
       adopt_kept_state();
-    } else if (states_.is_split(donors())) {
+    } else if (states_.splits() > 0) {
       end_split();
     }
   }
@@ -373,6 +376,8 @@ private:
       adopt_kept_state();
       return;
     }
+    if (states_.splits() < splits_max)
+      return;
     obstacle_ = fmt::format(
         "no {} workers have the same weights, optimizers, schedulers and `shared` at step {}, so "
         "none can be trusted; feed those the same numbers on all workers, or pass them in state=",

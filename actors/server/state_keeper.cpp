@@ -16,6 +16,7 @@ void state_keeper::keep(loop_state state) {
   awaited_round_.reset();
   asked_.clear();
   offered_.clear();
+  splits_ = 0;
 }
 
 void state_keeper::fetch(int64_t round, const std::vector<member>& donors) {
@@ -44,18 +45,15 @@ bool state_keeper::take(member donor, loop_state state) {
     }
   }
   if (votes < votes_) {
+    const auto is_of_that_round = [&](const auto& item) {
+      return item.second.round == state.round;
+    };
+    splits_ += std::ranges::count_if(offered_, is_of_that_round) + 1 == 2 * votes_ - 1 ? 1 : 0;
     offered_[donor] = std::move(state);
     return false;
   }
   keep(std::move(state));
   return true;
-}
-
-bool state_keeper::is_split(const std::vector<member>& donors) const {
-  // Among fewer, liars alone could keep the rest from a majority.
-  return std::ssize(donors) >= 2 * votes_ - 1 && std::ranges::all_of(donors, [&](member donor) {
-           return offered_.contains(donor) && offered_.at(donor).round == awaited_round_;
-         });
 }
 
 bool state_keeper::settle_for_model() {

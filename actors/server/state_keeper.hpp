@@ -25,8 +25,9 @@ public:
   /// Counts a donor's state as a vote, and returns whether that was the last one needed.
   bool take(member donor, loop_state state);
 
-  /// Whether all `donors` have answered, and even the honest ones among them differ.
-  bool is_split(const std::vector<member>& donors) const;
+  /// In how many rounds, since a state was last kept, so many donors have answered without
+  /// agreeing that even the honest ones must differ.
+  int splits() const { return splits_; }
 
   /// Keeps a state without its objects, if the rest of it has the votes. Returns whether it has.
   bool settle_for_model();
@@ -41,6 +42,7 @@ public:
 private:
   communicator& comm_;
   int votes_;
+  int splits_ = 0;
   loop_state kept_;
   std::optional<int64_t> awaited_round_;
   std::set<member> asked_;               ///< They have yet to answer.

@@ -148,7 +148,7 @@ def test_a_replica_that_drifts_is_mended(crew, lab):
 
 
 def test_a_run_outlives_all_its_workers(crew, lab):
-    crew.file(40, BRISK, hub=True, run="checkpoint_every = 10")
+    crew.file(40, "[protocol]\nmin_workers = 2\n" + BRISK, hub=True, run="checkpoint_every = 10")
     hub = crew.hub()
     expected = crew.results(2, train)[0]
     hub.ends()
