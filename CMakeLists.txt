@@ -45,7 +45,8 @@ if(STARLING_FUZZ)
 endif()
 
 # No time of a run is spent in these, and -O1 compiles them in two thirds of the time.
-foreach(target starling starling_config starling_library starling_python starling_report starling_system)
+foreach(target starling starling_config starling_library starling_python starling_report starling_system
+    starling_torch)
   if(TARGET ${target})
     target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
   endif()

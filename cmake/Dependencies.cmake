@@ -1,5 +1,12 @@
 # The system's libraries. Nothing is vendored or downloaded; tools/setup installs them on Debian.
 
+# An active conda environment is on the PATH. Its fmt or OpenSSL would not go with the system's
+# spdlog and cpp-httplib, so the libraries come from there only if CMAKE_PREFIX_PATH says so.
+set(CMAKE_FIND_USE_SYSTEM_ENVIRONMENT_PATH OFF)
+if(DEFINED ENV{CONDA_PREFIX} AND NOT EXISTS $ENV{CONDA_PREFIX}/include/caf)
+  set(CMAKE_IGNORE_PREFIX_PATH $ENV{CONDA_PREFIX})
+endif()
+
 find_path(CAF_INCLUDE_DIR caf/all.hpp) # CAF 0.17 has no CMake package.
 if(NOT CAF_INCLUDE_DIR)
   list(APPEND missing CAF)
@@ -23,18 +30,24 @@ if(missing)
 endif()
 
 foreach(part core io)
-  find_library(CAF_${part}_LIBRARY caf_${part} REQUIRED)
-  add_library(CAF::${part} SHARED IMPORTED)
+  find_library(CAF_${part}_LIBRARY NAMES caf_${part} caf_${part}_static REQUIRED)
+  add_library(CAF::${part} UNKNOWN IMPORTED)
   set_target_properties(CAF::${part} PROPERTIES
     IMPORTED_LOCATION ${CAF_${part}_LIBRARY}
     INTERFACE_INCLUDE_DIRECTORIES ${CAF_INCLUDE_DIR}
     INTERFACE_LINK_LIBRARIES Threads::Threads)
 endforeach()
 
-find_library(HTTPLIB_LIBRARY cpp-httplib REQUIRED)
-add_library(httplib::httplib SHARED IMPORTED)
+set_property(TARGET CAF::io APPEND PROPERTY INTERFACE_LINK_LIBRARIES CAF::core)
+
+find_library(HTTPLIB_LIBRARY NAMES cpp-httplib httplib REQUIRED)
+add_library(httplib::httplib UNKNOWN IMPORTED)
 # The library was built with this definition, which changes the layout of its types.
 set_target_properties(httplib::httplib PROPERTIES
   IMPORTED_LOCATION ${HTTPLIB_LIBRARY}
   INTERFACE_INCLUDE_DIRECTORIES ${HTTPLIB_INCLUDE_DIR}
-  INTERFACE_COMPILE_DEFINITIONS CPPHTTPLIB_OPENSSL_SUPPORT)
+  INTERFACE_COMPILE_DEFINITIONS CPPHTTPLIB_OPENSSL_SUPPORT
+  INTERFACE_LINK_LIBRARIES OpenSSL::SSL)
+
+unset(CMAKE_FIND_USE_SYSTEM_ENVIRONMENT_PATH)
+unset(CMAKE_IGNORE_PREFIX_PATH)

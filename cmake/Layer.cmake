@@ -42,3 +42,23 @@ function(starling_layer name)
   add_library(Starling::${name} ALIAS starling_${name})
   starling_expose_headers(starling_${name})
 endfunction()
+
+include(GNUInstallDirs)
+if(SKBUILD)
+  set(STARLING_PRIVATE_DIR starling/lib)
+else()
+  set(STARLING_PRIVATE_DIR ${CMAKE_INSTALL_LIBDIR}/starling)
+endif()
+
+# Installs `target` in `folder`, where it finds Starling's private libraries by a relative path.
+function(starling_install target folder)
+  file(RELATIVE_PATH way /${folder} /${STARLING_PRIVATE_DIR})
+  set_target_properties(${target} PROPERTIES INSTALL_RPATH $ORIGIN/${way})
+  install(TARGETS ${target} DESTINATION ${folder})
+endfunction()
+
+# The private libraries are in one folder, in the build too, since one loads the other from there.
+function(starling_install_private target)
+  set_target_properties(${target} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+  starling_install(${target} ${STARLING_PRIVATE_DIR})
+endfunction()

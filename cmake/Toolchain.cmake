@@ -23,13 +23,9 @@ if(STARLING_HAS_MOLD)
   add_link_options(-fuse-ld=mold)
 endif()
 
-# A wheel is for every GPU. Any other build is for those of this machine or, if nvcc knows none of
-# them, for Turing, whose code the driver translates for each later GPU.
+# A build is for the GPUs of this machine or, if nvcc knows none of them, for Turing, whose code the
+# driver translates for each later GPU. tools/wheel/build names its own.
 function(starling_choose_gpus result)
-  if(SKBUILD)
-    set(${result} all-major PARENT_SCOPE)
-    return()
-  endif()
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
     OUTPUT_VARIABLE present ERROR_QUIET)
   execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known ERROR_QUIET)
@@ -51,7 +47,19 @@ endfunction()
 set(STARLING_HAS_CUDA OFF)
 if(STARLING_CUDA)
   find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
-  if(CMAKE_CUDA_COMPILER)
+  # An nvcc may refuse the host's compiler, or lack its headers, as conda's often does.
+  if(CMAKE_CUDA_COMPILER AND NOT DEFINED STARLING_NVCC_FAILURE)
+    file(WRITE ${PROJECT_BINARY_DIR}/probe.cu "#include <cub/version.cuh>\nint main() {}\n")
+    execute_process(COMMAND ${CMAKE_CUDA_COMPILER} -std=c++17 probe.cu -o probe
+      WORKING_DIRECTORY ${PROJECT_BINARY_DIR} RESULT_VARIABLE STARLING_NVCC_FAILURE
+      OUTPUT_QUIET ERROR_VARIABLE complaint)
+    if(STARLING_NVCC_FAILURE)
+      message(WARNING "${CMAKE_CUDA_COMPILER} does not work, so the CUDA kernels are left out:\n${complaint}")
+    else()
+      set(STARLING_NVCC_FAILURE OFF CACHE INTERNAL "")
+    endif()
+  endif()
+  if(CMAKE_CUDA_COMPILER AND NOT STARLING_NVCC_FAILURE)
     starling_choose_gpus(gpus)
     set(CMAKE_CUDA_ARCHITECTURES ${gpus} CACHE STRING "The GPUs to compile for")
     set(CMAKE_CUDA_STANDARD 17) # The newest that CMake 3.25 can ask nvcc for.

@@ -1,7 +1,10 @@
 # The package `starling`: importable from build/site, and what pip installs.
 
-set(Python_EXECUTABLE ${STARLING_PYTHON})
+if(NOT SKBUILD)
+  set(Python_EXECUTABLE ${STARLING_PYTHON})
+endif()
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED HINTS ${PROJECT_SOURCE_DIR}/.tools/build)
 
 set(package ${PROJECT_BINARY_DIR}/site/starling)
 file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
@@ -10,27 +13,25 @@ file(MAKE_DIRECTORY ${package})
 foreach(source ${sources})
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/${source} ${package}/../${source} SYMBOLIC)
 endforeach()
-file(CONFIGURE OUTPUT ${package}/built_with.json
-  CONTENT [[{"starling": "@PROJECT_VERSION@", "torch": "@torch_version@"}]] @ONLY)
 
-# PyTorch ships pybind11 and DLPack. Only those are linked into an include folder, so the bindings
-# cannot include LibTorch by mistake.
-set(headers ${CMAKE_CURRENT_BINARY_DIR}/include)
-file(MAKE_DIRECTORY ${headers}/dlpack)
-file(CREATE_LINK ${torch_root}/include/pybind11 ${headers}/pybind11 SYMBOLIC)
-file(CREATE_LINK ${torch_root}/include/ATen/dlpack.h ${headers}/dlpack/dlpack.h SYMBOLIC)
-
-Python_add_library(starling_python MODULE WITH_SOABI
+# What pip installs uses the stable ABI. For Python 3.10 and 3.11, that takes nanobind's split mode,
+# in which the package nanobind-backend has the parts that depend on Python's version.
+if(SKBUILD)
+  set(split_mode BACKEND_MODULE nanobind_backend)
+endif()
+nanobind_add_module(starling_python NOMINSIZE NB_SUPPRESS_WARNINGS ${split_mode}
   bindings/experiments.cpp bindings/extensions.cpp bindings/loop.cpp bindings/module.cpp)
+if(NOT SKBUILD)
+  target_compile_options(nanobind-static PRIVATE -w)
+endif()
 starling_join_sources(starling_python)
-target_include_directories(starling_python SYSTEM PRIVATE ${headers})
-target_link_libraries(starling_python PRIVATE Starling::runtime)
-target_link_options(starling_python PRIVATE LINKER:--exclude-libs,ALL)
-set_target_properties(starling_python PROPERTIES
-  OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package} CXX_VISIBILITY_PRESET hidden)
+target_link_libraries(starling_python PRIVATE starling_core)
+set_target_properties(starling_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
+if(TARGET starling_torch)
+  add_dependencies(starling_python starling_torch)
+endif()
 
 if(SKBUILD)
-  install(TARGETS starling_python DESTINATION starling)
+  starling_install(starling_python starling)
   install(FILES _starling_launcher.py DESTINATION .)
-  install(FILES ${package}/built_with.json DESTINATION starling)
 endif()

@@ -67,9 +67,9 @@ target_compile_definitions(runtime_test PRIVATE
 set_source_files_properties(runtime/learner_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
   COMPILE_OPTIONS $<$<CONFIG:Release>:-O0>)
 target_link_libraries(kernels_test PRIVATE hwy::hwy)
-target_link_libraries(runtime_test PRIVATE Starling::runtime LibTorch ZLIB::ZLIB)
+target_link_libraries(runtime_test PRIVATE Starling::runtime Starling::models LibTorch ZLIB::ZLIB)
 # The library's objects, since the support has the actors too. cluster.installed runs libstarling.so.
-target_link_libraries(library_test PRIVATE $<TARGET_OBJECTS:starling_library> Starling::runtime LibTorch)
+target_link_libraries(library_test PRIVATE $<TARGET_OBJECTS:starling_library> Starling::runtime Starling::models LibTorch)
 add_dependencies(library_test starling_library)
 starling_optional_test(kernels cuda)
 starling_optional_test(actors cuda)

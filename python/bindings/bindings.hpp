@@ -1,17 +1,26 @@
 #pragma once
 
-#include <pybind11/functional.h>
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-#include <pybind11/stl/filesystem.h>
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
 
 #include <starling/runtime/node/loop/buffer_changes.hpp>
+#include <starling/runtime/node/workload/training_backend.hpp>
 
 // The parts of starling._core. starling/_core.pyi describes each name.
 
 namespace starling {
 
-namespace py = pybind11;
+namespace nb = nanobind;
 
 /// Parameters, real buffers and integer buffers.
 using flat_triple = std::tuple<tensor, tensor, tensor>;
@@ -39,17 +48,30 @@ inline device device_at(std::optional<int> gpu) {
 /// Calls Python from any thread. An exception is cut to its first line, so that it fits a message.
 template <class Answer>
 Answer from_python(auto call) {
-  const py::gil_scoped_acquire gil;
+  const nb::gil_scoped_acquire gil;
   try {
-    return call().template cast<Answer>();
-  } catch (const py::error_already_set& raised) {
-    const std::string text = raised.what();
+    if constexpr (std::is_void_v<Answer>)
+      call();
+    else
+      return nb::cast<Answer>(call());
+  } catch (const nb::python_error& raised) {
+    const auto text = nb::cast<std::string>(
+        nb::str("{}: {}").format(raised.type().attr("__name__"), raised.value()));
     throw std::runtime_error(text.substr(0, text.find('\n')));
   }
 }
 
-void bind_experiments(py::module_& module);
-void bind_extensions(py::module_& module);
-void bind_loop(py::module_& module);
+/// For text that may not be UTF-8, since it can hold a file's name or come from another node.
+inline nb::bytes bytes_of(std::string_view text) {
+  return nb::bytes(text.data(), text.size());
+}
+
+/// Sets the threads and asks for the GPUs through the PyTorch that Python has imported, whatever
+/// its release. Only built-in models need the library that fits one release.
+extern const training_backend python_backend;
+
+void bind_experiments(nb::module_& module);
+void bind_extensions(nb::module_& module);
+void bind_loop(nb::module_& module);
 
 } // namespace starling

@@ -8,7 +8,6 @@
 #include <starling/runtime/storage/safetensors/safetensors.hpp>
 #include <starling/runtime/system/log.hpp>
 #include <starling/runtime/system/shortage.hpp>
-#include <starling/runtime/training/libtorch_backend.hpp>
 
 namespace starling {
 namespace {
@@ -16,7 +15,8 @@ namespace {
 /// Passes each call on to a `Task` of starling/_task.py.
 class python_learner : public learner {
 public:
-  python_learner(py::handle own, std::shared_ptr<layout> described, workload task, placement where)
+  python_learner(nb::handle own, std::shared_ptr<layout> described, workload task,
+                 const placement& where)
       : own_(own),
         described_(std::move(described)),
         task_(std::move(task)),
@@ -55,36 +55,36 @@ private:
     return from_python<Answer>([&] { return own_.attr(method)(arguments...); });
   }
 
-  py::handle own_;
+  nb::handle own_;
   /// Shared by all learners of the task, because describing the model builds it anew.
   std::shared_ptr<layout> described_;
   workload task_;
   device where_;
 };
 
-brought_task task_of(py::handle own) {
-  return {
-      .make_learner =
-          [own, described = std::make_shared<layout>()](const workload& task, placement where) {
-            return std::make_unique<python_learner>(own, described, task, where);
-          },
-      .describe_data =
-          [own](bool needs_classes) {
-            const py::gil_scoped_acquire gil;
-            auto [targets, classes] =
-                own.attr("targets")(needs_classes).cast<std::pair<std::vector<float>, int64_t>>();
-            return dataset{.classes = classes, .train = {.targets = std::move(targets)}};
-          }};
+brought_task task_of(nb::handle own) {
+  return {.make_learner =
+              [own, described = std::make_shared<layout>()](const workload& task,
+                                                            const placement& where) {
+                return std::make_unique<python_learner>(own, described, task, where);
+              },
+          .describe_data =
+              [own](bool needs_classes) {
+                const nb::gil_scoped_acquire gil;
+                auto [targets, classes] = nb::cast<std::pair<std::vector<float>, int64_t>>(
+                    own.attr("targets")(needs_classes));
+                return dataset{.classes = classes, .train = {.targets = std::move(targets)}};
+              }};
 }
 
 /// Python handles signals only while it runs, so `should_stop` is called every 20 ms.
-auto asking(py::handle should_stop) {
+auto asking(nb::handle should_stop) {
   using clock = std::chrono::steady_clock;
   return
       [should_stop, next = clock::time_point{}, answer = std::optional<stop_request>{}]() mutable {
         if (!answer && clock::now() >= next) {
-          const py::gil_scoped_acquire gil;
-          if (should_stop().cast<bool>())
+          const nb::gil_scoped_acquire gil;
+          if (nb::cast<bool>(should_stop()))
             answer.emplace();
           next = clock::now() + std::chrono::milliseconds(20);
         }
@@ -110,7 +110,7 @@ run_outcome run_cluster(const host_options& given, bool simulated) {
   if (run.cluster.model.is_external())
     throw run.file.error_at("model.kind",
                             "the model is not here; give starling.simulate model= and "
-                            "dataset=, or train it with starling.join");
+                            "dataset=, or train it with starling.attach");
   if (auto probe = run.file; is_resuming(given.earlier) && !probe.table("run").has("out"))
     throw config::error("resume=True needs the folder of the earlier run; give it as out=");
   const auto folder = simulated ? prepare_simulation(run, given) : prepare_cluster(run, given);
@@ -122,13 +122,13 @@ run_outcome run_cluster(const host_options& given, bool simulated) {
   return result;
 }
 
-run_outcome train(std::string file, std::optional<std::string> text,
-                  std::vector<std::string> assignments, std::optional<std::string> out,
-                  std::optional<std::string> spare_out, bool resume, bool overwrite, bool quiet,
-                  bool simulated, py::handle task, py::handle should_stop) {
-  const py::gil_scoped_release without_gil;
+run_outcome train(std::filesystem::path file, std::optional<std::string> text,
+                  std::vector<std::string> assignments, std::optional<std::filesystem::path> out,
+                  std::optional<std::filesystem::path> spare_out, bool resume, bool overwrite,
+                  bool quiet, bool simulated, nb::handle task, nb::handle should_stop) {
+  const nb::gil_scoped_release without_gil;
   try {
-    return run_cluster({.backend = libtorch_backend,
+    return run_cluster({.backend = python_backend,
                         .source = {.file = std::move(file),
                                    .text = std::move(text),
                                    .assignments = std::move(assignments),
@@ -146,13 +146,13 @@ run_outcome train(std::string file, std::optional<std::string> text,
   }
 }
 
-py::list tensors_in(const run_outcome& result) {
+nb::list tensors_in(const run_outcome& result) {
   const auto& [tensors, values] = result.model;
   const auto slices = slices_of(tensors);
-  py::list all;
+  nb::list all;
   for (auto part = slices.begin(); const auto& item : tensors) {
     const auto& flat = flat_tensor(values, item.home);
-    all.append(py::make_tuple(item.names(), item.shape, item.type->name, flat,
+    all.append(nb::make_tuple(item.names(), item.shape, item.type->name, tensor(flat),
                               (part++)->first_byte / size_of(flat.type())));
   }
   return all;
@@ -160,17 +160,15 @@ py::list tensors_in(const run_outcome& result) {
 
 } // namespace
 
-void bind_experiments(py::module_& module) {
-  using namespace py::literals;
-  py::class_<run_outcome>(module, "Outcome")
-      .def_readonly("status", &run_outcome::status)
-      .def_property_readonly("reason",
-                             [](const run_outcome& self) { return py::bytes(self.reason); })
-      .def_property_readonly("out",
-                             [](const run_outcome& self) { return py::bytes(self.out.string()); })
+void bind_experiments(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<run_outcome>(module, "Outcome")
+      .def_ro("status", &run_outcome::status)
+      .def_prop_ro("reason", [](const run_outcome& self) { return bytes_of(self.reason); })
+      .def_prop_ro("out", [](const run_outcome& self) { return bytes_of(self.out.string()); })
       .def("tensors", tensors_in);
   module.def("train", train, "file"_a, "text"_a, "assignments"_a, "out"_a, "spare_out"_a,
-             "resume"_a, "overwrite"_a, "quiet"_a, "simulated"_a, "task"_a, "should_stop"_a);
+             "resume"_a, "overwrite"_a, "quiet"_a, "simulated"_a, "task"_a.none(), "should_stop"_a);
 }
 
 } // namespace starling

@@ -14,14 +14,14 @@ tensor copy_of(std::span<const float> values) {
   return copy;
 }
 
-std::vector<float> call(py::handle function, const auto&... arguments) {
+std::vector<float> call(nb::handle function, const auto&... arguments) {
   const auto result = from_python<tensor>([&] { return function(arguments...); });
   return {result.values().begin(), result.values().end()};
 }
 
 // The functions are never released: the registry outlives the interpreter.
 
-void add_rule(std::string name, py::function function, extension_keys keys, int rows_per_liar,
+void add_rule(std::string name, nb::callable function, extension_keys keys, int rows_per_liar,
               int rows_beyond) {
   register_rule({.name = std::move(name),
                  .aggregate =
@@ -34,7 +34,7 @@ void add_rule(std::string name, py::function function, extension_keys keys, int 
                  .rows_beyond = rows_beyond});
 }
 
-void add_attack(std::string name, py::function function, extension_keys keys, bool needs_honest) {
+void add_attack(std::string name, nb::callable function, extension_keys keys, bool needs_honest) {
   register_attack({.name = std::move(name),
                    .forge =
                        [own = function.release()](const custom_attack::input& known) {
@@ -47,7 +47,7 @@ void add_attack(std::string name, py::function function, extension_keys keys, bo
 
 } // namespace
 
-void bind_extensions(py::module_& module) {
+void bind_extensions(nb::module_& module) {
   module.def("register_rule", add_rule);
   module.def("register_attack", add_attack);
 }

@@ -3,24 +3,26 @@
 #include "bindings.hpp"
 
 #include <starling/runtime/node/loop/loop_driver.hpp>
-#include <starling/runtime/training/libtorch_backend.hpp>
 
 namespace starling {
 namespace {
 
 /// Names, shape, type, and a function that takes the values.
 using frozen_entry =
-    std::tuple<std::vector<std::string>, std::vector<int64_t>, std::string, py::function>;
+    std::tuple<std::vector<std::string>, std::vector<int64_t>, std::string, nb::callable>;
 using group_numbers = std::array<double, sizeof(group_settings) / sizeof(double)>;
 
+constexpr int writable = 0x200; ///< PyBUF_WRITE, which the stable ABI has only from 3.11 on.
+
 loop_host::local_model local_model_of(const std::vector<frozen_entry>& frozen,
-                                      const py::function& describe) {
-  loop_host::local_model model{.describe = [&describe] { return describe().cast<std::string>(); }};
+                                      const nb::callable& describe) {
+  loop_host::local_model model{
+      .describe = [&describe] { return nb::cast<std::string>(describe()); }};
   for (const auto& entry : frozen)
     model.frozen.push_back({std::get<0>(entry), std::get<1>(entry), std::get<2>(entry),
                             [&entry](std::span<char> bytes) {
-                              std::get<3>(entry)(
-                                  py::memoryview::from_memory(bytes.data(), std::ssize(bytes)));
+                              std::get<3>(entry)(nb::steal(PyMemoryView_FromMemory(
+                                  bytes.data(), std::ssize(bytes), writable)));
                             }});
   return model;
 }
@@ -28,33 +30,32 @@ loop_host::local_model local_model_of(const std::vector<frozen_entry>& frozen,
 /// Python runs its signal handlers only when asked, and its other threads only without the GIL.
 void wait_as_python_does(const std::function<void()>& wait) {
   if (PyErr_CheckSignals() != 0)
-    throw py::error_already_set();
-  const py::gil_scoped_release without_gil;
+    throw nb::python_error();
+  const nb::gil_scoped_release without_gil;
   wait();
 }
 
-std::unique_ptr<loop_driver> make_driver(std::string file, std::optional<std::string> node,
-                                         std::vector<std::string> assignments,
-                                         std::optional<std::string> out, std::optional<bool> resume,
-                                         bool overwrite, bool quiet, script_digests script,
-                                         const std::vector<frozen_entry>& frozen,
-                                         const py::function& describe, const flat_triple& first,
-                                         bool can_score, bool wants_state, std::optional<int> gpu) {
-  return std::make_unique<loop_driver>(
-      loop_host::request{.options = {.backend = libtorch_backend,
-                                     .source = {.file = std::move(file),
-                                                .assignments = std::move(assignments),
-                                                .out = std::move(out)},
-                                     .name = std::move(node),
-                                     .quiet = quiet,
-                                     .earlier = policy_for(overwrite, resume),
-                                     .script = std::move(script)},
-                         .first = weights_of(first),
-                         .can_score = can_score,
-                         .wants_state = wants_state,
-                         .has_frozen = !frozen.empty(),
-                         .model_device = device_at(gpu)},
-      local_model_of(frozen, describe), wait_as_python_does);
+void make_driver(loop_driver* self, std::filesystem::path file, std::optional<std::string> node,
+                 std::vector<std::string> assignments, std::optional<std::filesystem::path> out,
+                 std::optional<bool> resume, bool overwrite, bool quiet, script_digests script,
+                 const std::vector<frozen_entry>& frozen, const nb::callable& describe,
+                 const flat_triple& first, bool can_score, bool wants_state,
+                 std::optional<int> gpu) {
+  new (self)
+      loop_driver(loop_host::request{.options = {.backend = python_backend,
+                                                 .source = {.file = std::move(file),
+                                                            .assignments = std::move(assignments),
+                                                            .out = std::move(out)},
+                                                 .name = std::move(node),
+                                                 .quiet = quiet,
+                                                 .earlier = policy_for(overwrite, resume),
+                                                 .script = std::move(script)},
+                                     .first = weights_of(first),
+                                     .can_score = can_score,
+                                     .wants_state = wants_state,
+                                     .has_frozen = !frozen.empty(),
+                                     .model_device = device_at(gpu)},
+                  local_model_of(frozen, describe), wait_as_python_does);
 }
 
 /// The step, the weights, the other tensors and the objects of a `loop_state`.
@@ -69,12 +70,12 @@ loop_state state_of(const state_fields& fields) {
 }
 
 // The loop comes with each call. If the driver held it, Python could not collect the cycle.
-bool receive_weights(loop_driver& self, const py::object& loop) {
+bool receive_weights(loop_driver& self, const nb::object& loop) {
   return self.receive(
       {.begin = [&](const weights& values) { loop.attr("begin")(triple_of(values)); },
        .score =
            [&](const weights& values) {
-             return loop.attr("score")(triple_of(values)).cast<loop_driver::named_numbers>();
+             return nb::cast<loop_driver::named_numbers>(loop.attr("score")(triple_of(values)));
            },
        .finish = [&](const weights& values) { loop.attr("finish")(triple_of(values)); },
        .load =
@@ -82,7 +83,7 @@ bool receive_weights(loop_driver& self, const py::object& loop) {
              loop.attr("load")(state_fields(state.step, triple_of(state.values),
                                             state.other_tensors, state.objects));
            },
-       .save = [&] { return state_of(loop.attr("save")().cast<state_fields>()); }});
+       .save = [&] { return state_of(nb::cast<state_fields>(loop.attr("save")())); }});
 }
 
 void submit_update(loop_driver& self, const std::optional<tensor>& gradient,
@@ -112,58 +113,56 @@ std::vector<int64_t> list_of(const tensor& numbers) {
   return {numbers_in(numbers).begin(), numbers_in(numbers).end()};
 }
 
-void bind_loop_news(py::module_& module) {
-  py::class_<loop_brief>(module, "Brief")
-      .def_readonly("is_main", &loop_brief::is_main)
-      .def_readonly("lease", &loop_brief::lease)
-      .def_readonly("gradients", &loop_brief::gradients)
-      .def_readonly("is_behind", &loop_brief::is_behind)
-      .def_readonly("is_scorer", &loop_brief::is_scorer)
-      .def_property_readonly("unused",
-                             [](const loop_brief& self) { return list_of(self.unused_tensors); });
-  py::class_<dealt_examples>(module, "Deal")
-      .def_readonly("serial", &dealt_examples::serial)
-      .def_readonly("lease", &dealt_examples::lease)
-      .def_readonly("examples", &dealt_examples::examples)
-      .def_property_readonly("positions",
-                             [](const dealt_examples& self) { return list_of(self.positions); });
+void bind_loop_news(nb::module_& module) {
+  nb::class_<loop_brief>(module, "Brief")
+      .def_ro("is_main", &loop_brief::is_main)
+      .def_ro("lease", &loop_brief::lease)
+      .def_ro("gradients", &loop_brief::gradients)
+      .def_ro("is_behind", &loop_brief::is_behind)
+      .def_ro("is_scorer", &loop_brief::is_scorer)
+      .def_prop_ro("unused", [](const loop_brief& self) { return list_of(self.unused_tensors); });
+  nb::class_<dealt_examples>(module, "Deal")
+      .def_ro("serial", &dealt_examples::serial)
+      .def_ro("lease", &dealt_examples::lease)
+      .def_ro("examples", &dealt_examples::examples)
+      .def_prop_ro("positions", [](const dealt_examples& self) { return list_of(self.positions); });
 }
 
-void bind_loop_state(py::module_& module) {
+void bind_loop_state(nb::module_& module) {
   using terms = loop_host::terms;
-  py::class_<terms>(module, "Terms")
-      .def_readonly("steps", &terms::steps)
-      .def_readonly("local_steps", &terms::local_steps)
-      .def_readonly("trainers", &terms::trainers)
-      .def_readonly("gradients", &terms::gradients)
-      .def_readonly("may_be_stale", &terms::may_be_stale)
-      .def_readonly("has_memory", &terms::has_memory)
-      .def_readonly("takes_idle", &terms::takes_idle)
-      .def_readonly("is_robust", &terms::is_robust)
-      .def_readonly("deals_data", &terms::deals_data)
-      .def_readonly("eval_every", &terms::eval_every)
-      .def_readonly("seed", &terms::seed)
-      .def_readonly("state_bytes_max", &terms::state_bytes_max)
-      .def_readonly("threads", &terms::threads)
-      .def_readonly("is_supervised", &terms::is_supervised)
-      .def_property_readonly(
+  nb::class_<terms>(module, "Terms")
+      .def_ro("steps", &terms::steps)
+      .def_ro("local_steps", &terms::local_steps)
+      .def_ro("trainers", &terms::trainers)
+      .def_ro("gradients", &terms::gradients)
+      .def_ro("may_be_stale", &terms::may_be_stale)
+      .def_ro("has_memory", &terms::has_memory)
+      .def_ro("takes_idle", &terms::takes_idle)
+      .def_ro("is_robust", &terms::is_robust)
+      .def_ro("deals_data", &terms::deals_data)
+      .def_ro("eval_every", &terms::eval_every)
+      .def_ro("seed", &terms::seed)
+      .def_ro("state_bytes_max", &terms::state_bytes_max)
+      .def_ro("threads", &terms::threads)
+      .def_ro("is_supervised", &terms::is_supervised)
+      .def_prop_ro(
           "is_replica",
           [](const terms& self) { return self.own_optimizer == optimizer_role::steps_replica; })
-      .def_property_readonly("optimizer_takes_steps", [](const terms& self) {
+      .def_prop_ro("optimizer_takes_steps", [](const terms& self) {
         return self.own_optimizer == optimizer_role::takes_steps;
       });
   using progress = loop_driver::counters;
-  py::class_<progress>(module, "Progress")
-      .def_readonly("step", &progress::step)
-      .def_readonly("batches", &progress::batches)
-      .def_readonly("staleness", &progress::staleness)
-      .def_readonly("checkpoints", &progress::checkpoints)
-      .def_readonly("bytes_sent", &progress::bytes_sent)
-      .def_readonly("seconds", &progress::seconds)
-      .def_readonly("seconds_waiting", &progress::seconds_waiting);
-  using without_gil = py::call_guard<py::gil_scoped_release>;
-  py::class_<loop_checkpoints>(module, "LoopCheckpoints")
-      .def_property_readonly("folder", &loop_checkpoints::folder)
+  nb::class_<progress>(module, "Progress")
+      .def_ro("step", &progress::step)
+      .def_ro("batches", &progress::batches)
+      .def_ro("staleness", &progress::staleness)
+      .def_ro("checkpoints", &progress::checkpoints)
+      .def_ro("bytes_sent", &progress::bytes_sent)
+      .def_ro("seconds", &progress::seconds)
+      .def_ro("seconds_waiting", &progress::seconds_waiting);
+  using without_gil = nb::call_guard<nb::gil_scoped_release>;
+  nb::class_<loop_checkpoints>(module, "LoopCheckpoints")
+      .def_prop_ro("folder", &loop_checkpoints::folder)
       .def("save", &loop_checkpoints::save, without_gil())
       .def("load_nearest", &loop_checkpoints::load_nearest, without_gil())
       .def("clear", &loop_checkpoints::clear, without_gil());
@@ -171,23 +170,26 @@ void bind_loop_state(py::module_& module) {
 
 } // namespace
 
-void bind_loop(py::module_& module) {
-  using namespace py::literals;
+void bind_loop(nb::module_& module) {
+  using namespace nb::literals;
   bind_loop_state(module);
   bind_loop_news(module);
-  py::class_<loop_host::outline>(module, "Outline")
-      .def(py::init([](std::string file, std::optional<std::string> node,
-                       std::vector<std::string> assignments) {
-        return loop_host::outline_of(
-            {.backend = libtorch_backend,
-             .source = {.file = std::move(file), .assignments = std::move(assignments)},
-             .name = std::move(node)});
-      }))
-      .def_readonly("trainers", &loop_host::outline::trainers)
-      .def_readonly("gradients", &loop_host::outline::gradients)
-      .def_readonly("rank", &loop_host::outline::rank);
-  py::class_<loop_driver>(module, "LoopDriver")
-      .def(py::init(&make_driver), "file"_a, "node"_a, "assignments"_a, "out"_a, "resume"_a,
+  nb::class_<loop_host::outline>(module, "Outline")
+      .def(
+          "__init__",
+          [](loop_host::outline* self, std::filesystem::path file, std::optional<std::string> node,
+             std::vector<std::string> assignments) {
+            new (self) loop_host::outline(loop_host::outline_of(
+                {.backend = python_backend,
+                 .source = {.file = std::move(file), .assignments = std::move(assignments)},
+                 .name = std::move(node)}));
+          },
+          "file"_a, "node"_a, "assignments"_a)
+      .def_ro("trainers", &loop_host::outline::trainers)
+      .def_ro("gradients", &loop_host::outline::gradients)
+      .def_ro("rank", &loop_host::outline::rank);
+  nb::class_<loop_driver>(module, "LoopDriver")
+      .def("__init__", make_driver, "file"_a, "node"_a, "assignments"_a, "out"_a, "resume"_a,
            "overwrite"_a, "quiet"_a, "script"_a, "frozen"_a, "describe"_a, "first"_a, "can_score"_a,
            "wants_state"_a, "gpu"_a)
       .def("receive", receive_weights)
@@ -205,22 +207,25 @@ void bind_loop(py::module_& module) {
                             const state_fields& fields) { self.send_state(state_of(fields)); })
       .def("retire", &loop_driver::retire)
       .def("interrupt", &loop_driver::interrupt)
-      .def("fail", &loop_driver::fail)
+      .def("fail",
+           [](loop_driver& self, const nb::bytes& reason, bool may_be_back) {
+             self.fail({reason.c_str(), reason.size()}, may_be_back);
+           })
       .def("wait_until_stopped", &loop_driver::wait_until_stopped)
       .def("checkpoints", &loop_driver::checkpoints)
       .def("result",
            [](const loop_driver& self) {
              const auto& [end, is_mistake] = self.result();
-             return std::tuple(is_mistake ? "mistake" : name_of(end.status), py::bytes(end.reason));
+             return std::tuple(is_mistake ? "mistake" : name_of(end.status), bytes_of(end.reason));
            })
-      .def_property_readonly("is_training", &loop_driver::is_training)
-      .def_property_readonly("is_scoring", &loop_driver::is_scoring)
-      .def_property_readonly("step", &loop_driver::step)
-      .def_property_readonly("progress", &loop_driver::so_far)
-      .def_property_readonly("brief", &loop_driver::brief)
-      .def_property_readonly("terms", &loop_driver::terms)
-      .def_property_readonly("rank", [](const loop_driver& self) { return self.hosted().rank; })
-      .def_property_readonly("gpu", [](const loop_driver& self) {
+      .def_prop_ro("is_training", &loop_driver::is_training)
+      .def_prop_ro("is_scoring", &loop_driver::is_scoring)
+      .def_prop_ro("step", &loop_driver::step)
+      .def_prop_ro("progress", &loop_driver::so_far)
+      .def_prop_ro("brief", &loop_driver::brief)
+      .def_prop_ro("terms", &loop_driver::terms)
+      .def_prop_ro("rank", [](const loop_driver& self) { return self.hosted().rank; })
+      .def_prop_ro("gpu", [](const loop_driver& self) {
         const auto where = self.hosted().kernels;
         return where.is_cuda() ? std::optional(where.gpu) : std::nullopt;
       });

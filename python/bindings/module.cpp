@@ -1,76 +1,99 @@
 // The module starling._core, and the flat tensors that it shares with PyTorch through DLPack.
 
 #include "bindings.hpp"
-#include <dlpack/dlpack.h>
+#include <nanobind/ndarray.h>
 
 #include <starling/config/error.hpp>
+#include <starling/kernels/cuda/backend.hpp>
+#include <starling/runtime/training/on_demand.hpp>
 
 namespace starling {
 namespace {
 
-constexpr auto capsule_name = "dltensor"; // PyTorch renames a capsule when it takes it over.
-
-/// Keeps a tensor's memory out of the pool for as long as PyTorch has a view of it.
-struct loan {
-  tensor values;
-  int64_t size = 0;
-  DLManagedTensor view{.dl_tensor = {.device = {kDLCPU, 0}}};
-};
-
-void end_unclaimed_loan(PyObject* capsule) {
-  if (PyCapsule_IsValid(capsule, capsule_name) == 0)
-    return;
-  auto* view = static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule, capsule_name));
-  view->deleter(view);
-}
-
-DLDataType type_to_lend(dtype type) {
-  const auto bits = static_cast<uint8_t>(8 * size_of(type));
+nb::dlpack::dtype type_to_lend(dtype type) {
   if (type == dtype::float32)
-    return {kDLFloat, bits, 1};
-  return {type == dtype::int64 ? kDLInt : kDLUInt, bits, 1};
+    return nb::dtype<float>();
+  return type == dtype::int64 ? nb::dtype<int64_t>() : nb::dtype<uint8_t>();
 }
 
-py::capsule lend(const tensor& values) {
-  auto* lent = new loan{values, std::ssize(values)};
-  const auto where = values.where();
-  lent->view = {
-      .dl_tensor = {.data = lent->values.mutable_data<void>(),
-                    .device = where.is_cuda() ? DLDevice{kDLCUDA, where.gpu} : DLDevice{kDLCPU, 0},
-                    .ndim = 1,
-                    .dtype = type_to_lend(values.type()),
-                    .shape = &lent->size},
-      .manager_ctx = lent,
-      .deleter = [](DLManagedTensor* self) { delete static_cast<loan*>(self->manager_ctx); }};
-  return py::capsule(&lent->view, capsule_name, end_unclaimed_loan);
+/// The array owns the tensor, and so keeps its memory out of the pool while PyTorch has a view.
+nb::ndarray<> lend(nb::pointer_and_handle<tensor> values) {
+  const auto where = values.p->where();
+  return {values.p->mutable_data<void>(),
+          {values.p->size()},
+          values.h,
+          {},
+          type_to_lend(values.p->type()),
+          where.is_cuda() ? nb::device::cuda::value : nb::device::cpu::value,
+          std::max(0, where.gpu)};
 }
 
-void bind_tensors(py::module_& module) {
-  py::class_<tensor>(module, "Flat")
-      .def(py::init([](size_t size, bool is_integer, std::optional<int> gpu) {
-        return tensor::uninitialized(size, device_at(gpu),
-                                     is_integer ? dtype::int64 : dtype::float32);
-      }))
+void bind_tensors(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<tensor>(module, "Flat")
+      .def(
+          "__init__",
+          [](tensor* self, size_t size, bool is_integer, std::optional<int> gpu) {
+            new (self) tensor(tensor::uninitialized(size, device_at(gpu),
+                                                    is_integer ? dtype::int64 : dtype::float32));
+          },
+          "size"_a, "is_integer"_a, "gpu"_a.none())
       .def_static("of_bytes",
                   [](size_t size) { return tensor::uninitialized(size, {}, dtype::uint8); })
       .def("__len__", &tensor::size)
       .def("lend", lend);
+  module.def("wait_for_stream",
+             [](int gpu, uintptr_t stream) { kernels::cuda::wait_for({.gpu = gpu}, stream); });
+  module.def("make_stream_wait",
+             [](int gpu, uintptr_t stream) { kernels::cuda::make_wait({.gpu = gpu}, stream); });
 }
 
-void translate_mistake(std::exception_ptr thrown) {
+void translate_mistake(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
-    std::rethrow_exception(std::move(thrown));
+    std::rethrow_exception(thrown);
   } catch (const config::error& mistake) {
-    py::set_error(py::module_::import("starling._errors").attr("SetupError"),
-                  py::bytes(mistake.what()).attr("decode")("utf-8", "replace"));
+    PyErr_SetObject(nb::module_::import_("starling._errors").attr("SetupError").ptr(),
+                    bytes_of(mistake.what()).attr("decode")("utf-8", "replace").ptr());
   }
 }
 
+template <class Answer>
+Answer ask_devices(const char* function, const auto&... arguments) {
+  return from_python<Answer>(
+      [&] { return nb::module_::import_("starling._devices").attr(function)(arguments...); });
+}
+
+training_backend make_python_backend() noexcept {
+  auto backend = on_demand_backend;
+  backend.gpus_of_libtorch = [] {
+    return visible_gpus{.count = ask_devices<int>("count_gpus"), .obstacle = [](device where) {
+                          return ask_devices<std::string>("try_gpu", where.gpu);
+                        }};
+  };
+  backend.configure_libtorch = [](int threads) {
+    on_demand_backend.configure_libtorch(threads);
+    ask_devices<void>("configure", threads);
+  };
+  backend.libtorch_threads = [] { return ask_devices<int>("count_threads"); };
+  backend.adopt_trainer_threads = [] {
+    on_demand_backend.adopt_trainer_threads();
+    ask_devices<int>("count_threads");
+  };
+  return backend;
+}
+
 } // namespace
+
+const training_backend python_backend = make_python_backend();
+
 } // namespace starling
 
-PYBIND11_MODULE(_core, module) { // NOLINT: none of what it expands to is ours.
-  pybind11::register_local_exception_translator(starling::translate_mistake);
+NB_MODULE(_core, module) { // NOLINT: none of what it expands to is ours.
+  // A script may end while a traceback or a DataLoader still holds its worker.
+  nanobind::set_leak_warnings(false);
+  nanobind::register_exception_translator(starling::translate_mistake);
+  module.attr("version") = STARLING_VERSION;
+  module.def("use_pytorch_in", starling::use_pytorch_in);
   starling::bind_tensors(module);
   starling::bind_loop(module);
   starling::bind_experiments(module);

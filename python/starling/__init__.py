@@ -10,21 +10,19 @@ with starling.attach("cluster.toml", model, optimizer=optimizer) as worker:
 """
 
 import importlib
+from pathlib import Path
 from types import ModuleType
 
-import _starling_launcher
+import torch
 
-# With another PyTorch, the compiled module would fail to load, or crash later.
-_starling_launcher.torch_folder()
-
-import torch  # noqa: E402, F401 (It loads the libraries that the compiled module needs.)
-
-from starling._batches import cycle  # noqa: E402
-from starling._errors import Error, RunFailed, RunInterrupted, SetupError  # noqa: E402
-from starling._experiments import Result, run, simulate  # noqa: E402
-from starling._extensions import register_attack, register_rule  # noqa: E402
-from starling._join import attach, device, join  # noqa: E402
-from starling._worker import Worker  # noqa: E402
+from starling import _core
+from starling._batches import cycle
+from starling._devices import device
+from starling._errors import Error, RunFailed, RunInterrupted, SetupError
+from starling._experiments import Result, run, simulate
+from starling._extensions import register_attack, register_rule
+from starling._join import attach, join
+from starling._worker import Worker
 
 __all__ = [
     "Error",
@@ -42,7 +40,13 @@ __all__ = [
     "run",
     "simulate",
 ]
-__version__ = _starling_launcher.BUILT_WITH["starling"]
+__version__ = _core.version
+
+if torch.__version__ < "2.6":
+    raise ImportError(
+        f"Starling needs PyTorch 2.6 or later, and this is {torch.__version__}; upgrade it"
+    )
+_core.use_pytorch_in(Path(torch.__file__).parent)
 
 
 def __getattr__(name: str) -> ModuleType:

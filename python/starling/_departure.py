@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from starling import _core
+from starling._errors import SetupError
 
 TERMINATED = 128 + signal.SIGTERM
 
@@ -58,7 +59,9 @@ class Departure:
             self._driver.interrupt(is_terminated)
         else:
             summary = traceback.format_exception_only(error)[0].strip()[:300]
-            self._driver.fail(f"its loop raised {summary}".encode(errors="replace"))
+            # All workers run the script that has the mistake, so none should wait for a restart.
+            may_be_back = not isinstance(error, SetupError)
+            self._driver.fail(f"its loop raised {summary}".encode(errors="replace"), may_be_back)
         return False
 
     def complete(self) -> None:

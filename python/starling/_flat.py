@@ -4,12 +4,28 @@ from collections.abc import Sequence
 
 import torch
 
+from starling import _core
 from starling._core import Flat
+
+_shared_gpus: set[int] = set()  # Those on which Starling has lent a tensor.
 
 
 def tensor_of(flat: Flat) -> torch.Tensor:
-    """A tensor that shares the memory of `flat`."""
-    return torch.from_dlpack(flat.lend()) if len(flat) else torch.empty(0)
+    """A tensor that shares the memory of `flat`. After using one on a GPU, call `hand_back`.
+
+    Starling works on a stream of its own, which PyTorch's current stream is made to wait for here.
+    """
+    tensor = torch.from_dlpack(flat.lend()) if len(flat) else torch.empty(0)
+    if tensor.is_cuda:
+        _shared_gpus.add(gpu := tensor.device.index)
+        _core.make_stream_wait(gpu, torch.cuda.current_stream(gpu).cuda_stream)
+    return tensor
+
+
+def hand_back() -> None:
+    """Has Starling's stream wait for what PyTorch has queued. The host does not wait."""
+    for gpu in _shared_gpus:
+        _core.wait_for_stream(gpu, torch.cuda.current_stream(gpu).cuda_stream)
 
 
 def views_of(flat: Flat, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -21,17 +37,10 @@ def views_of(flat: Flat, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    """Waits for the copy, since Starling's kernels do not wait for PyTorch's streams."""
-    if not targets:
-        return
-    with torch.no_grad():
-        torch._foreach_copy_(targets, sources)
-    wait_for([*targets, *sources])
-
-
-def wait_for(tensors: Sequence[torch.Tensor]) -> None:
-    for gpu in {tensor.device for tensor in tensors if tensor.is_cuda}:
-        torch.cuda.current_stream(gpu).synchronize()
+    if targets:
+        with torch.no_grad():
+            torch._foreach_copy_(targets, sources)
+    hand_back()
 
 
 def flatten(
@@ -57,7 +66,8 @@ def flatten_gradients(
         ],
     )
     if scale != 1:
-        wait_for([tensor_of(flat).div_(scale)])
+        tensor_of(flat).div_(scale)
+        hand_back()
     return flat, [index for index, gradient in enumerate(gradients) if gradient is None]
 
 

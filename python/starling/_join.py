@@ -1,4 +1,4 @@
-"""`starling.attach`, `starling.join` and `starling.device`."""
+"""`starling.attach` and `starling.join`."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from starling import _accelerate, _core, _optimizers, _packing, _script, _toml
+from starling import _accelerate, _core, _devices, _optimizers, _packing, _script, _toml
 from starling._departure import Departure
 from starling._errors import SetupError, check_not_both
 from starling._inventory import groups_of
@@ -145,13 +145,6 @@ def join(
     return _begin(driver, script, lambda: JoinedLoop)
 
 
-def device() -> torch.device:
-    """Where to put the model: the GPU at LOCAL_RANK, modulo their number, or else the CPU."""
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
-
-
 def _start_node(
     script: Script, describe: Callable[[], str], *, wants_state: bool, place: tuple[Any, ...]
 ) -> _core.LoopDriver:
@@ -162,22 +155,21 @@ def _start_node(
         )
     check_not_both(resume, overwrite)
     replica = script.replica
-    home = replica.parameters[0].device
     return _core.LoopDriver(
         file=os.fsencode(cluster or ""),
         node=node,
         assignments=_toml.assignments(settings),
         out=None if out is None else os.fsencode(out),
-        resume=resume,
-        overwrite=overwrite,
-        quiet=quiet,
+        resume=None if resume is None else bool(resume),
+        overwrite=bool(overwrite),
+        quiet=bool(quiet),
         script=_script.digests(cluster),
         frozen=[entry.as_frozen() for entry in replica.frozen],
         describe=describe,
         first=replica.flatten(),
         can_score=script.evaluate is not None,
         wants_state=wants_state,
-        gpu=home.index if home.type == "cuda" else None,
+        gpu=_devices.gpu_of(replica.parameters[0].device),
     )
 
 

@@ -18,7 +18,7 @@ def describe(optimizer: torch.optim.Optimizer) -> dict[str, object]:
     groups = optimizer.param_groups
     extras = [key for key in ("amsgrad", "maximize") if any(group.get(key) for group in groups)]
     if type(optimizer) is torch.optim.Adam and any(
-        group["weight_decay"] and not group["decoupled_weight_decay"] for group in groups
+        group["weight_decay"] and not group.get("decoupled_weight_decay") for group in groups
     ):
         extras.append("weight_decay")
     kind = None if extras else _KINDS.get(type(optimizer))

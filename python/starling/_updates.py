@@ -141,7 +141,7 @@ class _Round(Updater):
         # From the start as the model has loaded it, since rounding to its type is no change.
         for change, start, own in zip(changes, starts, self._masters, strict=True):
             torch.sub(start.to(change.device, own.dtype).float(), change, out=change)
-        _flat.wait_for(changes)
+        _flat.hand_back()
         unused = {index for index, change in enumerate(changes) if not change.any()}
         loss = sum(self._losses) / len(self._losses) if self._losses else math.nan
         return Update(flat, [], unused, self._examples, loss)
@@ -194,7 +194,8 @@ class LocalSteps(_Round):
             update.values = None
         elif not self._losses and update.values is not None:
             # The run counts non-finite updates, and fails if they go on.
-            _flat.wait_for([_flat.tensor_of(update.values).fill_(math.nan)])
+            _flat.tensor_of(update.values).fill_(math.nan)
+            _flat.hand_back()
         return update
 
     def _step(self, loss: float, examples: int) -> None:

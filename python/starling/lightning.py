@@ -23,7 +23,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import DistributedSampler
 from typing_extensions import Unpack
 
-from starling import _frameworks, _join
+from starling import _devices, _frameworks, _join
 from starling._batches import parts_of
 from starling._departure import TERMINATED
 from starling._feed import Shares
@@ -64,7 +64,7 @@ class Strategy(ParallelStrategy):  # type: ignore[misc]
 
     @property
     def local_rank(self) -> int:
-        return int(os.environ.get("LOCAL_RANK", "0"))
+        return _devices.local_rank()
 
     @property
     def global_rank(self) -> int:

@@ -57,7 +57,7 @@ participant::participant(participant&&) noexcept = default;
 participant::~participant() {
   try {
     if (state_ && std::uncaught_exceptions() > 0) {
-      state_->driver.fail("its loop has thrown");
+      state_->driver.fail("its loop has thrown", true);
       state_->driver.wait_until_stopped();
     } else if (state_) {
       close();

@@ -73,10 +73,11 @@ plan plan_of(std::string_view toml, const std::vector<std::string>& settings, sc
   for (const auto& assignment : settings)
     file.set(assignment);
   file.set(fmt::format("model={{kind='synthetic', parameters={}}}", own.start.size()));
-  auto run = make_plan(std::move(file), libtorch_backend,
-                       {.make_learner = [&own](const workload& /*task*/, placement /*where*/) {
-                         return std::make_unique<scripted_learner>(own);
-                       }});
+  auto run =
+      make_plan(std::move(file), libtorch_backend,
+                {.make_learner = [&own](const workload& /*task*/, const placement& /*where*/) {
+                  return std::make_unique<scripted_learner>(own);
+                }});
   for (auto& spec : run.cluster.nodes)
     spec.device.wanted = config::device_request::kind::cpu;
   return run;

@@ -2,6 +2,7 @@
 #include <set>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <starling/runtime/report/chart.hpp>
 #include <starling/runtime/report/report.hpp>

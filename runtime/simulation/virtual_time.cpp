@@ -31,6 +31,8 @@ public:
   }
 
   const local_actors& start(std::shared_ptr<observer> host, checkpoint_source saved) override {
+    const auto first = plan_.owner_nodes().front(); // All actors share its device.
+    device_ = announce(first, plan_.place(first));
     return cluster_.emplace(clock_, plan_, std::move(host), std::move(saved)).actors();
   }
 
@@ -51,10 +53,18 @@ public:
     return cost;
   }
 
+  devices_by_node devices() const override {
+    devices_by_node all;
+    for (const auto& spec : plan_.cluster.nodes)
+      all.emplace(spec.name, device_);
+    return all;
+  }
+
   std::optional<std::string> trace() const override { return cluster_.value().trace(); }
 
 private:
   const plan& plan_;
+  wire::device_note device_;
   virtual_system clock_;
   std::optional<simulation> cluster_;
 };

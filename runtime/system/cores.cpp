@@ -40,8 +40,8 @@ std::optional<int> requested_threads() {
   return count > 0 ? std::optional<int>(count) : std::nullopt;
 }
 
-void limit_kernel_threads() {
-  omp_set_num_threads(requested_threads().value_or(usable_cores()));
+void limit_kernel_threads(std::optional<int> count) {
+  omp_set_num_threads(count.value_or(requested_threads().value_or(usable_cores())));
 }
 
 } // namespace starling

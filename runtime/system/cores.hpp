@@ -15,8 +15,8 @@ bool is_limited_by_quota();
 /// What OMP_NUM_THREADS asks for, if it is set.
 std::optional<int> requested_threads();
 
-/// Keeps the kernels that the calling thread runs to `usable_cores`, unless OMP_NUM_THREADS is set.
-/// OpenMP knows nothing of quotas, and has this setting for each thread.
-void limit_kernel_threads();
+/// Keeps the kernels that the calling thread runs to so many threads: by default to OMP_NUM_THREADS
+/// or `usable_cores`. OpenMP knows nothing of quotas, and has this setting for each thread.
+void limit_kernel_threads(std::optional<int> count = std::nullopt);
 
 } // namespace starling

@@ -7,11 +7,12 @@
 
 namespace starling {
 
+/// For a program that is linked to LibTorch.
 inline constexpr training_backend libtorch_backend{.load_dataset = load_dataset,
                                                    .read_training_file = read_training_file,
                                                    .read_test_file = read_test_file,
                                                    .make_module_learner = make_module_learner,
-                                                   .place = place,
+                                                   .gpus_of_libtorch = gpus_of_libtorch,
                                                    .configure_libtorch = configure_libtorch,
                                                    .libtorch_threads = libtorch_threads,
                                                    .adopt_trainer_threads = adopt_trainer_threads};

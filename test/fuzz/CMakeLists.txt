@@ -5,7 +5,7 @@ list(REMOVE_ITEM sources entry.cpp)
 add_library(starling_fuzz STATIC ${sources})
 starling_expose_headers(starling_fuzz ${PROJECT_SOURCE_DIR}/test)
 starling_join_sources(starling_fuzz)
-target_link_libraries(starling_fuzz PRIVATE Starling::runtime ZLIB::ZLIB)
+target_link_libraries(starling_fuzz PRIVATE Starling::runtime Starling::models ZLIB::ZLIB)
 # For one instruction set, not each that Highway has.
 target_compile_options(starling_kernels PRIVATE -march=native -DHWY_COMPILE_ONLY_STATIC)
 

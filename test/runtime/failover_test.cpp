@@ -1,3 +1,5 @@
+#include <fmt/ranges.h>
+
 #include <starling/test/support/catch.hpp>
 #include <starling/test/support/simulated.hpp>
 

@@ -1,3 +1,5 @@
+#include <fmt/ranges.h>
+
 #include <starling/actors/faults/tolerance.hpp>
 #include <starling/test/support/simulated.hpp>
 

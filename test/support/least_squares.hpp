@@ -15,7 +15,8 @@ public:
   static void adopt_for(workload& task) {
     if (task.model.kind != config::model_kind::linear || task.data->classes > 0)
       return;
-    task.make_own = [module = std::shared_ptr(make_learner(task))](const workload& own, placement) {
+    task.make_own = [module = std::shared_ptr(make_learner(task))](const workload& own,
+                                                                   const placement&) {
       return std::make_unique<least_squares_learner>(own, module);
     };
   }

@@ -1,15 +1,17 @@
-#include <algorithm>
-#include <chrono>
-
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 #include <starling/kernels/cpu/backend.hpp>
-#include <starling/runtime/training/models/devices.hpp>
+#include <starling/runtime/training/on_demand.hpp>
 #include <starling/tools/bench/bench.hpp>
 
 namespace starling::bench {
 namespace {
+
+const against_libtorch& libtorch_parts() {
+  return *reinterpret_cast<const against_libtorch* (*)()>(
+      torch_library_symbol("starling_torch_benchmarks"))();
+}
 
 nlohmann::json present(const options& given, const timing& result, const std::string& figure,
                        double value) {
@@ -28,7 +30,7 @@ void present_duels(const options& given, const std::vector<duel>& duels, nlohman
 }
 
 void present_compression(const options& given, nlohmann::json& rows) {
-  const auto results = time_compression(given);
+  const auto results = libtorch_parts().time_compression(given);
   present_duels(given, results.duels, rows);
   for (const auto& result : results.inputs)
     rows.push_back(
@@ -42,7 +44,7 @@ void present_aggregation(const options& given, nlohmann::json& rows) {
   if (!given.json)
     fmt::print("{} gradients, f = {}; {} rounds for PyTorch\n", aggregation_rows,
                aggregation_faulty, few_rounds.timed);
-  const auto results = time_aggregation(given);
+  const auto results = libtorch_parts().time_aggregation(given);
   present_duels(given, results.kernels, rows);
   for (const auto& stage : results.stages)
     rows.push_back(present(given, stage.time, "gradients of scratch", stage.scratch_gradients));
@@ -50,38 +52,13 @@ void present_aggregation(const options& given, nlohmann::json& rows) {
 
 } // namespace
 
-device device_for(const options& given) {
-  using enum config::device_request::kind;
-  return place({.wanted = given.cuda ? cuda : cpu}).kernels;
-}
-
-std::vector<timing> race(const std::vector<contender>& contenders, rounds count) {
-  using clock = std::chrono::steady_clock;
-  std::vector<timing> results;
-  results.reserve(contenders.size());
-  for (const auto& next : contenders)
-    results.push_back({.name = next.name});
-  for (int round = -count.warm_up; round < count.timed; ++round) {
-    for (size_t index = 0; index < contenders.size(); ++index) {
-      const auto start = clock::now();
-      contenders[index].work();
-      const std::chrono::duration<double> took = clock::now() - start;
-      if (round >= 0)
-        results[index].seconds.push_back(took.count());
-    }
-  }
-  for (auto& result : results)
-    std::ranges::sort(result.seconds);
-  return results;
-}
-
 void run(const options& given) {
   if (!given.json)
     fmt::print("{} parameters on {}; medians and ranges\n", fmt::group_digits(given.parameters),
                given.cuda ? "CUDA" : kernels::cpu::instruction_set());
   auto rows = nlohmann::json::array();
   if (given.part.empty() || given.part == "updates") {
-    const auto results = time_updates(given);
+    const auto results = libtorch_parts().time_updates(given);
     for (const auto& result : results)
       rows.push_back(present(given, result, "x axpy", result.median() / results[0].median()));
   }
@@ -91,7 +68,7 @@ void run(const options& given) {
       rows.push_back(present(given, result, "GB/s", gigabytes / result.median()));
   }
   if (given.part == "kernels")
-    for (const auto& result : time_headline_kernels(given))
+    for (const auto& result : libtorch_parts().time_headline_kernels(given))
       rows.push_back(present(given, result, "a second", 1 / result.median()));
   if (given.part == "aggregation")
     present_aggregation(given, rows);

@@ -92,4 +92,12 @@ struct compression_timings {
 /// With k at 1% of the parameters.
 compression_timings time_compression(const options& given);
 
+/// The parts that are in libstarling_torch.so. Its `starling_torch_benchmarks` returns this.
+struct against_libtorch {
+  decltype(&bench::time_updates) time_updates;
+  decltype(&bench::time_headline_kernels) time_headline_kernels;
+  decltype(&bench::time_aggregation) time_aggregation;
+  decltype(&bench::time_compression) time_compression;
+};
+
 } // namespace starling::bench

@@ -1,3 +1,5 @@
+#include <fmt/ranges.h>
+
 #include <starling/actors/protocol/serialization.hpp>
 #include <starling/actors/protocol/view.hpp>
 #include <starling/kernels/cpu/backend.hpp>

@@ -46,6 +46,15 @@ void let_terminate(posix_spawnattr_t& attributes) {
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
 }
 
+/// glibc has `sigabbrev_np` only from 2.32 on, and the wheel is for 2.28.
+std::string signal_name(int number) {
+  static const std::map<int, std::string> names{
+      {SIGABRT, "SIGABRT"}, {SIGBUS, "SIGBUS"},  {SIGFPE, "SIGFPE"},   {SIGHUP, "SIGHUP"},
+      {SIGILL, "SIGILL"},   {SIGINT, "SIGINT"},  {SIGKILL, "SIGKILL"}, {SIGQUIT, "SIGQUIT"},
+      {SIGSEGV, "SIGSEGV"}, {SIGTERM, "SIGTERM"}};
+  return names.contains(number) ? names.at(number) : fmt::format("signal {}", number);
+}
+
 } // namespace
 
 std::string own_executable() {
@@ -112,7 +121,7 @@ std::string child::fate() const {
   if (const auto code = exit_code())
     return fmt::format("{} exited with status {}", name_, *code);
   const int number = WTERMSIG(status_.value_or(0));
-  return fmt::format("{} was killed by SIG{}{}", name_, sigabbrev_np(number),
+  return fmt::format("{} was killed by {}{}", name_, signal_name(number),
                      number == SIGKILL ? ", as happens when memory runs out" : "");
 }
 

@@ -5,7 +5,7 @@
 #include <starling/runtime/system/cores.hpp>
 #include <starling/runtime/system/log.hpp>
 #include <starling/runtime/system/shortage.hpp>
-#include <starling/runtime/training/libtorch_backend.hpp>
+#include <starling/runtime/training/on_demand.hpp>
 #include <starling/tools/bench/bench.hpp>
 #include <starling/tools/cli/commands.hpp>
 #include <starling/tools/sweep/sweep.hpp>
@@ -148,7 +148,7 @@ int dispatch(int argc, char** argv) {
       "starling");
   app.set_version_flag("--version", "starling " STARLING_VERSION);
   app.require_subcommand(0, 1);
-  options given{{.backend = libtorch_backend}};
+  options given{{.backend = on_demand_backend}};
   auto& run = add_training_command(app, "run", "Run the whole cluster on this machine", given);
   run.add_flag("--processes", given.processes, "Give each node a process, on loopback ports");
   run.footer(
@@ -194,6 +194,9 @@ int dispatch(int argc, char** argv) {
   allow_many_descriptors();
   require_descriptors(descriptors_reserved, "to start");
   limit_kernel_threads();
+  // The launcher that pip installs sets this.
+  if (const char* folder = std::getenv("STARLING_TORCH")) // NOLINT(concurrency-mt-unsafe)
+    use_pytorch_in(folder);
   given.earlier = policy_for(given.overwrite, given.resume);
   given.simulated = simulate.parsed();
   if (run.parsed() || simulate.parsed())

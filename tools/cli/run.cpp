@@ -11,7 +11,7 @@
 #include <starling/runtime/simulation/virtual_time.hpp>
 #include <starling/runtime/storage/folder/own_files.hpp>
 #include <starling/runtime/system/log.hpp>
-#include <starling/runtime/training/models/torch_memory.hpp>
+#include <starling/runtime/training/on_demand.hpp>
 #include <starling/tools/cli/signals.hpp>
 #include <starling/tools/cli/supervisor.hpp>
 
@@ -51,7 +51,7 @@ void set_up_process(options& given) {
   if (given.supervisor_ports)
     given.deployed = supervised(*given.supervisor_ports);
   catch_signals(is_child);
-  pool_torch_memory();
+  pool_torch_memory_on_demand();
   given.stop_requested = signalled_stop;
   // Children share a terminal, so only the one with the result or the failure speaks.
   given.on_end = [is_child](const ending& end, bool is_own) {

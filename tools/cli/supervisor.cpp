@@ -2,6 +2,8 @@
 #include <thread>
 #include <utility>
 
+#include <fmt/ranges.h>
+
 #include <starling/runtime/node/launch/supervised.hpp>
 #include <starling/runtime/node/output/publishing.hpp>
 #include <starling/runtime/storage/folder/summary_file.hpp>

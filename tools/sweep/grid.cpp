@@ -2,6 +2,7 @@
 #include <utility>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <starling/config/document.hpp>
 #include <starling/config/text.hpp>

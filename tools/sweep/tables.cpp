@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <starling/config/error.hpp>
 #include <starling/config/text.hpp>

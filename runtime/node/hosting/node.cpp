@@ -2,6 +2,7 @@
 #include <utility>
 
 #include <caf/send.hpp>
+#include <fmt/ranges.h>
 
 #include <starling/runtime/node/hosting/node.hpp>
 #include <starling/runtime/system/log.hpp>
@@ -70,6 +71,17 @@ void require_descriptors_for(const plan& run, size_t other_nodes) {
 
 } // namespace
 
+wire::device_note announce(const config::node& node, const placement& where) {
+  if (!where.reason.empty())
+    logger().warn(
+        "node {} does Starling's own work on the CPU{}, since {}", node.name,
+        where.modules.is_cuda() ? " and runs the model on " + to_string(where.modules) : "",
+        where.reason);
+  else if (where.kernels.is_cuda())
+    logger().info("node {} computes on {}", node.name, to_string(where.kernels));
+  return {.name = to_string(where.kernels), .reason = where.reason};
+}
+
 wire::endpoint_settings endpoint_settings_of(const plan& run, const node_role& part) {
   const auto& self = part.hosted.front();
   const bool is_whole = part.hosted.size() == run.cluster.nodes.size();
@@ -101,6 +113,7 @@ wire::endpoint_settings endpoint_settings_of(const plan& run, const node_role& p
 struct running_node::dial_log {
   std::mutex mutex;
   std::map<std::string, wire::dial_status> by_node;
+  devices_by_node devices;
   bool has_joined = false;
   std::string last_refusal;
 };
@@ -111,6 +124,8 @@ running_node::running_node(caf::actor_system& system, const plan& run, node_role
       liars_(run.gossip ? run.gossip->liars : run.cluster.replication.byzantine),
       has_server_(part.hosted.front().owners().count > 0),
       loop_(part.loop ? part.loop->mailbox : nullptr) {
+  for (const auto& spec : part.hosted)
+    dials_->devices[spec.name] = announce(spec, run.place(spec));
   if (part.hosted.size() < run.cluster.nodes.size() || part.local_listener.is_open())
     connect(system, run, part);
   actors_ = std::make_unique<local_actors>(
@@ -185,7 +200,17 @@ void running_node::connect(caf::actor_system& system, const plan& run, node_role
       logger().warn("{}", status.failure);
     log->by_node[other] = std::move(status);
   };
+  settings.self.device = dials_->devices.at(settings.self.node);
+  settings.greeted = [log = dials_](const std::string& other, const wire::hello& theirs) {
+    const std::scoped_lock lock(log->mutex);
+    log->devices[other] = theirs.device;
+  };
   wire_ = std::make_shared<wire::endpoint>(system, std::move(settings));
+}
+
+devices_by_node running_node::devices() const {
+  const std::scoped_lock lock(dials_->mutex);
+  return dials_->devices;
 }
 
 wire::dial_status running_node::dialling() const {

@@ -26,6 +26,11 @@ struct node_role {
   std::shared_ptr<run_identity> identity;
 };
 
+using devices_by_node = std::map<std::string, wire::device_note>;
+
+/// Logs where the node computes, unless that is the CPU as a matter of course.
+wire::device_note announce(const config::node& node, const placement& where);
+
 /// Who the node is, and whom it exchanges messages with. The listeners and the callbacks are left
 /// to the caller.
 wire::endpoint_settings endpoint_settings_of(const plan& run, const node_role& part);
@@ -43,6 +48,8 @@ public:
   const local_actors& actors() const { return *actors_; }
   /// How the attempts to reach the servers' nodes stand, taken together.
   wire::dial_status dialling() const;
+  /// Of the nodes that are hosted here, and those that have connected.
+  devices_by_node devices() const;
 
 private:
   struct dial_log;

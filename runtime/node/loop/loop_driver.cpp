@@ -1,6 +1,7 @@
 #include <utility>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <starling/config/text.hpp>
 #include <starling/runtime/node/loop/loop_driver.hpp>
@@ -193,9 +194,9 @@ void loop_driver::interrupt(bool may_be_back) {
   host_.stop({.may_be_back = may_be_back}, is_replica());
 }
 
-void loop_driver::fail(std::string reason) {
+void loop_driver::fail(std::string reason, bool may_be_back) {
   assignment_id_.reset();
-  host_.stop({.end = {run_status::failed, std::move(reason), true}, .may_be_back = true});
+  host_.stop({.end = {run_status::failed, std::move(reason), true}, .may_be_back = may_be_back});
 }
 
 void loop_driver::wait_until_stopped() const {

@@ -93,7 +93,7 @@ public:
   void retire();
   /// These two stop the whole node. With `may_be_back`, workers wait for its server to be resumed.
   void interrupt(bool may_be_back);
-  void fail(std::string reason);
+  void fail(std::string reason, bool may_be_back);
   /// Returns once the node has told the others that it leaves, and has saved its state.
   void wait_until_stopped() const;
 

@@ -106,12 +106,8 @@ struct loop_host::state {
       traits.first = run.read_init();
     if (run.gossip && (has_init || run.gossip->distrusts()))
       run.first_values = digest_of(traits.first);
-    auto candidates = candidates_for(run, options);
-    for (auto& spec : candidates)
-      if (auto& [wanted, gpu] = spec.device; wanted == config::device_request::kind::automatic) {
-        wanted = given.model_device.is_cuda() ? wanted : config::device_request::kind::cpu;
-        gpu = std::max(0, given.model_device.gpu);
-      }
+    const auto candidates = candidates_for(run, options);
+    run.model_device = given.model_device;
     run.cluster.run.threads = threads_in_application(run, candidates.front());
     agreed = terms_of(run, agreed.is_supervised);
     return run_node(run, candidates, options);

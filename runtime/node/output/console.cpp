@@ -4,6 +4,8 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <fmt/ranges.h>
+
 #include <starling/config/text.hpp>
 #include <starling/runtime/node/output/console.hpp>
 #include <starling/runtime/system/log.hpp>
@@ -178,7 +180,7 @@ void progress_display::finish(const run_summary& summary,
     return;
   if (on_terminal_)
     show_progress("");
-  const auto& [result, last, model_sha256, trace_sha256, peer_scores] = summary;
+  const auto& [result, last, model_sha256, trace_sha256, peer_scores, devices] = summary;
   if (result.steps == 0)
     return;
   auto text = fmt::format("{} after {} of {} steps in {:.1f} {}, at {}\n",

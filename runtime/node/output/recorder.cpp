@@ -25,8 +25,8 @@ std::map<std::string, std::string> metadata_of(const plan& run) {
 
 } // namespace
 
-recorder::recorder(const plan& run, placement where, const run_folder& folder, line_log& metrics,
-                   std::function<bool()> gives_up)
+recorder::recorder(const plan& run, const placement& where, const run_folder& folder,
+                   line_log& metrics, std::function<bool()> gives_up)
     : plan_(run),
       folder_(folder),
       gives_up_(std::move(gives_up)),
@@ -76,7 +76,8 @@ void recorder::record(const final_model& trained) {
                                    trained.other_tensors);
 }
 
-run_summary recorder::finish(run_result result, std::optional<std::string> trace_sha256) const {
+run_summary recorder::finish(run_result result, std::optional<std::string> trace_sha256,
+                             const devices_by_node& devices) const {
   if (result.end.status == run_status::finished && last_.score && !std::isfinite(last_.score->loss))
     result.end = {.status = run_status::failed,
                   .reason = "training diverged: the test loss is not finite; lower optimizer.lr",
@@ -85,6 +86,10 @@ run_summary recorder::finish(run_result result, std::optional<std::string> trace
                       .last = last_,
                       .model_sha256 = model_sha256_,
                       .trace_sha256 = std::move(trace_sha256)};
+  for (const auto& spec : plan_.cluster.nodes)
+    if (const auto found = devices.find(spec.name); found != devices.end())
+      for (const auto who : members_of(spec))
+        summary.devices.emplace(to_string(who), found->second);
   if (reported_score_ && reported_score_->first == summary.result.steps)
     summary.last.score = reported_score_->second;
   for (const auto& [rank, own] : summary.result.peers)

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <starling/runtime/node/hosting/node.hpp>
 #include <starling/runtime/node/output/summary.hpp>
 #include <starling/runtime/node/output/tensorboard.hpp>
 #include <starling/runtime/node/plan/plan.hpp>
@@ -13,7 +14,7 @@ namespace starling {
 class recorder {
 public:
   /// An evaluation ends early, with no score, once `gives_up` returns true.
-  recorder(const plan& run, placement where, const run_folder& folder, line_log& metrics,
+  recorder(const plan& run, const placement& where, const run_folder& folder, line_log& metrics,
            std::function<bool()> gives_up);
 
   void record(const timed_push& item) { pushes_.append(to_json(item)); }
@@ -24,7 +25,8 @@ public:
   void record(const final_model& trained);
 
   /// Writes the summary.
-  run_summary finish(run_result result, std::optional<std::string> trace_sha256) const;
+  run_summary finish(run_result result, std::optional<std::string> trace_sha256,
+                     const devices_by_node& devices) const;
 
 private:
   const plan& plan_;

@@ -127,6 +127,16 @@ void add_peers(ordered_json& out, const run_summary& summary) {
   out["actors"] = std::move(actors);
 }
 
+void add_devices(ordered_json& actors, const run_summary& summary) {
+  for (auto& [name, own] : actors.get_ref<ordered_json::object_t&>()) {
+    const auto found = summary.devices.find(name);
+    own["device"] =
+        found == summary.devices.end() ? ordered_json() : ordered_json(found->second.name);
+    if (found != summary.devices.end() && !found->second.reason.empty())
+      own["device_reason"] = found->second.reason;
+  }
+}
+
 } // namespace
 
 std::string to_json(const run_summary& summary, const std::optional<std::string>& id) {
@@ -148,6 +158,7 @@ std::string to_json(const run_summary& summary, const std::optional<std::string>
     add_actors(out, result);
   else
     add_peers(out, summary);
+  add_devices(out["actors"], summary);
   return text_of(out, 2);
 }
 

@@ -3,6 +3,7 @@
 #include <string>
 
 #include <starling/runtime/node/progress/monitor.hpp>
+#include <starling/runtime/transport/admission/hello.hpp>
 
 // The run's results as JSON text. A number that is unknown or not finite is null.
 
@@ -14,6 +15,7 @@ struct run_summary {
   std::optional<std::string> model_sha256;
   std::optional<std::string> trace_sha256; ///< Of a simulation.
   std::map<int, test_score> peer_scores;
+  std::map<std::string, wire::device_note> devices; ///< By actor, as far as they are known.
 };
 
 /// summary.json.

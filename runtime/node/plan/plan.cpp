@@ -2,6 +2,7 @@
 #include <utility>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <starling/actors/algorithms/codecs/soundness.hpp>
 #include <starling/config/text.hpp>
@@ -142,7 +143,16 @@ std::vector<config::node> plan::nodes_named(std::string_view name) const {
 
 placement plan::place(const config::node& node) const {
   try {
-    return task.backend->place(node.device);
+    if (node.device.wanted == config::device_request::kind::cpu && !model_device)
+      return {};
+    if (model_device)
+      return place_beside(*model_device, node.device, gpus_of_kernels());
+    const auto kind = cluster.model.kind;
+    const bool runs_model =
+        kind != config::model_kind::external && kind != config::model_kind::synthetic;
+    return starling::place(
+        node.device, gpus_of_kernels(),
+        runs_model ? std::optional(task.backend->gpus_of_libtorch()) : std::nullopt);
   } catch (const std::runtime_error& failure) {
     throw file.error_at(node.table + ".device", failure.what());
   }

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <starling/runtime/node/plan/workload.hpp>
 #include <starling/runtime/node/workload/splits.hpp>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <starling/runtime/node/hosting/local_actors.hpp>
+#include <starling/runtime/node/hosting/node.hpp>
 #include <starling/runtime/node/progress/monitor.hpp>
 
 namespace starling {
@@ -20,6 +20,7 @@ public:
   virtual std::optional<progress_item> advance(monitor& reports) = 0;
   /// What a checkpoint counts as costing, which has really taken the `measured` time to save.
   virtual duration checkpoint_cost(const saved_state& state, duration measured) const = 0;
+  virtual devices_by_node devices() const = 0;
 
   /// Null unless operators can reach this process.
   virtual admin_service* admin() const { return nullptr; }

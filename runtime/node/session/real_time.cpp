@@ -42,6 +42,8 @@ public:
     return measured;
   }
 
+  devices_by_node devices() const override { return node_.value().devices(); }
+
   admin_service* admin() const override { return admin_.get(); }
 
   std::optional<std::string> refusal_by_others() const override {

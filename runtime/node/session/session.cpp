@@ -205,7 +205,8 @@ private:
                                     .what = assignment::purpose::finish});
     if (!result.is_spare) {
       result.end = end_;
-      const auto summary = recorder_.value().finish(std::move(result), engine_->trace());
+      const auto summary =
+          recorder_.value().finish(std::move(result), engine_->trace(), engine_->devices());
       end_ = summary.result.end;
       has_result_ = true;
       publish(summary, folder_, display_, setup_.is_local_run());

@@ -47,7 +47,7 @@ uint64_t workload::seed_of(int rank, int64_t batch) const {
       .bits();
 }
 
-std::unique_ptr<learner> make_learner(const workload& task, placement where) {
+std::unique_ptr<learner> make_learner(const workload& task, const placement& where) {
   if (task.make_own)
     return task.make_own(task, where);
   if (task.model.kind == config::model_kind::synthetic)

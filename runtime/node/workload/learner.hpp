@@ -24,7 +24,7 @@ struct workload {
   bool reports_unused = false;
   bool may_be_stale = false; ///< Whether the model may move while a gradient is computed.
   /// Makes an application's learner, which is used in place of `model`.
-  std::function<std::unique_ptr<learner>(const workload&, placement)> make_own;
+  std::function<std::unique_ptr<learner>(const workload&, const placement&)> make_own;
 
   /// The seed for whatever a model draws while it computes a batch, such as dropout.
   uint64_t seed_of(int rank, int64_t batch) const;
@@ -58,6 +58,6 @@ public:
                                              const std::function<bool()>& gives_up) = 0;
 };
 
-std::unique_ptr<learner> make_learner(const workload& task, placement where = {});
+std::unique_ptr<learner> make_learner(const workload& task, const placement& where = {});
 
 } // namespace starling

@@ -6,6 +6,7 @@
 #include <fcntl.h>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <openssl/evp.h>
 
 #include <starling/config/error.hpp>

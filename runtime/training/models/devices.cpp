@@ -2,10 +2,10 @@
 
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
+#include <ATen/ops/ones.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <fmt/format.h>
 
-#include <starling/kernels/cuda/backend.hpp>
 #include <starling/runtime/training/models/devices.hpp>
 
 namespace starling {
@@ -17,7 +17,11 @@ const std::string& cuda_obstacle() {
   static const std::string obstacle = []() -> std::string {
     if (dlopen("libcuda.so.1", RTLD_NOW) == nullptr)
       return "this machine has no NVIDIA driver";
-    if (dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_GLOBAL) == nullptr)
+    Dl_info cpu_half{};
+    dladdr(reinterpret_cast<void*>(&at::get_num_threads), &cpu_half);
+    const auto file =
+        std::filesystem::path(cpu_half.dli_fname).replace_filename("libtorch_cuda.so");
+    if (dlopen(file.c_str(), RTLD_NOW | RTLD_GLOBAL) == nullptr)
       return fmt::format("this PyTorch has no CUDA support ({})",
                          dlerror()); // NOLINT(concurrency-mt-unsafe): glibc's is per thread.
     return "";
@@ -25,30 +29,28 @@ const std::string& cuda_obstacle() {
   return obstacle;
 }
 
-int gpus_of_libtorch() {
+int count_gpus() {
   return cuda_obstacle().empty() ? c10::impl::getDeviceGuardImpl(c10::kCUDA)->deviceCount() : 0;
+}
+
+// PyTorch counts a GPU even if it has no kernels for it.
+std::string try_libtorch_on(device where) {
+  if (!cuda_obstacle().empty())
+    return cuda_obstacle();
+  if (where.gpu >= count_gpus())
+    return fmt::format("it sees {} GPUs here", count_gpus());
+  try {
+    const at::Device gpu(at::kCUDA, static_cast<at::DeviceIndex>(where.gpu));
+    return at::ones({2}, gpu).sum().item<float>() == 2 ? "" : "it gives wrong results there";
+  } catch (const c10::Error& failure) {
+    return failure.msg().substr(0, failure.msg().find('\n'));
+  }
 }
 
 } // namespace
 
-placement place(const config::device_request& request) {
-  using enum config::device_request::kind;
-  if (request.wanted == cpu)
-    return {};
-  const device gpu{.gpu = request.wanted == cuda ? request.gpu
-                                                 : request.gpu % std::max(1, gpus_of_libtorch())};
-  const placement found{.modules = gpu.gpu < gpus_of_libtorch() ? gpu : device{},
-                        .kernels = gpu.gpu < kernels::cuda::device_count() ? gpu : device{}};
-  if (request.wanted == cuda && !found.modules.is_cuda())
-    throw std::runtime_error(fmt::format(
-        R"({}; use device = "cpu" or "auto")",
-        cuda_obstacle().empty() ? fmt::format("PyTorch sees {} GPUs here", gpus_of_libtorch())
-                                : cuda_obstacle()));
-  if (request.wanted == cuda && !found.kernels.is_cuda())
-    throw std::runtime_error(
-        "Starling's kernels cannot use this GPU; build with an nvcc that the driver supports, or "
-        R"(use device = "auto", which keeps the optimizer on the CPU)");
-  return found;
+visible_gpus gpus_of_libtorch() {
+  return {.count = count_gpus(), .obstacle = try_libtorch_on};
 }
 
 void load_cuda_support() {

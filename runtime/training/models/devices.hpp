@@ -4,9 +4,7 @@
 
 namespace starling {
 
-/// For `auto`, the GPU's number wraps round. Throws `std::runtime_error` if a GPU that is asked for
-/// cannot be used.
-placement place(const config::device_request& request);
+visible_gpus gpus_of_libtorch();
 
 /// Loads LibTorch's CUDA half, if this machine has a driver for it. LibTorch looks for that half
 /// only once, so this comes before its first operator.

@@ -112,7 +112,7 @@ private:
 
 } // namespace
 
-std::unique_ptr<learner> make_module_learner(const workload& task, placement where) {
+std::unique_ptr<learner> make_module_learner(const workload& task, const placement& where) {
   load_cuda_support();
   return std::make_unique<module_learner>(task, where);
 }

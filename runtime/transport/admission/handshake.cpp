@@ -184,6 +184,7 @@ void broker::establish(connection& conn, size_t index, const hello& theirs) {
   other.established = conn.id;
   other.dial_pause = dial_pause_min;
   settings_.dial_outcome(other.node.name, {});
+  settings_.greeted(other.node.name, theirs);
   if (settings_.run) {
     hear_claim(conn, theirs);
     send_claim(conn); // It may have changed since this node's hello.

@@ -32,7 +32,8 @@ std::vector<char> encode_hello(const hello& greeting) {
   std::vector<char> bytes;
   auto mark = magic;
   (void)caf::binary_serializer(no_context, bytes)(mark, greeting.version, greeting.node,
-                                                  greeting.instance, greeting.facts, greeting.run);
+                                                  greeting.instance, greeting.facts, greeting.run,
+                                                  greeting.device.name, greeting.device.reason);
   return bytes;
 }
 
@@ -42,9 +43,12 @@ hello decode_hello(std::span<const char> bytes) {
   hello greeting;
   if (source(mark, greeting.version) || mark != magic ||
       (greeting.version == protocol_version &&
-       source(greeting.node, greeting.instance, greeting.facts, greeting.run)))
+       source(greeting.node, greeting.instance, greeting.facts, greeting.run, greeting.device.name,
+              greeting.device.reason)))
     throw protocol_error("it does not speak Starling's protocol");
   greeting.node = config::printable(greeting.node, 80);
+  greeting.device = {config::printable(greeting.device.name, 20),
+                     config::printable(greeting.device.reason, 300)};
   return greeting;
 }
 

@@ -14,6 +14,12 @@ namespace starling::wire {
 /// Raised with any change to the frames or the messages.
 constexpr uint32_t protocol_version = 7;
 
+/// Where a node does Starling's own work, for the summary.
+struct device_note {
+  std::string name;
+  std::string reason; ///< Why that is not a GPU, if the node has passed one over.
+};
+
 /// What each end of a connection says first. A node with servers or peers repeats it, without the
 /// facts, when its claim changes.
 struct hello {
@@ -22,6 +28,7 @@ struct hello {
   uint64_t instance = 0; ///< Differs between two processes that have the same node name.
   std::vector<fact> facts;
   run_claim run;
+  device_note device;
 };
 
 std::vector<char> encode_hello(const hello& greeting);

@@ -39,6 +39,8 @@ struct endpoint_settings {
   std::function<void(packet)> deliver;
   /// Also reports success for a node that has dialled us.
   std::function<void(const std::string& node, dial_status)> dial_outcome;
+  std::function<void(const std::string& node, const hello&)> greeted =
+      [](const std::string& /*node*/, const hello& /*theirs*/) {};
   /// Puts a token behind what has been delivered to an actor.
   backlog::token_sender send_token = [](member /*to*/, const std::shared_ptr<void>& /*token*/) {};
   /// For an operator's request.

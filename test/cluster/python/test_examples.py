@@ -4,7 +4,6 @@ import ast
 import difflib
 import re
 import shutil
-import subprocess
 import sys
 
 import pytest
@@ -79,15 +78,3 @@ def test_each_file_is_valid(examples, file):
 def test_a_script_that_fails_at_once_fails_the_run(examples):
     run = examples.start("run", "cluster.toml", "--", sys.executable, "-c", "raise SystemExit(3)")
     run.fails(1, "exited with status 3")
-
-
-def test_another_pytorch_is_named(tmp_path):
-    (tmp_path / "torch").mkdir()
-    (tmp_path / "torch/__init__.py").write_text("raise SystemError")
-    (tmp_path / "torch/version.py").write_text("__version__ = '2.11.9+cpu'")
-    for statement in ("import starling", "import _starling_launcher as own; own.main()"):
-        result = subprocess.run(
-            [sys.executable, "-c", statement], cwd=tmp_path, capture_output=True, text=True
-        )
-        assert result.returncode > 0
-        assert "is 2.11.9; build it again" in result.stderr
