@@ -12,7 +12,7 @@ SOAK_FLAGS ?=
 # More than the cores of a small machine, since many tests spend their time waiting.
 TEST_JOBS ?= 4
 
-.PHONY: demo build test test-full scenarios sanitize fuzz soak lint format bench measurements tables clean FORCE
+.PHONY: demo build test test-full scenarios sanitize fuzz soak wheel lint format bench measurements tables clean FORCE
 .NOTPARALLEL:
 
 demo: build/bin/starling
@@ -47,6 +47,10 @@ fuzz:
 soak: build/bin/starling
 	@tools/setup --python "$(PYTHON)" test
 	"$$(cat build/python)" tools/bench/soak.py build/bin/starling $(SOAK_FLAGS)
+
+wheel:
+	@tools/setup --python "$(PYTHON)" --torch-alone build
+	@tools/wheel/build
 
 lint:
 	@tools/setup --python "$(PYTHON)" --torch-alone build test lint

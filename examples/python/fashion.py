@@ -1,13 +1,14 @@
-"""Fashion-MNIST, from Debian's package dataset-fashion-mnist, and a way to score a model on it."""
+"""Fashion-MNIST, and a way to score a model on it. docs/tutorial.md says where to get the data."""
 
 import gzip
+import os
 from pathlib import Path
 
 import torch
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
-FOLDER = Path("/usr/share/datasets/fashion-mnist")
+FOLDER = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 
 
 def dataset(part: str) -> TensorDataset:
