@@ -37,6 +37,7 @@ struct loop_brief {
   tensor unused_tensors;  ///< The indices of those that no worker had a gradient for.
   bool is_behind = false; ///< The round of this job is over, so no gradient is wanted.
   bool is_scorer = false;
+  int64_t data_epoch = 0; ///< The lowest `next_epoch` among the pushes of the round that has ended.
 };
 
 /// Server to worker: send your loop's state, once you have pushed for this round or a later one.

@@ -163,6 +163,7 @@ private:
     double lr = 0;
     tensor positions; ///< They count as used once the round ends.
     bool has_overflowed = false;
+    int64_t next_epoch = 0;
   };
 
   // -- Who is where -------------------------------------------------------------------------------
@@ -214,10 +215,12 @@ private:
     auto brief = brief_for(worker);
     brief.is_behind = own.sent < training_.round();
     brief.is_scorer = workers_.can_score(worker) && scorer() == worker;
-    if (heals)
+    if (heals) {
       brief.state = states_.kept();
-    else
+    } else {
       brief.unused_tensors = answer->unused_tensors;
+      brief.data_epoch = answer->data_epoch;
+    }
     next.loop = std::move(brief);
     comm_.send(worker, std::move(next));
     if (heals && !own.is_awaited && states_.kept().step > 0)
@@ -243,7 +246,8 @@ private:
     seats_[worker] = {.step = std::clamp<int64_t>(said.step, 0, training_.steps()),
                       .lr = said.lr,
                       .positions = is_taken(result) ? said.positions : tensor(),
-                      .has_overflowed = said.is_scaled && result == outcome::non_finite};
+                      .has_overflowed = said.is_scaled && result == outcome::non_finite,
+.next_epoch = said.next_epoch};
     if (said.weights_digest != 0)
       drifts_.note(worker, said.weights_digest);
     return result;
@@ -293,6 +297,11 @@ private:
     }
   }
 
+  int64_t lowest_next_epoch() const {
+    const auto lowest = std::ranges::min_element(seats_, {}, [](const auto& item) { return item.second.next_epoch; });
+    return lowest == seats_.end() ? 0 : lowest->second.next_epoch;
+  }
+
   void end_round(aggregate result) {
     // A GradScaler must see any overflow, since all replicas are to skip that step.
     const auto has_overflowed = [](const auto& item) { return item.second.has_overflowed; };
@@ -300,6 +309,7 @@ private:
       result = {};
     commit next{.round = training_.round(),
                 .unused_tensors = result.how.encode(),
+.data_epoch = lowest_next_epoch(),
                 .data = dealer_.mark(),
                 .examples = examples_};
     next.aggregate = training_.commit(result);

@@ -91,7 +91,7 @@ void submit_update(loop_driver& self, const std::optional<tensor>& gradient,
                    const std::vector<group_numbers>& groups, std::vector<int64_t> unused,
                    const std::vector<int64_t>& positions, int64_t settings_digest, int64_t step,
                    int64_t weights_digest, double lr, std::vector<int64_t> added_sizes,
-                   bool is_scaled) {
+                   bool is_scaled, int64_t next_epoch) {
   contribution result{.gradient = gradient.value_or(tensor()),
                       .examples = examples,
                       .loss = loss,
@@ -103,7 +103,8 @@ void submit_update(loop_driver& self, const std::optional<tensor>& gradient,
                                           .weights_digest = weights_digest,
                                           .lr = lr,
                                           .added_sizes = std::move(added_sizes),
-                                          .is_scaled = is_scaled}};
+                                          .is_scaled = is_scaled,
+.next_epoch = next_epoch}};
   for (const auto& group : groups)
     result.how.groups.push_back(std::bit_cast<group_settings>(group));
   self.submit(std::move(result), buffer_state_of(buffers));
@@ -119,6 +120,7 @@ void bind_loop_news(nb::module_& module) {
       .def_ro("lease", &loop_brief::lease)
       .def_ro("gradients", &loop_brief::gradients)
       .def_ro("is_behind", &loop_brief::is_behind)
+      .def_ro("data_epoch", &loop_brief::data_epoch)
       .def_ro("is_scorer", &loop_brief::is_scorer)
       .def_prop_ro("unused", [](const loop_brief& self) { return list_of(self.unused_tensors); });
   nb::class_<dealt_examples>(module, "Deal")
@@ -198,7 +200,7 @@ void bind_loop(nb::module_& module) {
       .def("note_step", &loop_driver::note_step)
       .def("submit", submit_update, "gradient"_a, "buffers"_a, "examples"_a, "loss"_a, "groups"_a,
            "unused"_a, "positions"_a, "settings_digest"_a, "step"_a = 0, "weights_digest"_a = 0,
-           "lr"_a = 0, "added_sizes"_a = std::vector<int64_t>(), "is_scaled"_a = false)
+           "lr"_a = 0, "added_sizes"_a = std::vector<int64_t>(), "is_scaled"_a = false, "next_epoch"_a = 0)
       .def("log", &loop_driver::log, "metrics"_a, "is_score"_a = false)
       .def("wish", [](const loop_driver& self, int64_t serial, int64_t lease, int64_t examples,
                       int64_t count) { self.wish({serial, lease, examples, count}); })

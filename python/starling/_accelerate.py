@@ -73,6 +73,7 @@ class _Sharing:
                 return
             _feed.deal_prepared(loop, loader)
             loop.hand.is_counted = loop.hand.is_fed = True
+            loop.hand.batch_min = batcher.batch_size if batcher.drop_last else 1
             for batch in batches:
                 loop.hand.use(batcher.batch_size)
                 yield batch

@@ -23,6 +23,7 @@ class AttachedLoop(Loop):
         self._steps_after_end = 0
         self._forward_hooks = self._cleanup.enter_context(contextlib.ExitStack())
         for optimizer in self._script.optimizers:
+            self._cleanup.enter_context(optimizer.register_step_pre_hook(self._hide_if_void))
             self._cleanup.enter_context(optimizer.register_step_post_hook(self._after_step))
 
         def before_forward(*_: object) -> None:
@@ -61,6 +62,26 @@ class AttachedLoop(Loop):
     def _count_step(self) -> None:
         """The first optimizer has stepped."""
 
+    def _is_void(self) -> bool:
+        """Whether the next step must do nothing."""
+        return not self.driver.is_training
+
+    def _hide_if_void(
+        self, optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        """Takes the gradients away, since momentum would act even on zeros."""
+
+        def hide_after(closure: Callable[[], object]) -> object:
+            loss = closure()
+            if self._is_void():
+                optimizer.zero_grad()
+            return loss
+
+        if closure := closure_in(arguments, keywords):
+            return arguments[:1], {**keywords, "closure": lambda: hide_after(closure)}
+        hide_after(lambda: None)
+        return None
+
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         self._stepped.add(id(optimizer))
         if optimizer is not self._script.optimizers[0]:
@@ -70,7 +91,10 @@ class AttachedLoop(Loop):
             return
         self._steps_after_end += 1
         if self._steps_after_end == 2:
-            log.warning("the run is over, so these steps are undone; stop when not worker.running")
+            log.warning(
+                "the run is over, so these steps do nothing; "
+                "raise run.steps, or stop when not worker.running"
+            )
 
 
 def closure_in(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Callable[[], object] | None:

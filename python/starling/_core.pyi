@@ -58,6 +58,7 @@ class Brief:
     gradients: int
     is_behind: bool
     is_scorer: bool
+    data_epoch: int
     unused: list[int]
 
 class Deal:
@@ -132,6 +133,7 @@ class LoopDriver:
         lr: float = 0,
         added_sizes: Sequence[int] = (),
         is_scaled: bool = False,
+        next_epoch: int = 0,
     ) -> None: ...
     def log(self, metrics: _Metrics, is_score: bool = False) -> None: ...
     def wish(self, serial: int, lease: int, examples: int, count: int, /) -> None: ...

@@ -15,7 +15,7 @@ def local_rank() -> int:
 def device() -> torch.device:
     """Where to put the model: a GPU if there is one, or else the CPU.
 
-    The GPU is the one at the local rank that torchrun, Slurm or mpirun has set, modulo their number.
+    It is the GPU at the local rank that torchrun, Slurm or mpirun has set, modulo their number.
     """
     if not torch.cuda.is_available():
         return torch.device("cpu")
@@ -33,7 +33,7 @@ def count_gpus() -> int:
 
 
 def try_gpu(index: int) -> str:
-    """Why PyTorch cannot use a GPU, or an empty text. It counts those that it has no kernels for."""
+    """Why PyTorch cannot use a GPU, or an empty text. It lists GPUs that it has no code for."""
     if index >= count_gpus():
         return f"it sees {count_gpus()} NVIDIA GPUs here"
     try:

@@ -10,6 +10,7 @@ from torch.utils import data
 
 from starling import _batches, _core, _sampler
 from starling._batches import Batch
+from starling._hand import FixedHand
 from starling._loop import Loop
 
 
@@ -25,6 +26,7 @@ def feed(loop: Loop, loader: Iterable[Batch], per_step: int) -> Iterator[Batch]:
     batcher = next((own for own in parts if isinstance(own, data.BatchSampler)), None)
     is_plain = sampler is loader or sampler is getattr(loader, "sampler", None)
     size = batcher.batch_size if batcher is not None else 1 if is_plain else None
+    loop.hand.batch_min = batcher.batch_size if batcher is not None and batcher.drop_last else 1
     return _dealt_batches(loop, loader, size, per_step)
 
 
@@ -43,7 +45,7 @@ def _dealt_batches(
     hand = loop.hand
     hand.is_counted = hand.is_fed = size is not None
     hand.expect(size or 1)
-    if isinstance(hand, _sampler.FixedHand):
+    if isinstance(hand, FixedHand):
         hand.start_at(loop.batches * per_step, size or 1)
     while not hand.is_over:
         generation, is_empty = hand.generation, True

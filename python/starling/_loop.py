@@ -21,6 +21,7 @@ from starling._batches import Bookmark
 from starling._departure import Departure
 from starling._errors import SetupError, raise_unless_finished
 from starling._frozen import Frozen
+from starling._hand import FixedHand, Hand
 from starling._replica import Replica, Values
 from starling._state import LoopState, Stateful
 
@@ -74,7 +75,7 @@ class Loop(abc.ABC):
     def __init__(self, driver: _core.LoopDriver, script: Script, departure: Departure) -> None:
         self.driver = driver
         self.terms = driver.terms
-        self.hand = (_sampler.Hand if self.terms.deals_data else _sampler.FixedHand)(driver)
+        self.hand = (Hand if self.terms.deals_data else FixedHand)(driver)
         self.bookmark = Bookmark()
         self.heals = 0  # How often this loop has been moved to another's place.
         self.calls = 0  # How many gradients it has handed in.
@@ -204,7 +205,8 @@ class Loop(abc.ABC):
     def _take_batch(self) -> tuple[float, int | None]:
         """The loss and the size of the batch that has just been used, as far as they are known."""
         dealt = self.hand.count_batch() or None
-        known = self.loss, dealt if self.examples is None else self.examples
+        examples = dealt if self.examples is None else self.examples
+        known = self.loss, 0 if self.hand.is_padding else examples
         self.loss, self.examples = math.nan, None
         self.calls += 1
         return known

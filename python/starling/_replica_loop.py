@@ -9,14 +9,13 @@ whatever its code has done to them twice.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from starling import _core, _flat, _packing
-from starling._attached import AttachedLoop, closure_in
+from starling._attached import AttachedLoop
 from starling._backward import BackwardHook
 from starling._departure import Departure
 from starling._errors import SetupError
@@ -57,6 +56,7 @@ class ReplicaLoop(AttachedLoop):
         self._locked = {own.name: own.tensor for own in self._replica.frozen}
         self._gpu = driver.gpu
         self._steps = self._exchanges = 0
+        self.hand.run_epoch = 0 if self.terms.deals_data else None
         self._top = self._note_top(passes=0)
         self._is_waiting = self._waits_at_top = False  # For the answer to a push.
         self._was_lost = self._has_stepped = False  # In and since the last exchange.
@@ -69,8 +69,6 @@ class ReplicaLoop(AttachedLoop):
     def _set_off(self) -> None:
         super()._set_off()
         BackwardHook(self._all, self._exchange, self._cleanup)
-        for optimizer in self._script.optimizers:
-            self._cleanup.enter_context(optimizer.register_step_pre_hook(self._before_step))
         self._catch_up()
         if self.driver.is_training:
             extras = {"stream": self.bookmark}
@@ -186,6 +184,7 @@ class ReplicaLoop(AttachedLoop):
             lr=float(self._script.optimizers[0].param_groups[0].get("lr") or 0),
             added_sizes=[own.numel() for own in self._trained[len(self._replica.parameters) :]],
             is_scaled=bool(self._active_scalers()),
+            next_epoch=self.hand.next_epoch() if self.terms.deals_data else 0,
         )
 
     def _await_answer(self, *, at_top: bool) -> None:
@@ -234,21 +233,8 @@ class ReplicaLoop(AttachedLoop):
             elif own.grad is not None:
                 own.grad.detach().zero_()
 
-    def _before_step(
-        self, optimizer: torch.optim.Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        """Hides dropped gradients from the optimizer, whose momentum would act on zeros."""
-
-        def hide(closure: Callable[[], object]) -> object:
-            loss = closure()
-            if self._was_lost:
-                optimizer.zero_grad()
-            return loss
-
-        if closure := closure_in(arguments, keywords):
-            return arguments[:1], {**keywords, "closure": lambda: hide(closure)}
-        hide(lambda: None)
-        return None
+    def _is_void(self) -> bool:
+        return self._was_lost or super()._is_void()
 
     def _skip_exchange(self) -> None:
         if self._rehearsal:
@@ -280,6 +266,7 @@ class ReplicaLoop(AttachedLoop):
         place = {
             "steps": self._steps,
             "passes": self._top.passes,
+            "epoch": self.hand.run_epoch,
             "groups": self._top.groups,
             "is_training": self._top.is_training,
             "added": self._added,
@@ -318,6 +305,8 @@ class ReplicaLoop(AttachedLoop):
             objects = self._first_objects
         packed = _packing.Packed(objects, self._trained[0].device)
         place = packed.get("the place")
+        if self.terms.deals_data:
+            self.hand.run_epoch = place["epoch"] or 0
         self._healed_from = None if self._has_begun else packed
         for own, is_training in zip(self._all, place["is_training"], strict=True):
             own.requires_grad_(is_training)

@@ -51,6 +51,14 @@ class Worker:
         return self._driver.step
 
     @property
+    def epoch(self) -> int:
+        """How many epochs of the data that it deals the run has finished.
+
+        Write `for epoch in range(worker.epoch, epochs)`, so that a restart goes on with the others.
+        """
+        return self._loop.hand.current_epoch()
+
+    @property
     def total_steps(self) -> int:
         """Where the run ends: the file's `run.steps`."""
         return self._loop.terms.steps

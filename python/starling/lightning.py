@@ -8,6 +8,7 @@ trainer = lightning.Trainer(strategy=starling.lightning.Strategy(cluster="cluste
 import contextlib
 import math
 import os
+import tempfile
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
@@ -54,6 +55,7 @@ class Strategy(ParallelStrategy):  # type: ignore[misc]
         self._progress = _frameworks.Progress(0)
         self._loaders_since_batch = 0
         self._dealt: Shares | None = None
+        self._copies: dict[str, tempfile.TemporaryDirectory[str]] = {}
         self._unsettled_step: int | None = None
 
     # -- This process among the others -------------------------------------------------------------
@@ -97,6 +99,33 @@ class Strategy(ParallelStrategy):  # type: ignore[misc]
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         return decision
+
+    # -- Checkpoints -------------------------------------------------------------------------------
+
+    # The main worker's files may be on another machine. So for `ckpt_path="best"`, each of the
+    # others keeps its own, in a folder that lasts as long as its process.
+
+    def save_checkpoint(
+        self, checkpoint: object, filepath: str, storage_options: object = None
+    ) -> None:
+        self._forget_copy(filepath)
+        if not self.is_global_zero:
+            self._copies[str(filepath)] = folder = tempfile.TemporaryDirectory(prefix="starling-")
+            filepath = os.path.join(folder.name, "own.ckpt")
+        self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
+
+    def load_checkpoint(self, checkpoint_path: str, *more: Any, **keywords: Any) -> Any:  # noqa: ANN401
+        if folder := self._copies.get(str(checkpoint_path)):
+            checkpoint_path = os.path.join(folder.name, "own.ckpt")
+        return super().load_checkpoint(checkpoint_path, *more, **keywords)
+
+    def remove_checkpoint(self, filepath: str) -> None:
+        self._forget_copy(filepath)
+        super().remove_checkpoint(filepath)
+
+    def _forget_copy(self, filepath: str) -> None:
+        if folder := self._copies.pop(str(filepath), None):
+            folder.cleanup()
 
     # -- Training ----------------------------------------------------------------------------------
 

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 import transformers
 from transformers.trainer_utils import has_length
 
@@ -50,6 +51,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def train(self, *arguments: Any, **keywords: Any) -> Any:  # noqa: ANN401
         with self._link.membership:
             result = super().train(*arguments, **keywords)
+        self._link.best.restore(self.model)
         if hasattr(self.model, "peft_config"):  # The run's own file has no adapter_config.json.
             self.save_model(_internal_call=True)
         return result
@@ -103,8 +105,34 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             super().save_model(*arguments, **keywords)
 
     def _save_checkpoint(self, *arguments: Any, **keywords: Any) -> None:  # noqa: ANN401
+        state = self.state
+        if self.args.load_best_model_at_end and state.best_global_step == state.global_step:
+            self._link.best.keep(self.model)
         if self._saves():
             super()._save_checkpoint(*arguments, **keywords)
+
+    def _load_best_model(self) -> None:
+        self._link.membership.close()  # Or the run's last weights would replace the best.
+        super()._load_best_model()
+
+
+class _BestModel:
+    """For `load_best_model_at_end`. Only one worker's machine has the best checkpoint, so each
+    worker keeps what has trained in it."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, torch.Tensor] = {}
+
+    def keep(self, model: torch.nn.Module) -> None:
+        frozen = {name for name, own in model.named_parameters() if not own.requires_grad}
+        self.tensors = {
+            name: own.to("cpu", copy=True)
+            for name, own in model.state_dict().items()
+            if name not in frozen
+        }
+
+    def restore(self, model: torch.nn.Module) -> None:
+        model.load_state_dict(self.tensors, strict=False)
 
 
 class _Link(transformers.TrainerCallback):  # type: ignore[misc]
@@ -117,6 +145,7 @@ class _Link(transformers.TrainerCallback):  # type: ignore[misc]
         self.membership = contextlib.ExitStack()
         self.batches: Iterator[Any] = iter(())
         self.epochs = 0
+        self.best = _BestModel()
         self.run = _frameworks.outline(cluster, placement)
         self._trainer = trainer
         self._cluster = cluster
@@ -146,6 +175,7 @@ class _Link(transformers.TrainerCallback):  # type: ignore[misc]
         shared: dict[str, Stateful] = {
             **self._progress.shared(),
             "best": Attributes(trainer.state, "best_metric", "best_global_step"),
+            "best model": Attributes(self.best, "tensors"),
         }
         for callback in trainer.callback_handler.callbacks:
             if isinstance(callback, transformers.EarlyStoppingCallback):
@@ -154,7 +184,7 @@ class _Link(transformers.TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: object) -> None:  # noqa: ANN401
         trainer = self._trainer
-        self._progress = _frameworks.Progress(state.global_step)
+        self._progress, self.best = _frameworks.Progress(state.global_step), _BestModel()
         self.worker = worker = self.membership.enter_context(
             _join.attach(
                 self._cluster,
@@ -190,11 +220,6 @@ class _Link(transformers.TrainerCallback):  # type: ignore[misc]
             self._trainer._globalstep_last_logged += step - state.global_step
             state.global_step = step
         state.epoch = state.global_step / self._steps_per_epoch()
-
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: object) -> None:  # noqa: ANN401
-        # The trainer may yet load its best checkpoint, which the run's result must not replace.
-        if control.should_training_stop:
-            self.membership.close()
 
     def on_log(self, *_: object, logs: dict[str, Any], **__: object) -> None:
         worker = self.worker

@@ -26,8 +26,8 @@ inline std::vector<packet> one_of_each_message(double loss = 0.5) {
   state.share("reals", awkward);
   state.share("integers", integers);
   const loop_state loop{1, 2, {awkward, buffers}, bytes, bytes};
-  const loop_brief brief{true, 1, 2, loop, integers, true, true};
-  const loop_report report{true, integers, 1, integers, 2, 3, loss, {4, 5}, true};
+  const loop_brief brief{true, 1, 2, loop, integers, true, true, 3};
+  const loop_report report{true, integers, 1, integers, 2, 3, loss, {4, 5}, true, 6};
   return {model{head, 3, 4, {awkward, buffers}, awkward, 5, 6, 7, 8, 9, bytes, 10, true},
           push{head, 3, 4, awkward, buffers, 64, loss, 5, integers, report},
           verdict{head, 3, outcome::non_finite, 6},

@@ -347,3 +347,19 @@ def test_a_replacement_whose_schedule_begins_again_is_refused(crew):
     crew.start(own_count, 0)
     crew.start(own_count, 1, 8).ends(-signal.SIGKILL)
     assert "compute it from worker.steps" in crew.start(own_count, 1).ends(1).log
+
+
+def past_the_end(rank):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9)
+    with attach(rank, model, optimizer=optimizer):
+        for step in range(9):
+            mse(model(batch(rank, step)[0]), batch(rank, step)[1]).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return copy.deepcopy(model.state_dict())
+
+
+def test_steps_after_the_end_of_the_run_do_nothing(crew, lab):
+    crew.file(5)
+    assert_same(crew.results(2, past_the_end)[1], load_file(lab.out / "model.safetensors"))

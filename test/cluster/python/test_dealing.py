@@ -96,3 +96,73 @@ def test_two_of_eight_workers_see_every_example_and_a_dead_ones_are_dealt_again(
     # The run ends within an epoch, and the survivor's loader holds some of the next.
     assert counts.min() >= 4
     assert counts.max() - counts.min() <= 1 + (protocol == "sync")
+
+
+def by_epochs(rank, size, dies_at=None, **loading):
+    """Steps a scheduler after each pass. Returns the steps at which its passes have ended."""
+    model = torch.nn.Embedding(size, 1, _weight=torch.zeros(size, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 1)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    ends = {}
+    with attach(rank, model, optimizer=optimizer, scheduler=scheduler) as worker:
+        loader = DataLoader(range(size), 3, sampler=worker.sampler(range(size)), **loading)
+        for epoch in range(worker.epoch, 6):
+            for indices in loader:
+                if worker.steps == dies_at:
+                    die()
+                time.sleep(0.05 if worker.world_size == 3 else 0)
+                (-model(indices).sum()).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            scheduler.step()
+            ends[epoch] = worker.steps
+    return ends
+
+
+FORKING = {"num_workers": 2, "multiprocessing_context": "fork"}
+
+
+@pytest.mark.parametrize(
+    ("size", "loading", "steps"),
+    [
+        (13, {}, 3),
+        (13, FORKING, 3),
+        (7, {}, 2),
+        (16, {"drop_last": True}, 2),
+        (16, {"drop_last": True, **FORKING}, 2),
+    ],
+)
+def test_passes_end_together_even_if_the_shares_are_uneven(crew, size, loading, steps):
+    crew.file(100)
+    expected = {epoch: steps * (epoch + 1) for epoch in range(6)}
+    assert crew.results(2, by_epochs, size, **loading) == [expected] * 2
+
+
+@pytest.mark.parametrize("loading", [{}, FORKING])
+def test_a_replacements_passes_end_with_the_others(crew, loading):
+    crew.file(1000, '[network]\ntimeout = "1s"', workers=3)
+    survivors = [crew.start(by_epochs, rank, 100, **loading) for rank in (0, 1)]
+    crew.start(by_epochs, 2, 100, 15, **loading).ends(-signal.SIGKILL)
+    later = crew.start(by_epochs, 2, 100, **loading).result()
+    first, second = (job.result() for job in survivors)
+    assert first == second
+    assert 1 <= min(later) < 5
+    assert later.items() <= first.items()
+
+
+def whole_batches(rank):
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    seen = []
+    with attach(rank, model, optimizer=optimizer) as worker:
+        sampler = worker.sampler(range(16), shuffle=False)
+        for indices in worker.batches(DataLoader(range(16), 3, sampler=sampler, drop_last=True)):
+            model(torch.ones(1)).backward()
+            optimizer.step()
+            seen += indices.tolist()
+    return seen
+
+
+def test_drop_last_drops_what_it_does_under_ddp(crew):
+    crew.file(8)
+    assert crew.results(2, whole_batches) == [list(range(rank, 12, 2)) * 4 for rank in range(2)]

@@ -1,6 +1,7 @@
 """Transformers, Lightning and Accelerate train as they do under DDP, with one changed line."""
 
 import contextlib
+import copy
 import os
 import signal
 import sys
@@ -94,6 +95,39 @@ def fine_tune(rank, port=None, dies_at=None, out="out", steps=STEPS, resume=None
     return peft.get_peft_model_state_dict(model)
 
 
+def stop_early(rank):
+    """The first evaluation is the best."""
+    import transformers
+
+    scores, at_best = iter([3, 2, 1]), {}
+
+    def score(_):
+        at_best.setdefault("weights", copy.deepcopy(model.state_dict()))
+        return {"score": next(scores)}
+
+    model = tiny_gpt()
+    steps = {"eval_strategy": "steps", "eval_steps": 3, "save_steps": 3, "max_steps": STEPS}
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "score"}
+    starling.transformers.Trainer(
+        model,
+        transformers.TrainingArguments(f"machine-{rank}", use_cpu=True, **steps, **best),
+        train_dataset=passages(120),
+        eval_dataset=passages(4),
+        compute_metrics=score,
+        callbacks=[transformers.EarlyStoppingCallback(2)],
+        cluster="cluster.toml",
+        node=f"n{rank}",
+    ).train()
+    return model.state_dict(), at_best["weights"]
+
+
+def test_every_worker_ends_with_the_best_model(crew, lab):
+    crew.file(STEPS, BOTH)
+    for final, best in crew.results(2, stop_early):
+        assert_same(final, best)
+    assert lab.summary()["steps"] == 9
+
+
 def reload_adapter():
     import peft
 
@@ -137,12 +171,14 @@ def fit(rank, port=None, dies_at=None, out="out", size=7):
         max_epochs=10,
         accumulate_grad_batches=2,
         gradient_clip_val=0.5,
-        default_root_dir="ddp" if port else "trained",
+        default_root_dir="ddp" if port else f"trained/{rank}",
         logger=False,
         enable_progress_bar=False,
     )
     trainer.fit(module, DataLoader(DATA, size, shuffle=True), DataLoader(DATA, 60))
     assert (trainer.global_step, trainer.current_epoch) == (STEPS, 10)
+    if not port:
+        trainer.validate(module, DataLoader(DATA, 60), ckpt_path="best", verbose=False)
     return module.state_dict()
 
 
@@ -195,7 +231,7 @@ def test_two_workers_match_even_if_one_is_replaced(crew, lab, script):
         resumed = crew.results(2, script, out="resumed", resume="trained/checkpoint-20")[0]
         assert_same(resumed, expected, 1e-5)
     if script is fit:
-        assert [file.name for file in lab.folder.glob("trained/*/*")] == ["epoch=9-step=50.ckpt"]
+        assert [file.name for file in lab.folder.glob("trained/*/*/*")] == ["epoch=9-step=50.ckpt"]
 
     lab.out.rename(lab.folder / "calm")
     survivor = crew.start(script, 0)

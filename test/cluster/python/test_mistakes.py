@@ -139,3 +139,17 @@ def test_a_failed_run_is_an_exception(crew, lab):
     crew.file(5, workers=1)
     crew.start(diverge).ends()
     assert lab.summary()["status"] == "failed"
+
+
+def write_on_the_servers_node(rank):
+    model = mlp()
+    with join(rank, model) as worker:
+        while worker.running:
+            model[0].bias.data += rank == 0
+            worker.step(backward(model, worker))
+
+
+def test_a_mistake_on_the_servers_node_ends_the_others_too(crew):
+    crew.file(10**6)
+    jobs = [crew.start(write_on_the_servers_node, rank) for rank in range(2)]
+    assert all("the loop has changed 0.bias" in job.ends(1).log for job in jobs)

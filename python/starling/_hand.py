@@ -1,0 +1,185 @@
+"""The examples that the run has dealt to this worker."""
+
+import collections
+import functools
+import heapq
+import math
+
+from starling import _core
+from starling._errors import SetupError
+
+
+class Hand:
+    """The positions that this worker holds, as actors/server/data_cursor.hpp numbers them.
+
+    Each goes from `dealt` to `drawn` when a loader takes it, to `in_use` when its batch reaches
+    the loop, and to the server with the gradient.
+    """
+
+    def __init__(self, driver: _core.LoopDriver) -> None:
+        self.examples = 0  # In the dataset, once there is a sampler.
+        self.in_use: list[int] = []
+        self.generation = 0  # Rises when all that was drawn becomes void.
+        self.is_counted = False  # Whether `use` is called for each batch that reaches the loop…
+        self.is_fed = False  # …and whether that is by whoever goes through the loader.
+        self.is_over = False
+        self.epoch = 0  # The lowest that the next pass can be of.
+        self.run_epoch: int | None = None  # Known where all workers take the same steps.
+        self.rounds = 0
+        self.batch_min = 1  # The fewest examples that the loader makes a batch of.
+        self.is_padding = False  # Whether the loop has a batch that is not to count.
+        self._driver = driver
+        self._dealt: list[int] = []
+        self._dropped: list[int] = []  # The server is told that these have been used.
+        self._drawn: collections.deque[int | None] = collections.deque()
+        self._lease = self._serial = self._counted = 0
+        self._is_asking = False
+        self._reserve = 1
+
+    def begin_pass(self) -> None:
+        """What a loader has drawn and not delivered is used first, unless `drop_last` drops it."""
+        if self.is_counted or len(self._drawn) < self.batch_min:
+            self._take_in([position for position in self._drawn if position is not None])
+            self._drawn.clear()
+        first = max(self.epoch, self.run_epoch or 0) * self.examples
+        if sum(position < first for position in self._dealt) < self.batch_min:
+            while self._dealt and self._dealt[0] < first:
+                self._dropped.append(heapq.heappop(self._dealt))
+
+    def peek(self) -> int | None:
+        """The next position, or None if the run is over."""
+        while len(self._dealt) <= self._reserve and not self.is_over:
+            is_empty = not self._dealt
+            self._ask(may_wait=is_empty)
+            if not is_empty:
+                break
+        return self._dealt[0] if self._dealt else None
+
+    def current_epoch(self) -> int:
+        return self.next_epoch() if self.run_epoch is None else self.run_epoch
+
+    def next_epoch(self) -> int:
+        """That of this worker's next batch."""
+        held = [position for position in self._drawn if position is not None]
+        while self.examples and len(held) + len(self._dealt) < self.batch_min and not self.is_over:
+            self._ask(may_wait=True)
+        held += heapq.nsmallest(self.batch_min, self._dealt)
+        return max(held[: self.batch_min], default=0) // max(1, self.examples)
+
+    def draw(self) -> None:
+        self._drawn.append(heapq.heappop(self._dealt))
+
+    def use(self, count: int | None = None) -> None:
+        """So many of those that were drawn, or all, have reached the loop."""
+        for _ in range(len(self._drawn) if count is None else min(count, len(self._drawn))):
+            if (position := self._drawn.popleft()) is not None:
+                self.in_use.append(position)
+
+    def count_batch(self) -> int:
+        """How many examples have reached the loop since the last call."""
+        if not self.is_counted:
+            self.use()
+        count, self._counted = len(self.in_use) - self._counted, len(self.in_use)
+        if count:  # Asking for several steps at once saves messages, but blurs the epochs' ends.
+            self.expect(min(8 * count, max(count, self.examples // 16 // self._workers)))
+        return count
+
+    def expect(self, count: int) -> None:
+        self._reserve = count
+
+    def report(self) -> list[int]:
+        dropped, self._dropped = self._dropped, []
+        return self._take_out() + dropped
+
+    def _take_out(self) -> list[int]:
+        used, self.in_use, self._counted = self.in_use, [], 0
+        return used
+
+    def has_unreported(self) -> bool:
+        """Whether a batch has reached the loop since the last exchange."""
+        return bool(self.in_use) or (not self.is_counted and len(self._drawn) >= self.batch_min)
+
+    def resume(self, in_use: list[int]) -> None:
+        self.in_use, self._counted = in_use, len(in_use)
+
+    def begin_round(self) -> None:
+        """Takes the run's word on the lease. A round that was given up has used nothing."""
+        self.rounds += 1
+        if self.run_epoch is not None:
+            self.run_epoch = max(self.run_epoch, self._driver.brief.data_epoch)
+        if self._lease not in (0, self._driver.brief.lease):
+            self.drop()
+        elif self.in_use:
+            self.put_back()
+
+    def put_back(self) -> None:
+        self._take_in(self._take_out())
+
+    def drop(self) -> None:
+        """The next request then has the server take everything back."""
+        self.report()
+        self._void()
+        self._lease, self._is_asking = 0, False
+
+    @functools.cached_property
+    def _workers(self) -> int:
+        return self._driver.terms.trainers
+
+    def _void(self) -> None:
+        self._dealt, self._dropped, self.epoch = [], [], 0
+        self._drawn = collections.deque([None] * len(self._drawn))
+        self.generation += 1
+
+    def _take_in(self, positions: list[int]) -> None:
+        self._dealt += positions
+        heapq.heapify(self._dealt)
+
+    def _ask(self, *, may_wait: bool) -> None:
+        if not self._is_asking:
+            self._serial += 1
+            self._is_asking = True
+            self._driver.wish(self._serial, self._lease, self.examples, self._reserve)
+            if not may_wait:
+                return
+            self._reserve = max(self._reserve, min(2 * self._reserve, self.examples // 64, 256))
+        deal = self._driver.next_deal(may_wait)
+        self.is_over = may_wait and deal is None
+        if deal is None or deal.serial != self._serial:
+            return
+        if deal.examples != self.examples:
+            raise SetupError(
+                f"this worker's dataset has {self.examples} examples, and the run's "
+                f"{deal.examples}; give all the same, or give each its own data and sampler"
+            )
+        if self._lease not in (0, deal.lease):
+            self._void()
+        self._lease, self._is_asking = deal.lease, False
+        # After a restart, the server deals again what the resumed round has used already.
+        self._take_in(list(set(deal.positions).difference(self.in_use)))
+
+
+class FixedHand(Hand):
+    """Without one trusted server nobody can deal, so each worker takes every n-th example."""
+
+    _taken: int | None = None
+
+    def start_at(self, batch: int, size: int) -> None:
+        epoch, rest = divmod(batch, math.ceil(len(self._places()) / size))
+        self._taken = epoch * len(self._places()) + rest * size
+        self._void()
+
+    def begin_round(self) -> None:
+        pass
+
+    def report(self) -> list[int]:
+        super().report()
+        return []
+
+    def _places(self) -> range:
+        return range(self._driver.rank % self.examples, self.examples, self._workers)
+
+    def _ask(self, *, may_wait: bool) -> None:
+        places, first = self._places(), self._taken or 0
+        self._taken = first + self._reserve
+        pairs = (divmod(count, len(places)) for count in range(first, self._taken))
+        self._take_in([epoch * self.examples + places[index] for epoch, index in pairs])
