@@ -45,6 +45,22 @@ function(starling_optional_test folder tag)
     LABELS ${tag} TIMEOUT 600 SKIP_REGULAR_EXPRESSION "SKIPPED: ")
 endfunction()
 
+# Links the objects of the program TARGET again, with the mock for CUDA's runtime, as TARGET_on_mock.
+function(starling_link_on_mock target)
+  add_executable(${target}_on_mock $<TARGET_OBJECTS:${target}>)
+  get_target_property(libraries ${target} LINK_LIBRARIES)
+  target_link_libraries(${target}_on_mock PRIVATE starling_gpu_mock ${libraries})
+  set_target_properties(${target}_on_mock PROPERTIES LINKER_LANGUAGE CXX CUDA_RUNTIME_LIBRARY None)
+endfunction()
+
+# Runs the CUDA cases of FOLDER on the mock, but for those in which LibTorch itself needs a GPU.
+function(starling_mock_test folder)
+  starling_link_on_mock(${folder}_test)
+  add_test(NAME ${folder}.mock COMMAND ${folder}_test_on_mock "[cuda]~[libtorch]")
+  set_tests_properties(${folder}.mock PROPERTIES LABELS mock TIMEOUT ${seconds_for_a_part}
+    ENVIRONMENT "${no_spinning};STARLING_REQUIRE_GPU=1")
+endfunction()
+
 # Runs pytest with the arguments after NAME.
 function(starling_cluster_test name)
   add_test(NAME cluster.${name} COMMAND ${STARLING_PYTHON} -m pytest ${ARGN}
@@ -77,6 +93,21 @@ starling_optional_test(runtime cuda)
 starling_optional_test(actors vectors)
 starling_optional_test(runtime vectors)
 add_test(NAME runtime.full COMMAND runtime_test "[full]" CONFIGURATIONS full)
+
+add_subdirectory(gpu_mock)
+if(TARGET starling_gpu_mock)
+  starling_mock_test(kernels)
+  starling_mock_test(actors)
+  starling_mock_test(runtime)
+  starling_link_on_mock(starling)
+  starling_test(gpu -O0)
+  target_link_libraries(gpu_test PRIVATE starling_gpu_mock)
+  set_target_properties(gpu_test PROPERTIES CUDA_RUNTIME_LIBRARY None)
+  set_tests_properties(gpu PROPERTIES LABELS mock)
+else()
+  add_test(NAME gpu COMMAND ${CMAKE_COMMAND} -E echo "SKIPPED: this build has no mock GPU")
+  set_tests_properties(gpu PROPERTIES LABELS mock SKIP_REGULAR_EXPRESSION "SKIPPED: ")
+endif()
 
 file(GLOB scripts CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} cluster/test_*.py)
 foreach(script ${scripts})
