@@ -2,6 +2,7 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <mutex>
 
 #include <starling/kernels/cuda/backend.hpp>
 #include <starling/kernels/invariant.hpp>
@@ -10,11 +11,18 @@
 
 namespace starling {
 
+struct tensor::host_copy {
+  std::mutex mutex;
+  tensor values;
+};
+
 tensor tensor::uninitialized(size_t size, device where, dtype type) {
   tensor result;
   result.size_ = size;
   result.where_ = where;
   result.type_ = type;
+  if (where.is_cuda())
+    result.host_copy_ = std::make_shared<host_copy>();
   // A payload is seldom as long as the last, and the pool lends a block again only at its size.
   const size_t grain =
       kernels::reuses_memory && type == dtype::uint8 ? std::bit_floor(size) / 8 + 1 : 1;
@@ -55,6 +63,15 @@ tensor tensor::to(device target) const {
   if (!empty())
     kernels::cuda::copy(result.storage_.get(), target, storage_.get(), where_, size_bytes());
   return result;
+}
+
+tensor tensor::shared_on_host() const {
+  if (!host_copy_)
+    return *this;
+  const std::scoped_lock lock(host_copy_->mutex);
+  if (host_copy_->values.empty())
+    host_copy_->values = to({});
+  return host_copy_->values;
 }
 
 std::span<const int64_t> numbers_in(const tensor& values) {

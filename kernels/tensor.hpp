@@ -52,8 +52,15 @@ public:
   /// This tensor if it is on `target` already, else a copy there.
   tensor to(device target) const;
 
+  /// As `to({})`, for a tensor that is never written again, such as one that has been sent. All its
+  /// holders share one copy, which lives as long as the tensor does. Thread-safe.
+  tensor shared_on_host() const;
+
 private:
+  struct host_copy;
+
   std::shared_ptr<void> storage_;
+  std::shared_ptr<host_copy> host_copy_; ///< Only on a GPU.
   size_t size_ = 0;
   device where_;
   dtype type_ = dtype::float32;

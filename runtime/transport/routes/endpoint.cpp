@@ -42,7 +42,7 @@ void endpoint::close() {
 
 void endpoint::carry(packet message) {
   // Here, on the sender's thread, so that the I/O thread never waits for a GPU.
-  for_each_tensor(message, [](tensor& values) { values = values.to({}); });
+  for_each_tensor(message, [](tensor& values) { values = values.shared_on_host(); });
   caf::anon_send(broker_, outgoing{std::move(message)});
 }
 
