@@ -1,5 +1,6 @@
 #include <ATen/ops/from_blob.h>
 #include <c10/core/GradMode.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
@@ -7,6 +8,7 @@
 #include <zlib.h>
 
 #include <starling/actors/algorithms/aggregation/rows.hpp>
+#include <starling/kernels/cuda/backend.hpp>
 #include <starling/runtime/training/models/module_binding.hpp>
 
 namespace starling {
@@ -23,22 +25,45 @@ std::vector<at::Tensor> views_of(tensor flat, const std::vector<at::Tensor>& par
   return pieces;
 }
 
+/// Has `use` work on the `views_of` a tensor. On a GPU, LibTorch's current stream first waits for
+/// Starling's, and Starling's then waits for all that `use` has queued.
+template <class Use>
+void lend_views(const tensor& flat, const std::vector<at::Tensor>& parts, const Use& use) {
+  const c10::NoGradGuard outside_the_graph;
+  const device where = flat.where();
+  if (!where.is_cuda()) {
+    use(views_of(flat, parts));
+    return;
+  }
+  const auto stream = reinterpret_cast<uintptr_t>(
+      c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(to_torch(where)).native_handle());
+  kernels::cuda::make_wait(where, stream);
+  use(views_of(flat, parts));
+  kernels::cuda::wait_for(where, stream);
+}
+
+/// Unless a model is on a GPU, LibTorch may be unable to reach one, so values go through the host.
+bool reaches_gpus(const std::vector<at::Tensor>& parts) {
+  return std::ranges::any_of(parts, [](const at::Tensor& part) { return part.is_cuda(); });
+}
+
 /// Joins `parts`, which have the shapes of `like`. An undefined part gives zeros.
 tensor flatten(const std::vector<at::Tensor>& parts, const std::vector<at::Tensor>& like,
                device where = {}, dtype type = dtype::float32) {
-  const c10::NoGradGuard outside_the_graph;
   size_t size = 0;
   for (const auto& part : like)
     size += static_cast<size_t>(part.numel());
-  auto flat = tensor::uninitialized(size, where, type);
-  for (auto part = parts.begin(); const auto& piece : views_of(flat, like)) {
-    if (part->defined())
-      piece.copy_(part->is_sparse() ? part->to_dense() : *part);
-    else
-      piece.zero_();
-    ++part;
-  }
-  return flat;
+  const auto flat = tensor::uninitialized(size, reaches_gpus(like) ? where : device{}, type);
+  lend_views(flat, like, [&](const std::vector<at::Tensor>& pieces) {
+    for (auto part = parts.begin(); const auto& piece : pieces) {
+      if (part->defined())
+        piece.copy_(part->is_sparse() ? part->to_dense() : *part);
+      else
+        piece.zero_();
+      ++part;
+    }
+  });
+  return flat.to(where);
 }
 
 std::string type_name_of(const at::Tensor& values) {
@@ -135,12 +160,14 @@ buffer_state module_binding::buffers() const {
 }
 
 void module_binding::load(const weights& model, storage home) {
-  const c10::NoGradGuard outside_the_graph;
-  for (auto part = of(home).begin();
-       const auto& piece : views_of(flat_tensor(model, home), of(home))) {
-    part->copy_(part->scalar_type() == at::kBool ? piece.gt(0) : piece);
-    ++part;
-  }
+  const tensor& flat = flat_tensor(model, home);
+  lend_views(reaches_gpus(of(home)) ? flat : flat.to({}), of(home),
+             [&](const std::vector<at::Tensor>& pieces) {
+               for (auto part = of(home).begin(); const auto& piece : pieces) {
+                 part->copy_(part->scalar_type() == at::kBool ? piece.gt(0) : piece);
+                 ++part;
+               }
+             });
 }
 
 void module_binding::load(const weights& model) {
@@ -150,7 +177,7 @@ void module_binding::load(const weights& model) {
 
 void module_binding::borrow(const weights& model) {
   for (auto part = parameters().begin();
-       const auto& piece : views_of(model.parameters, parameters())) {
+       const auto& piece : views_of(model.parameters.shared_on_host(), parameters())) {
     part->set_data(piece.to(part->device()));
     ++part;
   }

@@ -75,8 +75,8 @@ public:
 private:
   bool is_scripted() const { return task_.model.kind == config::model_kind::torchscript; }
 
-  /// A script may write to its parameters, as an embedding with max_norm does. And a GPU may still
-  /// be reading them when their memory has gone back to the pool.
+  /// A script may write to its parameters, as an embedding with max_norm does. And a module on a
+  /// GPU needs parameters of its own there.
   void take(const weights& model) {
     if (is_scripted() || where_.modules.is_cuda())
       binding_.load(model);
