@@ -53,10 +53,10 @@ function(starling_link_on_mock target)
   set_target_properties(${target}_on_mock PROPERTIES LINKER_LANGUAGE CXX CUDA_RUNTIME_LIBRARY None)
 endfunction()
 
-# Runs the CUDA cases of FOLDER on the mock, but for those in which LibTorch itself needs a GPU.
+# Runs the CUDA cases of FOLDER on the mock, but for those that need real hardware.
 function(starling_mock_test folder)
   starling_link_on_mock(${folder}_test)
-  add_test(NAME ${folder}.mock COMMAND ${folder}_test_on_mock "[cuda]~[libtorch]")
+  add_test(NAME ${folder}.mock COMMAND ${folder}_test_on_mock "[cuda]~[hardware]")
   set_tests_properties(${folder}.mock PROPERTIES LABELS mock TIMEOUT ${seconds_for_a_part}
     ENVIRONMENT "${no_spinning};STARLING_REQUIRE_GPU=1")
 endfunction()

@@ -7,7 +7,8 @@
 #include <starling/test/gpu_mock/kernel.hpp>
 
 // The PTX instructions that are not an operator of C++, for the code that translate_ptx.py writes.
-// Every register is 64 bits, which each instruction reads as its own type.
+// Every register is 64 bits, which each instruction reads as its own type. GCC would not inline the
+// commonest of these by itself, and the tests would take several times as long.
 
 namespace starling::test::gpu_mock {
 
@@ -15,7 +16,7 @@ template <class T>
 using same_size_integer = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
 
 template <class T>
-T from_bits(uint64_t bits) {
+[[gnu::always_inline]] inline T from_bits(uint64_t bits) {
   if constexpr (std::is_floating_point_v<T>)
     return std::bit_cast<T>(static_cast<same_size_integer<T>>(bits));
   else
@@ -23,7 +24,7 @@ T from_bits(uint64_t bits) {
 }
 
 template <class T>
-uint64_t to_bits(T value) {
+[[gnu::always_inline]] inline uint64_t to_bits(T value) {
   if constexpr (std::is_floating_point_v<T>)
     return std::bit_cast<same_size_integer<T>>(value);
   else
@@ -36,29 +37,30 @@ std::byte* global_bytes(const thread& self, uint64_t address, size_t bytes);
 [[noreturn]] void refuse_offset(const char* space);
 
 template <class T, size_t Count>
-T* within(std::span<std::byte> space, uint32_t offset, const char* name) {
+[[gnu::always_inline]] inline T* within(std::span<std::byte> space, uint32_t offset,
+                                        const char* name) {
   if (offset + Count * sizeof(T) > space.size() || offset % (Count * sizeof(T)) != 0)
     refuse_offset(name);
   return reinterpret_cast<T*>(space.data() + offset);
 }
 
 template <class T, size_t Count>
-T* in_global(const thread& self, uint64_t address) {
+[[gnu::always_inline]] inline T* in_global(const thread& self, uint64_t address) {
   return reinterpret_cast<T*>(global_bytes(self, address, Count * sizeof(T)));
 }
 
 template <class T, size_t Count>
-T* in_shared(const thread& self, uint32_t offset) {
+[[gnu::always_inline]] inline T* in_shared(const thread& self, uint32_t offset) {
   return within<T, Count>(self.home->shared, offset, "shared memory");
 }
 
 template <class T, size_t Count>
-T* in_local(const thread& self, uint32_t offset) {
+[[gnu::always_inline]] inline T* in_local(const thread& self, uint32_t offset) {
   return within<T, Count>(self.local, offset, "local memory");
 }
 
 template <class T, size_t Count>
-T* in_param(const thread& self, uint32_t offset) {
+[[gnu::always_inline]] inline T* in_param(const thread& self, uint32_t offset) {
   return within<T, Count>(self.home->parameters, offset, "the parameters");
 }
 
@@ -82,12 +84,12 @@ T maximum(T a, T b) {
 }
 
 template <class T>
-T shift_left(T value, uint32_t places) {
+[[gnu::always_inline]] inline T shift_left(T value, uint32_t places) {
   return places < 8 * sizeof(T) ? value << places : 0;
 }
 
 template <class T>
-T shift_right(T value, uint32_t places) {
+[[gnu::always_inline]] inline T shift_right(T value, uint32_t places) {
   constexpr uint32_t width = 8 * sizeof(T);
   if (places < width)
     return value >> places;

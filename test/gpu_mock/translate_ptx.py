@@ -106,27 +106,41 @@ def statements_in(body: str) -> Iterator[str]:
 class Kernel:
     def __init__(self, name: str, parameters: str, body: str) -> None:
         self.name = name
-        self.registers: dict[str, int] = {}
+        # A stretch is code without a label or a pause. A register is a temporary if only one
+        # stretch uses it, and begins by writing it.
+        self.stretch = 0
+        self.first_stretches: dict[str, int] = {}
+        self.lasting_registers: set[str] = set()
         self.offsets: dict[str, int] = {}  # Of each variable, in its space.
         self.space_bytes = dict.fromkeys(SPACES, 0)
         self.pauses = 0
         self.parameters = [self.declare(found) for found in DECLARATION.finditer(parameters)]
         self.lines = [self.translate(statement) for statement in statements_in(body)]
 
+    def saved_registers(self) -> list[str]:
+        """Those that a thread keeps in memory while it pauses. The compiler optimises the rest."""
+        return sorted(self.lasting_registers) if self.pauses > 0 else []
+
     def function(self, identifier: str) -> str:
-        """A thread that never pauses keeps its registers where the compiler can optimise them."""
-        if self.pauses == 0:
-            start = f"uint64_t r[{len(self.registers) + 1}];"
-        else:
-            cases = "".join(f"case {n}: goto resume_{n}; " for n in range(1, self.pauses + 1))
-            start = f"uint64_t* const r = self.registers;\nswitch (self.resume_at) {{ {cases}}}"
-        return "\n".join([f"void {identifier}(thread& self) {{", start, *self.lines, "}\n"])
+        saved = self.saved_registers()
+        cases = "".join(f"case {n}: goto resume_{n}; " for n in range(1, self.pauses + 1))
+        return "\n".join(
+            [
+                f"void {identifier}(thread& self) {{",
+                *(f"uint64_t {name};" for name in self.first_stretches if name not in saved),
+                f"struct saved_registers {{ {''.join(f'uint64_t {name}; ' for name in saved)}}};",
+                f"auto& [{', '.join(saved)}] = *(saved_registers*)self.registers;" if saved else "",
+                f"switch (self.resume_at) {{ {cases}}}",
+                *self.lines,
+                "}\n",
+            ]
+        )
 
     def description(self, identifier: str) -> str:
         """An initialiser of the struct `kernel`."""
         parameters = ", ".join(f"{{{offset}, {size}}}" for offset, size in self.parameters)
         sizes = ", ".join(str(self.space_bytes[space]) for space in SPACES)
-        saved = len(self.registers) if self.pauses > 0 else 0
+        saved = len(self.saved_registers())
         return f'{{"{self.name}", {identifier}, {{{parameters}}}, {sizes}, {saved}}},'
 
     def declare(self, declaration: re.Match[str]) -> tuple[int, int]:
@@ -139,6 +153,7 @@ class Kernel:
 
     def translate(self, statement: str) -> str:
         if statement.endswith(":"):
+            self.stretch += 1
             return f"{statement[1:]};"
         if declaration := DECLARATION.match(statement):
             self.declare(declaration)
@@ -165,6 +180,7 @@ class Kernel:
             case ["ld" | "st" | "atom", *_]:
                 return self.access(opcode, operands)
             case ["bar" | "shfl" | "vote", *_]:
+                self.stretch += 1  # Some of its operands are read after the pause.
                 return self.collective(opcode, operands)
             case _:
                 return self.computation(opcode, operands[0], operands[1:])
@@ -236,10 +252,13 @@ class Kernel:
     def pause(self, wait: str) -> str:
         """Returns from the function, whose next call goes on from here."""
         self.pauses += 1
+        self.stretch += 1
         return f"{wait}; self.resume_at = {self.pauses}; return; resume_{self.pauses}:; "
 
     def assign(self, target: str, ptx_type: str, expression: str) -> str:
-        return f"{self.register(target)} = to_bits<{TYPES[ptx_type]}>({expression}); "
+        return (
+            f"{self.register(target, is_read=False)} = to_bits<{TYPES[ptx_type]}>({expression}); "
+        )
 
     def value(self, operand: str, ptx_type: str) -> str:
         return f"from_bits<{TYPES[ptx_type]}>({self.bits(operand)})"
@@ -255,13 +274,17 @@ class Kernel:
             return f"0x{operand[2:]}ULL"
         if re.fullmatch(r"-?(0x[0-9a-fA-F]+|\d+)U?", operand):
             return f"{operand.removesuffix('U')}ULL"
-        return self.register(operand)
+        return self.register(operand, is_read=True)
 
-    def register(self, name: str) -> str:
+    def register(self, name: str, *, is_read: bool) -> str:
         # nvcc numbers its registers, and inline assembly gives them short names.
         if not re.fullmatch(r"%[a-z]+\d+|%SPL?|[a-z]\w*", name):
             raise UnknownInstructionError
-        return f"r[{self.registers.setdefault(name, len(self.registers))}]"
+        variable = name.replace("%", "reg_") if name.startswith("%") else f"asm_{name}"
+        if self.first_stretches.get(variable, -1 if is_read else self.stretch) != self.stretch:
+            self.lasting_registers.add(variable)
+        self.first_stretches.setdefault(variable, self.stretch)
+        return variable
 
 
 def kernels_in(ptx: str) -> Iterator[Kernel]:

@@ -125,12 +125,13 @@ void check_distances(const trial& given, device where) {
                1e-12);
 }
 
-void check_definitions(device where) {
+void check_definitions(device where, int compared_rows_max = rows_max) {
   for (const auto size : odd_shapes) {
     INFO(size.count << " rows of " << size.length);
     check_columns(trial(size), where);
     check_columns(trial(size, 3), where);
-    check_distances(trial(size), where);
+    if (size.count <= compared_rows_max)
+      check_distances(trial(size), where);
   }
 }
 
@@ -240,13 +241,19 @@ TEST_CASE("the CUDA kernels across rows match the definitions, and the CPU's bit
   if (!has_gpu())
     return;
   const device gpu{.gpu = 0};
-  check_definitions(gpu);
+  check_definitions(gpu, rows_max - 1);
   check_mixes(gpu);
   check_huge_values(gpu);
   check_scratch(gpu);
   const trial given({18, 240'001});
   const auto mixes = overlapping_mixes(18);
   CHECK((column_bits(given.rows(gpu).mixed(mixes)) == column_bits(given.rows({}).mixed(mixes))));
+}
+
+// A block of threads for each of half a million pairs would take the mock minutes.
+TEST_CASE("on a GPU the distances between the most rows match too", "[cuda][hardware]") {
+  if (has_gpu())
+    check_distances(trial(odd_shapes.back()), {.gpu = 0});
 }
 
 } // namespace starling::test::rows_tests
