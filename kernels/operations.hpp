@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <variant>
+#include <vector>
 
 #include <starling/kernels/device.hpp>
 
@@ -74,7 +75,18 @@ struct blend_operation : update_operands {
 using operation = std::variant<finite_operation, sum_operation, half_way_operation, sgd_operation,
                                adamw_operation, blend_operation>;
 
-/// Applies `work` to the elements begin..end-1 on `where`. Returns whether all results are finite.
-bool run(const operation& work, size_t begin, size_t end, device where);
+/// An operation on the elements begin..end-1.
+struct pass {
+  operation work;
+  size_t begin;
+  size_t end;
+};
+
+/// Makes the passes in order, and returns whether all results are finite. Once one is not, the
+/// later passes may be left out.
+bool run(const std::vector<pass>& passes, device where);
+
+/// Gives no verdict, so the host need not wait for a GPU.
+void run_unchecked(const pass& work, device where);
 
 } // namespace starling::kernels

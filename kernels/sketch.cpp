@@ -1,4 +1,3 @@
-#include <array>
 #include <cmath>
 #include <limits>
 
@@ -80,12 +79,12 @@ tensor estimates(const tensor& table, const sketch_shape& shape) {
 
 double norm_estimate(const tensor& table, const sketch_shape& shape) {
   check_table(table, shape);
-  std::array<double, sketch_shape::rows_max> squares{};
-  for (int row = 0; row < shape.rows; ++row) {
-    const float* cells = table.data() + row * size_t{shape.columns};
-    squares[row] = table.where().is_cuda() ? cuda::squared_norm(cells, shape.columns, table.where())
-                                           : cpu::squared_norm(cells, shape.columns);
-  }
+  std::vector<double> squares(shape.rows);
+  if (table.where().is_cuda())
+    squares = cuda::squared_norms(table.data(), shape.rows, shape.columns, table.where());
+  else
+    for (int row = 0; row < shape.rows; ++row)
+      squares[row] = cpu::squared_norm(table.data() + row * size_t{shape.columns}, shape.columns);
   for (const auto [low, high] : sorting_network(shape.rows))
     put_in_order(squares[low], squares[high]);
   return std::sqrt(squares[hash_of(shape).median_rank()]);

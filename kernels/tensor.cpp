@@ -33,9 +33,12 @@ tensor tensor::uninitialized(size_t size, device where, dtype type) {
 }
 
 tensor tensor::zeros(size_t size, device where) {
-  auto result = uninitialized(size);
-  std::fill_n(result.mutable_data(), size, 0.0F);
-  return result.to(where);
+  auto result = uninitialized(size, where);
+  if (!where.is_cuda())
+    std::fill_n(result.mutable_data(), size, 0.0F);
+  else if (size > 0)
+    kernels::cuda::clear(result.storage_.get(), result.size_bytes(), where);
+  return result;
 }
 
 tensor tensor::of(std::span<const float> values) {
@@ -59,9 +62,14 @@ std::span<const float> tensor::values() const {
 tensor tensor::to(device target) const {
   if (target == where_)
     return *this;
-  auto result = uninitialized(size_, target, type_);
-  if (!empty())
-    kernels::cuda::copy(result.storage_.get(), target, storage_.get(), where_, size_bytes());
+  if (empty())
+    return uninitialized(0, target, type_);
+  auto result = uninitialized(target.is_cuda() ? size_ : 0, target, type_);
+  if (!target.is_cuda()) {
+    result.size_ = size_;
+    result.storage_ = kernels::borrow_pinned_memory(size_bytes(), where_);
+  }
+  kernels::cuda::copy(result.storage_.get(), target, storage_.get(), where_, size_bytes());
   return result;
 }
 

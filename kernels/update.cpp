@@ -45,6 +45,7 @@ std::optional<tensor> over_segments(const update& step, std::span<const Paramete
   invariant(own.size() == step.segments.size(), "each segment has its parameters");
   auto next =
       step.is_in_place ? step.theta : tensor::uninitialized(step.theta.size(), step.theta.where());
+  std::vector<pass> passes;
   size_t begin = 0;
   size_t end = 0;
   for (size_t index = 0; index < own.size(); ++index) {
@@ -66,12 +67,11 @@ std::optional<tensor> over_segments(const update& step, std::span<const Paramete
     op.lr = static_cast<float>(step.lr * part.lr_factor);
     op.weight_decay = part.weight_decay;
     const auto work = part.active ? operation{op} : operation{copy_of(step.theta, next)};
-    if (!run(work, begin, end, next.where()))
-      return std::nullopt;
+    passes.push_back({.work = work, .begin = begin, .end = end});
     begin = end;
   }
   invariant(end == next.size(), "the segments cover the model");
-  return next;
+  return run(passes, next.where()) ? std::optional(next) : std::nullopt;
 }
 
 } // namespace

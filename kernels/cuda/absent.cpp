@@ -29,11 +29,21 @@ void make_wait(device, uintptr_t) {
   refuse();
 }
 
+void drain() {}
+
 void* allocate(size_t, device) {
   refuse();
 }
 
-void release(void*) {
+void release(void*, device) {
+  refuse();
+}
+
+void* allocate_pinned(size_t, device) {
+  refuse();
+}
+
+void release_pinned(void*, device) {
   refuse();
 }
 
@@ -41,11 +51,19 @@ void copy(void*, device, const void*, device, size_t) {
   refuse();
 }
 
-bool run(const operation&, size_t, size_t, device) {
+void clear(void*, size_t, device) {
   refuse();
 }
 
-double squared_norm(const float*, size_t, device) {
+bool run(const std::vector<pass>&, device) {
+  refuse();
+}
+
+void run_unchecked(const pass&, device) {
+  refuse();
+}
+
+std::vector<double> squared_norms(const float*, size_t, size_t, device) {
   refuse();
 }
 

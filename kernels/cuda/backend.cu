@@ -1,4 +1,3 @@
-#include <numeric>
 #include <vector>
 
 #include <cuda_runtime.h>
@@ -6,8 +5,8 @@
 #include <cub/block/block_reduce.cuh>
 
 #include <starling/kernels/cuda/backend.hpp>
+#include <starling/kernels/cuda/device_array.hpp>
 #include <starling/kernels/cuda/launch.hpp>
-#include <starling/kernels/memory_pool.hpp>
 
 namespace starling::kernels::cuda {
 namespace {
@@ -28,7 +27,7 @@ __global__ void sweep(const Operation op, size_t begin, size_t end, int* non_fin
   for (size_t i = begin + thread_index(); i < end; i += thread_count())
     if (!isfinite(element(one_lane{}, op, i)))
       finite = false;
-  if (!finite)
+  if (!finite && non_finite != nullptr)
     atomicOr(non_finite, 1);
 }
 
@@ -44,58 +43,41 @@ __global__ void sum_squares(const float* values, size_t size, double* block_sums
 }
 
 template <class Operation>
-void launch(const Operation& op, size_t begin, size_t end, int* non_finite) {
-  sweep<<<blocks_for(end - begin), block_threads>>>(op, begin, end, non_finite);
-  check(cudaGetLastError(), "launch a kernel");
+void start_sweep(const gpu_scope& gpu, const Operation& op, const pass& range, int* non_finite) {
+  launch(gpu, sweep<Operation>, blocks_for(range.end - range.begin), op, range.begin, range.end,
+         non_finite);
+}
+
+void start_pass(const gpu_scope& gpu, const pass& next, int* non_finite) {
+  std::visit([&](const auto& op) { start_sweep(gpu, op, next, non_finite); }, next.work);
 }
 
 } // namespace
 
-int device_count() {
-  int count = 0;
-  return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+bool run(const std::vector<pass>& passes, device where) {
+  const gpu_scope gpu(where);
+  return without_failure(gpu, [&](int* non_finite, readback&) {
+    for (const pass& next : passes)
+      start_pass(gpu, next, non_finite);
+  });
 }
 
-void* allocate(size_t bytes, device where) {
-  use(where);
-  void* block = nullptr;
-  check(cudaMalloc(&block, bytes), "allocate a tensor");
-  return block;
+void run_unchecked(const pass& work, device where) {
+  start_pass(gpu_scope(where), work, nullptr);
 }
 
-void release(void* block) {
-  check(cudaFree(block), "free a tensor");
-}
-
-void copy(void* to, device to_device, const void* from, device from_device, size_t bytes) {
-  use(to_device.is_cuda() ? to_device : from_device);
-  // Only the peer copy is ordered with the work of both GPUs.
-  check(to_device.is_cuda() && from_device.is_cuda()
-            ? cudaMemcpyPeer(to, to_device.gpu, from, from_device.gpu, bytes)
-            : cudaMemcpy(to, from, bytes, cudaMemcpyDefault),
-        "copy a tensor");
-}
-
-bool run(const operation& work, size_t begin, size_t end, device where) {
-  use(where);
-  const auto flag = borrow_memory(sizeof(int), where);
-  check(cudaMemsetAsync(flag.get(), 0, sizeof(int)), "clear a flag");
-  std::visit([&](const auto& op) { launch(op, begin, end, static_cast<int*>(flag.get())); }, work);
-  int non_finite = 0;
-  check(cudaMemcpy(&non_finite, flag.get(), sizeof(int), cudaMemcpyDeviceToHost), "run a kernel");
-  return non_finite == 0;
-}
-
-double squared_norm(const float* values, size_t size, device where) {
-  use(where);
-  const unsigned blocks = blocks_for(size);
-  const size_t bytes = blocks * sizeof(double);
-  const auto device_sums = borrow_memory(bytes, where);
-  sum_squares<<<blocks, block_threads>>>(values, size, static_cast<double*>(device_sums.get()));
-  check(cudaGetLastError(), "launch a kernel");
-  std::vector<double> sums(blocks);
-  check(cudaMemcpy(sums.data(), device_sums.get(), bytes, cudaMemcpyDeviceToHost), "run a kernel");
-  return std::accumulate(sums.begin(), sums.end(), 0.0);
+std::vector<double> squared_norms(const float* values, size_t rows, size_t size, device where) {
+  const gpu_scope gpu(where);
+  const size_t blocks = blocks_for(size);
+  const device_array<double> device_sums(gpu, rows * blocks);
+  for (size_t row = 0; row < rows; ++row)
+    launch(gpu, sum_squares, blocks_for(size), values + row * size, size,
+           device_sums.get() + row * blocks);
+  const auto sums = device_sums.fetched(gpu);
+  std::vector<double> totals(rows);
+  for (size_t i = 0; i < sums.size(); ++i)
+    totals[i / blocks] += sums[i];
+  return totals;
 }
 
 } // namespace starling::kernels::cuda

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include <starling/kernels/cuda/backend.hpp>
-#include <starling/kernels/cuda/launch.hpp>
+#include <starling/kernels/cuda/staging.hpp>
 #include <starling/kernels/memory_pool.hpp>
 
 namespace starling::kernels::cuda {
@@ -15,53 +15,61 @@ namespace starling::kernels::cuda {
 template <class T>
 class device_array {
 public:
-  device_array(size_t size, device where)
-      : memory_(borrow_memory(std::max<size_t>(size, 1) * sizeof(T), where)),
-        size_(size),
-        where_(where) {}
+  device_array(const gpu_scope& gpu, size_t size) : device_array(gpu, size, size) {}
 
   /// A copy of `size` values in host memory, at any alignment.
-  device_array(const void* values, size_t size, device where) : device_array(size, where) {
-    if (size > 0)
-      copy(memory_.get(), where, values, {}, size * sizeof(T));
+  static device_array copy_of(const gpu_scope& gpu, const void* values, size_t size) {
+    auto result = of_varying_size(gpu, size);
+    upload(gpu, result.memory_.get(), values, size * sizeof(T));
+    return result;
   }
 
-  device_array(const std::vector<T>& values, device where)
-      : device_array(static_cast<const void*>(values.data()), values.size(), where) {}
+  device_array(const gpu_scope& gpu, const std::vector<T>& values)
+      : device_array(copy_of(gpu, static_cast<const void*>(values.data()), values.size())) {}
 
-  static device_array zeros(size_t size, device where) {
-    device_array result(size, where);
-    check(cudaMemsetAsync(result.get(), 0, size * sizeof(T)), "clear an array");
+  static device_array of_varying_size(const gpu_scope& gpu, size_t size) {
+    return {gpu, size, size_class(size)};
+  }
+
+  static device_array zeros(const gpu_scope& gpu, size_t size) {
+    device_array result(gpu, size);
+    clear(result.get(), size * sizeof(T), gpu.where());
     return result;
   }
 
   T* get() const { return static_cast<T*>(memory_.get()); }
 
-  /// Copies the values to host memory, once the kernels launched so far are done.
-  void fetch(void* out) const {
-    check(cudaGetLastError(), "launch a kernel");
-    if (size_ > 0)
-      copy(out, {}, memory_.get(), where_, size_ * sizeof(T));
-  }
+  void add_to(readback& results, void* out) const { results.add(out, get(), size_ * sizeof(T)); }
 
-  std::vector<T> fetched() const {
+  /// Waits for the work queued so far.
+  std::vector<T> fetched(const gpu_scope& gpu) const {
     std::vector<T> values(size_);
-    fetch(values.data());
+    readback results(gpu);
+    add_to(results, values.data());
+    results.wait();
     return values;
   }
 
 private:
+  device_array(const gpu_scope& gpu, size_t size, size_t capacity)
+      : memory_(borrow_memory(std::max<size_t>(capacity, 1) * sizeof(T), gpu.where())),
+        size_(size) {}
+
   std::shared_ptr<void> memory_;
   size_t size_;
-  device where_;
 };
 
-/// Has `launch(failed)` start kernels, and returns whether none of them set that flag.
-template <class Launch>
-bool without_failure(device where, Launch launch) {
-  const auto failed = device_array<int>::zeros(1, where);
-  launch(failed.get());
-  return failed.fetched()[0] == 0;
+/// Has `start(failed, results)` launch kernels and name any results. Waits for those, and returns
+/// whether no kernel set the flag.
+template <class Start>
+bool without_failure(const gpu_scope& gpu, Start start) {
+  const auto flag = device_array<int>::zeros(gpu, 1);
+  readback results(gpu);
+  start(flag.get(), results);
+  int failed = 0;
+  flag.add_to(results, &failed);
+  results.wait();
+  return failed == 0;
 }
 
 } // namespace starling::kernels::cuda

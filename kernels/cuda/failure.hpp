@@ -8,18 +8,17 @@ namespace starling::kernels::cuda {
 /// What the CUDA back end throws.
 class failure : public std::runtime_error {
 public:
-  failure(const std::string& action, const std::string& cause)
-      : std::runtime_error("CUDA could not " + action + ": " + cause),
-        cause_length_(cause.size()) {}
+  failure(const std::string& action, const std::string& cause, const std::string& remedy = "")
+      : std::runtime_error("CUDA could not " + action + ": " + cause +
+                           (remedy.empty() ? "" : "; " + remedy)),
+        cause_(cause) {}
 
-  /// The message without the action that failed.
-  std::string cause() const {
-    const std::string message = what();
-    return message.substr(message.size() - cause_length_);
-  }
+  const char* cause() const { return cause_.what(); }
 
 private:
-  size_t cause_length_;
+  std::runtime_error cause_; ///< Unlike a string, it is copied without throwing.
 };
+
+constexpr auto out_of_memory = "the GPU is out of memory";
 
 } // namespace starling::kernels::cuda

@@ -4,8 +4,8 @@
 
 #include <cuda_runtime.h>
 
+#include <starling/kernels/cuda/gpu_scope.hpp>
 #include <starling/kernels/cuda/status.hpp>
-#include <starling/kernels/device.hpp>
 
 // What the files that nvcc compiles need to launch a kernel.
 
@@ -15,15 +15,12 @@ constexpr unsigned block_threads = 256;
 /// Enough to fill any GPU, and fixed, so that a sum's order does not depend on the model of GPU.
 constexpr size_t blocks_max = 4096;
 
-/// An actor changes threads, so every entry point selects its GPU afresh.
-inline void use(device where) {
-  check(cudaSetDevice(where.gpu), "select the GPU");
-}
-
-/// Waits for the kernels launched so far, so that a failure throws where it belongs.
-inline void finish() {
+/// Queues a kernel, with `block_threads` in each block.
+template <class... Parameters, class... Arguments>
+void launch(const gpu_scope& gpu, void (*kernel)(Parameters...), dim3 grid,
+            const Arguments&... arguments) {
+  kernel<<<grid, block_threads, 0, gpu.stream()>>>(arguments...);
   check(cudaGetLastError(), "launch a kernel");
-  check(cudaStreamSynchronize(nullptr), "run a kernel");
 }
 
 inline unsigned blocks_for(size_t size) {

@@ -108,53 +108,60 @@ dim3 grid_for(const sign_format& format) {
 }
 
 template <class Format>
-bool pack_as(Format /*format*/, const float* values, size_t size, uint8_t* out, device where) {
-  const device_array<typename Format::code> codes(size, where);
-  return without_failure(where, [&](int* failed) {
-    encode_floats<Format><<<blocks_for(size), block_threads>>>(values, size, codes.get(), failed);
-    codes.fetch(out);
+bool pack_as(const gpu_scope& gpu, Format /*format*/, const float* values, size_t size,
+             uint8_t* out) {
+  const device_array<typename Format::code> codes(gpu, size);
+  return without_failure(gpu, [&](int* failed, readback& results) {
+    launch(gpu, encode_floats<Format>, blocks_for(size), values, size, codes.get(), failed);
+    codes.add_to(results, out);
   });
 }
 
 template <class Format>
-bool unpack_as(Format /*format*/, const uint8_t* bytes, float* out, size_t size, device where) {
-  const device_array<typename Format::code> codes(bytes, size, where);
-  return without_failure(where, [&](int* failed) {
-    decode_floats<Format><<<blocks_for(size), block_threads>>>(codes.get(), out, size, failed);
+bool unpack_as(const gpu_scope& gpu, Format /*format*/, const uint8_t* bytes, float* out,
+               size_t size) {
+  const auto codes = device_array<typename Format::code>::copy_of(gpu, bytes, size);
+  return without_failure(gpu, [&](int* failed, readback&) {
+    launch(gpu, decode_floats<Format>, blocks_for(size), codes.get(), out, size, failed);
   });
 }
 
-bool pack_as(int8_format format, const float* values, size_t size, uint8_t* out, device where) {
+bool pack_as(const gpu_scope& gpu, int8_format format, const float* values, size_t size,
+             uint8_t* out) {
   const size_t blocks = format.blocks_before(size);
-  const device_array<float> scales(blocks, where);
-  const device_array<uint8_t> codes(size, where);
-  return without_failure(where, [&](int* failed) {
-    encode_int8<<<blocks_for(blocks * warp_threads), block_threads>>>(
-        format, values, size, scales.get(), codes.get(), failed);
-    scales.fetch(out);
-    codes.fetch(out + blocks * sizeof(float));
+  const device_array<float> scales(gpu, blocks);
+  const device_array<uint8_t> codes(gpu, size);
+  return without_failure(gpu, [&](int* failed, readback& results) {
+    launch(gpu, encode_int8, blocks_for(blocks * warp_threads), format, values, size, scales.get(),
+           codes.get(), failed);
+    scales.add_to(results, out);
+    codes.add_to(results, out + blocks * sizeof(float));
   });
 }
 
-bool unpack_as(int8_format format, const uint8_t* bytes, float* out, size_t size, device where) {
+bool unpack_as(const gpu_scope& gpu, int8_format format, const uint8_t* bytes, float* out,
+               size_t size) {
   const size_t blocks = format.blocks_before(size);
-  const device_array<float> scales(bytes, blocks, where);
-  const device_array<uint8_t> codes(bytes + blocks * sizeof(float), size, where);
-  return without_failure(where, [&](int* failed) {
-    decode_int8<<<blocks_for(size), block_threads>>>(format, scales.get(), codes.get(), out, size,
-                                                     failed);
+  const auto scales = device_array<float>::copy_of(gpu, bytes, blocks);
+  const auto codes = device_array<uint8_t>::copy_of(gpu, bytes + blocks * sizeof(float), size);
+  return without_failure(gpu, [&](int* failed, readback&) {
+    launch(gpu, decode_int8, blocks_for(size), format, scales.get(), codes.get(), out, size,
+           failed);
   });
 }
 
-bool pack_as(const sign_format& format, const float* values, size_t size, uint8_t* out,
-             device where) {
-  const device_array<size_t> starts(format.starts, where);
-  const device_array<double> device_sums(format.parts() * blocks_per_part, where);
-  const device_array<uint8_t> bits((size + 7) / 8, where);
-  sum_magnitudes<<<grid_for(format), block_threads>>>(values, starts.get(), device_sums.get());
-  encode_signs<<<blocks_for((size + 7) / 8), block_threads>>>(values, size, bits.get());
-  bits.fetch(out + format.parts() * sizeof(float));
-  const auto sums = device_sums.fetched();
+bool pack_as(const gpu_scope& gpu, const sign_format& format, const float* values, size_t size,
+             uint8_t* out) {
+  const device_array<size_t> starts(gpu, format.starts);
+  const device_array<double> device_sums(gpu, format.parts() * blocks_per_part);
+  const device_array<uint8_t> bits(gpu, (size + 7) / 8);
+  launch(gpu, sum_magnitudes, grid_for(format), values, starts.get(), device_sums.get());
+  launch(gpu, encode_signs, blocks_for((size + 7) / 8), values, size, bits.get());
+  readback results(gpu);
+  bits.add_to(results, out + format.parts() * sizeof(float));
+  std::vector<double> sums(format.parts() * blocks_per_part);
+  device_sums.add_to(results, sums.data());
+  results.wait();
   bool finite = true;
   for (size_t part = 0; part < format.parts(); ++part) {
     const double* first = &sums[part * blocks_per_part];
@@ -166,13 +173,13 @@ bool pack_as(const sign_format& format, const float* values, size_t size, uint8_
   return finite;
 }
 
-bool unpack_as(const sign_format& format, const uint8_t* bytes, float* out, size_t size,
-               device where) {
-  const device_array<size_t> starts(format.starts, where);
-  const device_array<float> scales(bytes, format.parts(), where);
-  const device_array<uint8_t> bits(bytes + format.parts() * sizeof(float), (size + 7) / 8, where);
-  decode_signs<<<grid_for(format), block_threads>>>(scales.get(), bits.get(), starts.get(), out);
-  finish();
+bool unpack_as(const gpu_scope& gpu, const sign_format& format, const uint8_t* bytes, float* out,
+               size_t size) {
+  const device_array<size_t> starts(gpu, format.starts);
+  const auto scales = device_array<float>::copy_of(gpu, bytes, format.parts());
+  const auto bits =
+      device_array<uint8_t>::copy_of(gpu, bytes + format.parts() * sizeof(float), (size + 7) / 8);
+  launch(gpu, decode_signs, grid_for(format), scales.get(), bits.get(), starts.get(), out);
   return true;
 }
 
@@ -180,14 +187,14 @@ bool unpack_as(const sign_format& format, const uint8_t* bytes, float* out, size
 
 bool pack(const number_format& format, const float* values, size_t size, uint8_t* out,
           device where) {
-  use(where);
-  return std::visit([&](const auto& as) { return pack_as(as, values, size, out, where); }, format);
+  const gpu_scope gpu(where);
+  return std::visit([&](const auto& as) { return pack_as(gpu, as, values, size, out); }, format);
 }
 
 bool unpack(const number_format& format, const uint8_t* bytes, float* out, size_t size,
             device where) {
-  use(where);
-  return std::visit([&](const auto& as) { return unpack_as(as, bytes, out, size, where); }, format);
+  const gpu_scope gpu(where);
+  return std::visit([&](const auto& as) { return unpack_as(gpu, as, bytes, out, size); }, format);
 }
 
 } // namespace starling::kernels::cuda

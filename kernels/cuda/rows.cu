@@ -94,67 +94,65 @@ size_t slab_width(const row_operands& given) {
   return std::max<size_t>((given.length + count - 1) / count, block_threads);
 }
 
-/// Works out the values of the rows a slab at a time, and has `launch` start kernels on each.
-template <class Launch>
-void for_each_slab(const row_operands& given, device where, Launch launch) {
+/// Works out the values of the rows a slab at a time, and has `start` launch kernels on each.
+template <class Start>
+void for_each_slab(const gpu_scope& gpu, const row_operands& given, Start start) {
   std::vector<share> all_shares;
   std::vector<size_t> all_starts{0};
   for (const auto& row : *given.rows) {
     all_shares.insert(all_shares.end(), row.begin(), row.end());
     all_starts.push_back(all_shares.size());
   }
-  const device_array<const float*> sources(given.sources, where);
-  const device_array<share> shares(all_shares, where);
-  const device_array<size_t> starts(all_starts, where);
+  const device_array<const float*> sources(gpu, given.sources);
+  const device_array<share> shares(gpu, all_shares);
+  const device_array<size_t> starts(gpu, all_starts);
   const size_t count = given.rows->size();
   const size_t width = slab_width(given);
-  const device_array<float> values(count * width, where);
+  const device_array<float> values(gpu, count * width);
   for (size_t first = 0; first < given.length; first += width) {
     const slab next{values.get(), first, std::min(width, given.length - first),
                     static_cast<int>(count)};
-    fill<<<blocks_for(count * next.width), block_threads>>>(next, sources.get(), shares.get(),
-                                                            starts.get());
-    launch(next);
-    check(cudaGetLastError(), "launch a kernel");
+    launch(gpu, fill, blocks_for(count * next.width), next, sources.get(), shares.get(),
+           starts.get());
+    start(next);
   }
 }
 
 template <class Operation>
-void reduce_slabs(const Operation& op, const row_operands& given, float* out, device where) {
+void reduce_slabs(const gpu_scope& gpu, const Operation& op, const row_operands& given,
+                  float* out) {
   const auto count = static_cast<int>(given.rows->size());
   const auto pairs = sorting_network(Operation::sorts ? count : 0);
-  const device_array<row_pair> network(pairs, where);
-  const device_array<float> sorted(count * slab_width(given), where);
-  for_each_slab(given, where, [&](const slab& next) {
+  const device_array<row_pair> network(gpu, pairs);
+  const device_array<float> sorted(gpu, count * slab_width(given));
+  for_each_slab(gpu, given, [&](const slab& next) {
     const unsigned blocks = blocks_for(next.width);
     if (Operation::sorts)
-      sort_columns<<<blocks, block_threads>>>(next, network.get(), pairs.size(), sorted.get());
-    reduce_slab<<<blocks, block_threads>>>(op, next, sorted.get(), out);
+      launch(gpu, sort_columns, blocks, next, network.get(), pairs.size(), sorted.get());
+    launch(gpu, reduce_slab<Operation>, blocks, op, next, sorted.get(), out);
   });
-  finish();
 }
 
 } // namespace
 
 void reduce_columns(const row_operands& given, const column_operation& work, float* out,
                     device where) {
-  use(where);
-  std::visit([&](const auto& op) { reduce_slabs(op, given, out, where); }, work);
+  const gpu_scope gpu(where);
+  std::visit([&](const auto& op) { reduce_slabs(gpu, op, given, out); }, work);
 }
 
 std::vector<double> squared_distances(const row_operands& given, const std::vector<row_pair>& pairs,
                                       device where) {
-  use(where);
+  const gpu_scope gpu(where);
   const size_t blocks_per_pair =
       std::clamp<size_t>(blocks_max / pairs.size(), 1, blocks_for(slab_width(given)));
   const dim3 grid(static_cast<unsigned>(pairs.size()), static_cast<unsigned>(blocks_per_pair));
-  std::vector<double> sums(blocks_per_pair * pairs.size());
-  const device_array<double> device_sums(sums, where);
-  const device_array<row_pair> device_pairs(pairs, where);
-  for_each_slab(given, where, [&](const slab& next) {
-    add_distances<<<grid, block_threads>>>(next, device_pairs.get(), device_sums.get());
+  const auto device_sums = device_array<double>::zeros(gpu, blocks_per_pair * pairs.size());
+  const device_array<row_pair> device_pairs(gpu, pairs);
+  for_each_slab(gpu, given, [&](const slab& next) {
+    launch(gpu, add_distances, grid, next, device_pairs.get(), device_sums.get());
   });
-  device_sums.fetch(sums.data());
+  const auto sums = device_sums.fetched(gpu);
   std::vector<double> totals(pairs.size());
   for (size_t i = 0; i < sums.size(); ++i)
     totals[i % pairs.size()] += sums[i];

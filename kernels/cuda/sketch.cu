@@ -47,29 +47,27 @@ __global__ void take_medians(const float* table, const sketch_hash hash, const r
 /// A power of two so large that no sum overflows. If a value is not finite, neither is this.
 double unit_for(const float* values, size_t size, device where) {
   // By the Cauchy-Schwarz inequality, this is at least the sum of all magnitudes.
-  const double bound = std::sqrt(static_cast<double>(size) * squared_norm(values, size, where));
+  const double squares = squared_norms(values, 1, size, where)[0];
+  const double bound = std::sqrt(static_cast<double>(size) * squares);
   return bound == 0 ? 1 : std::exp2(std::logb(bound) - 61);
 }
 
 } // namespace
 
 void sketch(const float* values, size_t size, const sketch_hash& hash, float* table, device where) {
-  use(where);
+  const gpu_scope gpu(where);
   const double unit = unit_for(values, size, where);
   const size_t cells = hash.rows * size_t{hash.columns};
-  const auto sums = device_array<fixed_point>::zeros(cells, where);
-  add_to_cells<<<blocks_for(size), block_threads>>>(values, size, hash, 1 / unit, sums.get());
-  to_floats<<<blocks_for(cells), block_threads>>>(sums.get(), cells, unit, table);
-  finish();
+  const auto sums = device_array<fixed_point>::zeros(gpu, cells);
+  launch(gpu, add_to_cells, blocks_for(size), values, size, hash, 1 / unit, sums.get());
+  launch(gpu, to_floats, blocks_for(cells), sums.get(), cells, unit, table);
 }
 
 void estimates(const float* table, const sketch_hash& hash, float* out, size_t size, device where) {
-  use(where);
+  const gpu_scope gpu(where);
   const auto pairs = sorting_network(hash.rows);
-  const device_array<row_pair> network(pairs, where);
-  take_medians<<<blocks_for(size), block_threads>>>(table, hash, network.get(), pairs.size(), out,
-                                                    size);
-  finish();
+  const device_array<row_pair> network(gpu, pairs);
+  launch(gpu, take_medians, blocks_for(size), table, hash, network.get(), pairs.size(), out, size);
 }
 
 } // namespace starling::kernels::cuda

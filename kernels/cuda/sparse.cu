@@ -1,6 +1,7 @@
 #include <cuda_runtime.h>
 
 #include <cub/block/block_reduce.cuh>
+#include <cub/block/block_scan.cuh>
 #include <cub/device/device_select.cuh>
 #include <thrust/iterator/counting_iterator.h>
 
@@ -21,11 +22,22 @@ __device__ uint64_t rank_of(const float* values, uint32_t index) {
   return (uint64_t{magnitude_of(values[index])} << 32U) | ~index;
 }
 
-struct has_rank {
-  const float* values;
-  uint64_t lowest;
+/// The search for a rank that exactly k values reach, a digit at a time from the top. It is kept on
+/// the GPU, so that the host need not wait for each digit. It starts as zeros.
+struct rank_search {
+  uint64_t prefix; ///< The digits found so far.
+  uint32_t above;  ///< How many values rank above all those with that prefix.
+  bool is_over;
+  uint32_t counts[digits]; // NOLINT(modernize-avoid-c-arrays)
+};
 
-  __device__ bool operator()(uint32_t index) const { return rank_of(values, index) >= lowest; }
+struct is_in_top {
+  const float* values;
+  const rank_search* search;
+
+  __device__ bool operator()(uint32_t index) const {
+    return magnitude_of(values[index]) != 0 && rank_of(values, index) >= search->prefix;
+  }
 };
 
 struct is_changed {
@@ -37,21 +49,43 @@ struct is_changed {
   }
 };
 
-/// Counts each digit at `shift`, among the ranks that share all higher digits with `prefix`.
-__global__ void count_digits(const float* values, size_t size, uint64_t prefix, unsigned shift,
-                             unsigned* counts) {
-  __shared__ unsigned block_counts[digits]; // NOLINT(modernize-avoid-c-arrays)
+/// Counts each digit at `shift`, among the ranks that have the search's prefix.
+__global__ void count_digits(const float* values, size_t size, unsigned shift,
+                             rank_search* search) {
+  if (search->is_over)
+    return;
+  const uint64_t prefix = search->prefix;
+  __shared__ uint32_t block_counts[digits]; // NOLINT(modernize-avoid-c-arrays)
   block_counts[threadIdx.x] = 0;
   __syncthreads();
   for (size_t i = thread_index(); i < size; i += thread_count())
     if (const uint64_t digit = (rank_of(values, i) ^ prefix) >> shift; digit < digits)
       atomicAdd(&block_counts[digit], 1U);
   __syncthreads();
-  atomicAdd(&counts[threadIdx.x], block_counts[threadIdx.x]);
+  if (block_counts[threadIdx.x] != 0)
+    atomicAdd(&search->counts[threadIdx.x], block_counts[threadIdx.x]);
 }
 
-template <class Test>
-__global__ void count_passing(const Test test, size_t size, unsigned* total) {
+/// One block finds the digit at `shift` of the k-th highest rank, and clears the counts.
+__global__ void choose_digit(uint32_t k, unsigned shift, rank_search* search) {
+  using block_scan = cub::BlockScan<uint32_t, block_threads>;
+  __shared__ block_scan::TempStorage scratch;
+  const uint64_t digit = digits - 1 - threadIdx.x;
+  const uint32_t count = search->counts[digit]; // Zero once the search is over.
+  search->counts[digit] = 0;
+  const uint32_t above_prefix = search->above;
+  uint32_t above = 0;
+  block_scan(scratch).ExclusiveSum(count, above);
+  above += above_prefix;
+  __syncthreads(); // All have read the search before one changes it.
+  if (above < k && k <= above + count) {
+    search->prefix |= digit << shift;
+    search->above = above;
+    search->is_over = above + count == k; // At the last digit if not before, as no count exceeds 1.
+  }
+}
+
+__global__ void count_changes(const is_changed test, size_t size, unsigned* total) {
   using block_reduce = cub::BlockReduce<unsigned, block_threads>;
   __shared__ block_reduce::TempStorage scratch;
   unsigned count = 0;
@@ -62,8 +96,9 @@ __global__ void count_passing(const Test test, size_t size, unsigned* total) {
     atomicAdd(total, count);
 }
 
-__global__ void gather(const float* values, const uint32_t* indices, size_t count, float* out) {
-  for (size_t i = thread_index(); i < count; i += thread_count())
+__global__ void gather(const float* values, const uint32_t* indices, const uint32_t* count,
+                       float* out) {
+  for (size_t i = thread_index(); i < *count; i += thread_count())
     out[i] = values[indices[i]];
 }
 
@@ -82,89 +117,84 @@ __global__ void scatter_add(float factor, const float* values, const uint32_t* i
   }
 }
 
-/// A rank that exactly k values reach, found a digit at a time from the top.
-uint64_t rank_of_top(const float* values, size_t size, size_t k, device where) {
-  uint64_t prefix = 0;
-  // This ends at the last digit if not before, since there no count is above one.
-  for (unsigned shift = 64 - digit_bits;; shift -= digit_bits) {
-    const auto device_counts = device_array<unsigned>::zeros(digits, where);
-    count_digits<<<blocks_for(size), block_threads>>>(values, size, prefix, shift,
-                                                      device_counts.get());
-    const auto counts = device_counts.fetched();
-    uint64_t digit = digits - 1;
-    for (; counts[digit] < k; --digit)
-      k -= counts[digit];
-    prefix |= digit << shift;
-    if (counts[digit] == k)
-      return prefix;
-  }
+/// Each block ends by adding its counts to the totals, so it should have many values to count.
+unsigned blocks_to_count(size_t size) {
+  constexpr size_t values_per_thread = 16;
+  return blocks_for(size / values_per_thread);
 }
 
+/// The values that pass `test`, of which there are at most `count_max`.
 template <class Test>
-size_t count_of(const Test& test, size_t size, device where) {
-  const auto total = device_array<unsigned>::zeros(1, where);
-  count_passing<<<blocks_for(size), block_threads>>>(test, size, total.get());
-  return total.fetched()[0];
-}
-
-/// The values that pass `test`, of which there are `count`.
-template <class Test>
-selection selected(const Test& test, size_t count, const float* values, size_t size, device where) {
-  if (count == 0)
-    return {};
-  const device_array<uint32_t> indices(count, where);
-  const device_array<int64_t> written(1, where);
+selection selected(const gpu_scope& gpu, const Test& test, size_t count_max, const float* values,
+                   size_t size) {
+  const auto indices = device_array<uint32_t>::of_varying_size(gpu, count_max);
+  const auto chosen = device_array<float>::of_varying_size(gpu, count_max);
+  const device_array<uint32_t> written(gpu, 1);
   size_t scratch_bytes = 0;
   const auto select = [&](void* scratch) {
     check(cub::DeviceSelect::If(scratch, scratch_bytes, thrust::counting_iterator<uint32_t>(0),
-                                indices.get(), written.get(), static_cast<int64_t>(size), test),
+                                indices.get(), written.get(), static_cast<int64_t>(size), test,
+                                gpu.stream()),
           "select values");
   };
   select(nullptr); // Without scratch memory, CUB only says how much it needs.
-  select(device_array<uint8_t>(scratch_bytes, where).get());
-  const device_array<float> chosen(count, where);
-  gather<<<blocks_for(count), block_threads>>>(values, indices.get(), count, chosen.get());
-  return {indices.fetched(), chosen.fetched()};
+  select(device_array<uint8_t>(gpu, scratch_bytes).get());
+  launch(gpu, gather, blocks_for(count_max), values, indices.get(), written.get(), chosen.get());
+
+  selection result{std::vector<uint32_t>(count_max), std::vector<float>(count_max)};
+  uint32_t count = 0;
+  readback results(gpu);
+  indices.add_to(results, result.indices.data());
+  chosen.add_to(results, result.values.data());
+  written.add_to(results, &count);
+  results.wait();
+  result.indices.resize(count);
+  result.values.resize(count);
+  return result;
 }
 
 } // namespace
 
 selection top_k(const float* values, size_t size, size_t k, device where) {
-  use(where);
-  constexpr uint64_t above_zeros = uint64_t{1} << 32U;
-  const has_rank test{values, std::max(rank_of_top(values, size, k, where), above_zeros)};
-  const size_t count = test.lowest > above_zeros ? k : count_of(test, size, where);
-  return selected(test, count, values, size, where);
+  const gpu_scope gpu(where);
+  const auto search = device_array<rank_search>::zeros(gpu, 1);
+  for (unsigned shift = 64; shift > 0;) {
+    shift -= digit_bits;
+    launch(gpu, count_digits, blocks_to_count(size), values, size, shift, search.get());
+    launch(gpu, choose_digit, 1, static_cast<uint32_t>(k), shift, search.get());
+  }
+  return selected(gpu, is_in_top{values, search.get()}, k, values, size);
 }
 
 std::optional<selection> changes(const float* before, const float* after, size_t size,
                                  size_t count_max, device where) {
-  use(where);
+  const gpu_scope gpu(where);
   const is_changed test{before, after};
-  const size_t count = count_of(test, size, where);
+  const auto total = device_array<unsigned>::zeros(gpu, 1);
+  launch(gpu, count_changes, blocks_to_count(size), test, size, total.get());
+  const size_t count = total.fetched(gpu)[0];
   if (count > count_max)
     return std::nullopt;
-  return selected(test, count, after, size, where);
+  return count == 0 ? selection{} : selected(gpu, test, count, after, size);
 }
 
 void assign(float* target, const std::vector<uint32_t>& indices, const std::vector<float>& values,
             device where) {
-  use(where);
-  const device_array<uint32_t> places(indices, where);
-  const device_array<float> terms(values, where);
-  scatter<<<blocks_for(indices.size()), block_threads>>>(terms.get(), places.get(), indices.size(),
-                                                         target);
-  finish();
+  const gpu_scope gpu(where);
+  const device_array<uint32_t> places(gpu, indices);
+  const device_array<float> terms(gpu, values);
+  launch(gpu, scatter, blocks_for(indices.size()), terms.get(), places.get(), indices.size(),
+         target);
 }
 
 bool add(float* target, float factor, const std::vector<uint32_t>& indices,
          const std::vector<float>& values, device where) {
-  use(where);
-  const device_array<uint32_t> places(indices, where);
-  const device_array<float> terms(values, where);
-  return without_failure(where, [&](int* failed) {
-    scatter_add<<<blocks_for(indices.size()), block_threads>>>(factor, terms.get(), places.get(),
-                                                               indices.size(), target, failed);
+  const gpu_scope gpu(where);
+  const device_array<uint32_t> places(gpu, indices);
+  const device_array<float> terms(gpu, values);
+  return without_failure(gpu, [&](int* failed, readback&) {
+    launch(gpu, scatter_add, blocks_for(indices.size()), factor, terms.get(), places.get(),
+           indices.size(), target, failed);
   });
 }
 

@@ -43,7 +43,7 @@ std::string cause_of(cudaError_t status) {
     case cudaErrorInvalidDeviceFunction:
       return "this build has no kernel image for compute capability " + compute_capability();
     case cudaErrorMemoryAllocation:
-      return "the GPU is out of memory";
+      return out_of_memory;
     default:
       return cudaGetErrorString(status);
   }

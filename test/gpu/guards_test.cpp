@@ -52,7 +52,7 @@ child_outcome outcome_of(const Work& work) {
 child_outcome outcome_of_write(float* target, uint32_t index, device where = gpu) {
   return outcome_of([&] {
     kernels::cuda::assign(target, {index}, {1}, where);
-    tensor::zeros(1, where).to({}); // Waits for the kernel.
+    kernels::cuda::drain();
   });
 }
 

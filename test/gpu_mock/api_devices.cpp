@@ -8,8 +8,7 @@
 #include <starling/test/gpu_mock/fault.hpp>
 #include <starling/test/gpu_mock/runtime_state.hpp>
 
-using namespace starling::test::gpu_mock;
-
+namespace starling::test::gpu_mock {
 namespace {
 
 bool is_a_gpu(int gpu) {
@@ -29,6 +28,8 @@ CUresult set_context(uintptr_t handle) {
 }
 
 } // namespace
+
+extern "C" {
 
 cudaError_t cudaDriverGetVersion(int* driverVersion) {
   *driverVersion = the_machine().driver_version;
@@ -101,3 +102,7 @@ const char* cudaGetErrorString(cudaError_t error) {
   text = "error " + std::to_string(error) + " of the mock GPU";
   return text.c_str();
 }
+
+} // extern "C"
+
+} // namespace starling::test::gpu_mock

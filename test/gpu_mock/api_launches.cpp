@@ -9,8 +9,7 @@
 #include <starling/test/gpu_mock/kernel.hpp>
 #include <starling/test/gpu_mock/runtime_state.hpp>
 
-using namespace starling::test::gpu_mock;
-
+namespace starling::test::gpu_mock {
 namespace {
 
 struct launch_configuration {
@@ -44,6 +43,8 @@ std::vector<std::byte> packed_arguments(const kernel& code, void** arguments) {
 
 } // namespace
 
+extern "C" {
+
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attr, const void* /*func*/) {
   return api_call([&] {
     *attr = {};
@@ -54,7 +55,6 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attr, const void* /*func*/
 }
 
 // NOLINTBEGIN(bugprone-reserved-identifier, misc-use-internal-linkage)
-extern "C" {
 
 void** __cudaRegisterFatBinary(void*) {
   static void* handle = nullptr;
@@ -114,5 +114,8 @@ cudaError_t __cudaLaunchKernel(cudaKernel_t handle, dim3 grid, dim3 threads, voi
   });
 }
 
-} // extern "C"
 // NOLINTEND(bugprone-reserved-identifier, misc-use-internal-linkage)
+
+} // extern "C"
+
+} // namespace starling::test::gpu_mock

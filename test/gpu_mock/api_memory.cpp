@@ -7,8 +7,7 @@
 #include <starling/test/gpu_mock/fault.hpp>
 #include <starling/test/gpu_mock/runtime_state.hpp>
 
-using namespace starling::test::gpu_mock;
-
+namespace starling::test::gpu_mock {
 namespace {
 
 bool is_pageable(const void* address, size_t bytes) {
@@ -45,6 +44,8 @@ void queue_copy(void* to, const void* from, size_t bytes, work_queue& queue) {
 }
 
 } // namespace
+
+extern "C" {
 
 cudaError_t cudaMalloc(void** devPtr, size_t size) {
   return api_call([&] {
@@ -130,18 +131,6 @@ cudaError_t cudaMemcpyPeerAsync(void* dst, int dstDevice, const void* src, int s
   });
 }
 
-cudaError_t cudaMemcpy(void* dst, const void* src, size_t count, cudaMemcpyKind /*kind*/) {
-  return api_call([&] {
-    queue_copy(dst, src, count, stream_behind(nullptr).queue);
-    return cudaSuccess;
-  });
-}
+} // extern "C"
 
-cudaError_t cudaMemcpyPeer(void* dst, int dstDevice, const void* src, int srcDevice, size_t count) {
-  return api_call([&] {
-    wait_for_device(dstDevice);
-    wait_for_device(srcDevice);
-    std::memcpy(reachable(dst, count), reachable(src, count), count);
-    return cudaSuccess;
-  });
-}
+} // namespace starling::test::gpu_mock

@@ -5,8 +5,7 @@
 #include <starling/test/gpu_mock/fault.hpp>
 #include <starling/test/gpu_mock/runtime_state.hpp>
 
-using namespace starling::test::gpu_mock;
-
+namespace starling::test::gpu_mock {
 namespace {
 
 cudaError_t block_until(work_queue::mark done) {
@@ -18,6 +17,8 @@ cudaError_t block_until(work_queue::mark done) {
 }
 
 } // namespace
+
+extern "C" {
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int* leastPriority, int* greatestPriority) {
   return api_call([&] {
@@ -107,3 +108,7 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
     return cudaSuccess;
   });
 }
+
+} // extern "C"
+
+} // namespace starling::test::gpu_mock

@@ -136,6 +136,20 @@ TEST_CASE("nodes exchange tensors over IPv4, IPv6 and host names, the dialler st
   CHECK(std::get<verdict>(edge.take()).seq == 4);
 }
 
+TEST_CASE("a tensor leaves its GPU once, however often it is sent", "[cuda]") {
+  if (!has_gpu())
+    return;
+  test_node hub(role::server, free_address());
+  test_node edge(role::worker, hub.address);
+  auto values = tensor::of(std::vector{0.5F}).to({.gpu = 0});
+  for (const int64_t seq : {1, 2}) {
+    edge.endpoint->carry(push{.head = up, .seq = seq, .gradient = values});
+    CHECK(std::get<push>(hub.take()).gradient.values()[0] == 0.5F);
+    // Nothing else writes to a sent tensor. Here it would show a second copy.
+    kernels::cuda::clear(values.mutable_data(), values.size_bytes(), values.where());
+  }
+}
+
 TEST_CASE("a node dials again when the other comes back") {
   auto hub = std::make_unique<test_node>(role::server, free_address());
   test_node edge(role::worker, hub->address);

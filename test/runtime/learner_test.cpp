@@ -22,13 +22,13 @@ namespace {
 namespace nn = torch::nn;
 using strings = std::vector<std::string>;
 
-plan plan_with(const strings& assignments) {
+plan plan_with(const strings& assignments, const training_backend& backend = libtorch_backend) {
   config::document file("[[node]]\nname = 'all'\nservers = 1\nworkers = 1\ndevice = 'cpu'",
                         "test.toml");
   file.set("run.steps=20");
   for (const auto& assignment : assignments)
     file.set(assignment);
-  return make_plan(std::move(file), libtorch_backend);
+  return make_plan(std::move(file), backend);
 }
 
 /// Through real actors and trainer threads.
@@ -168,8 +168,8 @@ TEST_CASE("a plan that does not fit its data or this machine is refused") {
                   "no effect");
 }
 
-TEST_CASE("on a GPU the CNN computes what it does on the CPU", "[cuda]") {
-  if (!has_gpu())
+TEST_CASE("on a GPU the CNN computes what it does on the CPU", "[cuda][hardware]") {
+  if (!has_gpu("LibTorch needs a real GPU, and cannot use the mock"))
     return;
   auto images = std::make_shared<dataset>(
       load_dataset({.kind = config::data_kind::regression, .features = 64}, 1));
@@ -185,8 +185,8 @@ TEST_CASE("on a GPU the CNN computes what it does on the CPU", "[cuda]") {
   CHECK(actual.buffers.integers.data<int64_t>()[1] == 1);
 }
 
-TEST_CASE("on a GPU the model stays there, and training agrees with the CPU", "[cuda]") {
-  if (!has_gpu())
+TEST_CASE("on a GPU the model stays there, and training agrees with the CPU", "[cuda][hardware]") {
+  if (!has_gpu("LibTorch needs a real GPU, and cannot use the mock"))
     return;
   strings assignments{"data.kind=regression", "protocol.kind=sync", "node.0.workers=2",
                       "optimizer={lr=1e-4, momentum=0.9, clip=100}"};
@@ -195,6 +195,24 @@ TEST_CASE("on a GPU the model stays there, and training agrees with the CPU", "[
   const auto on_gpu = train(plan_with(assignments));
   CHECK(on_gpu.parameters.where().is_cuda());
   require_near(values_of(on_gpu.parameters), values_of(on_cpu.parameters), 1e-4);
+}
+
+TEST_CASE("a model on the CPU trains to the same bits with Starling's kernels on a GPU", "[cuda]") {
+  if (!has_gpu())
+    return;
+  auto split = libtorch_backend;
+  split.place = [](const config::device_request&) { return placement{.kernels = {.gpu = 0}}; };
+  const std::string codec = GENERATE("compression={}", "compression={kind='local_topk', k=0.1}");
+  const strings assignments{"data.kind=regression",
+                            "protocol.kind=sync",
+                            "node.0.workers=2",
+                            "node.0.device=auto",
+                            codec,
+                            "optimizer={lr=1e-4, momentum=0.9}"};
+  const auto on_gpu = train(plan_with(assignments, split));
+  CHECK(on_gpu.parameters.where().is_cuda());
+  split.place = [](const config::device_request&) { return placement{}; };
+  CHECK(values_of(on_gpu.parameters) == values_of(train(plan_with(assignments, split)).parameters));
 }
 
 } // namespace starling::test::learner_tests
