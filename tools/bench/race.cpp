@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include <starling/kernels/cuda/backend.hpp>
 #include <starling/tools/bench/bench.hpp>
 
 namespace starling::bench {
@@ -15,6 +16,7 @@ std::vector<timing> race(const std::vector<contender>& contenders, rounds count)
     for (size_t index = 0; index < contenders.size(); ++index) {
       const auto start = clock::now();
       contenders[index].work();
+      kernels::cuda::drain();
       const std::chrono::duration<double> took = clock::now() - start;
       if (round >= 0)
         results[index].seconds.push_back(took.count());
