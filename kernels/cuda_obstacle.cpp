@@ -38,7 +38,7 @@ bool agrees_with_cpu(device where) {
   }
   return have_same_bits(sum_in_trial(on_gpu), sum_in_trial(on_cpu)) &&
          have_same_bits(median_in_trial(on_gpu), median_in_trial(on_cpu)) &&
-         top_k(on_gpu[0], 10) == top_k(on_cpu[0], 10);
+         kernels::top_k(on_gpu[0], 10) == kernels::top_k(on_cpu[0], 10);
 }
 
 std::string try_kernels(device where) {
