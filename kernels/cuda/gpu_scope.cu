@@ -1,8 +1,6 @@
 #include <map>
 #include <mutex>
 
-#include <cuda.h>
-
 #include <starling/kernels/cuda/backend.hpp>
 #include <starling/kernels/cuda/gpu_scope.hpp>
 #include <starling/kernels/cuda/status.hpp>
@@ -66,13 +64,13 @@ stream_table& own_streams() {
 
 } // namespace
 
-gpu_scope::selection::selection(device where) {
+gpu_scope::selection::selection(device where) : restore_(contexts().set) {
   contexts().get(&previous_);
   check(cudaSetDevice(where.gpu), "select the GPU");
 }
 
 gpu_scope::selection::~selection() {
-  contexts().set(previous_);
+  restore_(previous_);
 }
 
 gpu_scope::relaxed_capture::relaxed_capture() {

@@ -1,10 +1,9 @@
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime.h>
 
 #include <starling/kernels/device.hpp>
-
-struct CUctx_st;
 
 namespace starling::kernels::cuda {
 
@@ -32,7 +31,8 @@ private:
     ~selection();
 
   private:
-    CUctx_st* previous_ = nullptr;
+    CUcontext previous_ = nullptr;
+    decltype(&cuCtxSetCurrent) restore_;
   };
 
   /// By default, a thread that allocates or waits invalidates any other thread's graph capture.

@@ -20,7 +20,10 @@ struct launch_configuration {
 };
 
 /// What stood between <<< and >>>.
-thread_local launch_configuration next_launch;
+launch_configuration& next_launch() {
+  thread_local launch_configuration own;
+  return own;
+}
 
 /// By the host's function that stands for each. It is filled before main().
 std::map<const void*, kernel>& registered_kernels() {
@@ -80,15 +83,15 @@ cudaError_t __cudaGetKernel(cudaKernel_t* handle, const void* stub) {
 }
 
 unsigned __cudaPushCallConfiguration(dim3 grid, dim3 threads, size_t shared, cudaStream_t stream) {
-  next_launch = {.grid = grid, .block = threads, .shared_bytes = shared, .stream = stream};
+  next_launch() = {.grid = grid, .block = threads, .shared_bytes = shared, .stream = stream};
   return 0;
 }
 
 cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* threads, size_t* shared, void* stream) {
-  *grid = next_launch.grid;
-  *threads = next_launch.block;
-  *shared = next_launch.shared_bytes;
-  *static_cast<cudaStream_t*>(stream) = next_launch.stream;
+  *grid = next_launch().grid;
+  *threads = next_launch().block;
+  *shared = next_launch().shared_bytes;
+  *static_cast<cudaStream_t*>(stream) = next_launch().stream;
   return cudaSuccess;
 }
 
