@@ -45,17 +45,11 @@ function(starling_optional_test folder tag)
     LABELS ${tag} TIMEOUT 600 SKIP_REGULAR_EXPRESSION "SKIPPED: ")
 endfunction()
 
-# Links the objects of the program TARGET again, with the mock for CUDA's runtime, as TARGET_on_mock.
-function(starling_link_on_mock target)
-  add_executable(${target}_on_mock $<TARGET_OBJECTS:${target}>)
-  get_target_property(libraries ${target} LINK_LIBRARIES)
-  target_link_libraries(${target}_on_mock PRIVATE starling_gpu_mock ${libraries})
-  set_target_properties(${target}_on_mock PROPERTIES LINKER_LANGUAGE CXX CUDA_RUNTIME_LIBRARY None)
-endfunction()
-
-# Runs the CUDA cases of FOLDER on the mock, but for those that need real hardware.
+# Links FOLDER_test's objects again, with the mock for CUDA's runtime, and runs its CUDA cases but
+# for those that need real hardware.
 function(starling_mock_test folder)
-  starling_link_on_mock(${folder}_test)
+  add_executable(${folder}_test_on_mock $<TARGET_OBJECTS:${folder}_test>)
+  starling_link_on_mock(${folder}_test_on_mock ${folder}_test)
   add_test(NAME ${folder}.mock COMMAND ${folder}_test_on_mock "[cuda]~[hardware]")
   set_tests_properties(${folder}.mock PROPERTIES LABELS mock TIMEOUT ${seconds_for_a_part}
     ENVIRONMENT "${no_spinning};STARLING_REQUIRE_GPU=1")
@@ -99,7 +93,6 @@ if(TARGET starling_gpu_mock)
   starling_mock_test(kernels)
   starling_mock_test(actors)
   starling_mock_test(runtime)
-  starling_link_on_mock(starling)
   starling_test(gpu -O0)
   target_link_libraries(gpu_test PRIVATE starling_gpu_mock)
   set_target_properties(gpu_test PROPERTIES CUDA_RUNTIME_LIBRARY None)

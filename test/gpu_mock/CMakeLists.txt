@@ -28,3 +28,22 @@ starling_expose_headers(starling_gpu_mock)
 starling_join_sources(starling_gpu_mock)
 target_include_directories(starling_gpu_mock SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 add_dependencies(starling_gpu_mock starling_kernels)
+# So that it does not replace the runtime that PyTorch loads.
+set_target_properties(starling_gpu_mock PROPERTIES CXX_VISIBILITY_PRESET hidden)
+
+# Links `target` to the libraries of `original`, but to the mock in place of CUDA's runtime.
+function(starling_link_on_mock target original)
+  get_target_property(libraries ${original} LINK_LIBRARIES)
+  target_link_libraries(${target} PRIVATE starling_gpu_mock ${libraries})
+  set_target_properties(${target} PROPERTIES LINKER_LANGUAGE CXX CUDA_RUNTIME_LIBRARY None)
+endfunction()
+
+# With build/mock in LD_LIBRARY_PATH, the command and the Python module load this twin of their library.
+get_target_property(objects starling_core SOURCES)
+add_library(starling_core_on_mock SHARED ${objects})
+starling_link_on_mock(starling_core_on_mock starling_core)
+set(folder ${PROJECT_BINARY_DIR}/mock)
+set_target_properties(starling_core_on_mock PROPERTIES OUTPUT_NAME starling_core
+  LIBRARY_OUTPUT_DIRECTORY ${folder} LINK_OPTIONS $<TARGET_PROPERTY:starling_core,LINK_OPTIONS>)
+file(MAKE_DIRECTORY ${folder})
+file(CREATE_LINK ../lib/libstarling_torch.so ${folder}/libstarling_torch.so SYMBOLIC)

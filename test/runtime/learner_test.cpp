@@ -22,13 +22,13 @@ namespace {
 namespace nn = torch::nn;
 using strings = std::vector<std::string>;
 
-plan plan_with(const strings& assignments, const training_backend& backend = libtorch_backend) {
+plan plan_with(const strings& assignments) {
   config::document file("[[node]]\nname = 'all'\nservers = 1\nworkers = 1\ndevice = 'cpu'",
                         "test.toml");
   file.set("run.steps=20");
   for (const auto& assignment : assignments)
     file.set(assignment);
-  return make_plan(std::move(file), backend);
+  return make_plan(std::move(file), libtorch_backend);
 }
 
 /// Through real actors and trainer threads.
@@ -197,22 +197,30 @@ TEST_CASE("on a GPU the model stays there, and training agrees with the CPU", "[
   require_near(values_of(on_gpu.parameters), values_of(on_cpu.parameters), 1e-4);
 }
 
-TEST_CASE("a model on the CPU trains to the same bits with Starling's kernels on a GPU", "[cuda]") {
+TEST_CASE("a model on the CPU takes weights from a GPU, and puts its gradient there", "[cuda]") {
   if (!has_gpu())
     return;
-  auto split = libtorch_backend;
-  split.place = [](const config::device_request&) { return placement{.kernels = {.gpu = 0}}; };
+  const device gpu{.gpu = 0};
+  const auto run = plan_with({"data={kind='regression', features=300}"});
+  assignment work{.values = make_learner(run.task)->initial_weights()};
+  const auto expected = make_learner(run.task)->compute(0, work);
+  work.values.parameters = work.values.parameters.to(gpu);
+  const auto actual = make_learner(run.task, {.kernels = gpu})->compute(0, work);
+  CHECK(actual.gradient.where() == gpu);
+  CHECK(values_of(actual.gradient) == values_of(expected.gradient));
+}
+
+TEST_CASE("actors whose kernels share a GPU train to the CPU's bits", "[cuda]") {
+  if (!has_gpu())
+    return;
   const std::string codec = GENERATE("compression={}", "compression={kind='local_topk', k=0.1}");
-  const strings assignments{"data.kind=regression",
-                            "protocol.kind=sync",
-                            "node.0.workers=2",
-                            "node.0.device=auto",
-                            codec,
-                            "optimizer={lr=1e-4, momentum=0.9}"};
-  const auto on_gpu = train(plan_with(assignments, split));
+  strings assignments{"model={kind='synthetic', parameters=3000}", "protocol.kind=sync",
+                      "node.0.workers=2", "optimizer={lr=0.01, momentum=0.9}", codec};
+  const auto on_cpu = train(plan_with(assignments));
+  assignments.emplace_back("node.0.device=cuda");
+  const auto on_gpu = train(plan_with(assignments));
   CHECK(on_gpu.parameters.where().is_cuda());
-  split.place = [](const config::device_request&) { return placement{}; };
-  CHECK(values_of(on_gpu.parameters) == values_of(train(plan_with(assignments, split)).parameters));
+  CHECK(values_of(on_gpu.parameters) == values_of(on_cpu.parameters));
 }
 
 } // namespace starling::test::learner_tests
