@@ -38,7 +38,7 @@ message(STATUS "PyTorch ${torch_version}: ${torch_root}")
 set(STARLING_TORCH_LIBRARY_DIR ${torch_root}/lib)
 add_library(LibTorch INTERFACE IMPORTED)
 # The wheel has its own copy of fmt, which must not hide the one that spdlog was built with.
-target_compile_options(LibTorch INTERFACE
+target_compile_options(LibTorch INTERFACE "-ffile-prefix-map=${torch_root}=torch"
   "SHELL:-idirafter \"${torch_root}/include\""
   "SHELL:-idirafter \"${torch_root}/include/torch/csrc/api/include\"")
 target_link_libraries(LibTorch INTERFACE

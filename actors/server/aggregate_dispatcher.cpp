@@ -247,7 +247,7 @@ private:
                       .lr = said.lr,
                       .positions = is_taken(result) ? said.positions : tensor(),
                       .has_overflowed = said.is_scaled && result == outcome::non_finite,
-.next_epoch = said.next_epoch};
+                      .next_epoch = said.next_epoch};
     if (said.weights_digest != 0)
       drifts_.note(worker, said.weights_digest);
     return result;
@@ -298,7 +298,8 @@ private:
   }
 
   int64_t lowest_next_epoch() const {
-    const auto lowest = std::ranges::min_element(seats_, {}, [](const auto& item) { return item.second.next_epoch; });
+    const auto lowest = std::ranges::min_element(
+        seats_, {}, [](const auto& item) { return item.second.next_epoch; });
     return lowest == seats_.end() ? 0 : lowest->second.next_epoch;
   }
 
@@ -309,7 +310,7 @@ private:
       result = {};
     commit next{.round = training_.round(),
                 .unused_tensors = result.how.encode(),
-.data_epoch = lowest_next_epoch(),
+                .data_epoch = lowest_next_epoch(),
                 .data = dealer_.mark(),
                 .examples = examples_};
     next.aggregate = training_.commit(result);

@@ -10,8 +10,8 @@ namespace starling {
 /// The result of a round, which every replica applies.
 struct commit {
   int64_t round = 0;
-  weights aggregate;     ///< The encoded gradient, and the buffers. Empty if the round was lost.
-  tensor unused_tensors; ///< As `step_settings` encodes them.
+  weights aggregate;      ///< The encoded gradient, and the buffers. Empty if the round was lost.
+  tensor unused_tensors;  ///< As `step_settings` encodes them.
   int64_t data_epoch = 0; ///< As in `loop_brief`.
   // Where the run was before this round.
   data_cursor::mark data;

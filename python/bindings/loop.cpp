@@ -104,7 +104,7 @@ void submit_update(loop_driver& self, const std::optional<tensor>& gradient,
                                           .lr = lr,
                                           .added_sizes = std::move(added_sizes),
                                           .is_scaled = is_scaled,
-.next_epoch = next_epoch}};
+                                          .next_epoch = next_epoch}};
   for (const auto& group : groups)
     result.how.groups.push_back(std::bit_cast<group_settings>(group));
   self.submit(std::move(result), buffer_state_of(buffers));
@@ -200,7 +200,8 @@ void bind_loop(nb::module_& module) {
       .def("note_step", &loop_driver::note_step)
       .def("submit", submit_update, "gradient"_a, "buffers"_a, "examples"_a, "loss"_a, "groups"_a,
            "unused"_a, "positions"_a, "settings_digest"_a, "step"_a = 0, "weights_digest"_a = 0,
-           "lr"_a = 0, "added_sizes"_a = std::vector<int64_t>(), "is_scaled"_a = false, "next_epoch"_a = 0)
+           "lr"_a = 0, "added_sizes"_a = std::vector<int64_t>(), "is_scaled"_a = false,
+           "next_epoch"_a = 0)
       .def("log", &loop_driver::log, "metrics"_a, "is_score"_a = false)
       .def("wish", [](const loop_driver& self, int64_t serial, int64_t lease, int64_t examples,
                       int64_t count) { self.wish({serial, lease, examples, count}); })

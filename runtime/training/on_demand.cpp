@@ -46,8 +46,8 @@ void require_fit(const std::filesystem::path& folder) {
         others));
 }
 
-void* open_library(const std::filesystem::path& file) {
-  void* handle = dlopen(file.c_str(), RTLD_NOW);
+void* open_library(const std::filesystem::path& file, int scope = RTLD_LOCAL) {
+  void* handle = dlopen(file.c_str(), RTLD_NOW | scope);
   if (handle == nullptr)
     throw config::error(fmt::format(
         "the built-in models cannot be loaded: {}; install PyTorch {} from PyPI, or build Starling "
@@ -104,8 +104,8 @@ public:
 private:
   void open() {
     require_fit(folder_);
-    // The library names LibTorch without a path, and so gets the one that is loaded already.
-    open_library(folder_ / "lib/libtorch_cpu.so");
+    // In the wheel, the library does not name LibTorch, and takes its symbols from the process.
+    open_library(folder_ / "lib/libtorch_cpu.so", RTLD_GLOBAL);
     Dl_info self{};
     dladdr(reinterpret_cast<void*>(&use_pytorch_in), &self);
     handle_ = open_library(

@@ -23,7 +23,7 @@ struct loop_report {
   double lr = 0;
   std::vector<int64_t> added_sizes; ///< Of the tensors that have come to train since the start.
   bool is_scaled = false;           ///< By a GradScaler, which expects an overflow now and then.
-  int64_t next_epoch = 0; ///< The pass over the dealt data that its next batch is of.
+  int64_t next_epoch = 0;           ///< The pass over the dealt data that its next batch is of.
 };
 
 /// What a trainer has computed for one assignment.

@@ -36,7 +36,7 @@ placement place(const config::device_request& request, const visible_gpus& kerne
   const device gpu{.gpu = request.wanted == wish::cuda ? request.gpu : request.gpu % count};
   if (!pytorch)
     return place_kernels({}, kernels, gpu, request.wanted);
-  // A model views the kernels' memory, so they cannot be on a GPU without it.
+  // With the model on the CPU, the kernels would gain less on a GPU than the copies cost.
   if (auto reason = try_gpu("PyTorch", *pytorch, gpu, request.wanted); !reason.empty())
     return {.reason = std::move(reason)};
   return place_kernels(gpu, kernels, gpu, request.wanted);
