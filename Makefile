@@ -69,12 +69,12 @@ bench:
 	@tools/build --target "starling starling_python" $(CMAKE_FLAGS)
 	PYTHONPATH=.tools/bench:build/site "$$(cat build/python)" tools/bench/side_by_side.py build/bin/starling $(BENCH_FLAGS)
 
-measurements: build/bin/starling
+measurements: build
 	build/bin/starling bench updates
 	build/bin/starling bench aggregation
 	build/bin/starling bench compression
-	for script in failures gossip_scaling memory simulator strangers thin_link; do \
-	  "$$(cat build/python)" tools/bench/$$script.py build/bin/starling || exit; done
+	for script in failures gossip_scaling healing memory simulator strangers thin_link; do \
+	  PYTHONPATH=build/site "$$(cat build/python)" tools/bench/$$script.py build/bin/starling || exit; done
 
 tables: build/bin/starling
 	for script in tools/tables/[a-z]*.py; do "$$(cat build/python)" $$script build/bin/starling || exit; done

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from torch._utils import _unflatten_dense_tensors
 
 from starling import _core
 from starling._core import Flat
@@ -30,10 +31,8 @@ def hand_back() -> None:
 
 def views_of(flat: Flat, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Views of `flat`, one after the other, in the shapes of `like`."""
-    if not like:
-        return []
-    parts = tensor_of(flat).split([tensor.numel() for tensor in like])
-    return [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]
+    views: list[torch.Tensor] = _unflatten_dense_tensors(tensor_of(flat), like) if like else []
+    return views
 
 
 def copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
@@ -76,10 +75,10 @@ def load_gradients(
 ) -> None:
     """The inverse of `flatten_gradients`."""
     whole = tensor_of(flat) if scale == 1 else tensor_of(flat) * scale
-    parts = whole.split([parameter.numel() for parameter in parameters])
+    parts = _unflatten_dense_tensors(whole, parameters)
     targets, sources, skipped = [], [], set(unused)
-    for index, (parameter, part) in enumerate(zip(parameters, parts, strict=True)):
-        gradient, values = parameter.grad, part.view(parameter.shape)
+    for index, (parameter, values) in enumerate(zip(parameters, parts, strict=True)):
+        gradient = parameter.grad
         if index in skipped or (gradient is None and not parameter.requires_grad):
             parameter.grad = None
         elif gradient is not None and gradient.is_sparse:

@@ -10,19 +10,24 @@ import tempfile
 import time
 from pathlib import Path
 
-STEPS = 40
-ARRIVAL = 15
+STEPS = 20
+ARRIVAL = 4
+MODELS = ("MLP", "transformer")
 
 
-def train(folder: Path, rank: int) -> None:
+def train(folder: Path, rank: int, name: str) -> None:
     import torch
 
     import starling
 
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    widths = (784, 4096, 4096, 1216, 10)
-    model = torch.nn.Sequential(*itertools.starmap(torch.nn.Linear, itertools.pairwise(widths)))
+    if name == "MLP":
+        widths, shape = (784, 4096, 4096, 1216, 10), [64, 784]
+        model = torch.nn.Sequential(*itertools.starmap(torch.nn.Linear, itertools.pairwise(widths)))
+    else:
+        layer, shape = torch.nn.TransformerEncoderLayer(512, 8, batch_first=True), [4, 128, 512]
+        model = torch.nn.TransformerEncoder(layer, 8)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     while rank == 1 and not (folder / "go").exists():
         time.sleep(0.01)
@@ -30,7 +35,7 @@ def train(folder: Path, rank: int) -> None:
     place = {"node": f"n{rank}", "out": folder / f"out-{rank}", "quiet": True}
     with starling.attach(folder / "cluster.toml", model, optimizer=optimizer, **place) as worker:  # type: ignore[arg-type]
         while worker.running:
-            model(torch.randn(64, 784)).square().mean().backward()
+            model(torch.randn(shape)).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
             ends.append(time.monotonic())
@@ -39,7 +44,7 @@ def train(folder: Path, rank: int) -> None:
     (folder / f"ends-{rank}").write_text(json.dumps(ends))
 
 
-def measure(folder: Path) -> None:
+def measure(folder: Path, name: str) -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     (folder / "cluster.toml").write_text(f"""
@@ -49,21 +54,22 @@ def measure(folder: Path) -> None:
         node = [{{name = "n0", servers = 1, workers = 1, address = "{address}"}},
                 {{name = "n1", workers = 1}}]
     """)
-    loops = [subprocess.Popen([sys.executable, __file__, folder, rank]) for rank in "01"]
+    loops = [subprocess.Popen([sys.executable, __file__, folder, rank, name]) for rank in "01"]
     if any([loop.wait() for loop in loops]):
         raise SystemExit("a loop has failed")
     ends = json.loads((folder / "ends-0").read_text())
     steps = [after - before for before, after in itertools.pairwise(ends)]
-    usual = statistics.median(steps[-8:])
-    lost = sum(max(0, seconds - usual) for seconds in steps[ARRIVAL - 1 : -8])
-    longest = max(steps[ARRIVAL - 1 :])
-    print(f"a step of both takes {usual:.2f} s, and the longest took {longest:.2f} s")
-    print(f"the steps that took longer lost {lost:.2f} s in all, which is {lost / usual:.1f} steps")
+    usual = statistics.median(steps[-5:])
+    lost = sum(max(0, seconds - usual) for seconds in steps[ARRIVAL - 1 : -5])
+    print(
+        f"{name}: a step is {usual:.2f} s; healing cost {lost:.2f} s, or {lost / usual:.1f} steps"
+    )
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 3:
-        train(Path(sys.argv[1]), int(sys.argv[2]))
+    if len(sys.argv) == 4:
+        train(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
     else:
-        with tempfile.TemporaryDirectory() as scratch:
-            measure(Path(scratch))
+        for model_name in MODELS:
+            with tempfile.TemporaryDirectory() as scratch:
+                measure(Path(scratch), model_name)

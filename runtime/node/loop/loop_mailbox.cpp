@@ -1,3 +1,4 @@
+#include <thread>
 #include <utility>
 
 #include <starling/runtime/node/loop/loop_mailbox.hpp>
@@ -51,8 +52,18 @@ void loop_mailbox::close() {
 }
 
 std::optional<assignment> loop_mailbox::next(duration limit) {
+  using clock = std::chrono::steady_clock;
+  const auto began = clock::now();
   std::unique_lock lock(mutex_);
+  // An exchange wakes several threads in turn, and each takes far longer on a core that has gone to
+  // sleep. So a loop whose answers come quickly keeps its core awake, and gives way to them.
+  while (was_quick_ && !has_any() && clock::now() - began < spin_max) {
+    lock.unlock();
+    std::this_thread::yield();
+    lock.lock();
+  }
   changed_.wait_for(lock, limit, [&] { return has_any(); });
+  was_quick_ = clock::now() - began < spin_max;
   if (save_)
     return std::exchange(save_, std::nullopt);
   return std::exchange(score_ ? score_ : work_, std::nullopt);

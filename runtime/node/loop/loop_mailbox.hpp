@@ -63,6 +63,8 @@ public:
   }
 
 private:
+  static constexpr duration spin_max = std::chrono::milliseconds(4);
+
   std::optional<assignment>& slot_for(assignment::purpose what);
   bool has_any() const { return save_ || score_ || work_ || is_closed_; }
 
@@ -75,6 +77,7 @@ private:
   std::optional<assignment> score_;
   std::optional<assignment> deal_;
   std::optional<assignment> work_;
+  bool was_quick_ = false; ///< The last wait for work.
   bool has_finished_ = false;
   bool is_closed_ = false;
 };
