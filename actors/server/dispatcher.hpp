@@ -71,11 +71,6 @@ public:
   const std::optional<std::string>& obstacle() const { return obstacle_; }
 
 protected:
-  /// Whether a live worker has the run's present state, or is catching up with it.
-  virtual bool is_in_step(member worker) const = 0;
-  /// How many workers the quorum of the current round is reckoned from.
-  virtual int attending() const = 0;
-
   /// The live workers that are in step, with the main one first.
   std::vector<member> donors();
   loop_brief brief_for(member worker);
@@ -105,6 +100,11 @@ protected:
   std::optional<std::string> obstacle_;
 
 private:
+  /// Whether a live worker has the run's present state, or is catching up with it.
+  virtual bool is_in_step(member worker) const = 0;
+  /// How many workers the quorum of the current round is reckoned from.
+  virtual int attending() const = 0;
+
   std::optional<member> main_worker();
   bool agrees_on_settings(const push& message);
 

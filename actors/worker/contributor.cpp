@@ -50,7 +50,9 @@ tensor contributor::aggregate_in(const tensor& payload) const {
 
 void contributor::reshape(const std::vector<int64_t>& added_sizes) {
   added_sizes_ = added_sizes;
-  trained_size_ = std::accumulate(added_sizes.begin(), added_sizes.end(), setup_.sizes.parameters);
+  trained_size_ =
+      setup_.sizes.parameters +
+      static_cast<size_t>(std::accumulate(added_sizes.begin(), added_sizes.end(), int64_t{0}));
   filter_ = {setup_.filter, setup_.compressed.with(added_sizes), trained_size_};
   ledger_ = {};
 }

@@ -122,14 +122,14 @@ run_outcome run_cluster(const host_options& given, bool simulated) {
   return result;
 }
 
-run_outcome train(std::filesystem::path file, std::optional<std::string> text,
+run_outcome train(const std::filesystem::path& file, std::optional<std::string> text,
                   std::vector<std::string> assignments, std::optional<std::filesystem::path> out,
                   std::optional<std::filesystem::path> spare_out, bool resume, bool overwrite,
                   bool quiet, bool simulated, nb::handle task, nb::handle should_stop) {
   const nb::gil_scoped_release without_gil;
   try {
     return run_cluster({.backend = python_backend,
-                        .source = {.file = std::move(file),
+                        .source = {.file = file,
                                    .text = std::move(text),
                                    .assignments = std::move(assignments),
                                    .out = std::move(out),

@@ -35,15 +35,16 @@ void wait_as_python_does(const std::function<void()>& wait) {
   wait();
 }
 
-void make_driver(loop_driver* self, std::filesystem::path file, std::optional<std::string> node,
-                 std::vector<std::string> assignments, std::optional<std::filesystem::path> out,
-                 std::optional<bool> resume, bool overwrite, bool quiet, script_digests script,
+void make_driver(loop_driver* self, const std::filesystem::path& file,
+                 std::optional<std::string> node, std::vector<std::string> assignments,
+                 std::optional<std::filesystem::path> out, std::optional<bool> resume,
+                 bool overwrite, bool quiet, script_digests script,
                  const std::vector<frozen_entry>& frozen, const nb::callable& describe,
                  const flat_triple& first, bool can_score, bool wants_state,
                  std::optional<int> gpu) {
   new (self)
       loop_driver(loop_host::request{.options = {.backend = python_backend,
-                                                 .source = {.file = std::move(file),
+                                                 .source = {.file = file,
                                                             .assignments = std::move(assignments),
                                                             .out = std::move(out)},
                                                  .name = std::move(node),
@@ -179,11 +180,11 @@ void bind_loop(nb::module_& module) {
   nb::class_<loop_host::outline>(module, "Outline")
       .def(
           "__init__",
-          [](loop_host::outline* self, std::filesystem::path file, std::optional<std::string> node,
-             std::vector<std::string> assignments) {
+          [](loop_host::outline* self, const std::filesystem::path& file,
+             std::optional<std::string> node, std::vector<std::string> assignments) {
             new (self) loop_host::outline(loop_host::outline_of(
                 {.backend = python_backend,
-                 .source = {.file = std::move(file), .assignments = std::move(assignments)},
+                 .source = {.file = file, .assignments = std::move(assignments)},
                  .name = std::move(node)}));
           },
           "file"_a, "node"_a, "assignments"_a)

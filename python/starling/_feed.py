@@ -97,7 +97,7 @@ class Shares:
         batchers = [own for own in _batches.parts_of(loader) if type(own) is data.BatchSampler]
         has_indices = not isinstance(getattr(loader, "dataset", None), data.IterableDataset)
         self._batcher = batchers[0] if batchers and has_indices and may_deal else None
-        self._workers = run.trainers if self._batcher is None else run.gradients
+        self._workers: int = run.trainers if self._batcher is None else run.gradients
         self.dataset = getattr(loader, "dataset", loader)
 
     def __len__(self) -> int:
@@ -114,10 +114,10 @@ class Shares:
         A framework's epochs and schedules are planned in steps. So those who are there stand in for
         those who are missing, and a step has as many examples as planned.
         """
-        present = loop.driver.brief.gradients
+        present: int = loop.driver.brief.gradients
         if self._batcher is None or not loop.terms.deals_data or not 0 < present < self._workers:
             return 1
-        due = loop.position * self._workers
+        due: int = loop.position * self._workers
         return (due + self._workers) // present - due // present
 
     def feed(

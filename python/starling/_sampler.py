@@ -84,7 +84,8 @@ class _PlainPass:
         self._last: object = None
         self._paddings = collections.Counter[int]()  # By round.
         self._size = getattr(batches._index_sampler, "batch_size", None)
-        hand.batch_min = self._size if getattr(batches._index_sampler, "drop_last", False) else 1
+        drops_last = getattr(batches._index_sampler, "drop_last", False)
+        hand.batch_min = (drops_last and self._size) or 1
         batches._next_data = self._deliver
 
     def note_draw(self) -> None:

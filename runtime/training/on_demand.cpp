@@ -133,6 +133,7 @@ library_loader& loader() {
 
 } // namespace
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization,cert-err58-cpp): it is constant.
 constinit const training_backend on_demand_backend{
     .load_dataset = load_dataset,
     .read_training_file = read_training_file,

@@ -24,7 +24,7 @@ void require_no_gap_or_repeat(const floats& counts, int workers) {
   REQUIRE(std::ranges::max(counts) == 1);
   const auto used = std::ranges::count(counts, 1);
   const auto first_gap = std::ranges::find(counts, 0) - counts.begin();
-  const auto last_used = counts.rend() - std::find(counts.rbegin(), counts.rend(), 1);
+  const auto last_used = counts.rend() - std::ranges::find(counts.rbegin(), counts.rend(), 1);
   CAPTURE(used, first_gap, last_used);
   REQUIRE(last_used - used <= 8 * workers);
 }

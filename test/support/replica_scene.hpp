@@ -24,6 +24,7 @@ public:
   enum class activity : uint8_t { joining, dealing, computing, waiting, replaying, donating };
 
   /// One incarnation of a worker with its loop, or of the server.
+  // NOLINTNEXTLINE(misc-multiple-inheritance): the second base is only a weak pointer.
   struct life : recorder, std::enable_shared_from_this<life> {
     explicit life(replica_scene& around) : scene(around) {}
 

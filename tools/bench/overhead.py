@@ -27,10 +27,11 @@ def seconds_for_a_step(folder: Path | None) -> float:
     inputs, times = torch.randn(batch, 256, 512, device=device), []
     with contextlib.ExitStack() as run:
         if folder:
-            place = {"out": folder / "out", "overwrite": True, "quiet": True}
-            run.enter_context(
-                starling.attach(folder / "cluster.toml", model, optimizer=optimizer, **place)
-            )  # type: ignore[arg-type]
+            file, out = folder / "cluster.toml", folder / "out"
+            worker = starling.attach(
+                file, model, optimizer=optimizer, out=out, overwrite=True, quiet=True
+            )
+            run.enter_context(worker)
         for _ in range(steps):
             began = time.perf_counter()
             loss = model(inputs).square().mean()

@@ -14,7 +14,8 @@ constexpr int64_t test_batch_size = 250;
 
 class module_learner : public learner {
 public:
-  module_learner(workload task, placement where) : task_(std::move(task)), where_(where) {
+  module_learner(workload task, placement where)
+      : task_(std::move(task)), where_(std::move(where)) {
     network_ = is_scripted()
                    ? load_torchscript(
                          task_, batch_of(task_.data->train, task_.dealer.value().batch(0, 0)).first)
