@@ -35,7 +35,7 @@ struct device_form {
     if (text == "cuda")
       return type{.wanted = cuda};
     if (const auto gpu = text.starts_with("cuda:") ? small_number(text.substr(5)) : std::nullopt)
-      return type{.wanted = cuda, .gpu = *gpu};
+      return type{.wanted = cuda, .gpu = *gpu, .is_numbered = true};
     return std::nullopt;
   }
 
@@ -43,7 +43,7 @@ struct device_form {
 
   static value show(const type& request) {
     if (request.wanted == cuda)
-      return fmt::format("cuda:{}", request.gpu);
+      return request.is_numbered ? fmt::format("cuda:{}", request.gpu) : "cuda";
     return std::string(request.wanted == cpu ? "cpu" : "auto");
   }
 };

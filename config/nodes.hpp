@@ -23,6 +23,7 @@ struct device_request {
 
   kind wanted = kind::automatic;
   int gpu = 0;
+  bool is_numbered = false; ///< As in "cuda:0".
 };
 
 /// The ranks first..first+count-1.

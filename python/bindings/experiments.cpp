@@ -63,18 +63,23 @@ private:
 };
 
 brought_task task_of(nb::handle own) {
-  return {.make_learner =
-              [own, described = std::make_shared<layout>()](const workload& task,
-                                                            const placement& where) {
-                return std::make_unique<python_learner>(own, described, task, where);
-              },
-          .describe_data =
-              [own](bool needs_classes) {
-                const nb::gil_scoped_acquire gil;
-                auto [targets, classes] = nb::cast<std::pair<std::vector<float>, int64_t>>(
-                    own.attr("targets")(needs_classes));
-                return dataset{.classes = classes, .train = {.targets = std::move(targets)}};
-              }};
+  return {
+      .make_learner =
+          [own, described = std::make_shared<layout>()](const workload& task,
+                                                        const placement& where) {
+            return std::make_unique<python_learner>(own, described, task, where);
+          },
+      .describe_data =
+          [own](bool needs_classes) {
+            const nb::gil_scoped_acquire gil;
+            auto [targets, classes] = nb::cast<std::pair<std::vector<float>, int64_t>>(
+                own.attr("targets")(needs_classes));
+            return dataset{.classes = classes, .train = {.targets = std::move(targets)}};
+          },
+      .model_device =
+          [own] {
+            return device_at(from_python<std::optional<int>>([&] { return own.attr("gpu")(); }));
+          }};
 }
 
 /// Python handles signals only while it runs, so `should_stop` is called every 20 ms.

@@ -41,7 +41,7 @@ class Buffers:
         for buffers, flat in ((self._reals, reals), (self._integers, integers)):
             current = [buffer.current() for buffer in buffers]
             current = [tensor.data for tensor in current] if keeps_graph else current
-            for buffer, shared in zip(buffers, _flat.views_of(flat, current), strict=True):
+            for buffer, shared in zip(buffers, _flat.read(flat, current), strict=True):
                 buffer.shared = shared
             _flat.copy(current, [buffer.as_loaded() for buffer in buffers])
 
@@ -95,4 +95,4 @@ class _Buffer:
         return self.shared > 0 if self._type == torch.bool else self.shared.to(self._type)
 
     def has_changed(self) -> bool:
-        return not torch.equal(self.current().cpu(), self.as_loaded())
+        return not torch.equal(self.current().cpu(), self.as_loaded().cpu())

@@ -1,8 +1,11 @@
 """Where PyTorch computes. The compiled module asks here, so that it need not link LibTorch."""
 
+import functools
 import os
 
 import torch
+
+from starling._errors import log
 
 # As in runtime/node/launch/node_choice.cpp. Slurm's is last, since it may start another launcher.
 _LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
@@ -13,13 +16,22 @@ def local_rank() -> int:
 
 
 def device() -> torch.device:
-    """Where to put the model: a GPU if there is one, or else the CPU.
+    """Where to put the model: a GPU if there is one that PyTorch can use, or else the CPU.
 
     It is the GPU at the local rank that torchrun, Slurm or mpirun has set, modulo their number.
     """
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    return torch.device("cuda", local_rank() % torch.cuda.device_count())
+    index = local_rank() % torch.cuda.device_count()
+    if count_gpus() and (obstacle := _try_once(index)):
+        log.warning("PyTorch cannot use cuda:%d, so this runs on the CPU: %s", index, obstacle)
+        return torch.device("cpu")
+    return torch.device("cuda", index)
+
+
+@functools.cache
+def _try_once(index: int) -> str:
+    return try_gpu(index)
 
 
 def gpu_of(place: torch.device) -> int | None:

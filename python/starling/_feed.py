@@ -106,7 +106,7 @@ class Shares:
             sized: Sized = self._loader
             return math.ceil(len(sized) / self._workers)
         batches = math.ceil(len(self._batcher.sampler) / self._workers) / self._batcher.batch_size
-        return math.floor(batches) if self._batcher.drop_last else math.ceil(batches)
+        return int(math.floor(batches) if self._batcher.drop_last else math.ceil(batches))
 
     def count_due(self, loop: Loop) -> int:
         """How many batches this worker is to take in place of each one in this step.

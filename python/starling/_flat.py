@@ -1,6 +1,7 @@
 """Copies between a model's tensors and Starling's flat ones."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch._utils import _unflatten_dense_tensors
@@ -8,6 +9,7 @@ from torch._utils import _unflatten_dense_tensors
 from starling import _core
 from starling._core import Flat
 
+_STAGED_BYTES_MAX = 256 << 20  # Beyond this, the waits matter less than the memory.
 _shared_gpus: set[int] = set()  # Those on which Starling has lent a tensor.
 
 
@@ -35,18 +37,56 @@ def views_of(flat: Flat, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return views
 
 
+def read(flat: Flat, like: Sequence[torch.Tensor], scale: float = 1) -> list[torch.Tensor]:
+    """As `views_of`, for reading only: they may be views of a copy, on the device of `like`."""
+    if not like:
+        return []
+    whole = tensor_of(flat)
+    whole = whole.to(_staging_for(whole, like))
+    views: list[torch.Tensor] = _unflatten_dense_tensors(
+        whole if scale == 1 else whole * scale, like
+    )
+    return views
+
+
+def _staging_for(whole: torch.Tensor, like: Sequence[torch.Tensor]) -> torch.device:
+    """Each copy between devices makes the host wait, so small tensors cross together."""
+    return like[0].device if whole.nbytes <= _STAGED_BYTES_MAX else whole.device
+
+
 def copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    if targets:
+    # Some releases of PyTorch take the types of the first pair for those of all, on a GPU.
+    by_types: dict[object, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        alike = by_types.setdefault((target.dtype, source.dtype), ([], []))
+        alike[0].append(target)
+        alike[1].append(source)
+    for alike in by_types.values():
         with torch.no_grad():
-            torch._foreach_copy_(targets, sources)
+            torch._foreach_copy_(*alike)
     hand_back()
 
 
 def flatten(
-    tensors: Sequence[torch.Tensor], *, is_integer: bool = False, gpu: int | None = None
+    tensors: Sequence[torch.Tensor],
+    *,
+    is_integer: bool = False,
+    gpu: int | None = None,
+    scale: float = 1,
 ) -> Flat:
+    """Divides by `scale`."""
     flat = Flat(sum(tensor.numel() for tensor in tensors), is_integer, gpu)
-    copy(views_of(flat, tensors), tensors)
+    if not tensors:
+        return flat
+    whole = tensor_of(flat)
+    staging = _staging_for(whole, tensors)
+    staged = whole if staging == whole.device else torch.empty_like(whole, device=staging)
+    copy(_unflatten_dense_tensors(staged, tensors), tensors)
+    if scale != 1:
+        staged.div_(scale)
+    if staged is not whole:
+        whole.copy_(staged)
+    hand_back()
     return flat
 
 
@@ -54,28 +94,20 @@ def flatten_gradients(
     parameters: Sequence[torch.Tensor], gpu: int | None, scale: float = 1
 ) -> tuple[Flat, list[int]]:
     """The gradients divided by `scale`, and the indices of the parameters that have none."""
-    flat = Flat(sum(parameter.numel() for parameter in parameters), False, gpu)
-    views = views_of(flat, parameters)
     gradients = [parameter.grad for parameter in parameters]
-    copy(
-        views,
-        [
-            view.new_zeros(()) if gradient is None else gradient.to_dense()
-            for view, gradient in zip(views, gradients, strict=True)
-        ],
-    )
-    if scale != 1:
-        tensor_of(flat).div_(scale)
-        hand_back()
-    return flat, [index for index, gradient in enumerate(gradients) if gradient is None]
+    dense = [
+        parameter.new_zeros(()).expand_as(parameter) if gradient is None else gradient.to_dense()
+        for parameter, gradient in zip(parameters, gradients, strict=True)
+    ]
+    unused = [index for index, gradient in enumerate(gradients) if gradient is None]
+    return flatten(dense, gpu=gpu, scale=scale), unused
 
 
 def load_gradients(
     parameters: Sequence[torch.Tensor], flat: Flat, unused: Sequence[int], scale: float
 ) -> None:
     """The inverse of `flatten_gradients`."""
-    whole = tensor_of(flat) if scale == 1 else tensor_of(flat) * scale
-    parts = _unflatten_dense_tensors(whole, parameters)
+    parts = read(flat, parameters, scale)
     targets, sources, skipped = [], [], set(unused)
     for index, (parameter, values) in enumerate(zip(parameters, parts, strict=True)):
         gradient = parameter.grad
@@ -103,4 +135,10 @@ def checksums(tensors: Sequence[torch.Tensor]) -> list[int]:
         for tensor in tensors
         for bits in [tensor.data.reshape(-1).view(words.get(tensor.element_size(), torch.int64))]
     ]
-    return [int(own) for own in sums]
+    return numbers_in(sums)
+
+
+def numbers_in(scalars: Sequence[torch.Tensor]) -> list[Any]:
+    """With one wait for their device, and not one for each."""
+    together = [scalar.to(scalars[0].device) for scalar in scalars]
+    return list(torch.stack(together).tolist()) if together else []

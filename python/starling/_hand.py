@@ -38,6 +38,7 @@ class Hand:
 
     def begin_pass(self) -> None:
         """What a loader has drawn and not delivered is used first, unless `drop_last` drops it."""
+        self.is_padding = False
         if self.is_counted or len(self._drawn) < self.batch_min:
             self._take_in([position for position in self._drawn if position is not None])
             self._drawn.clear()

@@ -43,7 +43,7 @@ class Replica:
         return (_flat.flatten(self.parameters), *self.buffers.flatten())
 
     def load(self, values: Values) -> None:
-        _flat.copy(self.parameters, _flat.views_of(values[0], self.parameters))
+        _flat.copy(self.parameters, _flat.read(values[0], self.parameters))
         self.buffers.load(values[1], values[2])
 
     def check_trained(self) -> None:

@@ -69,6 +69,9 @@ class ReplicaLoop(AttachedLoop):
     def _set_off(self) -> None:
         super()._set_off()
         BackwardHook(self._all, self._exchange, self._cleanup)
+        # A GPU's backward pass has a thread of its own, in which a wait would not hear Ctrl-C.
+        if len({own.device for own in self._all}) == 1:
+            self._cleanup.enter_context(torch.autograd.set_multithreading_enabled(False))
         self._catch_up()
         if self.driver.is_training:
             extras = {"stream": self.bookmark}

@@ -1,6 +1,7 @@
 """`Worker.sampler`: the indices of the examples that the run deals to this worker."""
 
 import collections
+import copy
 import functools
 import math
 import traceback
@@ -100,7 +101,7 @@ class _PlainPass:
         if hand.run_epoch is not None and hand.run_epoch > self.epoch:
             raise StopIteration
         try:
-            self._last = self._fetch(self._batches)
+            batch = self._fetch(self._batches)
         except StopIteration:
             # Examples that are in use still wait for an exchange, which this pass will not have.
             if hand.run_epoch is None or hand.is_over or hand.has_unreported():
@@ -109,9 +110,10 @@ class _PlainPass:
             if self._paddings[hand.rounds] > _ACCUMULATED_MAX:
                 raise
             hand.is_padding = True
-            return self._any_batch() if self._last is None else self._last
+            return self._any_batch() if self._last is None else copy.copy(self._last)
         hand.use(self._sizes.pop(self._batches._num_yielded, 0))
-        return self._last
+        self._last = copy.copy(batch)  # A loop may take the labels out of it.
+        return batch
 
     def _any_batch(self) -> object:
         own = self._batches

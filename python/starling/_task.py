@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
-from starling import _core, _flat, _hosting
+from starling import _core, _devices, _flat, _hosting
 from starling._buffers import BufferState
 from starling._errors import SetupError
 from starling._replica import Replica, Values
@@ -66,6 +66,9 @@ class Task:
             self._modes = {part: part.training or not module.training for part in module.modules()}
             self._first = self.replica.flatten()
             return self.replica.describe()
+
+    def gpu(self) -> int | None:
+        return _devices.gpu_of(self.replica.parameters[0].device)
 
     def first(self) -> Values:
         return self._first

@@ -94,7 +94,7 @@ class Gradients(Updater):
         """Cheap signs of a write. One through `.data` leaves the version as it was."""
         with torch.no_grad():
             norms = torch._foreach_norm(self._parameters, 2, torch.float32)
-        return [own._version for own in self._parameters] + [float(norm) for norm in norms]
+        return [own._version for own in self._parameters] + _flat.numbers_in(norms)
 
     def _refuse_writes(self) -> None:
         starts = _flat.views_of(self._start, self._parameters)
@@ -142,7 +142,8 @@ class _Round(Updater):
         for change, start, own in zip(changes, starts, self._masters, strict=True):
             torch.sub(start.to(change.device, own.dtype).float(), change, out=change)
         _flat.hand_back()
-        unused = {index for index, change in enumerate(changes) if not change.any()}
+        has_moved = _flat.numbers_in([change.any() for change in changes])
+        unused = {index for index, moved in enumerate(has_moved) if not moved}
         loss = sum(self._losses) / len(self._losses) if self._losses else math.nan
         return Update(flat, [], unused, self._examples, loss)
 

@@ -18,13 +18,15 @@ namespace {
 /// Empty in a build without PyTorch.
 constexpr std::string_view fitting_release = STARLING_TORCH_VERSION;
 
-/// Such as "2.6.0" for `__version__ = '2.6.0+cu124'`. Empty if the folder has no PyTorch.
+/// Such as "2.6.0" for `__version__ = '2.6.0.dev1+cu124'`. Empty if the folder has no PyTorch.
 std::string release_in(const std::filesystem::path& folder) {
   std::ifstream file(folder / "version.py");
   for (std::string line; !folder.empty() && std::getline(file, line);) {
     if (const auto first = line.find_first_of("0123456789");
         line.starts_with("__version__") && first != std::string::npos)
-      return line.substr(first, line.find_first_not_of("0123456789.", first) - first);
+      return line.substr(
+          first,
+          line.find_last_not_of('.', line.find_first_not_of("0123456789.", first) - 1) + 1 - first);
   }
   return {};
 }

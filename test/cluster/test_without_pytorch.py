@@ -27,8 +27,10 @@ def test_a_run_without_a_built_in_model_needs_no_pytorch(lab, mode):
 
 def test_a_built_in_model_names_the_pytorch_that_it_needs(lab):
     (other := lab.folder / "torch").mkdir()
-    (other / "version.py").write_text("from typing import Optional\n__version__ = '2.6.0+cu124'\n")
-    for folder, found in ((other, f"{other} is 2.6.0"), ("", "there is none here")):
+    (other / "version.py").write_text(
+        "from typing import Optional\n__version__ = '2.6.0.dev1+cu124'\n"
+    )
+    for folder, found in ((other, f"{other} is 2.6.0;"), ("", "there is none here")):
         run = lab.launch("run", lab.small_cluster(), env={"STARLING_TORCH": str(folder)})
         run.fails(2, "need PyTorch 2.", found, "pip install torch==")
     assert not lab.out.exists()

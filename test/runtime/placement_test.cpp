@@ -44,19 +44,28 @@ TEST_CASE("auto passes over a GPU that one side cannot use, and says why") {
 
 TEST_CASE("beside an application, the kernels follow its model") {
   const config::device_request any{.wanted = wish::automatic};
-  CHECK(choice_of(place_beside({.gpu = 1}, any, seeing(2))) == choice{1, 1, ""});
-  CHECK(choice_of(place_beside({}, any, seeing(2))) == choice{-1, -1, ""});
-  CHECK(choice_of(place_beside({.gpu = 1}, {.wanted = wish::cpu}, seeing(2))) == choice{1, -1, ""});
-  CHECK(choice_of(place_beside({.gpu = 0}, any, seeing(1, "no image"))) ==
+  CHECK(choice_of(place_beside({.gpu = 1}, any, seeing(2), seeing(2))) == choice{1, 1, ""});
+  CHECK(choice_of(place_beside({}, any, seeing(2), seeing(2))) == choice{-1, -1, ""});
+  CHECK(choice_of(place_beside({.gpu = 1}, {.wanted = wish::cpu}, seeing(2), seeing(2))) ==
+        choice{1, -1, ""});
+  CHECK(choice_of(place_beside({.gpu = 0}, any, seeing(1, "no image"), seeing(2))) ==
         choice{0, -1, "Starling's kernels cannot use cuda:0: no image"});
 }
 
+TEST_CASE(
+    "beside an application, a plain cuda means its model's GPU, or one that PyTorch can use") {
+  const config::device_request plain{.wanted = wish::cuda};
+  CHECK(choice_of(place_beside({.gpu = 1}, plain, seeing(2), seeing(2))) == choice{1, 1, ""});
+  CHECK_THROWS_WITH(place_beside({}, plain, seeing(2), seeing(0)),
+                    Catch::Contains("PyTorch cannot use"));
+}
+
 TEST_CASE("a GPU that is asked for by name is never passed over") {
-  const config::device_request second{.wanted = wish::cuda, .gpu = 1};
+  const config::device_request second{.wanted = wish::cuda, .gpu = 1, .is_numbered = true};
   CHECK(choice_of(place(second, seeing(2), seeing(2))) == choice{1, 1, ""});
   CHECK_THROWS_WITH(place(second, seeing(2), seeing(1)),
                     Catch::Contains("PyTorch cannot use cuda:1"));
-  CHECK_THROWS_WITH(place_beside({}, second, seeing(2, "no image")),
+  CHECK_THROWS_WITH(place_beside({}, second, seeing(2, "no image"), seeing(2)),
                     Catch::Contains(R"(no image; use device = "auto")"));
 }
 

@@ -118,8 +118,11 @@ ending run_worker_node(const plan& run, const config::node& self, const host_opt
 
 std::unique_ptr<run_folder> prepare_cluster(plan& run, const host_options& given) {
   settle_threads(run, run.cluster.trainers());
+  // A missing GPU is reported once, and before any result is moved. Under `auto` none is tried,
+  // since that takes memory on it, and this process may only supervise.
   for (const auto& spec : run.cluster.nodes)
-    run.place(spec); // A missing GPU is reported once, and before any result is moved.
+    if (spec.device.wanted == config::device_request::kind::cuda)
+      run.place(spec);
   auto folder = claim_for_cluster(run);
   try_metrics_port(run, *folder);
   enter_folder(run, run.owner_nodes(), *folder, given);

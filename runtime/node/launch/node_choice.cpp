@@ -67,7 +67,7 @@ std::vector<config::node> nodes_to_try(const plan& run, const host_options& give
     throw config::error(fmt::format(
         "--name {}: only workers can take any free place in a group; name one node, such as {}",
         nodes.front().group, nodes.front().name));
-  for (auto& [wanted, gpu] : nodes | std::views::transform(&config::node::device))
+  for (auto& [wanted, gpu, is_numbered] : nodes | std::views::transform(&config::node::device))
     gpu = wanted == config::device_request::kind::automatic ? local_rank() : gpu;
   return nodes;
 }

@@ -143,10 +143,13 @@ std::vector<config::node> plan::nodes_named(std::string_view name) const {
 
 placement plan::place(const config::node& node) const {
   try {
-    if (node.device.wanted == config::device_request::kind::cpu && !model_device)
-      return {};
+    using enum config::device_request::kind;
+    // This spares the start of CUDA.
+    if (node.device.wanted == cpu || (node.device.wanted == automatic && model_device == device{}))
+      return {.modules = model_device.value_or(device{})};
     if (model_device)
-      return place_beside(*model_device, node.device, gpus_of_kernels());
+      return place_beside(*model_device, node.device, gpus_of_kernels(),
+                          task.backend->gpus_of_libtorch());
     const auto kind = cluster.model.kind;
     const bool runs_model =
         kind != config::model_kind::external && kind != config::model_kind::synthetic;
@@ -208,15 +211,17 @@ plan make_plan(config::document file, const training_backend& backend,
   }
   const bool is_scripted = cluster.model.kind == config::model_kind::torchscript;
   auto script_digest = is_scripted ? short_digest(sha256_of_file(cluster.model.path)) : "";
-  return {.file = std::move(file),
-          .cluster = std::move(cluster),
-          .task = std::move(task),
-          .tensors = std::move(tensors),
-          .training = std::move(training),
-          .gossip = std::move(peers),
-          .faults = std::move(faults),
-          .eval_every = eval_every,
-          .script_digest = std::move(script_digest)};
+  return {
+      .file = std::move(file),
+      .cluster = std::move(cluster),
+      .task = std::move(task),
+      .tensors = std::move(tensors),
+      .training = std::move(training),
+      .gossip = std::move(peers),
+      .faults = std::move(faults),
+      .eval_every = eval_every,
+      .model_device = brought.model_device ? std::optional(brought.model_device()) : std::nullopt,
+      .script_digest = std::move(script_digest)};
 }
 
 } // namespace starling

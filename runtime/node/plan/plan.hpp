@@ -25,7 +25,7 @@ struct plan {
   fault_plan faults;
   int64_t eval_every = 1;
   std::optional<model_description> external;
-  std::optional<device> model_device; ///< If the external model is in this process.
+  std::optional<device> model_device; ///< Of an application's model in this process.
   optimizer_role own_optimizer = optimizer_role::none;
   /// A digest of this peer's initial weights, if peers must agree on them and cannot copy them.
   std::string first_values;

@@ -36,6 +36,8 @@ struct brought_task {
   /// The dataset needs no inputs, only a target for each example. The targets' values matter only
   /// if `needs_classes`.
   std::function<dataset(bool needs_classes)> describe_data;
+  /// Where its model is, once a learner has described that.
+  std::function<device()> model_device;
 };
 
 struct test_score {

@@ -43,10 +43,14 @@ placement place(const config::device_request& request, const visible_gpus& kerne
 }
 
 placement place_beside(device model, const config::device_request& request,
-                       const visible_gpus& kernels) {
-  const auto gpu = request.wanted == wish::cuda ? device{.gpu = request.gpu} : model;
+                       const visible_gpus& kernels, const visible_gpus& pytorch) {
+  const bool is_elsewhere =
+      request.wanted == wish::cuda && (request.is_numbered || !model.is_cuda());
+  const auto gpu = is_elsewhere ? device{.gpu = request.gpu} : model;
   if (request.wanted == wish::cpu || !gpu.is_cuda())
     return {.modules = model};
+  if (gpu != model) // The application is lent tensors that are there.
+    try_gpu("PyTorch", pytorch, gpu, request.wanted);
   return place_kernels(model, kernels, gpu, request.wanted);
 }
 

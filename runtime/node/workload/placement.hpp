@@ -32,7 +32,7 @@ placement place(const config::device_request& request, const visible_gpus& kerne
 
 /// For a node in an application, whose model is on its device already.
 placement place_beside(device model, const config::device_request& request,
-                       const visible_gpus& kernels);
+                       const visible_gpus& kernels, const visible_gpus& pytorch);
 
 visible_gpus gpus_of_kernels();
 

@@ -7,7 +7,7 @@ import torch
 from crew import assert_same, attach, batch, join, mlp
 
 import starling
-from starling import _devices
+from starling import _devices, _flat
 
 HAS_GPU = torch.cuda.is_available() or "STARLING_REQUIRE_GPU" in os.environ
 TABLES = {
@@ -59,9 +59,26 @@ def test_a_loop_trains_alike_on_each_device(crew, lab, name, is_attached):
 def test_the_device_follows_the_launchers_local_rank(monkeypatch, name):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(_devices, "_try_once", lambda _: "")
     monkeypatch.setenv("SLURM_LOCALID", "0")  # Slurm may have started the other launcher.
     monkeypatch.setenv(name, "6")
     assert starling.device() == torch.device("cuda", 2)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(_devices, "_try_once", lambda _: "no kernel image")
+    assert starling.device() == torch.device("cpu")
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"] if HAS_GPU else ["cpu"])
+@pytest.mark.parametrize("gpu", [None, 0] if HAS_GPU else [None])
+def test_tensors_of_mixed_types_go_there_and_back(device, gpu):
+    types = (torch.float32, torch.bfloat16, torch.float16, torch.float32)
+    given = [
+        torch.arange(6, device=device).view(2, 3).add(at).to(own) for at, own in enumerate(types)
+    ]
+    flat = _flat.flatten(given, gpu=gpu, scale=4)
+    found = [torch.empty_like(own) for own in given]
+    _flat.copy(found, _flat.read(flat, found, 4))
+    torch.testing.assert_close(found, given, rtol=0, atol=0)
 
 
 def test_only_nvidias_gpus_are_shared(monkeypatch):
