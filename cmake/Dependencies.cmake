@@ -15,7 +15,11 @@ find_path(HTTPLIB_INCLUDE_DIR httplib.h) # Nor has Debian's cpp-httplib.
 if(NOT HTTPLIB_INCLUDE_DIR)
   list(APPEND missing cpp-httplib)
 endif()
-foreach(package CLI11 fmt hwy nlohmann_json OpenSSL spdlog Threads tomlplusplus ZLIB)
+find_path(HWY_INCLUDE_DIR hwy/highway.h) # Nor has Highway 1.0, outside Debian.
+if(NOT HWY_INCLUDE_DIR)
+  list(APPEND missing Highway)
+endif()
+foreach(package CLI11 fmt nlohmann_json OpenSSL spdlog Threads tomlplusplus ZLIB)
   find_package(${package} QUIET)
   if(NOT ${package}_FOUND)
     list(APPEND missing ${package})
@@ -39,6 +43,11 @@ foreach(part core io)
 endforeach()
 
 set_property(TARGET CAF::io APPEND PROPERTY INTERFACE_LINK_LIBRARIES CAF::core)
+
+find_library(HWY_LIBRARY hwy REQUIRED)
+add_library(hwy::hwy UNKNOWN IMPORTED)
+set_target_properties(hwy::hwy PROPERTIES
+  IMPORTED_LOCATION ${HWY_LIBRARY} INTERFACE_INCLUDE_DIRECTORIES ${HWY_INCLUDE_DIR})
 
 find_library(HTTPLIB_LIBRARY NAMES cpp-httplib httplib REQUIRED)
 add_library(httplib::httplib UNKNOWN IMPORTED)
