@@ -94,13 +94,15 @@ outcome pipeline::seat_idle(const push& message, bool is_void) {
 }
 
 // Two stale increments would add up, and leave a flag at 2.
-void pipeline::assign_integers(const tensor& pairs) {
-  const auto numbers = numbers_in(pairs);
+// A stale push must not undo what others have written since.
+void pipeline::assign_integers(const tensor& triples) {
+  const auto numbers = numbers_in(triples);
   auto& integers = model_.buffers.integers;
   integers = numbers.empty() ? integers : tensor::of(numbers_in(integers));
-  for (size_t next = 0; next + 1 < numbers.size(); next += 2)
-    if (const auto index = static_cast<size_t>(numbers[next]); index < integers.size())
-      integers.mutable_data<int64_t>()[index] = numbers[next + 1];
+  for (size_t next = 0; next + 2 < numbers.size(); next += 3)
+    if (const auto index = static_cast<size_t>(numbers[next]);
+        index < integers.size() && numbers_in(integers)[index] == numbers[next + 1])
+      integers.mutable_data<int64_t>()[index] = numbers[next + 2];
 }
 
 outcome pipeline::examine(const push& message, decoded values, step_settings how,

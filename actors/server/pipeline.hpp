@@ -123,7 +123,7 @@ private:
   void make_stages(const compression::settings& compressed, size_t size);
   int64_t staleness_of(const push& message) const;
   outcome seat_idle(const push& message, bool is_void);
-  void assign_integers(const tensor& pairs);
+  void assign_integers(const tensor& triples);
   decoded direction_of(const aggregate& result);
   outcome examine(const push& message, decoded values, step_settings how, int live_workers);
   void seat(admitted_row row);

@@ -14,7 +14,8 @@ struct loop_report {
   bool is_idle = false;
   tensor positions;            ///< Of the examples that it has used, if the run dealt them.
   int64_t settings_digest = 0; ///< Of its optimizers' settings, as the script first gave them.
-  /// Pairs of an index and a value, for the integer buffers that it has set and not counted up.
+  /// An index, the old and the new value, for each integer buffer that it has set and not counted
+  /// up.
   tensor assigned_integers;
 
   // The rest is for a replica that takes its own steps.

@@ -87,7 +87,7 @@ buffer_set buffer_changes(const layout& tensors, const buffer_set& loaded, const
 tensor counter_finder::take_assignments(const layout& tensors, const tensor& values,
                                         tensor& increments, int64_t batches) {
   has_counted_.resize(increments.size());
-  std::vector<int64_t> pairs;
+  std::vector<int64_t> triples;
   for (size_t index = 0; const auto& item : tensors) {
     if (item.home != storage::integer_buffers)
       continue;
@@ -96,12 +96,17 @@ tensor counter_finder::take_assignments(const layout& tensors, const tensor& val
       auto& increment = increments.mutable_data<int64_t>()[index];
       const bool is_counter = is_norms || (increment == batches && has_counted_[index]);
       has_counted_[index] = increment == batches;
-      if (is_counter || std::exchange(increment, 0) == 0)
+      if (is_counter || increment == 0)
         continue;
-      pairs.insert(pairs.end(), {static_cast<int64_t>(index), values.data<int64_t>()[index]});
+      const int64_t now = values.data<int64_t>()[index];
+      // As unsigned, since the increment may have wrapped round.
+      const auto before =
+          static_cast<uint64_t>(now) - static_cast<uint64_t>(std::exchange(increment, 0));
+      triples.insert(triples.end(),
+                     {static_cast<int64_t>(index), static_cast<int64_t>(before), now});
     }
   }
-  return tensor::of(pairs);
+  return tensor::of(triples);
 }
 
 } // namespace starling

@@ -202,7 +202,8 @@ def quantise(rank):
             if worker.steps >= 10:
                 model.apply(quantization.enable_fake_quant)
             model.count += 1
-            time.sleep(0.01)
+            # Under async, one worker's first count arrives late.
+            time.sleep(0.1 if rank == 1 and worker.steps == 0 else 0.01)
             worker.step(backward(model, worker))
 
 
