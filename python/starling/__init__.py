@@ -13,7 +13,12 @@ import importlib
 from pathlib import Path
 from types import ModuleType
 
-import torch
+try:
+    import torch
+except ModuleNotFoundError as absence:
+    raise ImportError(
+        "the package starling needs PyTorch 2.6 or later; install it, or use only the command"
+    ) from absence
 
 from starling import _core
 from starling._batches import cycle

@@ -33,7 +33,7 @@ std::string release_in(const std::filesystem::path& folder) {
 
 void require_fit(const std::filesystem::path& folder) {
   constexpr auto users = "built-in and TorchScript models, and the benchmarks against LibTorch,";
-  constexpr auto others = "A model in a script of your own needs neither";
+  constexpr auto others = "A script of your own works with any PyTorch from 2.6 on";
   if (fitting_release.empty())
     throw config::error(fmt::format(
         "{} are not in this build of Starling; install PyTorch 2.11 or later, and then build "

@@ -29,12 +29,15 @@ std::optional<int> first_number(std::initializer_list<const char*> names) {
   return found ? std::optional<int>(config::small_number(found->value)) : std::nullopt;
 }
 
-const config::node& node_at_launcher_rank(const plan& run) {
+const config::node& node_at_launcher_rank(const plan& run, bool is_loop) {
   const auto& nodes = run.cluster.nodes;
   const auto found = first_set({"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"});
-  if (!found)
+  if (!found) {
+    const auto trains = [](const config::node& spec) { return spec.trainers().count > 0; };
+    const auto& example = is_loop ? *std::ranges::find_if(nodes, trains) : nodes[0];
     throw config::error("no launcher has set a rank; say which node to run with --name, such as " +
-                        nodes[0].name);
+                        example.name);
+  }
   const auto rank = config::small_number(found->value);
   if (!rank || *rank >= nodes.size())
     throw config::error(fmt::format(
@@ -57,7 +60,8 @@ int local_rank() {
 } // namespace
 
 std::vector<config::node> nodes_to_try(const plan& run, const host_options& given) {
-  auto nodes = given.name ? run.nodes_named(*given.name) : std::vector{node_at_launcher_rank(run)};
+  auto nodes = given.name ? run.nodes_named(*given.name)
+                          : std::vector{node_at_launcher_rank(run, given.loop.has_value())};
   const auto is_barred = [&](const config::node& spec) {
     return !has_certificate(run.cluster, spec);
   };
