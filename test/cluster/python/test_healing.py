@@ -135,7 +135,9 @@ def test_a_newcomer_gets_the_state_and_one_worker_is_main(crew, lab, local_steps
     hub.ends()
     assert_same(average, later_average, 0 if local_steps == 1 else 0.02)
     assert later[0][0] >= 10
-    assert {(step, count) for step, _, count in later} <= {(step, count) for step, _, count in seen}
+    # The slower worker may get the final weights in place of the last step.
+    places = {(step, count) for step, _, count in seen[:-1]}
+    assert {(step, count) for step, _, count in later[:-1]} <= places
     assert all(is_main for _, is_main, _ in seen)
     assert not any(is_main for _, is_main, _ in later)
 
