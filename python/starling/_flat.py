@@ -33,8 +33,13 @@ def hand_back() -> None:
 
 def views_of(flat: Flat, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Views of `flat`, one after the other, in the shapes of `like`."""
-    views: list[torch.Tensor] = _unflatten_dense_tensors(tensor_of(flat), like) if like else []
-    return views
+    return _split(tensor_of(flat), like) if like else []
+
+
+def _split(whole: torch.Tensor, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    # PyTorch's function gives every empty tensor the shape (0,).
+    parts = zip(_unflatten_dense_tensors(whole, like), like, strict=True)
+    return [part if part.numel() else part.view(tensor.shape) for part, tensor in parts]
 
 
 def read(flat: Flat, like: Sequence[torch.Tensor], scale: float = 1) -> list[torch.Tensor]:
@@ -43,10 +48,7 @@ def read(flat: Flat, like: Sequence[torch.Tensor], scale: float = 1) -> list[tor
         return []
     whole = tensor_of(flat)
     whole = whole.to(_staging_for(whole, like))
-    views: list[torch.Tensor] = _unflatten_dense_tensors(
-        whole if scale == 1 else whole * scale, like
-    )
-    return views
+    return _split(whole if scale == 1 else whole * scale, like)
 
 
 def _staging_for(whole: torch.Tensor, like: Sequence[torch.Tensor]) -> torch.device:
@@ -81,7 +83,7 @@ def flatten(
     whole = tensor_of(flat)
     staging = _staging_for(whole, tensors)
     staged = whole if staging == whole.device else torch.empty_like(whole, device=staging)
-    copy(_unflatten_dense_tensors(staged, tensors), tensors)
+    copy(_split(staged, tensors), tensors)
     if scale != 1:
         staged.div_(scale)
     if staged is not whole:

@@ -87,3 +87,10 @@ def test_only_nvidias_gpus_are_shared(monkeypatch):
     assert [_devices.gpu_of(torch.device(name)) for name in ("cuda:1", "mps:0")] == [1, None]
     monkeypatch.setattr(torch.version, "cuda", None)  # As in PyTorch for ROCm.
     assert _devices.gpu_of(torch.device("cuda:1")) is None
+
+
+def test_an_empty_tensor_keeps_its_shape():
+    given = [torch.empty(0, 3), torch.ones(2)]
+    flat = _flat.flatten(given)
+    torch.testing.assert_close(_flat.read(flat, given), given)
+    torch.testing.assert_close(_flat.views_of(flat, given), given)
