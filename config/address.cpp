@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include <fmt/format.h>
 
 #include <starling/config/address.hpp>
@@ -11,6 +13,8 @@ struct address_form : any_text {
     return R"("host:port" with a port from 1 to 65535, such as "hub:7000" or "[::1]:7000")";
   }
 };
+
+} // namespace
 
 std::optional<address> parse_address(const std::string& text) {
   const size_t colon = text.rfind(':');
@@ -26,7 +30,9 @@ std::optional<address> parse_address(const std::string& text) {
   return address{.host = host, .port = port};
 }
 
-/// Returns the first variable that is not set, if any. What a variable holds is taken as it is.
+namespace {
+
+/// Returns the first variable that is not set, if any. No variable within another is filled in.
 std::string fill_in_variables(std::string& text) {
   for (size_t first = text.find("${"); first != text.npos; first = text.find("${", first)) {
     const size_t last = text.find('}', first);
@@ -39,7 +45,11 @@ std::string fill_in_variables(std::string& text) {
     const bool is_set = found != nullptr && *found != '\0';
     if (!is_set && dash == inside.npos)
       return name;
-    const auto filling = is_set ? std::string(found) : inside.substr(dash + 2);
+    auto filling = is_set ? std::string(found) : inside.substr(dash + 2);
+    // Kubernetes and torchrun give an IPv6 address without the brackets that it needs here.
+    if (first == 0 && text[last + 1] == ':' && std::ranges::count(filling, ':') > 1 &&
+        !filling.starts_with('['))
+      filling = "[" + filling + "]";
     text.replace(first, last + 1 - first, filling);
     first += filling.size();
   }
@@ -62,6 +72,8 @@ address_key::address_key(const section& keys, std::string key)
     keys_.refuse(key_, "expected " + address_form::expected());
     text_.reset();
   }
+  if (keys_.refuse_if_foreign(key_))
+    text_.reset();
 }
 
 std::optional<address> address_key::at(std::optional<int> index) const {

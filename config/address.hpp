@@ -16,6 +16,9 @@ struct address {
 
 std::string to_string(const address& where);
 
+/// Nothing unless it is a plain "host:port".
+std::optional<address> parse_address(const std::string& text);
+
 /// A key with "host:port". In it, ${NAME} and ${NAME:-default} are taken from the environment, and
 /// {index} is a node's number in its group.
 class address_key {

@@ -34,8 +34,6 @@ run_table read_run(const section& keys, const std::filesystem::path& file) {
   run.steps = keys.find("steps", whole{.min = 1});
   if (keys.has("epochs") && keys.has("steps"))
     keys.refuse("steps", "`epochs` also gives the length of the run; keep one of them");
-  if (!keys.has("epochs") && !keys.has("steps"))
-    keys.refuse("epochs", "the run has no length; add `epochs = 5` or `steps = 1000` under [run]");
   run.out = keys.find_path("out").value_or("runs" / file.stem());
   run.threads = keys.per_node().find("threads", whole{.min = 1, .max = 1024});
   run.eval_every = keys.per_node().find("eval_every", whole{.min = 1});
@@ -258,7 +256,7 @@ gossip_kind read_algorithm(const section& keys, bool expects_liars) {
 protocol_table read_protocol(document& file, const cluster& shape) {
   using enum protocol_kind;
   const auto keys = file.table("protocol");
-  const whole some_workers{.min = 1, .max = shape.trainers()};
+  const whole some_workers{.min = 1, .max = shape.trainers_max()};
   const std::vector<choice<protocol_kind>> kinds{
       {"sync", sync}, {"async", async}, {"gossip", gossip}};
   const auto* with_a_server = file.has("staleness") ? "async" : "sync";
@@ -280,6 +278,8 @@ protocol_table read_protocol(document& file, const cluster& shape) {
   protocol.sample = file.table("aggregation")
                         .only_with(protocol.kind == sync, R"(protocol.kind = "sync")")
                         .find("sample", some_workers);
+  protocol.global_batch = keys.only_with(protocol.kind == sync, R"(protocol.kind = "sync")")
+                              .find("global_batch", whole{.min = 1, .max = INT32_MAX});
   return protocol;
 }
 
@@ -344,21 +344,75 @@ void check_names_suit_certificates(document& file, const std::vector<node>& node
     const auto name = lower_case(spec.name);
     if (name == authority_name || name == operator_name || name.ends_with(".group"))
       file.refuse(spec.table + ".name", "under TLS, another certificate has that name; rename it");
-    if (name.size() > common_name_max)
+    // An invited machine's certificate also has a number of up to 10 digits, and an id of 17.
+    if ((spec.is_open ? spec.group.size() + 28 : name.size()) > common_name_max)
       file.refuse(spec.table + ".name",
                   "with its number, it is over a certificate's 64 characters; shorten it");
   }
 }
 
-network_table read_network(document& file) {
+network_table read_network(document& file, bool is_open) {
   const auto keys = file.table("network");
   const network_table defaults;
   const time_span wait{.min = 10ms};
+  const bool waits_for_workers = is_open && !keys.has("join_timeout");
   // Heartbeats are paced by the timeout, so a node with a shorter one would give up on the others.
   return {.timeout = keys.get("timeout", wait, defaults.timeout),
-          .join_timeout = keys.per_node().get("join_timeout", wait, defaults.join_timeout),
+          .join_timeout = keys.per_node()
+                              .only_with(!waits_for_workers, "its key")
+                              .get("join_timeout", wait, defaults.join_timeout),
+          .waits_for_workers = waits_for_workers,
           .insecure = keys.per_node().get("insecure", boolean{}, defaults.insecure),
           .certificates = read_tls(file)};
+}
+
+/// A script's loop may end the run, unless a schedule or the peers must know its length.
+void check_length(document& file, const cluster& shape) {
+  const auto& run = shape.run;
+  const auto falls = [](const optimizer_table& keys) {
+    return keys.schedule == schedule_kind::cosine || keys.schedule == schedule_kind::linear;
+  };
+  if (!run.epochs && !run.steps && !shape.model.is_external())
+    file.refuse("run.epochs",
+                "the run has no length; add `epochs = 5` or `steps = 1000` under [run]");
+  if (!run.epochs && !run.steps &&
+      (shape.is_gossip() || falls(shape.optimizer) || falls(shape.worker.optimizer)))
+    file.refuse("run.steps", fmt::format("is missing, and {} must know the run's length; add it",
+                                         shape.is_gossip() ? "peers" : "the schedule"));
+  if (run.epochs && shape.is_open() && falls(shape.worker.optimizer))
+    file.refuse("run.epochs",
+                "gives an open run no fixed number of steps, which the workers' schedule needs; "
+                "use `steps`");
+}
+
+void refuse_what_needs_a_list(document& file, const cluster& shape) {
+  const auto refuse = [&](const char* key, const char* remedy) {
+    file.refuse(key, fmt::format("needs a fixed list of {}; {}, or remove `open`",
+                                 shape.is_gossip() ? "peers" : "workers", remedy));
+  };
+  if (shape.protocol.sample)
+    refuse("aggregation.sample", "remove it");
+  if (shape.data.split != split_kind::iid)
+    refuse("data.split", R"(use "iid")");
+  if (shape.replication.byzantine > 0)
+    refuse("replication.kind", R"(use "failover")");
+  if (shape.is_gossip() && shape.protocol.algorithm != gossip_kind::adpsgd)
+    refuse("gossip.algorithm", R"(use "adpsgd")");
+}
+
+void check_global_batch(document& file, const cluster& shape, bool has_data) {
+  for (const std::string key : {"aggregation.quorum", "aggregation.deadline", "aggregation.sample"})
+    if (file.has(key))
+      file.refuse(key, "would leave out part of protocol.global_batch; remove one of the two");
+  const auto refuse = [&](const std::string& reason) {
+    file.refuse("protocol.global_batch", reason);
+  };
+  if (shape.worker.local_steps > 1)
+    refuse("is for steps that all workers take together; remove it, or worker.local_steps");
+  if (shape.replication.byzantine > 0 || shape.data.split != split_kind::iid)
+    refuse("needs one trusted server, and data that every worker can read; remove it");
+  if (has_data && shape.protocol.global_batch.value() % shape.data.batch != 0)
+    refuse(fmt::format("must be a multiple of data.batch, {}; change one", shape.data.batch));
 }
 
 void check_one_loop_each(document& file, const std::vector<node>& nodes) {
@@ -409,13 +463,13 @@ cluster read_cluster(document& file) {
       read_optimizer(file.table("optimizer"), result.model,
                      result.worker.local_steps > 1 ? optimizer_table{.lr = 1} : optimizer_table{});
   result.compression = read_compression(file.table("compression"));
-  result.network = read_network(file);
   result.metrics_at = address_key(file.table("metrics"), "listen").at();
   result.log = read_log(file);
   const auto simulation = file.table("simulation").per_node();
   result.simulation = {.serialize = simulation.get("serialize", boolean{}, false),
                        .log_pushes = simulation.get("log_pushes", boolean{}, false)};
-  result.nodes = read_nodes(file, read_machine(simulation, {}));
+  static_cast<node_tables&>(result) = read_nodes(file, read_machine(simulation, {}));
+  result.network = read_network(file, result.is_open());
   if (result.network.certificates)
     check_names_suit_certificates(file, result.nodes);
   if (is_external)
@@ -424,6 +478,11 @@ cluster read_cluster(document& file) {
   result.aggregation = read_aggregation(file, result);
   read_momentum(file, result);
   result.replication = read_replication(file.table("replication"), result);
+  check_length(file, result);
+  if (result.is_open())
+    refuse_what_needs_a_list(file, result);
+  if (result.protocol.global_batch)
+    check_global_batch(file, result, has_data);
   return result;
 }
 

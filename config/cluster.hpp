@@ -23,7 +23,8 @@ struct interval {
 
 struct run_table {
   int64_t seed = 1;
-  std::optional<double> epochs; ///< Exactly one of `epochs` and `steps` is set.
+  /// At most one of these two is set. With neither, the run ends when its scripts' loops do.
+  std::optional<double> epochs;
   std::optional<int64_t> steps;
   std::filesystem::path out;
   std::optional<int64_t> threads;
@@ -103,6 +104,7 @@ enum class gossip_kind : uint8_t { adpsgd, sgp, dpsgd, choco, clipped_gossip, le
 struct protocol_table {
   protocol_kind kind = protocol_kind::sync;
   std::optional<int64_t> min_workers;
+  std::optional<int64_t> global_batch;         ///< The examples of a step, whoever is there.
   std::optional<int64_t> sample;               ///< The key is aggregation.sample.
   gossip_kind algorithm = gossip_kind::adpsgd; ///< The key is gossip.algorithm.
   bool compensates_momentum = false;           ///< The key is staleness.compensate_momentum.
@@ -126,6 +128,7 @@ struct replication_table {
 struct network_table {
   duration timeout = std::chrono::seconds(10);
   duration join_timeout = std::chrono::minutes(5);
+  bool waits_for_workers = false; ///< Without limit: the run is open, and no limit is given.
   bool insecure = false;
   std::optional<std::filesystem::path> certificates; ///< Their folder, if TLS is on.
 };
@@ -140,7 +143,7 @@ struct simulation_table {
   bool log_pushes = false;
 };
 
-struct cluster {
+struct cluster : node_tables {
   run_table run;
   model_table model;
   data_table data;
@@ -154,15 +157,15 @@ struct cluster {
   std::optional<address> metrics_at;
   log_table log;
   simulation_table simulation;
-  std::vector<node> nodes;
 
-  int servers() const { return nodes.empty() ? 0 : nodes.back().servers.end(); }
-  int workers() const { return nodes.empty() ? 0 : nodes.back().workers.end(); }
-  int peers() const { return nodes.empty() ? 0 : nodes.back().peers.end(); }
-  int owners() const { return servers() + peers(); }
-  int trainers() const { return workers() + peers(); }
-  int workers_asked() const { return static_cast<int>(protocol.sample.value_or(trainers())); }
-  bool is_sampled() const { return workers_asked() < trainers(); }
+  /// The most workers or peers that a round can have.
+  int workers_asked() const { return static_cast<int>(protocol.sample.value_or(trainers_max())); }
+
+  bool is_sampled() const { return workers_asked() < trainers_max(); }
+
+  /// Whether the run's data is one sequence of batches, and no worker has a shard of its own.
+  bool has_common_batches() const { return is_open() || protocol.global_batch; }
+
   bool is_gossip() const { return protocol.kind == protocol_kind::gossip; }
 
   /// Whether an update takes a quorum of gradients that were computed together.

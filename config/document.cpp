@@ -231,10 +231,17 @@ std::optional<std::filesystem::path> section::find_path(std::string_view key) co
   const auto text = given != nullptr ? any_text::parse(*given) : std::nullopt;
   if (given != nullptr && !text)
     refuse(key, "expected a path in double quotes, with / between its parts");
-  if (!text)
+  if (!text || refuse_if_foreign(key))
     return std::nullopt;
   return is_from_command_line(key) ? std::filesystem::path(*text)
                                    : owner_->file_.parent_path() / *text;
+}
+
+bool section::refuse_if_foreign(std::string_view key) const {
+  const bool is_foreign = owner_->is_foreign_ && has(key) && !is_from_command_line(key);
+  if (is_foreign)
+    refuse(key, "is for this machine to choose, and not for the run; give it with --set");
+  return is_foreign;
 }
 
 void section::refuse(std::string_view key, std::string_view message) const {

@@ -25,6 +25,10 @@ public:
   /// Applies `--set path=value`. An empty value removes the key or table.
   void set(std::string_view assignment);
 
+  /// For a file that another machine has written. Only `set` can then give a path or an address,
+  /// so the file can neither reach into this machine nor read its environment.
+  void distrust() { is_foreign_ = true; }
+
   section table(const std::string& name);
   /// The tables of a `[[name]]` list.
   std::vector<section> tables(const std::string& name);
@@ -62,6 +66,7 @@ private:
   std::set<std::string> used_;
   std::map<std::string, std::string> conditions_;
   bool is_changed_ = false; ///< By the command line.
+  bool is_foreign_ = false;
   std::optional<std::string> first_refusal_;
   std::vector<setting> in_force_;
 };
@@ -140,6 +145,9 @@ public:
   /// A path: relative to the file or, if it comes from `--set`, to the working directory. It is
   /// not recorded as in force.
   std::optional<std::filesystem::path> find_path(std::string_view key) const;
+
+  /// Refuses a key that a distrusted document has brought, and returns whether it has.
+  bool refuse_if_foreign(std::string_view key) const;
 
   void refuse(std::string_view key, std::string_view message) const;
   /// Whether anything in the document has been refused.

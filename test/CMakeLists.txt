@@ -114,11 +114,13 @@ if(STARLING_MODULE)
   set(attach test/cluster/python/test_attach.py test/cluster/python/test_healing.py
     test/cluster/python/test_dealing.py)
   set(frameworks test/cluster/python/test_frameworks.py)
-  set(others ${examples} ${attach} ${frameworks})
+  set(spot test/cluster/python/test_spot_machines.py test/cluster/python/test_global_batch.py)
+  set(others ${examples} ${attach} ${frameworks} ${spot})
   list(TRANSFORM others PREPEND --ignore=)
   starling_cluster_test(python test/cluster/python ${others})
   starling_cluster_test(python_attach ${attach})
   starling_cluster_test(python_frameworks ${frameworks})
+  starling_cluster_test(python_spot ${spot})
   starling_cluster_test(python_examples ${examples})
 endif()
 
@@ -127,7 +129,7 @@ endif()
 get_directory_property(all_tests TESTS)
 set(cost 100)
 foreach(name cluster.python cluster.nodes cluster.failover runtime cluster.run cluster.gossip
-    cluster.python_attach cluster.python_frameworks cluster.python_examples runtime.gossip cluster.accuracy cluster.installed cluster.faults
+    cluster.python_attach cluster.python_spot cluster.open_runs cluster.python_frameworks cluster.python_examples runtime.gossip cluster.accuracy cluster.installed cluster.faults
     cluster.byzantine cluster.compression cluster.watching cluster.sweep cluster.defaults cluster.tls)
   math(EXPR cost "${cost} - 1")
   if(name IN_LIST all_tests)

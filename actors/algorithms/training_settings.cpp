@@ -14,15 +14,26 @@ training_settings training_settings::read(config::document& file, const config::
         "protocol.min_workers",
         fmt::format("{} with f = {} needs {} workers; raise it, or remove it",
                     aggregation.rule().name(), aggregation.faulty(), aggregation.rows_needed()));
+  if (cluster.protocol.global_batch && aggregation.is_on())
+    file.refuse("protocol.global_batch",
+                "needs every worker's gradient, which a robust rule must do without; remove it");
   refuse_unsound(file, cluster, aggregation);
   training_settings result{.make_rule = std::move(make_rule),
                            .aggregation = aggregation,
                            .optimizer = cluster.optimizer,
-                           .workers = cluster.trainers(),
+                           .workers = cluster.listed_trainers(),
+                           .is_open = cluster.is_open(),
                            .workers_have_momentum = cluster.server_keeps_momentum(),
                            .compensates_momentum = cluster.protocol.compensates_momentum,
                            .compressed = compression::settings::of(cluster),
                            .local_steps = cluster.worker.local_steps};
+  if (const auto examples = cluster.protocol.global_batch)
+    result.batches_in_step =
+        cluster.model.kind == config::model_kind::synthetic || cluster.model.is_external()
+            ? *examples
+            : *examples / cluster.data.batch;
+  result.deals_batches =
+      cluster.is_open() && !cluster.model.is_external() && !cluster.protocol.global_batch;
   if (cluster.is_sampled())
     result.sample = {.size = cluster.workers_asked(),
                      .seed = static_cast<uint64_t>(cluster.run.seed),

@@ -13,13 +13,16 @@ enum class update_site : uint8_t {
   replicas, ///< Workers get aggregates, and each steps an optimizer of its own.
 };
 
+constexpr int64_t endless = int64_t{1} << 40U;
+
 /// The algorithm of a run: its choice for each stage of the pipeline.
 struct training_settings {
   rule_factory make_rule;
   robust_aggregation aggregation;
   config::optimizer_table optimizer;
-  int workers = 1;
-  int64_t steps = 1;
+  int workers = 1;      ///< That the file lists.
+  bool is_open = false; ///< Others may join.
+  int64_t steps = 1;    ///< `endless` if the run ends when its scripts' loops do.
   bool workers_have_momentum = false;
   bool compensates_momentum = false;
   compression::settings compressed;
@@ -28,6 +31,12 @@ struct training_settings {
   trained_tensors parts;
   update_site site = update_site::server;
   size_t frozen_values = 0; ///< So many more may come to train at the replicas.
+  /// Not 0 if each step has a global batch, which the workers share out. A script's loop knows the
+  /// size of its own batches, so for it this counts examples.
+  int64_t batches_in_step = 0;
+  bool deals_batches = false; ///< The server picks each batch of a built-in trainer.
+  /// If set, the run ends after so many gradients, and `steps` is only the most that it can take.
+  std::optional<int64_t> gradients;
 
   /// All but what depends on the data and the model: `steps`, turns and the sizes of tensors.
   static training_settings read(config::document& file, const config::cluster& cluster);

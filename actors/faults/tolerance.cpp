@@ -96,6 +96,31 @@ std::optional<std::string> why_too_many_astray(member server, const member_set& 
   return std::nullopt;
 }
 
+/// Why `server` may be left without the votes to be the primary: see server/election.hpp.
+std::optional<std::string> why_outvoted(member server, const member_set& lost,
+                                        const std::vector<outage>& outages,
+                                        const fault_plan& faults, const config::cluster& cluster) {
+  if (cluster.servers() == 1 || cluster.replication.byzantine > 0)
+    return std::nullopt;
+  duration one_way{};
+  for (const auto& spec : cluster.nodes)
+    one_way = std::max(one_way, spec.machine.latency);
+  for (const auto& next : faults)
+    one_way += next.kind == fault_kind::delay && !next.lasts ? next.delay : duration{};
+  if (const auto timing = liveness_timing::of(cluster.network);
+      2 * one_way >= timing.timeout - 2 * timing.tick)
+    return "a vote for the primary may take longer than network.timeout to come back; raise it";
+  member_set unsteady; // The primary may strike these off.
+  for (const auto& gap : outages)
+    unsteady.insert(gap.of);
+  const bool lacks_workers =
+      count_of(role::worker, lost) > 0 && 2 * count_of(role::worker, unsteady) >= cluster.workers();
+  if (count_of(role::server, lost) > 0 && (lacks_workers || unsteady.contains(server)))
+    return "a server may be lost for good while half of the workers or the other servers are away, "
+           "so that none has the votes to go on; fault fewer";
+  return std::nullopt;
+}
+
 /// Why `server` may not be able to see the run through.
 std::optional<std::string> why_not_through(member server, const fault_plan& faults,
                                            const config::cluster& cluster,
@@ -137,7 +162,7 @@ std::optional<std::string> why_not_through(member server, const fault_plan& faul
           "protocol.min_workers",
           left, workers, patience, needed, started ? "go on" : "start");
   }
-  return std::nullopt;
+  return why_outvoted(server, lost, outages, faults, cluster);
 }
 
 /// A liar could only pretend to be busy, so where there may be any a step has a time limit.

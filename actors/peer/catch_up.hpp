@@ -28,6 +28,8 @@ public:
   void tick();
   void note(const view_change& change);
 
+  void forget(int rank) { served_.erase(rank); }
+
   /// Whether the peer's own model is stale, so that it has asked its neighbours for theirs.
   bool wants_model() const { return wants_model_; }
   /// The number of the open request, or 0.

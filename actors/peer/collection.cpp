@@ -1,3 +1,4 @@
+#include <ranges>
 #include <utility>
 
 #include <starling/actors/peer/collection.hpp>
@@ -27,8 +28,23 @@ void collection::submit(peer_report own, duration now) {
   concluding_ticks_ = 0;
   turn_to(collector_);
   // The peers before the collector may have come back.
-  for (int other = 0; other < collector_; ++other)
-    call(other);
+  call_earlier_ranks();
+}
+
+void collection::call_earlier_ranks() {
+  for (const int other : neighbours_.ranks())
+    if (other < collector_)
+      call(other);
+}
+
+int collection::next_collector() const {
+  return *std::ranges::upper_bound(neighbours_.ranks(), collector_);
+}
+
+void collection::forget(int other) {
+  newest_marks_.erase(other);
+  for (auto* ranks : {&absent_, &called_, &training_on_})
+    ranks->erase(other);
 }
 
 void collection::call(int other, bool is_answer) {
@@ -91,8 +107,8 @@ void collection::tick() {
   else
     forget_interrupted();
   rest_ticks_ = std::max<int64_t>(0, rest_ticks_ - 1);
-  for (int other = 0; is_final() && other < collector_; ++other)
-    call(other);
+  if (is_final())
+    call_earlier_ranks();
   if (is_concluding()) {
     count(concluding_ticks_);
     call_the_roll();
@@ -111,7 +127,7 @@ void collection::watch_report() {
   rest_ticks_ += transfers.is_moving() ? rest_per_tick : 0;
   call(collector_);
   if (comm_.has_timed_out(collector))
-    turn_to(collector_ + 1);
+    turn_to(next_collector());
 }
 
 // -- Collecting -----------------------------------------------------------------------------------
@@ -165,7 +181,7 @@ void collection::call_the_roll() {
   if (!is_interrupted())
     forget_interrupted();
   const auto& reports = measurements_[peer_report::final_mark].reports;
-  for (int other = 0; other < keys_.graph.size(); ++other) {
+  for (const int other : neighbours_.ranks()) {
     if (reports.contains(other))
       continue;
     if (called_.insert(other).second)
@@ -188,7 +204,7 @@ std::optional<std::map<int, peer_report>> collection::final_reports() const {
   if ((keys_.distrusts() && timing.outlasts(concluding_ticks_, timing.join_timeout)) ||
       (is_interrupted() && timing.outlasts(concluding_ticks_, stop_limit())))
     return reports;
-  for (int other = keys_.graph.size() - 1; other >= 0; --other)
+  for (const int other : std::views::reverse(neighbours_.ranks()))
     if (!reports.contains(other) && is_there(other))
       return std::nullopt;
   return reports;
@@ -196,7 +212,7 @@ std::optional<std::map<int, peer_report>> collection::final_reports() const {
 
 bool collection::is_whole(const measurement& next) const {
   const auto& timing = comm_.timing();
-  return std::ssize(next.reports) + std::ssize(absent_) >= keys_.graph.size() ||
+  return std::ssize(next.reports) + std::ssize(absent_) >= std::ssize(neighbours_.ranks()) ||
          timing.outlasts(next.idle_ticks, timing.timeout) ||
          measurements_.size() >= measurements_max;
 }
@@ -204,7 +220,7 @@ bool collection::is_whole(const measurement& next) const {
 void collection::advance(duration now) {
   now_ = now;
   while (collector_ < rank() && own_ && neighbours_.has_vanished(collector_))
-    turn_to(collector_ + 1);
+    turn_to(next_collector());
   const bool is_over = final_reports().has_value();
   while (!measurements_.empty() && measurements_.begin()->first != peer_report::final_mark) {
     const auto& [mark, next] = *measurements_.begin();
@@ -219,7 +235,7 @@ void collection::advance(duration now) {
 
 void collection::publish(int64_t mark, const measurement& next, duration now) {
   published_mark_ = mark;
-  for (int other = 0; other < keys_.graph.size(); ++other)
+  for (const int other : neighbours_.ranks())
     if (!next.reports.contains(other) && newest_marks_[other] <= mark)
       absent_.insert(other);
   auto result = merge_reports(next.reports, keys_.liars_feared(), rank());

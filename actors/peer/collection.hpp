@@ -28,6 +28,7 @@ public:
   void hear(peer_report theirs, duration now);
   void hear(const roll_call& message);
   void note_restart(int other);
+  void forget(int other);
   void tick();
 
   /// Passes over a collector that is known to be gone, and hands on the measurements that are
@@ -60,6 +61,8 @@ private:
   bool is_interrupted() const { return own_ && own_->is_interrupted; }
   duration stop_limit() const;
   void call(int other, bool is_answer = false);
+  void call_earlier_ranks();
+  int next_collector() const;
   void turn_to(int collector);
   void watch_report();
   void forget_interrupted();

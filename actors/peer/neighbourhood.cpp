@@ -18,12 +18,44 @@ auto gist_of(const beacon& news) {
 
 neighbourhood::neighbourhood(const settings& given, communicator& comm)
     : settings_(given), comm_(comm) {
-  for (const int rank : given.graph.neighbours(comm.self().rank)) {
-    watch(rank);
-    watched_.at(rank).is_in_graph = true;
-  }
+  draw_graph();
   comm.expect_liars(role::peer, given.liars);
-  degree_ = static_cast<int>(watched_.size());
+}
+
+void neighbourhood::draw_graph() {
+  const auto graph = directory_.neighbours();
+  for (const int rank : graph)
+    watch(rank);
+  for (int rank = 0; settings_.open && rank < settings_.open->listed; ++rank)
+    if (rank != comm_.self().rank)
+      watch(rank);
+  std::vector<int> useless;
+  for (auto& [rank, other] : watched_)
+    if (other.is_in_graph = graph.contains(rank); !has_use_for(rank))
+      useless.push_back(rank);
+  for (const int rank : useless)
+    unwatch(rank);
+  degree_ = static_cast<int>(graph.size());
+}
+
+std::vector<int> neighbourhood::follow_directory() {
+  const auto before = settings_.open ? ranks() : std::vector<int>();
+  std::vector<int> gone;
+  if (directory_.review()) {
+    draw_graph();
+    std::ranges::set_difference(before, ranks(), std::back_inserter(gone));
+  }
+  return gone;
+}
+
+bool neighbourhood::has_use_for(int rank) const {
+  return directory_.is_listed(rank) || directory_.is_listed(comm_.self().rank) ||
+         (watched_.contains(rank) && watched_.at(rank).is_in_graph);
+}
+
+void neighbourhood::unwatch(int rank) {
+  watched_.erase(rank);
+  comm_.members().remove(member::peer(rank));
 }
 
 void neighbourhood::watch(int rank) {
@@ -112,7 +144,7 @@ void neighbourhood::mend() {
 
 void neighbourhood::speak(standing own) {
   own_ = own;
-  if (is_mending_)
+  if (is_mending_ && !settings_.open)
     mend();
   const int64_t ready = readiness();
   for (auto& [rank, other] : watched_) {
@@ -152,8 +184,8 @@ bool neighbourhood::is_done(int rank) const {
 }
 
 bool neighbourhood::is_bridged(int rank) const {
-  if (is_bridge_to(rank))
-    return true;
+  if (is_bridge_to(rank) || settings_.open)
+    return is_bridge_to(rank);
   // Only the nearest rank before this one can be right to ask, so a liar cannot push its way in.
   // One that has lagged does not count: the asker may find that it still does.
   const int size = settings_.graph.size();
@@ -208,7 +240,13 @@ int64_t neighbourhood::readiness() const {
   return ready;
 }
 
-bool neighbourhood::is_ready(bool has_listened) const {
+bool neighbourhood::is_ready(bool has_listened, int founders) const {
+  if (const auto& open = settings_.open) {
+    const auto needed = open->needed.value_or(open->listed + founders);
+    return vouched([](const beacon& said) { return said.phase != waiting; }) > 0 ||
+           (directory_.is_listed(comm_.self().rank) && has_listened &&
+            comm_.members().live(role::peer) + 1 >= needed);
+  }
   if (readiness() > settings_.diameter ||
       vouched([](const beacon& said) { return said.phase != waiting; }) > 0)
     return true;
@@ -224,6 +262,8 @@ std::string neighbourhood::missing() const {
   for (const auto& [rank, other] : watched_)
     if (!is_met(rank))
       names.push_back(to_string(member::peer(rank)));
+  if (names.empty() && settings_.open)
+    return "peers to join";
   return names.empty() ? "the neighbours of its neighbours" : config::listed(names, "and");
 }
 

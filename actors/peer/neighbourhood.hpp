@@ -3,6 +3,7 @@
 #include <functional>
 
 #include <starling/actors/algorithms/mixing/settings.hpp>
+#include <starling/actors/peer/peer_directory.hpp>
 #include <starling/actors/protocol/communicator.hpp>
 
 namespace starling::gossip {
@@ -47,6 +48,20 @@ public:
 
   /// Adds a peer to the view, unless it is there.
   void watch(int rank);
+
+  /// Whether to watch a peer that sends beacons. An open run has no bridges.
+  bool has_use_for(int rank) const;
+
+  /// Takes a peer out of the view.
+  void unwatch(int rank);
+
+  peer_directory& directory() { return directory_; }
+
+  /// All peers of the run, in rising order.
+  const std::vector<int>& ranks() const { return directory_.ranks(); }
+
+  /// Makes the graph fit the directory. Returns the peers that are no longer in that.
+  std::vector<int> follow_directory();
   void note(const view_change& change);
 
   /// Returns whether its sender has just retired.
@@ -78,8 +93,9 @@ public:
   bool is_bridge_to(int rank) const { return rank == bridge_; }
 
   /// Whether enough peers are there to start. Some may be absent only once this peer
-  /// `has_listened`, or a peer that restarts would not wait to hear of the run.
-  bool is_ready(bool has_listened) const;
+  /// `has_listened`, or a peer that restarts would not wait to hear of the run. So many `founders`
+  /// of open groups are on their way.
+  bool is_ready(bool has_listened, int founders) const;
   int degree() const { return degree_; }
   /// Of this peer and its neighbours in the graph, the share that train together.
   double attendance() const;
@@ -100,12 +116,14 @@ public:
   bool has_vanished(int rank) const { return is_gone(rank) && !watched_.at(rank).has_retired; }
 
 private:
+  void draw_graph();
   void mend();
   bool is_bridged(int rank) const;
   int64_t readiness() const;
 
   const settings& settings_;
   communicator& comm_;
+  peer_directory directory_{settings_, comm_};
   std::map<int, neighbour> watched_;
   int degree_ = 0;
   standing own_;

@@ -19,8 +19,9 @@ public:
 
   void begin() override {
     auto& own = own_;
-    own.counts.resize(static_cast<size_t>(keys_.graph.size()));
-    own.counters.steps = std::max(own.counters.steps, own.counts.at(comm_.self().rank));
+    // An open run goes by the models' ages, since counts would grow with each peer that joins.
+    own.counts.resize(keys_.open ? 0 : static_cast<size_t>(keys_.graph.size()));
+    own.counters.steps = std::max(own.counters.steps, own_count());
     recount();
     compute();
   }
@@ -29,7 +30,8 @@ public:
     is_computing_ = false;
     if (!std::exchange(is_gradient_stale_, false))
       own_.descend(gradient);
-    ++own_.counts.at(comm_.self().rank);
+    if (!keys_.open)
+      ++own_.counts.at(comm_.self().rank);
     recount();
     if (!next_invitation_)
       pause({});
@@ -147,7 +149,12 @@ private:
   void compute() {
     is_computing_ = own_.step < own_.steps() && !own_.divergence();
     if (is_computing_)
-      trainer_.assign(own_.counts.at(comm_.self().rank));
+      trainer_.assign(own_count());
+  }
+
+  int64_t own_count() const {
+    return keys_.open ? own_.counters.steps + own_.counters.non_finite
+                      : own_.counts.at(comm_.self().rank);
   }
 
   bool is_open_to_exchanges() const {
@@ -276,8 +283,11 @@ private:
 
   void recount() {
     const auto& counts = own_.counts;
-    own_.skip_to(static_cast<int64_t>(std::reduce(counts.begin(), counts.end(), 0.0) /
-                                      static_cast<double>(counts.size())));
+    if (keys_.open)
+      own_.skip_to(static_cast<int64_t>(own_.age));
+    else
+      own_.skip_to(static_cast<int64_t>(std::reduce(counts.begin(), counts.end(), 0.0) /
+                                        static_cast<double>(counts.size())));
   }
 
   random_stream draws_;

@@ -7,6 +7,7 @@
 #include <starling/actors/peer/peer.hpp>
 #include <starling/actors/peer/run_judgement.hpp>
 #include <starling/actors/peer/state_exchange.hpp>
+#include <starling/actors/protocol/former_members.hpp>
 #include <starling/actors/protocol/lifecycle.hpp>
 
 namespace starling {
@@ -42,12 +43,42 @@ private:
   // Any peer may write to the collector, or look for the next live rank.
   bool admit(const packet& message) override {
     const auto from = head_of(message).from;
-    if (from.kind != role::peer || from.rank < 0 || from.rank >= keys_.graph.size() ||
-        from == comm_.self())
+    if (from.kind != role::peer || from.rank < 0 || from == comm_.self() ||
+        (from.rank >= keys_.graph.size() && !keys_.open) || admitted_.is_evicted(from))
       return false;
-    if (std::holds_alternative<beacon>(message))
+    if (!std::holds_alternative<beacon>(message))
+      return true;
+    if (neighbours_.has_use_for(from.rank))
       neighbours_.watch(from.rank);
-    return true;
+    return neighbours_.has_use_for(from.rank);
+  }
+
+  void forget(int rank) {
+    neighbours_.unwatch(rank);
+    comm_.forget(member::peer(rank));
+    copying_.forget(rank);
+    reports_.forget(rank);
+  }
+
+  void review_members() {
+    for (const auto who : admitted_.take_evicted()) {
+      if (who == comm_.self()) {
+        fail(registrar::eviction_notice);
+      } else if (comm_.members().contains(who)) {
+        comm_.members().depart(who, presence::left);
+        on_change({.who = who, .now = presence::left});
+        host_->happened({event_kind::evicted, who, "is evicted"});
+      }
+    }
+    admitted_.review(comm_.self().rank == 0 && current() < phase::draining);
+    // The peers that report to the collector at the end must stay those that it knows.
+    if (current() >= phase::reported)
+      return;
+    for (const int rank : neighbours_.follow_directory()) {
+      reports_.forget(rank);
+      if (!neighbours_.all().contains(rank))
+        forget(rank);
+    }
   }
 
   void on_change(const view_change& change) override {
@@ -59,6 +90,10 @@ private:
       return;
     neighbours_.note(change);
     copying_.note(change);
+    if (change.now == presence::live) {
+      admitted_.meet(change.who);
+      neighbours_.directory().meet(change.who);
+    }
     if (!takes_part())
       return;
     mixer_->note(change);
@@ -98,6 +133,10 @@ private:
 
   void on(peer_values message) { neighbours_.hear(std::move(message)); }
   void on(peer_report message) { reports_.hear(std::move(message), now()); }
+  void on(const admissions_copy& message) { admitted_.hear(message); }
+
+  void on(const peer_list& message) { neighbours_.directory().hear(message); }
+
   void on(const roll_call& message) { reports_.hear(message); }
 
   void on(const state_request& message) {
@@ -148,6 +187,8 @@ private:
     } else if (const auto* mixing = std::get_if<gossip_order>(&next)) {
       own_.is_mixing = mixing->is_on;
       had_gossip_off_ |= !mixing->is_on;
+    } else if (auto* request = std::get_if<admission_order>(&next)) {
+      admitted_.take(std::move(*request));
     } else if (std::holds_alternative<checkpoint_now>(next)) {
       checkpoint_if_sound();
     }
@@ -156,8 +197,14 @@ private:
   void take(const contribution& result) {
     if (current() != phase::training || !trainer_.accept(result))
       return;
-    own_.age += neighbours_.attendance();
+    own_.age += worth_of_step();
     mixer_->take(own_.accept(result));
+  }
+
+  /// How far one gradient of each peer takes the run, in steps.
+  double worth_of_step() const {
+    const double share = static_cast<double>(neighbours_.ranks().size()) / keys_.graph.size();
+    return neighbours_.attendance() * (keys_.open && keys_.open->counts_data ? share : 1);
   }
 
   void take(lr_order order) {
@@ -184,6 +231,10 @@ private:
   }
 
   void on_tick() override {
+    if (keys_.open)
+      for (const auto who : former_.take_overdue(comm_, role::peer, keys_.open->listed))
+        if (!std::ranges::binary_search(neighbours_.ranks(), who.rank))
+          forget(who.rank);
     neighbours_.tick();
     copying_.tick();
     reports_.tick();
@@ -214,6 +265,9 @@ private:
 
   void review() override {
     using enum catch_up::occasion;
+    review_members();
+    if (current() == phase::ended)
+      return;
     if (current() == phase::waiting) {
       copying_.advance(start);
       review_start();
@@ -235,12 +289,14 @@ private:
   }
 
   void review_start() {
-    const auto limit = comm_.timing().join_timeout;
+    const bool is_patient =
+        setup_.waits_for_peers && neighbours_.directory().is_listed(comm_.self().rank);
+    const auto limit = is_patient ? duration::max() : comm_.timing().join_timeout;
     if (keys_.algorithm != config::gossip_kind::adpsgd && !copying_.wants_model() &&
         !copying_.has_given_up())
       own_.skip_to(neighbours_.vouched(&beacon::anchor));
-    const bool is_ready =
-        neighbours_.is_ready(comm_.age() > 2) && !exchange_.expects_first_weights();
+    const bool is_ready = neighbours_.is_ready(comm_.age() > 2, setup_.founders) &&
+                          !exchange_.expects_first_weights();
     // Alone, or unaware of a run that is under way, the peer would only train a model of its own.
     const auto may_go_without = [&] {
       return !neighbours_.partners().empty() &&
@@ -300,7 +356,7 @@ private:
       return;
     const update_record update{.rank = comm_.self().rank,
                                .step = step,
-                               .examples = own_.counters.examples * keys_.graph.size(),
+                               .examples = own_.counters.examples * std::ssize(neighbours_.ranks()),
                                .loss = own_.last_loss(),
                                .lr = own_.lr()};
     if (host_->stepped(update, own_.values) && !is_last)
@@ -348,7 +404,7 @@ private:
     enter(phase::stopping);
     collected_ = std::move(reports);
     if (!interruption_)
-      run_end_ = judge_run(collected_, keys_.graph.size(), *host_);
+      run_end_ = judge_run(collected_, static_cast<int>(neighbours_.ranks().size()), *host_);
     if (own_end().status == run_status::finished)
       exchange_.offer_result(collected_);
     // Peers that have finished and were not told to stop go on to the next collector.
@@ -395,9 +451,10 @@ private:
         .steps = own_.step,
         .peers = has_result ? std::move(collected_)
                             : std::map<int, peer_report>{{comm_.self().rank, report(0)}}};
-    for (int rank = 0; rank < keys_.graph.size(); ++rank)
-      result.states.push_back(result.peers.contains(rank) ? presence::finished
-                                                          : last_state_of(rank));
+    for (const int rank : neighbours_.ranks())
+      result.states[rank] = last_state_of(rank);
+    for (const auto& [rank, theirs] : result.peers)
+      result.states[rank] = presence::finished;
     finish(std::move(result), farewell);
     return farewell;
   }
@@ -424,7 +481,9 @@ private:
                              .state = phase_name(),
                              .steps = counters.steps,
                              .bytes = counters.bytes,
-                             .rejected = counters.non_finite + counters.malformed},
+                             .rejected = counters.non_finite + counters.malformed,
+                             .computing = trainer_.total_time(),
+                             .step_time = trainer_.step_time()},
                      .others = comm_.status_of_others(),
                      .step = own_.step,
                      .is_mixing = own_.is_mixing});
@@ -463,6 +522,12 @@ private:
   const settings& keys_ = *setup_.gossip;
   peer_model own_ = first_model_of(setup_);
   neighbourhood neighbours_{keys_, comm_};
+  // A peer that lies could evict anyone, so there an operator must reach each peer.
+  registrar admitted_{setup_.admission, comm_,
+                      keys_.distrusts() ? 0
+                      : keys_.open      ? keys_.open->listed
+                                        : keys_.graph.size()};
+  former_members former_;
   peer_trainer trainer_{setup_, own_, comm_, own_trainer()};
   catch_up copying_{keys_, own_, neighbours_, comm_, *host_};
   std::unique_ptr<mixer> mixer_ =

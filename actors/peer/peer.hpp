@@ -3,6 +3,7 @@
 #include <starling/actors/algorithms/mixing/settings.hpp>
 #include <starling/actors/algorithms/training_settings.hpp>
 #include <starling/actors/protocol/communicator.hpp>
+#include <starling/actors/protocol/registrar.hpp>
 #include <starling/actors/protocol/state_machine.hpp>
 
 namespace starling {
@@ -18,6 +19,9 @@ struct peer_setup {
   std::optional<saved_state> resume_from;
   std::optional<loop_traits> loop;  ///< If the trainer is an application's.
   bool copies_first_values = false; ///< From peer-0, in place of `start`.
+  registrar_setup admission;
+  int founders = 0;             ///< Peers of open groups that are started with the run.
+  bool waits_for_peers = false; ///< Without limit, if the file lists this one.
 };
 
 /// A peer waits for the others, trains its own model and mixes it with its neighbours', and then

@@ -15,6 +15,9 @@ public:
 
   /// Has the trainer compute that batch at the model as it is now.
   void assign(int64_t batch) {
+    // Without shards, a built-in trainer takes its batches from epochs that no other peer has.
+    if (setup_.gossip->open && !setup_.loop)
+      batch += int64_t{comm_.self().rank} << 32U;
     computer_.assign({.batch = batch * setup_.filter.local_steps,
                       .values = own_.values,
                       .id = ++last_id_,
@@ -27,12 +30,14 @@ public:
   /// Returns whether this is the answer to the last assignment.
   bool accept(const contribution& result) {
     if (result.id == last_id_)
-      step_time_ = result.took;
+      total_time_ += step_time_ = result.took;
     return result.id == last_id_;
   }
 
   /// How long the last gradient took.
   duration step_time() const { return step_time_; }
+
+  duration total_time() const { return total_time_; }
 
   /// Has an application's loop evaluate the peers' merged model. Returns false if it cannot.
   bool score(const merged_model& merged) {
@@ -63,6 +68,7 @@ private:
   uint64_t last_id_;
   int64_t checkpoints_ = 0;
   duration step_time_{};
+  duration total_time_{};
   bool is_main_ = comm_.self().rank == 0;
 };
 

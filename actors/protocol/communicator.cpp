@@ -61,7 +61,7 @@ std::vector<packet> communicator::take_messages() {
 
 channel& communicator::open_channel(member with) {
   touched_.insert(with);
-  return channels_.try_emplace(with, own_.timing).first->second;
+  return channels_.try_emplace(with, own_.timing, forgotten_number_).first->second;
 }
 
 const channel& communicator::transfers(member with) const {
@@ -74,9 +74,10 @@ void communicator::set_backlog(member with, int64_t count) {
     open_channel(with).set_backlog(count);
 }
 
-void communicator::expect_liars(role kind, int count) {
+void communicator::expect_liars(role kind, int count, bool is_open) {
   if (const auto others = members_.others(kind); count > 0)
-    suspects_[kind] = {.members = {others.begin(), others.end()}, .liars = count};
+    suspects_[kind] = {
+        .members = {others.begin(), others.end()}, .liars = count, .is_open = is_open};
 }
 
 bool communicator::is_progressing(role kind) const {
@@ -164,7 +165,8 @@ void communicator::tick() {
       continue; // The transfers wait for its return.
     traffic.tick();
     const auto known = suspects_.find(other.kind);
-    if (traffic.is_moving() && (known == suspects_.end() || known->second.members.contains(other)))
+    if (traffic.is_moving() && (known == suspects_.end() || known->second.is_open ||
+                                known->second.members.contains(other)))
       ++moving_[other.kind];
     report_on(other, traffic, true);
   }
@@ -180,6 +182,14 @@ void communicator::expect(member who) {
   detector_.expect(who);
   if (members_.contains(who))
     members_.expect(who);
+}
+
+void communicator::forget(member who) {
+  forgotten_number_ = std::max(forgotten_number_, transfers(who).last_number());
+  channels_.erase(who);
+  touched_.erase(who);
+  detector_.forget(who);
+  members_.remove(who);
 }
 
 bool communicator::has_timed_out(member who) const {

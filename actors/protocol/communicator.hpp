@@ -62,6 +62,9 @@ public:
   /// it will be lost.
   void expect(member who);
 
+  /// Takes a member out of the view, and frees all that is kept about it.
+  void forget(member who);
+
   /// Whether a member, in the view or not, is silent or stalled.
   bool has_timed_out(member who) const;
 
@@ -71,8 +74,9 @@ public:
   /// The state and the silence of each member in the view.
   std::vector<actor_status> status_of_others() const;
 
-  /// Says that so many of this role's members in the view may lie.
-  void expect_liars(role kind, int count);
+  /// Says that so many of this role's members may lie: of those in the view now or, if it
+  /// `is_open`, at any time.
+  void expect_liars(role kind, int count, bool is_open = false);
 
   /// Whether transfers with members of that role, or of any, are crossing slow links. A time limit
   /// then starts again. It takes more members than may lie, or a liar could hold up the run by
@@ -110,6 +114,7 @@ private:
   struct suspects {
     std::set<member> members;
     int liars = 0;
+    bool is_open = false;
   };
 
   channel& open_channel(member with);
@@ -124,7 +129,8 @@ private:
   view members_;
   std::map<member, channel> channels_;
   channel idle_channel_{own_.timing};
-  std::set<member> touched_; ///< Their channels may have a status or a probe due.
+  int64_t forgotten_number_ = 0; ///< The highest of any channel that has been forgotten.
+  std::set<member> touched_;     ///< Their channels may have a status or a probe due.
   std::map<role, suspects> suspects_;
   std::map<role, int> moving_; ///< How many channels were moving at the last tick.
   int64_t age_ = 0;

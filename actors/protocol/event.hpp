@@ -18,6 +18,7 @@ enum class event_kind : uint8_t {
   found, ///< A worker has heard its server.
   lost,
   left,
+  evicted,
   lags,
   took_over,
   stood_down,

@@ -14,7 +14,7 @@ failure_detector::sign failure_detector::hear(const envelope& head) {
     result = known.incarnation == 0 ? sign::alive : sign::restarted;
     known = {.incarnation = head.incarnation,
              .replaced_incarnation = known.incarnation,
-             .receivers_met = known.receivers_met + 1};
+             .receivers_met = std::max(known.receivers_met, forgotten_count_) + 1};
   }
   if (head.receiver == own_incarnation_) {
     if (head.receivers_met < known.their_count)
@@ -25,6 +25,11 @@ failure_detector::sign failure_detector::hear(const envelope& head) {
   }
   known.silent_ticks = 0;
   return result;
+}
+
+void failure_detector::forget(member who) {
+  forgotten_count_ = std::max(forgotten_count_, incarnations_met(who));
+  records_.erase(who);
 }
 
 void failure_detector::tick() {

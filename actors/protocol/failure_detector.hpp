@@ -27,6 +27,9 @@ public:
   sign hear(const envelope& head);
   void tick();
 
+  /// If the member comes back, it will see that it has been forgotten.
+  void forget(member who);
+
   /// Counts a member's silence from now on.
   void expect(member who) { records_[who].silent_ticks = 0; }
 
@@ -51,6 +54,7 @@ private:
   uint64_t own_incarnation_;
   liveness_timing timing_;
   std::map<member, record> records_;
+  int64_t forgotten_count_ = 0; ///< The highest `receivers_met` that has been forgotten.
 };
 
 } // namespace starling

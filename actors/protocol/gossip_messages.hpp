@@ -31,6 +31,14 @@ struct beacon {
   double age = 0; ///< Of the sender's model, as in model_age.hpp.
 };
 
+/// In an open run, from a peer that the file lists: the peers that I hear, in rising order.
+struct peer_list {
+  static constexpr message_type type{"peer_list", delivery::newest};
+
+  envelope head;
+  std::vector<int> ranks;
+};
+
 /// Values for a neighbour to mix or to copy.
 struct peer_values {
   static constexpr message_type type{"peer_values", delivery::in_order};

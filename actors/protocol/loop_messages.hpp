@@ -24,6 +24,14 @@ struct loop_state {
   /// A safetensors file of the tensors that were frozen at the start, and have changed since.
   tensor other_tensors;
   tensor objects; ///< Its optimizers, schedulers and so on, as bytes that only loops read.
+  tensor place;   ///< That of the brief of its round.
+};
+
+/// A worker's part of a global batch: of its batches, those numbered `slot`, `slot` + `stride`…
+struct batch_share {
+  int64_t global_batch = 0; ///< From 0, through all epochs.
+  int64_t slot = 0;
+  int64_t stride = 1;
 };
 
 /// What a server tells a loop with each job, and with the final weights.
@@ -38,9 +46,15 @@ struct loop_brief {
   bool is_behind = false; ///< The round of this job is over, so no gradient is wanted.
   bool is_scorer = false;
   int64_t data_epoch = 0; ///< The lowest `next_epoch` among the pushes of the round that has ended.
+  int merged = 0;         ///< How many gradients that round had.
+  /// There is no aggregate yet: the loop is to add another batch, or to do its share again.
+  bool is_interim = false;
+  /// Where the run was in its data before this round, in case a server must go on from this loop.
+  tensor place;
 };
 
 /// Server to worker: send your loop's state, once you have pushed for this round or a later one.
+/// Round 0 asks for the state that the loop has from an earlier server.
 struct loop_state_request {
   static constexpr message_type type{"loop_state_request", delivery::newest};
 

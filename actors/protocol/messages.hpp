@@ -4,9 +4,11 @@
 
 #include <starling/actors/algorithms/codecs/outcome.hpp>
 #include <starling/actors/algorithms/optimizers/contribution.hpp>
+#include <starling/actors/protocol/admissions.hpp>
 #include <starling/actors/protocol/ending.hpp>
 #include <starling/actors/protocol/gossip_messages.hpp>
 #include <starling/actors/protocol/loop_messages.hpp>
+#include <starling/actors/protocol/votes.hpp>
 #include <starling/kernels/saved_state.hpp>
 
 // The protocol. Every message is one-way, and the link may lose, repeat or reorder any of them.
@@ -43,6 +45,13 @@ struct model {
   int64_t mask_step = 0;    ///< The last step that added to the mask.
   bool wants_score = false; ///< The application is to evaluate these weights.
   std::optional<loop_brief> loop;
+  std::optional<batch_share> share;
+};
+
+/// How a worker has spent its time since its last push, in microseconds.
+struct time_spent {
+  int64_t computing = 0;
+  int64_t waiting = 0;
 };
 
 /// Worker to server: the gradient.
@@ -59,6 +68,7 @@ struct push {
   int64_t held = 0; ///< The serial number of the model that the worker keeps.
   tensor settings;  ///< The encoded `step_settings` of an application's loop.
   std::optional<loop_report> loop;
+  time_spent time;
 };
 
 /// Server to worker: what became of push `seq`.
@@ -82,6 +92,15 @@ struct pull {
 
 // -- Coming and going -----------------------------------------------------------------------------
 
+/// The last job of a worker whose loop takes its own steps.
+struct replica_place {
+  int64_t epoch = 0;
+  int64_t version = 0;
+  int64_t seq = 0;
+
+  auto operator<=>(const replica_place&) const = default;
+};
+
 /// Between servers and workers: I am alive.
 struct heartbeat {
   static constexpr message_type type{"heartbeat", delivery::urgent, true};
@@ -93,6 +112,11 @@ struct heartbeat {
   int64_t checkpoint = 0;
   bool can_score = false;   ///< From a worker: its application can evaluate a model.
   bool wants_state = false; ///< From a worker: if it joins late, its loop wants another's state.
+  std::optional<replica_place> replica;
+  // The rest is for servers that fail over.
+  int64_t term = 0; ///< From a server: that of the primary which made its model.
+  std::optional<candidacy> stands;
+  std::optional<vote> votes;
 };
 
 /// From a server or a collecting peer: the run is over.
@@ -115,6 +139,14 @@ struct leave {
   run_status status = run_status::finished;
   std::string reason;
   bool has_quit = false; ///< As in an `ending`.
+};
+
+/// Between servers, or between peers: whom the run lets in, as far as I know.
+struct admissions_copy {
+  static constexpr message_type type{"admissions_copy", delivery::newest};
+
+  envelope head;
+  admissions content;
 };
 
 // -- Between servers ------------------------------------------------------------------------------
@@ -190,7 +222,7 @@ using packet = std::variant<model, push, verdict, pull, heartbeat, stop, leave, 
                             catch_up_request, transfer_probe, transfer_status, progress, beacon,
                             peer_values, invitation, snapshot, peer_steps, peer_report, roll_call,
                             state_request, state_reply, user_metrics, loop_state_request,
-                            loop_state_reply, deal_request, deal>;
+                            loop_state_reply, deal_request, deal, admissions_copy, peer_list>;
 
 const message_type& type_of(const packet& message);
 const envelope& head_of(const packet& message);

@@ -39,6 +39,17 @@ struct worker_record {
   tensor momentum;
   pending_masks masks;
   bool is_written_off = false; ///< Push `last_seq` has been refused before its arrival.
+  duration computing{};        ///< These three are as the worker has told them.
+  duration waiting{};
+  duration step_time{}; ///< A running mean.
+
+  /// Adds the counts of a worker that is to be forgotten.
+  void absorb(const worker_record& other) {
+    applied += other.applied;
+    for (const auto& [reason, count] : other.rejected)
+      rejected[reason] += count;
+    staleness.merge(other.staleness);
+  }
 };
 
 struct push_record {
@@ -58,6 +69,7 @@ struct update_record {
   std::optional<double> lr; ///< None, and no loss, if the model was only taken from other servers.
   uint64_t bytes_up = 0;    ///< So far.
   uint64_t bytes_down = 0;
+  std::optional<int64_t> last_step; ///< An estimate, where that depends on who is there.
 };
 
 /// All that a server or a peer knows at the end of a run.
@@ -73,9 +85,10 @@ struct run_result {
   uint64_t bytes_up = 0;
   uint64_t bytes_down = 0;
   std::optional<int64_t> staleness_bound;
-  std::vector<worker_record> records; ///< By rank, as is `states`.
-  std::vector<presence> states;       ///< Of the workers, or of the peers.
-  std::vector<presence> server_states;
+  std::map<int, worker_record> records; ///< By rank, as are the next two.
+  std::map<int, presence> states;       ///< Of the workers, or of the peers.
+  std::map<int, presence> server_states;
+  worker_record forgotten; ///< The counts of an open run's workers that have long been gone.
   /// Where servers may lie: the furthest that the model of each was from a merged one, as a share
   /// of its norm.
   std::vector<std::optional<double>> drifts;
@@ -84,7 +97,15 @@ struct run_result {
   std::optional<merged_model> merged; ///< Those reports, as the host has merged them.
 
   /// False if the server or peer was not there to report.
-  bool is_known() const { return !records.empty() || !peers.empty(); }
+  bool is_known() const { return !server_states.empty() || !peers.empty(); }
+  /// The counts of all workers together.
+  worker_record total() const {
+    auto sum = forgotten;
+    for (const auto& item : records)
+      sum.absorb(item.second);
+    return sum;
+  }
+
   bool is_of_few_peers() const { return !peers.empty() && 2 * peers.size() <= states.size(); }
 };
 

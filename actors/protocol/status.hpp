@@ -18,6 +18,9 @@ struct actor_status {
   std::optional<int64_t> rejected;
   std::optional<double> staleness;
   std::optional<double> suspicion;
+  std::optional<duration> computing; ///< These two are in all.
+  std::optional<duration> waiting;
+  std::optional<duration> step_time; ///< How long it has lately computed for each step.
 };
 
 struct status_report {

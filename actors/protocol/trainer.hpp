@@ -27,6 +27,7 @@ struct assignment {
   int64_t round = 0;       ///< The `seq` of the push that is to come of it.
   std::optional<loop_brief> brief;
   dealt_examples examples;
+  std::optional<batch_share> share; ///< What is left of it.
 };
 
 /// A loop's state, as it was while the loop had the assignment to train with this `id`.

@@ -20,7 +20,11 @@ namespace starling {
 /// The transfers between this member and one other, in both directions.
 class channel {
 public:
-  explicit channel(liveness_timing timing) : timing_(timing) {}
+  /// It numbers all that it sends from `last_number` on.
+  explicit channel(liveness_timing timing, int64_t last_number = 0)
+      : timing_(timing), transfers_(last_number), probes_(last_number), statuses_(last_number) {}
+
+  int64_t last_number() const { return std::max({transfers_, probes_, statuses_}); }
 
   // -- Sending ------------------------------------------------------------------------------------
 
@@ -133,9 +137,9 @@ private:
   outgoing outgoing_;
   incoming incoming_;
   // These three only ever rise, so that no old message can pass for a new one.
-  int64_t transfers_ = 0;
-  int64_t probes_ = 0;
-  int64_t statuses_ = 0;
+  int64_t transfers_;
+  int64_t probes_;
+  int64_t statuses_;
   int moving_ticks_ = 0;
   bool has_news_ = false; ///< For the status of the next tick.
   bool is_status_due_ = false;

@@ -21,6 +21,11 @@ void view::add_all(role kind, int count) {
     add({.kind = kind, .rank = rank});
 }
 
+void view::remove(member who) {
+  if (const auto gone = entries_.extract(who))
+    --counts_.at(index(who.kind)).at(index(gone.mapped().state));
+}
+
 void view::set(member who, presence state) {
   auto& known = entries_.at(who);
   auto& counts = counts_.at(index(who.kind));
@@ -71,10 +76,12 @@ std::string view::missing(role kind) const {
   return config::listed(names, "and");
 }
 
-std::vector<presence> view::final_states(role kind) const {
-  std::vector states(static_cast<size_t>(size(kind)), presence::finished);
+std::map<int, presence> view::final_states(role kind) const {
+  std::map<int, presence> states;
+  if (self_.kind == kind)
+    states[self_.rank] = presence::finished;
   for (const auto who : others(kind))
-    states.at(who.rank) = is_live(who) ? presence::lost : state(who);
+    states[who.rank] = is_live(who) ? presence::lost : state(who);
   return states;
 }
 

@@ -28,6 +28,7 @@ public:
   /// Adds the ranks from 0 to `count` − 1.
   void add_all(role kind, int count);
 
+  void remove(member who);
   void set(member who, presence state);
   /// The same, for a member that has said goodbye.
   void depart(member who, presence state);
@@ -58,7 +59,7 @@ public:
   std::string missing(role kind) const;
 
   /// By rank, at the end of a run. Whoever has not said goodbye by then counts as lost.
-  std::vector<presence> final_states(role kind) const;
+  std::map<int, presence> final_states(role kind) const;
 
 private:
   static size_t index(auto value) { return static_cast<size_t>(value); }
@@ -71,7 +72,7 @@ private:
 
 /// How many workers must be live for a run to start or to go on.
 struct worker_quorum {
-  int workers = 1;
+  int workers = 1; ///< That the run starts with, unless `min_workers` is given.
   std::optional<int64_t> min_workers;
   int floor = 1; ///< The aggregation rule cannot work with fewer.
 

@@ -4,7 +4,8 @@
 // The server cannot step the model, and keeps a loop's whole state instead, which it fetches for
 // each checkpoint. A worker that is new, has drifted or is too far behind is healed: it loads such
 // a state, and then replays the commits since. If no worker is left that is in step, the run goes
-// back to the state that is kept.
+// back to the state that is kept. A server that takes over, or is restarted, first recovers the
+// state of the replica that is furthest on.
 
 #include <utility>
 
@@ -22,7 +23,8 @@ constexpr int splits_max = 20;
 
 class aggregate_dispatcher : public dispatcher {
 public:
-  using dispatcher::dispatcher;
+  aggregate_dispatcher(bool may_recover, const references& to)
+      : dispatcher(to), may_recover_(may_recover) {}
 
   // -- Workers ------------------------------------------------------------------------------------
 
@@ -36,9 +38,22 @@ public:
     training_.unseat(worker.rank);
     seats_.erase(worker);
     reshapers_.erase(worker);
+    shares_.write_off(worker);
+    if (rescuer_ == worker)
+      rescuer_.reset();
+  }
+
+  void forget(member worker) override {
+    dispatcher::forget(worker);
+    replicas_.erase(worker);
+    drifts_.forget(worker);
+    unfit_rescuers_.erase(worker);
   }
 
   void start_over() override {
+    may_recover_ = true;
+    rescuer_.reset();
+    unfit_rescuers_.clear();
     has_begun_ = false;
     for (const auto& [worker, own] : replicas_)
       comm_.abandon<model>(worker);
@@ -52,11 +67,7 @@ public:
 
   // -- Jobs ---------------------------------------------------------------------------------------
 
-  void begin() override {
-    if (!std::exchange(has_begun_, true))
-      go_back();
-    advance();
-  }
+  void begin() override { advance(); }
 
   // `advance` sends the jobs, once it has asked for any state that must be taken before them.
   void hand_out(member /*worker*/) override {}
@@ -64,13 +75,21 @@ public:
   void advance() override {
     if (training_.divergence() || training_.is_complete() || obstacle_)
       return;
+    if (!has_begun_ && awaits_recovery())
+      return;
+    if (!std::exchange(has_begun_, true))
+      go_back();
     note_progress();
     note_stragglers();
     fetch_state_if_wanted();
-    if (!is_winding_down_ && training_.progress() < training_.steps())
-      if (const auto result =
-              training_.gather({.live_workers = attending(), .is_overdue = is_overdue()}))
-        end_round(*result);
+    const auto is_awaited = [&](member worker) {
+      return comm_.members().is_live(worker) && replicas_[worker].is_awaited;
+    };
+    if (!is_winding_down_ && training_.progress() < training_.steps() &&
+        replication_.would_outlive(is_awaited))
+      end_round_if_due();
+    if (has_global_batch())
+      share_out(share_holders());
     for (auto& [worker, own] : replicas_)
       if (comm_.members().is_live(worker))
         send_job(worker, own);
@@ -109,9 +128,13 @@ public:
     const auto& own = replicas_[donor];
     auto state = message.state;
     state.step = std::min(state.step, training_.steps());
-    if (!has_begun_ || own.needs_state || state.round > own.sent || !is_reachable(state.round) ||
-        state.round <= states_.kept().round || state.step < 0 ||
-        !flat_sizes::of(training_.model()).fit(state.values.parameters, state.values.buffers)) {
+    if (rescuer_ == donor) {
+      recover(std::move(state));
+    } else if (!has_begun_ || own.needs_state || state.round > own.sent ||
+               !is_reachable(state.round) || state.round <= states_.kept().round ||
+               state.step < 0 ||
+               !flat_sizes::of(training_.model())
+                    .fit(state.values.parameters, state.values.buffers)) {
       states_.give_up_on(donor);
     } else if (!state.values.are_finite() && states_.votes() == 1) {
       training_.diverge(fmt::format("the weights of {} are not finite", to_string(donor)));
@@ -132,6 +155,8 @@ public:
 
   bool wind_down() override {
     is_winding_down_ = true;
+    if (rescuer_)
+      return false;
     if (!has_begun_ || is_kept_state_current() || !has_enough_donors())
       return true;
     fetch_state_if_wanted();
@@ -153,7 +178,7 @@ private:
     bool needs_state = true;
     int64_t sent = 0; ///< The round of its last job.
     int64_t pushed = 0;
-    /// If not, it is being healed, and the others go on without it.
+    /// If not, its state is on its way, and the others go on without it.
     bool is_awaited = false;
   };
 
@@ -185,10 +210,15 @@ private:
     return is_reachable(states_.kept().round) && states_.kept().round > own.sent;
   }
 
+  // To replay a step takes as long as to take it, so the others gain nothing by going on once a
+  // newcomer has its state.
   void note_stragglers() {
-    for (auto& [worker, own] : replicas_)
+    for (auto& [worker, own] : replicas_) {
       if (!own.needs_state && !is_reachable(own.sent))
         own = {.sent = own.sent, .pushed = own.pushed};
+      else if (!own.needs_state && !own.is_awaited && comm_.members().is_live(worker))
+        own.is_awaited = !comm_.transfers(worker).is_sending<model>();
+    }
   }
 
   // With a full log the others wait for those that are being healed, or they would never catch up.
@@ -202,6 +232,14 @@ private:
     return std::max(count, workers_.needed(true));
   }
 
+  /// Those that are being healed get no share, unless the others must wait for them anyway.
+  std::vector<member> share_holders() {
+    const auto live = comm_.members().live_others(role::worker);
+    auto awaited = live;
+    std::erase_if(awaited, [&](member worker) { return !replicas_[worker].is_awaited; });
+    return awaited.empty() || log_.is_full() ? live : awaited;
+  }
+
   void send_job(member worker, replica& own) {
     const auto* answer = own.pushed == own.sent ? log_.find(own.sent) : nullptr;
     if (own.needs_state ? !can_heal(own) : answer == nullptr)
@@ -211,7 +249,8 @@ private:
                .version = heals ? states_.kept().step : training_.progress(),
                .values = heals ? weights{} : answer->aggregate,
                .kept_seq = training_.records().at(worker.rank).kept_seq,
-               .checkpoint = checkpoints_.last_step()};
+               .checkpoint = checkpoints_.last_step(),
+               .share = shares_.of(worker, own.sent)};
     auto brief = brief_for(worker);
     brief.is_behind = own.sent < training_.round();
     brief.is_scorer = workers_.can_score(worker) && scorer() == worker;
@@ -220,7 +259,11 @@ private:
     } else {
       brief.unused_tensors = answer->unused_tensors;
       brief.data_epoch = answer->data_epoch;
+      brief.merged = answer->merged;
+      brief.is_interim = answer->is_given_up;
     }
+    const auto* over = log_.find(own.sent);
+    brief.place = over != nullptr ? over->place : place_;
     next.loop = std::move(brief);
     comm_.send(worker, std::move(next));
     if (heals && !own.is_awaited && states_.kept().step > 0)
@@ -303,6 +346,22 @@ private:
     return lowest == seats_.end() ? 0 : lowest->second.next_epoch;
   }
 
+  void end_round_if_due() {
+    if (lacks_a_share()) {
+      log_.add({.round = training_.round(), .is_given_up = true, .place = place_});
+      training_.give_up_round();
+      seats_.clear();
+      reshapers_.clear();
+      drifts_.forget_digests();
+    } else if (!has_global_batch()) {
+      if (const auto all = training_.gather({attending(), is_overdue()}))
+        end_round(*all);
+    } else if (has_all_shares()) {
+      if (const auto all = training_.gather({.live_workers = 1}))
+        end_round(*all);
+    }
+  }
+
   void end_round(aggregate result) {
     // A GradScaler must see any overflow, since all replicas are to skip that step.
     const auto has_overflowed = [](const auto& item) { return item.second.has_overflowed; };
@@ -311,16 +370,20 @@ private:
     commit next{.round = training_.round(),
                 .unused_tensors = result.how.encode(),
                 .data_epoch = lowest_next_epoch(),
-                .data = dealer_.mark(),
-                .examples = examples_};
+                .place = place_};
+    const int64_t gradients_before = training_.gradients();
     next.aggregate = training_.commit(result);
+    next.merged = static_cast<int>(training_.gradients() - gradients_before);
     log_.add(std::move(next));
     for (const auto& [worker, own] : std::exchange(seats_, {}))
       dealer_.use(worker, own.positions);
     dealer_.note_step();
     for (const auto& [worker, unjudged] : std::exchange(reshapers_, {}))
       dealer_.give_back(unjudged);
+    if (has_global_batch())
+      dealer_.use_global_batch();
     examples_ += result.examples;
+    place_ = run_place{examples_, dealer_.mark()}.encode();
     loss_ = result.is_lost() ? loss_ : result.loss;
     lr_ = open_lr_;
     mend_drifters();
@@ -369,12 +432,18 @@ private:
     }
   }
 
+  void keep_model(const loop_state& state, run_place place) {
+    training_.keep(state.values, state.step, place.examples);
+    checkpoints_.hold_data_at(std::move(place.data));
+    checkpoints_.note_new_model();
+  }
+
   void adopt_kept_state() {
     const auto& state = states_.kept();
     const auto* since = log_.find(state.round);
     report_steps_up_to(state.step); // Its donor may have left without another push.
-    training_.keep(state.values, state.step, since != nullptr ? since->examples : examples_);
-    checkpoints_.hold_data_at(since != nullptr ? since->data : dealer_.mark());
+    keep_model(state,
+               run_place::decode(since != nullptr ? since->place : place_).value_or(run_place{}));
     host_.state_fetched(now_ - std::exchange(asked_at_, std::nullopt).value_or(now_));
     if (std::exchange(is_checkpoint_due_, false) && !training_.is_complete() && state.step > 0)
       checkpoints_.checkpoint();
@@ -395,14 +464,62 @@ private:
         states_.votes(), training_.progress());
   }
 
+  /// Asks the replica that is furthest on for its state, unless that is older than the kept one.
+  /// Where workers may lie, no one replica's word is enough.
+  bool awaits_recovery() {
+    if (rescuer_ && comm_.members().is_live(*rescuer_))
+      return true;
+    rescuer_.reset();
+    if (!may_recover_ || training_.aggregation().is_on())
+      return false;
+    // A push for the last server may have come before a worker's first heartbeat.
+    const auto live = comm_.members().live_others(role::worker);
+    if (!std::ranges::all_of(live, [&](member worker) { return workers_.has_heard(worker); }))
+      return true;
+    std::optional<replica_place> furthest;
+    for (const auto worker : live)
+      if (const auto own = workers_.replica_of(worker); own > furthest &&
+                                                        own->version >= training_.version() &&
+                                                        !unfit_rescuers_.contains(worker))
+        std::tie(furthest, rescuer_) = std::pair(own, worker);
+    if (rescuer_) {
+      claimed_step_ = std::max(claimed_step_, furthest.value().version);
+      comm_.send(*rescuer_, loop_state_request{});
+    }
+    return rescuer_.has_value();
+  }
+
+  void recover(loop_state state) {
+    const auto donor = std::exchange(rescuer_, std::nullopt).value();
+    const auto place = run_place::decode(state.place);
+    if (!place || state.step < training_.version() || !state.values.are_finite() ||
+        !flat_sizes::of(training_.model()).fit(state.values.parameters, state.values.buffers)) {
+      unfit_rescuers_.insert(donor);
+      return;
+    }
+    if (state.step > training_.version())
+      host_.happened({event_kind::resumed, comm_.self(),
+                      fmt::format("goes on from step {}, with the state of {}", state.step,
+                                  to_string(donor))});
+    // The last step is reported as any other, so that the host learns where the run is.
+    training_.note_progress(std::max(training_.version(), state.step - 1));
+    examples_ = place->examples;
+    report_steps_up_to(state.step);
+    keep_model(state, *place);
+    states_.keep(std::move(state));
+    replication_.stepped();
+    may_recover_ = false;
+  }
+
   /// Has all replicas start again from the state that is kept. The rounds count on, so that nothing
   /// from before can pass for new.
   void go_back() {
-    if (training_.progress() > training_.version())
+    if (const auto reached = std::max(training_.progress(), std::exchange(claimed_step_, 0));
+        reached > training_.version())
       host_.happened({event_kind::went_back, comm_.self(),
                       fmt::format("goes back from step {} to step {}, since no worker is left that "
                                   "has a newer state",
-                                  training_.progress(), training_.version()),
+                                  reached, training_.version()),
                       true});
     training_.go_back();
     auto state = states_.kept();
@@ -416,6 +533,7 @@ private:
     reshapers_.clear();
     drifts_ = {};
     examples_ = training_.examples();
+    place_ = run_place{examples_, dealer_.mark()}.encode();
     is_checkpoint_due_ = false;
     for (auto& [worker, own] : replicas_)
       own = {.is_awaited = true};
@@ -427,6 +545,11 @@ private:
   std::map<member, seat> seats_;
   std::map<member, push> reshapers_; ///< Pushes for the open round that have more tensors.
   bool has_begun_ = false;           ///< Since this server last became the primary.
+  bool may_recover_;
+  std::optional<member> rescuer_; ///< It has been asked for its state from an earlier server.
+  std::set<member> unfit_rescuers_;
+  int64_t claimed_step_ = 0; ///< The furthest that any rescuer has said it is.
+  tensor place_;             ///< The `run_place` before the open round.
   bool is_checkpoint_due_ = false;
   bool is_winding_down_ = false;
   std::optional<duration> asked_at_;
@@ -438,8 +561,9 @@ private:
 
 } // namespace
 
-std::unique_ptr<dispatcher> make_aggregate_dispatcher(const dispatcher::references& to) {
-  return std::make_unique<aggregate_dispatcher>(to);
+std::unique_ptr<dispatcher> make_aggregate_dispatcher(bool may_recover,
+                                                      const dispatcher::references& to) {
+  return std::make_unique<aggregate_dispatcher>(may_recover, to);
 }
 
 } // namespace starling

@@ -11,11 +11,14 @@ saved_state checkpointer::save() const {
   data_dealer::save(training_.given().site == update_site::replicas ? held_data_ : dealer_.mark(),
                     state);
   std::vector<int64_t> pairs;
-  for (const auto worker : comm_.members().others(role::worker)) {
+  for (const auto& [rank, record] : training_.records()) {
+    const auto worker = member::worker(rank);
     const auto own = uploads_.contains(worker) ? uploads_.at(worker) : upload{};
     pairs.insert(pairs.end(),
                  {static_cast<int64_t>(own.incarnation), static_cast<int64_t>(own.bytes)});
   }
+  if (term_ > 0)
+    state.put("term", {term_});
   state.put("bytes_up", {static_cast<int64_t>(bytes_up_)});
   state.put("bytes_up.by_incarnation", pairs);
   state.put("bytes_down", {static_cast<int64_t>(bytes_down())});
@@ -25,14 +28,23 @@ saved_state checkpointer::save() const {
 
 void checkpointer::restore(const saved_state& in) {
   training_.restore(in);
+  for (const auto worker : comm_.members().others(role::worker))
+    training_.enrol(worker.rank);
   states_.restore(in);
   dealer_.go_back_to(held_data_ = data_dealer::load(in));
   bytes_down_offset_ = static_cast<uint64_t>(in.number("bytes_down")) - comm_.bytes_sent();
   bytes_up_ = static_cast<uint64_t>(in.number("bytes_up"));
   const auto pairs = in.numbers("bytes_up.by_incarnation", 2);
-  for (const auto worker : comm_.members().others(role::worker)) {
+  term_ = in.count("term");
+  // The pairs are in the order of the saved records.
+  const auto ranks = in.counts("workers", 1, config::ranks_max);
+  for (const auto& [rank, record] : training_.records()) {
+    const auto worker = member::worker(rank);
+    comm_.members().add(worker);
     auto& own = uploads_[worker];
-    const size_t place = 2 * static_cast<size_t>(worker.rank);
+    const auto index =
+        ranks.empty() ? rank : std::ranges::find(ranks, int64_t{rank}) - ranks.begin();
+    const size_t place = 2 * static_cast<size_t>(index);
     const auto saved = place < pairs.size() ? upload{static_cast<uint64_t>(pairs[place]),
                                                      static_cast<uint64_t>(pairs[place + 1])}
                                             : upload{};

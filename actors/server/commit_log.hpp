@@ -7,15 +7,35 @@
 
 namespace starling {
 
+/// How far the run has come through its data.
+struct run_place {
+  int64_t examples = 0;
+  data_cursor::mark data;
+
+  tensor encode() const {
+    auto numbers = data.packed();
+    numbers.push_back(examples);
+    return tensor::of(numbers);
+  }
+
+  static std::optional<run_place> decode(const tensor& encoded) {
+    const auto numbers = numbers_in(encoded);
+    if (numbers.empty() || numbers.back() < 0 || numbers.back() > INT64_MAX / 2)
+      return std::nullopt;
+    auto data = data_cursor::mark::unpack(numbers.first(numbers.size() - 1));
+    return data ? std::optional(run_place{numbers.back(), std::move(*data)}) : std::nullopt;
+  }
+};
+
 /// The result of a round, which every replica applies.
 struct commit {
   int64_t round = 0;
   weights aggregate;      ///< The encoded gradient, and the buffers. Empty if the round was lost.
   tensor unused_tensors;  ///< As `step_settings` encodes them.
-  int64_t data_epoch = 0; ///< As in `loop_brief`.
-  // Where the run was before this round.
-  data_cursor::mark data;
-  int64_t examples = 0;
+  int64_t data_epoch = 0; ///< These two are as in `loop_brief`.
+  int merged = 0;
+  bool is_given_up = false; ///< A share of its global batch was lost, so all do theirs again.
+  tensor place;             ///< The `run_place` before this round.
 };
 
 /// The last commits, for the replicas that have yet to apply them.

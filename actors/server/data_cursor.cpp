@@ -6,9 +6,11 @@ namespace starling {
 
 bool data_cursor::is_kept_for_another(int64_t position, int worker,
                                       const presence_test& is_present) const {
+  if (!takes_turns_)
+    return false;
   const auto owner = static_cast<int>(position % examples_ % workers_);
-  return takes_turns_ && examples_ >= workers_ && owner != worker &&
-         position + workers_ > passed_ && free_.size() < lease_max && is_present(owner);
+  return examples_ >= workers_ && owner != worker && position + workers_ > passed_ &&
+         free_.size() < lease_max && is_present(owner);
 }
 
 std::vector<int64_t> data_cursor::deal(int worker, int64_t count, int64_t examples,
@@ -42,6 +44,10 @@ void data_cursor::use(int worker, std::span<const int64_t> positions) {
       highest_used_ = std::max(highest_used_, position);
 }
 
+void data_cursor::use_lease(int worker) {
+  use(worker, std::vector(leases_[worker].begin(), leases_[worker].end()));
+}
+
 void data_cursor::give_back(int worker, std::span<const int64_t> positions) {
   for (const int64_t position : positions)
     free_.insert(leases_[worker].extract(position));
@@ -64,7 +70,35 @@ data_cursor::mark data_cursor::save() const {
   mark saved{.examples = examples_, .next = next_, .unused = {free_.begin(), free_.end()}};
   for (const auto& [worker, lease] : leases_)
     saved.unused.insert(saved.unused.end(), lease.begin(), lease.end());
+  std::ranges::sort(saved.unused);
+  for (; !saved.unused.empty() && saved.unused.back() == saved.next - 1; --saved.next)
+    saved.unused.pop_back();
   return saved;
+}
+
+std::vector<int64_t> data_cursor::mark::packed() const {
+  std::vector numbers{examples, next, global_batches};
+  for (const int64_t position : unused)
+    if (numbers.size() > 3 && numbers.back() == position)
+      ++numbers.back();
+    else
+      numbers.insert(numbers.end(), {position, position + 1});
+  return numbers;
+}
+
+std::optional<data_cursor::mark> data_cursor::mark::unpack(std::span<const int64_t> numbers) {
+  const auto is_count = [](int64_t number) { return number >= 0 && number <= INT64_MAX / 2; };
+  if (numbers.size() < 3 || numbers.size() % 2 == 0 || !std::ranges::all_of(numbers, is_count))
+    return std::nullopt;
+  mark result{.examples = numbers[0], .next = numbers[1], .global_batches = numbers[2]};
+  for (size_t first = 3; first < numbers.size(); first += 2) {
+    for (int64_t position = numbers[first]; position < numbers[first + 1]; ++position) {
+      if (result.unused.size() == 16 * lease_max)
+        return std::nullopt;
+      result.unused.push_back(position);
+    }
+  }
+  return result;
 }
 
 void data_cursor::restore(const mark& saved) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <set>
 #include <span>
 #include <vector>
@@ -26,6 +27,13 @@ public:
     int64_t examples = 0; ///< In the dataset. 0 until some are dealt.
     int64_t next = 0;
     std::vector<int64_t> unused;
+    int64_t global_batches = 0; ///< In a run that has them, and so deals nothing.
+
+    /// With the `unused` as ranges, since it goes with every job of a replica.
+    std::vector<int64_t> packed() const;
+
+    /// Nothing unless the numbers are sound.
+    static std::optional<mark> unpack(std::span<const int64_t> numbers);
   };
 
   /// With `takes_turns`, a worker that keeps up gets every n-th position from its rank on, as under
@@ -43,6 +51,9 @@ public:
   bool may_use(int worker, std::span<const int64_t> positions) const;
   void use(int worker, std::span<const int64_t> positions);
   void give_back(int worker, std::span<const int64_t> positions);
+
+  /// Uses all of a worker's lease.
+  void use_lease(int worker);
 
   /// Frees all of a worker's lease.
   void reclaim(int worker);

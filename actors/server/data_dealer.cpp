@@ -55,6 +55,11 @@ void data_dealer::give_back(const push& message) {
   cursor_.give_back(message.head.from.rank, positions_in(message));
 }
 
+int64_t data_dealer::deal_batch(member worker) {
+  cursor_.reclaim(worker.rank);
+  return 1 + cursor_.deal(worker.rank, 1, 1, {}).front();
+}
+
 void data_dealer::note_step() {
   cursor_.note_step();
   for (const int rank : cursor_.holders())
@@ -72,7 +77,14 @@ void data_dealer::reclaim(member worker) {
   ids_.erase(worker);
 }
 
+data_cursor::mark data_dealer::mark() const {
+  auto place = cursor_.save();
+  place.global_batches = global_batches_;
+  return place;
+}
+
 void data_dealer::go_back_to(const data_cursor::mark& earlier) {
+  global_batches_ = earlier.global_batches;
   cursor_.restore(earlier);
   ids_.clear();
   answers_.clear();
@@ -83,12 +95,14 @@ void data_dealer::save(const data_cursor::mark& place, saved_state& out) {
   if (place.examples > 0)
     out.put("data.cursor", {place.examples, place.next});
   out.put("data.unused", place.unused);
+  if (place.global_batches > 0)
+    out.put("data.global_batches", {place.global_batches});
 }
 
 data_cursor::mark data_dealer::load(const saved_state& in) {
   const auto pair = in.counts("data.cursor", 2, INT64_MAX / 2);
   if (pair.empty())
-    return {};
+    return {.global_batches = in.count("data.global_batches")};
   return {pair[0], pair[1], in.counts("data.unused", 1, INT64_MAX / 2)};
 }
 

@@ -26,11 +26,22 @@ public:
   void use(member worker, const tensor& positions);
   void give_back(const push& message);
 
+  /// For a built-in trainer in an open run: the number of its next batch, from 1. Any batch that it
+  /// was dealt before and has not used is dealt again.
+  int64_t deal_batch(member worker);
+
+  void use_batch(member worker) { cursor_.use_lease(worker.rank); }
+
+  /// How many global batches have been used.
+  int64_t global_batches() const { return global_batches_; }
+
+  void use_global_batch() { ++global_batches_; }
+
   /// Takes back the leases of the workers that the step has gone without.
   void note_step();
   void note_restart(member worker);
 
-  data_cursor::mark mark() const { return cursor_.save(); }
+  data_cursor::mark mark() const;
   void go_back_to(const data_cursor::mark& earlier);
 
   static void save(const data_cursor::mark& place, saved_state& out);
@@ -42,6 +53,7 @@ private:
 
   communicator& comm_;
   data_cursor cursor_;
+  int64_t global_batches_ = 0;
   int64_t last_id_;
   std::map<member, int64_t> ids_;
   std::map<member, deal> answers_; ///< The last to each, for a request that is repeated.

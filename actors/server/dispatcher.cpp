@@ -13,6 +13,30 @@ dispatcher::dispatcher(const references& to)
       host_(to.host),
       now_(to.now) {}
 
+void dispatcher::forget(member worker) {
+  settings_check_.forget(worker);
+}
+
+void dispatcher::share_out(std::vector<member> workers) {
+  if (shares_.round() != training_.round())
+    shares_.open(training_.round(), dealer_.global_batches(), std::move(workers),
+                 training_.given().batches_in_step);
+}
+
+bool dispatcher::has_all_shares() const {
+  return shares_.round() == training_.round() &&
+         std::ranges::all_of(shares_.holders(),
+                             [&](member worker) { return training_.is_seated(worker.rank); });
+}
+
+bool dispatcher::lacks_a_share() const {
+  const auto is_missing = [&](member worker) {
+    return !comm_.members().is_live(worker) && !training_.is_seated(worker.rank);
+  };
+  return shares_.round() == training_.round() &&
+         (shares_.is_broken() || std::ranges::any_of(shares_.holders(), is_missing));
+}
+
 // The main worker stays the same for as long as it can, so that its files are in one place.
 std::optional<member> dispatcher::main_worker() {
   // One that has had the result is still running, and will save it.
@@ -58,6 +82,8 @@ outcome dispatcher::admit(const push& message) {
                     !(message.loop && message.loop->is_scaled)});
   if (!is_taken(result))
     dealer_.give_back(message);
+  if (!is_taken(result) && result != outcome::duplicate && message.seq == shares_.round())
+    shares_.write_off(message.head.from);
   return result;
 }
 
@@ -75,6 +101,8 @@ void dispatcher::report(const push& message, outcome result) {
 }
 
 bool dispatcher::report(update_record update) {
+  if (training_.given().site == update_site::server)
+    checkpoints_.note_new_model();
   update.rank = comm_.self().rank;
   update.bytes_up = checkpoints_.bytes_up();
   update.bytes_down = checkpoints_.bytes_down();

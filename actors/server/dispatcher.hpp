@@ -1,5 +1,6 @@
 #pragma once
 
+#include <starling/actors/server/batch_shares.hpp>
 #include <starling/actors/server/replication.hpp>
 #include <starling/actors/server/settings_check.hpp>
 #include <starling/actors/server/worker_roster.hpp>
@@ -32,6 +33,9 @@ public:
   virtual void meet(const view_change& change) = 0;
   /// A worker is lost, or has left.
   virtual void write_off(member /*worker*/) {}
+  /// Frees all that is kept about a worker that has long been gone.
+  virtual void forget(member worker);
+
   /// The server has become the primary or a backup, or is stopping: no job is valid any more.
   virtual void start_over() = 0;
 
@@ -85,6 +89,15 @@ protected:
   void report(const push& message, outcome result);
   /// Tells the host of a step, and returns whether a checkpoint is due.
   bool report(update_record update);
+  bool has_global_batch() const { return training_.given().batches_in_step > 0; }
+
+  /// Gives these workers shares of the global batch, unless the open round has its shares.
+  void share_out(std::vector<member> workers);
+
+  bool has_all_shares() const;
+  /// Whether a share of the open round will never come.
+  bool lacks_a_share() const;
+
   bool is_overdue() const { return overdue_round_ == training_.round(); }
 
   pipeline& training_;
@@ -97,6 +110,7 @@ protected:
   observer& host_;
   const duration& now_;
   settings_check settings_check_{training_, comm_.members()};
+  batch_shares shares_;
   std::optional<std::string> obstacle_;
 
 private:
@@ -122,7 +136,9 @@ struct model_dispatch {
 std::unique_ptr<dispatcher> make_model_dispatcher(model_dispatch settings,
                                                   const dispatcher::references& to);
 
-/// For steps at the replicas: aggregates go out.
-std::unique_ptr<dispatcher> make_aggregate_dispatcher(const dispatcher::references& to);
+/// For steps at the replicas: aggregates go out. Unless it `may_recover`, the first primary starts
+/// afresh, whatever state its workers have.
+std::unique_ptr<dispatcher> make_aggregate_dispatcher(bool may_recover,
+                                                      const dispatcher::references& to);
 
 } // namespace starling

@@ -15,6 +15,8 @@ class drift_check {
 public:
   void note(member worker, int64_t digest) { digests_[worker] = digest; }
 
+  void forget(member worker) { times_in_a_row_.erase(worker); }
+
   /// Ends a round, and returns the workers that are to be mended. The commonest digest is right
   /// and, among equals, that of the worker that comes first in `order`.
   ///
@@ -37,6 +39,8 @@ public:
     digests_.clear();
     return found;
   }
+
+  void forget_digests() { digests_.clear(); }
 
   bool has_digests() const { return !digests_.empty(); }
 

@@ -30,7 +30,15 @@ public:
       comm_.abandon<model>(worker);
   }
 
+  void forget(member worker) override {
+    dispatcher::forget(worker);
+    offers_.erase(worker);
+    held_.forget(worker.rank);
+    newcomers_.erase(worker);
+  }
+
   void start_over() override {
+    shares_ = {};
     for (const auto& [worker, sent] : offers_)
       comm_.abandon<model>(worker);
     offers_.clear();
@@ -49,6 +57,9 @@ public:
   // -- Models -------------------------------------------------------------------------------------
 
   void begin() override {
+    // Any gradients that a checkpoint or a copy has brought are of another server's shares.
+    if (has_global_batch() && shares_.round() == 0 && training_.has_gradients())
+      training_.give_up_round();
     may_take_held_ = true;
     advance();
     hand_out_to_all();
@@ -72,10 +83,11 @@ public:
                .version = training_.version(),
                .values = training_.model(),
                .worker_momentum = sent.lacks_momentum ? record.momentum : tensor(),
-               .turn = *turn,
+               .turn = training_.given().deals_batches ? dealer_.deal_batch(worker) : *turn,
                .kept_seq = record.kept_seq,
                .checkpoint = checkpoints_.last_step(),
-               .wants_score = claims_score(worker)};
+               .wants_score = claims_score(worker),
+               .share = shares_.of(worker, seq)};
     if (settings_.score_every) {
       next.loop = brief_for(worker);
       next.loop->state = std::exchange(sent.state, std::nullopt);
@@ -140,6 +152,8 @@ private:
   };
 
   std::optional<int64_t> turn_of(member worker) const {
+    if (has_global_batch() && !shares_.of(worker, training_.round()))
+      return std::nullopt;
     return sample_ ? sample_->turn_of(worker.rank, training_.round()) : 0;
   }
 
@@ -194,7 +208,7 @@ private:
   bool is_early(const push& message) const {
     return (settings_.servers_may_lie &&
             (replication_.is_busy() || message.seq > training_.round())) ||
-           (!turn_of(message.head.from) && message.version >= training_.version());
+           (sample_ && !turn_of(message.head.from) && message.version >= training_.version());
   }
 
   void take_held() {
@@ -215,10 +229,15 @@ private:
     const auto& record = training_.records().at(worker.rank);
     const bool was_asked_for = is_ours(message) && message.seq <= training_.seq_due(worker.rank);
     auto result = is_ours(message) ? outcome::future : outcome::stale;
-    if (was_asked_for)
+    // A round that is given up keeps its version, but not its shares.
+    const bool is_of_old_share =
+        was_asked_for && has_global_batch() && !shares_.of(worker, message.seq);
+    if (was_asked_for && !is_of_old_share)
       result = admit(message);
     else
-      training_.count_rejection(worker.rank, result);
+      training_.count_rejection(worker.rank, result = is_of_old_share ? outcome::stale : result);
+    if (is_taken(result) && training_.given().deals_batches)
+      dealer_.use_batch(worker);
     if (is_taken(result) && message.loop)
       dealer_.use(worker, message.loop->positions);
     report(message, result);
@@ -240,7 +259,7 @@ private:
       hand_out(worker);
     if (settings_.servers_may_lie) // The worker goes by the median of the models instead.
       return;
-    const bool is_recorded = was_asked_for && result != outcome::malformed;
+    const bool is_recorded = was_asked_for && !is_of_old_share && result != outcome::malformed;
     comm_.send(worker, verdict{.seq = is_recorded ? record.last_seq : message.seq,
                                .result = is_recorded ? record.last_outcome : result,
                                .kept_seq = record.kept_seq});
@@ -250,6 +269,8 @@ private:
 
   // A liar that left with its row still seated would otherwise shrink the quorum around that row.
   int attending() const override {
+    if (has_global_batch())
+      return static_cast<int>(shares_.holders().size());
     int count = workers_.live();
     if (training_.aggregation().faulty() > 0 && count < workers_.size())
       for (const auto worker : comm_.members().others(role::worker))
@@ -260,8 +281,16 @@ private:
   void update() {
     if (obstacle_)
       return;
-    if (const auto done =
-            replication_.advance({.live_workers = attending(), .is_overdue = is_overdue()})) {
+    if (lacks_a_share())
+      training_.give_up_round();
+    const int64_t round = training_.round();
+    const auto done =
+        has_global_batch() && !has_all_shares()
+            ? std::nullopt
+            : replication_.advance({.live_workers = attending(), .is_overdue = is_overdue()});
+    if (has_global_batch() && training_.round() != round)
+      dealer_.use_global_batch();
+    if (done) {
       dealer_.note_step();
       if (report(*done) && !training_.is_complete())
         checkpoints_.checkpoint();
@@ -269,6 +298,8 @@ private:
     }
     if (replication_.is_busy())
       return;
+    if (has_global_batch())
+      share_out(comm_.members().live_others(role::worker));
     const bool has_asked_more = fill_sample();
     if (std::exchange(open_round_, training_.round()) == training_.round() && !has_asked_more)
       return;

@@ -28,8 +28,9 @@ pipeline::pipeline(training_settings given, weights start)
       rule_(settings_.make_rule()),
       aggregation_(settings_.aggregation),
       codecs_(settings_.compressed, start.parameters.size()),
-      model_(std::move(start)),
-      records_(static_cast<size_t>(settings_.workers)) {
+      model_(std::move(start)) {
+  for (int worker = 0; worker < settings_.workers; ++worker)
+    enrol(worker);
   make_stages(settings_.compressed, model_.parameters.size());
 }
 
@@ -44,6 +45,12 @@ void pipeline::make_stages(const compression::settings& compressed, size_t size)
   optimizer_ = rule_->make_optimizer(settings_.optimizer);
   if (compressed.keys.selects_at_server())
     optimizer_ = make_selecting_optimizer(std::move(optimizer_), codecs_);
+}
+
+void pipeline::forget(int worker) {
+  forgotten_.absorb(records_.at(worker));
+  records_.erase(worker);
+  non_finite_.erase(worker);
 }
 
 flat_sizes pipeline::gradient_sizes() const {
@@ -68,6 +75,7 @@ outcome pipeline::judge(const push& message, int live_workers, bool is_void) {
   } else if (message.seq > record.last_seq || settings_.site == update_site::replicas) {
     result = is_idle ? seat_idle(message, is_void)
                      : examine(message, std::move(values), std::move(*how), live_workers);
+    note_time(message);
     record.last_seq = message.seq;
     record.last_outcome = result;
     record.is_written_off = false;
@@ -78,6 +86,19 @@ outcome pipeline::judge(const push& message, int live_workers, bool is_void) {
   if (result != outcome::accepted)
     count_rejection(worker, result);
   return result;
+}
+
+void pipeline::note_time(const push& message) {
+  // The limit keeps a liar from making the sums overflow.
+  static constexpr duration longest = std::chrono::years(10);
+  const auto as_duration = [](int64_t count) {
+    return duration(1000 * std::clamp<int64_t>(count, 0, longest.count() / 1000));
+  };
+  auto& record = records_.at(message.head.from.rank);
+  const auto took = as_duration(message.time.computing);
+  record.computing = std::min(record.computing + took, longest);
+  record.waiting = std::min(record.waiting + as_duration(message.time.waiting), longest);
+  record.step_time += (took - record.step_time) / std::min<int64_t>(record.applied + 1, 4);
 }
 
 // Replicas push only for the open round, which the dispatcher sees to.
@@ -204,8 +225,8 @@ void pipeline::suspect(std::span<const admitted_row> rows, const tensor& result,
   for (size_t index = 0; index < rows.size(); ++index)
     records_.at(rows[index].worker).suspected.add(oddness[index]);
   // If more have missed the deadline than may lie, it is the deadline that is wrong.
-  const bool are_few =
-      !settings_.sample && settings_.workers - rows_.size() <= aggregation_.faulty();
+  const bool are_few = !settings_.sample && !settings_.is_open &&
+                       settings_.workers - rows_.size() <= aggregation_.faulty();
   for (int worker = 0; is_overdue && are_few && worker < settings_.workers; ++worker)
     if (!is_seated(worker))
       records_.at(worker).suspected.add(1);
@@ -217,6 +238,11 @@ std::optional<update_record> pipeline::apply(const aggregate& result) {
   if (++lost_rounds_ >= lost_rounds_max)
     divergence_ = fmt::format("training diverged at step {}: {} rounds in a row {}", progress(),
                               lost_rounds_max, why_round_is_lost());
+  give_up_round();
+  return std::nullopt;
+}
+
+void pipeline::give_up_round() {
   const auto waiting = rows_.all();
   begin_round(round_ + 1);
   for (const auto& row : waiting) {
@@ -225,7 +251,6 @@ std::optional<update_record> pipeline::apply(const aggregate& result) {
     else // Gradients that wait without seats are still good.
       rows_.add(rows_.size(), round_, row);
   }
-  return std::nullopt;
 }
 
 std::string pipeline::why_round_is_lost() const {
@@ -271,6 +296,7 @@ std::optional<tensor> pipeline::optimize(const aggregate& result, double lr) {
 void pipeline::credit(const admitted_row& row) {
   auto& record = records_.at(row.worker);
   ++record.applied;
+  ++gradients_;
   record.applied_seq = record.kept_seq;
   if (settings_.workers_have_momentum)
     record.momentum = row.gradient;
@@ -278,12 +304,23 @@ void pipeline::credit(const admitted_row& row) {
     record.masks.add(version_ + 1, optimizer_->chosen());
 }
 
+double pipeline::scheduled_lr() const {
+  std::optional<double> share_done;
+  if (const auto& all = settings_.gradients)
+    share_done = static_cast<double>(gradients_) / static_cast<double>(*all);
+  return fixed_lr_.value_or(
+      learning_rate(settings_.optimizer, version_, settings_.steps, share_done));
+}
+
+void pipeline::estimate_steps(int64_t gradients_in_step) {
+  if (const auto& all = settings_.gradients)
+    settings_.steps = version_ + std::max<int64_t>(0, *all - gradients_ + gradients_in_step - 1) /
+                                     gradients_in_step;
+}
+
 std::optional<update_record> pipeline::step(const aggregate& result) {
   const auto& groups = result.how.groups;
-  const double lr =
-      groups.empty()
-          ? fixed_lr_.value_or(learning_rate(settings_.optimizer, version_, settings_.steps))
-          : groups.front().lr;
+  const double lr = groups.empty() ? scheduled_lr() : groups.front().lr;
   auto next = optimize(result, groups.empty() ? lr : 1);
   auto buffers = updated(model_.buffers, result.buffers, buffer_momentum(settings_.local_steps));
   if (!next || !kernels::all_finite(buffers.reals)) {
@@ -293,13 +330,21 @@ std::optional<update_record> pipeline::step(const aggregate& result) {
     return std::nullopt;
   }
   model_ = {.parameters = std::move(*next), .buffers = std::move(buffers)};
+  const int64_t gradients_before = gradients_;
   for (const auto& row : rows_.all())
     if (row.is_finite())
       credit(row);
   begin_round(round_ + 1);
   examples_ += result.examples;
   lost_rounds_ = 0;
-  return update_record{.step = ++version_, .examples = examples_, .loss = result.loss, .lr = lr};
+  ++version_;
+  estimate_steps(gradients_ - gradients_before);
+  return update_record{
+      .step = version_,
+      .examples = examples_,
+      .loss = result.loss,
+      .lr = lr,
+      .last_step = settings_.gradients ? std::optional(settings_.steps) : std::nullopt};
 }
 
 // -- Steps at the replicas ------------------------------------------------------------------------

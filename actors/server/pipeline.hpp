@@ -34,6 +34,17 @@ public:
   /// is idle, or `is_void`, only takes its worker's seat.
   outcome judge(const push& message, int live_workers, bool is_void = false);
 
+  /// Begins the record of a worker that has joined an open run, unless it has one.
+  void enrol(int worker) { records_.try_emplace(worker); }
+
+  /// Whether a gradient of this worker waits for an update.
+  bool has_row_of(int worker) const {
+    return std::ranges::count(rows_.all(), worker, &admitted_row::worker) > 0;
+  }
+
+  /// Keeps only its counts, among those of the `forgotten`.
+  void forget(int worker);
+
   /// Counts a push that was refused before it got here.
   void count_rejection(int worker, outcome reason);
 
@@ -51,6 +62,9 @@ public:
     const auto result = gather({.live_workers = live_workers, .is_overdue = is_overdue});
     return result ? apply(*result) : std::nullopt;
   }
+
+  /// Ends the round without a step, and through no fault of its gradients.
+  void give_up_round();
 
   /// Takes the model that other servers agree on, as of this version or a later one.
   void adopt(weights agreed, int64_t version, int64_t examples);
@@ -84,6 +98,9 @@ public:
   void unseat(int worker) { rows_.forget(worker); }
   bool has_gradients() const { return std::ranges::any_of(rows_.all(), &admitted_row::is_finite); }
 
+  /// In all updates so far.
+  int64_t gradients() const { return gradients_; }
+
   /// Of the tensors that gradients have beyond the model's.
   const std::vector<int64_t>& added_sizes() const { return added_sizes_; }
   /// Drops the gradients that wait. Returns false, and does nothing, if the model has not so many
@@ -108,8 +125,9 @@ public:
   int64_t steps() const { return settings_.steps; }
   bool is_complete() const { return version_ >= settings_.steps; }
   bool asks_all_each_round() const {
+    const int workers = settings_.is_open ? config::workers_max : settings_.workers;
     return rule_->runs_in_rounds() && !settings_.sample &&
-           rule_->gradients_per_update(settings_.workers) == settings_.workers;
+           rule_->gradients_per_update(workers) == workers;
   }
   const admission_rule& rule() const { return *rule_; }
   const training_settings& given() const { return settings_; }
@@ -117,7 +135,9 @@ public:
   /// Those of an aggregate.
   flat_sizes gradient_sizes() const;
   const robust_aggregation& aggregation() const { return aggregation_; }
-  const std::vector<worker_record>& records() const { return records_; }
+  const std::map<int, worker_record>& records() const { return records_; }
+
+  const worker_record& forgotten() const { return forgotten_; }
 
 private:
   void make_stages(const compression::settings& compressed, size_t size);
@@ -135,6 +155,9 @@ private:
   std::optional<tensor> optimize(const aggregate& result, double lr);
   void credit(const admitted_row& row);
   std::string why_round_is_lost() const;
+  void note_time(const push& message);
+  double scheduled_lr() const;
+  void estimate_steps(int64_t gradients_in_step);
   void begin_round(int64_t round);
 
   training_settings settings_;
@@ -152,7 +175,9 @@ private:
   int64_t round_ = 1; ///< Runs ahead of the version when rounds are lost, so the batch changes.
   int64_t examples_ = 0;
   std::optional<double> fixed_lr_;
-  std::vector<worker_record> records_;
+  int64_t gradients_ = 0;
+  std::map<int, worker_record> records_;
+  worker_record forgotten_;
   quorum_collector<admitted_row> rows_;
   std::set<int> non_finite_; ///< Without seats: workers whose gradient this round was not finite.
   bool has_new_row_ = false;

@@ -1,6 +1,7 @@
 // A pipeline to and from a checkpoint. docs/checkpoints.md lists the names: they are a format.
 
 #include <bit>
+#include <utility>
 
 #include <fmt/format.h>
 
@@ -19,6 +20,7 @@ void save_record(saved_state& out, const std::string& prefix, const worker_recor
   out.put(prefix + "counts", counts);
   out.put(prefix + "staleness", record.staleness.save());
   out.put(prefix + "kept", {record.kept_seq, record.applied_seq});
+  out.put(prefix + "nanoseconds", {record.computing.count(), record.waiting.count()});
   out.share(prefix + "momentum", record.momentum);
   record.masks.save(out, prefix);
   if (const auto& [sum, count] = record.suspected; count > 0)
@@ -40,6 +42,8 @@ worker_record load_record(const saved_state& in, const std::string& prefix, cons
   record.masks.restore(in, prefix, like.size());
   if (const auto pair = in.counts(prefix + "kept", 2); !pair.empty())
     std::tie(record.kept_seq, record.applied_seq) = std::pair(pair[0], pair[1]);
+  if (const auto pair = in.counts(prefix + "nanoseconds", 2, INT64_MAX / 2); !pair.empty())
+    std::tie(record.computing, record.waiting) = std::pair(duration(pair[0]), duration(pair[1]));
   if (const auto pair = in.numbers(prefix + "suspicion", 2); !pair.empty())
     record.suspected = {.sum = std::bit_cast<double>(pair[0]), .count = pair[1]};
   if (record.suspected.count < 0 || record.suspected.count > saved_state::count_max)
@@ -58,8 +62,13 @@ saved_state pipeline::save() const {
   out.put("lost_rounds", {lost_rounds_});
   if (fixed_lr_)
     out.put("fixed_lr", {std::bit_cast<int64_t>(*fixed_lr_)});
-  for (size_t rank = 0; rank < records_.size(); ++rank)
-    save_record(out, fmt::format("worker.{}.", rank), records_[rank]);
+  std::vector<int64_t> ranks;
+  for (const auto& [rank, record] : records_)
+    save_record(out, fmt::format("worker.{}.", ranks.emplace_back(rank)), record);
+  if (settings_.is_open) {
+    out.put("workers", ranks);
+    save_record(out, "worker.forgotten.", forgotten_);
+  }
   if (settings_.site == update_site::replicas) // The rest belongs to a later step than the model.
     return out;
   optimizer_->save(out);
@@ -98,10 +107,20 @@ void pipeline::restore(const saved_state& in) {
   const weights row_like{tensor::uninitialized(codecs_.gradient_size, model_.parameters.where()),
                          model_.buffers};
   aggregation_.restore(in, row_like.parameters);
-  for (size_t rank = 0; rank < records_.size(); ++rank)
-    records_[rank] = load_record(in, fmt::format("worker.{}.", rank), model_.parameters);
+  for (const int64_t rank : in.counts("workers", 1, config::ranks_max))
+    if (settings_.is_open)
+      enrol(static_cast<int>(rank));
+  forgotten_ = load_record(in, "worker.forgotten.", model_.parameters);
+  gradients_ = forgotten_.applied;
+  for (auto& [rank, record] : records_) {
+    record = load_record(in, fmt::format("worker.{}.", rank), model_.parameters);
+    gradients_ += record.applied;
+  }
+  estimate_steps(1);
   // The run may go on with fewer workers than it had.
-  const auto is_here = [&](int64_t rank) { return rank >= 0 && rank < settings_.workers; };
+  const auto is_here = [&](int64_t rank) {
+    return std::in_range<int>(rank) && records_.contains(static_cast<int>(rank));
+  };
   for (const int64_t rank : in.numbers("non_finite_workers"))
     if (is_here(rank))
       note_non_finite(static_cast<int>(rank));

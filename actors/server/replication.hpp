@@ -16,6 +16,15 @@ public:
   /// Takes a message from a server, or a heartbeat from a worker.
   virtual void hear(const packet& /*message*/) {}
   virtual void tick() {}
+
+  /// Frees all that is kept about a worker.
+  virtual void forget(member /*worker*/) {}
+
+  /// This server is about to leave the run to the others.
+  virtual void retire() {}
+
+  /// Completes a heartbeat of this server.
+  virtual heartbeat signed_for(member /*to*/, heartbeat message) const { return message; }
   /// Acts on whatever the last message has made due.
   virtual void review() {}
 
@@ -37,6 +46,18 @@ public:
   virtual std::optional<int64_t> leader_epoch() const { return 0; }
   /// Whether, as far as the other servers go, this one may begin to hand out models.
   virtual bool is_ready() const { return true; }
+  /// Whether it is certain that no other server is the primary.
+  virtual bool has_lease() const { return true; }
+
+  /// Whether a server that takes over is sure to find a replica among the workers that pass.
+  virtual bool would_outlive(const std::function<bool(member)>& /*has_step*/) const { return true; }
+
+  /// What the lease takes, as a phrase.
+  virtual std::string missing_votes() const { return {}; }
+
+  /// The servers that could take this one's place.
+  virtual std::vector<int> successors() const { return {}; }
+
   /// Whether the other servers can do without this one, now that it has taken the last step.
   virtual bool is_settled() const { return true; }
 

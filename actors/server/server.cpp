@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <starling/actors/protocol/former_members.hpp>
 #include <starling/actors/protocol/lifecycle.hpp>
 #include <starling/actors/server/dispatcher.hpp>
 #include <starling/actors/server/failover.hpp>
@@ -27,9 +28,13 @@ public:
       : lifecycle(setup.own, setup.host),
         lying_servers_(setup.replication.byzantine),
         is_application_(setup.application.has_value()),
+        waits_for_workers_(setup.waits_for_workers),
         training_(setup.training, std::move(setup.start)),
-        workers_(comm_.members(), {setup.training.workers, setup.min_workers,
-                                   setup.training.aggregation.rows_needed()}),
+        workers_(comm_.members(),
+                 {setup.training.workers + setup.founders, setup.min_workers,
+                  setup.training.aggregation.rows_needed()},
+                 setup.training.is_open),
+        admitted_(setup.admission, comm_, lying_servers_ > 0 ? 0 : setup.servers),
         replication_(make_replication(setup)),
         dispatcher_(make_dispatcher(setup)),
         exchange_(training_, comm_, workers_,
@@ -45,10 +50,11 @@ private:
     comm_.members().add_all(role::server, setup.servers);
     comm_.members().add_all(role::worker, setup.training.workers);
     comm_.expect_liars(role::server, lying_servers_);
-    comm_.expect_liars(role::worker, setup.training.aggregation.faulty());
+    comm_.expect_liars(role::worker, setup.training.aggregation.faulty(), setup.training.is_open);
     if (setup.replication.kind == config::replication_kind::failover)
-      return std::make_unique<failover>(training_, comm_, workers_, checkpoints_, *host_,
-                                        setup.newer_checkpoint);
+      return std::make_unique<failover>(
+          training_, comm_, workers_, checkpoints_, admitted_, *host_, now(),
+          failover::settings{setup.newer_checkpoint, setup.admission.desk, waits_for_workers_});
     if (setup.replication.kind == config::replication_kind::byzantine)
       return std::make_unique<median_replication>(training_, comm_, setup.replication);
     return std::make_unique<replication>(training_, comm_);
@@ -58,7 +64,7 @@ private:
     const dispatcher::references parts{training_, *replication_, comm_,  workers_, checkpoints_,
                                        dealer_,   states_,       *host_, now()};
     if (setup.training.site == update_site::replicas)
-      return make_aggregate_dispatcher(parts);
+      return make_aggregate_dispatcher(setup.may_recover || setup.resume_from, parts);
     const auto& loops = setup.application;
     return make_model_dispatcher(
         {.servers_may_lie = lying_servers_ > 0,
@@ -70,7 +76,15 @@ private:
 
   bool admit(const packet& message) override {
     const auto from = head_of(message).from;
-    if (!is_from_view(message) || workers_.is_ruled_out(from))
+    if (workers_.is_ruled_out(from) || admitted_.is_evicted(from))
+      return false;
+    // The transport has checked who it is. Its first job depends on what its heartbeat says.
+    if (training_.given().is_open && from.kind == role::worker && from.rank >= 0 &&
+        !is_from_view(message) && std::holds_alternative<heartbeat>(message)) {
+      comm_.members().add(from);
+      training_.enrol(from.rank);
+    }
+    if (!is_from_view(message))
       return false;
     // A worker's first job goes out as soon as it is met, and depends on what its loop can do.
     if (const auto* alive = std::get_if<heartbeat>(&message);
@@ -95,7 +109,8 @@ private:
     announce({event_kind::joined, who, "joined"});
     if (who.kind == role::server) {
       replication_->meet(change);
-      comm_.send(who, own_heartbeat());
+      admitted_.meet(who);
+      send_heartbeat(who);
       return;
     }
     workers_.note_restart(who);
@@ -109,7 +124,7 @@ private:
     else if (current() == phase::stopping)
       comm_.send(who, final_word());
     else if (leader_epoch_)
-      comm_.send(who, own_heartbeat());
+      send_heartbeat(who);
   }
 
   void write_off(member who) {
@@ -118,8 +133,40 @@ private:
       training_.write_off(who.rank);
   }
 
+  void forget(member worker) {
+    comm_.forget(worker);
+    training_.forget(worker.rank);
+    workers_.forget(worker);
+    dealer_.note_restart(worker);
+    states_.forget(worker);
+    checkpoints_.forget(worker);
+    replication_->forget(worker);
+    dispatcher_->forget(worker);
+    exchange_.forget(worker);
+  }
+
+  void evict(member who) {
+    if (who == comm_.self()) {
+      if (current() < phase::stopping)
+        resign({.status = run_status::failed, .reason = registrar::eviction_notice});
+      return;
+    }
+    if (!comm_.members().contains(who))
+      return;
+    if (comm_.members().is_live(who) && who.kind == role::worker)
+      comm_.send(who, stop{.status = run_status::failed, .reason = registrar::eviction_notice});
+    if (comm_.age() > 1) // Else it is one from before a restart.
+      announce({event_kind::evicted, who, "is evicted"});
+    comm_.members().depart(who, presence::left);
+    if (who.kind == role::worker)
+      workers_.note_eviction(who);
+    write_off(who);
+  }
+
   void on(const leave& message) {
     const auto who = message.head.from;
+    if (who.kind == role::server)
+      replication_->hear(message);
     const bool is_worker = who.kind == role::worker;
     const bool has_quit = message.has_quit && is_worker;
     // Other servers may have finished the run a little sooner.
@@ -132,14 +179,17 @@ private:
     const bool is_lost = has_failed && is_worker && !has_quit;
     if (has_quit)
       workers_.note_quitting(message);
-    comm_.members().depart(who, is_lost ? presence::lost : presence::left);
+    // In a run without a length, the end of the loops is the end that was planned.
+    const bool is_done = message.status == run_status::finished && training_.steps() == endless;
+    comm_.members().depart(who, is_lost   ? presence::lost
+                                : is_done ? presence::finished
+                                          : presence::left);
     // The last loop has then done the work of those that are missing, so none need come back.
-    const bool is_work_shared =
-        training_.given().site == update_site::replicas || dealer_.is_used();
+    const bool is_work_shared = training_.given().site == update_site::replicas ||
+                                dealer_.is_used() || training_.given().is_open;
     if (has_quit && message.status == run_status::finished && workers_.live() == 0 &&
         is_work_shared)
-      for (const auto worker : comm_.members().others(role::worker))
-        workers_.rule_out(worker);
+      workers_.rule_out_all();
     write_off(who);
     const event news{.kind = is_lost ? event_kind::lost : event_kind::left,
                      .subject = who,
@@ -179,6 +229,8 @@ private:
       return;
     if (const auto* farewell = std::get_if<leave>(&message)) {
       on(*farewell);
+    } else if (const auto* copy = std::get_if<admissions_copy>(&message)) {
+      admitted_.hear(*copy);
     } else if (from.kind == role::worker) {
       std::visit([this](const auto& typed) { this->from_worker(typed); }, message);
     } else if (current() != phase::stopping || std::holds_alternative<catch_up_request>(message)) {
@@ -252,6 +304,8 @@ private:
       on(*notice);
     else if (const auto* rate = std::get_if<lr_order>(&next))
       on(*rate);
+    else if (auto* request = std::get_if<admission_order>(&next))
+      admitted_.take(std::move(*request));
     else if (std::holds_alternative<checkpoint_now>(next) && can_checkpoint())
       dispatcher_->checkpoint();
   }
@@ -263,8 +317,9 @@ private:
       training_.fix_learning_rate(order.lr);
   }
 
-  heartbeat own_heartbeat() const {
-    return {.version = training_.version(), .checkpoint = checkpoints_.last_step()};
+  void send_heartbeat(member to) {
+    comm_.send(to, replication_->signed_for(to, {.version = training_.version(),
+                                                 .checkpoint = checkpoints_.last_step()}));
   }
 
   void on_tick() override {
@@ -283,9 +338,13 @@ private:
       comm_.send_to_live(role::server, final_word());
       return;
     }
-    comm_.send_to_all(role::server, own_heartbeat());
-    if (leader_epoch_)
-      comm_.send_to_live(role::worker, own_heartbeat());
+    for (const auto who : former_.take_overdue(comm_, role::worker, training_.given().workers))
+      if (!training_.has_row_of(who.rank))
+        forget(who);
+    for (const auto& [who, known] : comm_.members().entries())
+      if (who.kind == role::server ? who != comm_.self()
+                                   : leader_epoch_ && known.state == presence::live)
+        send_heartbeat(who);
     replication_->tick();
     // The default deadline guards against liars. Any other is there to cut off slow workers.
     if (comm_.is_progressing(role::worker) && training_.aggregation().faulty() > 0 &&
@@ -301,8 +360,12 @@ private:
 
   void limit_waits() {
     const auto& timing = comm_.timing();
-    const bool is_overdue = (current() == phase::waiting || current() == phase::paused) &&
-                            has_lasted(timing.join_timeout);
+    const bool is_idle = current() == phase::waiting || current() == phase::paused;
+    if (is_idle && waits_for_workers_) {
+      round_.tick(true);
+      return;
+    }
+    const bool is_overdue = is_idle && has_lasted(timing.join_timeout);
     if (const auto& end = workers_.early_end();
         is_overdue && has_started_ && end && workers_.live() == 0)
       end_early(*end);
@@ -322,8 +385,12 @@ private:
 
   std::string awaited() const {
     const bool lacks_workers = workers_.live() < workers_.needed(is_under_way());
+    if (lacks_workers && training_.given().is_open)
+      return "workers to join";
     if (!lacks_workers && exchange_.lacks_first_weights())
       return "the model's first values";
+    if (!lacks_workers && replication_->is_ready() && !replication_->has_lease())
+      return replication_->missing_votes();
     return comm_.members().missing(lacks_workers ? role::worker : role::server);
   }
 
@@ -350,13 +417,18 @@ private:
   /// staying away.
   bool is_under_way() const {
     return has_started_ || (training_.version() > 0 && comm_.has_listened()) ||
-           (comm_.timing().outlasts(comm_.age(), comm_.timing().join_timeout) &&
+           (!training_.given().is_open &&
+            comm_.timing().outlasts(comm_.age(), comm_.timing().join_timeout) &&
             workers_.live() >= workers_.size() - training_.aggregation().faulty());
   }
 
   void review() override {
+    for (const auto who : admitted_.take_evicted())
+      evict(who);
     if (current() < phase::stopping)
       review_succession();
+    admitted_.review(current() < phase::stopping && leader_epoch_ && replication_->has_lease(),
+                     replication_->successors());
     if (current() == phase::waiting)
       exchange_.request_first_weights();
     if (const auto& end = workers_.early_end();
@@ -384,19 +456,30 @@ private:
     }
   }
 
+  /// After a restart, the first worker of an open run may be a newcomer, which has no state.
+  bool may_miss_replicas() const {
+    const auto has_replica = [&](member worker) { return workers_.replica_of(worker).has_value(); };
+    return training_.given().is_open && training_.given().site == update_site::replicas &&
+           training_.version() > 0 && !has_started_ && !comm_.has_listened() &&
+           std::ranges::none_of(comm_.members().live_others(role::worker), has_replica);
+  }
+
   void review_attendance() {
     const int needed = workers_.needed(is_under_way());
-    const bool are_enough = (workers_.live() >= needed && has_enough_servers()) ||
+    const bool has_workers = workers_.live() >= needed;
+    const bool are_enough = (has_workers && has_enough_servers() && replication_->has_lease()) ||
                             (is_under_way() && training_.is_complete());
     if (current() == phase::training && !are_enough) {
       enter(phase::paused);
+      const auto limit = config::to_string(comm_.timing().join_timeout);
       announce({event_kind::paused, comm_.self(),
                 fmt::format("paused at step {} with {} of {} workers needed; waiting {} for {}",
                             training_.progress(), workers_.live(), needed,
-                            config::to_string(comm_.timing().join_timeout), awaited()),
+                            waits_for_workers_ ? "without limit" : limit, awaited()),
                 true});
     } else if ((current() == phase::waiting || current() == phase::paused) && are_enough &&
-               replication_->is_ready() && !exchange_.lacks_first_weights()) {
+               replication_->is_ready() && !exchange_.lacks_first_weights() &&
+               !may_miss_replicas()) {
       event news{std::exchange(has_started_, true) ? event_kind::resumed : event_kind::started,
                  comm_.self()};
       news.text = fmt::format("{} with {} workers", name_of(news), workers_.live());
@@ -452,9 +535,10 @@ private:
 
   void end_early(ending end) {
     if (end.status == run_status::finished && !training_.is_complete()) {
-      announce({event_kind::ended_early, comm_.self(),
-                fmt::format("ends the run at step {} of {}, since the workers' loops have ended",
-                            training_.version(), training_.steps())});
+      if (training_.steps() != endless)
+        announce({event_kind::ended_early, comm_.self(),
+                  fmt::format("ends the run at step {} of {}, since the workers' loops have ended",
+                              training_.version(), training_.steps())});
       training_.end_here();
     }
     stop_run(std::move(end));
@@ -506,6 +590,7 @@ private:
   /// Ends the run for this server alone.
   void resign(ending end) {
     end_ = std::move(end);
+    replication_->retire();
     comm_.send_to_all(role::server,
                       leave{.status = end_.status, .reason = end_.reason_or_status()});
     report_result();
@@ -535,15 +620,20 @@ private:
             .records = training_.records(),
             .states = comm_.members().final_states(role::worker),
             .server_states = comm_.members().final_states(role::server),
+            .forgotten = training_.forgotten(),
             .drifts = replication_->drifts()});
   }
 
   int lying_servers_;
   bool is_application_;
+  bool waits_for_workers_;
   pipeline training_;
   worker_roster workers_;
-  data_dealer dealer_{comm_, training_.given().workers,
-                      training_.rule().runs_in_rounds() && !training_.given().sample};
+  registrar admitted_;
+  former_members former_;
+  data_dealer dealer_{
+      comm_, training_.given().workers,
+      training_.rule().runs_in_rounds() && !training_.given().sample && !training_.given().is_open};
   state_keeper states_{comm_, training_.aggregation().faulty() + 1};
   checkpointer checkpoints_{training_, dealer_, states_, comm_, *host_};
   std::unique_ptr<replication> replication_;

@@ -2,6 +2,7 @@
 
 #include <starling/actors/algorithms/training_settings.hpp>
 #include <starling/actors/protocol/communicator.hpp>
+#include <starling/actors/protocol/registrar.hpp>
 #include <starling/actors/protocol/state_machine.hpp>
 
 namespace starling {
@@ -26,6 +27,10 @@ struct server_setup {
   config::replication_table replication;
   std::optional<application_run> application;
   checkpoint_reader newer_checkpoint; ///< For a backup that takes over.
+  registrar_setup admission;
+  int founders = 0;               ///< Workers of open groups that are started with the run.
+  bool waits_for_workers = false; ///< Without limit.
+  bool may_recover = false;       ///< Its workers may have the run's state from an earlier server.
 };
 
 /// A server waits for its workers, trains, stops them, and then gives its `run_result`.

@@ -22,6 +22,9 @@ status_report server_status(const pipeline& training, const communicator& comm,
     const auto& record = training.records().at(other.who.rank);
     other.bytes = static_cast<int64_t>(counts.bytes_from(other.who));
     other.steps = record.applied;
+    other.computing = record.computing;
+    other.waiting = record.waiting;
+    other.step_time = record.step_time;
     other.suspicion = record.suspected.score();
     int64_t rejected = 0;
     for (const auto& [reason, count] : record.rejected)

@@ -20,6 +20,12 @@ void settings_check::note_arrival(member worker) {
   accounts_[worker] = {.arrived_at = training_.progress()};
 }
 
+void settings_check::forget(member worker) {
+  accounts_.erase(worker);
+  if (last_ == worker)
+    last_.reset();
+}
+
 std::optional<settings_check::conflict> settings_check::examine(const push& message) {
   const auto& given = training_.given();
   if (!message.loop || message.loop->is_idle || training_.aggregation().is_on() ||

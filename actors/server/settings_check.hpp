@@ -19,6 +19,7 @@ public:
       : training_(training), members_(members) {}
 
   void note_arrival(member worker);
+  void forget(member worker);
 
   /// Takes a push for the open round.
   std::optional<conflict> examine(const push& message);

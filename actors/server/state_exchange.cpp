@@ -35,7 +35,7 @@ std::optional<std::string> server_state_exchange::take(const state_reply& reply)
   int most = 0;
   for (const auto& next : candidates_)
     most = std::max(most, next.votes);
-  if (most + workers_.size() - std::ssize(answered_) >= needed)
+  if (most + workers_.capacity() - std::ssize(answered_) >= needed)
     return std::nullopt;
   return fmt::format(
       "workers may lie, so {} must agree on the model's first values, and they do not; call "

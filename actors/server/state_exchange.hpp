@@ -24,6 +24,11 @@ public:
   void request_first_weights();
   void note_restart(member worker) { asked_.erase(worker); }
 
+  void forget(member worker) {
+    asked_.erase(worker);
+    answered_.erase(worker);
+  }
+
   /// Returns why the run cannot start, if that is now certain.
   std::optional<std::string> take(const state_reply& reply);
 

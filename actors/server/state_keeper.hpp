@@ -35,6 +35,8 @@ public:
   /// The donor's answer is of no use, or will not come.
   void give_up_on(member donor) { asked_.erase(donor); }
 
+  void forget(member donor) { offered_.erase(donor); }
+
   /// Saves all but the weights, which the pipeline has.
   void save(saved_state& out) const;
   void restore(const saved_state& in);

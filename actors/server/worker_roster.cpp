@@ -6,7 +6,7 @@
 namespace starling {
 
 int worker_roster::needed(bool started) const {
-  return started ? quorum_.to_go_on(members_.count(role::worker, presence::left))
+  return started ? quorum_.to_go_on(is_open_ ? 0 : members_.count(role::worker, presence::left))
                  : quorum_.to_start();
 }
 
@@ -22,9 +22,11 @@ void worker_roster::note_quitting(const leave& farewell) {
 }
 
 int worker_roster::possible() const {
+  if (is_closed_)
+    return 0;
   auto gone = ruled_out_;
   gone.insert(quitters_.begin(), quitters_.end());
-  return size() - static_cast<int>(gone.size());
+  return capacity() - static_cast<int>(gone.size());
 }
 
 bool worker_roster::is_deserted() const {
@@ -32,12 +34,24 @@ bool worker_roster::is_deserted() const {
 }
 
 void worker_roster::hear(const heartbeat& message) {
+  replicas_[message.head.from] = message.replica;
   if (message.wants_state)
     state_takers_.insert(message.head.from);
   if (message.can_score)
     scorers_.insert(message.head.from);
   else
     scorers_.erase(message.head.from);
+}
+
+std::optional<replica_place> worker_roster::replica_of(member worker) const {
+  const auto found = replicas_.find(worker);
+  return found == replicas_.end() ? std::nullopt : found->second;
+}
+
+void worker_roster::forget(member worker) {
+  for (auto* workers : {&ruled_out_, &quitters_, &scorers_, &state_takers_})
+    workers->erase(worker);
+  replicas_.erase(worker);
 }
 
 std::optional<member> worker_roster::first_scorer() const {

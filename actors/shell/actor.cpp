@@ -33,6 +33,7 @@ protected:
         [this](checkpoint_now order) { step(order); },
         [this](set_learning_rate order) { step(lr_order{order.lr}); },
         [this](set_gossip order) { step(gossip_order{order.is_on}); },
+        [this](const admission_order& order) { step(order); },
         [](const mailbox_token& /*token*/) {},
     };
   }

@@ -27,6 +27,7 @@ CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::deal_wish)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::halt)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::worker_gone)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::checkpoint_now)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::admission_order)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::mailbox_token)
 
 namespace starling {
@@ -35,9 +36,9 @@ template <class... Messages>
 using actor_for = caf::typed_actor<caf::reacts_to<Messages>...>;
 
 /// The CAF actor of a server, a worker or a peer.
-using member_actor =
-    actor_for<packet, tick, wake_up, contribution, metrics_record, saved_loop, deal_wish, halt,
-              worker_gone, checkpoint_now, set_learning_rate, set_gossip, mailbox_token>;
+using member_actor = actor_for<packet, tick, wake_up, contribution, metrics_record, saved_loop,
+                               deal_wish, halt, worker_gone, checkpoint_now, set_learning_rate,
+                               set_gossip, admission_order, mailbox_token>;
 
 struct actor_setup {
   member self;

@@ -34,6 +34,12 @@ void contributor::begin(job work, uint64_t bytes_sent) {
   if (setup_.filter.local_steps > 1 && !(setup_.loop && setup_.loop->takes_steps))
     steps_.emplace(setup_.filter, setup_.parts, version_, setup_.steps, work.values,
                    ledger_.settled().optimizer);
+  share_.reset();
+  if (work.share)
+    share_ = {.left = *work.share, .values = setup_.loop ? weights{} : work.values};
+  if (share_ && work.brief)
+    share_->brief = {.is_main = work.brief->is_main, .is_interim = true};
+  place_ = work.brief ? work.brief->place : tensor();
   assign(std::move(work.values), bytes_sent, std::move(work.brief));
 }
 
@@ -89,7 +95,10 @@ void contributor::recall(const job& work) {
 }
 
 void contributor::assign(weights values, uint64_t bytes_sent, std::optional<loop_brief> brief) {
-  const int64_t batch = (turn_ - 1) * setup_.filter.local_steps + (steps_ ? steps_->taken() : 0);
+  const int64_t batch =
+      share_ ? share_->left.global_batch * setup_.batches_in_step + share_->left.slot
+             : (turn_ - 1) * setup_.filter.local_steps + (steps_ ? steps_->taken() : 0);
+  is_busy_ = true;
   computer_.assign({.batch = batch,
                     .values = std::move(values),
                     .id = ++assignment_id_,
@@ -97,12 +106,29 @@ void contributor::assign(weights values, uint64_t bytes_sent, std::optional<loop
                     .checkpoints = checkpoints_,
                     .bytes_sent = bytes_sent,
                     .round = seq_,
-                    .brief = std::move(brief)});
+                    .brief = std::move(brief),
+                    .share = share_ ? std::optional(share_->left) : std::nullopt});
+}
+
+/// Returns whether the share is complete, and `result` now stands for all of it.
+bool contributor::accumulate(contribution& result, uint64_t bytes_sent) {
+  auto& sum = share_.value();
+  sum.add(result);
+  if (result.loop ? result.loop->is_partial : sum.left.slot < setup_.batches_in_step) {
+    assign(sum.values, bytes_sent, sum.brief);
+    return false;
+  }
+  sum.complete(result);
+  share_.reset();
+  return true;
 }
 
 std::optional<push> contributor::take(contribution result, uint64_t bytes_sent) {
   if (result.id != assignment_id_)
     return std::nullopt; // The server has restarted since, or this worker has.
+  is_busy_ = false;
+  if (share_ && !accumulate(result, bytes_sent))
+    return std::nullopt;
   auto report = std::move(result.loop);
   if (report && report->added_sizes != added_sizes_)
     reshape(report->added_sizes);

@@ -26,7 +26,17 @@ void primary_session::begin_term() {
   checkpoint_step_ = 0;
 }
 
+void primary_session::hear_as_voter(const packet& message) {
+  const auto& head = head_of(message);
+  if (std::holds_alternative<leave>(message))
+    voter_.note_farewell(head);
+  else if (const auto* alive = std::get_if<heartbeat>(&message);
+           alive != nullptr && alive->stands && voter_.hear(head, *alive->stands))
+    comm_.send(head.from, own_heartbeat());
+}
+
 void primary_session::hear(packet& message) {
+  hear_as_voter(message);
   auto& members = comm_.members();
   const auto head = head_of(message);
   if (head.epoch < members.epoch() || head.from != members.primary_of(head.epoch))
@@ -77,6 +87,8 @@ void primary_session::take(model message) {
     fail(to_string(primary()) + " sent a model of another shape; give all nodes the same file");
     return;
   }
+  if (message.loop && message.loop->state) // The others wait for this worker from now on.
+    comm_.acknowledge(primary());
   note_kept(message.head, message.kept_seq);
   note_checkpoint(message.checkpoint);
   term_.newest_seq = message.seq;
@@ -120,7 +132,15 @@ std::optional<job> primary_session::next_job() {
            .mask = agreed_mask({&next, 1}, std::exchange(term_.version, next.version),
                                setup_.sizes.parameters, 0),
            .wants_score = next.wants_score,
-           .brief = std::move(next.loop)};
+           .brief = std::move(next.loop),
+           .share = next.share};
+  if (setup_.site == update_site::replicas) {
+    // A commit that is replayed comes with the version of the run, which this replica lacks.
+    const bool is_replay = replica_ && work.brief && work.brief->is_behind && !work.brief->state;
+    replica_ = {.epoch = next.head.epoch,
+                .version = is_replay ? replica_->version : next.version,
+                .seq = next.seq};
+  }
   // The server's copy of the momentum belongs to its model, whichever of the two has restarted.
   if (!std::exchange(term_.has_computed, true))
     work.momentum = std::move(next.worker_momentum);
@@ -135,14 +155,21 @@ void primary_session::submit(push result) {
   comm_.send(primary(), std::move(result));
 }
 
-void primary_session::tick() {
+heartbeat primary_session::own_heartbeat() const {
   const auto& timing = comm_.timing();
   const bool is_quiet =
       timing.outlasts(comm_.detector().silent_ticks(primary()) - 1, timing.timeout / 2);
-  comm_.send_to_all(role::server,
-                    heartbeat{.is_served = is_served_ && !is_quiet,
-                              .can_score = can_score(),
-                              .wants_state = setup_.loop && setup_.loop->wants_state});
+  return {.is_served = is_served_ && !is_quiet,
+          .can_score = can_score(),
+          .wants_state = setup_.loop && setup_.loop->wants_state,
+          .replica = replica_,
+          .votes = setup_.servers > 1 ? std::optional(voter_.current()) : std::nullopt};
+}
+
+void primary_session::tick() {
+  const auto& timing = comm_.timing();
+  voter_.tick();
+  comm_.send_to_all(role::server, own_heartbeat());
   unserved_ticks_ = is_served_ || comm_.is_progressing() ? 0 : unserved_ticks_ + 1;
   if (timing.outlasts(unserved_ticks_, timing.join_timeout))
     fail(fmt::format(

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <starling/actors/protocol/voter.hpp>
 #include <starling/actors/worker/server_session.hpp>
 
 namespace starling {
@@ -33,12 +34,16 @@ private:
 
   member primary() const { return comm_.members().primary(); }
   void begin_term();
+  heartbeat own_heartbeat() const;
+  void hear_as_voter(const packet& message);
   bool unpack(model& message);
   void take(model message);
   void take(const verdict& message);
   void note_kept(const envelope& head, int64_t kept_seq);
 
   term term_;
+  voter voter_{comm_.timing(), true};
+  std::optional<replica_place> replica_;
   bool is_served_ =
       false; ///< The primary has been heard in its epoch, and has not been lost since.
   int64_t unserved_ticks_ = 0;

@@ -18,6 +18,7 @@ struct job {
   std::vector<uint32_t> mask;
   bool wants_score = false;
   std::optional<loop_brief> brief;
+  std::optional<batch_share> share;
 };
 
 /// A worker's dealings with the servers: where its models come from, and where its gradients go.

@@ -21,6 +21,7 @@ void worker_state_exchange::hear(const packet& message) {
       replies_.insert_or_assign(from, *reply).first->second.values = *values;
   } else if (const auto* wanted = std::get_if<loop_state_request>(&message)) {
     requested_round_ = wanted->round;
+    is_recovering_ = wanted->round == 0;
   } else if (const auto* answer = std::get_if<deal>(&message);
              answer != nullptr && wish_ && answer->content.serial == wish_->serial) {
     wish_.reset();

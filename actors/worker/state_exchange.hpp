@@ -28,6 +28,9 @@ public:
 
   /// Has the loop save its state, if the primary has asked for that of this `round` or an earlier.
   void answer_request(int64_t round);
+  /// Whether the last request was for the state that the loop has from an earlier server.
+  bool take_recovery_request() { return std::exchange(is_recovering_, false); }
+
   /// Whether the loop's state has yet to reach the primary, and may still do so.
   bool is_sending_state() const;
 
@@ -47,6 +50,7 @@ private:
   std::optional<int64_t> awaited_score_; ///< Its step.
   int64_t records_sent_ = 0;
   std::optional<int64_t> requested_round_;
+  bool is_recovering_ = false;
   bool awaits_last_state_ = false;
   std::optional<deal_wish> wish_; ///< While it is unanswered.
   int64_t wish_ticks_ = 0;

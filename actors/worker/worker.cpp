@@ -52,15 +52,26 @@ private:
   }
 
   void take(saved_loop saved) {
-    if (current() == phase::stopping || (session_->round() > 0 && contributor_.is_current(saved)))
+    // Only a server that has asked for it can use a state from before its time.
+    const bool is_of_use = session_->round() > 0 || exchange_.take_recovery_request();
+    saved.state.place = contributor_.place();
+    if (current() == phase::stopping || (is_of_use && contributor_.is_current(saved)))
       exchange_.pass_on(std::move(saved.state));
   }
 
   void take(contribution result) {
-    if (current() != phase::training || !session_->is_computing())
-      return;
-    if (auto gradient = contributor_.take(std::move(result), comm_.bytes_sent()))
+    if (current() != phase::training || !session_->is_computing()) {
+      contributor_.drop(result);
+    } else if (auto gradient = contributor_.take(std::move(result), comm_.bytes_sent())) {
+      gradient->time = {.computing = take_microseconds(), .waiting = std::exchange(waited_, 0)};
       session_->submit(std::move(*gradient));
+    }
+  }
+
+  /// Since the last call, or 0.
+  int64_t take_microseconds() {
+    return (now() - std::exchange(clocked_at_, now()).value_or(now())) /
+           std::chrono::microseconds(1);
   }
 
   void review() override {
@@ -71,7 +82,7 @@ private:
     }
     // Between two pushes, the states of two loops in the same round could differ. Within a round
     // of local steps they do anyway.
-    if (!session_->is_computing() || setup_.filter.local_steps > 1)
+    if (!contributor_.is_busy() || setup_.filter.local_steps > 1)
       exchange_.answer_request(session_->round());
     auto next = session_->decision() ? std::nullopt : session_->next_job();
     // This comes before a new job, which leaves the state of that time behind.
@@ -87,6 +98,7 @@ private:
         depart(end_);
     } else if (next) {
       enter(phase::training);
+      waited_ += take_microseconds();
       contributor_.begin(std::move(*next), comm_.bytes_sent());
     }
   }
@@ -108,7 +120,9 @@ private:
   worker_state_exchange exchange_{setup_, comm_, own_trainer()};
   std::unique_ptr<server_session> session_;
   std::optional<ending> departure_; ///< Once its node has told it to leave.
-  ending end_;                      ///< Once the servers have decided it.
+  std::optional<duration> clocked_at_;
+  int64_t waited_ = 0;
+  ending end_; ///< Once the servers have decided it.
 };
 
 } // namespace

@@ -29,7 +29,7 @@ public:
   weights initial_weights() override { return weights_of(ask<flat_triple>("first")); }
 
   contribution compute(int rank, const assignment& work) override {
-    const auto rows = task_.dealer.value().batch(rank, work.batch);
+    const auto rows = task_.rows_of(rank, work.batch);
     auto [gradient, buffers, loss, unused] =
         ask<std::tuple<tensor, buffer_triple, double, std::vector<int64_t>>>(
             "compute", triple_of(work.values), rows, task_.seed_of(rank, work.batch),

@@ -92,7 +92,7 @@ void submit_update(loop_driver& self, const std::optional<tensor>& gradient,
                    const std::vector<group_numbers>& groups, std::vector<int64_t> unused,
                    const std::vector<int64_t>& positions, int64_t settings_digest, int64_t step,
                    int64_t weights_digest, double lr, std::vector<int64_t> added_sizes,
-                   bool is_scaled, int64_t next_epoch) {
+                   bool is_scaled, int64_t next_epoch, bool is_partial) {
   contribution result{.gradient = gradient.value_or(tensor()),
                       .examples = examples,
                       .loss = loss,
@@ -105,7 +105,8 @@ void submit_update(loop_driver& self, const std::optional<tensor>& gradient,
                                           .lr = lr,
                                           .added_sizes = std::move(added_sizes),
                                           .is_scaled = is_scaled,
-                                          .next_epoch = next_epoch}};
+                                          .next_epoch = next_epoch,
+                                          .is_partial = is_partial}};
   for (const auto& group : groups)
     result.how.groups.push_back(std::bit_cast<group_settings>(group));
   self.submit(std::move(result), buffer_state_of(buffers));
@@ -122,6 +123,8 @@ void bind_loop_news(nb::module_& module) {
       .def_ro("gradients", &loop_brief::gradients)
       .def_ro("is_behind", &loop_brief::is_behind)
       .def_ro("data_epoch", &loop_brief::data_epoch)
+      .def_ro("merged", &loop_brief::merged)
+      .def_ro("is_interim", &loop_brief::is_interim)
       .def_ro("is_scorer", &loop_brief::is_scorer)
       .def_prop_ro("unused", [](const loop_brief& self) { return list_of(self.unused_tensors); });
   nb::class_<dealt_examples>(module, "Deal")
@@ -135,6 +138,9 @@ void bind_loop_state(nb::module_& module) {
   using terms = loop_host::terms;
   nb::class_<terms>(module, "Terms")
       .def_ro("steps", &terms::steps)
+      .def_prop_ro("has_length", [](const terms& self) { return self.steps != endless; })
+      .def_ro("is_open", &terms::is_open)
+      .def_ro("global_batch", &terms::global_batch)
       .def_ro("local_steps", &terms::local_steps)
       .def_ro("trainers", &terms::trainers)
       .def_ro("gradients", &terms::gradients)
@@ -190,6 +196,8 @@ void bind_loop(nb::module_& module) {
           "file"_a, "node"_a, "assignments"_a)
       .def_ro("trainers", &loop_host::outline::trainers)
       .def_ro("gradients", &loop_host::outline::gradients)
+      .def_ro("is_open", &loop_host::outline::is_open)
+      .def_ro("global_batch", &loop_host::outline::global_batch)
       .def_ro("rank", &loop_host::outline::rank);
   nb::class_<loop_driver>(module, "LoopDriver")
       .def("__init__", make_driver, "file"_a, "node"_a, "assignments"_a, "out"_a, "resume"_a,
@@ -202,7 +210,7 @@ void bind_loop(nb::module_& module) {
       .def("submit", submit_update, "gradient"_a, "buffers"_a, "examples"_a, "loss"_a, "groups"_a,
            "unused"_a, "positions"_a, "settings_digest"_a, "step"_a = 0, "weights_digest"_a = 0,
            "lr"_a = 0, "added_sizes"_a = std::vector<int64_t>(), "is_scaled"_a = false,
-           "next_epoch"_a = 0)
+           "next_epoch"_a = 0, "is_partial"_a = false)
       .def("log", &loop_driver::log, "metrics"_a, "is_score"_a = false)
       .def("wish", [](const loop_driver& self, int64_t serial, int64_t lease, int64_t examples,
                       int64_t count) { self.wish({serial, lease, examples, count}); })
@@ -227,6 +235,13 @@ void bind_loop(nb::module_& module) {
       .def_prop_ro("step", &loop_driver::step)
       .def_prop_ro("progress", &loop_driver::so_far)
       .def_prop_ro("brief", &loop_driver::brief)
+      .def_prop_ro(
+          "share",
+          [](const loop_driver& self) {
+            const auto& left = self.share();
+            return left ? std::optional(std::tuple(left->global_batch, left->slot, left->stride))
+                        : std::nullopt;
+          })
       .def_prop_ro("terms", &loop_driver::terms)
       .def_prop_ro("rank", [](const loop_driver& self) { return self.hosted().rank; })
       .def_prop_ro("gpu", [](const loop_driver& self) {

@@ -24,7 +24,7 @@ def adapt(loop: Loop, optimizer: Any) -> None:  # noqa: ANN401
     """Takes an optimizer that has been through `prepare`."""
     loop._script.lets_sync.append(lambda: optimizer.gradient_state.sync_gradients)
     for accelerator in instances_of(sys.modules["accelerate"].Accelerator):
-        if optimizer in accelerator._optimizers and loop.terms.trainers > 1:
+        if optimizer in accelerator._optimizers and loop.has_company:
             _Sharing(loop, accelerator)
 
 
@@ -69,6 +69,8 @@ class _Sharing:
                 isinstance(loader.dataset, data.IterableDataset)
                 or type(batcher) is not data.BatchSampler
             ):
+                if loop.terms.is_open:
+                    raise _feed.refuse_stream_in_open_run()
                 yield from itertools.islice(batches, loop.driver.rank, None, loop.terms.trainers)
                 return
             _feed.deal_prepared(loop, loader)
@@ -87,7 +89,9 @@ class _Sharing:
 
         def step(*arguments: object, **keywords: object) -> None:
             is_due = scheduler.step_with_optimizer and self._accumulation.sync_gradients
-            for _ in range(self._loop.terms.gradients if is_due and self._is_sharing else 1):
+            terms = self._loop.terms
+            count = self._loop.count_merged() if terms.is_open else terms.gradients
+            for _ in range(count if is_due and self._is_sharing else 1):
                 step_once(*arguments, **keywords)
 
         scheduler.step = step

@@ -27,6 +27,9 @@ _Frozen = tuple[list[str], list[int], str, Callable[[memoryview], None]]
 
 class Terms:
     steps: int
+    has_length: bool
+    is_open: bool
+    global_batch: int | None
     local_steps: int
     trainers: int
     gradients: int
@@ -59,6 +62,8 @@ class Brief:
     is_behind: bool
     is_scorer: bool
     data_epoch: int
+    merged: int
+    is_interim: bool
     unused: list[int]
 
 class Deal:
@@ -77,6 +82,8 @@ class _Loop(Protocol):
 class Outline:
     trainers: int
     gradients: int
+    is_open: bool
+    global_batch: int | None
     rank: int
     def __init__(self, file: bytes, node: str | None, assignments: Sequence[str], /) -> None: ...
 
@@ -92,6 +99,7 @@ class LoopDriver:
     step: int
     progress: Progress
     brief: Brief
+    share: tuple[int, int, int] | None
     terms: Terms
     rank: int
     gpu: int | None
@@ -134,6 +142,7 @@ class LoopDriver:
         added_sizes: Sequence[int] = (),
         is_scaled: bool = False,
         next_epoch: int = 0,
+        is_partial: bool = False,
     ) -> None: ...
     def log(self, metrics: _Metrics, is_score: bool = False) -> None: ...
     def wish(self, serial: int, lease: int, examples: int, count: int, /) -> None: ...

@@ -8,26 +8,46 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from starling import _batches, _core, _sampler
+from starling import _batches, _core, _global_batch, _sampler
 from starling._batches import Batch
+from starling._errors import SetupError
 from starling._hand import FixedHand
 from starling._loop import Loop
 
 
-def feed(loop: Loop, loader: Iterable[Batch], per_step: int) -> Iterator[Batch]:
+def feed(
+    loop: Loop, loader: Iterable[Batch], per_step: int, first_step: int = 0
+) -> Iterator[Batch]:
     """Yields epoch after epoch. It ends only if the run does, while it waits for examples."""
     loop.is_fed = True
     if hasattr(loader, "gradient_state"):
         deal_prepared(loop, loader)
     parts = [loader, *_batches.parts_of(loader)]
     sampler = next((part for part in parts if isinstance(part, _sampler.Sampler)), None)
-    if sampler is None:
-        return _own_batches(loop, loader, per_step, f"{loop.terms.seed} {loop.driver.rank}")
     batcher = next((own for own in parts if isinstance(own, data.BatchSampler)), None)
     is_plain = sampler is loader or sampler is getattr(loader, "sampler", None)
     size = batcher.batch_size if batcher is not None else 1 if is_plain else None
-    loop.hand.batch_min = batcher.batch_size if batcher is not None and batcher.drop_last else 1
+    drops_last = batcher is not None and batcher.drop_last
+    if examples := loop.terms.global_batch:
+        count = _global_batch.batches_in_step(examples, size)
+        size = examples // count
+        source = (
+            _global_batch.Streamed(loader, size, count, str(loop.terms.seed))
+            if sampler is None
+            else _global_batch.Indexed(loader, sampler, size, count, drops_last=drops_last)
+        )
+        return _global_batch.feed(loop, source, first_step)
+    if sampler is None:
+        return _own_batches(loop, loader, per_step, f"{loop.terms.seed} {loop.driver.rank}")
+    loop.hand.batch_min = (drops_last and size) or 1
     return _dealt_batches(loop, loader, size, per_step)
+
+
+def refuse_stream_in_open_run() -> SetupError:
+    return SetupError(
+        "an open run has no fixed number of workers to split this loader among, and it has no "
+        "indices to deal; set protocol.global_batch, or give it a dataset with a length"
+    )
 
 
 def _own_batches(loop: Loop, loader: Iterable[Batch], per_step: int, seed: str) -> Iterator[Batch]:
@@ -98,12 +118,22 @@ class Shares:
         has_indices = not isinstance(getattr(loader, "dataset", None), data.IterableDataset)
         self._batcher = batchers[0] if batchers and has_indices and may_deal else None
         self._workers: int = run.trainers if self._batcher is None else run.gradients
+        self._global_batch = run.global_batch
         self.dataset = getattr(loader, "dataset", loader)
+        if run.is_open and self._batcher is None and not run.global_batch:
+            raise refuse_stream_in_open_run()
 
     def __len__(self) -> int:
         """Batches in an epoch, for each gradient of a step. Raises TypeError for a stream."""
+        sized: Sized = self._loader
+        if examples := self._global_batch:
+            if self._batcher is None:
+                size = getattr(self._loader, "batch_size", None)
+                return math.ceil(len(sized) / _global_batch.batches_in_step(examples, size))
+            return _global_batch.steps_in_epoch(
+                len(self._batcher.sampler), examples, drops_last=self._batcher.drop_last
+            )
         if self._batcher is None:
-            sized: Sized = self._loader
             return math.ceil(len(sized) / self._workers)
         batches = math.ceil(len(self._batcher.sampler) / self._workers) / self._batcher.batch_size
         return int(math.floor(batches) if self._batcher.drop_last else math.ceil(batches))
@@ -115,7 +145,9 @@ class Shares:
         those who are missing, and a step has as many examples as planned.
         """
         present: int = loop.driver.brief.gradients
-        if self._batcher is None or not loop.terms.deals_data or not 0 < present < self._workers:
+        if self._batcher is None or not loop.terms.deals_data or self._global_batch:
+            return 1
+        if not 0 < present < self._workers:
             return 1
         due: int = loop.position * self._workers
         return (due + self._workers) // present - due // present
@@ -124,6 +156,8 @@ class Shares:
         self, loop: Loop, *, per_step: int, first_step: int, seed: int, shuffle: bool = False
     ) -> Iterator[Any]:
         """The framework had taken `first_step` steps before the run began."""
+        if self._batcher is None and self._global_batch:
+            return feed(loop, self._loader, per_step, first_step)
         if self._batcher is None:
             start = (first_step + loop.batches) * per_step * self._workers + loop.driver.rank
             batches = _batches.Cycle(self._loader, start, str(seed), _batches.Bookmark())
@@ -133,4 +167,6 @@ class Shares:
         skipped = epochs * len(given) + steps * per_step * size * self._workers
         sampler = loop.sampler(len(given), _order_of(given, seed=seed, shuffle=shuffle), skipped)
         batcher = data.BatchSampler(sampler, size, self._batcher.drop_last)
-        return feed(loop, _batches.rebuilt(self._loader, batch_sampler=batcher), per_step)
+        return feed(
+            loop, _batches.rebuilt(self._loader, batch_sampler=batcher), per_step, first_step
+        )

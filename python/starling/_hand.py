@@ -8,6 +8,9 @@ import math
 from starling import _core
 from starling._errors import SetupError
 
+# Its multiples spread evenly, however many there are.
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+
 
 class Hand:
     """The positions that this worker holds, as actors/server/data_cursor.hpp numbers them.
@@ -28,12 +31,14 @@ class Hand:
         self.rounds = 0
         self.batch_min = 1  # The fewest examples that the loader makes a batch of.
         self.is_padding = False  # Whether the loop has a batch that is not to count.
+        self.is_partial = False  # Whether more of its share of a global batch is to come.
         self._driver = driver
         self._dealt: list[int] = []
         self._dropped: list[int] = []  # The server is told that these have been used.
         self._drawn: collections.deque[int | None] = collections.deque()
         self._lease = self._serial = self._counted = 0
         self._is_asking = False
+        self._has_void_batch = False
         self._reserve = 1
 
     def begin_pass(self) -> None:
@@ -75,6 +80,8 @@ class Hand:
         for _ in range(len(self._drawn) if count is None else min(count, len(self._drawn))):
             if (position := self._drawn.popleft()) is not None:
                 self.in_use.append(position)
+            else:
+                self._has_void_batch = True
 
     def count_batch(self) -> int:
         """How many examples have reached the loop since the last call."""
@@ -84,6 +91,14 @@ class Hand:
         if count:  # Asking for several steps at once saves messages, but blurs the epochs' ends.
             self.expect(min(8 * count, max(count, self.examples // 16 // self._workers)))
         return count
+
+    def take_void(self) -> bool:
+        """Whether the loop has had examples, since the last call, that the run has taken back. Its
+        gradient must then not count, so the others that went into it are used again."""
+        is_void, self._has_void_batch = self._has_void_batch, False
+        if is_void:
+            self.put_back()
+        return is_void
 
     def expect(self, count: int) -> None:
         self._reserve = count
@@ -118,6 +133,7 @@ class Hand:
 
     def drop(self) -> None:
         """The next request then has the server take everything back."""
+        self._has_void_batch |= bool(self.in_use)
         self.report()
         self._void()
         self._lease, self._is_asking = 0, False
@@ -160,7 +176,8 @@ class Hand:
 
 
 class FixedHand(Hand):
-    """Without one trusted server nobody can deal, so each worker takes every n-th example."""
+    """Without one trusted server nobody can deal, so each worker takes every n-th example.
+    An open run has no n, so there each goes through all of them, from a place of its own."""
 
     _taken: int | None = None
 
@@ -177,10 +194,46 @@ class FixedHand(Hand):
         return []
 
     def _places(self) -> range:
+        if self._driver.terms.is_open:
+            first = int(self._driver.rank * _GOLDEN_RATIO % 1 * self.examples)
+            return range(first, first + self.examples)
         return range(self._driver.rank % self.examples, self.examples, self._workers)
 
     def _ask(self, *, may_wait: bool) -> None:
         places, first = self._places(), self._taken or 0
         self._taken = first + self._reserve
         pairs = (divmod(count, len(places)) for count in range(first, self._taken))
-        self._take_in([epoch * self.examples + places[index] for epoch, index in pairs])
+        size = self.examples
+        self._take_in([epoch * size + places[index] % size for epoch, index in pairs])
+
+
+class SharedHand(Hand):
+    """Under `protocol.global_batch` nothing is dealt: the step says which examples it has."""
+
+    is_drawn = False  # Whether a batch has reached the loop since the last exchange.
+    _size = 0
+
+    def hand_out(self, examples: int, *, is_partial: bool) -> None:
+        self.is_drawn, self._size = True, examples
+        self.is_padding, self.is_partial = examples == 0, is_partial
+
+    def count_batch(self) -> int:
+        if not self.is_drawn:
+            raise SetupError(
+                "under protocol.global_batch, Starling must hand out the batches, one for each "
+                "backward pass; loop over worker.batches(loader)"
+            )
+        self.is_drawn = False
+        return self._size
+
+    def next_epoch(self) -> int:
+        return self.run_epoch or 0
+
+    def begin_round(self) -> None:
+        pass
+
+
+def hand_for(driver: _core.LoopDriver) -> Hand:
+    if driver.terms.global_batch:
+        return SharedHand(driver)
+    return (Hand if driver.terms.deals_data else FixedHand)(driver)

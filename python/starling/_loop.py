@@ -21,7 +21,7 @@ from starling._batches import Bookmark
 from starling._departure import Departure
 from starling._errors import SetupError, raise_unless_finished
 from starling._frozen import Frozen
-from starling._hand import FixedHand, Hand
+from starling._hand import hand_for
 from starling._replica import Replica, Values
 from starling._state import LoopState, Stateful
 
@@ -75,11 +75,12 @@ class Loop(abc.ABC):
     def __init__(self, driver: _core.LoopDriver, script: Script, departure: Departure) -> None:
         self.driver = driver
         self.terms = driver.terms
-        self.hand = (Hand if self.terms.deals_data else FixedHand)(driver)
+        self.hand = hand_for(driver)
         self.bookmark = Bookmark()
         self.heals = 0  # How often this loop has been moved to another's place.
         self.calls = 0  # How many gradients it has handed in.
         self.is_syncing = True
+        self.is_accumulating = False  # Whether the last backward pass has left the step unfinished.
         self.is_fed = False  # Whether it takes its data through `Worker.batches`.
         self.loss = math.nan  # These two go with the next gradient.
         self.examples: int | None = None
@@ -122,8 +123,20 @@ class Loop(abc.ABC):
     def position(self) -> int:
         """Where the run is, in steps of the loop."""
 
+    @property
+    def has_company(self) -> bool:
+        return self.terms.trainers > 1 or self.terms.is_open
+
+    def count_merged(self) -> int:
+        """How many gradients the last step had or, where a server steps, the next will have."""
+        brief = self.driver.brief
+        return (brief.merged if self.terms.is_replica else brief.gradients) or 1
+
     def between_steps(self) -> None:  # noqa: B027
         """The loop is at its top, where its whole state may change."""
+
+    def begin_pass(self) -> None:  # noqa: B027
+        """`Worker.batches` is about to yield."""
 
     def note_logged(self, numbers: Mapping[str, float]) -> None:  # noqa: B027
         """The script has logged these."""
@@ -185,7 +198,7 @@ class Loop(abc.ABC):
         finally:
             self._is_evaluating = False
         after = repr([_schedules.settings_of(optimizer) for optimizer in optimizers])
-        if before != after and self.terms.trainers > 1:
+        if before != after and self.has_company:
             raise SetupError(
                 "evaluate= has changed the optimizer's settings, but runs on only one worker; use "
                 "starling.attach, and evaluate and step the scheduler in the loop, on all of them"
@@ -206,7 +219,7 @@ class Loop(abc.ABC):
         """The loss and the size of the batch that has just been used, as far as they are known."""
         dealt = self.hand.count_batch() or None
         examples = dealt if self.examples is None else self.examples
-        known = self.loss, 0 if self.hand.is_padding else examples
+        known = self.loss, 0 if self.hand.take_void() or self.hand.is_padding else examples
         self.loss, self.examples = math.nan, None
         self.calls += 1
         return known

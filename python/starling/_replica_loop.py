@@ -6,9 +6,13 @@ Another worker's state is taken while that worker waits for an aggregate, which 
 its loop. This loop loads it at its own top, and so has the right weights for its forward pass. When
 it reaches the same exchange, it loads the optimizers and schedulers once more, which undoes
 whatever its code has done to them twice.
+
+Under `protocol.global_batch` a step may take several passes through the loop. All but the last are
+void: the optimizers do nothing, and the schedulers and `shared` are put back afterwards.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,6 +67,7 @@ class ReplicaLoop(AttachedLoop):
         self._has_news = False  # Whether it has gone further than the state that it last loaded.
         self._snapshot: Snapshot | None = None  # To load at the top of the loop.
         self._rehearsal: _Rehearsal | None = None
+        self._undo_pass: Callable[[], None] | None = None
         self._first_objects = self._pack_objects()  # For a run that goes back to its start.
         self._healed_from: _packing.Packed | None = None  # Kept until the first pass.
 
@@ -97,12 +102,16 @@ class ReplicaLoop(AttachedLoop):
             self._replica.buffers.flatten(),
         )
 
+    def begin_pass(self) -> None:
+        if self.terms.global_batch and not (self.is_accumulating and self._undo_pass):
+            self._undo_pass = self._shared.remember()
+
     def _has_ended_pass(self) -> bool:
         is_skipped = self._was_lost and len(self._script.optimizers) == 1
         return self._exchanges > 0 and (is_skipped or super()._has_ended_pass())
 
     def _count_step(self) -> None:
-        if not self._was_lost or self._rehearsal:
+        if not self._was_lost or (self._rehearsal and not self.is_accumulating):
             self._steps += 1
             self.driver.note_step(self._steps)
 
@@ -111,6 +120,9 @@ class ReplicaLoop(AttachedLoop):
         super()._after_step(optimizer)
 
     def _reach_top(self, *, is_last: bool = False) -> None:
+        if self.is_accumulating and self._undo_pass and not self._exchanges:
+            self._undo_pass()
+            self._stepped.clear()
         # Gradients that were exchanged and not yet used are being accumulated.
         if self._exchanges and not (self._has_stepped or self._was_lost or is_last):
             self.receive()
@@ -153,15 +165,18 @@ class ReplicaLoop(AttachedLoop):
             self._skip_exchange()
             return
         is_wanted = examples != 0 and not self.driver.brief.is_behind
-        if self._rehearsal:
+        if rehearsal := self._rehearsal:
             # The others' gradients include the aggregates before this one, which it has missed.
-            if self._rehearsal.place["is_accumulating"]:
+            if rehearsal.place["is_accumulating"]:
                 is_wanted = False
                 self.hand.put_back()
-            self._end_rehearsal(self._rehearsal)
+            self._end_rehearsal(rehearsal)
         self.driver.count_batch()
         self._push(scale if is_wanted else None, loss, examples or 0)
         self._await_answer(at_top=False)
+        if self.is_accumulating:
+            self._rehearsal = rehearsal
+            return
         self._exchanges += 1
         self._has_stepped = False
         if self._snapshot or self._result:
@@ -188,10 +203,11 @@ class ReplicaLoop(AttachedLoop):
             added_sizes=[own.numel() for own in self._trained[len(self._replica.parameters) :]],
             is_scaled=bool(self._active_scalers()),
             next_epoch=self.hand.next_epoch() if self.terms.deals_data else 0,
+            is_partial=self.hand.is_partial and self._steps < self.terms.steps,
         )
 
     def _await_answer(self, *, at_top: bool) -> None:
-        self._is_waiting, self._waits_at_top = True, at_top
+        self._is_waiting, self._waits_at_top, self.is_accumulating = True, at_top, False
         self._departure.release()
         self.receive()
         self._is_waiting = False
@@ -203,6 +219,10 @@ class ReplicaLoop(AttachedLoop):
         self._departure.hold()
         self._is_waiting, self._has_news = False, True
         self.hand.begin_round()
+        self.is_accumulating = self.driver.brief.is_interim
+        if self.is_accumulating:
+            self._drop_gradients()
+            return
         if not len(values[0]):
             self._drop_gradients()
             self._replica.buffers.load(*self._top.buffers, keeps_graph=True)
@@ -279,7 +299,7 @@ class ReplicaLoop(AttachedLoop):
         return _packing.pack({**self._shared.gather(), "the place": place})
 
     def load(self, snapshot: Snapshot) -> None:
-        self._snapshot, self._rehearsal = snapshot, None
+        self._snapshot, self._rehearsal, self.is_accumulating = snapshot, None, False
 
     def finish(self, values: Values) -> None:
         self._result = values

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch.utils.data import dataloader
 
-from starling._errors import log
-from starling._hand import Hand
+from starling._errors import SetupError, log
+from starling._hand import Hand, SharedHand
 
 # A loop that takes more batches than this without an exchange has stopped training on them.
 _ACCUMULATED_MAX = 1024
@@ -26,6 +26,7 @@ class Sampler(torch.utils.data.Sampler[int]):  # type: ignore[misc]
         self, hand: Hand, workers: int, order: Callable[[int], Sequence[int]], skipped: int = 0
     ) -> None:
         self.hand = hand
+        self.plan: tuple[int, Iterator[int]] | None = None  # An epoch, and places in its order.
         self._workers = workers
         self._order = functools.lru_cache(2)(order)
         self._skipped = skipped
@@ -34,6 +35,17 @@ class Sampler(torch.utils.data.Sampler[int]):  # type: ignore[misc]
         return math.ceil(self.hand.examples / self._workers)
 
     def __iter__(self) -> Iterator[int]:
+        if not isinstance(self.hand, SharedHand):
+            return self._dealt()
+        if self.plan is None:
+            raise SetupError(
+                "under protocol.global_batch, Starling must hand out the batches; loop over "
+                "worker.batches(loader)"
+            )
+        epoch, places = self.plan
+        return (int(self._order(epoch)[place]) for place in places)
+
+    def _dealt(self) -> Iterator[int]:
         hand, last_epoch = self.hand, None
         hand.begin_pass()
         watch = None if hand.is_fed else _PlainPass.of_caller(hand)

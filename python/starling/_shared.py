@@ -1,7 +1,8 @@
 """What is alike on every worker beside the model: optimizers, schedulers and `shared`."""
 
+import copy
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -42,6 +43,23 @@ class Shared:
             for index, optimizer in enumerate(self.optimizers):
                 found[f"optimizer {index}"] = optimizer.state_dict()
         return found
+
+    def remember(self) -> Callable[[], None]:
+        """Returns a function that puts the objects and the settings back as they are now."""
+
+        def copied(states: dict[str, Any]) -> dict[str, Any]:
+            return copy.deepcopy(states, {id(own): own for own in self.optimizers})
+
+        before = copied({name: own.state_dict() for name, own in self.objects.items()})
+        settings = [_schedules.settings_of(own) for own in self.optimizers]
+
+        def put_back() -> None:
+            for name, state in copied(before).items():
+                self.objects[name].load_state_dict(state)
+            for optimizer, own in zip(self.optimizers, settings, strict=True):
+                _schedules.apply_settings(optimizer, own)
+
+        return put_back
 
     def load_objects(self, packed: _packing.Packed) -> None:
         for name, own in self.objects.items():

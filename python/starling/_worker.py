@@ -23,12 +23,18 @@ class Worker:
 
     @property
     def rank(self) -> int:
-        """From 0, as the cluster file fixes it. Also 0 in a process that only serves."""
+        """From 0, as the cluster file fixes it. Also 0 in a process that only serves.
+
+        In an open run each newcomer gets a new rank, so it may be above `world_size`.
+        """
         return self._driver.rank
 
     @property
     def world_size(self) -> int:
-        """How many workers or peers the cluster file has, whether or not all are there."""
+        """How many workers or peers the cluster file has, whether or not all are there.
+
+        An open group counts for its `count`, or else for one.
+        """
         return self._loop.terms.trainers
 
     @property
@@ -46,6 +52,12 @@ class Worker:
         return self._driver.is_training or self._driver.is_scoring
 
     @property
+    def is_accumulating(self) -> bool:
+        """Under `protocol.global_batch`: whether the last backward pass has left the step
+        unfinished. The optimizer's step then does nothing, and there is nothing new to save."""
+        return self._loop.is_accumulating
+
+    @property
     def steps(self) -> int:
         """Where the run is: how many updates the model has had, from all workers."""
         return self._driver.step
@@ -61,6 +73,8 @@ class Worker:
     @property
     def total_steps(self) -> int:
         """Where the run ends: the file's `run.steps`."""
+        if not self._loop.terms.has_length:
+            raise SetupError("the run has no length; to use total_steps, add `steps` under [run]")
         return self._loop.terms.steps
 
     @property
@@ -99,6 +113,7 @@ class Worker:
             except StopIteration:
                 self._loop.receive()
                 return
+            self._loop.begin_pass()
             yield batch
 
     @contextlib.contextmanager

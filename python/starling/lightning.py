@@ -27,6 +27,7 @@ from typing_extensions import Unpack
 from starling import _devices, _frameworks, _join
 from starling._batches import parts_of
 from starling._departure import TERMINATED
+from starling._errors import SetupError
 from starling._feed import Shares
 from starling._state import Stateful
 from starling._worker import Worker
@@ -136,6 +137,12 @@ class Strategy(ParallelStrategy):  # type: ignore[misc]
     def setup(self, trainer: Trainer) -> None:
         if not any(isinstance(callback, _AfterBatch) for callback in trainer.callbacks):
             trainer.callbacks.insert(0, _AfterBatch())
+        if self._run.global_batch:  # That accumulates too.
+            trainer.accumulate_grad_batches = 1
+            if not self.lightning_module.automatic_optimization:
+                raise SetupError(
+                    "protocol.global_batch needs Lightning's automatic optimization; remove the key"
+                )
         super().setup(trainer)
 
     def process_dataloader(self, dataloader: object) -> object:
@@ -176,6 +183,21 @@ class Strategy(ParallelStrategy):  # type: ignore[misc]
         self._progress.warn_if_cut_short(self.worker, trainer.estimated_stepping_batches)
         self.check_run()
         self._follow_run(batches_begun=0)
+
+    def hasten(self) -> None:
+        """Never past the last step of an epoch or of the run, at which Lightning has work to do."""
+        assert self.worker is not None
+        trainer = self._trainer
+        loop = trainer.fit_loop.epoch_loop
+        if loop._should_accumulate():
+            return
+        batches = trainer.num_training_batches - loop.batch_progress.current.ready
+        left = batches // trainer.accumulate_grad_batches - 1
+        if trainer.max_steps > 0:
+            left = min(left, trainer.max_steps - trainer.global_step - 1)
+        configs = [own for own in self.lr_scheduler_configs if not own.reduce_on_plateau]
+        schedulers = [own.scheduler for own in configs if own.interval == "step"]
+        self._progress.hasten(self.worker, schedulers, left)
 
     def check_run(self) -> None:
         assert self.worker is not None
@@ -225,7 +247,7 @@ class Strategy(ParallelStrategy):  # type: ignore[misc]
             yield
 
     def backward(self, closure_loss: torch.Tensor, *more: Any, **keywords: Any) -> Any:  # noqa: ANN401
-        """Also takes the batches of the workers that are missing."""
+        """Also takes the batches of the workers that are missing, or the rest of its share."""
         assert self.worker is not None
         loop, per_step = self.worker._loop, self._trainer.accumulate_grad_batches
         if loop.is_syncing:
@@ -238,9 +260,15 @@ class Strategy(ParallelStrategy):  # type: ignore[misc]
             with self.worker.no_sync():
                 super().backward(closure_loss / copies, *more, **keywords)
             closure_loss = self._loss_of(batch)
-        return super().backward(
+        result = super().backward(
             closure_loss / copies if copies > 1 else closure_loss, *more, **keywords
         )
+        while self.worker.is_accumulating and is_automatic:
+            self.lightning_module.zero_grad()
+            closure_loss = self._loss_of(self._draw_stand_in())
+            loop.loss = float(closure_loss.detach().mean())
+            super().backward(closure_loss, *more, **keywords)
+        return result
 
     def _draw_stand_in(self) -> object:
         """Past Lightning's own fetcher, which counts the epoch's batches."""
@@ -273,6 +301,7 @@ class _AfterBatch(Callback):  # type: ignore[misc]
     """Comes first, so that validation and checkpoints see any weights that the run has sent."""
 
     def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
+        trainer.strategy.hasten()
         trainer.strategy.check_run()
 
 
@@ -290,7 +319,7 @@ class _Epochs:
 
     def __iter__(self) -> Iterator[Any]:
         strategy = self._strategy
-        while strategy.worker is not None and strategy.worker.running:
+        while strategy.worker and (strategy.worker.is_accumulating or strategy.worker.running):
             self._batches = self._batches or self._shares.feed(
                 strategy.worker._loop,
                 per_step=strategy._trainer.accumulate_grad_batches,

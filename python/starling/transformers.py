@@ -41,6 +41,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         names = _frameworks.Placement.__annotations__.keys() & keywords.keys()
         self._link = _Link(self, cluster, {name: keywords.pop(name) for name in names})
         super().__init__(*arguments, **keywords)
+        if self._link.run.global_batch:  # That accumulates too.
+            self.args.gradient_accumulation_steps = 1
         # The other callbacks must see the run's step, and not this worker's own count.
         self.callback_handler.callbacks.insert(0, self._link)
 
@@ -69,7 +71,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def get_total_train_batch_size(self, args: transformers.TrainingArguments) -> int:
         own: int = super().get_total_train_batch_size(args) // args.world_size
-        return own * self._link.run.gradients
+        return self._link.run.global_batch or own * self._link.run.gradients
 
     def get_batch_samples(self, _: object, count: int, *more: object) -> tuple[list[Any], Any]:
         link = self._link
@@ -92,7 +94,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 loss += step(model, self._stand_ins.pop(), *more, **keywords)
             if not self.accelerator.sync_gradients:
                 return loss + step(model, inputs, *more, **keywords)
-        return loss + step(model, inputs, *more, **keywords)
+        loss, count = loss + step(model, inputs, *more, **keywords), 1
+        while self.worker.is_accumulating:
+            self.model.zero_grad()
+            (inputs,), items = self.get_batch_samples(None, 1, self.args.device)
+            loss, count = loss + step(model, inputs, items), count + 1
+        return loss / count
 
     def is_world_process_zero(self) -> bool:
         return self.worker is None or self.worker.is_main
@@ -114,6 +121,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _load_best_model(self) -> None:
         self._link.membership.close()  # Or the run's last weights would replace the best.
         super()._load_best_model()
+
+
+def _is_due(strategy: str, every: int, step: int) -> bool:
+    return strategy == "steps" and step % every == 0
 
 
 class _BestModel:
@@ -211,6 +222,15 @@ class _Link(transformers.TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: object) -> None:  # noqa: ANN401
         assert self.worker is not None
+        trainer, before = self._trainer, state.global_step
+        left = min(-before % self._steps_per_epoch(), state.max_steps - before)
+        is_plateau = isinstance(trainer.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+        skipped = self._progress.skipped
+        self._progress.hasten(self.worker, [] if is_plateau else [trainer.lr_scheduler], left)
+        for passed in range(before, before + self._progress.skipped - skipped):
+            control.should_log |= _is_due(args.logging_strategy, state.logging_steps, passed)
+            control.should_evaluate |= _is_due(args.eval_strategy, state.eval_steps, passed)
+            control.should_save |= _is_due(args.save_strategy, state.save_steps, passed)
         self._follow(self.worker, state, control)
         control.should_epoch_stop |= self._step_in_epoch() == 0
 

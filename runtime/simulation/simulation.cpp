@@ -62,13 +62,15 @@ simulation::simulation(virtual_system& clock, const plan& run, std::shared_ptr<o
                .host = std::move(host),
                .next_incarnation = incarnations_from(run.task.seed),
                .checkpoints = std::move(checkpoints),
-               .helper = adversary_},
-              addresses_) {
-  // All workers share one module, on the device that the first server's node asks for.
-  const auto where = run.place(run.owner_nodes().front());
-  const std::shared_ptr<learner> model = make_learner(run.task, where);
+               .helper = adversary_,
+               .desk = desk_},
+              addresses_),
+      where_(run.place(run.owner_nodes().front())),
+      model_(make_learner(run.task, where_)),
+      seed_(run.task.seed),
+      churn_(clock, run, actors_, desk_, std::bind_front(&simulation::replace, this)) {
   for (int rank = 0; rank < run.cluster.servers(); ++rank)
-    actors_.add_server(rank, where.kernels);
+    actors_.add_server(rank, where_.kernels);
   auto shortest_step_time = duration::max();
   for (const auto& spec : run.cluster.nodes)
     shortest_step_time = std::min(shortest_step_time, spec.machine.step_time);
@@ -81,12 +83,32 @@ simulation::simulation(virtual_system& clock, const plan& run, std::shared_ptr<o
       auto machine = spec.machine;
       if (adversary_->rushing().contains(who))
         machine.step_time = rushed_step_time;
-      const auto computer =
-          std::make_shared<simulated_trainer>(clock, model, who.rank, machine, run.task.seed);
-      computer->serve(actors_.add_trainer(who, where.kernels, computer));
+      add_trainer(who, machine);
     }
   }
   actors_.start();
+}
+
+caf::actor simulation::add_trainer(member who, const config::simulated_machine& machine) {
+  const auto computer =
+      std::make_shared<simulated_trainer>(clock_, model_, who.rank, machine, seed_);
+  auto actor = actors_.add_trainer(who, where_.kernels, computer);
+  computer->serve(actor);
+  return actor;
+}
+
+void simulation::replace(const config::node& gone, const config::node& next, bool is_sudden) {
+  const auto old = members_of(gone).front();
+  const auto fresh = members_of(next).front();
+  invariant(!addresses_->holds(fresh), "no name is given twice");
+  if (!is_sudden)
+    caf::anon_send(actors_.find(old), halt{{run_status::interrupted, "its machine is going away"}});
+  // The farewell must be on its way before the links go to the newcomer.
+  clock_.after({}, [this, old, fresh, machine = next.machine] {
+    actors_.remove(old);
+    network_->replace(old, fresh);
+    caf::anon_send(add_trainer(fresh, machine), tick{});
+  });
 }
 
 void simulation::deliver(packet message) {

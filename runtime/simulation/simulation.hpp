@@ -2,6 +2,7 @@
 
 #include <starling/runtime/node/hosting/local_actors.hpp>
 #include <starling/runtime/simulation/adversary.hpp>
+#include <starling/runtime/simulation/churn.hpp>
 #include <starling/runtime/simulation/network.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
 
@@ -21,11 +22,16 @@ public:
   const local_actors& actors() const { return actors_; }
   const simulated_network& network() const { return *network_; }
 
+  /// How many machines have joined in the place of others.
+  int64_t joins() const { return churn_.joins(); }
+
   /// A hash of every message that was delivered and its time, apart from the values of tensors.
   std::string trace() const { return trace_.digest(); }
 
 private:
   void deliver(packet message);
+  caf::actor add_trainer(member who, const config::simulated_machine& machine);
+  void replace(const config::node& gone, const config::node& next, bool is_sudden);
 
   virtual_system& clock_;
   std::function<void(packet)> interceptor_;
@@ -33,7 +39,12 @@ private:
   std::shared_ptr<directory> addresses_ = std::make_shared<directory>();
   std::shared_ptr<adversary> adversary_;
   std::shared_ptr<simulated_network> network_;
+  std::shared_ptr<admission_desk> desk_ = std::make_shared<admission_desk>();
   local_actors actors_;
+  placement where_; ///< All workers share one module, on the device of the first server's node.
+  std::shared_ptr<learner> model_;
+  uint64_t seed_;
+  churn churn_;
 };
 
 } // namespace starling

@@ -152,7 +152,7 @@ TEST_CASE("sparse gradients that wait for their update survive a checkpoint") {
   second.judge(push_of(second, 1, tensor::zeros(9)), 2);
   REQUIRE(second.advance(2));
   CHECK(values_of(second.model().parameters) == floats{0, -2, 0, 0, 0, 0, 0, 0, 0});
-  CHECK(second.records()[0].kept_seq == 1);
+  CHECK(second.records().at(0).kept_seq == 1);
 }
 
 TEST_CASE("the pushes of a round that is lost count as unused") {
@@ -161,11 +161,11 @@ TEST_CASE("the pushes of a round that is lost count as unused") {
           .training,
       {tensor_of({0})});
   server.judge(push_of(server, 0, tensor_of({1})), 3);
-  CHECK(server.records()[0].kept_seq == 1);
+  CHECK(server.records().at(0).kept_seq == 1);
   for (const int worker : {1, 2})
     server.judge(push_of(server, worker, tensor_of({NAN})), 3);
   CHECK(!server.advance(3));
-  CHECK(server.records()[0].kept_seq == 0);
+  CHECK(server.records().at(0).kept_seq == 0);
 }
 
 TEST_CASE("a residual never keeps a NaN") {

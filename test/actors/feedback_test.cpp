@@ -127,9 +127,9 @@ TEST_CASE("whatever the link does, applied + in flight + residual is the sum of 
     int64_t applied = 0;
     for (int rank = 0; rank < workers; ++rank) {
       auto book = ledger::load(world->saved.at(member::worker(rank)), tensor::zeros(size));
-      book.settle({.next_seq = INT64_MAX, .kept_seq = result.records[rank].kept_seq}, filter);
+      book.settle({.next_seq = INT64_MAX, .kept_seq = result.records.at(rank).kept_seq}, filter);
       found.push_back({1, book.settled().filter.residual});
-      applied += result.records[rank].applied;
+      applied += result.records.at(rank).applied;
     }
     CHECK(applied < std::ssize(sum) - 10); // Many were unused, and had to be taken back.
     const bool is_exact = codec.starts_with("kind='local_topk'");

@@ -15,7 +15,7 @@ struct trained {
 
   outcome feed(int rank, int64_t staleness, const floats& gradient, buffer_set buffers = {}) {
     return feed({.head = {.from = member::worker(rank)},
-                 .seq = server.records()[rank].last_seq + 1,
+                 .seq = server.records().at(rank).last_seq + 1,
                  .version = std::max<int64_t>(0, server.version() - staleness),
                  .gradient = tensor_of(gradient),
                  .buffers = std::move(buffers)});
@@ -236,9 +236,10 @@ TEST_CASE("a pipeline that is saved and restored at every push gives the same tr
             unbroken.feed(rank, staleness, gradient, buffers_of(1, 1)));
     REQUIRE(restored.theta() == unbroken.theta());
     REQUIRE(restored.server.seq_due(rank) == unbroken.server.seq_due(rank));
-    REQUIRE(restored.server.records()[rank].rejected == unbroken.server.records()[rank].rejected);
-    REQUIRE(restored.server.records()[rank].staleness.save() ==
-            unbroken.server.records()[rank].staleness.save());
+    REQUIRE(restored.server.records().at(rank).rejected ==
+            unbroken.server.records().at(rank).rejected);
+    REQUIRE(restored.server.records().at(rank).staleness.save() ==
+            unbroken.server.records().at(rank).staleness.save());
     state = restored.server.save();
   }
   CHECK(unbroken.server.version() > 10);
@@ -272,7 +273,7 @@ TEST_CASE("one broken worker is no divergence, however fast it is") {
   for (int push = 0; push < 100; ++push)
     run.feed(0, 0, {NAN, 0, 0});
   CHECK(!run.server.divergence());
-  CHECK(run.server.records()[0].rejected.at(outcome::non_finite) == 100);
+  CHECK(run.server.records().at(0).rejected.at(outcome::non_finite) == 100);
 }
 
 TEST_CASE("an update that overflows is divergence, and leaves the last finite model") {

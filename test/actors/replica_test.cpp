@@ -79,8 +79,8 @@ TEST_CASE("a newcomer is healed while the others go on") {
   REQUIRE(scene.finish());
   const auto& result = scene.server->result.value();
   CHECK(count_of(scene, event_kind::healed) == 1);
-  CHECK(result.records[0].applied == 40);
-  CHECK(result.records[2].applied > 20);
+  CHECK(result.records.at(0).applied == 40);
+  CHECK(result.records.at(2).applied > 20);
   CHECK(scene.disagreements == 0);
 }
 

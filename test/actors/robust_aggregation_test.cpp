@@ -62,7 +62,7 @@ TEST_CASE("a round closes on the q-th worker, and a liar who answers twice count
   s.push_from(1, 1, 0, {3, 4});
   CHECK(theta_of(s) == floats{7, 16});
   s.push_from(2, 1, 0);
-  CHECK(s.interrupt().records[2].rejected == std::map<outcome, int64_t>{{outcome::stale, 1}});
+  CHECK(s.interrupt().records.at(2).rejected == std::map<outcome, int64_t>{{outcome::stale, 1}});
 }
 
 TEST_CASE("a liar moves neither the buffers, nor the count of examples, nor the loss") {
@@ -144,7 +144,7 @@ TEST_CASE("at its deadline a round goes on without a silent worker, if the rule 
   CHECK(s.seen->updates.size() == 1);
   s.push_from(2, 2, 1);
   CHECK(s.seen->updates.size() == 2);
-  CHECK(s.interrupt().records[3].suspected.score() == 1);
+  CHECK(s.interrupt().records.at(3).suspected.score() == 1);
 }
 
 TEST_CASE("more silent workers than may lie end the run, even if they keep coming and going") {
@@ -172,11 +172,13 @@ TEST_CASE("a liar cannot prevent the start by staying away") {
 TEST_CASE("a liar cannot depose the primary") {
   scene s(4, median_and({"node.0.servers=2"}));
   s.start().pass(12s, {0, 1, 2, 3});
-  s.seen->events.clear();
-  s.local(heartbeat{{.from = member::worker(0), .incarnation = 1, .epoch = 1}});
-  CHECK(s.seen->take_events().empty());
-  s.local(heartbeat{{.from = member::worker(1), .incarnation = 1, .epoch = 1}});
-  CHECK(s.seen->take_events() == "stood_down server-0");
+  const auto epoch_after_word_of = [&](int rank) {
+    s.local(heartbeat{{.from = member::worker(rank), .incarnation = 1, .epoch = 1}});
+    s.pass(2s, {0, 1, 2, 3});
+    return head_of(s.seen->sent.back()).epoch;
+  };
+  CHECK(epoch_after_word_of(0) == 0);
+  CHECK(epoch_after_word_of(1) == 1);
 }
 
 TEST_CASE("empty buffers of the wrong type do no harm") {
@@ -259,8 +261,8 @@ TEST_CASE("a checkpoint keeps the rule's centre, the seats and the suspicion") {
   }
   CHECK(resumed.version() == 4);
   CHECK(values_of(resumed.model().parameters) == values_of(unbroken.model().parameters));
-  CHECK(resumed.records()[2].suspected.score() == unbroken.records()[2].suspected.score());
-  CHECK(resumed.records()[2].suspected.score() > 0.1);
+  CHECK(resumed.records().at(2).suspected.score() == unbroken.records().at(2).suspected.score());
+  CHECK(resumed.records().at(2).suspected.score() > 0.1);
 }
 
 } // namespace starling::test::defence_tests

@@ -88,8 +88,8 @@ TEST_CASE("each rejection is answered, counted by sender, and changes nothing") 
   }
   const auto result = s.interrupt();
   CHECK(values_of(result.final_model.parameters) == floats{9, 18});
-  CHECK(result.records[0].rejected.empty());
-  CHECK((result.records[1].rejected == std::map<outcome, int64_t>{{reason, 1}}));
+  CHECK(result.records.at(0).rejected.empty());
+  CHECK((result.records.at(1).rejected == std::map<outcome, int64_t>{{reason, 1}}));
 }
 
 TEST_CASE("a repeated push gets its first verdict again, and is applied once") {
@@ -100,7 +100,7 @@ TEST_CASE("a repeated push gets its first verdict again, and is applied once") {
   CHECK(s.said() == "w0 accepted 1");
   const auto result = s.interrupt();
   CHECK(result.steps == 1);
-  CHECK(result.records[0].rejected.at(outcome::duplicate) == 1);
+  CHECK(result.records.at(0).rejected.at(outcome::duplicate) == 1);
 }
 
 TEST_CASE("a message from outside the run is ignored") {
@@ -130,7 +130,7 @@ TEST_CASE("a push that the link repeats is applied once, and counted") {
   s.start().local(twice);
   s.local(twice);
   CHECK(s.said() == "w0 model 2 v1, w0 accepted 1");
-  CHECK(s.interrupt().records[0].rejected.at(outcome::duplicate) == 1);
+  CHECK(s.interrupt().records.at(0).rejected.at(outcome::duplicate) == 1);
 }
 
 TEST_CASE("a worker that lacks its model gets it again") {
@@ -197,7 +197,8 @@ TEST_CASE("the last step stops the workers, until each has acknowledged") {
   CHECK(result.end.status == run_status::finished);
   CHECK(result.steps == 1);
   CHECK(result.states ==
-        std::vector{presence::finished, answers ? presence::finished : presence::lost});
+        std::map<int, presence>{{0, presence::finished},
+                                {1, answers ? presence::finished : presence::lost}});
 }
 
 TEST_CASE("a worker that is silent for the timeout is dropped, and its round closes") {
@@ -226,7 +227,7 @@ TEST_CASE("a lost worker that returns gets the current model, and its old work i
   s.push_from(1, 1, 0);
   CHECK(s.said() == "w1 model 2 v1, w1 stale 1");
   CHECK(s.seen->updates.size() == 1);
-  CHECK((s.interrupt().records[1].rejected == std::map<outcome, int64_t>{{outcome::stale, 1}}));
+  CHECK((s.interrupt().records.at(1).rejected == std::map<outcome, int64_t>{{outcome::stale, 1}}));
 }
 
 TEST_CASE("a restarted worker goes on at its next batch") {
@@ -263,7 +264,7 @@ TEST_CASE("a worker that leaves lowers the quorum and min_workers") {
   s.from(1, heartbeat{}); // Delayed on its way.
   CHECK(s.seen->take_events() == "left worker-1");
   CHECK(s.seen->updates.size() == 1);
-  CHECK(s.interrupt().states[1] == presence::left);
+  CHECK(s.interrupt().states.at(1) == presence::left);
 }
 
 TEST_CASE("a worker that fails is lost, and does not lower min_workers") {
@@ -327,7 +328,7 @@ TEST_CASE("a worker that never joins fails the run, by name") {
   s.pass(21s, {1});
   s.from(1, leave{});
   require_mention(s.result().end.reason, "worker-0 and worker-2");
-  CHECK(s.result().states[0] == presence::absent);
+  CHECK(s.result().states.at(0) == presence::absent);
 }
 
 TEST_CASE("nobody waits for a worker that is known to be gone") {

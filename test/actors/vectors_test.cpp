@@ -53,8 +53,8 @@ void check_statistics(const json& item, const pipeline& server) {
   const auto& expected = item["expected"];
   const int64_t bound = item["params"]["staleness"];
   staleness_statistics combined;
-  for (size_t rank = 0; const auto& record : server.records()) {
-    const auto name = std::to_string(rank++);
+  for (const auto& [rank, record] : server.records()) {
+    const auto name = std::to_string(rank);
     const auto& per_worker = expected["stats"]["per_worker"];
     REQUIRE(record.staleness.summarise(bound).has_value() == per_worker.contains(name));
     if (per_worker.contains(name))

@@ -32,6 +32,27 @@ def test_a_launcher_that_starts_too_few_is_warned_of(lab):
     hub.says("starts 2 of the 3 nodes")
 
 
+def test_kubernetes_gives_an_index_and_a_bare_ipv6_address(lab):
+    file = lab.small_cluster(ADDRESS)
+    pod = {"HUB_HOST": "::1", "HUB_PORT": str(free_port())}
+    pods = [lab.launch("node", file, env=pod | {"JOB_COMPLETION_INDEX": index}) for index in "012"]
+    hub, *_ = [own.ends() for own in pods]
+    assert "listens on [::1]:" in hub.stderr
+    assert lab.summary()["steps"] == 300
+
+
+def test_torchrun_may_give_its_machines_any_ranks(lab, hosts):
+    file = lab.small_cluster("10.77.0.1:7400", "[network]\ninsecure = true")
+    job = {"TORCHELASTIC_RUN_ID": "job", "GROUP_WORLD_SIZE": "3", "LOCAL_RANK": "0"}
+    places = zip(hosts, "201", strict=True)
+    nodes = [
+        lab.launch("node", file, prefix=host, env=job | {"RANK": rank}) for host, rank in places
+    ]
+    hub, *_ = [own.ends() for own in nodes]
+    assert "node hub listens" in hub.stderr
+    assert lab.summary()["steps"] == 300
+
+
 def test_torchrun(lab):
     words = ["--standalone", "--nproc-per-node", 3, "--no-python"]
     launch_three(lab, sys.executable, "-m", "torch.distributed.run", *words)

@@ -71,7 +71,7 @@ def test_a_server_that_waits_for_a_model_refuses_another_user(lab, host):
     lab.node(file, "hub", prefix=as_user(OWNER)).says("for the workers' model")
     ask = ["status", file, *sets(network={"insecure": True})]
     lab.start(*ask, prefix=as_user(OTHER)).fails(1, f"the caller to user {OTHER}")
-    lab.start("status", file, prefix=as_user(OWNER)).fails(1, "still waiting")
+    assert "waiting" in lab.start("status", file, prefix=as_user(OWNER)).ends().stdout
 
 
 STOP_AND_HANG_UP = """

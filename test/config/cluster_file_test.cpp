@@ -1,6 +1,7 @@
 #include <starling/actors/faults/fault.hpp>
 #include <starling/actors/server/pipeline.hpp>
 #include <starling/config/cluster.hpp>
+#include <starling/config/text.hpp>
 #include <starling/kernels/random.hpp>
 #include <starling/test/support/catch.hpp>
 
@@ -272,7 +273,7 @@ TEST_CASE("a typo is reported before the gap that it leaves") {
   require_mention(error_in("[run]\nepocs = 1\n[[node]]\nname='a'\nservers=1\nworkers=1"),
                   "did you mean `epochs`?");
   require_mention(error_in("run.steps = 1\n[[nodes]]\nname = 'a'"), "did you mean `node`?");
-  require_mention(error_in(""), "the run has no length");
+  require_mention(error_in(""), "add [[node]]");
 }
 
 TEST_CASE("an error in --set names the option") {
@@ -289,6 +290,64 @@ TEST_CASE("an error in --set names the option") {
   const auto message = error_in(minimal, {assignment});
   require_mention(message, "--set " + assignment);
   require_mention(message, fix);
+}
+
+TEST_CASE("in open groups, a name gives a rank that no other has, and the rank gives the name") {
+  const auto text = "[[node]]\nname = 'a'\nworkers = 1\nopen = true\ncount = 2\n" +
+                    minimal_and("[[node]]\nname = 'B'\nworkers = 1\nopen = true");
+  const auto cluster = reading(text).cluster;
+  CHECK(cluster.listed_trainers() == 4);
+  CHECK(cluster.network.waits_for_workers);
+  CHECK(!reading(text, {"network.join_timeout=1h"}).cluster.network.waits_for_workers);
+  CHECK(reading(reading(text).in_force).cluster.network.waits_for_workers);
+  CHECK(reading(reading(text, {"protocol.global_batch=64"}).in_force).cluster.is_open());
+  for (int rank = 4; rank < 100; ++rank) {
+    const auto spec = cluster.node_of_trainer(rank).value();
+    REQUIRE(spec.is_open);
+    REQUIRE(cluster.node_named(config::lower_case(spec.name)).value().workers.first == rank);
+  }
+  for (const auto* name : {"a", "a-", "a-01", "a--1", "a-99999999999", "a-999999999", "c-0"})
+    CHECK(!cluster.node_named(name));
+}
+
+TEST_CASE("what an open run or a global batch cannot do is refused, with the remedy") {
+  const auto open = minimal_and("[[node]]\nname = 'spot'\nworkers = 1\nopen = true");
+  const std::string global = "protocol.global_batch=128";
+  const auto [assignments, mention] = GENERATE_COPY(table<strings, std::string>({
+      {{"node.1.workers=2"}, "one worker or one peer"},
+      {{"node.1.address=localhost:1"}, "not known yet"},
+      {{"node.0.name=spot-3"}, "needs that name"},
+      {{"node.0.simulation.lifetime=1s"}, "an open group"},
+      {{"aggregation.sample=2"}, "fixed list of workers"},
+      {{"data.split=dirichlet"}, R"(use "iid")"},
+      {{"node=[{name='p',peers=1,open=true}]"}, "need a listed one"},
+      {{"protocol.global_batch=100"}, "multiple of data.batch"},
+      {{global, "protocol.kind=async"}, R"(protocol.kind = "sync")"},
+      {{global, "aggregation.quorum=2"}, "remove one of the two"},
+      {{global, "aggregation.byzantine=1"}, "a robust rule must do without"},
+      {{global, "worker.local_steps=4"}, "all workers take together"},
+      {{"run.steps="}, "has no length"},
+      {{"run.steps=", "model.kind=external", "node.0.workers=1", "optimizer.schedule=cosine"},
+       "the schedule must"},
+  }));
+  require_mention(error_in(open, assignments), mention);
+}
+
+TEST_CASE("settings from another machine can name no path, address or variable") {
+  const auto error_with = [](std::string_view more, const std::string& assignment = "") {
+    return message_of<config::error>([&] {
+      config::document file(minimal_and(more), "settings.toml");
+      file.distrust();
+      if (!assignment.empty())
+        file.set(assignment);
+      config::read_cluster(file);
+      file.check();
+    });
+  };
+  for (const auto* more : {"out = '/etc'", "[model]\nkind = 'torchscript'\npath = 'code.pt'",
+                           "[metrics]\nlisten = '${HOME}:1'", "[network.tls]\ndir = '..'"})
+    require_mention(error_with(more), "for this machine to choose");
+  CHECK(!error_with("out = '/etc'", "run.out=mine").starts_with("settings.toml"));
 }
 
 TEST_CASE("a file past the limits is refused") {

@@ -16,6 +16,7 @@ struct target {
 extern const target checkpoints;
 extern const target frames;
 extern const target idx;
+extern const target invitations;
 extern const target messages;
 extern const target safetensors;
 extern const target sparse;

@@ -55,8 +55,8 @@ TEST_CASE("simulated attackers are in every quorum, and the rule withstands them
   CAPTURE(attack, protocol);
   const auto run = simulate(attack_by("liar", attack), {"protocol.kind=" + protocol});
   CHECK(has_learnt(run));
-  CHECK(seats_taken_by(run.result.records[9]) >= 60);
-  CHECK(seats_taken_by(run.result.records[10]) >= 60);
+  CHECK(seats_taken_by(run.result.records.at(9)) >= 60);
+  CHECK(seats_taken_by(run.result.records.at(10)) >= 60);
 }
 
 TEST_CASE("the mean does not withstand them") {
@@ -68,7 +68,7 @@ TEST_CASE("the mean does not withstand them") {
 TEST_CASE("an attack lasts as long as its fault") {
   const auto run = simulate(
       "{ kind = 'attack', targets = ['liar'], attack = 'nan', at_step = 10, duration = '100ms' }");
-  const int64_t forged = run.result.records[9].rejected.at(outcome::non_finite);
+  const int64_t forged = run.result.records.at(9).rejected.at(outcome::non_finite);
   CHECK((forged > 5 && forged < 12));
 }
 

@@ -19,6 +19,9 @@ constexpr auto cluster_file = R"(
   node = [{ name = "hub", count = 3, servers = 1 }, { name = "edge", count = 4, workers = 1 }]
 )";
 
+const std::map<int, presence> all_finished{
+    {0, presence::finished}, {1, presence::finished}, {2, presence::finished}};
+
 simulated_run simulate(const std::string& faults, strings assignments = {}) {
   return simulate_soundly(cluster_file, faults, std::move(assignments));
 }
@@ -38,7 +41,7 @@ TEST_CASE("backups change nothing while the primary lives") {
   const auto run = simulate("");
   CHECK(run.theta() == simulate("", {"node.0.count=1"}).theta());
   CHECK(takeovers_in(run).empty());
-  CHECK(run.result.server_states == std::vector(3, presence::finished));
+  CHECK(run.result.server_states == all_finished);
 }
 
 TEST_CASE("losing the primary costs a timeout, a step or two, and no bit of the model") {
@@ -78,21 +81,47 @@ TEST_CASE("a backup that is cut off does not take over when it returns") {
   CHECK(run.updates == 400);
 }
 
-TEST_CASE("when two primaries meet, the one that is further on goes on") {
-  const std::string split =
-      "{ kind = 'partition', targets = ['server-1', 'worker-0'], at = '1s', duration = '2s' }";
-  // The first primary has a quorum without worker-0, and so loses no time.
-  const auto run = simulate(split, {"aggregation.quorum=3", "node.0.count=2"});
-  CHECK(takeovers_in(run) == "server-1 server-0");
+TEST_CASE("a backup with a minority of the workers does not take over") {
+  const auto run = simulate(
+      "{ kind = 'partition', targets = ['server-1', 'worker-0'], at = '1s', duration = '2s' }",
+      {"aggregation.quorum=3", "node.0.count=2"});
+  CHECK(takeovers_in(run).empty());
+  CHECK(run.updates == 400);
+  // The primary has a quorum without worker-0, and so loses no time.
   CHECK(run.seconds < 1.05 * simulate("", {"aggregation.quorum=3"}).seconds);
-  // If it takes a majority of the workers to train, there is never a second.
-  CHECK(takeovers_in(simulate(split, {"protocol.min_workers=3"})).empty());
+}
+
+TEST_CASE("a primary with a minority of the workers stands still, and a backup goes on") {
+  const auto run = simulate(
+      "{ kind = 'partition', targets = ['server-0', 'worker-0'], at = '1s', duration = '3s' }");
+  CHECK(takeovers_in(run) == "server-1");
+  CHECK(run.times_of("paused", member::server(0)).size() == 1);
+  CHECK(run.updates <= 402);
+}
+
+TEST_CASE("a run can lose its machines one by one, down to one server and one worker") {
+  const auto run = simulate(R"({ kind = 'crash', targets = ['edge-0'], at_step = 50 },
+                               { kind = 'crash', targets = ['hub-0'], at_step = 100 },
+                               { kind = 'crash', targets = ['edge-1'], at_step = 150 },
+                               { kind = 'crash', targets = ['edge-2'], at_step = 200 },
+                               { kind = 'crash', targets = ['hub-1'], at_step = 250 })");
+  CHECK(takeovers_in(run) == "server-1 server-2");
+  CHECK(run.result.steps == 400);
+}
+
+TEST_CASE("a backup that lacks the votes says whose, and what an operator can do") {
+  const auto run =
+      simulate("{ kind = 'crash', targets = ['hub-0', 'edge-0', 'edge-1', 'edge-2'], at = '1s' }",
+               {"node.0.count=2"});
+  CHECK(takeovers_in(run).empty());
+  require_mention(run.result.end.reason, "the vote of server-0");
+  require_mention(run.result.end.reason, "--evict");
 }
 
 TEST_CASE("a slow backup holds up no step, and has the last one before the workers go") {
   const auto run = simulate("{ kind = 'bandwidth', targets = ['server-1'], rate = '100kbit' }");
   CHECK(run.seconds < 1.05 * simulate("").seconds);
-  CHECK(run.result.server_states == std::vector(3, presence::finished));
+  CHECK(run.result.server_states == all_finished);
 }
 
 TEST_CASE("a backup that would be of no use is reported while the primary lives") {

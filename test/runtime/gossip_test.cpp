@@ -129,7 +129,7 @@ TEST_CASE("peers mend their graph round those who die, and the lowest that is le
                         "optimizer.lr=0.002", "data.batch=1"});
   REQUIRE(run.result.peers.size() == 6);
   CHECK(run.result.rank == 1);
-  CHECK(run.result.states[0] == presence::lost);
+  CHECK(run.result.states.at(0) == presence::lost);
   CHECK(run.surveys.size() >= 8);
   for (const auto& [rank, report] : run.result.peers)
     CHECK(report.counters.exchanges > 50);

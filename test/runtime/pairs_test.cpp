@@ -215,8 +215,8 @@ TEST_CASE("of a thousand clients without state, only the sampled take memory") {
         {"aggregation.sample=10", "model.parameters=20000", "run.steps=100",
          "node.1={name='clients', workers=1000}", "worker.local_steps=2", "optimizer.lr=1",
          "simulation.serialize=true", "compression={" + codec + "}"});
-    CHECK(
-        std::ranges::all_of(run.result.records, [](const auto& own) { return own.applied == 1; }));
+    CHECK(std::ranges::all_of(run.result.records,
+                              [](const auto& own) { return own.second.applied == 1; }));
   });
   CAPTURE(codec);
   CHECK(borrowed < 50 * model_bytes);

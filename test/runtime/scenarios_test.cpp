@@ -191,8 +191,8 @@ bool had_full_rounds(const simulated_run& run) {
   return cluster.protocol.kind == config::protocol_kind::sync && !has_lost_state &&
          cluster.compression.download == config::codec_kind::none &&
          !run.run.training.aggregation.is_on() &&
-         std::ranges::all_of(run.result.records, [&](const worker_record& record) {
-           return record.applied == run.run.training.steps;
+         std::ranges::all_of(run.result.records, [&](const auto& item) {
+           return item.second.applied == run.run.training.steps;
          });
 }
 

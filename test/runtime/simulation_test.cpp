@@ -66,7 +66,7 @@ TEST_CASE("a worker that is gone is dropped after the timeout, and one that is b
   require_near(run.times_of(kind, first_worker), std::array{0.505}, 0.001);
   require_near(run.times_of("lost", first_worker), std::array{1.55}, 0.06);
   CHECK(run.result.steps == 100);
-  CHECK(run.result.states[0] == presence::lost);
+  CHECK(run.result.states.at(0) == presence::lost);
   CHECK(simulate({fault("kind='slow', factor=1000, at_step=98")})
             .times_of("lost", first_worker)
             .empty());

@@ -31,7 +31,7 @@ public:
     const auto theta = work.values.parameters.values(); // The weights, and then the bias.
     const auto& examples = task_.data->train;
     const int64_t width = task_.data->features();
-    const auto rows = task_.dealer.value().batch(rank, work.batch);
+    const auto rows = task_.rows_of(rank, work.batch);
     const auto count = static_cast<float>(rows.size());
     std::vector<float> gradient(theta.size());
     double loss = 0;

@@ -25,14 +25,31 @@ inline std::vector<packet> one_of_each_message(double loss = 0.5) {
   saved_state state;
   state.share("reals", awkward);
   state.share("integers", integers);
-  const loop_state loop{1, 2, {awkward, buffers}, bytes, bytes};
-  const loop_brief brief{true, 1, 2, loop, integers, true, true, 3};
-  const loop_report report{true, integers, 1, integers, 2, 3, loss, {4, 5}, true, 6};
-  return {model{head, 3, 4, {awkward, buffers}, awkward, 5, 6, 7, 8, 9, bytes, 10, true},
-          push{head, 3, 4, awkward, buffers, 64, loss, 5, integers, report},
+  const loop_state loop{1, 2, {awkward, buffers}, bytes, bytes, integers};
+  const loop_brief brief{true, 1, 2, loop, integers, true, true, 3, 4, true, integers};
+  const loop_report report{true, integers, 1, integers, 2, 3, loss, {4, 5}, true, 6, true};
+  const admissions admitted{
+      {7}, 1, {{"digest", "spot", 2, 3, 4, 5, 6, true}}, {{"spot", 7}}, {"a"}};
+  return {model{head,
+                3,
+                4,
+                {awkward, buffers},
+                awkward,
+                5,
+                6,
+                7,
+                8,
+                9,
+                bytes,
+                10,
+                true,
+                std::nullopt,
+                batch_share{1, 2, 3}},
+          push{head, 3, 4, awkward, buffers, 64, loss, 5, integers, report, {6, 7}},
           verdict{head, 3, outcome::non_finite, 6},
           pull{head, 4, true},
-          heartbeat{head, 8, true, 9, true, true},
+          heartbeat{head, 8, true, 9, true, true, replica_place{1, 2, 3}, 4,
+                    candidacy{true, 1, 2, {3, 4}, {{{0, 1}, {2}}}}, vote{1, 2, 3, {4, 5}}},
           stop{head, run_status::failed, std::string("a\0\xff", 3)},
           leave{head, run_status::failed, "why", true},
           backup_copy{head, state},
@@ -65,7 +82,9 @@ inline std::vector<packet> one_of_each_message(double loss = 0.5) {
           loop_state_request{head, 1},
           loop_state_reply{head, loop},
           deal_request{head, {1, 2, 3, 4}},
-          deal{head, {1, 2, 3, integers}}};
+          deal{head, {1, 2, 3, integers}},
+          admissions_copy{head, admitted},
+          peer_list{head, {1, 2}}};
 }
 
 inline std::vector<char> encoded(const packet& message) {

@@ -55,6 +55,7 @@ public:
 
     void begin(const assignment& work) {
       const auto& brief = work.brief.value();
+      const auto before = counts;
       if (brief.state) {
         counts = values_of(brief.state->values.parameters);
         step = brief.state->step;
@@ -62,6 +63,8 @@ public:
         for (size_t index = 0; index < positions; ++index)
           counts[index] += mean[index] > 0 ? 1 : 0;
         ++step;
+        scene.applied[step].insert(counts);
+        scene.built_upon[step - 1].insert(before);
       }
       if (brief.state || brief.lease != lease)
         std::tie(hand, lease) = std::pair(std::set<int64_t>(), 0);
@@ -127,29 +130,35 @@ public:
     int slowest = 10'000;
     bool is_behind = false;
     bool is_cut_off = false;
+    int side = 0; ///< Of a partition.
   };
 
   replica_scene(int count, std::vector<std::string> assignments, uint64_t seed = 0)
       : given_(count, with_defaults(std::move(assignments))), draws_(seed, "replica scene") {
     given_.training.site = update_site::replicas;
     workers.resize(static_cast<size_t>(count));
-    start_server();
+    backups.resize(static_cast<size_t>(given_.cluster.servers() - 1));
+    for (int rank = 0; rank < given_.cluster.servers(); ++rank)
+      start_server(rank);
     for (int rank = 0; rank < count; ++rank)
       start_worker(rank);
   }
 
   /// From the last checkpoint.
-  void start_server() {
-    const auto own = replace(server, member::server(0));
-    server->actor = system.start(own,
-                                 make_server({.own = own,
-                                              .host = server,
-                                              .training = given_.training,
-                                              .start = {tensor::zeros(positions)},
-                                              .min_workers = given_.cluster.protocol.min_workers,
-                                              .resume_from = checkpoint,
-                                              .application = application_run{true}}),
-                                 server);
+  void start_server(int rank = 0) {
+    auto& place = rank == 0 ? server : backups.at(rank - 1);
+    const auto own = replace(place, member::server(rank));
+    place->actor = system.start(own,
+                                make_server({.own = own,
+                                             .host = place,
+                                             .training = given_.training,
+                                             .start = {tensor::zeros(positions)},
+                                             .min_workers = given_.cluster.protocol.min_workers,
+                                             .resume_from = checkpoint,
+                                             .servers = given_.cluster.servers(),
+                                             .replication = given_.cluster.replication,
+                                             .application = application_run{true}}),
+                                place);
   }
 
   void start_worker(int rank) {
@@ -159,6 +168,7 @@ public:
                                  make_worker({.own = own,
                                               .host = worker,
                                               .sizes = {positions},
+                                              .servers = given_.cluster.servers(),
                                               .loop = loop_traits{},
                                               .site = update_site::replicas}),
                                  worker);
@@ -202,10 +212,21 @@ private:
   }
 
   life* find(member who) const {
-    return (who.kind == role::server ? server : workers.at(who.rank)).get();
+    if (who.kind == role::worker)
+      return workers.at(who.rank).get();
+    return (who.rank == 0 ? server : backups.at(who.rank - 1)).get();
+  }
+
+  /// A commit shows as the first job for its next round.
+  void note_commit(const model& job) {
+    if (!job.values.parameters.empty() && commits_.emplace(job.head.epoch, job.seq).second &&
+        !job.loop.value().is_behind && commits_.rbegin()->first > job.head.epoch)
+      ++deposed_commits;
   }
 
   void carry(const packet& message) {
+    if (const auto* job = std::get_if<model>(&message))
+      note_commit(*job);
     for (int copies = draws_.uniform() < trouble ? 2 : 1; copies > 0; --copies) {
       if (draws_.uniform() < trouble)
         continue;
@@ -222,10 +243,12 @@ private:
     const auto& head = head_of(message);
     const auto* from = find(head.from);
     auto* to = find(head.to);
-    if (to == nullptr || to->is_cut_off || (from != nullptr && from->is_cut_off))
+    if (to == nullptr || to->is_cut_off ||
+        (from != nullptr && (from->is_cut_off || from->side != to->side)))
       return;
     if (const auto* job = std::get_if<model>(&message))
-      to->servers[job->seq] = std::max(to->servers[job->seq], head.incarnation);
+      to->servers[job->seq] = std::max(to->servers[job->seq],
+                                       head.incarnation + 1000 * static_cast<uint64_t>(head.epoch));
     deliver(to->actor, message);
   }
 
@@ -233,12 +256,17 @@ private:
   random_stream draws_;
   uint64_t incarnations_ = 0;
   std::map<std::pair<uint64_t, int64_t>, floats> models_; ///< By server and round.
+  std::set<std::pair<int64_t, int64_t>> commits_;         ///< Their epochs and rounds.
 
 public:
+  int deposed_commits = 0; ///< Made by a primary after one of its successor's.
   double trouble = 0;    ///< The share of messages that are lost, and the share that are repeated.
   int disagreements = 0; ///< How often a loop began a round with other weights than another had.
   std::optional<saved_state> checkpoint;
+  std::map<int64_t, std::set<floats>> applied;    ///< By step: the models that any loop has made…
+  std::map<int64_t, std::set<floats>> built_upon; ///< …and those that it has taken a step from.
   std::shared_ptr<life> server;
+  std::vector<std::shared_ptr<life>> backups;
   std::vector<std::shared_ptr<life>> workers; ///< Null while it is dead.
   test_system system;
 };

@@ -51,6 +51,9 @@ public:
   std::vector<std::pair<double, event>> events;
   std::vector<merged_model> surveys;
   std::vector<std::string> violations;
+  int64_t joins = 0;             ///< Of machines that have replaced others.
+  size_t checkpoint_tensors = 0; ///< In the largest checkpoint of a server.
+  std::vector<update_record> steps;
 
 private:
   class watcher : public observer {
@@ -86,6 +89,7 @@ private:
         owner_.violations.push_back(fmt::format("the model is not finite at step {}", update.step));
       owner_.seconds = seconds_in(clock->now());
       ++owner_.updates;
+      owner_.steps.push_back(update);
       if (owner_.run.cluster.replication.byzantine > 0)
         compare_servers(update, snapshot.parameters);
       return is_checkpoint_due(update.step);
@@ -110,6 +114,7 @@ private:
     }
 
     void checkpointed(member who, saved_state state) override {
+      owner_.checkpoint_tensors = std::max(owner_.checkpoint_tensors, state.tensors().size());
       if (who.kind != role::worker)
         checkpoints_[who.rank] = std::move(state);
       else
@@ -183,9 +188,11 @@ private:
       violations.emplace_back("the run hung");
     // A queue holds at most one message of each type for each pair of actors.
     if (cluster.network().longest_queue() >
-        std::variant_size_v<packet> * servers * (run.training.workers + servers))
+        std::variant_size_v<packet> * servers *
+            (run.cluster.trainers() + servers + cluster.joins()))
       violations.emplace_back("a queue grew");
     trace = cluster.trace();
+    joins = cluster.joins();
   }
 
   static config::document document_of(const std::string& text,

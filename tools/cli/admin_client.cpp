@@ -3,15 +3,13 @@
 
 #include <fmt/format.h>
 
+#include <starling/config/text.hpp>
 #include <starling/runtime/node/launch/credentials.hpp>
 #include <starling/runtime/node/launch/loading.hpp>
 #include <starling/runtime/storage/folder/summary_file.hpp>
 #include <starling/runtime/system/shortage.hpp>
-#include <starling/runtime/transport/admission/limits.hpp>
-#include <starling/runtime/transport/frames/frame_stream.hpp>
-#include <starling/runtime/transport/sockets/socket_stream.hpp>
+#include <starling/runtime/transport/admission/request.hpp>
 #include <starling/runtime/transport/sockets/sockets.hpp>
-#include <starling/runtime/transport/tls/identity.hpp>
 #include <starling/tools/cli/admin_client.hpp>
 
 namespace starling::cli {
@@ -20,7 +18,6 @@ namespace {
 using nlohmann::json;
 
 constexpr size_t calls_at_once = 64;
-constexpr duration call_limit = std::chrono::seconds(5);
 
 struct not_running_here : std::runtime_error {
   not_running_here() : std::runtime_error("it is not running on this machine") {}
@@ -31,55 +28,6 @@ bool means_absence(const std::exception& failure) {
   return dynamic_cast<const not_running_here*>(&failure) != nullptr ||
          (refused != nullptr && refused->code() == std::errc::connection_refused);
 }
-
-/// One request and its answer. Failures throw `std::runtime_error`.
-class call {
-public:
-  call(file_descriptor socket, const wire::tls_context* tls)
-      : socket_(std::move(socket)), frames_(socket_, tls, true) {}
-
-  std::string ask(const std::string& node, const std::string& request) {
-    while (!frames_.is_ready())
-      wait();
-    const auto certified = frames_.identity();
-    if (const auto objection =
-            certified ? wire::objection_to_identity(*certified, node) : std::nullopt)
-      throw std::runtime_error(*objection);
-    frames_.write(wire::frame_kind::request, request);
-    std::string answer;
-    for (auto part = next_part(); !part.empty(); part = next_part()) {
-      answer += part;
-      if (answer.size() > wire::answer_bytes_max)
-        throw std::runtime_error("its answer is too long");
-    }
-    return answer;
-  }
-
-private:
-  void wait() const {
-    auto awaited = socket_.awaited();
-    if (socket_.has_ended())
-      throw std::runtime_error("it hung up");
-    if (std::chrono::steady_clock::now() > deadline_)
-      throw std::runtime_error("it does not answer");
-    poll(&awaited, 1, 100);
-  }
-
-  std::string next_part() {
-    auto item = frames_.read();
-    for (; !item; item = frames_.read())
-      wait();
-    const auto& [kind, payload] = std::get<wire::handshake_frame>(*item);
-    std::string text(payload.begin(), payload.end());
-    if (kind != wire::frame_kind::answer)
-      throw std::runtime_error(text);
-    return text;
-  }
-
-  wire::socket_stream socket_;
-  wire::frame_stream frames_;
-  std::chrono::steady_clock::time_point deadline_ = std::chrono::steady_clock::now() + call_limit;
-};
 
 /// A node may lie. Whatever is printed or compared of its answer must have the right type.
 bool is_well_formed(const json& status) {
@@ -105,7 +53,7 @@ admin_client::admin_client(const options& given)
   tls_ = credentials_of(file_, cluster_, {.name = config::operator_name});
 }
 
-json admin_client::exchange(const reply& route, const json& request) const {
+json admin_client::petition(const reply& route, const json& request) const {
   const auto& target = *route.node;
   // Root may watch anyone's run.
   const auto trust = tls_ || cluster_.network.insecure || geteuid() == 0 ? wire::trust::everyone
@@ -113,16 +61,27 @@ json admin_client::exchange(const reply& route, const json& request) const {
   auto socket = route.is_local
                     ? wire::dial_locally(cluster_.run.out / "nodes" / target.name)
                     : wire::dial(settled(target.reach_at.value(), file_, target.table + ".address"),
-                                 call_limit, trust);
+                                 wire::call_limit, trust);
   if (!socket.is_open())
     throw not_running_here();
   const auto is_shallow = [](int depth, json::parse_event_t /*event*/, json& /*part*/) {
     return depth <= 3;
   };
-  auto status = json::parse(call(std::move(socket), tls_.get()).ask(target.name, request.dump()),
+  auto status = json::parse(wire::ask(std::move(socket), tls_.get(), target.name, request.dump()),
                             is_shallow, false);
   if (status.contains("error"))
-    throw std::runtime_error(status["error"].get<std::string>());
+    throw wire::refusal(config::printable(status["error"].get<std::string>()));
+  return status;
+}
+
+json admin_client::exchange(const reply& route, const json& request) const {
+  const auto& target = *route.node;
+  json status;
+  try {
+    status = petition(route, request);
+  } catch (const wire::hang_up&) { // A server does so once, when it has learnt the model.
+    status = petition(route, request);
+  }
   if (!status.is_object() || !is_well_formed(status))
     throw std::runtime_error("its answer makes no sense; use the same release of Starling");
   if (std::ranges::count(status["nodes"], json(target.name)) == 0)
@@ -161,7 +120,7 @@ std::vector<reply> admin_client::ask(std::vector<reply> reached, const json& req
 std::vector<reply> admin_client::ask_all() const {
   std::vector<reply> local;
   for (const auto& spec : cluster_.nodes)
-    if (spec.owners().count > 0)
+    if (spec.owners().count > 0 && !spec.is_open)
       local.push_back({.node = &spec, .is_local = true});
   local = ask(std::move(local), json::object());
   bool may_use_addresses = !is_folder_named_ || std::ranges::any_of(local, &reply::has_come);
@@ -172,12 +131,18 @@ std::vector<reply> admin_client::ask_all() const {
     may_use_addresses &= next.status.value("own_ports", json()) != true;
     covered.insert(next.status["nodes"].begin(), next.status["nodes"].end());
   }
+  // A peer that only dials is seen through its neighbours.
+  const bool has_relay = cluster_.is_gossip() && may_use_addresses &&
+                         std::ranges::any_of(cluster_.nodes, [](const auto& spec) {
+                           return spec.reach_at.has_value();
+                         });
   std::vector<reply> replies;
   std::vector<reply> elsewhere;
   for (auto& next : local) {
     if (next.is_absent && may_use_addresses && next.node->reach_at)
       elsewhere.push_back({.node = next.node});
-    else if (next.has_come() || !covered.contains(next.node->name))
+    else if (next.has_come() ||
+             (!covered.contains(next.node->name) && !(has_relay && next.is_absent)))
       replies.push_back(std::move(next));
   }
   std::ranges::move(ask(std::move(elsewhere), json::object()), std::back_inserter(replies));

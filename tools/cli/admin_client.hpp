@@ -38,6 +38,11 @@ public:
   /// Puts a request to the same processes again.
   std::vector<reply> ask(std::vector<reply> reached, const nlohmann::json& request) const;
 
+  /// Puts a request for the gatekeeper to one of them, once. Throws `std::runtime_error`.
+  nlohmann::json petition(const reply& route, const nlohmann::json& request) const;
+
+  const config::document& file() const { return file_; }
+
   /// The error to show if all replies have failed.
   std::runtime_error silence_of(const std::vector<reply>& replies) const;
 

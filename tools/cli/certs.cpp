@@ -47,7 +47,7 @@ std::vector<holder> holders_in(const config::cluster& cluster, const fs::path& f
   for (const auto& group : groups)
     all.push_back({wire::identity_of_group(group), files_of_group(folder, group)});
   for (const auto& spec : cluster.nodes)
-    if (!groups.contains(spec.shared_identity()))
+    if (!groups.contains(spec.shared_identity()) && !spec.is_open)
       all.push_back({spec.name, wire::credential_files::in(folder, spec.name)});
   return all;
 }
@@ -113,6 +113,8 @@ int certs_command(const options& given, const certs_options& wanted) {
   fmt::print("{}\n", has_made_any
                          ? "Each machine needs ca.pem and its own .pem and .key; ca.key stays here."
                          : "made nothing, since each node or its group has a .pem");
+  if (cluster.is_open() && has_made_any)
+    fmt::print("The machines of an open group need only a token from `starling invite`.\n");
   if (!is_on)
     logger().warn("{} does not use them yet; add the line [network.tls]", given.source.file);
   return exit_finished;

@@ -36,6 +36,12 @@ std::string describe_data(const dataset& data) {
   return text;
 }
 
+std::string describe_open(const config::open_group& group) {
+  return fmt::format("{}: open to {} machines, each with a {}", group.first.group,
+                     group.count ? fmt::format("up to {}", *group.count) : "any number of",
+                     group.first.peers.count > 0 ? "peer" : "worker");
+}
+
 std::string describe_node(const config::node& spec) {
   std::vector<std::string> parts;
   for (const auto& [kind, ranks] : {std::pair{role::server, spec.servers},
@@ -55,12 +61,21 @@ std::string describe_node(const config::node& spec) {
   return fmt::format("{}: {}", spec.name, fmt::join(parts, ", "));
 }
 
-void print_nodes(const std::vector<config::node>& nodes) {
+void print_nodes(const config::cluster& cluster) {
+  auto nodes = cluster.nodes;
+  std::erase_if(nodes, [](const config::node& spec) { return spec.is_open; });
   constexpr size_t shown_max = 32;
   for (size_t index = 0; index < std::min(nodes.size(), shown_max); ++index)
     print_row(index == 0 ? "nodes" : "", describe_node(nodes[index]));
   if (nodes.size() > shown_max)
     print_row("", fmt::format("and {} more", nodes.size() - shown_max));
+  for (const auto& group : cluster.open_groups)
+    print_row("", describe_open(group));
+}
+
+/// In each round. An open run is described with the workers that `starling run` would start.
+int workers_planned(const plan& run) {
+  return std::min(run.cluster.workers_asked(), run.cluster.workers());
 }
 
 /// What the parameters in a model message come to, and whether that is only a bound.
@@ -88,7 +103,7 @@ void print_traffic(const plan& run, const admission_rule& rule) {
   const size_t buffers = sizes.bytes() - dense;
   const int gradients = rule.gradients_per_update(run.cluster.workers());
   const int servers = run.cluster.replication.byzantine > 0 ? run.cluster.servers() : 1;
-  const int pushes = servers * (rule.runs_in_rounds() ? run.cluster.workers_asked() : gradients);
+  const int pushes = servers * (rule.runs_in_rounds() ? workers_planned(run) : gradients);
   const auto [model_bytes, is_bound] = download_bytes(run, gradients);
   const size_t mask =
       run.training.compressed.sends_masks
@@ -108,21 +123,24 @@ void print_traffic(const plan& run, const admission_rule& rule) {
     print_row("", in_bytes(static_cast<double>(encoded_size(share{}) + sizes.bytes()) * servers *
                            (servers - 1)) +
                       " between the servers, for each exchange");
+  if (run.cluster.is_open())
+    return;
   // The first model of each worker that is ever asked is whole.
   const double workers = run.cluster.workers();
   const double asked =
-      workers * (1 - std::pow(1 - run.cluster.workers_asked() / workers, run.training.steps));
+      workers * (1 - std::pow(1 - workers_planned(run) / workers, run.training.steps));
   print("in all", static_cast<double>(pushes * run.training.steps),
         static_cast<double>(dense - std::min(dense, model_bytes)) * servers * asked);
 }
 
 void print_protocol(const plan& run) {
-  const int workers = run.cluster.workers_asked();
+  const int workers = workers_planned(run);
   const auto rule = run.training.make_rule();
   const int gradients = rule->gradients_per_update(workers);
   const auto& aggregation = run.training.aggregation;
   const auto quorum_text =
-      fmt::format("with a quorum of {} of {}", gradients, workers) +
+      (run.cluster.is_open() ? std::string("with whoever is there")
+                             : fmt::format("with a quorum of {} of {}", gradients, workers)) +
       (run.cluster.is_sampled() ? fmt::format(" sampled from {}", run.cluster.workers()) : "") +
       (rule->deadline() ? fmt::format(", or {} after {}", aggregation.rows_needed(),
                                       config::to_string(*rule->deadline()))
@@ -133,9 +151,15 @@ void print_protocol(const plan& run) {
                                   (aggregation.is_on() ? ", " + quorum_text : ""));
   if (aggregation.is_on())
     print_row("rule", aggregation.rule().name());
-  print_row("steps", fmt::format("{}, each from {} gradient{}; measured every {}",
-                                 grouped(run.training.steps), gradients, gradients == 1 ? "" : "s",
-                                 grouped(run.eval_every)));
+  auto length =
+      run.training.steps == endless ? "until your loop ends" : grouped(run.training.steps);
+  if (run.training.gradients)
+    length += " gradients in all";
+  else if (const auto examples = run.cluster.protocol.global_batch)
+    length += fmt::format(", each from {} examples", *examples);
+  else if (!run.cluster.is_open())
+    length += fmt::format(", each from {} gradient{}", gradients, gradients == 1 ? "" : "s");
+  print_row("steps", fmt::format("{}; measured every {}", length, grouped(run.eval_every)));
   if (const auto& keys = run.cluster.compression;
       keys.kind != config::codec_kind::none || keys.download != config::codec_kind::none)
     print_row("codec", keys_under(run, "compression"));
@@ -153,8 +177,12 @@ void print_tolerance(const plan& run) {
   const auto& aggregation = run.training.aggregation;
   const int workers = cluster.workers();
   const worker_quorum quorum{workers, cluster.protocol.min_workers, aggregation.rows_needed()};
-  print_row("tolerates", fmt::format("the loss of {} of {} workers, once {} have joined",
-                                     workers - quorum.to_go_on(), workers, quorum.to_start()));
+  print_row(
+      "tolerates",
+      cluster.is_open()
+          ? fmt::format("the loss of any workers, and pauses with fewer than {}", quorum.to_go_on())
+          : fmt::format("the loss of {} of {} workers, once {} have joined",
+                        workers - quorum.to_go_on(), workers, quorum.to_start()));
   if (aggregation.faulty() > 0 && aggregation.rule().is_robust())
     print_row("", fmt::format("lies from {} of the workers", aggregation.faulty()));
   if (const auto pivot = aggregation.rule().pivot())
@@ -250,7 +278,7 @@ int check_command(const options& given) {
     print_protocol(run);
     print_tolerance(run);
   }
-  print_nodes(run.cluster.nodes);
+  print_nodes(run.cluster);
   if (const auto& folder = run.cluster.network.certificates)
     print_row("TLS", "with the certificates in " + folder->string());
   print_row("kernels", fmt::format("{} on this CPU", kernels::cpu::instruction_set()));

@@ -49,6 +49,20 @@ struct certs_options {
 
 int certs_command(const options& given, const certs_options& wanted);
 
+struct invite_options {
+  std::string group;
+  int uses = 1;
+  std::string expires = "24h";
+};
+
+int invite_command(const options& given, const invite_options& wanted);
+
+struct join_options {
+  std::optional<std::string> address; ///< Where other peers can dial this one.
+};
+
+int join_command(options given, const join_options& wanted);
+
 struct status_options {
   bool repeats = false;
   bool as_json = false;
@@ -62,6 +76,7 @@ struct control_options {
   std::optional<std::string> gossip;
   bool checkpoint = false;
   bool stop = false;
+  std::optional<std::string> evict;
 };
 
 int control_command(const options& given, const control_options& wanted);

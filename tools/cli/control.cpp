@@ -1,5 +1,6 @@
 #include <thread>
 
+#include <starling/config/text.hpp>
 #include <starling/runtime/system/log.hpp>
 #include <starling/tools/cli/admin_client.hpp>
 
@@ -52,6 +53,57 @@ bool await_checkpoint(const admin_client& run, const reply& ordered,
   return false;
 }
 
+/// Waits until the node has the eviction on its disk, and else sets the reply's failure.
+void evict_at(const admin_client& run, reply& at, const std::string& node) {
+  const auto deadline = std::chrono::steady_clock::now() + run.cluster().network.join_timeout;
+  try {
+    while (!run.petition(at, {{"evict", node}}).contains("evicted")) {
+      if (std::chrono::steady_clock::now() > deadline)
+        throw std::runtime_error("it has not saved the eviction within network.join_timeout");
+      std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    }
+  } catch (const std::runtime_error& failure) {
+    at.status = nullptr;
+    at.failure = failure.what();
+  }
+}
+
+/// Servers and peers that trust each other pass an eviction on, so one of them is enough.
+int evict(const admin_client& run, std::vector<reply> replies, const std::string& name) {
+  const auto& cluster = run.cluster();
+  const auto spec = cluster.node_named(name);
+  if (!spec)
+    throw config::error(
+        fmt::format("--evict {}: the run has no such node; use a name from the column `node` of "
+                    "`starling status`",
+                    config::printable(name)));
+  const auto is_other_owner = [&](const config::node& other) {
+    return other.owners().count > 0 && !other.is_open && other.name != spec->name;
+  };
+  if (std::ranges::none_of(cluster.nodes, is_other_owner))
+    throw config::error(
+        fmt::format("--evict {}: the run cannot go on without it; use --stop", name));
+  std::erase_if(replies, [&](const reply& next) { return !is_other_owner(*next.node); });
+  for (auto& next : replies)
+    if (next.has_come())
+      evict_at(run, next, spec->name);
+  const bool must_reach_all = cluster.replication.byzantine > 0 ||
+                              cluster.protocol.algorithm == config::gossip_kind::learn ||
+                              cluster.protocol.algorithm == config::gossip_kind::clipped_gossip;
+  const bool is_done = must_reach_all ? std::ranges::all_of(replies, &reply::has_come)
+                                      : std::ranges::any_of(replies, &reply::has_come);
+  std::erase_if(replies, std::mem_fn(&reply::has_come));
+  if (!is_done)
+    throw std::runtime_error(to_string(replies.front()));
+  for (const auto& next : replies)
+    logger().warn("{}; the others will tell it when it is back", to_string(next));
+  fmt::print("node {} is evicted{}\n", spec->name,
+             spec->is_open && cluster.network.certificates
+                 ? ", and the token that it came with admits nobody else"
+                 : "");
+  return exit_finished;
+}
+
 } // namespace
 
 int control_command(const options& given, const control_options& wanted) {
@@ -60,6 +112,8 @@ int control_command(const options& given, const control_options& wanted) {
   auto replies = run.ask_all();
   if (std::ranges::none_of(replies, &reply::has_come))
     throw run.silence_of(replies);
+  if (wanted.evict)
+    return evict(run, std::move(replies), *wanted.evict);
   bool is_done = true;
   const auto drop_failures = [&] {
     for (const auto& next : replies)

@@ -47,6 +47,7 @@ CLI::App& add_control_command(CLI::App& app, options& given, control_options& wa
       ->transform(CLI::IsMember({"on", "off"}, CLI::ignore_case));
   orders.add_flag("--checkpoint", wanted.checkpoint, "Take one now, and wait until it is written");
   orders.add_flag("--stop", wanted.stop, "Save the model and a checkpoint, and end the run");
+  orders.add_option("--evict", wanted.evict, "Shut a node out, for good")->type_name("NODE");
   return command;
 }
 
@@ -58,6 +59,50 @@ CLI::App& add_certs_command(CLI::App& app, options& given, certs_options& wanted
   command.add_option("--days", wanted.days, "How long they are valid")
       ->check(CLI::Range(1, 3650))
       ->capture_default_str();
+  return command;
+}
+
+CLI::App& add_invite_command(CLI::App& app, options& given, invite_options& wanted) {
+  auto& command = add_operator_command(app, "invite",
+                                       "Print a token with which a machine can join a run", given);
+  command.add_option("--name", wanted.group, "The open group; by default, the file's only one")
+      ->type_name("GROUP");
+  command.add_option("--uses", wanted.uses, "How many machines it admits")
+      ->check(CLI::Range(1, config::ranks_max))
+      ->capture_default_str();
+  command.add_option("--expires", wanted.expires, "How long it lasts")
+      ->type_name("TIME")
+      ->capture_default_str();
+  return command;
+}
+
+CLI::App& add_join_command(CLI::App& app, options& given, join_options& wanted) {
+  auto& command = *app.add_subcommand("join", "Join a run with the token in STARLING_INVITE");
+  command
+      .add_option("--out", given.source.out,
+                  "Where to keep this machine's identity and log; by default, runs/joined")
+      ->type_name("DIR");
+  command
+      .add_option("--set", given.source.assignments,
+                  "Give a key that each node has for itself, such as data.path; repeatable")
+      ->type_name("KEY=VALUE")
+      ->allow_extra_args(false);
+  command.add_option("--address", wanted.address, "Where other peers can dial this one")
+      ->type_name("HOST:PORT");
+  command.add_flag("--quiet", given.quiet, "Print only warnings and errors");
+  command.footer(
+      "For an external model, add -- COMMAND, as in `-- python train.py`. A machine that has "
+      "joined "
+      "before needs no token.");
+  // A token on the command line must not be echoed in a complaint.
+  command.allow_extras();
+  command.callback([&command] {
+    if (!command.remaining().empty())
+      throw CLI::ValidationError(
+          "join takes only options, and a command after --; put the token in STARLING_INVITE, "
+          "where "
+          "other users cannot see it");
+  });
   return command;
 }
 
@@ -178,11 +223,16 @@ int dispatch(int argc, char** argv) {
   auto& exporting = add_export_command(app, exported);
   certs_options certified;
   auto& certs = add_certs_command(app, given, certified);
+  invite_options invited;
+  auto& invite = add_invite_command(app, given, invited);
+  join_options joining;
+  auto& join = add_join_command(app, given, joining);
   bench::options measured;
   auto& bench = add_bench_command(app, measured);
   char** const dashes = std::find(argv, argv + argc, std::string_view("--"));
   const bool has_command =
-      dashes != argv + argc && (argv[1] == run.get_name() || argv[1] == sweep.get_name());
+      dashes != argv + argc &&
+      (argv[1] == run.get_name() || argv[1] == sweep.get_name() || argv[1] == join.get_name());
   if (has_command)
     given.command.assign(dashes + 1, argv + argc);
   try {
@@ -217,6 +267,10 @@ int dispatch(int argc, char** argv) {
     return export_command(given, exported);
   if (certs.parsed())
     return certs_command(given, certified);
+  if (invite.parsed())
+    return invite_command(given, invited);
+  if (join.parsed())
+    return join_command(given, joining);
   if (bench.parsed()) {
     bench::run(measured);
     return exit_finished;

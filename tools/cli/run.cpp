@@ -1,5 +1,6 @@
 // `starling run`, `simulate` and `node`: from the options to this process's part of the cluster.
 
+#include <starling/actors/protocol/view.hpp>
 #include <starling/runtime/node/launch/credentials.hpp>
 #include <starling/runtime/node/launch/launch.hpp>
 #include <starling/runtime/node/launch/loading.hpp>
@@ -36,13 +37,30 @@ void check_who_trains(const plan& run, const options& given) {
         R"(is built in, so the command after -- would train nothing; add kind = "external" under [model])");
 }
 
+/// Nobody can join a run that one command has started.
+void check_founders_suffice(const plan& run) {
+  const int needed =
+      worker_quorum{1, run.cluster.protocol.min_workers, run.training.aggregation.rows_needed()}
+          .to_start();
+  if (run.cluster.is_open() && run.cluster.trainers() < needed)
+    throw run.file.error_at(
+        run.cluster.open_groups.front().first.table + ".count",
+        fmt::format("this command starts {} of the {} that the run needs; give the open group a "
+                    "larger `count`, or start the run with `starling node`",
+                    run.cluster.trainers(), needed));
+}
+
 void describe(const plan& run, const std::string& how) {
+  auto length = " for " + grouped(run.training.steps) + " steps";
+  if (run.training.gradients || run.training.steps == endless)
+    length =
+        run.training.gradients ? fmt::format(" for {} epochs", run.cluster.run.epochs.value()) : "";
   logger().info(
-      "training {} for {} steps on {} {}, {}",
+      "training {}{} on {} {}, {}",
       run.lacks_model()
           ? "your model"
           : grouped(static_cast<int64_t>(sizes_of(run.tensors).parameters)) + " parameters",
-      grouped(run.training.steps), run.cluster.trainers(), run.gossip ? "peers" : "workers", how);
+      length, run.cluster.trainers(), run.gossip ? "peers" : "workers", how);
 }
 
 /// Call this before any thread starts.
@@ -69,6 +87,7 @@ int run_command(options given) {
   set_up_process(given);
   auto run = load_plan(given);
   check_who_trains(run, given);
+  check_founders_suffice(run);
   if (given.simulated) {
     const auto folder = prepare_simulation(run, given);
     describe(run, "in virtual time");

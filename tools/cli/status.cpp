@@ -15,8 +15,27 @@ using nlohmann::json;
 
 constexpr duration refresh_every = std::chrono::seconds(2);
 
+/// The names that are those of actors, in the order of their ranks.
+std::map<member, std::string> names_among(const json& actors) {
+  std::map<member, std::string> names;
+  for (const auto& [name, row] : actors.items())
+    for (const auto kind : {role::server, role::worker, role::peer})
+      if (const member who{kind, static_cast<int>(config::number_in_name(name).value_or(0))};
+          to_string(who) == name)
+        names[who] = name;
+  return names;
+}
+
+std::string node_of(member who, const config::cluster& cluster) {
+  if (who.kind != role::server)
+    return cluster.node_of_trainer(who.rank).value_or(config::node{.name = "-"}).name;
+  const auto home = std::ranges::find_if(
+      cluster.nodes, [&](const config::node& spec) { return spec.servers.contains(who.rank); });
+  return home != cluster.nodes.end() ? home->name : "-";
+}
+
 /// The run as the node that is furthest on sees it, with the best account of each actor.
-json overview_of(const std::vector<reply>& replies) {
+json overview_of(const std::vector<reply>& replies, const config::cluster& cluster) {
   json best;
   auto actors = json::object();
   auto unreachable = json::object();
@@ -34,6 +53,18 @@ json overview_of(const std::vector<reply>& replies) {
   }
   for (const auto* own : {"nodes", "own_ports", "outline"})
     best.erase(own);
+  std::optional<std::pair<double, std::string>> slowest;
+  int paced = 0;
+  for (const auto& [who, name] : names_among(actors)) {
+    auto& row = actors[name];
+    row["node"] = node_of(who, cluster);
+    if (const auto pace = row.value("seconds_per_step", json());
+        pace.is_number() && pace > 0 && (row["state"] == "live" || row["state"] == "training")) {
+      slowest = std::max(slowest, std::optional(std::pair(pace.get<double>(), name)));
+      ++paced;
+    }
+  }
+  best["slowest"] = slowest && paced > 1 ? json(slowest->second) : json();
   best["actors"] = std::move(actors);
   best["unreachable"] = std::move(unreachable);
   return best;
@@ -55,7 +86,9 @@ std::string as_count(double value) {
 
 std::string headline_of(const json& run) {
   return fmt::format(
-      "step {}/{}{}{}{}{}\n", shown(run, "step", as_count), shown(run, "steps", as_count),
+      "step {}{}{}{}{}{}\n", shown(run, "step", as_count),
+      shown(
+          run, "steps", [](double steps) { return "/" + as_count(steps); }, ""),
       shown(run, "train_loss", like("  loss {:#.4g}"), ""),
       shown(
           run, "test_accuracy",
@@ -65,30 +98,41 @@ std::string headline_of(const json& run) {
 }
 
 std::string table_of(const json& run, const config::cluster& cluster) {
-  constexpr auto columns = "{:<13}{:<{}}{:<13}{:>10}{:>9}{:>11}{:>11}{:>10}{:>11}{:>14}\n";
-  size_t width = 6;
+  constexpr auto columns =
+      "{:<13}{:<{}}{:<11}{:>9}{:>9}{:>11}{:>9}{:>11}{:>10}{:>10}{:>11}{:>14}\n";
+  auto names = names_among(run["actors"]);
   for (const auto& spec : cluster.nodes)
-    width = std::max(width, spec.name.size() + 2);
-  auto text = fmt::format(columns, "actor", "node", width, "state", "steps", "steps/s", "staleness",
-                          "sent", "rejected", "suspicion", "last contact");
-  for (const auto& spec : cluster.nodes) {
-    for (const auto who : members_of(spec)) {
-      const auto row = run["actors"].value(to_string(who), json{{"state", "unknown"}});
-      const auto state = row.value("gossip", json()) == false && row["state"] == "training"
-                             ? "not mixing"
-                             : config::printable(row["state"].get<std::string>(), 10);
-      text += fmt::format(columns, to_string(who), spec.name, width, state,
-                          shown(row, "steps", as_count), shown(row, "rate", like("{:.1f}")),
-                          shown(row, "staleness", like("{:.2f}")), shown(row, "bytes", in_bytes),
-                          shown(row, "rejected", as_count), shown(row, "suspicion", like("{:.2f}")),
-                          shown(row, "last_contact", like("{:.0f} s ago")));
-    }
+    for (const auto who : spec.is_open ? std::vector<member>() : members_of(spec))
+      names[who] = to_string(who);
+  size_t width = 6;
+  for (const auto& [who, name] : names)
+    width = std::max(width, node_of(who, cluster).size() + 2);
+  auto text = fmt::format(columns, "actor", "node", width, "state", "steps", "steps/s", "computing",
+                          "waiting", "staleness", "sent", "rejected", "suspicion", "last contact");
+  for (const auto& [who, name] : names) {
+    const auto row = run["actors"].value(name, json{{"state", "unknown"}});
+    const auto state = row.value("gossip", json()) == false && row["state"] == "training"
+                           ? "not mixing"
+                           : config::printable(row["state"].get<std::string>(), 10);
+    text += fmt::format(
+        columns, name, node_of(who, cluster), width, state, shown(row, "steps", as_count),
+        shown(row, "rate", like("{:.1f}")), shown(row, "seconds_computing", like("{:.1f} s")),
+        shown(row, "seconds_waiting", like("{:.1f} s")), shown(row, "staleness", like("{:.2f}")),
+        shown(row, "bytes", in_bytes), shown(row, "rejected", as_count),
+        shown(row, "suspicion", like("{:.2f}")), shown(row, "last_contact", like("{:.0f} s ago")));
+  }
+  if (run["slowest"].is_string()) {
+    const std::string name = run["slowest"];
+    const auto& row = run["actors"][name];
+    text +=
+        fmt::format("\nslowest: {} on node {}, which computes for {:.3g} s in each step\n", name,
+                    row["node"].get<std::string>(), row["seconds_per_step"].get<double>());
   }
   return text;
 }
 
 std::string page_of(const std::vector<reply>& replies, const config::cluster& cluster) {
-  const auto run = overview_of(replies);
+  const auto run = overview_of(replies, cluster);
   auto text = headline_of(run) + "\n" + table_of(run, cluster);
   for (const auto& next : replies)
     if (!next.has_come())
@@ -129,11 +173,11 @@ int status_command(const options& given, status_options wanted) {
     if (std::ranges::any_of(replies, &reply::has_come)) {
       heard_at = now;
       heard = replies;
-      fmt::print(
-          "{}{}", redraws ? "\033[H\033[2J" : "",
-          wanted.as_json
-              ? overview_of(replies).dump(-1, ' ', true, json::error_handler_t::replace) + "\n"
-              : page_of(replies, run.cluster()));
+      fmt::print("{}{}", redraws ? "\033[H\033[2J" : "",
+                 wanted.as_json ? overview_of(replies, run.cluster())
+                                          .dump(-1, ' ', true, json::error_handler_t::replace) +
+                                      "\n"
+                                : page_of(replies, run.cluster()));
       (void)std::fflush(stdout);
     } else if (!heard_at) {
       throw run.silence_of(replies);

@@ -18,6 +18,10 @@ aggregator::defaults usual_stages(const config::cluster& cluster) {
 /// many as the rule can outvote even if they stay silent, and at least one.
 int most_liars(const aggregator& rule, const config::section& keys,
                const config::cluster& cluster) {
+  if (cluster.is_open()) {
+    keys.refuse("byzantine", "is missing; say how many of an open run's workers may lie");
+    return 0;
+  }
   const int workers = cluster.workers_asked();
   const auto quorum = static_cast<int>(
       keys.find("quorum", config::whole{.min = 1, .max = workers}).value_or(workers));

@@ -81,7 +81,7 @@ constexpr auto meaning_of_outer_rate =
 
 void refuse_unsound_outer_steps(config::document& file, const config::cluster& cluster) {
   if (cluster.worker.local_steps > 1 && cluster.optimizer.momentum != 0 &&
-      cluster.protocol.compensates_momentum && cluster.workers() > 1)
+      cluster.protocol.compensates_momentum && cluster.trainers_max() > 1)
     file.refuse("optimizer.momentum",
                 "on the stale changes of async local steps, an outer momentum overshoots and "
                 R"(diverges; remove it, or use protocol.kind = "sync")");

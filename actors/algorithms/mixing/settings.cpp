@@ -74,10 +74,15 @@ std::shared_ptr<const settings> settings::read(config::document& file,
   const auto* usual =
       given.algorithm == choco || given.algorithm == clipped_gossip ? "torus" : "exponential";
   given.graph = topology::read(
-      keys.only_with(given.algorithm != learn, "the algorithms in which not all talk to all"),
+      keys.only_with(given.algorithm != learn, "the algorithms in which not all talk to all")
+          .only_with(!cluster.is_open(), "a fixed list of peers"),
       peers, given.algorithm == learn ? "complete" : usual);
   given.diameter = given.graph.diameter_bound();
   given.absent_max = peers - static_cast<int>(cluster.protocol.min_workers.value_or(peers));
+  if (cluster.is_open())
+    given.open = {.listed = cluster.listed_trainers(),
+                  .needed = cluster.protocol.min_workers,
+                  .counts_data = cluster.run.epochs.has_value()};
   given.is_enabled = keys.get("enabled", config::boolean{}, true);
   given.timeout =
       keys.find("gossip_timeout", config::time_span{}).value_or(cluster.network.timeout);

@@ -8,10 +8,19 @@ namespace starling::gossip {
 /// The limit of gossip.max_unacked.
 constexpr int64_t unacked_max = 16;
 
+/// Of a run whose peers come and go.
+struct open_settings {
+  int listed = 1;                ///< The peers of the ranks below this are in the file.
+  std::optional<int64_t> needed; ///< For the run to start, if not those that are started with it.
+  /// The length is in epochs, so it takes fewer steps of each peer when more are there.
+  bool counts_data = false;
+};
+
 /// [gossip], apart from `algorithm`, which other tables depend on and so is read with [protocol].
 struct settings {
   config::gossip_kind algorithm = config::gossip_kind::adpsgd;
-  topology graph;
+  topology graph; ///< In an open run, only its size counts: that which the length is planned for.
+  std::optional<open_settings> open;
   int diameter = 0;
   int absent_max = 0; ///< A peer starts without so many of its neighbours.
   bool is_enabled = true;

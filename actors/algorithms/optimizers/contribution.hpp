@@ -25,6 +25,7 @@ struct loop_report {
   std::vector<int64_t> added_sizes; ///< Of the tensors that have come to train since the start.
   bool is_scaled = false;           ///< By a GradScaler, which expects an overflow now and then.
   int64_t next_epoch = 0;           ///< The pass over the dealt data that its next batch is of.
+  bool is_partial = false;          ///< More of its share of the global batch is to come.
 };
 
 /// What a trainer has computed for one assignment.

@@ -4,21 +4,39 @@
 
 namespace starling {
 
+namespace {
+
+/// The most gradients that the rule can take, if that is no more than `workers`.
+int capacity_of(const robust_aggregation& aggregation, int workers) {
+  int rows = aggregation.rows_needed();
+  while (aggregation.is_on() && rows < workers &&
+         !aggregation.rule().objection(rows + 1, aggregation.faulty()))
+    ++rows;
+  return aggregation.is_on() ? std::min(rows, workers) : workers;
+}
+
+} // namespace
+
 quorum quorum::read(const config::section& keys, const config::cluster& cluster,
                     const robust_aggregation& aggregation) {
   const int workers = cluster.workers_asked();
   const int faulty = aggregation.faulty();
   const bool is_given = keys.has("quorum");
   // A number of liars that Starling has chosen must not cost the gradients of honest workers.
-  const int usual = cluster.aggregation.byzantine ? workers - faulty : workers;
-  quorum seats{
-      .workers = workers,
-      .size = static_cast<int>(keys.get("quorum", config::whole{.min = 1, .max = workers}, usual)),
-      .floor = aggregation.rows_needed(),
-      .has_liars = faulty > 0,
-      .deadline = keys.find("deadline", config::time_span{})};
-  if (seats.has_liars && !seats.deadline)
-    seats.deadline = cluster.network.timeout;
+  int usual = cluster.aggregation.byzantine ? workers - faulty : workers;
+  if (cluster.is_open())
+    usual = capacity_of(aggregation, usual);
+  quorum seats{.size = static_cast<int>(
+                   keys.only_with(!cluster.protocol.global_batch, "no protocol.global_batch")
+                       .get("quorum", config::whole{.min = 1, .max = workers}, usual)),
+               .floor = aggregation.rows_needed(),
+               .deadline = keys.find("deadline", config::time_span{})};
+  if (faulty > 0) {
+    seats.margin = cluster.is_open() ? faulty : workers - seats.size;
+    seats.deadline = seats.deadline.value_or(cluster.network.timeout);
+  }
+  if (cluster.is_open() && aggregation.rule().pivot() >= cluster.listed_trainers())
+    keys.refuse("pivot", "must be a worker that the file lists, and not one of an open group");
   // A rule with a pivot waits for that worker, and meanwhile others arrive.
   auto objection = aggregation.rule().objection(seats.size, faulty);
   if (!objection && aggregation.rule().pivot())

@@ -9,10 +9,11 @@ namespace starling {
 
 /// How many gradients make an update, each from another worker.
 struct quorum {
-  int workers = 1; ///< That are asked.
-  int size = 1;    ///< While all are live.
-  int floor = 1;   ///< The fewest that the aggregation rule allows.
-  bool has_liars = false;
+  int size = 1;  ///< While all are live.
+  int floor = 1; ///< The fewest that the aggregation rule allows.
+  /// How many live workers are not waited for. Liars may stay live and silent, so those who are
+  /// lost must not use this up.
+  int margin = 0;
   std::optional<duration> deadline;
 
   /// Reads `quorum` and `deadline`, and refuses a quorum that is too small for the rule.
@@ -20,10 +21,7 @@ struct quorum {
                      const robust_aggregation& aggregation);
 
   int among(int live_workers) const {
-    live_workers = std::min(live_workers, workers);
-    // Liars may stay live and silent, so their margin must not be used up by those who are lost.
-    return std::max(floor,
-                    has_liars ? size - (workers - live_workers) : std::min(size, live_workers));
+    return std::max(floor, std::min(size, live_workers - margin));
   }
 };
 

@@ -55,7 +55,7 @@ rule_factory read_admission_rule(config::document& file, const config::cluster& 
         R"(exploit; with a robust rule, use "sa_asgd", "bounded" or "none")");
   // The settings that a run writes have its default.
   if (read_staleness == sa_asgd_rule::read &&
-      staleness.get("softsync", config::whole{}, cluster.trainers()) != cluster.trainers())
+      staleness.get("softsync", config::whole{}, cluster.trainers_max()) != cluster.trainers_max())
     staleness.refuse("softsync", "has no effect with a robust rule; use aggregation.quorum");
   return [=] { return std::make_unique<buffer_rule>(seats, weigher()); };
 }

@@ -14,7 +14,7 @@ public:
   explicit sa_asgd_rule(int64_t softsync) : softsync_(softsync) {}
 
   static rule_factory read(const config::section& keys, const config::cluster& cluster) {
-    const auto softsync = keys.get("softsync", config::whole{.min = 1}, cluster.trainers());
+    const auto softsync = keys.get("softsync", config::whole{.min = 1}, cluster.trainers_max());
     return [=] { return std::make_unique<sa_asgd_rule>(softsync); };
   }
 
@@ -26,7 +26,9 @@ public:
     return std::max(1, static_cast<int>(live_workers / softsync_));
   }
 
-  std::optional<int64_t> bound() const override { return softsync_; }
+  std::optional<int64_t> bound() const override {
+    return softsync_ < config::workers_max ? std::optional(softsync_) : std::nullopt;
+  }
 
 private:
   int64_t softsync_;

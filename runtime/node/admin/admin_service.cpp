@@ -11,8 +11,10 @@ constexpr size_t orders_waiting_max = 16;
 } // namespace
 
 admin_service::admin_service(const plan& run, const std::vector<config::node>& hosted,
-                             bool is_on_own_ports)
+                             bool is_on_own_ports, std::shared_ptr<gatekeeper> gate)
     : board(run.training.steps, run.cluster.network.timeout),
+      gate_(std::move(gate)),
+      lacks_model_(run.lacks_model()),
       parts_(run.training.parts),
       is_rate_a_share_(
           !run.cluster.optimizer.is_given &&
@@ -32,6 +34,8 @@ admin_service::admin_service(const plan& run, const std::vector<config::node>& h
 admin_service::order admin_service::order_in(const nlohmann::json& request) const {
   const auto& value = request.front();
   const auto& name = request.begin().key();
+  if (name != "stop" && lacks_model_)
+    throw std::runtime_error("it is still waiting for its workers' model");
   if (name == "lr" && value.is_number()) {
     if (const auto reason = objection_to_lr(value.get<double>(), parts_))
       throw std::runtime_error("it " + *reason);
@@ -62,6 +66,10 @@ std::string admin_service::answer(std::string_view request) {
     const auto asked = json::parse(request, nullptr, false);
     if (!asked.is_object() || asked.size() > 1)
       throw std::runtime_error("it takes a JSON object with at most one order");
+    if (asked.contains("invite"))
+      return gate_->invite(asked["invite"]).dump();
+    if (asked.contains("evict"))
+      return gate_->evict(asked["evict"]).dump();
     // The status is from before the order, so that the operator can see the order take effect.
     auto status = board.status();
     status.update(
@@ -75,11 +83,20 @@ std::string admin_service::answer(std::string_view request) {
     return status.dump();
   } catch (const std::runtime_error& objection) {
     return json{{"error", objection.what()}}.dump();
+  } catch (const json::exception&) {
+    return R"({"error": "it does not know that order; use the same release of Starling"})";
   }
+}
+
+bool admin_service::is_stop_ordered() {
+  const std::scoped_lock lock(mutex_);
+  return !orders_.empty();
 }
 
 bool admin_service::pass_on_orders(monitor& reports, const local_actors& actors) {
   board.note(reports.latest());
+  for (const auto& next : gate_->review())
+    actors.tell_owners(caf::make_message(next));
   std::vector<order> accepted;
   {
     const std::scoped_lock lock(mutex_);

@@ -2,6 +2,7 @@
 
 #include <variant>
 
+#include <starling/runtime/node/admin/gatekeeper.hpp>
 #include <starling/runtime/node/admin/status_board.hpp>
 #include <starling/runtime/node/hosting/local_actors.hpp>
 
@@ -11,11 +12,13 @@ namespace starling {
 /// thread may use it.
 ///
 /// A request is a JSON object: empty for the status, or with one of `lr`, `gossip`, `checkpoint`
-/// and `stop`. The answer is the status, or has only an `error`.
+/// and `stop`. The answer is the status, or has only an `error`. The gatekeeper answers `invite`
+/// and `evict`.
 class admin_service {
 public:
   /// A process `is_on_own_ports` if it does not use the file's addresses.
-  admin_service(const plan& run, const std::vector<config::node>& hosted, bool is_on_own_ports);
+  admin_service(const plan& run, const std::vector<config::node>& hosted, bool is_on_own_ports,
+                std::shared_ptr<gatekeeper> gate);
 
   std::string answer(std::string_view request);
 
@@ -23,6 +26,9 @@ public:
   /// actors. Returns whether there was an order to stop, which is left to the caller. Also copies
   /// the monitor's progress to the board.
   bool pass_on_orders(monitor& reports, const local_actors& actors);
+
+  /// For a server that waits for its model, and so takes no other order.
+  bool is_stop_ordered();
 
   status_board board;
 
@@ -34,6 +40,8 @@ private:
   order order_in(const nlohmann::json& request) const;
   static std::string text_of(const order& given);
 
+  std::shared_ptr<gatekeeper> gate_;
+  bool lacks_model_;
   trained_tensors parts_;
   bool is_rate_a_share_; ///< The server's rate only scales the change after local steps.
   bool is_gossip_;

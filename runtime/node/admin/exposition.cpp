@@ -28,6 +28,8 @@ constexpr std::array of_each_actor{
     series{"rejected", "actor_rejected_total", "Gradients or models that were not used."},
     series{"staleness", "actor_staleness", "The mean over a worker's gradients."},
     series{"suspicion", "actor_suspicion_ratio", "How odd a worker's gradients are."},
+    series{"seconds_computing", "actor_computing_seconds_total", "Time spent on gradients."},
+    series{"seconds_waiting", "actor_waiting_seconds_total", "Time between them."},
     series{"last_contact", "actor_silence_seconds", "Time since it was last heard."},
     series{"checkpoint_step", "actor_checkpoint_step", "The step of its last checkpoint."}};
 

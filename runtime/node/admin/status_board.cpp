@@ -1,5 +1,6 @@
 #include <nlohmann/json.hpp>
 
+#include <starling/actors/algorithms/training_settings.hpp>
 #include <starling/runtime/node/admin/status_board.hpp>
 
 namespace starling {
@@ -12,6 +13,10 @@ constexpr duration rate_window = std::chrono::seconds(5);
 template <class T>
 json number_or_null(const std::optional<T>& value) {
   return value ? json(*value) : json();
+}
+
+json seconds_or_null(const std::optional<duration>& time) {
+  return time ? json(seconds_in(*time)) : json();
 }
 
 json row_of(const actor_status& now, const actor_status& before, duration between, duration age,
@@ -28,6 +33,9 @@ json row_of(const actor_status& now, const actor_status& before, duration betwee
           {"bytes", number_or_null(now.bytes)},
           {"rejected", number_or_null(now.rejected)},
           {"suspicion", number_or_null(now.suspicion)},
+          {"seconds_computing", seconds_or_null(now.computing)},
+          {"seconds_waiting", seconds_or_null(now.waiting)},
+          {"seconds_per_step", seconds_or_null(now.step_time)},
           {"last_contact", now.state == "absent" ? json() : json(seconds_in(now.silence + age))}};
 }
 
@@ -78,10 +86,11 @@ json status_board::actors_seen_in(const history& reports) const {
   const duration age = clock::now() - reports.latest.when;
   const bool is_primary = now.own.who.kind == role::server && !now.is_backup && age <= timeout_;
   auto actors = json::object();
-  for (size_t index = 0; index < now.others.size(); ++index)
-    actors[to_string(now.others[index].who)] =
-        row_of(now.others[index], index < before.others.size() ? before.others[index] : before.own,
-               between, age, is_primary ? "primary" : "other");
+  for (const auto& other : now.others) {
+    const auto then = std::ranges::lower_bound(before.others, other.who, {}, &actor_status::who);
+    actors[to_string(other.who)] = row_of(other, then != before.others.end() ? *then : before.own,
+                                          between, age, is_primary ? "primary" : "other");
+  }
   auto& own = actors[to_string(now.own.who)] = row_of(now.own, before.own, between, age, "itself");
   if (age > timeout_)
     own.update({{"state", "silent"}, {"rate", nullptr}});
@@ -100,7 +109,7 @@ json status_board::status() const {
   for (const auto& [who, reports] : by_owner_)
     merge_actors(actors, actors_seen_in(reports));
   return {{"step", furthest},
-          {"steps", steps_},
+          {"steps", steps_ == endless ? json() : json(latest_.last_step.value_or(steps_))},
           {"seconds", seconds_in(latest_.time)},
           {"examples", latest_.examples},
           {"lr", number_or_null(latest_.lr)},

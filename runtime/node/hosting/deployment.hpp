@@ -26,8 +26,8 @@ public:
   /// Whether one command has started every node, on this machine.
   virtual bool is_local_run() const = 0;
 
-  /// Where each node with servers or peers is reached, by name. Throws `config::error` if an
-  /// address is missing, or `self` may not listen on its own.
+  /// Where each node that listens is reached, by name. Throws `config::error` if an address is
+  /// missing, or `self` may not listen on its own.
   virtual std::map<std::string, config::address> addresses(const plan& run,
                                                            const config::node& self) const = 0;
   /// Throws `std::runtime_error`.
@@ -44,7 +44,8 @@ public:
   virtual const supervisor_news& news() = 0;
 };
 
-/// For a process that a person, a launcher or an application has started.
-std::shared_ptr<deployment> standalone();
+/// For a process that a person, a launcher or an application has started. One that has joined with
+/// a token has the `addresses` from that, and not from its file.
+std::shared_ptr<deployment> standalone(std::map<std::string, config::address> addresses = {});
 
 } // namespace starling

@@ -25,6 +25,15 @@ weights first_model(const plan& run, const std::optional<loop_traits>& loop, boo
   return start;
 }
 
+int founders_in(const plan& run, const surroundings& around) {
+  return around.has_founders ? run.cluster.trainers() - run.cluster.listed_trainers() : 0;
+}
+
+/// Nobody can join a run that one command has started, so that one does not wait in vain.
+bool waits_for_newcomers(const plan& run, const surroundings& around) {
+  return run.cluster.network.waits_for_workers && !around.has_founders;
+}
+
 std::optional<application_run> application_of(const plan& run) {
   if (!run.external)
     return std::nullopt;
@@ -40,6 +49,7 @@ local_actors::local_actors(caf::actor_system& system, const plan& run, surroundi
       plan_(run),
       around_(std::move(around)),
       addresses_(std::move(addresses)),
+      admission_{std::make_shared<config::node_tables>(run.cluster), around_.desk},
       faults_(run.faults) {}
 
 local_actors::~local_actors() {
@@ -48,19 +58,24 @@ local_actors::~local_actors() {
 }
 
 void local_actors::add_server(int rank, device where) {
-  add(member::server(rank), nullptr, [&run = plan_, around = around_, where](identity own) {
-    auto saved = around.checkpoints.newest(own.self.rank);
-    return make_server({.own = own,
-                        .host = around.host,
-                        .training = run.training,
-                        .start = first_model(run, around.loop, saved.has_value(), where),
-                        .min_workers = run.cluster.protocol.min_workers,
-                        .resume_from = std::move(saved),
-                        .servers = run.cluster.servers(),
-                        .replication = run.cluster.replication,
-                        .application = application_of(run),
-                        .newer_checkpoint = around.checkpoints.newer});
-  });
+  add(member::server(rank), nullptr,
+      [&run = plan_, around = around_, admission = admission_, where](identity own) {
+        auto saved = around.checkpoints.newest(own.self.rank);
+        return make_server({.own = own,
+                            .host = around.host,
+                            .training = run.training,
+                            .start = first_model(run, around.loop, saved.has_value(), where),
+                            .min_workers = run.cluster.protocol.min_workers,
+                            .resume_from = std::move(saved),
+                            .servers = run.cluster.servers(),
+                            .replication = run.cluster.replication,
+                            .application = application_of(run),
+                            .newer_checkpoint = around.checkpoints.newer,
+                            .admission = admission,
+                            .founders = founders_in(run, around),
+                            .waits_for_workers = waits_for_newcomers(run, around),
+                            .may_recover = around.is_resuming});
+      });
 }
 
 caf::actor local_actors::add_trainer(member who, device where,
@@ -69,7 +84,7 @@ caf::actor local_actors::add_trainer(member who, device where,
 }
 
 local_actors::maker local_actors::peer_maker(device where) const {
-  return [&run = plan_, around = around_, where](identity own) {
+  return [&run = plan_, around = around_, admission = admission_, where](identity own) {
     return make_peer({.own = own,
                       .host = around.host,
                       .gossip = run.gossip,
@@ -79,7 +94,10 @@ local_actors::maker local_actors::peer_maker(device where) const {
                       .eval_every = run.eval_every,
                       .resume_from = around.checkpoints.newest(own.self.rank),
                       .loop = around.loop,
-                      .copies_first_values = run.external && run.first_values.empty()});
+                      .copies_first_values = run.external && run.first_values.empty(),
+                      .admission = admission,
+                      .founders = founders_in(run, around),
+                      .waits_for_peers = waits_for_newcomers(run, around)});
   };
 }
 
@@ -96,7 +114,8 @@ local_actors::maker local_actors::worker_maker(device where) const {
                        .steps = run.training.steps,
                        .parts = run.training.parts,
                        .loop = around.loop,
-                       .site = run.training.site};
+                       .site = run.training.site,
+                       .batches_in_step = run.training.batches_in_step};
     // A replica's checkpoint is of an earlier round than any residual, so that starts afresh.
     if (run.cluster.workers_keep_state() && setup.site == update_site::server)
       setup.recall = std::bind_front(around.checkpoints.recall, own.self.rank);
@@ -128,6 +147,11 @@ caf::actor local_actors::add(member who, std::shared_ptr<trainer> computer, cons
                                       .host = around_.host});
   addresses_->add(who, actor.address());
   return actors_[who] = std::move(actor);
+}
+
+void local_actors::remove(member who) {
+  addresses_->remove(who);
+  caf::anon_send_exit(actors_.extract(who).mapped(), caf::exit_reason::kill);
 }
 
 void local_actors::tell(role kind, const caf::message& order) const {

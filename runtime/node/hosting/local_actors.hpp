@@ -1,6 +1,7 @@
 #pragma once
 
 #include <starling/actors/faults/fault_schedule.hpp>
+#include <starling/actors/protocol/registrar.hpp>
 #include <starling/runtime/node/hosting/directory.hpp>
 #include <starling/runtime/node/plan/plan.hpp>
 
@@ -27,6 +28,9 @@ struct surroundings {
   checkpoint_source checkpoints;
   std::shared_ptr<accomplice> helper; ///< Of attackers, in a simulation.
   std::optional<loop_traits> loop;    ///< If the trainer here is an application's.
+  std::shared_ptr<admission_desk> desk = std::make_shared<admission_desk>();
+  bool has_founders = true; ///< The first nodes of open groups are started with the run.
+  bool is_resuming = false;
 };
 
 /// The servers, workers and peers of this process, each inside a fault injector if the plan has
@@ -43,6 +47,9 @@ public:
   void add_server(int rank, device where);
   /// A worker or a peer. Returns whom the trainer is to answer.
   caf::actor add_trainer(member who, device where, const std::shared_ptr<trainer>& computer);
+
+  /// Ends an actor without a word to anyone.
+  void remove(member who);
 
   caf::actor find(member who) const { return addresses_->find(who); }
 
@@ -70,6 +77,7 @@ private:
   const plan& plan_;
   surroundings around_;
   std::shared_ptr<directory> addresses_;
+  registrar_setup admission_;
   fault_schedules faults_;
   std::map<member, caf::actor> actors_;
 };

@@ -1,65 +1,37 @@
-#include <random>
+#include <deque>
 #include <utility>
 
 #include <caf/send.hpp>
 #include <fmt/ranges.h>
 
+#include <starling/actors/protocol/former_members.hpp>
+#include <starling/runtime/node/admin/gatekeeper.hpp>
 #include <starling/runtime/node/hosting/node.hpp>
+#include <starling/runtime/node/hosting/remote_nodes.hpp>
+#include <starling/runtime/node/plan/model_description.hpp>
 #include <starling/runtime/system/log.hpp>
 #include <starling/runtime/system/shortage.hpp>
 
 namespace starling {
 namespace {
 
-/// An id for a process or an incarnation. It is not from the seed, since it must differ each time
-/// that the same file is run.
-uint64_t fresh_identity() {
-  std::random_device entropy;
-  return std::uniform_int_distribution<uint64_t>(1)(entropy);
-}
-
-/// Sends each message to an actor here, or else to the wire.
-class router : public link {
-public:
-  router(std::shared_ptr<directory> local, std::shared_ptr<link> remote)
-      : local_(std::move(local)), remote_(std::move(remote)) {}
-
-  void carry(packet message) override {
-    link& next = local_->holds(head_of(message).to) ? *local_ : *remote_;
-    next.carry(std::move(message));
-  }
-
-private:
-  std::shared_ptr<directory> local_;
-  std::shared_ptr<link> remote_;
-};
-
-/// The most that the tensors of one message from `other` to `self` can hold.
-size_t tensor_bytes_max(const plan& run, const config::node& self, const config::node& other) {
-  const auto sizes = sizes_of(run.tensors);
-  const auto codecs = run.codecs();
-  // A codec can be set up to take more than the values do.
-  const size_t model = sizes.bytes() - sizes.parameters * sizeof(float) +
-                       step_settings::bytes_max(run.training.parts) +
-                       std::max({sizes.parameters * sizeof(float), codecs.upload->usual_bytes(),
-                                 codecs.download ? codecs.download->usual_bytes() : 0});
-  if (run.gossip)
-    return model + sizeof(int64_t) * static_cast<size_t>(run.cluster.peers());
-  const size_t loop = run.external ? run.external->state_bytes_max() : 0;
-  const size_t mask = run.training.compressed.sends_masks ? 2 * sizes.parameters + 64 : 0;
-  if (run.cluster.replication.kind != config::replication_kind::failover ||
-      self.servers.count == 0 || other.servers.count == 0)
-    return model * (run.training.workers_have_momentum ? 2 : 1) + mask + loop;
-  // A backup's copy has the model, the optimizer's and the rule's state, for each worker a momentum
-  // or masks, a gradient that waits, and statistics, which grow with the spread of staleness.
-  const auto workers = static_cast<size_t>(run.cluster.workers());
-  return model * (4 + 2 * workers) + workers * 8 * mask + workers * (size_t{16} << 20U) + loop;
+/// A server that has yet to learn the model gets our hello, which has it.
+wire::admission_policy teach_model(wire::admission_policy usual, std::set<std::string> servers) {
+  return [usual = std::move(usual), servers = std::move(servers)](
+             wire::hello ours, const wire::hello& theirs, const auto& certified) {
+    if (!servers.contains(theirs.node) || model_description::text_among(theirs.facts))
+      return usual(ours, theirs, certified);
+    std::erase_if(ours.facts, [](const fact& item) { return item.topic == fact_topic::model; });
+    auto decision = usual(ours, theirs, certified);
+    decision.is_postponed = decision.is_greeted = true;
+    return decision;
+  };
 }
 
 /// A node that cannot hold the connections that the run needs to start says so at once, and does
 /// not wait for them in vain. Peers connect only as they have something to send.
 void require_descriptors_for(const plan& run, size_t other_nodes) {
-  if (run.gossip || other_nodes == 0)
+  if (run.gossip || run.cluster.is_open() || other_nodes == 0)
     return;
   const auto workers = static_cast<size_t>(run.cluster.workers());
   const auto workers_needed =
@@ -82,38 +54,11 @@ wire::device_note announce(const config::node& node, const placement& where) {
   return {.name = to_string(where.kernels), .reason = where.reason};
 }
 
-wire::endpoint_settings endpoint_settings_of(const plan& run, const node_role& part) {
-  const auto& self = part.hosted.front();
-  const bool is_whole = part.hosted.size() == run.cluster.nodes.size();
-  wire::endpoint_settings settings{.self = {.node = self.name, .instance = fresh_identity()},
-                                   .tls = part.tls,
-                                   .is_insecure = run.cluster.network.insecure,
-                                   .timing = liveness_timing::of(run.cluster.network)};
-  if (!is_whole)
-    settings.self.facts = run.facts();
-  for (const auto& other : run.cluster.nodes) {
-    if (is_whole || other.name == self.name || self.owners().count + other.owners().count == 0)
-      continue;
-    // Workers dial servers, and a server those before it. A peer dials whom it has something for.
-    const bool is_before = other.owners().first < self.owners().first;
-    const bool dials =
-        run.gossip || (other.servers.count > 0 && (self.servers.count == 0 || is_before));
-    settings.remotes.push_back(
-        {.name = other.name,
-         .members = members_of(other),
-         .dial_at = dials ? std::optional(part.addresses.at(other.name)) : std::nullopt,
-         .tensor_bytes_max = run.lacks_model() ? 0 : tensor_bytes_max(run, self, other),
-         .is_on_demand = run.gossip != nullptr,
-         .yields = is_before,
-         .group = other.shared_identity()});
-  }
-  return settings;
-}
-
 struct running_node::dial_log {
   std::mutex mutex;
   std::map<std::string, wire::dial_status> by_node;
   devices_by_node devices;
+  std::deque<std::string> forgotten; ///< The last few nodes, which the summary still lists.
   bool has_joined = false;
   std::string last_refusal;
 };
@@ -130,11 +75,14 @@ running_node::running_node(caf::actor_system& system, const plan& run, node_role
     connect(system, run, part);
   actors_ = std::make_unique<local_actors>(
       system, run,
-      surroundings{.out = std::make_shared<router>(local_, wire_),
+      surroundings{.out = route_between(local_, wire_),
                    .host = std::move(host),
                    .next_incarnation = fresh_identity,
                    .checkpoints = std::move(checkpoints),
-                   .loop = part.loop ? std::optional(part.loop->traits) : std::nullopt},
+                   .loop = part.loop ? std::optional(part.loop->traits) : std::nullopt,
+                   .desk = part.gate ? part.gate->desk() : std::make_shared<admission_desk>(),
+                   .has_founders = part.is_local_run,
+                   .is_resuming = part.is_resuming},
       local_);
   try {
     for (const auto& spec : part.hosted)
@@ -186,16 +134,24 @@ void running_node::connect(caf::actor_system& system, const plan& run, node_role
   settings.local_listener = std::move(part.local_listener);
   settings.run = part.identity;
   settings.answer = part.answer;
+  std::set<std::string> owners;
+  for (const auto& spec : run.owner_nodes())
+    if (!spec.is_open)
+      owners.insert(spec.name);
+  if (run.external && !run.gossip && run.cluster.is_open())
+    settings.admit = teach_model(wire::admit_listed(settings.remotes, settings.registry), owners);
   require_descriptors_for(run, settings.remotes.size());
   settings.is_local = [local = local_](member who) { return local->holds(who); };
   settings.deliver = [local = local_](packet message) { local->carry(std::move(message)); };
   settings.send_token = [local = local_](member to, std::shared_ptr<void> token) {
     caf::anon_send(local->find(to), mailbox_token{std::move(token)});
   };
-  settings.dial_outcome = [log = dials_](const std::string& other, wire::dial_status status) {
+  settings.dial_outcome = [log = dials_, owners](const std::string& other,
+                                                 wire::dial_status status) {
     const std::scoped_lock lock(log->mutex);
+    status.is_evicted &= owners.contains(other); // No other node has a say in that.
     log->has_joined |= status.failure.empty();
-    if (status.is_refused && log->has_joined &&
+    if (status.is_refused && !status.is_evicted && log->has_joined &&
         std::exchange(log->last_refusal, status.failure) != status.failure)
       logger().warn("{}", status.failure);
     log->by_node[other] = std::move(status);
@@ -204,6 +160,16 @@ void running_node::connect(caf::actor_system& system, const plan& run, node_role
   settings.greeted = [log = dials_](const std::string& other, const wire::hello& theirs) {
     const std::scoped_lock lock(log->mutex);
     log->devices[other] = theirs.device;
+  };
+  settings.forgotten = [log = dials_](const std::string& other) {
+    const std::scoped_lock lock(log->mutex);
+    log->by_node.erase(other);
+    log->forgotten.push_back(other);
+    if (log->forgotten.size() <= former_members::kept_max)
+      return;
+    if (!log->by_node.contains(log->forgotten.front()))
+      log->devices.erase(log->forgotten.front());
+    log->forgotten.pop_front();
   };
   wire_ = std::make_shared<wire::endpoint>(system, std::move(settings));
 }
@@ -220,10 +186,14 @@ wire::dial_status running_node::dialling() const {
   for (const auto& [other, status] : dials_->by_node) {
     // A node that has joined the run takes a refusal for the other node's fault, and goes on. The
     // exception is a worker whose name another process has taken: it has no state to lose.
-    const bool is_final =
-        status.is_refused && (!dials_->has_joined || (status.is_name_taken && !has_server_));
-    if (is_final && ++refusals > liars_)
-      return status;
+    const bool is_final = status.is_refused && (!dials_->has_joined || status.is_evicted ||
+                                                (status.is_name_taken && !has_server_));
+    if (is_final && ++refusals > liars_) {
+      auto decision = status;
+      // Without TLS, a newcomer tries the names of its group in turn.
+      decision.is_name_taken |= status.is_evicted && !dials_->has_joined;
+      return decision;
+    }
     if (!status.failure.empty())
       failures.push_back(status.failure);
   }

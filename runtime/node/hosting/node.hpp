@@ -7,6 +7,8 @@
 
 namespace starling {
 
+class gatekeeper;
+
 /// An application's own training loop, in place of the built-in one.
 struct application_loop {
   std::shared_ptr<loop_mailbox> mailbox;
@@ -17,23 +19,21 @@ struct application_loop {
 struct node_role {
   std::vector<config::node> hosted; ///< One node of the file, or all of them.
   std::vector<file_descriptor> listeners;
-  std::map<std::string, config::address>
-      addresses; ///< Of the nodes with servers or peers, by name.
+  std::map<std::string, config::address> addresses; ///< Of the nodes that listen, by name.
   std::shared_ptr<const wire::tls_context> tls;
   file_descriptor local_listener;
   std::function<std::string(std::string_view)> answer; ///< For an operator's request.
   std::optional<application_loop> loop;
   std::shared_ptr<run_identity> identity;
+  std::shared_ptr<gatekeeper> gate; ///< If it has servers or peers.
+  bool is_local_run = false;        ///< One command has started every node.
+  bool is_resuming = false;
 };
 
 using devices_by_node = std::map<std::string, wire::device_note>;
 
 /// Logs where the node computes, unless that is the CPU as a matter of course.
 wire::device_note announce(const config::node& node, const placement& where);
-
-/// Who the node is, and whom it exchanges messages with. The listeners and the callbacks are left
-/// to the caller.
-wire::endpoint_settings endpoint_settings_of(const plan& run, const node_role& part);
 
 /// The actors of one process, with their trainers and their wire, inside any actor
 /// system. It starts at once, and reports to `host`.

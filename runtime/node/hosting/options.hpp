@@ -30,6 +30,7 @@ struct plan_source {
   std::optional<std::string> out;
   std::optional<std::string> default_out; ///< Applies unless `out` or the file names a folder.
   brought_task brought;
+  bool is_foreign = false; ///< The run has sent the file.
 };
 
 /// How a process is to take part in a run, be it the `starling` command or an application.

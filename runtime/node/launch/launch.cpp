@@ -1,5 +1,6 @@
 #include <caf/actor_system.hpp>
 
+#include <starling/runtime/node/admin/gatekeeper.hpp>
 #include <starling/runtime/node/admin/metrics_server.hpp>
 #include <starling/runtime/node/hosting/model_discovery.hpp>
 #include <starling/runtime/node/launch/credentials.hpp>
@@ -21,7 +22,7 @@ namespace {
 /// A process that hosts every node listens only for `starling status` and `control`. A file with
 /// TLS can be tried out before it has certificates, but the run then takes no orders.
 node_role whole_cluster_role(const plan& run, const run_folder& folder, const host_options& given) {
-  node_role part{.hosted = run.cluster.nodes};
+  node_role part{.hosted = run.cluster.nodes, .is_local_run = true};
   const auto first = run.owner_nodes().front();
   if ((given.system != nullptr && !given.system->has_middleman()) ||
       !has_certificate(run.cluster, first))
@@ -34,7 +35,20 @@ node_role whole_cluster_role(const plan& run, const run_folder& folder, const ho
 node_role networked_role(const plan& run, const config::node& self, const host_options& given) {
   return {.hosted = {self},
           .addresses = given.deployed->addresses(run, self),
-          .tls = credentials_of(run.file, run.cluster, self)};
+          .tls = credentials_of(run.file, run.cluster, self),
+          .is_local_run = given.deployed->is_local_run()};
+}
+
+/// Call it once the folder is ready.
+void add_gatekeeper(node_role& part, const plan& run, const run_folder& folder, bool is_resuming) {
+  part.is_resuming = is_resuming;
+  part.gate =
+      std::make_shared<gatekeeper>(run, gatekeeper::settings{.hosted = part.hosted,
+                                                             .file = folder.admissions(),
+                                                             .tls = part.tls,
+                                                             .addresses = part.addresses,
+                                                             .is_resuming = is_resuming,
+                                                             .is_local_run = part.is_local_run});
 }
 
 run_folder open_node_folder(const plan& run, const config::node& self, const host_options& given) {
@@ -98,6 +112,7 @@ ending run_owner_node(plan& run, const config::node& self, const host_options& g
   }
   try_metrics_port(run, folder);
   const bool joins_live_run = enter_folder(run, {self}, folder, given);
+  add_gatekeeper(part, run, folder, is_resuming(given.earlier) || joins_live_run);
   if (const auto end = learn_model(run, part, folder, given))
     return *end;
   if (run.external)
@@ -130,7 +145,9 @@ std::unique_ptr<run_folder> prepare_cluster(plan& run, const host_options& given
 }
 
 ending run_cluster(const plan& run, run_folder& folder, const host_options& given) {
-  return run_in_real_time(run, whole_cluster_role(run, folder, given), folder, given);
+  auto part = whole_cluster_role(run, folder, given);
+  add_gatekeeper(part, run, folder, is_resuming(given.earlier));
+  return run_in_real_time(run, std::move(part), folder, given);
 }
 
 ending run_node(plan& run, const std::vector<config::node>& candidates, host_options given) {
@@ -139,6 +156,13 @@ ending run_node(plan& run, const std::vector<config::node>& candidates, host_opt
     given.earlier = earlier_results::keep;
   const auto& first = candidates.front();
   run.place(first);
+  if (first.is_open && run.cluster.network.certificates && !given.source.is_foreign &&
+      !given.deployed->is_local_run())
+    throw config::error(
+        fmt::format("{0} is an open group, and under TLS its nodes need a token; make one with "
+                    "`starling invite "
+                    "FILE --name {0}`, and use `starling join`",
+                    first.group));
   if (first.owners().count > 0)
     return run_owner_node(run, first, given);
   // The server's node decides who holds a name, so a free one is found by asking for each in turn.
@@ -155,7 +179,7 @@ ending run_node(plan& run, const std::vector<config::node>& candidates, host_opt
   throw std::runtime_error(
       fmt::format("all {} nodes of {} are running already; stop one or, if one is frozen and locks "
                   "its folder, choose another --out",
-                  candidates.size(), first.group));
+                  candidates.size(), first.group.empty() ? "the file" : first.group));
 }
 
 } // namespace starling

@@ -13,7 +13,9 @@ void warn(const plan& run, const std::string& key, const std::string& text) {
 
 void warn_of_weak_points(const plan& run) {
   const auto& aggregation = run.training.aggregation;
-  if (const auto reason = why_not_tolerated(run.faults, run.cluster, aggregation))
+  if (const auto reason = run.cluster.is_open() && run.faults.empty()
+                              ? std::nullopt
+                              : why_not_tolerated(run.faults, run.cluster, aggregation))
     warn(run, "fault", "this is more than the cluster tolerates: " + *reason);
   if (const int needed = aggregation.rows_needed() + aggregation.faulty();
       run.cluster.workers_asked() < needed)
@@ -47,6 +49,8 @@ config::document load_file(const plan_source& given) {
   require_descriptors(descriptors_reserved, "to start");
   auto file =
       given.text ? config::document(*given.text, given.file) : config::document::read(given.file);
+  if (given.is_foreign)
+    file.distrust();
   if (given.brought.describe_data)
     make_room_for_brought_task(file);
   for (const auto& assignment : given.assignments)

@@ -6,6 +6,7 @@
 #include <starling/runtime/node/launch/credentials.hpp>
 #include <starling/runtime/node/launch/node_choice.hpp>
 #include <starling/runtime/system/log.hpp>
+#include <starling/runtime/transport/sockets/sockets.hpp>
 
 namespace starling {
 namespace {
@@ -15,8 +16,8 @@ struct launcher_variable {
   const char* value;
 };
 
-/// The first of these variables that is set. Slurm's go last, since Slurm may start another
-/// launcher.
+/// The first of these variables that is set. Slurm's and Kubernetes' go last, since they may start
+/// another launcher.
 std::optional<launcher_variable> first_set(std::initializer_list<const char*> names) {
   for (const char* name : names)
     if (const char* value = std::getenv(name)) // NOLINT(concurrency-mt-unsafe): nothing sets any.
@@ -29,9 +30,10 @@ std::optional<int> first_number(std::initializer_list<const char*> names) {
   return found ? std::optional<int>(config::small_number(found->value)) : std::nullopt;
 }
 
-const config::node& node_at_launcher_rank(const plan& run, bool is_loop) {
+config::node node_at_launcher_rank(const plan& run, bool is_loop) {
   const auto& nodes = run.cluster.nodes;
-  const auto found = first_set({"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"});
+  const auto found = first_set(
+      {"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "JOB_COMPLETION_INDEX"});
   if (!found) {
     const auto trains = [](const config::node& spec) { return spec.trainers().count > 0; };
     const auto& example = is_loop ? *std::ranges::find_if(nodes, trains) : nodes[0];
@@ -39,6 +41,10 @@ const config::node& node_at_launcher_rank(const plan& run, bool is_loop) {
                         example.name);
   }
   const auto rank = config::small_number(found->value);
+  if (rank && *rank >= nodes.size() && run.cluster.is_open())
+    return run.cluster
+        .node_of_trainer(run.cluster.trainers() + *rank - static_cast<int>(nodes.size()))
+        .value();
   if (!rank || *rank >= nodes.size())
     throw config::error(fmt::format(
         "{}={}: {} has the nodes 0 to {}; launch one process for each, or give --name", found->name,
@@ -57,11 +63,41 @@ int local_rank() {
       .value_or(0);
 }
 
+/// torchrun may give its machines their ranks in any order, and in another after each restart. So a
+/// node with an address goes to the machine that has it, and the others take any free place.
+std::vector<config::node> nodes_for_launcher(const plan& run, bool is_loop) {
+  const auto by_rank = node_at_launcher_rank(run, is_loop);
+  if (!first_set({"TORCHELASTIC_RUN_ID"}) || first_number({"GROUP_WORLD_SIZE"}).value_or(1) == 1 ||
+      run.is_on_one_machine())
+    return {by_rank};
+  std::vector<config::node> here;
+  std::vector<config::node> anywhere;
+  for (const auto& spec : run.cluster.nodes) {
+    if (spec.owners().count == 0)
+      anywhere.push_back(spec);
+    else if (!spec.reach_at || spec.listen_at) // Behind NAT, no machine shows that address.
+      return {by_rank};
+    else if (wire::is_of_this_machine(*spec.reach_at))
+      here.push_back(spec);
+  }
+  if (local_rank() < std::ssize(here))
+    return {here.at(local_rank())};
+  if (anywhere.empty())
+    throw config::error(fmt::format(
+        "this machine has the addresses of {} nodes, and torchrun has started more; start one "
+        "process for each, or give --name",
+        here.size()));
+  // The search for a free place is shortest if each process begins at another.
+  const auto first = std::ranges::find(anywhere, by_rank.name, &config::node::name);
+  std::ranges::rotate(anywhere, first);
+  return anywhere;
+}
+
 } // namespace
 
 std::vector<config::node> nodes_to_try(const plan& run, const host_options& given) {
-  auto nodes = given.name ? run.nodes_named(*given.name)
-                          : std::vector{node_at_launcher_rank(run, given.loop.has_value())};
+  auto nodes =
+      given.name ? run.nodes_named(*given.name) : nodes_for_launcher(run, given.loop.has_value());
   const auto is_barred = [&](const config::node& spec) {
     return !has_certificate(run.cluster, spec);
   };

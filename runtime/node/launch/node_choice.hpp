@@ -2,7 +2,7 @@
 
 #include <starling/runtime/node/hosting/options.hpp>
 
-// Which node a process is, according to its options or to torchrun, mpirun or Slurm.
+// Which node a process is, according to its options or to torchrun, mpirun, Slurm or Kubernetes.
 
 namespace starling {
 

@@ -33,14 +33,27 @@ config::address address_of_owner(const plan& run, const config::node& spec) {
 
 class standalone_deployment : public deployment {
 public:
+  explicit standalone_deployment(std::map<std::string, config::address> addresses)
+      : given_(std::move(addresses)) {}
+
   bool has_reviewed_plan() const override { return false; }
   bool is_local_run() const override { return false; }
 
   std::map<std::string, config::address> addresses(const plan& run,
                                                    const config::node& self) const override {
+    if (!given_.empty())
+      return given_;
+    // A peer without an address only dials, and the others relay for it.
+    const auto owners = run.owner_nodes();
+    const bool has_relay =
+        run.gossip && (run.cluster.is_open() ? owners.front().reach_at.has_value()
+                                             : std::ranges::any_of(owners, [](const auto& spec) {
+                                                 return spec.reach_at.has_value();
+                                               }));
     std::map<std::string, config::address> found;
-    for (const auto& spec : run.owner_nodes())
-      found.emplace(spec.name, address_of_owner(run, spec));
+    for (const auto& spec : owners)
+      if (spec.reach_at || !has_relay)
+        found.emplace(spec.name, address_of_owner(run, spec));
     if (const auto objection =
             found.contains(self.name) ? objection_to_listening(run, self) : std::nullopt)
       throw config::error(*objection);
@@ -48,7 +61,11 @@ public:
   }
 
   std::vector<file_descriptor> listen(const config::node& self) const override {
-    const auto where = self.listen_at.value_or(self.reach_at.value());
+    if (!self.reach_at && !given_.contains(self.name))
+      return {};
+    auto where = self.reach_at ? self.listen_at.value_or(*self.reach_at) : given_.at(self.name);
+    if (!self.reach_at && !wire::is_of_this_machine(where)) // It is behind NAT.
+      where.host = where.host.find(':') == std::string::npos ? "0.0.0.0" : "::";
     auto listeners = wire::listen_on(where);
     logger().info("node {} listens on {}{}", self.name, to_string(where),
                   wire::is_loopback(where) ? ", which only this machine can reach" : "");
@@ -90,13 +107,14 @@ public:
   const supervisor_news& news() override { return none_; }
 
 private:
+  std::map<std::string, config::address> given_;
   supervisor_news none_;
 };
 
 } // namespace
 
-std::shared_ptr<deployment> standalone() {
-  return std::make_shared<standalone_deployment>();
+std::shared_ptr<deployment> standalone(std::map<std::string, config::address> addresses) {
+  return std::make_shared<standalone_deployment>(std::move(addresses));
 }
 
 } // namespace starling

@@ -97,6 +97,7 @@ void loop_driver::follow(assignment work, const callbacks& model) {
     return;
   }
   last_id_ = work.id;
+  share_ = work.share;
   counters_.batches = work.batch;
   counters_.checkpoints = work.checkpoints;
   if (!has_retired_)

@@ -107,6 +107,9 @@ public:
   /// What came with the last assignment, without any state.
   const loop_brief& brief() const { return brief_; }
 
+  /// What is left of this worker's share of the global batch, if it has one.
+  const std::optional<batch_share>& share() const { return share_; }
+
   /// These two are valid once `receive` has called back or returned.
   const loop_host::terms& terms() const { return host_.agreed(); }
   loop_mailbox::hosted_node hosted() const { return host_.mailbox().hosted(); }
@@ -132,6 +135,7 @@ private:
   uint64_t last_id_ = 0;                  ///< These two are of the last assignment to train.
   int64_t round_ = 0;
   loop_brief brief_;
+  std::optional<batch_share> share_;
   buffer_set loaded_buffers_;
   counter_finder counters_found_;
   std::set<int64_t> ever_used_; ///< The parameters that have had a gradient, by index.

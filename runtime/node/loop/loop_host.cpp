@@ -1,5 +1,6 @@
 #include <starling/runtime/node/launch/launch.hpp>
 #include <starling/runtime/node/launch/loading.hpp>
+#include <starling/runtime/node/launch/membership.hpp>
 #include <starling/runtime/node/launch/node_choice.hpp>
 #include <starling/runtime/node/launch/supervised.hpp>
 #include <starling/runtime/node/launch/threads.hpp>
@@ -21,7 +22,8 @@ std::string digest_of(const weights& model) {
 void require_file(const host_options& options) {
   if (options.source.file.empty())
     throw config::error(
-        "no cluster file is named; give its path, or use `starling run FILE -- python SCRIPT`");
+        "no cluster file is named; give its path, or start the script with `starling run FILE -- "
+        "python SCRIPT` or `starling join -- python SCRIPT`");
 }
 
 std::vector<config::node> candidates_for(const plan& run, const host_options& options) {
@@ -52,6 +54,8 @@ loop_host::terms terms_of(const plan& run, bool is_supervised) {
           .is_robust = run.training.aggregation.is_on(),
           .deals_data = !run.gossip && cluster.replication.byzantine == 0 &&
                         !run.training.aggregation.is_on(),
+          .is_open = cluster.is_open(),
+          .global_batch = cluster.protocol.global_batch,
           .eval_every = run.eval_every,
           .seed = cluster.run.seed,
           .state_bytes_max = run.external.value().state_bytes_max(),
@@ -71,6 +75,7 @@ struct loop_host::state {
 
   plan prepare(request& given, const local_model& model) {
     auto& options = given.options;
+    defer_to_join(options);
     agreed.is_supervised = defer_to_supervisor(options);
     start_logging(options.quiet);
     require_file(options);
@@ -121,12 +126,15 @@ struct loop_host::state {
 };
 
 loop_host::outline loop_host::outline_of(host_options options) {
+  defer_to_join(options);
   defer_to_supervisor(options);
   require_file(options);
   const auto run = make_plan(load_file(options.source), options.backend, {});
   return {.trainers = run.cluster.trainers(),
           .gradients = gradients_per_update(run),
-          .rank = candidates_for(run, options).front().trainers().first};
+          .rank = candidates_for(run, options).front().trainers().first,
+          .is_open = run.cluster.is_open(),
+          .global_batch = run.cluster.protocol.global_batch};
 }
 
 loop_host::loop_host(request given, const local_model& model) : state_(std::make_shared<state>()) {

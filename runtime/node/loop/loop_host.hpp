@@ -43,6 +43,8 @@ public:
     bool takes_idle = false; ///< Whether a contribution may have no gradient.
     bool is_robust = false;
     bool deals_data = false; ///< Only one trusted server can, and only to trusted workers.
+    bool is_open = false;    ///< If so, `trainers` and `gradients` are only what is planned for.
+    std::optional<int64_t> global_batch;
     int64_t eval_every = 1;
     int64_t seed = 0;
     size_t state_bytes_max = 0;
@@ -61,6 +63,8 @@ public:
     int trainers = 1;
     int gradients = 1; ///< As in `terms`.
     int rank = 0;      ///< If the node takes any free place in a group, that of the first place.
+    bool is_open = false;
+    std::optional<int64_t> global_batch;
   };
 
   /// Throws `config::error`.

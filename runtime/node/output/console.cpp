@@ -6,6 +6,7 @@
 
 #include <fmt/ranges.h>
 
+#include <starling/actors/algorithms/training_settings.hpp>
 #include <starling/config/text.hpp>
 #include <starling/runtime/node/output/console.hpp>
 #include <starling/runtime/system/log.hpp>
@@ -27,6 +28,10 @@ std::string rate_of(int64_t steps, int64_t examples, duration time) {
   return grouped(std::llround(static_cast<double>(examples) / seconds)) + " examples/s";
 }
 
+std::string step_of(int64_t step, int64_t steps) {
+  return steps == endless ? fmt::format("step {}", step) : fmt::format("step {}/{}", step, steps);
+}
+
 std::string losses_of(const measurement& last) {
   std::vector<std::string> known;
   if (!std::isnan(last.train_loss))
@@ -37,17 +42,11 @@ std::string losses_of(const measurement& last) {
 }
 
 std::string pushes_of(const run_result& result) {
-  staleness_statistics staleness;
-  std::map<outcome, int64_t> rejected;
-  for (const auto& record : result.records) {
-    staleness.merge(record.staleness);
-    for (const auto& [reason, count] : record.rejected)
-      rejected[reason] += count;
-  }
+  const auto all = result.total();
   std::string text;
-  if (const auto summary = staleness.summarise({}))
+  if (const auto summary = all.staleness.summarise({}))
     text += fmt::format("  staleness      mean {:.2f}, max {}\n", summary->mean, summary->max);
-  for (const auto& [reason, count] : rejected)
+  for (const auto& [reason, count] : all.rejected)
     text += fmt::format("  rejected       {} {}\n", grouped(count), name_of(reason));
   return text;
 }
@@ -76,9 +75,9 @@ std::string absentees_of(const run_result& result) {
                                       {"left early", presence::left},
                                       {"never joined", presence::absent}}) {
     std::vector<std::string> names;
-    const auto add = [&, state = wanted](role kind, const std::vector<presence>& states) {
-      for (int rank = 0; rank < std::ssize(states); ++rank)
-        if (states[rank] == state)
+    const auto add = [&, state = wanted](role kind, const std::map<int, presence>& states) {
+      for (const auto& [rank, own] : states)
+        if (own == state)
           names.push_back(to_string(member{.kind = kind, .rank = rank}));
     };
     add(role::server, result.server_states);
@@ -94,8 +93,8 @@ std::string suspects_of(const run_result& result) {
   constexpr double score_min = 0.5;
   std::vector<std::pair<double, int>> scores;
   scores.reserve(result.records.size());
-  for (int rank = 0; const auto& record : result.records)
-    scores.emplace_back(-record.suspected.score().value_or(0), rank++);
+  for (const auto& [rank, record] : result.records)
+    scores.emplace_back(-record.suspected.score().value_or(0), rank);
   std::ranges::sort(scores);
   std::vector<std::string> names;
   for (const auto& [negated, rank] : scores)
@@ -146,7 +145,7 @@ void progress_display::scored(int64_t step, const test_score& score) {
   if (quiet_ || on_terminal_ || (std::isnan(score.loss) && !score.accuracy))
     return;
   show_progress(
-      fmt::format("step {}/{}{}{}", step, steps_,
+      fmt::format("{}{}{}", step_of(step, steps_),
                   std::isnan(score.loss) ? "" : fmt::format("  test loss {:#.4g}", score.loss),
                   score.accuracy ? fmt::format("  accuracy {:.1f}%", 100 * *score.accuracy) : ""));
 }
@@ -160,16 +159,18 @@ void progress_display::show(const measurement& point) {
   if (quiet_ || point.step == 0)
     return;
   shown_at_ = std::chrono::steady_clock::now();
-  auto line = fmt::format("step {}/{}", point.step, steps_);
+  const int64_t steps = point.last_step.value_or(steps_);
+  auto line = step_of(point.step, steps);
   if (!std::isnan(point.train_loss))
     line += fmt::format("  loss {:#.4g}", point.train_loss);
   // A line in a log stays, so it shows only a score of its own step.
   if (const auto& score = on_terminal_ ? score_ : point.score; score && score->accuracy)
     line += fmt::format("  accuracy {:.1f}%", 100 * *score->accuracy);
+  line += "  " + rate_of(point.step, point.examples, point.time);
   const double share_left =
-      static_cast<double>(steps_ - point.step) / static_cast<double>(point.step);
-  line += fmt::format("  {}  {} left", rate_of(point.step, point.examples, point.time),
-                      in_clock_time(seconds_in(point.time) * share_left));
+      static_cast<double>(steps - point.step) / static_cast<double>(point.step);
+  if (steps != endless)
+    line += fmt::format("  {} left", in_clock_time(seconds_in(point.time) * share_left));
   // A line that wraps cannot be redrawn.
   show_progress(on_terminal_ ? line.substr(0, terminal_columns() - 1) : line);
 }
@@ -180,13 +181,15 @@ void progress_display::finish(const run_summary& summary,
     return;
   if (on_terminal_)
     show_progress("");
-  const auto& [result, last, model_sha256, trace_sha256, peer_scores, devices] = summary;
+  const auto& [result, last, model_sha256, trace_sha256, peer_scores, devices, nodes] = summary;
   if (result.steps == 0)
     return;
-  auto text = fmt::format("{} after {} of {} steps in {:.1f} {}, at {}\n",
-                          name_of(result.end.status), grouped(result.steps), grouped(steps_),
-                          seconds_in(last.time), trace_sha256 ? "virtual seconds" : "s",
-                          rate_of(result.steps, result.examples, last.time));
+  auto text =
+      fmt::format("{} after {}{} steps in {:.1f} {}, at {}\n", name_of(result.end.status),
+                  grouped(result.steps),
+                  steps_ == endless ? "" : " of " + grouped(last.last_step.value_or(steps_)),
+                  seconds_in(last.time), trace_sha256 ? "virtual seconds" : "s",
+                  rate_of(result.steps, result.examples, last.time));
   if (last.score && last.score->accuracy)
     text += fmt::format("  test accuracy  {:.2f}%\n", 100 * *last.score->accuracy);
   text += losses_of(last) + pushes_of(result) + suspects_of(result) + peers_of(summary) +

@@ -10,7 +10,7 @@ namespace starling {
 
 event_log::event_log(const plan& run, const std::vector<config::node>& hosted, node_store& store,
                      line_log& metrics, bool announces_start)
-    : store_(store), metrics_(metrics), announces_start_(announces_start) {
+    : nodes_(run.cluster), store_(store), metrics_(metrics), announces_start_(announces_start) {
   for (const fault_schedules faults(run.faults); const auto& spec : hosted) {
     has_owner_ |= spec.owners().count > 0;
     for (const auto who : members_of(spec))
@@ -30,10 +30,18 @@ void event_log::record(const timed_event& item) {
     return; // The server in this process logs that the worker has joined.
   has_started_ |= news.kind == event_kind::started;
   const auto usual = is_routine(news) ? spdlog::level::debug : spdlog::level::info;
-  logger().log(news.is_trouble ? spdlog::level::warn : usual, "{} {}", to_string(news.subject),
+  logger().log(news.is_trouble ? spdlog::level::warn : usual, "{} {}", title_of(news.subject),
                news.text);
   if (has_owner_ || news.planned)
     metrics_.append(to_json(item));
+}
+
+// The file does not show which machine of an open group a rank stands for.
+std::string event_log::title_of(member who) const {
+  const auto home = who.kind != role::server && who.rank >= nodes_.listed_trainers()
+                        ? nodes_.node_of_trainer(who.rank)
+                        : std::nullopt;
+  return to_string(who) + (home ? " (" + home->name + ")" : "");
 }
 
 // A line for each of the workers that join before the start would flood the terminal.

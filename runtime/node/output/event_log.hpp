@@ -22,8 +22,10 @@ public:
   void warn_of_missed_faults() const;
 
 private:
+  std::string title_of(member who) const;
   bool is_routine(const event& news) const;
 
+  const config::node_tables& nodes_;
   node_store& store_;
   line_log& metrics_;
   bool announces_start_;

@@ -86,10 +86,18 @@ run_summary recorder::finish(run_result result, std::optional<std::string> trace
                       .last = last_,
                       .model_sha256 = model_sha256_,
                       .trace_sha256 = std::move(trace_sha256)};
-  for (const auto& spec : plan_.cluster.nodes)
-    if (const auto found = devices.find(spec.name); found != devices.end())
-      for (const auto who : members_of(spec))
+  auto specs = plan_.cluster.nodes;
+  for (const auto& [rank, state] : summary.result.states)
+    if (const auto home = plan_.cluster.node_of_trainer(rank); home && home->is_open)
+      specs.push_back(*home);
+  for (const auto& spec : specs) {
+    for (const auto who : members_of(spec)) {
+      if (const auto found = devices.find(spec.name); found != devices.end())
         summary.devices.emplace(to_string(who), found->second);
+      if (plan_.cluster.is_open())
+        summary.nodes.emplace(to_string(who), spec.name);
+    }
+  }
   if (reported_score_ && reported_score_->first == summary.result.steps)
     summary.last.score = reported_score_->second;
   for (const auto& [rank, own] : summary.result.peers)

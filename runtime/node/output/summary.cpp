@@ -53,27 +53,25 @@ ordered_json loss_fields(const measurement& point) {
 }
 
 void add_actors(ordered_json& out, const run_result& result) {
-  staleness_statistics staleness;
-  std::map<outcome, int64_t> rejected;
-  size_t rank = 0;
+  const auto all = result.total();
+  const auto& staleness = all.staleness;
+  const auto& rejected = all.rejected;
   ordered_json::object_t actors; // Appended to directly: a lookup by name takes linear time.
-  const auto servers = result.is_known() ? result.server_states : std::vector{presence::lost};
+  const auto servers =
+      result.is_known() ? result.server_states : std::map<int, presence>{{0, presence::lost}};
   actors.reserve(result.records.size() + servers.size());
-  for (const auto state : servers)
-    actors.push_back({to_string(member::server(static_cast<int>(actors.size()))),
+  for (const auto& [rank, state] : servers)
+    actors.push_back({to_string(member::server(rank)),
                       {{"state", name_of(state)}, {"steps", nullptr}, {"rejected", nullptr}}});
-  for (const auto& record : result.records) {
-    staleness.merge(record.staleness);
-    for (const auto& [reason, count] : record.rejected)
-      rejected[reason] += count;
-    actors.push_back({to_string(member::worker(static_cast<int>(rank))),
+  for (const auto& [rank, record] : result.records)
+    actors.push_back({to_string(member::worker(rank)),
                       {{"state", name_of(result.states.at(rank))},
                        {"steps", record.applied},
                        {"rejected", counts_of(record.rejected)},
                        {"suspicion", or_null(record.suspected.score())},
-                       {"staleness", staleness_of(record.staleness, result.staleness_bound)}}});
-    ++rank;
-  }
+                       {"staleness", staleness_of(record.staleness, result.staleness_bound)},
+                       {"seconds_computing", seconds_in(record.computing)},
+                       {"seconds_waiting", seconds_in(record.waiting)}}});
   for (size_t server = 0; server < result.drifts.size(); ++server)
     actors.data()[server].second["drift"] = or_null(result.drifts[server]);
   auto& own = (actors.begin() + (result.is_known() ? result.rank : 0))->second;
@@ -98,8 +96,8 @@ void add_peers(ordered_json& out, const run_summary& summary) {
   std::map<outcome, int64_t> rejected;
   ordered_json::object_t actors;
   actors.reserve(result.states.size());
-  for (int rank = 0; rank < std::ssize(result.states); ++rank) {
-    ordered_json own{{"state", name_of(result.states[rank])},
+  for (const auto& [rank, state] : result.states) {
+    ordered_json own{{"state", name_of(state)},
                      {"steps", nullptr},
                      {"rejected", nullptr},
                      {"test_accuracy", nullptr}};
@@ -129,6 +127,8 @@ void add_peers(ordered_json& out, const run_summary& summary) {
 
 void add_devices(ordered_json& actors, const run_summary& summary) {
   for (auto& [name, own] : actors.get_ref<ordered_json::object_t&>()) {
+    if (const auto home = summary.nodes.find(name); home != summary.nodes.end())
+      own["node"] = home->second;
     const auto found = summary.devices.find(name);
     own["device"] =
         found == summary.devices.end() ? ordered_json() : ordered_json(found->second.name);

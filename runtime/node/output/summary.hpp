@@ -16,6 +16,7 @@ struct run_summary {
   std::optional<std::string> trace_sha256; ///< Of a simulation.
   std::map<int, test_score> peer_scores;
   std::map<std::string, wire::device_note> devices; ///< By actor, as far as they are known.
+  std::map<std::string, std::string> nodes;         ///< By actor, in an open run.
 };
 
 /// summary.json.

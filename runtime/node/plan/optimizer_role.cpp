@@ -47,6 +47,9 @@ optimizer_role settle_optimizer(const config::document& file, config::cluster& c
     throw file.error_at("worker.local_steps",
                         "under gossip, only an optimizer of your own can take them; pass one to "
                         "join, or remove this key");
+  if (cluster.protocol.global_batch && !model.attached())
+    throw file.error_at("protocol.global_batch",
+                        "needs a loop that takes its own steps; use starling.attach");
   if (!own)
     return optimizer_role::none;
   if (const auto& inner = cluster.worker.optimizer; inner.is_given || inner.clip)

@@ -14,15 +14,29 @@
 namespace starling {
 namespace {
 
+/// With as many workers as the file lists or, in an open run, as it starts with.
 int64_t count_steps(const config::cluster& cluster, const workload& task,
-                    const admission_rule& rule) {
+                    const training_settings& training) {
   if (!cluster.run.epochs || !task.dealer)
-    return cluster.run.steps.value_or(1);
+    return cluster.run.steps.value_or(cluster.run.epochs ? 1 : endless);
   const int workers = cluster.trainers();
-  const auto gradients = std::llround(
-      *cluster.run.epochs * static_cast<double>(workers * task.dealer->batches_per_epoch()));
-  const int per_step = cluster.is_gossip() ? workers : rule.gradients_per_update(workers);
+  const auto gradients =
+      std::llround(*cluster.run.epochs * static_cast<double>(task.dealer->batches_in_all()));
+  int64_t per_step =
+      cluster.is_gossip() ? workers : training.make_rule()->gradients_per_update(workers);
+  per_step = training.batches_in_step > 0 ? training.batches_in_step : per_step;
   return std::max<int64_t>(1, gradients / (per_step * cluster.worker.local_steps));
+}
+
+/// An open run's epochs take fewer steps when more workers are there.
+void let_length_follow_workers(training_settings& training, const config::cluster& cluster,
+                               const workload& task) {
+  if (!cluster.run.epochs || !training.deals_batches || cluster.is_gossip())
+    return;
+  const auto batches =
+      *cluster.run.epochs * static_cast<double>(task.dealer.value().batches_in_all());
+  training.steps = std::max<int64_t>(1, std::llround(batches) / training.local_steps);
+  training.gradients = training.steps;
 }
 
 void check_steps_are_reached(const config::document& file, const config::cluster& cluster,
@@ -119,18 +133,25 @@ std::vector<config::node> plan::owner_nodes() const {
 
 bool plan::is_on_one_machine() const {
   const auto at = owner_nodes().front().reach_at;
-  return at && (at->host == "localhost" || at->host == "::1" || at->host.starts_with("127."));
+  return at && !cluster.is_open() &&
+         (at->host == "localhost" || at->host == "::1" || at->host.starts_with("127."));
 }
 
 std::vector<config::node> plan::nodes_named(std::string_view name) const {
   const auto is_it = [&](const std::string& known) {
     return !known.empty() && config::lower_case(known) == config::lower_case(name);
   };
+  if (const auto found = cluster.node_named(name))
+    return {*found};
   std::vector<config::node> group;
+  if (const auto* open = cluster.open_group_named(name)) {
+    constexpr int64_t names_tried_max = 1024;
+    while (std::ssize(group) < names_tried_max)
+      group.push_back(cluster.node_in(*open, std::ssize(group)).value());
+    return group;
+  }
   std::vector<std::string> names;
   for (const auto& node : cluster.nodes) {
-    if (is_it(node.name))
-      return {node};
     if (is_it(node.group))
       group.push_back(node);
     names.push_back(node.name);
@@ -198,9 +219,11 @@ plan make_plan(config::document file, const training_backend& backend,
   auto faults = read_faults(file, cluster);
   file.check();
   auto task = load_workload(file, cluster, faults, backend, brought);
-  training.steps = count_steps(cluster, task, *training.make_rule());
+  training.steps = count_steps(cluster, task, training);
   check_steps_are_reached(file, cluster, training.steps, faults);
-  const int64_t eval_every = cluster.run.eval_every.value_or((training.steps + 9) / 10);
+  const int64_t eval_every =
+      cluster.run.eval_every.value_or(training.steps == endless ? 500 : (training.steps + 9) / 10);
+  let_length_follow_workers(training, cluster, task);
   if (!cluster.run.eval_every)
     file.table("run").per_node().record("eval_every", eval_every);
   layout tensors;

@@ -42,14 +42,14 @@ struct plan {
   /// What model.init holds. Throws `config::error`.
   weights read_init() const;
 
-  /// The nodes with servers or peers, which own a model. Only these listen for other nodes.
+  /// The nodes with servers or peers, which own a model. Only these can listen.
   std::vector<config::node> owner_nodes() const;
 
-  /// Whether the nodes meet on a loopback address.
+  /// Whether the file lists all nodes, and they meet on a loopback address.
   bool is_on_one_machine() const;
 
-  /// The node of that name, or else those of that `count` group. Throws `config::error` for
-  /// neither.
+  /// The node of that name, or else those of that group: of an open one, the first. Throws
+  /// `config::error` for neither.
   std::vector<config::node> nodes_named(std::string_view name) const;
 
   /// Throws `config::error` if the node asks for a device that this machine lacks.

@@ -92,8 +92,8 @@ workload load_workload(const config::document& file, const config::cluster& clus
                 .model = cluster.model,
                 .seed = static_cast<uint64_t>(cluster.run.seed),
                 .reports_unused = !cluster.pushes_have_memory(),
-                .may_be_stale =
-                    cluster.protocol.kind == config::protocol_kind::async && cluster.trainers() > 1,
+                .may_be_stale = cluster.protocol.kind == config::protocol_kind::async &&
+                                cluster.trainers_max() > 1,
                 .make_own = brought.make_learner};
   if (task.model.kind == model_kind::python && !task.make_own)
     throw file.error_at("model.kind", only_in_python);
@@ -109,7 +109,9 @@ workload load_workload(const config::document& file, const config::cluster& clus
   if (!task.data)
     return task;
   check_data_suits(file, cluster, *task.data);
-  task.dealer.emplace(task.data->train.size(), cluster.trainers(), cluster.data.batch, task.seed);
+  task.has_common_batches = cluster.has_common_batches();
+  task.dealer.emplace(task.data->train.size(), task.has_common_batches ? 1 : cluster.trainers(),
+                      cluster.data.batch, task.seed);
   if (is_split)
     task.dealer->fix(fixed_split(file, cluster, task));
   return task;

@@ -32,6 +32,8 @@ void monitor::happened(event news) {
     return; // Only the first peer's start is logged.
   if (news.kind == event_kind::started && !origin_)
     origin_ = settings_.clock() - latest_.time;
+  if (last_news_.size() > 2 * size_t{config::peers_max}) // An open run has no end of members.
+    last_news_.clear();
   if (settings_.servers_echo && !news.planned && news.kind != event_kind::ordered &&
       std::exchange(last_news_[news.subject], news.kind) == news.kind)
     return;
@@ -76,8 +78,9 @@ bool monitor::stepped(const update_record& update, const weights& snapshot) {
              .lr = update.lr,
              .train_loss = loss_sum_ / static_cast<double>(losses_),
              .bytes_up = update.bytes_up,
-             .bytes_down = update.bytes_down};
-  if (is_measured && update.step != settings_.steps)
+             .bytes_down = update.bytes_down,
+             .last_step = update.last_step};
+  if (is_measured && update.step != update.last_step.value_or(settings_.steps))
     measure(latest_, if_there_is_room(snapshot));
   return is_checkpoint_due(update.rank, update.step);
 }

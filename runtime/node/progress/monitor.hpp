@@ -27,6 +27,7 @@ struct measurement {
   uint64_t bytes_up = 0;
   uint64_t bytes_down = 0;
   bool is_logged = true; ///< False for a server's last one, if the run may go on without it.
+  std::optional<int64_t> last_step; ///< As in an `update_record`.
 };
 
 struct timed_event {

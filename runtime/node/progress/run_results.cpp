@@ -31,9 +31,9 @@ void run_results::merge_peers(run_result& result) {
   if (trusted != result.rank)
     result.peers.insert_or_assign(trusted, local_peers_.at(trusted));
   for (auto& [rank, own] : result.peers) {
-    result.states.at(rank) = own.has_retired ? presence::left : presence::finished;
+    result.states[rank] = own.has_retired ? presence::left : presence::finished;
     if (failed_.contains(rank))
-      result.states.at(rank) = presence::lost;
+      result.states[rank] = presence::lost;
     result.bytes_up += static_cast<uint64_t>(own.counters.bytes);
     own.values = screened(own.values, own.values.parameters.where());
   }

@@ -19,7 +19,7 @@ public:
     const auto* owner = setup_.first_owner();
     if (owner == nullptr)
       return;
-    admin_ = std::make_shared<admin_service>(run, setup_.hosted, setup_.is_local_run());
+    admin_ = std::make_shared<admin_service>(run, setup_.hosted, setup_.is_local_run(), part_.gate);
     part_.answer = std::bind_front(&admin_service::answer, admin_);
     watching.on_status = [admin = admin_](const status_report& news) { admin->board.note(news); };
     if (!setup_.is_local_run() || owner->owners().first == 0) // A machine has the port only once.

@@ -82,6 +82,8 @@ public:
     }
     if (end_.status == run_status::finished)
       events_.warn_of_missed_faults();
+    if (auto* admin = engine_->admin()) // A server's last act may have changed its admissions.
+      admin->pass_on_orders(*monitor_, *actors_);
     if (given_.on_end)
       given_.on_end(end_, has_result_ || own_failure_);
     return end_;
@@ -216,7 +218,7 @@ private:
   }
 
   void on(const worker_result& result) {
-    --workers_running_;
+    workers_running_ = std::max(0, workers_running_ - 1); // A simulation may have added some.
     if (result.end.status == run_status::failed)
       actors_->report_gone({.rank = result.worker.rank, .reason = result.end.reason});
     if (owners_running_ > 0 || has_result_)

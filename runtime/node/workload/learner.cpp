@@ -42,7 +42,7 @@ private:
 } // namespace
 
 uint64_t workload::seed_of(int rank, int64_t batch) const {
-  return random_stream(seed, "draws of trainer " + std::to_string(rank),
+  return random_stream(seed, "draws of trainer " + std::to_string(has_common_batches ? 0 : rank),
                        static_cast<uint64_t>(batch))
       .bits();
 }

@@ -26,6 +26,13 @@ struct workload {
   /// Makes an application's learner, which is used in place of `model`.
   std::function<std::unique_ptr<learner>(const workload&, const placement&)> make_own;
 
+  bool has_common_batches = false; ///< If so, a batch is the same whoever computes it.
+
+  /// The rows of a trainer's batch.
+  std::vector<int64_t> rows_of(int rank, int64_t batch) const {
+    return dealer.value().batch(has_common_batches ? 0 : rank, batch);
+  }
+
   /// The seed for whatever a model draws while it computes a batch, such as dropout.
   uint64_t seed_of(int rank, int64_t batch) const;
 };

@@ -20,6 +20,9 @@ public:
   /// Of a shard of the mean size. A short last batch is dropped, unless it is the only one.
   int64_t batches_per_epoch() const;
 
+  /// Of all the workers, in an epoch.
+  int64_t batches_in_all() const { return workers_ * batches_per_epoch(); }
+
   /// In one pass over a worker's own shard.
   int64_t batches_of(int rank) const;
 

@@ -8,8 +8,9 @@
 namespace starling {
 
 std::filesystem::path checkpoint_folder(const config::cluster& cluster, int server) {
-  const auto& home = *std::ranges::find_if(
-      cluster.nodes, [&](const auto& spec) { return spec.owners().contains(server); });
+  const auto has_it = [&](const auto& spec) { return spec.servers.contains(server); };
+  const auto home = cluster.is_gossip() ? cluster.node_of_trainer(server).value()
+                                        : *std::ranges::find_if(cluster.nodes, has_it);
   const auto folder = cluster.run.out / "nodes" / home.name / "checkpoints";
   const auto who = cluster.is_gossip() ? member::peer(server) : member::server(server);
   return server == home.owners().first ? folder : folder / to_string(who);
@@ -63,6 +64,8 @@ std::optional<saved_state> owner_checkpoints::newer_than(int64_t step) const {
 }
 
 std::optional<saved_state> owner_checkpoints::take(int server) {
+  if (!servers_.contains(server)) // It has joined a simulation, and is never restarted.
+    return std::nullopt;
   auto& [store, resumed, has_started] = servers_.at(server);
   return std::exchange(has_started, true) ? store.load(last_step_)
                                           : std::exchange(resumed, std::nullopt);

@@ -26,7 +26,10 @@ public:
   /// The newest whole checkpoint of any server in the run's folder, if it is past `step`.
   std::optional<saved_state> newer_than(int64_t step) const;
 
-  void save(int server, saved_state state) { servers_.at(server).store.save(std::move(state)); }
+  void save(int server, saved_state state) {
+    if (const auto found = servers_.find(server); found != servers_.end())
+      found->second.store.save(std::move(state));
+  }
 
 private:
   struct hosted_server {

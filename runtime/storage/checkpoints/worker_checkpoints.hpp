@@ -21,10 +21,16 @@ public:
             facts, node);
   }
 
-  void save(int worker, saved_state state) { stores_.at(worker).save_as_newest(std::move(state)); }
+  /// A worker that has joined a simulation is never restarted, and has no store.
+  void save(int worker, saved_state state) {
+    if (stores_.contains(worker))
+      stores_.at(worker).save_as_newest(std::move(state));
+  }
 
   /// The checkpoint that matches a server whose last accepted push from this worker is `kept_seq`.
   std::optional<saved_state> recall(int worker, int64_t kept_seq) {
+    if (!stores_.contains(worker))
+      return std::nullopt;
     return stores_.at(worker).find(
         [&](const saved_state& state) { return ledger::saved_matches(state, kept_seq); });
   }

@@ -97,6 +97,8 @@ run_folder::run_folder(const config::cluster& cluster, const std::vector<config:
     names_.push_back(spec.name);
   for (int rank = 0; rank < cluster.owners(); ++rank)
     checkpoints_.push_back(checkpoint_folder(cluster, rank));
+  if (const auto& own = nodes.front(); own.peers.first >= cluster.peers() && own.peers.count > 0)
+    checkpoints_.push_back(checkpoint_folder(cluster, own.peers.first));
 }
 
 void run_folder::claim(const std::optional<run_signature>& signature) {

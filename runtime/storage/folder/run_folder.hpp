@@ -95,6 +95,8 @@ public:
   std::filesystem::path own_draft_of(const std::filesystem::path& file) const {
     return is_shared_ ? own_ / file.filename() : file;
   }
+  std::filesystem::path admissions() const { return own_ / "admissions.json"; }
+
   std::filesystem::path log() const { return own_ / "node.log"; }
 
 private:

@@ -29,7 +29,7 @@ public:
 
   contribution compute(int rank, const assignment& work) override {
     take(work.values);
-    const auto rows = task_.dealer.value().batch(rank, work.batch);
+    const auto rows = task_.rows_of(rank, work.batch);
     auto [inputs, targets] = batch_of(task_.data->train, rows);
     if (work.flips_labels)
       targets = flipped_label(targets, task_.data->classes);

@@ -35,8 +35,15 @@ bool broker::screen(connection& conn, bool is_local) {
 // A hello tells the run's settings, so it goes only to the node that was meant.
 void broker::greet(connection& conn) {
   const auto certified = conn.frames.identity();
-  const auto& name = remotes_.at(conn.remote.value()).node.name;
-  if (const auto objection = certified ? objection_to_identity(*certified, name) : std::nullopt) {
+  const auto& other = remotes_.at(conn.remote.value()).node;
+  admission decision;
+  if (certified && other.open_group.empty())
+    decision.objection = objection_to_identity(*certified, other.name);
+  else if (certified)
+    decision = settings_.registry->vet(other.name, *certified);
+  if (const auto& objection = decision.objection; decision.is_postponed) {
+    cut(conn.id, "");
+  } else if (objection) {
     conn.frames.write(frame_kind::refusal, *objection);
     give_up(conn, *objection);
   } else {
@@ -47,22 +54,31 @@ void broker::greet(connection& conn) {
 void broker::receive(connection& conn, const handshake_frame& frame) {
   using enum frame_kind;
   const std::string_view text(frame.payload.data(), frame.payload.size());
-  const bool is_refusal = frame.kind == refusal || frame.kind == taken;
+  const bool is_refusal = frame.kind == refusal || frame.kind == taken || frame.kind == evicted;
   share_claim();
   if (conn.is_established && frame.kind == frame_kind::hello && settings_.run) {
     hear_claim(conn, decode_hello(frame.payload));
     return;
   }
-  if (conn.is_established || frame.kind == answer || (frame.kind == request && conn.is_dialled))
+  if (conn.is_established && frame.kind == frame_kind::introduction) {
+    hear_introduction(conn, wire::introduction::decode(frame.payload));
+    return;
+  }
+  if (conn.is_established && frame.kind == evicted) {
+    give_up(conn, eviction_of(settings_.self.node), evicted);
+    return;
+  }
+  if (conn.is_established || frame.kind == answer || frame.kind == frame_kind::introduction ||
+      (frame.kind == request && conn.is_dialled))
     throw protocol_error("it spoke out of turn");
   if (is_refusal && !conn.is_dialled)
     throw protocol_error("it refuses this node: " + config::printable(text));
   if (conn.objection)
     refuse(conn, *conn.objection);
   else if (is_refusal)
-    give_up(conn, config::printable(text, 1000), frame.kind == taken);
+    give_up(conn, config::printable(text, 1000), frame.kind);
   else if (frame.kind == request)
-    answer_operator(conn, text);
+    answer_request(conn, text);
   else if (conn.is_dialled)
     check_answer(conn, decode_hello(frame.payload));
   else
@@ -83,26 +99,34 @@ void broker::on_refusal(connection& conn, const refusal& reason) {
 
 void broker::check_answer(connection& conn, const hello& theirs) {
   const size_t index = conn.remote.value();
+  settings_.answered(theirs);
   if (const auto difference = first_difference(settings_.self, theirs))
     give_up(conn, *difference);
   else if (theirs.node != remotes_.at(index).node.name)
     give_up(conn, fmt::format("that address is node {}'s; correct it", theirs.node));
-  else if (has_better_connection(remotes_.at(index), theirs, true))
+  else if (has_better_connection(remotes_.at(index), theirs, conn))
     cut(conn.id, "");
   else
     establish(conn, index, theirs);
 }
 
 void broker::check_caller(connection& conn, const hello& theirs) {
-  const auto [objection, is_postponed] =
-      settings_.admit(settings_.self, theirs, conn.frames.identity());
-  const auto caller = std::ranges::find_if(
-      remotes_, [&](const remote_state& other) { return other.node.name == theirs.node; });
-  if (objection) {
-    refuse(conn, *objection);
-  } else if (is_postponed || caller == remotes_.end() ||
-             has_better_connection(*caller, theirs, false)) {
+  const auto decision = settings_.admit(settings_.self, theirs, conn.frames.identity());
+  const auto index =
+      decision.objection || decision.is_postponed ? std::nullopt : index_of(theirs.node);
+  const auto* caller = index ? &remotes_.at(*index) : nullptr;
+  if (decision.objection) {
+    refuse(conn, *decision.objection,
+           decision.is_evicted ? frame_kind::evicted : frame_kind::refusal);
+  } else if (decision.is_greeted) {
+    conn.frames.write(frame_kind::hello, hello_);
+    dismiss(conn);
+  } else if (caller == nullptr || has_better_connection(*caller, theirs, conn)) {
     cut(conn.id, "");
+  } else if (!caller->established && is_group_full(caller->node)) {
+    refuse(conn, fmt::format("the group {} is full; wait for one of its nodes to leave, or raise "
+                             "its `count`",
+                             caller->node.open_group));
   } else if (is_held_by_another(*caller, theirs)) {
     refuse(conn,
            fmt::format("node {} is running already; stop it, or use another --name", theirs.node),
@@ -113,32 +137,50 @@ void broker::check_caller(connection& conn, const hello& theirs) {
                              theirs.node, descriptor_advice()));
   } else {
     conn.frames.write(frame_kind::hello, hello_);
-    establish(conn, static_cast<size_t>(caller - remotes_.begin()), theirs);
+    establish(conn, index.value(), theirs);
   }
 }
 
-void broker::answer_operator(connection& conn, std::string_view request) {
+bool broker::is_evicted(const std::string& node) const {
+  return settings_.registry && settings_.registry->is_evicted(node);
+}
+
+bool broker::is_group_full(const remote_node& newcomer) const {
+  const auto is_there = [&](const auto& item) {
+    const auto& other = item.second;
+    return other.node.open_group == newcomer.open_group && other.established &&
+           connections_.at(*other.established).silent_ticks <= contested_ticks_max;
+  };
+  return newcomer.places && std::ranges::count_if(remotes_, is_there) >= *newcomer.places;
+}
+
+void broker::answer_request(connection& conn, std::string_view request) {
   const auto certified = conn.frames.identity();
-  if (const auto objection =
-          certified ? objection_to_identity(*certified, config::operator_name) : std::nullopt) {
+  const auto objection =
+      certified ? objection_to_identity(*certified, config::operator_name) : std::nullopt;
+  const bool is_newcomer = objection && settings_.answer_newcomer &&
+                           (certified->empty() || sponsored_identity::parse(*certified));
+  if (objection && !is_newcomer) {
     refuse(conn, *objection);
     return;
   }
   if (!settings_.answer || request.size() > request_bytes_max)
     throw protocol_error("it sent a request that cannot be answered");
-  const auto text = settings_.answer(request);
+  const auto text =
+      is_newcomer ? settings_.answer_newcomer(request, *certified) : settings_.answer(request);
   for (std::span<const char> rest = text; !rest.empty();)
     conn.frames.write(frame_kind::answer, take(rest, chunk_bytes));
   conn.frames.write(frame_kind::answer, {});
   dismiss(conn);
 }
 
-void broker::give_up(connection& conn, const std::string& reason, bool is_name_taken) {
+void broker::give_up(connection& conn, const std::string& reason, frame_kind kind) {
   conn.is_dismissed = true;
   settings_.dial_outcome(remotes_.at(conn.remote.value()).node.name,
                          {.failure = fmt::format("cannot join {}: {}", describe(conn), reason),
                           .is_refused = true,
-                          .is_name_taken = is_name_taken});
+                          .is_name_taken = kind == frame_kind::taken,
+                          .is_evicted = kind == frame_kind::evicted});
   cut(conn.id, "");
 }
 
@@ -153,14 +195,18 @@ void broker::dismiss(connection& conn) {
   pump(conn);
 }
 
-/// When two nodes have dialled each other, both must keep the same connection.
+/// When two nodes have dialled each other, both must keep the same connection. A direct one is
+/// better than any that is relayed.
 bool broker::has_better_connection(const remote_state& other, const hello& theirs,
-                                   bool is_dialled) const {
+                                   const connection& conn) const {
   if (!other.established)
     return false;
   const auto& holder = connections_.at(*other.established);
-  return other.traffic.instance() == theirs.instance && holder.is_dialled != is_dialled &&
-         holder.is_dialled == other.node.yields;
+  if (other.traffic.instance() != theirs.instance)
+    return false;
+  if (holder.is_relayed != conn.is_relayed)
+    return conn.is_relayed;
+  return holder.is_dialled != conn.is_dialled && holder.is_dialled == other.node.yields;
 }
 
 bool broker::is_held_by_another(const remote_state& other, const hello& theirs) const {
@@ -172,8 +218,14 @@ bool broker::is_held_by_another(const remote_state& other, const hello& theirs) 
 
 void broker::establish(connection& conn, size_t index, const hello& theirs) {
   auto& other = remotes_.at(index);
+  other.ticks_until_dial = 1; // Cutting the old connection must not begin another.
   if (other.established)
     cut(*other.established, "");
+  other.ticks_until_dial = 0;
+  other.has_dial_failed = other.has_asked = other.is_called = false;
+  if (other.node.is_on_demand && !relays_.empty())
+    logger().debug("node {} is connected {}", other.node.name,
+                   conn.is_relayed ? "through a relay" : "directly");
   pending_.remove(conn);
   other.is_dialling &= !conn.is_dialled;
   conn.remote = index;

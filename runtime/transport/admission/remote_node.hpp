@@ -18,6 +18,9 @@ struct remote_node {
   bool is_on_demand = false; ///< Either end dials, and only once it has something to send.
   bool yields = false;       ///< If both dial at once, its connection gives way to ours.
   std::string group;         ///< If a certificate for that group may stand in for its own.
+  bool is_relay = false;     ///< A connection to it is kept, so that others can be introduced.
+  std::string open_group;    ///< If it is one of an open group…
+  std::optional<int> places; ///< …of which so many may be there at once.
 };
 
 } // namespace starling::wire

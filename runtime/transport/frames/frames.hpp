@@ -22,8 +22,11 @@ enum class frame_kind : uint8_t {
   ack,     ///< A `transfer_position`. Each tick sends one, so an idle connection shows it is alive.
   message, ///< A `message_header`, its `tensor_notice`s, then the message without their values.
   chunk,   ///< The next values of the open transfer.
-  request, ///< From an operator, in place of a hello: JSON.
+  request, ///< From an operator or a newcomer, in place of a hello: JSON.
   answer,  ///< The next part of the JSON that answers it. The last is empty.
+  evicted, ///< A refusal that is for good.
+  introduction, ///< Between two nodes that cannot connect, by way of a relay.
+  splice, ///< A ticket from an introduction. It is a relayed connection's first frame, before TLS.
 };
 
 constexpr size_t frame_header_bytes = 5;
@@ -40,6 +43,12 @@ public:
 class refusal : public protocol_error {
 public:
   using protocol_error::protocol_error;
+};
+
+/// The other end's certificate is not from our authority.
+class foreign_authority : public refusal {
+public:
+  using refusal::refusal;
 };
 
 /// Only one end uses TLS, so the reason must be told in the clear.

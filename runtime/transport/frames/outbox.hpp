@@ -20,6 +20,11 @@ public:
   static constexpr size_t kept_bytes_max = size_t{32} << 20U;
   static constexpr size_t kept_transfers_max = 1024;
 
+  explicit outbox(uint64_t first_number = 1)
+      : next_number_(first_number), next_to_write_(first_number) {}
+
+  uint64_t next_number() const { return next_number_; }
+
   /// The message's tensors are in host memory.
   void add(packet message);
 
@@ -60,8 +65,8 @@ private:
   message_queue ordered_;
   std::deque<kept_transfer> kept_; ///< Numbered consecutively.
   size_t kept_bytes_ = 0;
-  uint64_t next_number_ = 1;
-  uint64_t next_to_write_ = 1; ///< Below `next_number_` while transfers are written again.
+  uint64_t next_number_;
+  uint64_t next_to_write_; ///< Below `next_number_` while transfers are written again.
   std::deque<std::span<const char>> unsent_; ///< The rest of the transfer before `next_to_write_`.
   bool is_suspended_ = false;
   std::optional<transfer_position> ack_;

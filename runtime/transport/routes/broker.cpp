@@ -1,5 +1,6 @@
 // Connections and their traffic. handshake.cpp takes a connection until it is established.
 
+#include <set>
 #include <utility>
 
 #include <caf/send.hpp>
@@ -22,12 +23,56 @@ broker::broker(caf::io::broker* self, endpoint_settings settings)
       hello_(encode_hello(settings_.self)),
       listeners_(self) {
   if (!settings_.admit)
-    settings_.admit = admit_listed(settings_.remotes);
-  for (const auto& next : std::exchange(settings_.remotes, {})) {
-    for (const auto who : next.members)
-      homes_[who] = remotes_.size();
-    remotes_.push_back({.node = next, .traffic = route(next, settings_.timing)});
-  }
+    settings_.admit = admit_listed(settings_.remotes, settings_.registry);
+  for (auto& next : std::exchange(settings_.remotes, {}))
+    add_remote(std::move(next));
+}
+
+// -- Remote nodes ---------------------------------------------------------------------------------
+
+size_t broker::add_remote(remote_node node) {
+  const size_t index = remotes_added_++;
+  for (const auto who : node.members)
+    homes_[who] = index;
+  by_name_[node.name] = index;
+  if (node.is_relay)
+    relays_.push_back(index);
+  route traffic(node, settings_.timing, first_transfer_);
+  remotes_.emplace(index, remote_state{.node = std::move(node), .traffic = std::move(traffic)});
+  return index;
+}
+
+std::optional<size_t> broker::index_of(const std::string& node) {
+  if (const auto known = by_name_.find(node); known != by_name_.end())
+    return known->second;
+  auto found = settings_.registry ? settings_.registry->open_node_named(node) : std::nullopt;
+  return found ? std::optional(add_remote(std::move(*found))) : std::nullopt;
+}
+
+std::optional<size_t> broker::index_of(member who) {
+  if (const auto known = homes_.find(who); known != homes_.end())
+    return known->second;
+  auto found = settings_.registry ? settings_.registry->open_node_of(who) : std::nullopt;
+  return found ? std::optional(add_remote(std::move(*found))) : std::nullopt;
+}
+
+void broker::forget_idle_nodes() {
+  std::set<size_t> in_use;
+  for (const auto& [id, conn] : connections_)
+    if (conn.remote)
+      in_use.insert(*conn.remote);
+  std::erase_if(remotes_, [&](const auto& item) {
+    const auto& [index, other] = item;
+    if (other.node.open_group.empty() || in_use.contains(index) ||
+        !settings_.timing.outlasts(other.idle_ticks, settings_.timing.timeout))
+      return false;
+    first_transfer_ = std::max(first_transfer_, other.traffic.outgoing.next_number());
+    for (const auto who : other.node.members)
+      homes_.erase(who);
+    by_name_.erase(other.node.name);
+    settings_.forgotten(other.node.name);
+    return true;
+  });
 }
 
 // -- Connections ----------------------------------------------------------------------------------
@@ -52,41 +97,60 @@ void broker::open() {
     listeners_.add(std::move(listener));
   if (settings_.local_listener.is_open())
     local_listener_ = listeners_.add(std::move(settings_.local_listener));
-  for (size_t index = 0; index < remotes_.size(); ++index)
+  for (const auto& [index, other] : remotes_)
     redial(index, "");
   tick();
 }
 
+void broker::dial(const config::address& where, duration pause, dial_result purpose) {
+  dialer_.dial_after(pause, where, dial_limit, trusted(),
+                     [purpose = std::move(purpose), us = self_->address()](dialer::result outcome) {
+                       auto result = purpose;
+                       result.outcome = std::make_shared<dialer::result>(std::move(outcome));
+                       caf::anon_send(caf::actor_cast<caf::actor>(us), std::move(result));
+                     });
+}
+
 void broker::redial(size_t index, const std::string& failure) {
-  auto& [other, traffic, established, pause, is_dialling, ticks_until_dial] = remotes_.at(index);
-  if (!other.dial_at || is_closing_ || established || is_dialling || ticks_until_dial > 0)
+  auto& other = remotes_.at(index);
+  const auto& node = other.node;
+  const bool may_be_introduced = node.is_on_demand && !relays_.empty();
+  if ((!node.dial_at && !may_be_introduced) || is_closing_ || other.established ||
+      other.is_dialling || other.ticks_until_dial > 0 || is_evicted(node.name))
     return;
-  if (!failure.empty())
-    settings_.dial_outcome(other.name, {fmt::format("node {} at {}: {}", other.name,
-                                                    to_string(*other.dial_at), failure)});
-  if (other.is_on_demand && traffic.outgoing.size() == 0)
+  if (!failure.empty() && node.dial_at)
+    settings_.dial_outcome(node.name, {fmt::format("node {} at {}: {}", node.name,
+                                                   to_string(*node.dial_at), failure)});
+  if (node.is_on_demand && !node.is_relay && !other.is_called && other.traffic.outgoing.size() == 0)
     return;
-  is_dialling = true;
-  dialer_.dial_after(
-      pause, *other.dial_at, dial_limit, trusted(),
-      [index, us = self_->address()](dialer::result outcome) {
-        caf::anon_send(caf::actor_cast<caf::actor>(us),
-                       dial_result{index, std::make_shared<dialer::result>(std::move(outcome))});
-      });
-  pause = std::min(std::max(2 * pause, dial_pause_min), settings_.timing.tick / 2);
+  if (!node.dial_at || (other.has_dial_failed && node.is_on_demand && !relays_for(index).empty())) {
+    introduce(index);
+    return;
+  }
+  other.is_dialling = true;
+  dial(*node.dial_at, other.dial_pause, {.remote = index});
+  other.dial_pause =
+      std::min(std::max(2 * other.dial_pause, dial_pause_min), settings_.timing.tick / 2);
 }
 
 void broker::on(const dial_result& result) {
+  if (!result.ticket.empty() || !remotes_.contains(result.remote)) {
+    open_spliced(result);
+    return;
+  }
   auto& other = remotes_.at(result.remote);
   auto& [socket, failure, is_refused] = *result.outcome;
+  other.has_dial_failed = !socket.is_open();
   if (is_refused && !other.established) {
     other.ticks_until_dial = 2;
-    settings_.dial_outcome(other.node.name,
-                           {.failure = fmt::format("cannot join node {} at {}: {}", other.node.name,
-                                                   to_string(other.node.dial_at.value()), failure),
-                            .is_refused = true});
+    settings_.dial_outcome(
+        other.node.name,
+        {.failure = fmt::format("cannot join node {} at {}: {}", other.node.name,
+                                to_string(other.node.dial_at.value_or(config::address{})), failure),
+         .is_refused = true});
   }
-  if (!socket.is_open() || is_closing_ || other.established) {
+  if (!socket.is_open() || is_closing_ ||
+      (other.established && !connections_.at(*other.established).is_relayed)) {
     other.is_dialling = false;
     redial(result.remote, failure);
     return;
@@ -113,7 +177,9 @@ void broker::on(const caf::io::new_connection_msg& arrival) {
 
 // Left to itself, CAF keeps the socket while it has bytes to write, which nobody may ever read.
 void broker::on(const caf::io::connection_closed_msg& closed) {
-  if (connections_.contains(closed.handle))
+  if (splices_.holds(closed.handle))
+    splices_.on_closed(closed.handle);
+  else if (connections_.contains(closed.handle))
     cut(closed.handle, "it hung up");
 }
 
@@ -129,6 +195,7 @@ void broker::cut(handle id, const std::string& why) {
       other.traffic.disconnect();
     } else {
       other.is_dialling = false;
+      other.has_dial_failed |= !gone.is_relayed;
     }
     if (gone.is_dismissed) // The node has refused us, but a user may correct and restart it.
       other.dial_pause = settings_.timing.timeout;
@@ -138,19 +205,26 @@ void broker::cut(handle id, const std::string& why) {
     self_->quit();
 }
 
+void broker::tick_remote(size_t index) {
+  auto& other = remotes_.at(index);
+  other.idle_ticks = other.established ? 0 : other.idle_ticks + 1;
+  for (auto& notice : other.traffic.tick())
+    settings_.deliver(std::move(notice));
+  if (other.ticks_until_dial > 0) {
+    --other.ticks_until_dial;
+    redial(index, "");
+  }
+  try_direct_way(index);
+}
+
 void broker::tick() {
   const auto& timing = settings_.timing;
   remind_after(timing.tick, command::tick);
   regulate_listeners();
-  for (size_t index = 0; index < remotes_.size(); ++index) {
-    auto& other = remotes_[index];
-    for (auto& notice : other.traffic.tick())
-      settings_.deliver(std::move(notice));
-    if (other.ticks_until_dial > 0) {
-      --other.ticks_until_dial;
-      redial(index, "");
-    }
-  }
+  for (const auto& [index, other] : remotes_)
+    tick_remote(index);
+  forget_idle_nodes();
+  splices_.tick(timing.timeout / timing.tick);
   share_claim();
   for (const auto& id : handles()) {
     auto& conn = connections_.at(id);
@@ -158,6 +232,9 @@ void broker::tick() {
       if (!conn.remote && !conn.is_dismissed)
         complain(conn, "cut off", "it has not said who it is within network.timeout");
       cut(id, "it does not answer");
+    } else if (conn.is_established && is_evicted(remotes_.at(conn.remote.value()).node.name)) {
+      conn.frames.write(frame_kind::evicted, eviction_of(remotes_.at(*conn.remote).node.name));
+      cut(id, "");
     } else if (conn.is_established && !is_closing_) {
       auto& traffic = remotes_.at(conn.remote.value()).traffic;
       traffic.outgoing.add_ack(traffic.incoming.position());
@@ -182,7 +259,8 @@ void broker::close() {
   remind_after(linger, command::quit);
   if (settings_.shares_listeners)
     listeners_.release();
-  for (auto& other : remotes_)
+  splices_.close_all();
+  for (auto& [index, other] : remotes_)
     other.traffic.outgoing.keep_only_urgent();
   for (const auto& id : handles())
     if (auto& conn = connections_.at(id); conn.is_established)
@@ -194,17 +272,22 @@ void broker::close() {
 // -- Writing --------------------------------------------------------------------------------------
 
 void broker::on(outgoing& item) {
-  const size_t index = homes_.at(head_of(item.message).to);
-  auto& to = remotes_.at(index);
+  const auto index = index_of(head_of(item.message).to);
+  if (!index)
+    return;
+  auto& to = remotes_.at(*index);
+  to.idle_ticks = 0;
   to.traffic.outgoing.add(std::move(item.message));
   if (to.established)
     pump(connections_.at(*to.established));
   else if (to.node.is_on_demand)
-    redial(index, "");
+    redial(*index, "");
 }
 
 void broker::on(const caf::io::data_transferred_msg& progress) {
-  if (const auto found = connections_.find(progress.handle); found != connections_.end()) {
+  if (splices_.holds(progress.handle)) {
+    splices_.on_written(progress.handle, progress.remaining);
+  } else if (const auto found = connections_.find(progress.handle); found != connections_.end()) {
     found->second.socket.note_unwritten(progress.remaining);
     pump(found->second);
   }
@@ -223,10 +306,18 @@ void broker::pump(connection& conn) {
 // -- Reading --------------------------------------------------------------------------------------
 
 void broker::on(const caf::io::new_data_msg& data) {
+  if (splices_.holds(data.handle))
+    splices_.on_data(data.handle, data.buf);
   const auto found = connections_.find(data.handle);
   if (found == connections_.end())
     return;
   auto& conn = found->second;
+  if (!std::exchange(conn.has_spoken, true) && !conn.is_dialled && !conn.objection &&
+      splices_.adopt(conn.socket, conn.id, data.buf)) {
+    pending_.remove(conn);
+    connections_.erase(found);
+    return;
+  }
   if (conn.is_dismissed) {
     conn.ignored_bytes += data.buf.size();
     if (conn.ignored_bytes > frame_bytes_max)

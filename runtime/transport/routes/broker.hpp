@@ -8,7 +8,9 @@
 #include <starling/runtime/transport/admission/complaints.hpp>
 #include <starling/runtime/transport/admission/pending_connections.hpp>
 #include <starling/runtime/transport/routes/endpoint.hpp>
+#include <starling/runtime/transport/routes/introduction.hpp>
 #include <starling/runtime/transport/routes/route.hpp>
+#include <starling/runtime/transport/routes/splicer.hpp>
 #include <starling/runtime/transport/sockets/dialer.hpp>
 #include <starling/runtime/transport/sockets/listener_set.hpp>
 
@@ -24,6 +26,8 @@ struct outgoing {
 
 struct dial_result {
   size_t remote;
+  std::string ticket;    ///< If it was a relay that has been dialled, for that remote node.
+  bool is_caller = true; ///< Whether this end then speaks first.
   std::shared_ptr<dialer::result> outcome; ///< CAF wants to be able to copy a message.
 };
 
@@ -52,7 +56,14 @@ private:
     std::optional<handle> established;
     duration dial_pause{};
     bool is_dialling = false;
-    int64_t ticks_until_dial = 0; ///< After a dial that was refused.
+    int64_t ticks_until_dial = 0; ///< After a dial that was refused, or an introduction.
+    int64_t idle_ticks = 0;       ///< Without a connection, or anything new to send.
+    // The rest is for a node that may be out of reach.
+    bool has_dial_failed = false;
+    bool has_asked = false; ///< It has been asked to dial this one.
+    bool is_called = false; ///< It has asked this one to dial.
+    size_t introductions = 0;
+    int64_t relayed_ticks = 0;
   };
 
   // broker.cpp
@@ -60,6 +71,12 @@ private:
   void tick();
   void close();
   void regulate_listeners();
+  size_t add_remote(remote_node node);
+  std::optional<size_t> index_of(const std::string& node);
+  std::optional<size_t> index_of(member who);
+  void tick_remote(size_t index);
+  void forget_idle_nodes();
+  void dial(const config::address& where, duration pause, dial_result purpose);
   void redial(size_t index, const std::string& failure);
   void cut(handle id, const std::string& why);
   void pump(connection& conn);
@@ -79,24 +96,40 @@ private:
   void on_refusal(connection& conn, const refusal& reason);
   void check_answer(connection& conn, const hello& theirs);
   void check_caller(connection& conn, const hello& theirs);
-  void answer_operator(connection& conn, std::string_view request);
-  void give_up(connection& conn, const std::string& reason, bool is_name_taken = false);
+  void answer_request(connection& conn, std::string_view request);
+  void give_up(connection& conn, const std::string& reason, frame_kind kind = frame_kind::refusal);
+  bool is_evicted(const std::string& node) const;
+  bool is_group_full(const remote_node& newcomer) const;
   void refuse(connection& conn, const std::string& reason, frame_kind kind = frame_kind::refusal);
   void dismiss(connection& conn);
-  bool has_better_connection(const remote_state& other, const hello& theirs, bool is_dialled) const;
+  bool has_better_connection(const remote_state& other, const hello& theirs,
+                             const connection& conn) const;
   bool is_held_by_another(const remote_state& other, const hello& theirs) const;
   void establish(connection& conn, size_t index, const hello& theirs);
   void hear_claim(const connection& conn, const hello& theirs);
   void share_claim();
   void send_claim(connection& conn) const;
 
+  // relaying.cpp
+  std::vector<connection*> relays_for(size_t index);
+  void introduce(size_t index);
+  void hear_introduction(connection& conn, introduction note);
+  void pass_on(connection& conn, introduction note);
+  void open_spliced(const dial_result& result);
+  void try_direct_way(size_t index);
+
   caf::io::broker* self_;
   endpoint_settings settings_;
   std::vector<char> hello_;
-  std::deque<remote_state> remotes_; ///< Connections point into them.
-  std::map<member, size_t> homes_;   ///< The index of the remote node that hosts each actor.
+  std::map<size_t, remote_state> remotes_; ///< By an index that is never used again.
+  size_t remotes_added_ = 0;
+  std::map<std::string, size_t> by_name_;
+  std::map<member, size_t> homes_; ///< The remote node that hosts each actor.
+  std::vector<size_t> relays_;
+  uint64_t first_transfer_ = 1; ///< After those of all the routes that have been forgotten.
   std::map<handle, connection> connections_;
   pending_connections pending_;
+  splicer splices_{self_};
   listener_set listeners_;
   caf::io::accept_handle local_listener_;
   dialer dialer_;

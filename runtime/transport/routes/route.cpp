@@ -16,8 +16,9 @@ size_t backlog_bytes_max(const remote_node& node) {
 
 } // namespace
 
-route::route(const remote_node& node, liveness_timing timing)
+route::route(const remote_node& node, liveness_timing timing, uint64_t first_number)
     : incoming(node.tensor_bytes_max),
+      outgoing(first_number),
       delivered(backlog_bytes_max(node)),
       timing_(timing),
       tensor_bytes_max_(node.tensor_bytes_max) {}

@@ -13,7 +13,9 @@ namespace starling::wire {
 /// The traffic with one remote node, across all connections to it. It has no socket and no clock.
 class route {
 public:
-  route(const remote_node& node, liveness_timing timing);
+  /// A node that has been forgotten may remember the numbers of the transfers before
+  /// `first_number`.
+  route(const remote_node& node, liveness_timing timing, uint64_t first_number = 1);
 
   /// A handshake with this process of the node has succeeded. Open transfers go on if it is the
   /// same process as before.

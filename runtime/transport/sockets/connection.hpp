@@ -21,6 +21,8 @@ struct connection {
   frame_stream frames;
   std::optional<size_t> remote; ///< Known at once if we dialled, else after the caller's hello.
   bool is_dialled;              ///< By us.
+  bool is_relayed = false;      ///< The socket leads to a relay, which passes its bytes on.
+  bool has_spoken = false;      ///< Any bytes have arrived.
   bool is_ready = false;        ///< TLS's handshake, if any, is done.
   bool is_established = false;  ///< The hellos agree, so messages may travel.
   bool is_dismissed = false;    ///< The other end has been refused or answered, and is to hang up.

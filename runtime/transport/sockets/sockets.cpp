@@ -144,6 +144,16 @@ std::vector<file_descriptor> listen_on(const config::address& where) {
   return listeners;
 }
 
+bool is_of_this_machine(const config::address& where) {
+  try {
+    return std::ranges::any_of(resolve({.host = where.host}), [](socket_address place) {
+      return bind(open_socket(place).get(), place.generic(), place.size) == 0;
+    });
+  } catch (const std::runtime_error&) {
+    return false;
+  }
+}
+
 uint16_t port_of(const file_descriptor& listener) {
   socket_address own;
   getsockname(listener.get(), own.generic(), &own.size);

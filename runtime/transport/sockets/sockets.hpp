@@ -13,6 +13,9 @@ namespace starling::wire {
 /// Whether only this machine could reach `where`. Throws `std::runtime_error` for an unknown name.
 bool is_loopback(const config::address& where);
 
+/// Whether this machine could listen there. False for an unknown name.
+bool is_of_this_machine(const config::address& where);
+
 /// Listens on each address of this machine that `where` resolves to. Port 0 picks a free one.
 /// Throws `std::runtime_error`.
 std::vector<file_descriptor> listen_on(const config::address& where);

@@ -55,7 +55,9 @@ void expect_success(bool has_worked, const std::string& name) {
         fmt::format("cannot make a certificate for {}: {}", name, openssl_reason()));
 }
 
-owned<X509> draft(const std::string& name, EVP_PKEY* key, int days) {
+/// Its subject is `name`, after any names that it is `under`.
+owned<X509> draft(const std::string& name, EVP_PKEY* key, int days,
+                  const X509_NAME* under = nullptr) {
   owned<X509> made(X509_new(), X509_free);
   const owned<BIGNUM> serial(BN_new(), BN_free);
   expect_success(
@@ -65,6 +67,7 @@ owned<X509> draft(const std::string& name, EVP_PKEY* key, int days) {
           // A day early, for machines whose clocks are behind.
           X509_time_adj_ex(X509_getm_notBefore(made.get()), -1, 0, nullptr) != nullptr &&
           X509_time_adj_ex(X509_getm_notAfter(made.get()), days, 0, nullptr) != nullptr &&
+          (under == nullptr || X509_set_subject_name(made.get(), under) == 1) &&
           X509_NAME_add_entry_by_NID(
               X509_get_subject_name(made.get()), NID_commonName, MBSTRING_UTF8,
               reinterpret_cast<const unsigned char*>(name.c_str()), -1, -1, 0) == 1 &&
@@ -74,18 +77,23 @@ owned<X509> draft(const std::string& name, EVP_PKEY* key, int days) {
 }
 
 void sign(X509* made, X509* issuer, EVP_PKEY* issuer_key,
-          std::vector<std::pair<int, const char*>> extensions, const fs::path& file) {
+          std::vector<std::pair<int, const char*>> extensions, const std::string& name) {
   X509V3_CTX context{};
   X509V3_set_ctx(&context, issuer, made, nullptr, nullptr, 0);
-  expect_success(X509_set_issuer_name(made, X509_get_subject_name(issuer)) == 1, file);
+  const owned<CONF> no_sections(NCONF_new(nullptr), NCONF_free); // A proxy's extension wants one.
+  X509V3_set_nconf(&context, no_sections.get());
+  expect_success(X509_set_issuer_name(made, X509_get_subject_name(issuer)) == 1, name);
   extensions.insert(extensions.end(), {{NID_subject_key_identifier, "hash"},
                                        {NID_authority_key_identifier, "keyid,issuer"}});
   for (const auto& [id, text] : extensions) {
-    const owned<X509_EXTENSION> next(X509V3_EXT_conf_nid(nullptr, &context, id, text),
+    const owned<X509_EXTENSION> next(X509V3_EXT_nconf_nid(no_sections.get(), &context, id, text),
                                      X509_EXTENSION_free);
-    expect_success(next && X509_add_ext(made, next.get(), -1) == 1, file);
+    expect_success(next && X509_add_ext(made, next.get(), -1) == 1, name);
   }
-  expect_success(X509_sign(made, issuer_key, nullptr) > 0, file);
+  expect_success(X509_sign(made, issuer_key, nullptr) > 0, name);
+}
+
+void write_certificate(const fs::path& file, X509* made) {
   write_new_pem(file, [&](BIO* out) { return PEM_write_bio_X509(out, made); });
 }
 
@@ -98,6 +106,7 @@ void make_authority(const credential_files& files) {
        {{NID_basic_constraints, "critical,CA:TRUE,pathlen:0"},
         {NID_key_usage, "critical,keyCertSign"}},
        files.certificate);
+  write_certificate(files.certificate, made.get());
 }
 
 void issue_certificate(const credential_files& authority, const credential_files& files,
@@ -113,6 +122,45 @@ void issue_certificate(const credential_files& authority, const credential_files
         {NID_key_usage, "critical,digitalSignature"},
         {NID_ext_key_usage, "serverAuth,clientAuth"}},
        files.certificate);
+  write_certificate(files.certificate, made.get());
+}
+
+std::string public_key_in(const fs::path& file) {
+  return text_from([&](BIO* out) { PEM_write_bio_PUBKEY(out, key_in(file).get()); });
+}
+
+std::string fingerprint_of(const fs::path& certificate) {
+  return fingerprint_of(read_pem(certificate, PEM_read_bio_X509, X509_free).get());
+}
+
+std::string certificates_in(const fs::path& file) {
+  const owned<BIO> in(BIO_new_file(file.c_str(), "r"), BIO_free_all);
+  return text_from([&](BIO* out) {
+    while (const owned<X509> next{PEM_read_bio_X509(in.get(), nullptr, no_passphrase, nullptr),
+                                  X509_free})
+      PEM_write_bio_X509(out, next.get());
+    ERR_clear_error();
+  });
+}
+
+std::string sponsored_certificate(const credential_files& sponsor, const std::string& name,
+                                  const std::string& public_key) {
+  const owned<BIO> in(BIO_new_mem_buf(public_key.data(), static_cast<int>(public_key.size())),
+                      BIO_free_all);
+  const owned<EVP_PKEY> key(PEM_read_bio_PUBKEY(in.get(), nullptr, no_passphrase, nullptr),
+                            EVP_PKEY_free);
+  expect_success(key != nullptr, name);
+  const auto issuer = read_pem(sponsor.certificate, PEM_read_bio_X509, X509_free);
+  const auto made = draft(name, key.get(), 0, X509_get_subject_name(issuer.get()));
+  expect_success(X509_set1_notAfter(made.get(), X509_get0_notAfter(issuer.get())) == 1, name);
+  sign(made.get(), issuer.get(),
+       read_pem(sponsor.key, PEM_read_bio_PrivateKey, EVP_PKEY_free).get(),
+       {{NID_proxyCertInfo, "critical,language:id-ppl-independent,pathlen:0"},
+        {NID_key_usage, "critical,digitalSignature"},
+        {NID_ext_key_usage, "serverAuth,clientAuth"}},
+       name);
+  return text_from([&](BIO* out) { PEM_write_bio_X509(out, made.get()); }) +
+         certificates_in(sponsor.certificate);
 }
 
 } // namespace starling::wire

@@ -1,6 +1,8 @@
 #include <fmt/format.h>
 #include <openssl/ssl.h>
+#include <openssl/x509v3.h>
 
+#include <starling/runtime/system/log.hpp>
 #include <starling/runtime/transport/frames/frames.hpp>
 #include <starling/runtime/transport/tls/openssl.hpp>
 #include <starling/runtime/transport/tls/tls.hpp>
@@ -12,15 +14,45 @@ constexpr size_t telling_bytes = 3;
 constexpr size_t read_ahead_bytes = size_t{128} << 10U;
 constexpr time_t week_seconds = time_t{7} * 24 * 3600;
 
-/// Empty unless there is exactly one.
-std::string common_name_of(const X509* certificate) {
-  const auto* subject = X509_get_subject_name(certificate);
-  const int index = X509_NAME_get_index_by_NID(subject, NID_commonName, -1);
-  if (index < 0 || X509_NAME_get_index_by_NID(subject, NID_commonName, index) >= 0)
+/// Empty unless there is exactly one or, in a proxy certificate, the sponsor's and its own.
+std::string common_name_of(X509* certificate) {
+  if (certificate == nullptr)
     return "";
-  const auto* text = X509_NAME_ENTRY_get_data(X509_NAME_get_entry(subject, index));
-  return {reinterpret_cast<const char*>(ASN1_STRING_get0_data(text)),
-          static_cast<size_t>(ASN1_STRING_length(text))};
+  const auto* subject = X509_get_subject_name(certificate);
+  std::vector<std::string> names;
+  for (int index = -1; (index = X509_NAME_get_index_by_NID(subject, NID_commonName, index)) >= 0;) {
+    const auto* text = X509_NAME_ENTRY_get_data(X509_NAME_get_entry(subject, index));
+    names.emplace_back(reinterpret_cast<const char*>(ASN1_STRING_get0_data(text)),
+                       static_cast<size_t>(ASN1_STRING_length(text)));
+  }
+  const bool is_proxy = (X509_get_extension_flags(certificate) & unsigned{EXFLAG_PROXY}) != 0;
+  return names.size() == (is_proxy ? 2 : 1) ? fmt::to_string(fmt::join(names, "/")) : "";
+}
+
+std::shared_ptr<SSL_CTX> make_context() {
+  std::shared_ptr<SSL_CTX> made(SSL_CTX_new(TLS_method()), SSL_CTX_free);
+  auto* context = made.get();
+  // So that ca.pem can be an intermediate, and its root's other certificates stay out.
+  X509_STORE_set_flags(
+      SSL_CTX_get_cert_store(context),
+      unsigned{X509_V_FLAG_PARTIAL_CHAIN} | unsigned{X509_V_FLAG_ALLOW_PROXY_CERTS});
+  SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION);
+  SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256:TLS_CHACHA20_POLY1305_SHA256");
+  SSL_CTX_set_verify(context, SSL_VERIFY_PEER, nullptr);
+  SSL_CTX_set_num_tickets(context, 0); // Each connection proves itself afresh.
+  SSL_CTX_set_read_ahead(context, 1);
+  SSL_CTX_set_default_read_buffer_len(context, read_ahead_bytes);
+  return made;
+}
+
+/// Trusts the one certificate in the other end's chain that has the fingerprint.
+int verify_by_fingerprint(X509_STORE_CTX* check, void* fingerprint) {
+  auto* chain = X509_STORE_CTX_get0_untrusted(check);
+  for (int index = 0; index < sk_X509_num(chain); ++index)
+    if (auto* next = sk_X509_value(chain, index);
+        fingerprint_of(next) == *static_cast<const std::string*>(fingerprint))
+      X509_STORE_add_cert(X509_STORE_CTX_get0_store(check), next);
+  return X509_verify_cert(check);
 }
 
 constexpr auto renewal = "remove that .pem, and run `starling certs` again";
@@ -41,7 +73,11 @@ std::string flaw_of(long verdict) {
 [[noreturn]] void explain_failure(const SSL* session) {
   const int code = ERR_GET_REASON(ERR_peek_error());
   const auto reason = openssl_reason();
-  if (const long verdict = SSL_get_verify_result(session); verdict != X509_V_OK)
+  const long verdict = SSL_get_verify_result(session);
+  if (verdict == X509_V_ERR_SELF_SIGNED_CERT_IN_CHAIN ||
+      verdict == X509_V_ERR_UNABLE_TO_GET_ISSUER_CERT_LOCALLY)
+    throw foreign_authority("its certificate " + flaw_of(verdict));
+  if (verdict != X509_V_OK)
     throw refusal("its certificate " + flaw_of(verdict));
   switch (code) {
     case SSL_R_PEER_DID_NOT_RETURN_A_CERTIFICATE:
@@ -62,9 +98,41 @@ std::string flaw_of(long verdict) {
 
 } // namespace
 
-tls_context::tls_context(const std::filesystem::path& authority, const credential_files& own)
-    : context_(SSL_CTX_new(TLS_method()), SSL_CTX_free) {
-  auto* context = context_.get();
+tls_context::tls_context(std::filesystem::path authority, credential_files own,
+                         bool hears_strangers)
+    : authority_(std::move(authority)),
+      own_(std::move(own)),
+      hears_strangers_(hears_strangers),
+      loaded_at_(times_of_files()),
+      context_(load()) {}
+
+tls_context::tls_context(std::string fingerprint)
+    : fingerprint_(std::move(fingerprint)), loaded_at_(times_of_files()), context_(make_context()) {
+  SSL_CTX_set_cert_verify_callback(context_.get(), verify_by_fingerprint, &fingerprint_);
+}
+
+tls_context::file_times tls_context::times_of_files() const {
+  std::error_code is_absent;
+  return {last_write_time(authority_, is_absent), last_write_time(own_.certificate, is_absent),
+          last_write_time(own_.key, is_absent)};
+}
+
+std::shared_ptr<ssl_ctx_st> tls_context::current() const {
+  const std::scoped_lock lock(mutex_);
+  if (const auto times = times_of_files(); std::exchange(loaded_at_, times) != times) {
+    try {
+      context_ = load();
+      logger().info("using the renewed {}", own_.certificate.string());
+    } catch (const std::runtime_error& failure) { // The files may be only half replaced.
+      logger().warn("{}; going on with the old certificate", failure.what());
+    }
+  }
+  return context_;
+}
+
+std::shared_ptr<ssl_ctx_st> tls_context::load() const {
+  auto made = make_context();
+  auto* context = made.get();
   const auto expect = [](int result, const std::filesystem::path& file, const char* what) {
     if (result != 1)
       throw std::runtime_error(
@@ -72,33 +140,33 @@ tls_context::tls_context(const std::filesystem::path& authority, const credentia
   };
   ERR_clear_error();
   SSL_CTX_set_default_passwd_cb(context, no_passphrase);
-  expect(SSL_CTX_load_verify_file(context, authority.c_str()), authority,
+  expect(SSL_CTX_load_verify_file(context, authority_.c_str()), authority_,
          "the authority's certificate, in PEM");
-  expect(SSL_CTX_use_certificate_chain_file(context, own.certificate.c_str()), own.certificate,
+  expect(SSL_CTX_use_certificate_chain_file(context, own_.certificate.c_str()), own_.certificate,
          "a certificate in PEM");
-  expect(SSL_CTX_use_PrivateKey_file(context, own.key.c_str(), SSL_FILETYPE_PEM), own.key,
+  expect(SSL_CTX_use_PrivateKey_file(context, own_.key.c_str(), SSL_FILETYPE_PEM), own_.key,
          "its certificate's key, in PEM and without a passphrase");
-  expect(SSL_CTX_check_private_key(context), own.key, "its certificate's key");
-  // So that ca.pem can be an intermediate, and its root's other certificates stay out.
-  X509_STORE_set_flags(SSL_CTX_get_cert_store(context), X509_V_FLAG_PARTIAL_CHAIN);
-  SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION);
-  SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256:TLS_CHACHA20_POLY1305_SHA256");
-  SSL_CTX_set_verify(context, SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, nullptr);
-  SSL_CTX_set_num_tickets(context, 0); // Each connection proves itself afresh.
-  SSL_CTX_set_read_ahead(context, 1);
-  SSL_CTX_set_default_read_buffer_len(context, read_ahead_bytes);
+  expect(SSL_CTX_check_private_key(context), own_.key, "its certificate's key");
+  if (hears_strangers_) // They must be shown the authority's certificate too.
+    SSL_CTX_build_cert_chain(context, unsigned{SSL_BUILD_CHAIN_FLAG_UNTRUSTED} |
+                                          unsigned{SSL_BUILD_CHAIN_FLAG_IGNORE_ERROR});
+  else
+    SSL_CTX_set_verify(context, SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, nullptr);
+  ERR_clear_error();
+  return made;
 }
 
 std::string tls_context::identity() const {
-  return common_name_of(SSL_CTX_get0_certificate(context_.get()));
+  return common_name_of(SSL_CTX_get0_certificate(current().get()));
 }
 
 std::string tls_context::doubt() const {
-  auto* own = SSL_CTX_get0_certificate(context_.get());
+  const auto context = current();
+  auto* own = SSL_CTX_get0_certificate(context.get());
   STACK_OF(X509)* chain = nullptr;
-  SSL_CTX_get0_chain_certs(context_.get(), static_cast<void*>(&chain));
+  SSL_CTX_get0_chain_certs(context.get(), static_cast<void*>(&chain));
   const owned<X509_STORE_CTX> check(X509_STORE_CTX_new(), X509_STORE_CTX_free);
-  X509_STORE_CTX_init(check.get(), SSL_CTX_get_cert_store(context_.get()), own, chain);
+  X509_STORE_CTX_init(check.get(), SSL_CTX_get_cert_store(context.get()), own, chain);
   if (X509_verify_cert(check.get()) != 1)
     return flaw_of(X509_STORE_CTX_get_error(check.get()));
   time_t soon = time(nullptr) + week_seconds;
@@ -107,8 +175,11 @@ std::string tls_context::doubt() const {
              : "";
 }
 
-tls_stream::tls_stream(const tls_context& own, byte_stream& below, bool is_caller)
-    : below_(below), session_(SSL_new(own.context_.get()), SSL_free) {
+tls_stream::tls_stream(const tls_context& own, byte_stream& below, bool is_caller,
+                       size_t records_per_key)
+    : below_(below),
+      session_(SSL_new(own.current().get()), SSL_free),
+      records_per_key_(records_per_key) {
   static const BIO_METHOD* const method = [] {
     auto* made = BIO_meth_new(BIO_TYPE_SOURCE_SINK, "starling");
     BIO_meth_set_read_ex(made, fetch);
@@ -176,6 +247,10 @@ size_t tls_stream::read(std::span<char> room) {
 
 // It cannot fail unless a read has, which ends the connection.
 void tls_stream::write(std::span<const char> head, std::span<const char> body) {
+  records_ += 2 + (head.size() + body.size()) / SSL3_RT_MAX_PLAIN_LENGTH;
+  if (records_ > records_per_key_ &&
+      SSL_key_update(session_.get(), SSL_KEY_UPDATE_NOT_REQUESTED) == 1)
+    records_ = 0;
   size_t count = 0;
   for (const auto part : {head, body})
     if (!part.empty())
