@@ -19,6 +19,9 @@ namespace {
 using nlohmann::json; // Not ordered_json, which takes quadratic time to read many actors.
 using actor_records = std::map<std::string, actor_record>;
 
+/// Of those that the summary has dropped. An open run has no end of them.
+constexpr size_t former_actors_max = 1024;
+
 const json& field_of(const json& object, const char* key) {
   static const json null;
   const auto found = object.find(key);
@@ -56,7 +59,11 @@ std::string content_of(const std::filesystem::path& file) {
 /// Reads metrics.jsonl a line at a time.
 class metrics_reader {
 public:
-  metrics_reader(run_files& run, actor_records& actors) : run_(run), actors_(actors) {}
+  /// `actors` has those of the summary, if there is one.
+  metrics_reader(run_files& run, actor_records& actors)
+      : run_(run),
+        actors_(actors),
+        actors_max_(actors.empty() ? SIZE_MAX : actors.size() + former_actors_max) {}
 
   void read(std::ifstream stream) {
     for (std::string text; std::getline(stream, text);) {
@@ -109,11 +116,13 @@ private:
   void add_event(const json& line) {
     const double seconds = std::fmax(number_at(line, "seconds"), 0);
     const auto kind = text_at(line, "event");
+    const auto actor = text_at(line, "actor");
+    if (actors_.size() >= actors_max_ && !actors_.contains(actor))
+      return;
     const bool is_early = seconds < run_.latest_seconds;
     const bool follows_early = seconds == run_.latest_seconds && early_events_ > 0;
     early_events_ = is_early || follows_early ? early_events_ + 1 : 0;
     run_.latest_seconds = std::max(run_.latest_seconds, seconds);
-    const auto actor = text_at(line, "actor");
     events_.push_back({&actors_[actor],
                        {seconds, kind, text_at(line, "text"), text_at(line, "fault"),
                         line.contains("duration"), line.contains("witness")}});
@@ -154,6 +163,7 @@ private:
 
   run_files& run_;
   actor_records& actors_;
+  size_t actors_max_;
   decltype(run_files::samples) from_loops_;
   std::vector<std::pair<double, double>> traffic_{{0, 0}}; ///< Bytes by step.
   std::vector<std::pair<actor_record*, logged_event>> events_;
@@ -163,6 +173,7 @@ private:
 void read_actor(const json& own, actor_record& actor) {
   actor.state = text_at(own, "state");
   actor.steps = number_at(own, "steps");
+  actor.rejected = NAN;
   for (const auto& count : field_of(own, "rejected"))
     actor.rejected = std::fmax(actor.rejected, 0) + number_of(count);
   actor.staleness_mean = number_at(field_of(own, "staleness"), "mean");
@@ -215,6 +226,8 @@ run_files read_run(const std::filesystem::path& folder) {
                                                   : "is not a folder"));
   run_files run;
   actor_records actors;
+  if (run_files unused; has("summary.json"))
+    read_summary(folder / "summary.json", unused, actors);
   if (has("metrics.jsonl"))
     metrics_reader(run, actors).read(opened(folder / "metrics.jsonl"));
   if (has("summary.json"))
