@@ -59,6 +59,14 @@ std::span<const float> tensor::values() const {
   return {data(), size_};
 }
 
+tensor tensor::part(size_t first, size_t size) const {
+  invariant(first <= size_ && size <= size_ - first, "the part lies within the tensor");
+  auto result = uninitialized(0, where_, type_);
+  result.size_ = size;
+  result.storage_ = {storage_, static_cast<char*>(storage_.get()) + first * size_of(type_)};
+  return result;
+}
+
 tensor tensor::to(device target) const {
   if (target == where_)
     return *this;

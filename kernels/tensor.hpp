@@ -49,6 +49,9 @@ public:
   /// The values of a float32 tensor in host memory.
   std::span<const float> values() const;
 
+  /// So many elements from `first` on. They share this tensor's storage, and keep all of it alive.
+  tensor part(size_t first, size_t size) const;
+
   /// This tensor if it is on `target` already, else a copy there.
   tensor to(device target) const;
 

@@ -38,6 +38,7 @@ training_settings training_settings::read(config::document& file, const config::
     result.sample = {.size = cluster.workers_asked(),
                      .seed = static_cast<uint64_t>(cluster.run.seed),
                      .turns = std::vector<int64_t>(static_cast<size_t>(cluster.workers()), 1)};
+  result.exchange = exchange_settings::read(file, cluster, result);
   return result;
 }
 

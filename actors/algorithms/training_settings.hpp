@@ -2,6 +2,7 @@
 
 #include <starling/actors/algorithms/aggregation/robust_aggregation.hpp>
 #include <starling/actors/algorithms/codecs/compression.hpp>
+#include <starling/actors/algorithms/exchange_settings.hpp>
 #include <starling/actors/algorithms/staleness/rule.hpp>
 #include <starling/actors/algorithms/staleness/sampler.hpp>
 
@@ -37,6 +38,7 @@ struct training_settings {
   bool deals_batches = false; ///< The server picks each batch of a built-in trainer.
   /// If set, the run ends after so many gradients, and `steps` is only the most that it can take.
   std::optional<int64_t> gradients;
+  exchange_settings exchange;
 
   /// All but what depends on the data and the model: `steps`, turns and the sizes of tensors.
   static training_settings read(config::document& file, const config::cluster& cluster);

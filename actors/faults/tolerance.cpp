@@ -105,8 +105,14 @@ std::optional<std::string> why_outvoted(member server, const member_set& lost,
   duration one_way{};
   for (const auto& spec : cluster.nodes)
     one_way = std::max(one_way, spec.machine.latency);
-  for (const auto& next : faults)
-    one_way += next.kind == fault_kind::delay && !next.lasts ? next.delay : duration{};
+  constexpr double vote_bytes = 2 * 200; // It crosses the links of both ends.
+  for (const auto& next : faults) {
+    if (next.kind == fault_kind::delay && !next.lasts)
+      one_way += next.delay;
+    else if (next.kind == fault_kind::bandwidth && !next.lasts)
+      one_way += std::chrono::ceil<duration>(
+          std::chrono::duration<double>(vote_bytes / next.bytes_per_second));
+  }
   if (const auto timing = liveness_timing::of(cluster.network);
       2 * one_way >= timing.timeout - 2 * timing.tick)
     return "a vote for the primary may take longer than network.timeout to come back; raise it";

@@ -6,6 +6,7 @@
 #include <starling/actors/algorithms/optimizers/contribution.hpp>
 #include <starling/actors/protocol/admissions.hpp>
 #include <starling/actors/protocol/ending.hpp>
+#include <starling/actors/protocol/exchange_messages.hpp>
 #include <starling/actors/protocol/gossip_messages.hpp>
 #include <starling/actors/protocol/loop_messages.hpp>
 #include <starling/actors/protocol/votes.hpp>
@@ -46,6 +47,7 @@ struct model {
   bool wants_score = false; ///< The application is to evaluate these weights.
   std::optional<loop_brief> loop;
   std::optional<batch_share> share;
+  after_exchange exchanged;
 };
 
 /// How a worker has spent its time since its last push, in microseconds.
@@ -61,7 +63,9 @@ struct push {
   envelope head;
   int64_t seq = 0; ///< These two repeat what came with the model.
   int64_t version = 0;
-  tensor gradient; ///< As the run's codec encodes it.
+  /// As the run's codec encodes it. If it has gone in fragments, one value: 0, or NaN if it was not
+  /// finite.
+  tensor gradient;
   buffer_set buffers;
   int64_t examples = 0;
   double loss = NAN;
@@ -218,11 +222,12 @@ struct progress {
 };
 
 /// Any message. The position in this list is its type on the wire.
-using packet = std::variant<model, push, verdict, pull, heartbeat, stop, leave, backup_copy, share,
-                            catch_up_request, transfer_probe, transfer_status, progress, beacon,
-                            peer_values, invitation, snapshot, peer_steps, peer_report, roll_call,
-                            state_request, state_reply, user_metrics, loop_state_request,
-                            loop_state_reply, deal_request, deal, admissions_copy, peer_list>;
+using packet =
+    std::variant<model, push, verdict, pull, heartbeat, stop, leave, backup_copy, share,
+                 catch_up_request, transfer_probe, transfer_status, progress, beacon, peer_values,
+                 invitation, snapshot, peer_steps, peer_report, roll_call, state_request,
+                 state_reply, user_metrics, loop_state_request, loop_state_reply, deal_request,
+                 deal, admissions_copy, peer_list, exchange_plan, fragment, exchange_report>;
 
 const message_type& type_of(const packet& message);
 const envelope& head_of(const packet& message);

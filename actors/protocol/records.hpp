@@ -43,6 +43,12 @@ struct worker_record {
   duration waiting{};
   duration step_time{}; ///< A running mean.
 
+  /// As if its push for this round had never come.
+  void recall(int64_t round) {
+    last_seq = round - 1;
+    kept_seq = applied_seq;
+  }
+
   /// Adds the counts of a worker that is to be forgotten.
   void absorb(const worker_record& other) {
     applied += other.applied;

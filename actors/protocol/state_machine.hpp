@@ -41,9 +41,9 @@ struct gossip_order {
 };
 
 /// All but a `packet` come from the member's own node.
-using input =
-    std::variant<packet, tick, wake_up, contribution, metrics_record, saved_loop, deal_wish, halt,
-                 worker_gone, checkpoint_now, lr_order, gossip_order, admission_order>;
+using input = std::variant<packet, tick, wake_up, contribution, early_bucket, metrics_record,
+                           saved_loop, deal_wish, halt, worker_gone, checkpoint_now, lr_order,
+                           gossip_order, admission_order>;
 
 /// To be carried out in this order.
 struct effects {

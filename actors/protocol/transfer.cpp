@@ -19,7 +19,7 @@ constexpr int moving_ticks_max = 3;
 constexpr int64_t attempts_max = 10;
 
 /// More than the protocol has. The sender chooses the lane, and may lie.
-constexpr size_t lanes_max = 16;
+constexpr size_t lanes_max = 64;
 
 bool is_in_order(const packet& message) {
   return type_of(message).how == delivery::in_order;

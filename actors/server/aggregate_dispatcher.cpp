@@ -85,6 +85,7 @@ public:
     const auto is_awaited = [&](member worker) {
       return comm_.members().is_live(worker) && replicas_[worker].is_awaited;
     };
+    follow_exchange();
     if (!is_winding_down_ && training_.progress() < training_.steps() &&
         replication_.would_outlive(is_awaited))
       end_round_if_due();
@@ -93,6 +94,7 @@ public:
     for (auto& [worker, own] : replicas_)
       if (comm_.members().is_live(worker))
         send_job(worker, own);
+    follow_exchange();
     trim_log();
   }
 
@@ -110,7 +112,7 @@ public:
       own.pushed = message.seq;
       own.is_awaited = true;
       comm_.abandon<model>(worker);
-      if (message.seq == training_.round() && !own.needs_state)
+      if (message.seq == training_.round() && !own.needs_state && !is_round_closed())
         result = judge(message);
       else
         dealer_.give_back(message);
@@ -131,8 +133,7 @@ public:
     if (rescuer_ == donor) {
       recover(std::move(state));
     } else if (!has_begun_ || own.needs_state || state.round > own.sent ||
-               !is_reachable(state.round) || state.round <= states_.kept().round ||
-               state.step < 0 ||
+               !is_logged(state.round) || state.round <= states_.kept().round || state.step < 0 ||
                !flat_sizes::of(training_.model())
                     .fit(state.values.parameters, state.values.buffers)) {
       states_.give_up_on(donor);
@@ -178,6 +179,7 @@ private:
     bool needs_state = true;
     int64_t sent = 0; ///< The round of its last job.
     int64_t pushed = 0;
+    int64_t staged = 0; ///< The last round whose aggregate it has put together itself.
     /// If not, its state is on its way, and the others go on without it.
     bool is_awaited = false;
   };
@@ -193,9 +195,13 @@ private:
 
   // -- Who is where -------------------------------------------------------------------------------
 
-  /// Whether a replica that is in this round can go on from there.
-  bool is_reachable(int64_t round) const {
+  bool is_logged(int64_t round) const {
     return round == training_.round() || log_.find(round) != nullptr;
+  }
+
+  /// Whether a replica that is in this round can go on from there.
+  bool is_reachable(int64_t round, bool has_aggregate = false) const {
+    return is_logged(round) && log_.has_values_from(round + (has_aggregate ? 1 : 0));
   }
 
   bool is_in_step(member worker) const override {
@@ -214,7 +220,7 @@ private:
   // newcomer has its state.
   void note_stragglers() {
     for (auto& [worker, own] : replicas_) {
-      if (!own.needs_state && !is_reachable(own.sent))
+      if (!own.needs_state && !is_reachable(own.sent, own.staged == own.sent))
         own = {.sent = own.sent, .pushed = own.pushed};
       else if (!own.needs_state && !own.is_awaited && comm_.members().is_live(worker))
         own.is_awaited = !comm_.transfers(worker).is_sending<model>();
@@ -245,12 +251,17 @@ private:
     if (own.needs_state ? !can_heal(own) : answer == nullptr)
       return;
     const bool heals = std::exchange(own.needs_state, false);
+    const bool is_staged = !heals && own.staged == own.sent;
     model next{.seq = own.sent = heals ? states_.kept().round : own.sent + 1,
                .version = heals ? states_.kept().step : training_.progress(),
                .values = heals ? weights{} : answer->aggregate,
                .kept_seq = training_.records().at(worker.rank).kept_seq,
                .checkpoint = checkpoints_.last_step(),
                .share = shares_.of(worker, own.sent)};
+    if (is_staged) {
+      next.values.parameters = {};
+      next.exchanged.staged = {.attempt = answer->attempt};
+    }
     auto brief = brief_for(worker);
     brief.is_behind = own.sent < training_.round();
     brief.is_scorer = workers_.can_score(worker) && scorer() == worker;
@@ -353,13 +364,20 @@ private:
       seats_.clear();
       reshapers_.clear();
       drifts_.forget_digests();
-    } else if (!has_global_batch()) {
-      if (const auto all = training_.gather({attending(), is_overdue()}))
-        end_round(*all);
-    } else if (has_all_shares()) {
-      if (const auto all = training_.gather({.live_workers = 1}))
-        end_round(*all);
+    } else if (const auto all = gather({attending(), is_overdue()})) {
+      end_round(*all);
     }
+  }
+
+  void follow_exchange() {
+    if (exchange_ == nullptr)
+      return;
+    auto expected = donors();
+    std::erase_if(expected, [&](member worker) { return !replicas_[worker].is_awaited; });
+    std::ranges::sort(expected);
+    for (const auto worker : review_exchange(std::move(expected)))
+      if (const auto found = seats_.find(worker); found != seats_.end())
+        found->second.positions = {};
   }
 
   void end_round(aggregate result) {
@@ -373,6 +391,12 @@ private:
                 .place = place_};
     const int64_t gradients_before = training_.gradients();
     next.aggregate = training_.commit(result);
+    if (exchange_ != nullptr && !result.is_lost()) {
+      next.attempt = exchanged_.attempt;
+      next.lacks_values = !exchanged_.is_here;
+      for (const auto worker : exchanged_.holders)
+        replicas_[worker].staged = next.round;
+    }
     next.merged = static_cast<int>(training_.gradients() - gradients_before);
     log_.add(std::move(next));
     for (const auto& [worker, own] : std::exchange(seats_, {}))

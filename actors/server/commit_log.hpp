@@ -34,8 +34,10 @@ struct commit {
   tensor unused_tensors;  ///< As `step_settings` encodes them.
   int64_t data_epoch = 0; ///< These two are as in `loop_brief`.
   int merged = 0;
-  bool is_given_up = false; ///< A share of its global batch was lost, so all do theirs again.
-  tensor place;             ///< The `run_place` before this round.
+  bool is_given_up = false;  ///< A share of its global batch was lost, so all do theirs again.
+  int64_t attempt = 0;       ///< Of the exchange in fragments, if it came of one.
+  bool lacks_values = false; ///< Only the workers of that exchange have them.
+  tensor place;              ///< The `run_place` before this round.
 };
 
 /// The last commits, for the replicas that have yet to apply them.
@@ -47,6 +49,9 @@ public:
       return nullptr;
     return &commits_[static_cast<size_t>(round - commits_.front().round)];
   }
+
+  /// Whether any replica could replay the commits from this round on.
+  bool has_values_from(int64_t round) const { return round > last_without_values_; }
 
   /// If so, the next commit drops the oldest. A few fit however large they are, since a state takes
   /// as long to travel as a few aggregates do.
@@ -60,6 +65,7 @@ public:
   void add(commit next) {
     if (is_full())
       commits_.pop_front();
+    last_without_values_ = next.lacks_values ? next.round : last_without_values_;
     commits_.push_back(std::move(next));
   }
 
@@ -74,6 +80,7 @@ private:
   static constexpr size_t bytes_max = size_t{256} << 20U;
 
   std::deque<commit> commits_;
+  int64_t last_without_values_ = -1;
 };
 
 } // namespace starling

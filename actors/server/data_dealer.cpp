@@ -103,7 +103,8 @@ data_cursor::mark data_dealer::load(const saved_state& in) {
   const auto pair = in.counts("data.cursor", 2, INT64_MAX / 2);
   if (pair.empty())
     return {.global_batches = in.count("data.global_batches")};
-  return {pair[0], pair[1], in.counts("data.unused", 1, INT64_MAX / 2)};
+  return {pair[0], pair[1], in.counts("data.unused", 1, INT64_MAX / 2),
+          in.count("data.global_batches")};
 }
 
 } // namespace starling

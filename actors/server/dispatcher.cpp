@@ -11,7 +11,8 @@ dispatcher::dispatcher(const references& to)
       dealer_(to.dealer),
       states_(to.states),
       host_(to.host),
-      now_(to.now) {}
+      now_(to.now),
+      exchange_(to.exchange) {}
 
 void dispatcher::forget(member worker) {
   settings_check_.forget(worker);
@@ -35,6 +36,35 @@ bool dispatcher::lacks_a_share() const {
   };
   return shares_.round() == training_.round() &&
          (shares_.is_broken() || std::ranges::any_of(shares_.holders(), is_missing));
+}
+
+std::vector<member> dispatcher::review_exchange(std::vector<member> expected) {
+  if (exchange_ == nullptr)
+    return {};
+  std::vector<member> withdrawn;
+  for (const auto& message : exchange_->withdraw_lost()) {
+    dealer_.give_back(message);
+    shares_.write_off(withdrawn.emplace_back(message.head.from));
+  }
+  if (has_global_batch())
+    std::erase_if(expected, [&](member worker) { return !shares_.of(worker, training_.round()); });
+  exchange_->review(std::move(expected), training_.given().site == update_site::server);
+  return withdrawn;
+}
+
+std::optional<aggregate> dispatcher::gather(attendance present) {
+  if (has_global_batch() && !has_all_shares())
+    return std::nullopt;
+  auto merged = training_.gather(has_global_batch() || is_round_closed() ? attendance{1} : present);
+  if (!merged && is_round_closed()) // All that it had chosen have restarted.
+    return aggregate{};
+  if (!merged || exchange_ == nullptr)
+    return merged;
+  auto done = exchange_->settle(*merged);
+  if (!done)
+    return std::nullopt;
+  exchanged_ = std::move(*done);
+  return merged;
 }
 
 // The main worker stays the same for as long as it can, so that its files are in one place.
@@ -80,6 +110,8 @@ outcome dispatcher::admit(const push& message) {
     host_.happened({event_kind::non_finite, message.head.from,
                     "sent a non-finite gradient; such gradients are counted, not used",
                     !(message.loop && message.loop->is_scaled)});
+  if (exchange_ != nullptr)
+    exchange_->note(message, result);
   if (!is_taken(result))
     dealer_.give_back(message);
   if (!is_taken(result) && result != outcome::duplicate && message.seq == shares_.round())

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <starling/actors/server/batch_shares.hpp>
+#include <starling/actors/server/exchange_coordinator.hpp>
 #include <starling/actors/server/replication.hpp>
 #include <starling/actors/server/settings_check.hpp>
 #include <starling/actors/server/worker_roster.hpp>
@@ -22,6 +23,7 @@ public:
     state_keeper& states;
     observer& host;
     const duration& now;
+    exchange_coordinator* exchange; ///< Null if gradients travel whole.
   };
 
   explicit dispatcher(const references& to);
@@ -98,6 +100,16 @@ protected:
   /// Whether a share of the open round will never come.
   bool lacks_a_share() const;
 
+  /// Lets the exchange of fragments follow the round, which awaits the `expected` workers. Returns
+  /// those whose gradients have had to be withdrawn.
+  std::vector<member> review_exchange(std::vector<member> expected);
+
+  /// Whether the open round's gradients have been chosen, and their fragments are under way.
+  bool is_round_closed() const { return exchange_ != nullptr && exchange_->is_closed(); }
+
+  /// The open round's aggregate, if it is due and has reached all that need it.
+  std::optional<aggregate> gather(attendance present);
+
   bool is_overdue() const { return overdue_round_ == training_.round(); }
 
   pipeline& training_;
@@ -109,6 +121,8 @@ protected:
   state_keeper& states_;
   observer& host_;
   const duration& now_;
+  exchange_coordinator* exchange_;
+  exchange_coordinator::settlement exchanged_; ///< Of the last aggregate that was gathered.
   settings_check settings_check_{training_, comm_.members()};
   batch_shares shares_;
   std::optional<std::string> obstacle_;

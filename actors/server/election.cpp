@@ -259,8 +259,8 @@ std::string election::missing() const {
     if (!is_backed_by(member::server(rank)))
       names.insert(to_string(member::server(rank)));
   return fmt::format(
-      "the vote of {}, or those of most of the workers that were there (if a server is gone for "
-      "good, evict its node with `starling control --evict`)",
+      "the vote of {}, or those of most of the voting workers (start them or, if a server is gone "
+      "for good, evict its node with `starling control --evict`)",
       config::listed(std::vector(names.begin(), names.end()), "and"));
 }
 

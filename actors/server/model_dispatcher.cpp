@@ -43,7 +43,9 @@ public:
       comm_.abandon<model>(worker);
     offers_.clear();
     held_ = {};
-    open_round_ = 0;
+    open_round_ = staged_round_ = 0;
+    if (exchange_ != nullptr)
+      training_.recall_round();
   }
 
   std::vector<member> awaited() const override {
@@ -78,7 +80,8 @@ public:
         sent.copy.is_waiting() || must_wait_for_state(worker))
       return;
     sent.first_seq = std::min(sent.first_seq, seq);
-    sent.seq = seq;
+    const bool is_staged = std::exchange(sent.seq, seq) == seq - 1 && staged_round_ == seq - 1 &&
+                           seq > 1 && std::ranges::binary_search(exchanged_.holders, worker);
     model next{.seq = seq,
                .version = training_.version(),
                .values = training_.model(),
@@ -91,6 +94,12 @@ public:
     if (settings_.score_every) {
       next.loop = brief_for(worker);
       next.loop->state = std::exchange(sent.state, std::nullopt);
+    }
+    if (is_staged) {
+      next.values.parameters = {};
+      next.exchanged.staged = staged_;
+    } else if (exchange_ != nullptr) {
+      next.exchanged.optimizer = training_.save_optimizer();
     }
     record.masks.attach_to(next);
     if (training_.given().compressed.sends_changes)
@@ -208,6 +217,7 @@ private:
   bool is_early(const push& message) const {
     return (settings_.servers_may_lie &&
             (replication_.is_busy() || message.seq > training_.round())) ||
+           (is_round_closed() && message.seq == training_.round()) ||
            (sample_ && !turn_of(message.head.from) && message.version >= training_.version());
   }
 
@@ -238,7 +248,7 @@ private:
       training_.count_rejection(worker.rank, result = is_of_old_share ? outcome::stale : result);
     if (is_taken(result) && training_.given().deals_batches)
       dealer_.use_batch(worker);
-    if (is_taken(result) && message.loop)
+    if (is_taken(result) && message.loop && exchange_ == nullptr)
       dealer_.use(worker, message.loop->positions);
     report(message, result);
     if (!is_ours(message))
@@ -281,13 +291,11 @@ private:
   void update() {
     if (obstacle_)
       return;
+    follow_exchange();
     if (lacks_a_share())
       training_.give_up_round();
     const int64_t round = training_.round();
-    const auto done =
-        has_global_batch() && !has_all_shares()
-            ? std::nullopt
-            : replication_.advance({.live_workers = attending(), .is_overdue = is_overdue()});
+    const auto done = step({.live_workers = attending(), .is_overdue = is_overdue()});
     if (has_global_batch() && training_.round() != round)
       dealer_.use_global_batch();
     if (done) {
@@ -300,12 +308,35 @@ private:
       return;
     if (has_global_batch())
       share_out(comm_.members().live_others(role::worker));
+    follow_exchange();
     const bool has_asked_more = fill_sample();
     if (std::exchange(open_round_, training_.round()) == training_.round() && !has_asked_more)
       return;
     may_take_held_ = true;
     if (training_.rule().seats_each_once())
       hand_out_to_all();
+  }
+
+  void follow_exchange() {
+    if (exchange_ != nullptr && !is_over())
+      review_exchange(comm_.members().live_others(role::worker));
+  }
+
+  std::optional<update_record> step(attendance present) {
+    if (exchange_ == nullptr && !has_global_batch())
+      return replication_.advance(present);
+    const auto merged = replication_.has_lease() ? gather(present) : std::nullopt;
+    if (!merged || exchange_ == nullptr)
+      return merged ? training_.apply(*merged) : std::nullopt;
+    // Until now, a gradient could be withdrawn, and its examples with it.
+    for (const auto& [worker, message] : exchange_->pushes())
+      if (message.loop && is_taken(training_.records().at(worker.rank).last_outcome))
+        dealer_.use(worker, message.loop->positions);
+    const int64_t round = training_.round();
+    const auto done = training_.apply(*merged);
+    staged_round_ = done ? round : 0;
+    staged_ = {exchanged_.attempt, done ? done->lr.value() : 0, merged->how.encode()};
+    return done;
   }
 
   bool fill_sample() {
@@ -319,7 +350,9 @@ private:
   change_maker changes_;
   std::optional<sampler> sample_;
   quorum_collector<push> held_;
-  int64_t open_round_ = 0; ///< The last round that its workers have been told of.
+  int64_t open_round_ = 0;   ///< The last round that its workers have been told of.
+  int64_t staged_round_ = 0; ///< The last that the holders of its aggregate can step from.
+  staged_step staged_;
   bool may_take_held_ = false;
   int64_t scored_version_ = 0;
   std::set<member> newcomers_; ///< They wait for another loop's state.

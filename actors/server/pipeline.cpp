@@ -6,6 +6,7 @@
 
 #include <starling/actors/algorithms/optimizers/schedule.hpp>
 #include <starling/actors/algorithms/optimizers/selection.hpp>
+#include <starling/actors/algorithms/optimizers/server_step.hpp>
 #include <starling/actors/server/pipeline.hpp>
 #include <starling/config/text.hpp>
 #include <starling/kernels/vector_math.hpp>
@@ -63,8 +64,9 @@ outcome pipeline::judge(const push& message, int live_workers, bool is_void) {
   const int worker = message.head.from.rank;
   auto& record = records_.at(worker);
   const bool is_idle = is_void || (message.loop && message.loop->is_idle);
-  auto values =
-      is_idle ? decoded{} : codecs_.upload->decode(message.gradient, model_.parameters.where());
+  static const auto stand_in = make_plain_codec(1);
+  const auto& codec = settings_.exchange.has_fragments ? stand_in : codecs_.upload;
+  auto values = is_idle ? decoded{} : codec->decode(message.gradient, model_.parameters.where());
   auto how = is_idle ? step_settings{} : step_settings::decode(message.settings, parts_);
   outcome result = outcome::duplicate;
   if (values.result == outcome::malformed || !how ||
@@ -166,8 +168,26 @@ outcome pipeline::examine(const push& message, decoded values, step_settings how
 
 void pipeline::seat(admitted_row row) {
   const int place = rule_->seats_each_once() ? row.worker : rows_.size();
+  if (row.is_finite())
+    seated_gradients_.insert(row.worker);
   rows_.add(place, round_, std::move(row));
   has_new_row_ = true;
+}
+
+void pipeline::recall_round() {
+  for (const auto& row : rows_.all()) {
+    unseat(row.worker);
+    records_.at(row.worker).recall(round_);
+  }
+}
+
+void pipeline::withdraw(int worker) {
+  if (!has_gradient_of(worker))
+    return;
+  unseat(worker);
+  seat({.worker = worker});
+  auto& record = records_.at(worker);
+  record.kept_seq = record.applied_seq;
 }
 
 void pipeline::note_non_finite(int worker) {
@@ -268,31 +288,6 @@ std::string pipeline::why_round_is_lost() const {
       divergence_advice);
 }
 
-std::optional<tensor> pipeline::optimize(const aggregate& result, double lr) {
-  auto segments = result.how.segments(settings_.parts, model_.parameters.size(),
-                                      settings_.optimizer.weight_decay);
-  if (settings_.compressed.decays_at_worker)
-    for (auto& part : segments)
-      part.weight_decay = 0;
-  optimizer_->tune(result.how.by_tensor(settings_.parts));
-  kernels::update update{.theta = model_.parameters,
-                         .gradient = result.gradient,
-                         .segments = segments,
-                         .lr = lr,
-                         .scale = static_cast<float>(result.scale),
-                         .lag = result.lag};
-  if (const auto& clip = settings_.optimizer.clip)
-    update.gradient_factor = codecs_.clip_factor(
-        result.sparse ? tensor::of(result.sparse->values) : result.gradient, *clip);
-  if (result.sparse && optimizer_->keeps_steps_sparse())
-    return kernels::plus(update.theta,
-                         static_cast<float>(-lr) * update.scale * update.gradient_factor,
-                         paced(*result.sparse, segments));
-  if (result.sparse) // The step touches every weight anyway.
-    update.gradient = kernels::to_dense(*result.sparse, update.theta.where());
-  return optimizer_->step(update);
-}
-
 void pipeline::credit(const admitted_row& row) {
   auto& record = records_.at(row.worker);
   ++record.applied;
@@ -321,7 +316,7 @@ void pipeline::estimate_steps(int64_t gradients_in_step) {
 std::optional<update_record> pipeline::step(const aggregate& result) {
   const auto& groups = result.how.groups;
   const double lr = groups.empty() ? scheduled_lr() : groups.front().lr;
-  auto next = optimize(result, groups.empty() ? lr : 1);
+  auto next = server_step(*optimizer_, settings_, codecs_, model_.parameters, result, lr);
   auto buffers = updated(model_.buffers, result.buffers, buffer_momentum(settings_.local_steps));
   if (!next || !kernels::all_finite(buffers.reals)) {
     divergence_ =
@@ -366,9 +361,12 @@ decoded pipeline::direction_of(const aggregate& result) {
 }
 
 weights pipeline::commit(const aggregate& result) {
-  const auto direction = result.is_lost() ? decoded{outcome::non_finite} : direction_of(result);
   weights encoded{.buffers = result.buffers};
-  if (direction.result == outcome::accepted)
+  if (settings_.exchange.has_fragments) // Its owners have encoded it, and the workers clip it.
+    encoded.parameters = result.gradient;
+  else if (const auto direction =
+               result.is_lost() ? decoded{outcome::non_finite} : direction_of(result);
+           direction.result == outcome::accepted)
     encoded.parameters = encoder_.encode(direction, codecs_, model_.parameters.where());
   if (encoded.parameters.empty()) {
     apply({});
@@ -410,7 +408,7 @@ bool pipeline::reshape(const std::vector<int64_t>& added_sizes) {
   added_sizes_ = added_sizes;
   make_stages(settings_.compressed.with(added_sizes), model_.parameters.size() + added);
   for (const auto& row : rows_.all()) {
-    rows_.forget(row.worker);
+    unseat(row.worker);
     seat({.worker = row.worker});
   }
   return true;
@@ -426,6 +424,7 @@ void pipeline::diverge(std::string_view how) {
 void pipeline::begin_round(int64_t round) {
   rows_.close(round - 1);
   round_ = round;
+  seated_gradients_.clear();
   non_finite_.clear();
 }
 

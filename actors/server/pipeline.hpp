@@ -42,6 +42,15 @@ public:
     return std::ranges::count(rows_.all(), worker, &admitted_row::worker) > 0;
   }
 
+  /// Whether its seat in this round holds a gradient.
+  bool has_gradient_of(int worker) const { return seated_gradients_.contains(worker); }
+
+  /// Leaves the worker its seat in this round, but empty.
+  void withdraw(int worker);
+
+  /// Has the pushes of the open round count as never made, so that they are asked for again.
+  void recall_round();
+
   /// Keeps only its counts, among those of the `forgotten`.
   void forget(int worker);
 
@@ -95,7 +104,10 @@ public:
 
   /// Gives up the open round, and all steps since the model's.
   void go_back();
-  void unseat(int worker) { rows_.forget(worker); }
+  void unseat(int worker) {
+    rows_.forget(worker);
+    seated_gradients_.erase(worker);
+  }
   bool has_gradients() const { return std::ranges::any_of(rows_.all(), &admitted_row::is_finite); }
 
   /// In all updates so far.
@@ -112,6 +124,7 @@ public:
   // -- State --------------------------------------------------------------------------------------
 
   saved_state save() const;
+  saved_state save_optimizer() const;
   /// Replaces all state. Throws `std::runtime_error` if the new one is not of this model.
   void restore(const saved_state& in);
 
@@ -152,7 +165,6 @@ private:
   std::vector<admitted_row> rows_by_rank() const;
   void suspect(std::span<const admitted_row> rows, const tensor& result, bool is_overdue);
   std::optional<update_record> step(const aggregate& result);
-  std::optional<tensor> optimize(const aggregate& result, double lr);
   void credit(const admitted_row& row);
   std::string why_round_is_lost() const;
   void note_time(const push& message);
@@ -179,6 +191,7 @@ private:
   std::map<int, worker_record> records_;
   worker_record forgotten_;
   quorum_collector<admitted_row> rows_;
+  std::set<int> seated_gradients_;
   std::set<int> non_finite_; ///< Without seats: workers whose gradient this round was not finite.
   bool has_new_row_ = false;
   int lost_rounds_ = 0;

@@ -63,8 +63,13 @@ saved_state pipeline::save() const {
   if (fixed_lr_)
     out.put("fixed_lr", {std::bit_cast<int64_t>(*fixed_lr_)});
   std::vector<int64_t> ranks;
-  for (const auto& [rank, record] : records_)
+  // Gradients that travel in fragments are with their workers, so none waits in a checkpoint.
+  const bool has_rows = !settings_.exchange.has_fragments;
+  for (auto [rank, record] : records_) {
+    if (!has_rows && is_seated(rank))
+      record.recall(round_);
     save_record(out, fmt::format("worker.{}.", ranks.emplace_back(rank)), record);
+  }
   if (settings_.is_open) {
     out.put("workers", ranks);
     save_record(out, "worker.forgotten.", forgotten_);
@@ -76,7 +81,7 @@ saved_state pipeline::save() const {
   aggregation_.save(out);
   std::vector<int64_t> fields;
   std::vector<int64_t> non_finite(non_finite_.begin(), non_finite_.end());
-  for (const auto& row : rows_.all()) {
+  for (const auto& row : has_rows ? rows_.all() : std::vector<admitted_row>()) {
     if (!row.is_finite()) {
       non_finite.push_back(row.worker);
       continue;
@@ -91,6 +96,12 @@ saved_state pipeline::save() const {
   }
   out.put("rows", fields);
   out.put("non_finite_workers", non_finite);
+  return out;
+}
+
+saved_state pipeline::save_optimizer() const {
+  saved_state out;
+  optimizer_->save(out);
   return out;
 }
 
@@ -147,6 +158,8 @@ void pipeline::restore(const saved_state& in) {
          .how = std::move(*how)});
   }
   has_new_row_ = false;
+  if (settings_.exchange.has_fragments)
+    recall_round();
 }
 
 } // namespace starling

@@ -36,6 +36,8 @@ public:
                  setup.training.is_open),
         admitted_(setup.admission, comm_, lying_servers_ > 0 ? 0 : setup.servers),
         replication_(make_replication(setup)),
+        fragments_(setup.training.compressed.keys, setup.training.exchange, comm_),
+        coordinator_(training_, comm_, fragments_, *host_, setup.fragment_owners),
         dispatcher_(make_dispatcher(setup)),
         exchange_(training_, comm_, workers_,
                   setup.application && !setup.application->has_first_values),
@@ -61,8 +63,12 @@ private:
   }
 
   std::unique_ptr<dispatcher> make_dispatcher(const server_setup& setup) {
-    const dispatcher::references parts{training_, *replication_, comm_,  workers_, checkpoints_,
-                                       dealer_,   states_,       *host_, now()};
+    const dispatcher::references parts{
+        training_,    *replication_,
+        comm_,        workers_,
+        checkpoints_, dealer_,
+        states_,      *host_,
+        now(),        setup.training.exchange.has_fragments ? &coordinator_ : nullptr};
     if (setup.training.site == update_site::replicas)
       return make_aggregate_dispatcher(setup.may_recover || setup.resume_from, parts);
     const auto& loops = setup.application;
@@ -107,6 +113,8 @@ private:
       return;
     }
     announce({event_kind::joined, who, "joined"});
+    coordinator_.meet(change);
+    fragments_.note(change);
     if (who.kind == role::server) {
       replication_->meet(change);
       admitted_.meet(who);
@@ -168,7 +176,9 @@ private:
     if (who.kind == role::server)
       replication_->hear(message);
     const bool is_worker = who.kind == role::worker;
-    const bool has_quit = message.has_quit && is_worker;
+    // A newcomer whose loop ends before it has begun is no sign that an open run is over.
+    const bool has_quit = message.has_quit && is_worker &&
+                          !(waits_for_workers_ && training_.records().at(who.rank).applied == 0);
     // Other servers may have finished the run a little sooner.
     if (current() == phase::stopping ||
         (lying_servers_ > 0 && message.status == run_status::finished && !has_quit)) {
@@ -176,20 +186,19 @@ private:
       return;
     }
     const bool has_failed = message.status == run_status::failed;
-    const bool is_lost = has_failed && is_worker && !has_quit;
+    const bool is_lost = has_failed && is_worker && !message.has_quit;
     if (has_quit)
       workers_.note_quitting(message);
     // In a run without a length, the end of the loops is the end that was planned.
-    const bool is_done = message.status == run_status::finished && training_.steps() == endless;
+    const bool is_done =
+        has_quit && message.status == run_status::finished && training_.steps() == endless;
     comm_.members().depart(who, is_lost   ? presence::lost
                                 : is_done ? presence::finished
                                           : presence::left);
-    // The last loop has then done the work of those that are missing, so none need come back.
     const bool is_work_shared = training_.given().site == update_site::replicas ||
                                 dealer_.is_used() || training_.given().is_open;
-    if (has_quit && message.status == run_status::finished && workers_.live() == 0 &&
-        is_work_shared)
-      workers_.rule_out_all();
+    if (has_quit && message.status == run_status::finished && is_work_shared)
+      last_loops_round_ = training_.round();
     write_off(who);
     const event news{.kind = is_lost ? event_kind::lost : event_kind::left,
                      .subject = who,
@@ -231,6 +240,14 @@ private:
       on(*farewell);
     } else if (const auto* copy = std::get_if<admissions_copy>(&message)) {
       admitted_.hear(*copy);
+    } else if (const auto* report = std::get_if<exchange_report>(&message)) {
+      coordinator_.hear(*report);
+    } else if (std::holds_alternative<fragment>(message) ||
+               std::holds_alternative<exchange_plan>(message)) {
+      if (from.kind == role::server)
+        replication_->hear(message); // It may be of a new epoch.
+      if (training_.given().exchange.has_fragments)
+        fragments_.hear(message);
     } else if (from.kind == role::worker) {
       std::visit([this](const auto& typed) { this->from_worker(typed); }, message);
     } else if (current() != phase::stopping || std::holds_alternative<catch_up_request>(message)) {
@@ -346,6 +363,7 @@ private:
                                    : leader_epoch_ && known.state == presence::live)
         send_heartbeat(who);
     replication_->tick();
+    fragments_.tick();
     // The default deadline guards against liars. Any other is there to cut off slow workers.
     if (comm_.is_progressing(role::worker) && training_.aggregation().faulty() > 0 &&
         training_.rule().deadline() == comm_.timing().timeout)
@@ -391,7 +409,8 @@ private:
       return "the model's first values";
     if (!lacks_workers && replication_->is_ready() && !replication_->has_lease())
       return replication_->missing_votes();
-    return comm_.members().missing(lacks_workers ? role::worker : role::server);
+    const auto names = comm_.members().missing(lacks_workers ? role::worker : role::server);
+    return names.empty() ? "the workers that it had, for network.timeout" : names;
   }
 
   std::string unanswered() const {
@@ -431,6 +450,9 @@ private:
                      replication_->successors());
     if (current() == phase::waiting)
       exchange_.request_first_weights();
+    // A loop that has ended has done the work of those that are missing, so none need come back.
+    if (workers_.live() == 0 && last_loops_round_ && training_.round() <= *last_loops_round_ + 1)
+      workers_.rule_out_all();
     if (const auto& end = workers_.early_end();
         current() < phase::stopping && leader_epoch_ && end && workers_.is_deserted())
       end_early(*end);
@@ -452,6 +474,7 @@ private:
         announce({event_kind::stood_down, comm_.self(), "is a backup from now on"});
       leader_epoch_ = epoch;
       enter(epoch ? phase::waiting : phase::backup);
+      coordinator_.start_over();
       dispatcher_->start_over();
     }
   }
@@ -606,6 +629,10 @@ private:
     const bool has_missed_the_end =
         end_.status == run_status::finished &&
         (!leader_epoch_ || !training_.is_complete() || replication_->is_busy());
+    auto states = comm_.members().final_states(role::worker);
+    for (auto& [rank, state] : states) // It may have trained for an earlier server.
+      if (state == presence::absent && training_.records().at(rank).applied > 0)
+        state = presence::lost;
     finish({.end = end_,
             .rank = comm_.self().rank,
             .is_spare = (!leader_epoch_ && replication_->is_overruled()) || has_missed_the_end,
@@ -618,7 +645,7 @@ private:
             .bytes_down = checkpoints_.bytes_down(),
             .staleness_bound = training_.rule().bound(),
             .records = training_.records(),
-            .states = comm_.members().final_states(role::worker),
+            .states = std::move(states),
             .server_states = comm_.members().final_states(role::server),
             .forgotten = training_.forgotten(),
             .drifts = replication_->drifts()});
@@ -637,6 +664,8 @@ private:
   state_keeper states_{comm_, training_.aggregation().faulty() + 1};
   checkpointer checkpoints_{training_, dealer_, states_, comm_, *host_};
   std::unique_ptr<replication> replication_;
+  fragment_exchange fragments_;
+  exchange_coordinator coordinator_;
   std::unique_ptr<dispatcher> dispatcher_;
   server_state_exchange exchange_;
   metrics_relay metrics_{training_, *host_};
@@ -646,6 +675,7 @@ private:
   std::set<member> failing_workers_;
   std::optional<halt> halt_order_; ///< While the server waits for a replica's state.
   int64_t idle_ticks_since_halt_ = 0;
+  std::optional<int64_t> last_loops_round_; ///< In which a loop last came to its end.
   bool has_started_ = false;
   bool is_sound_ = true; ///< False after a failure, which may have left an update half done.
   duration hurried_until_ = duration::max();

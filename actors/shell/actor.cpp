@@ -25,6 +25,7 @@ protected:
         },
         [this](wake_up alarm) { step(alarm); },
         [this](contribution& result) { step(std::move(result)); },
+        [this](early_bucket& bucket) { step(std::move(bucket)); },
         [this](metrics_record& record) { step(std::move(record)); },
         [this](saved_loop& saved) { step(std::move(saved)); },
         [this](deal_wish wish) { step(wish); },

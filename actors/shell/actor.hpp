@@ -21,6 +21,7 @@ CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::packet)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::tick)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::wake_up)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::contribution)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::early_bucket)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::metrics_record)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::saved_loop)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::deal_wish)
@@ -36,9 +37,9 @@ template <class... Messages>
 using actor_for = caf::typed_actor<caf::reacts_to<Messages>...>;
 
 /// The CAF actor of a server, a worker or a peer.
-using member_actor = actor_for<packet, tick, wake_up, contribution, metrics_record, saved_loop,
-                               deal_wish, halt, worker_gone, checkpoint_now, set_learning_rate,
-                               set_gossip, admission_order, mailbox_token>;
+using member_actor = actor_for<packet, tick, wake_up, contribution, early_bucket, metrics_record,
+                               saved_loop, deal_wish, halt, worker_gone, checkpoint_now,
+                               set_learning_rate, set_gossip, admission_order, mailbox_token>;
 
 struct actor_setup {
   member self;

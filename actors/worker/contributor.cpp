@@ -123,6 +123,19 @@ bool contributor::accumulate(contribution& result, uint64_t bytes_sent) {
   return true;
 }
 
+std::optional<tensor> contributor::take_early(const early_bucket& bucket, extent part) const {
+  if (bucket.id != assignment_id_ || bucket.gradient.size() != trained_size_ || share_ ||
+      setup_.filter.clip)
+    return std::nullopt;
+  const auto part_of = [&](const tensor& whole) {
+    return whole.empty() ? whole : whole.part(part.first, part.size);
+  };
+  const auto& [momentum, residual, examples] = ledger_.settled().filter;
+  return gradient_filter(setup_.filter, setup_.compressed, part.size)
+      .payload_for({part_of(momentum), part_of(residual), examples},
+                   {.gradient = part_of(bucket.gradient), .examples = bucket.examples});
+}
+
 std::optional<push> contributor::take(contribution result, uint64_t bytes_sent) {
   if (result.id != assignment_id_)
     return std::nullopt; // The server has restarted since, or this worker has.

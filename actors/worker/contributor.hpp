@@ -20,6 +20,12 @@ public:
   /// Returns the push, without its numbers, once the job is done.
   std::optional<push> take(contribution result, uint64_t bytes_sent);
 
+  /// The payload that `take` will have for this part of the gradient, if that can be known yet.
+  std::optional<tensor> take_early(const early_bucket& bucket, extent part) const;
+
+  /// Of a gradient.
+  size_t trained_size() const { return trained_size_; }
+
   /// For an answer that is no longer wanted.
   void drop(const contribution& result) { is_busy_ &= result.id != assignment_id_; }
 

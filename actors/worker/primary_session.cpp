@@ -63,6 +63,9 @@ void primary_session::hear(packet& message) {
 
 bool primary_session::unpack(model& message) {
   const auto& [values, buffers] = message.values;
+  if (message.exchanged.staged)
+    return setup_.with_fragments && message.seq == term_.newest_seq + 1 &&
+           setup_.sizes.fit(buffers) && (message.loop || setup_.site == update_site::server);
   if (setup_.site == update_site::server)
     return setup_.sizes.fit(buffers) &&
            (message.worker_momentum.empty() ||
@@ -133,7 +136,8 @@ std::optional<job> primary_session::next_job() {
                                setup_.sizes.parameters, 0),
            .wants_score = next.wants_score,
            .brief = std::move(next.loop),
-           .share = next.share};
+           .share = next.share,
+           .exchanged = std::move(next.exchanged)};
   if (setup_.site == update_site::replicas) {
     // A commit that is replayed comes with the version of the run, which this replica lacks.
     const bool is_replay = replica_ && work.brief && work.brief->is_behind && !work.brief->state;

@@ -19,6 +19,7 @@ struct job {
   bool wants_score = false;
   std::optional<loop_brief> brief;
   std::optional<batch_share> share;
+  after_exchange exchanged;
 };
 
 /// A worker's dealings with the servers: where its models come from, and where its gradients go.

@@ -1,7 +1,9 @@
+#include <starling/actors/protocol/fragment_exchange.hpp>
 #include <starling/actors/protocol/lifecycle.hpp>
 #include <starling/actors/worker/contributor.hpp>
 #include <starling/actors/worker/median_session.hpp>
 #include <starling/actors/worker/primary_session.hpp>
+#include <starling/actors/worker/server_replica.hpp>
 #include <starling/actors/worker/state_exchange.hpp>
 #include <starling/actors/worker/worker.hpp>
 
@@ -19,28 +21,50 @@ public:
       session_ = std::make_unique<median_session>(setup_, comm_);
     else
       session_ = std::make_unique<primary_session>(setup_, comm_);
+    if (const auto& run = setup_.with_fragments)
+      fragments_.emplace(run->compressed.keys, run->exchange, comm_);
   }
 
 private:
+  bool admit(const packet& message) override {
+    const auto from = head_of(message).from;
+    return is_from_view(message) ||
+           (fragments_ && setup_.with_fragments.value().exchange.is_partitioned &&
+            from.kind == role::worker && current() != phase::ended);
+  }
+
   void on_change(const view_change& change) override {
+    if (fragments_)
+      fragments_->note(change);
     session_->note(change);
     if (change.has_restarted)
       exchange_.note_restart(change.who);
   }
 
   void on_message(packet& message) override {
-    exchange_.hear(message);
-    session_->hear(message);
+    if (head_of(message).from.kind == role::server) {
+      exchange_.hear(message);
+      session_->hear(message);
+    }
+    if (!fragments_)
+      return;
+    if (session_->round() == 0) // A new primary may have a round of the same number as the last.
+      fragments_->begin(0);
+    fragments_->hear(message);
   }
 
   void on_tick() override {
     session_->tick();
     exchange_.tick();
+    if (fragments_ && current() != phase::stopping)
+      fragments_->tick();
   }
 
   void on_local(input& next) override {
     if (auto* result = std::get_if<contribution>(&next))
       take(std::move(*result));
+    else if (const auto* bucket = std::get_if<early_bucket>(&next))
+      take(*bucket);
     else if (auto* record = std::get_if<metrics_record>(&next))
       exchange_.pass_on(std::move(*record));
     else if (auto* saved = std::get_if<saved_loop>(&next))
@@ -59,13 +83,51 @@ private:
       exchange_.pass_on(std::move(saved.state));
   }
 
+  void take(const early_bucket& bucket) {
+    if (!fragments_ || current() != phase::training || !session_->is_computing())
+      return;
+    const size_t size = bucket.gradient.size();
+    const auto part = fragments_->partition_of(size).bucket(bucket.index);
+    if (const auto payload = contributor_.take_early(bucket, part))
+      fragments_->add_early(size, bucket.index, *payload, bucket.examples);
+  }
+
   void take(contribution result) {
+    const bool is_as_announced = result.is_as_announced;
     if (current() != phase::training || !session_->is_computing()) {
       contributor_.drop(result);
     } else if (auto gradient = contributor_.take(std::move(result), comm_.bytes_sent())) {
       gradient->time = {.computing = take_microseconds(), .waiting = std::exchange(waited_, 0)};
+      if (fragments_)
+        send_in_fragments(*gradient, is_as_announced);
       session_->submit(std::move(*gradient));
     }
+  }
+
+  void send_in_fragments(push& whole, bool is_as_announced) {
+    const bool is_idle = whole.loop && whole.loop->is_idle;
+    const bool is_finite = fragments_.value().finish(
+        is_idle ? 0 : contributor_.trained_size(), whole.gradient, whole.examples, is_as_announced);
+    if (!is_idle)
+      whole.gradient = tensor::of(std::array{is_finite ? 0.0F : NAN});
+  }
+
+  /// Gives a job the values that the server has left out.
+  void complete(job& work) {
+    const auto& run = setup_.with_fragments.value();
+    auto& values = work.values.parameters;
+    const auto& [staged, optimizer] = work.exchanged;
+    if (staged)
+      values = fragments_.value().take_aggregate(staged->attempt).value();
+    fragments_.value().begin(work.known.next_seq);
+    if (run.site == update_site::server && staged)
+      values = replica_.value().step(values, *staged);
+    else if (run.site == update_site::server)
+      replica_.emplace(run, values.to(setup_.where), optimizer);
+    else if (run.optimizer.clip && !values.empty())
+      values = kernels::scaled(kernels::clip_factor(values, *run.optimizer.clip), values);
+    if (work.brief)
+      work.brief->owns_aggregate = staged && run.site == update_site::replicas;
   }
 
   /// Since the last call, or 0.
@@ -99,6 +161,8 @@ private:
     } else if (next) {
       enter(phase::training);
       waited_ += take_microseconds();
+      if (fragments_)
+        complete(*next);
       contributor_.begin(std::move(*next), comm_.bytes_sent());
     }
   }
@@ -119,6 +183,8 @@ private:
   contributor contributor_{setup_, own_trainer()};
   worker_state_exchange exchange_{setup_, comm_, own_trainer()};
   std::unique_ptr<server_session> session_;
+  std::optional<fragment_exchange> fragments_;
+  std::optional<server_replica> replica_;
   std::optional<ending> departure_; ///< Once its node has told it to leave.
   std::optional<duration> clocked_at_;
   int64_t waited_ = 0;

@@ -24,7 +24,8 @@ struct worker_setup {
   trained_tensors parts;
   std::optional<loop_traits> loop; ///< If the trainer is an application's.
   update_site site = update_site::server;
-  int64_t batches_in_step = 0; ///< As in `training_settings`.
+  int64_t batches_in_step = 0;                     ///< As in `training_settings`.
+  std::optional<training_settings> with_fragments; ///< The run's, if its exchange has them.
 };
 
 /// A worker passes the server's models to its trainer and the trainer's gradients to the server,

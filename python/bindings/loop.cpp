@@ -92,7 +92,7 @@ void submit_update(loop_driver& self, const std::optional<tensor>& gradient,
                    const std::vector<group_numbers>& groups, std::vector<int64_t> unused,
                    const std::vector<int64_t>& positions, int64_t settings_digest, int64_t step,
                    int64_t weights_digest, double lr, std::vector<int64_t> added_sizes,
-                   bool is_scaled, int64_t next_epoch, bool is_partial) {
+                   bool is_scaled, int64_t next_epoch, bool is_partial, bool is_as_announced) {
   contribution result{.gradient = gradient.value_or(tensor()),
                       .examples = examples,
                       .loss = loss,
@@ -106,7 +106,8 @@ void submit_update(loop_driver& self, const std::optional<tensor>& gradient,
                                           .added_sizes = std::move(added_sizes),
                                           .is_scaled = is_scaled,
                                           .next_epoch = next_epoch,
-                                          .is_partial = is_partial}};
+                                          .is_partial = is_partial},
+                      .is_as_announced = is_as_announced};
   for (const auto& group : groups)
     result.how.groups.push_back(std::bit_cast<group_settings>(group));
   self.submit(std::move(result), buffer_state_of(buffers));
@@ -125,6 +126,7 @@ void bind_loop_news(nb::module_& module) {
       .def_ro("data_epoch", &loop_brief::data_epoch)
       .def_ro("merged", &loop_brief::merged)
       .def_ro("is_interim", &loop_brief::is_interim)
+      .def_ro("owns_aggregate", &loop_brief::owns_aggregate)
       .def_ro("is_scorer", &loop_brief::is_scorer)
       .def_prop_ro("unused", [](const loop_brief& self) { return list_of(self.unused_tensors); });
   nb::class_<dealt_examples>(module, "Deal")
@@ -149,6 +151,7 @@ void bind_loop_state(nb::module_& module) {
       .def_ro("takes_idle", &terms::takes_idle)
       .def_ro("is_robust", &terms::is_robust)
       .def_ro("deals_data", &terms::deals_data)
+      .def_ro("bucket_ends", &terms::bucket_ends)
       .def_ro("eval_every", &terms::eval_every)
       .def_ro("seed", &terms::seed)
       .def_ro("state_bytes_max", &terms::state_bytes_max)
@@ -210,7 +213,8 @@ void bind_loop(nb::module_& module) {
       .def("submit", submit_update, "gradient"_a, "buffers"_a, "examples"_a, "loss"_a, "groups"_a,
            "unused"_a, "positions"_a, "settings_digest"_a, "step"_a = 0, "weights_digest"_a = 0,
            "lr"_a = 0, "added_sizes"_a = std::vector<int64_t>(), "is_scaled"_a = false,
-           "next_epoch"_a = 0, "is_partial"_a = false)
+           "next_epoch"_a = 0, "is_partial"_a = false, "is_as_announced"_a = false)
+      .def("announce", &loop_driver::announce)
       .def("log", &loop_driver::log, "metrics"_a, "is_score"_a = false)
       .def("wish", [](const loop_driver& self, int64_t serial, int64_t lease, int64_t examples,
                       int64_t count) { self.wish({serial, lease, examples, count}); })

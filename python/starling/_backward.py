@@ -9,23 +9,30 @@ _engine = torch.autograd.Variable._execution_engine
 
 
 class BackwardHook:
-    """Calls `at_end` within `backward()`, once that has left a gradient in any of `parameters`."""
+    """Within `backward()`, calls `at_gradient` with each of `parameters` that gets a gradient, and
+    then `at_end`."""
 
     def __init__(
         self,
         parameters: Iterable[torch.Tensor],
+        at_gradient: Callable[[torch.Tensor], None],
         at_end: Callable[[], None],
         cleanup: contextlib.ExitStack,
     ) -> None:
+        self._at_gradient = at_gradient
         self._at_end = at_end
         self._queued_in: set[int] = set()
         self._is_due = False
         for parameter in parameters:
             # A frozen parameter takes no hook, but keeps one for when it is unfrozen.
             was_training = parameter.requires_grad
-            handle = parameter.requires_grad_().register_post_accumulate_grad_hook(self._note)
+            handle = parameter.requires_grad_().register_post_accumulate_grad_hook(self._take)
             parameter.requires_grad_(was_training)
             cleanup.enter_context(handle)
+
+    def _take(self, parameter: torch.Tensor) -> None:
+        self._note()
+        self._at_gradient(parameter)
 
     def _note(self, *_: object) -> None:
         task = torch._C._current_graph_task_id()

@@ -28,6 +28,7 @@ _Frozen = tuple[list[str], list[int], str, Callable[[memoryview], None]]
 class Terms:
     steps: int
     has_length: bool
+    bucket_ends: list[int]
     is_open: bool
     global_batch: int | None
     local_steps: int
@@ -64,6 +65,7 @@ class Brief:
     data_epoch: int
     merged: int
     is_interim: bool
+    owns_aggregate: bool
     unused: list[int]
 
 class Deal:
@@ -143,7 +145,9 @@ class LoopDriver:
         is_scaled: bool = False,
         next_epoch: int = 0,
         is_partial: bool = False,
+        is_as_announced: bool = False,
     ) -> None: ...
+    def announce(self, gradient: Flat, bucket: int, examples: int, /) -> None: ...
     def log(self, metrics: _Metrics, is_score: bool = False) -> None: ...
     def wish(self, serial: int, lease: int, examples: int, count: int, /) -> None: ...
     def next_deal(self, may_wait: bool, /) -> Deal | None: ...

@@ -105,10 +105,21 @@ def flatten_gradients(
     return flatten(dense, gpu=gpu, scale=scale), unused
 
 
+def may_stand_for(view: torch.Tensor, like: torch.Tensor) -> bool:
+    """Starling frees a GPU's memory in its own stream's order, so a script keeps none of that."""
+    is_alike = like.layout == view.layout and (like.dtype, like.device) == (view.dtype, view.device)
+    return is_alike and view.is_cpu and like.is_contiguous() and like.grad_fn is None
+
+
 def load_gradients(
-    parameters: Sequence[torch.Tensor], flat: Flat, unused: Sequence[int], scale: float
+    parameters: Sequence[torch.Tensor],
+    flat: Flat,
+    unused: Sequence[int],
+    scale: float,
+    *,
+    may_keep: bool = False,
 ) -> None:
-    """The inverse of `flatten_gradients`."""
+    """The inverse of `flatten_gradients`. If it `may_keep` the values, it need not copy them."""
     parts = read(flat, parameters, scale)
     targets, sources, skipped = [], [], set(unused)
     for index, (parameter, values) in enumerate(zip(parameters, parts, strict=True)):
@@ -117,6 +128,8 @@ def load_gradients(
             parameter.grad = None
         elif gradient is not None and gradient.is_sparse:
             parameter.grad = values.to(parameter).to_sparse(gradient.sparse_dim())
+        elif may_keep and may_stand_for(values, parameter if gradient is None else gradient):
+            parameter.grad = values.data
         else:
             if gradient is None:
                 gradient = parameter.grad = torch.empty_like(parameter)

@@ -7,8 +7,10 @@ which.
 import copy
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
+
+import torch
 
 from starling import _batches
 from starling._errors import SetupError
@@ -44,8 +46,8 @@ class Indexed:
         self._sampler = sampler
         self._size = size
         self._count = count
-        self._examples = sampler.hand.examples
-        self._steps = steps_in_epoch(self._examples, size * count, drops_last=drops_last)
+        self.examples = sampler.hand.examples
+        self._steps = steps_in_epoch(self.examples, size * count, drops_last=drops_last)
         if not self._steps:
             raise _batches.no_batches(0)
         self._batches: Iterator[Any] = iter(())
@@ -55,7 +57,7 @@ class Indexed:
         return step // self._steps
 
     def slots_in(self, step: int) -> int:
-        left = self._examples - step % self._steps * self._count * self._size
+        left = self.examples - step % self._steps * self._count * self._size
         return min(self._count, math.ceil(left / self._size))
 
     def read(self, step: int, slot: int, stride: int) -> tuple[Any, int]:
@@ -75,13 +77,15 @@ class Indexed:
 
     def _places(self, step: int, slot: int) -> range:
         first = (step % self._steps * self._count + slot) * self._size
-        return range(first, min(first + self._size, self._examples))
+        return range(first, min(first + self._size, self.examples))
 
 
 class Streamed:
     """Any other loader. Every worker goes through all of it, and passes over the others' part."""
 
     def __init__(self, loader: Iterable[Any], size: int, count: int, seed: str) -> None:
+        dataset = getattr(loader, "dataset", None)
+        self.examples = len(dataset) if isinstance(dataset, Sized) else 0
         self._loader = loader
         self._size = size
         self._count = count
@@ -104,13 +108,27 @@ class Streamed:
         while self._step < step:
             self._held = list(itertools.islice(self._batches, self._count))
             self._step += 1
-        return copy.copy(self._held[slot]), self._size
+        batch = self._held[slot]
+        lengths = list(_lengths_in(batch))
+        is_full = not lengths or self._size in lengths
+        return copy.copy(batch), self._size if is_full else min(self._size, *lengths)
+
+
+def _lengths_in(batch: object) -> Iterator[int]:
+    """Only a batch itself shows whether it is the short one at the end of a pass."""
+    if isinstance(batch, torch.Tensor):
+        yield from batch.shape[:1]
+    elif isinstance(batch, Mapping | list | tuple):
+        for part in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from _lengths_in(part)
 
 
 def feed(loop: Loop, source: Indexed | Streamed, first_step: int = 0) -> Iterator[Any]:
     """Without a share it yields a batch of no weight, since the loop must still take the step."""
     hand, spare, last = loop.hand, None, None
     assert isinstance(hand, SharedHand)
+    if source.examples:
+        hand.check_size(source.examples)
     while True:
         share = loop.driver.share
         if hand.is_drawn and last == (share, loop.heals):

@@ -213,6 +213,11 @@ class SharedHand(Hand):
     is_drawn = False  # Whether a batch has reached the loop since the last exchange.
     _size = 0
 
+    def check_size(self, examples: int) -> None:
+        """Asks for none of the dataset's examples, since the answer says how many the run's has."""
+        self.examples, self._reserve = examples, 0
+        self._ask(may_wait=True)
+
     def hand_out(self, examples: int, *, is_partial: bool) -> None:
         self.is_drawn, self._size = True, examples
         self.is_padding, self.is_partial = examples == 0, is_partial

@@ -21,6 +21,7 @@ import torch
 from starling import _core, _flat, _packing
 from starling._attached import AttachedLoop
 from starling._backward import BackwardHook
+from starling._buckets import Buckets, EarlyGradient
 from starling._departure import Departure
 from starling._errors import SetupError
 from starling._loop import Script, Snapshot
@@ -68,12 +69,16 @@ class ReplicaLoop(AttachedLoop):
         self._snapshot: Snapshot | None = None  # To load at the top of the loop.
         self._rehearsal: _Rehearsal | None = None
         self._undo_pass: Callable[[], None] | None = None
+        ends = self.terms.bucket_ends
+        self._buckets = Buckets(self._trained, ends) if len(ends) > 1 else None
+        self._early: EarlyGradient | None = None  # These two are of the present backward pass.
+        self._batch: tuple[float, int | None] | None = None
         self._first_objects = self._pack_objects()  # For a run that goes back to its start.
         self._healed_from: _packing.Packed | None = None  # Kept until the first pass.
 
     def _set_off(self) -> None:
         super()._set_off()
-        BackwardHook(self._all, self._exchange, self._cleanup)
+        BackwardHook(self._all, self._note_gradient, self._exchange, self._cleanup)
         # A GPU's backward pass has a thread of its own, in which a wait would not hear Ctrl-C.
         if len({own.device for own in self._all}) == 1:
             self._cleanup.enter_context(torch.autograd.set_multithreading_enabled(False))
@@ -152,15 +157,32 @@ class ReplicaLoop(AttachedLoop):
 
     # -- An exchange -------------------------------------------------------------------------------
 
+    def _is_exchange_due(self) -> bool:
+        is_wanted = self.is_syncing and all(lets() for lets in self._script.lets_sync)
+        return is_wanted and self.driver.is_training and not self._is_evaluating
+
+    def _note_gradient(self, parameter: torch.Tensor) -> None:
+        if self._buckets and not self._batch and self._is_exchange_due():
+            self._batch = _, examples = self._take_batch()
+            is_usual = not (self._snapshot or self._rehearsal or self._added)
+            if is_usual and examples != 0 and not self.driver.brief.is_behind:
+                self._early = EarlyGradient(
+                    self._buckets,
+                    self._gpu,
+                    self._scale(),
+                    lambda flat, bucket: self.driver.announce(flat, bucket, examples or 0),
+                )
+        if self._early:
+            self._early.note(parameter)
+
     def _exchange(self) -> None:
-        if not self.is_syncing or not all(lets() for lets in self._script.lets_sync):
-            return
-        if not self.driver.is_training or self._is_evaluating:
+        early, batch, self._early, self._batch = self._early, self._batch, None, None
+        if not self._is_exchange_due():
             return
         self._check_one_kind_of_gradient()
         self._add_unfrozen()
         scale = self._scale()
-        loss, examples = self._take_batch()
+        loss, examples = batch or self._take_batch()
         if self._snapshot or (self._rehearsal and self._rehearsal.exchanges_left):
             self._skip_exchange()
             return
@@ -172,7 +194,11 @@ class ReplicaLoop(AttachedLoop):
                 self.hand.put_back()
             self._end_rehearsal(rehearsal)
         self.driver.count_batch()
-        self._push(scale if is_wanted else None, loss, examples or 0)
+        announced = early.finish(scale) if early and not self._added else None
+        if early and not announced:  # Each further try would cost a second exchange.
+            self._buckets = None
+        self._push(scale if is_wanted else None, loss, examples or 0, announced)
+        del early, announced
         self._await_answer(at_top=False)
         if self.is_accumulating:
             self._rehearsal = rehearsal
@@ -182,11 +208,17 @@ class ReplicaLoop(AttachedLoop):
         if self._snapshot or self._result:
             self._drop_gradients()
 
-    def _push(self, scale: float | None, loss: float, examples: int) -> None:
+    def _push(
+        self,
+        scale: float | None,
+        loss: float,
+        examples: int,
+        announced: tuple[_core.Flat, list[int]] | None = None,
+    ) -> None:
         """Sends the gradients divided by `scale` or, without that, only asks for the answer."""
         gradient, unused = None, list[int]()
         if scale is not None:
-            gradient, unused = _flat.flatten_gradients(self._trained, self._gpu, scale)
+            gradient, unused = announced or _flat.flatten_gradients(self._trained, self._gpu, scale)
         is_checked = self._exchanges == 0 and self._top.passes % _PASSES_BETWEEN_DIGESTS == 1
         self.driver.submit(
             gradient,
@@ -204,6 +236,7 @@ class ReplicaLoop(AttachedLoop):
             is_scaled=bool(self._active_scalers()),
             next_epoch=self.hand.next_epoch() if self.terms.deals_data else 0,
             is_partial=self.hand.is_partial and self._steps < self.terms.steps,
+            is_as_announced=announced is not None,
         )
 
     def _await_answer(self, *, at_top: bool) -> None:
@@ -228,7 +261,10 @@ class ReplicaLoop(AttachedLoop):
             self._replica.buffers.load(*self._top.buffers, keeps_graph=True)
             return
         self._was_lost = False
-        _flat.load_gradients(self._trained, values[0], self.driver.brief.unused, self._scale())
+        brief = self.driver.brief
+        _flat.load_gradients(
+            self._trained, values[0], brief.unused, self._scale(), may_keep=brief.owns_aggregate
+        )
         self._replica.buffers.load(values[1], values[2], keeps_graph=True)
 
     def _scale(self) -> float:

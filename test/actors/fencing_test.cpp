@@ -59,7 +59,10 @@ void check_partitions(uint64_t seeds) {
     CAPTURE(seed);
     random_stream draws(seed, "partitions");
     const int servers = 2 + draws.below(2);
-    replica_scene scene(2 + draws.below(4), {fmt::format("node.0.servers={}", servers)}, seed);
+    replica_scene scene(2 + draws.below(4),
+                        {fmt::format("node.0.servers={}", servers),
+                         seed % 4 == 0 ? "exchange.kind=partitioned" : "exchange.kind=auto"},
+                        seed);
     scene.trouble = draws.below(2) == 0 ? 0 : 0.05;
     REQUIRE(scene.run_until([&] { return scene.applied.contains(2); }));
     partition_at_random(scene, draws);

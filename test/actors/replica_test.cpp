@@ -152,12 +152,37 @@ TEST_CASE("a server that is told to stop first fetches the present state") {
   CHECK(scene.checkpoint.value().number("step") == 17);
 }
 
+TEST_CASE("partitioned, no gradient passes the server") {
+  replica_scene scene(4, {"exchange.kind=partitioned"});
+  REQUIRE(scene.run_until([&] { return scene.workers[0]->step == 2; }));
+  scene.sent_bytes.clear();
+  REQUIRE(scene.run_until([&] { return scene.workers[0]->step == 9; }));
+  const size_t model = sizeof(float) * replica_scene::positions;
+  CHECK(scene.sent_bytes[member::server(0)] < model);
+  CHECK(scene.sent_bytes[member::worker(0)] > 7 * model);
+  REQUIRE(scene.finish());
+  require_no_gap_or_repeat(values_of(scene.server->result.value().final_model.parameters), 4);
+}
+
+TEST_CASE("workers that cannot reach each other leave the summing to the server") {
+  replica_scene scene(3, {"exchange.kind=partitioned"});
+  scene.are_workers_apart = true;
+  REQUIRE(scene.finish());
+  CHECK(scene.server->result.value().steps == 40);
+  CHECK(count_of(scene, event_kind::unreachable) >= 2);
+  CHECK(scene.disagreements == 0);
+}
+
 TEST_CASE("through kills in every phase, replicas agree and use each example once", "[scenarios]") {
+  const std::string exchange = GENERATE("auto", "star", "partitioned");
   std::set<activity> struck;
-  for (uint64_t seed = 0; std::cmp_less(seed, seeds_wanted() / 2); ++seed) {
+  for (uint64_t seed = 0;
+       std::cmp_less(seed, exchange == "partitioned" ? seeds_wanted() : seeds_wanted() / 2);
+       ++seed) {
     random_stream draws(seed, "blows");
     const int workers = 2 + draws.below(3);
     const std::vector<std::string> keys{
+        "exchange.kind=" + exchange,
         "protocol.min_workers=" + std::to_string(1 + draws.below(workers)),
         "aggregation.quorum=" + std::to_string(workers - draws.below(2))};
     CAPTURE(seed, workers, keys);

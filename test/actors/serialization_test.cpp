@@ -72,12 +72,12 @@ TEST_CASE("every message keeps every bit") {
 }
 
 TEST_CASE("every field and every tensor of a message is found") {
-  STATIC_REQUIRE(field_count<model>() == 15);
+  STATIC_REQUIRE(field_count<model>() == 16);
   STATIC_REQUIRE(field_count<stop>() == 3);
   STATIC_REQUIRE(field_count<transfer_status>() == 11);
   const auto messages = one_of_each_message();
-  // Three tensors of 9 floats, one of an int64, and one of 3 bytes.
-  CHECK(tensor_bytes(messages.front()) == 3 * 36 + 8 + 3);
+  // Four tensors of 9 floats, three of an int64, and one of 3 bytes.
+  CHECK(tensor_bytes(messages.front()) == 4 * 36 + 3 * 8 + 3);
 }
 
 TEST_CASE("a message that is cut short or has bytes to spare is refused") {

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import shutil
 import signal
 import socket
 import ssl
@@ -112,6 +113,19 @@ def test_evicting_a_dead_primary_frees_a_backup_that_lacks_the_votes(lab):
     run.control("--evict", "hub0").ends()
     run.join("b", token)
     run.wait_for_work_of("spot-1")
+    assert "evicted" in run.start_server(0, "--resume").ends(1).stderr
+
+
+def test_a_machine_uses_whichever_of_its_identities_still_holds(lab):
+    run = OpenRun(lab)
+    workers = []
+    for number in (0, 1):
+        workers.append(run.join("a", run.invite()))
+        run.wait_for_work_of(f"spot-{number}")
+    run.control("--evict", "spot-0").ends()
+    workers[0].ends(1)
+    workers[1].kill()
+    run.join("a").says("this is node spot-1")
 
 
 def test_bad_tokens_get_a_clear_refusal(lab, tmp_path_factory):
@@ -237,6 +251,14 @@ def test_open_peers_mix_through_the_listed_one_or_directly_and_can_be_evicted(la
     run.control("--evict", "spot-1").ends()
     peers[1].fails(1, "evicted")
     peers[0].says("peer-2 (spot-1) is evicted")
+    # The next run gives the same names again.
+    for process in lab.processes:
+        process.kill()
+    shutil.rmtree(lab.out)
+    run.start_server(0)
+    token = run.invite("--uses", 2)
+    for machine in ("m0", "m1"):
+        run.join(machine, token).says("has copied its neighbours' model")
 
 
 def put_behind_nat(hosts):

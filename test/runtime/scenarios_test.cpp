@@ -57,6 +57,22 @@ public:
     return text;
   }
 
+  std::string partitioned_file() {
+    has_liars_ = false;
+    workers_ = 2 + draws_.below(5);
+    servers_ = std::max(1, draws_.below(4));
+    auto text =
+        preamble() + "[exchange]\nkind = 'partitioned'\n[worker]\n" + maybe("local_steps = 2\n");
+    text += "[compression]\n" + one_of({"", "kind = 'bf16'\n", "kind = 'int8'\nblock_size = 4\n"});
+    text += "[protocol]\n" + maybe("min_workers = " + some_workers() + "\n");
+    text += "[aggregation]\n" +
+            one_of({"", "", "quorum = " + some_workers() + "\n", "deadline = '30ms'\n"});
+    text += "[optimizer]\n" + maybe("clip = 0.5\n") + maybe("momentum = 0.5\n") + nodes();
+    for (int count = draws_.below(5); count > 0; --count)
+      text += fault();
+    return text;
+  }
+
 private:
   std::string preamble() {
     auto text = fmt::format("[run]\nseed = {}\nsteps = {}\n", seed_, steps_);
@@ -202,8 +218,10 @@ TEST_CASE("random clusters keep their invariants under random faults", "[scenari
   const int seeds = seeds_wanted();
   int tolerated = 0;
   int compared = 0;
+  const bool is_partitioned = GENERATE(false, true);
   for (int seed = 0; seed < seeds; ++seed) {
-    const auto text = scenario_writer(seed).cluster_file();
+    const auto text = is_partitioned ? scenario_writer(seed).partitioned_file()
+                                     : scenario_writer(seed).cluster_file();
     INFO("To replay it, give this file to `starling simulate`:\n" << text);
     const simulated_run run(text);
     CAPTURE(run.violations);
@@ -215,7 +233,7 @@ TEST_CASE("random clusters keep their invariants under random faults", "[scenari
     REQUIRE(run.result.steps == run.run.training.steps);
     if (run.run.faults.empty() || !had_full_rounds(run))
       continue;
-    const simulated_run calm(text, {"fault="});
+    const simulated_run calm(text, {"fault=", "exchange.kind=star"});
     if (had_full_rounds(calm)) {
       ++compared;
       REQUIRE(run.theta() == calm.theta());

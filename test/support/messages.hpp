@@ -26,7 +26,7 @@ inline std::vector<packet> one_of_each_message(double loss = 0.5) {
   state.share("reals", awkward);
   state.share("integers", integers);
   const loop_state loop{1, 2, {awkward, buffers}, bytes, bytes, integers};
-  const loop_brief brief{true, 1, 2, loop, integers, true, true, 3, 4, true, integers};
+  const loop_brief brief{true, 1, 2, loop, integers, true, true, 3, 4, true, integers, true};
   const loop_report report{true, integers, 1, integers, 2, 3, loss, {4, 5}, true, 6, true};
   const admissions admitted{
       {7}, 1, {{"digest", "spot", 2, 3, 4, 5, 6, true}}, {{"spot", 7}}, {"a"}};
@@ -44,7 +44,8 @@ inline std::vector<packet> one_of_each_message(double loss = 0.5) {
                 10,
                 true,
                 std::nullopt,
-                batch_share{1, 2, 3}},
+                batch_share{1, 2, 3},
+                {staged_step{1, loss, integers}, state}},
           push{head, 3, 4, awkward, buffers, 64, loss, 5, integers, report, {6, 7}},
           verdict{head, 3, outcome::non_finite, 6},
           pull{head, 4, true},
@@ -84,7 +85,10 @@ inline std::vector<packet> one_of_each_message(double loss = 0.5) {
           deal_request{head, {1, 2, 3, 4}},
           deal{head, {1, 2, 3, integers}},
           admissions_copy{head, admitted},
-          peer_list{head, {1, 2}}};
+          peer_list{head, {1, 2}},
+          exchange_plan{head, 1, 2, 3, 4, {head.from}, {head.to}, {head.from, head.to}},
+          fragment{head, 1, 2, true, 3, awkward},
+          exchange_report{head, 1, exchange_report::state::cut_off, {head.to}}};
 }
 
 inline std::vector<char> encoded(const packet& message) {

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <numeric>
 #include <set>
 
+#include <starling/actors/protocol/serialization.hpp>
 #include <starling/actors/server/server.hpp>
 #include <starling/actors/worker/worker.hpp>
 #include <starling/kernels/random.hpp>
@@ -20,6 +22,7 @@ public:
   static constexpr size_t positions = 800;
   static constexpr int64_t examples = 50;
   static constexpr int64_t batch = 2;
+  static constexpr size_t buckets = 3; ///< If the assignments name a kind of exchange.
 
   enum class activity : uint8_t { joining, dealing, computing, waiting, replaying, donating };
 
@@ -103,10 +106,18 @@ public:
                                .positions = is_dealt ? tensor::of(used) : tensor(),
                                .step = step,
                                .weights_digest = scene.digest_of(counts)};
+      // A backward pass may announce a bucket, and may then add to it.
+      const bool is_early = scene.has_fragments() && !report.is_idle && scene.draws_.below(2) == 0;
+      const bool is_final = !is_early || scene.draws_.below(10) > 0;
+      if (is_early)
+        answer(early_bucket{id, static_cast<size_t>(scene.draws_.below(buckets)),
+                            tensor_of(is_final ? gradient : floats(positions, 1))});
       scene.system.after(
           std::chrono::microseconds(2000 + scene.draws_.below(slowest)),
-          [self = shared_from_this(),
-           result = contribution{.gradient = tensor_of(gradient), .id = id, .loop = report}] {
+          [self = shared_from_this(), result = contribution{.gradient = tensor_of(gradient),
+                                                            .id = id,
+                                                            .loop = report,
+                                                            .is_as_announced = is_final}] {
             self->doing = result.id == self->id ? activity::waiting : self->doing;
             self->answer(result);
           });
@@ -136,6 +147,11 @@ public:
   replica_scene(int count, std::vector<std::string> assignments, uint64_t seed = 0)
       : given_(count, with_defaults(std::move(assignments))), draws_(seed, "replica scene") {
     given_.training.site = update_site::replicas;
+    given_.training.compressed.keys.block_size = 16;
+    if (auto& exchange = given_.training.exchange; exchange.is_demanded) {
+      exchange.bucket_values_min = positions / buckets;
+      exchange.settle(config::document("", ""), given_.cluster, given_.training, positions);
+    }
     workers.resize(static_cast<size_t>(count));
     backups.resize(static_cast<size_t>(given_.cluster.servers() - 1));
     for (int rank = 0; rank < given_.cluster.servers(); ++rank)
@@ -147,6 +163,8 @@ public:
   /// From the last checkpoint.
   void start_server(int rank = 0) {
     auto& place = rank == 0 ? server : backups.at(rank - 1);
+    std::vector<int> owners(workers.size());
+    std::iota(owners.begin(), owners.end(), 0);
     const auto own = replace(place, member::server(rank));
     place->actor = system.start(own,
                                 make_server({.own = own,
@@ -157,22 +175,29 @@ public:
                                              .resume_from = checkpoint,
                                              .servers = given_.cluster.servers(),
                                              .replication = given_.cluster.replication,
-                                             .application = application_run{true}}),
+                                             .application = application_run{true},
+                                             .fragment_owners = owners}),
                                 place);
   }
 
   void start_worker(int rank) {
     auto& worker = workers.at(rank);
     const auto own = replace(worker, member::worker(rank));
-    worker->actor = system.start(own,
-                                 make_worker({.own = own,
-                                              .host = worker,
-                                              .sizes = {positions},
-                                              .servers = given_.cluster.servers(),
-                                              .loop = loop_traits{},
-                                              .site = update_site::replicas}),
-                                 worker);
+    worker->actor =
+        system.start(own,
+                     make_worker({.own = own,
+                                  .host = worker,
+                                  .sizes = {positions},
+                                  .servers = given_.cluster.servers(),
+                                  .compressed = given_.training.compressed,
+                                  .loop = loop_traits{},
+                                  .site = update_site::replicas,
+                                  .with_fragments = has_fragments() ? std::optional(given_.training)
+                                                                    : std::nullopt}),
+                     worker);
   }
+
+  bool has_fragments() const { return given_.training.exchange.has_fragments; }
 
   static void kill(std::shared_ptr<life>& victim) {
     if (victim)
@@ -219,14 +244,16 @@ private:
 
   /// A commit shows as the first job for its next round.
   void note_commit(const model& job) {
-    if (!job.values.parameters.empty() && commits_.emplace(job.head.epoch, job.seq).second &&
-        !job.loop.value().is_behind && commits_.rbegin()->first > job.head.epoch)
+    if ((!job.values.parameters.empty() || job.exchanged.staged) &&
+        commits_.emplace(job.head.epoch, job.seq).second && !job.loop.value().is_behind &&
+        commits_.rbegin()->first > job.head.epoch)
       ++deposed_commits;
   }
 
   void carry(const packet& message) {
     if (const auto* job = std::get_if<model>(&message))
       note_commit(*job);
+    sent_bytes[head_of(message).from] += tensor_bytes(message);
     for (int copies = draws_.uniform() < trouble ? 2 : 1; copies > 0; --copies) {
       if (draws_.uniform() < trouble)
         continue;
@@ -243,6 +270,8 @@ private:
     const auto& head = head_of(message);
     const auto* from = find(head.from);
     auto* to = find(head.to);
+    if (are_workers_apart && head.from.kind == head.to.kind)
+      return;
     if (to == nullptr || to->is_cut_off ||
         (from != nullptr && (from->is_cut_off || from->side != to->side)))
       return;
@@ -260,6 +289,8 @@ private:
 
 public:
   int deposed_commits = 0; ///< Made by a primary after one of its successor's.
+  bool are_workers_apart = false;
+  std::map<member, size_t> sent_bytes; ///< In tensors.
   double trouble = 0;    ///< The share of messages that are lost, and the share that are repeated.
   int disagreements = 0; ///< How often a loop began a round with other weights than another had.
   std::optional<saved_state> checkpoint;

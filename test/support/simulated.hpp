@@ -187,9 +187,10 @@ private:
     else
       violations.emplace_back("the run hung");
     // A queue holds at most one message of each type for each pair of actors.
+    const size_t hubs =
+        servers + (run.training.exchange.is_partitioned ? run.cluster.workers() : 0);
     if (cluster.network().longest_queue() >
-        std::variant_size_v<packet> * servers *
-            (run.cluster.trainers() + servers + cluster.joins()))
+        std::variant_size_v<packet> * hubs * (run.cluster.trainers() + servers + cluster.joins()))
       violations.emplace_back("a queue grew");
     trace = cluster.trace();
     joins = cluster.joins();

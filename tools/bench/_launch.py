@@ -26,7 +26,7 @@ Line = dict[str, Any]
 
 @dataclass(frozen=True)
 class Job:
-    """An MLP on Fashion-MNIST, with a process and a thread for each worker."""
+    """By default an MLP on Fashion-MNIST, with a process and a thread for each worker."""
 
     workers: int = 4
     hidden: Sequence[int] = (256, 128)
@@ -37,7 +37,12 @@ class Job:
     slow: float = 1  # How many times as long the last worker takes.
     target: float | None = None  # An accuracy at which to stop.
     score_every: int = 40
-    hook: str | None = None  # For _loop.py.
+    hook: str | None = None  # These four are for _loop.py.
+    model: str = "mlp"
+    sleep: float = 0
+    lighthouse: str = ""
+    is_partitioned: bool = False
+    tables: str = ""  # For the cluster file.
 
 
 class Run:
@@ -69,15 +74,21 @@ class Run:
     def write_cluster_file(self) -> Path:
         """The first worker's process has the server too."""
         job = self.job
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            address = f"{self.hosts[0].address}:{probe.getsockname()[1]}"
+        nodes = []
+        for rank, host in enumerate(self.hosts):
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                address = f", address = '{host.address}:{probe.getsockname()[1]}'"
+            nodes.append(
+                f"{{name = 'n{rank}', workers = 1, servers = {int(rank == 0)}"
+                f"{address if rank == 0 or job.is_partitioned else ''}}}"
+            )
         every = job.score_every if job.target else job.steps
         text = f"""
             run = {{steps = {job.steps}, seed = {job.seed}, threads = 1, eval_every = {every}}}
             protocol.kind = "sync"
             network.insecure = true
-            node = [{{name = "first", servers = 1, workers = 1, address = "{address}"}},
-                    {{name = "other", count = {job.workers - 1}, workers = 1}}]
+            node = [{", ".join(nodes)}]
+            {job.tables}
         """
         if job.hook in ("attach", "join"):
             text += 'model.kind = "external"\n'
@@ -128,6 +139,20 @@ class Run:
             "step": last["step"],
             "examples/s": rate,
         }
+
+    def steps_of(self, rank: int) -> list[tuple[float, float]]:
+        """The time of each step so far, and the process's peak memory by then, in bytes."""
+        file = self.folder / f"steps-{rank}"
+        lines = file.read_text().split("\n")[:-1] if file.exists() else []
+        return [(float(at), 1024 * float(peak)) for at, peak in map(str.split, lines)]
+
+    def await_steps(self, count: int, rank: int = 0) -> list[tuple[float, float]]:
+        while len(steps := self.steps_of(rank)) < count:
+            if self.processes[0].poll() or time.monotonic() > self._launched_at + PATIENCE_SECONDS:
+                log = (self.folder / "log").read_text()[-3000:]
+                raise SystemExit(f"{self.job} did not get there:\n{log}")
+            time.sleep(0.2)
+        return steps
 
     def stop(self) -> None:
         for process in self.processes:

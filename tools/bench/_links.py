@@ -34,7 +34,7 @@ def _run(words: str) -> None:
 
 
 def _limit(space: str, interface: str, megabits: int) -> None:
-    bucket = f"tbf rate {megabits}mbit burst 16kb latency 200ms"
+    bucket = f"tbf rate {megabits}mbit burst {16 if megabits <= 100 else 256}kb latency 200ms"
     _run(f"ip netns exec {space} tc qdisc add dev {interface} root {bucket}")
 
 
@@ -58,12 +58,12 @@ def switched_hosts(count: int) -> Iterator[list[Host]]:
 
 
 @contextlib.contextmanager
-def shaped_hosts(count: int) -> Iterator[list[Host]]:
-    """Each has 100 Mbit/s both ways."""
+def shaped_hosts(count: int, megabits: int = 100) -> Iterator[list[Host]]:
+    """Each has that rate both ways."""
     with switched_hosts(count) as hosts:
         for host in hosts:
-            host.limit_upload(100)
-            host.limit_download(100)
+            host.limit_upload(megabits)
+            host.limit_download(megabits)
         yield hosts
 
 

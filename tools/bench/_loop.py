@@ -1,6 +1,5 @@
 """One process of a Python training loop, under DDP or under Starling. _launch.py starts it."""
 
-import itertools
 import json
 import os
 import sys
@@ -8,11 +7,17 @@ import time
 from pathlib import Path
 from typing import Any
 
+import _models
+import _torchft
 import fashion
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook, powerSGD_hook
+from torch.distributed.algorithms.ddp_comm_hooks import (
+    default_hooks,
+    post_localSGD_hook,
+    powerSGD_hook,
+)
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 
 JOB: dict[str, Any] = json.loads(sys.argv[1])  # The fields of `Job`, and its folder.
@@ -21,19 +26,44 @@ RANK = int(os.environ["RANK"])
 
 torch.set_num_threads(1)
 torch.manual_seed(JOB["seed"])
-widths = [784, *JOB["hidden"], 10]
-layers = [part for shape in itertools.pairwise(widths) for part in (nn.Linear(*shape), nn.ReLU())]
-model = nn.Sequential(nn.Flatten(), *layers[:-1])
+if JOB["model"] == "mlp":
+    model, loss_of = _models.mlp(JOB["hidden"], RANK, JOB["workers"])
+    test_images, test_labels = fashion.dataset("t10k").tensors
+elif JOB["model"] == "transformer":
+    model, loss_of = _models.transformer(RANK)
+else:
+    model, loss_of = _models.sleeper(RANK, JOB["sleep"])
 optimizer = torch.optim.SGD(model.parameters(), JOB["lr"], JOB["momentum"], fused=True)
-images, labels = (part[RANK :: JOB["workers"]] for part in fashion.dataset("train").tensors)
-test_images, test_labels = fashion.dataset("t10k").tensors
 
 
 def backward(module: nn.Module, step: int) -> None:
-    first = step * 64 % (len(labels) - 63)
-    nn.functional.cross_entropy(
-        module(images[first : first + 64]), labels[first : first + 64]
-    ).backward()
+    loss_of(module, step).backward()
+
+
+def note_step() -> None:
+    """For the jobs that are timed from within."""
+    if JOB["model"] != "mlp":
+        with (FOLDER / f"steps-{RANK}").open("a") as log:
+            peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+            print(time.monotonic(), peak, file=log)
+
+
+def alone() -> None:
+    for step in range(JOB["steps"]):
+        backward(model, step)
+        optimizer.step()
+        optimizer.zero_grad()
+        note_step()
+
+
+def under_torchft() -> None:
+    manager, wrapped, stepper = _torchft.replica(model, optimizer, f"r{RANK}", JOB["lighthouse"])
+    while (step := manager.current_step()) < JOB["steps"]:
+        stepper.zero_grad()
+        backward(wrapped, step)
+        stepper.step()
+        if manager.current_step() > step:
+            note_step()
 
 
 def under_attach() -> None:
@@ -43,9 +73,11 @@ def under_attach() -> None:
         FOLDER / "cluster.toml", model, optimizer=optimizer, out=FOLDER, quiet=True
     ) as worker:
         while worker.running:
-            backward(model, worker.steps)
+            backward(model, step := worker.steps)
             optimizer.step()
             optimizer.zero_grad()
+            if worker.steps > step:
+                note_step()
 
 
 def under_join() -> None:
@@ -90,6 +122,10 @@ def restored_step() -> int:
     return int(step)
 
 
+def halved(group: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    return default_hooks.bf16_compress_hook(group, bucket)
+
+
 def under_ddp() -> None:
     pause = lag()
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
@@ -100,6 +136,9 @@ def under_ddp() -> None:
     first = restored_step()
     ddp = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     averager = None
+    if JOB["hook"] == "bf16":
+        # By its name, DDP would take the hook for one that needs NCCL.
+        ddp.register_comm_hook(None, halved)
     if JOB["hook"] == "PowerSGD":
         state = powerSGD_hook.PowerSGDState(
             None, matrix_approximation_rank=2, start_powerSGD_iter=2
@@ -124,6 +163,7 @@ def under_ddp() -> None:
         if averager:  # It skips any parameter that has no gradient.
             averager.average_parameters(model.parameters())
         optimizer.zero_grad()
+        note_step()
         if attempt is not None and step % 100 == 0 and RANK == 0:
             torch.save((step, model.state_dict(), optimizer.state_dict()), FOLDER / "next.pt")
             (FOLDER / "next.pt").replace(FOLDER / "saved.pt")
@@ -137,4 +177,5 @@ def under_ddp() -> None:
     dist.destroy_process_group()
 
 
-{"attach": under_attach, "join": under_join}.get(JOB["hook"], under_ddp)()
+LOOPS = {"attach": under_attach, "join": under_join, "torchft": under_torchft, "alone": alone}
+LOOPS.get(JOB["hook"], under_ddp)()

@@ -42,7 +42,7 @@ class Row:
     def ratios(self) -> list[float]:
         """Turn by turn. Above 1, Starling is the better."""
         pairs = zip(self.ours, self.theirs, strict=True)
-        return [b / a if self.unit in ("s", "ms") else a / b for a, b in pairs]
+        return [b / a if self.unit in ("s", "ms", "models") else a / b for a, b in pairs]
 
     @property
     def is_short(self) -> bool:

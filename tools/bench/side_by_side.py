@@ -4,6 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
+import _exchange
 import _kernels
 import _report
 import _training
@@ -13,6 +14,9 @@ from _race import Bench
 PARTS = {
     "throughput": _training.throughput,
     "large": _training.large_model,
+    "transformer": _exchange.transformer,
+    "gigabit": _exchange.gigabit_links,
+    "replacements": _exchange.replacements,
     "straggler": _training.straggler,
     "thin": _training.thin_links,
     "kills": _training.kills,
@@ -20,7 +24,7 @@ PARTS = {
     "wire": _wire.compare,
     "kernels": _kernels.compare,
 }
-NEED_ROOT = ("thin", "simulator")
+NEED_ROOT = ("gigabit", "thin", "simulator")
 
 
 def main() -> None:

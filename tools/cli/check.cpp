@@ -96,12 +96,32 @@ std::pair<size_t, bool> download_bytes(const plan& run, int gradients) {
   return {std::min(size * sizeof(float), usual_sparse_bytes(size, changed, {})), choices > 1};
 }
 
+void print_partitioned_traffic(const plan& run) {
+  int owners = 0;
+  for (const auto& spec : run.cluster.nodes)
+    owners += run.owns_fragments(spec, true) ? spec.workers.count : 0;
+  const bool are_workers = owners > 1;
+  owners = are_workers ? owners : run.cluster.servers();
+  const auto codecs = run.codecs();
+  const auto up = static_cast<double>(codecs.upload->usual_bytes());
+  const auto down = static_cast<double>(
+      (codecs.download ? codecs.download : make_plain_codec(codecs.gradient_size))->usual_bytes());
+  const double sent = (are_workers ? up * (owners - 1) : 0) + down * run.cluster.workers();
+  print_row("per step",
+            fmt::format("at most {} sent by each of the {} {} that sum", in_bytes(sent / owners),
+                        owners, are_workers ? "workers" : "servers"));
+}
+
 void print_traffic(const plan& run, const admission_rule& rule) {
   const auto sizes = sizes_of(run.tensors);
   const auto codecs = run.codecs();
   const size_t dense = sizes.parameters * sizeof(float);
   const size_t buffers = sizes.bytes() - dense;
   const int gradients = rule.gradients_per_update(run.cluster.workers());
+  if (run.training.exchange.is_partitioned && run.training.exchange.has_fragments) {
+    print_partitioned_traffic(run);
+    return;
+  }
   const int servers = run.cluster.replication.byzantine > 0 ? run.cluster.servers() : 1;
   const int pushes = servers * (rule.runs_in_rounds() ? workers_planned(run) : gradients);
   const auto [model_bytes, is_bound] = download_bytes(run, gradients);
@@ -151,6 +171,8 @@ void print_protocol(const plan& run) {
                                   (aggregation.is_on() ? ", " + quorum_text : ""));
   if (aggregation.is_on())
     print_row("rule", aggregation.rule().name());
+  if (run.training.exchange.is_partitioned)
+    print_row("exchange", "partitioned");
   auto length =
       run.training.steps == endless ? "until your loop ends" : grouped(run.training.steps);
   if (run.training.gradients)
@@ -294,7 +316,7 @@ int check_command(const options& given) {
                         "the run cannot do without this one node; spread the servers over several")
               .what());
   // `run` uses no address, so this is no reason to refuse the file.
-  for (const auto& spec : run.owner_nodes())
+  for (const auto& spec : run.listening_nodes(false))
     if (const auto objection = objection_to_listening(run, spec))
       logger().warn("`starling node` would refuse {}", objection->what());
   // It may name a variable or a host that only the server's machine knows.

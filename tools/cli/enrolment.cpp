@@ -51,7 +51,8 @@ json ask_admitters(const std::vector<wire::contact>& admitters, const wire::tls_
       throw std::runtime_error(fmt::format("waited {} to join ({}); check that the run is live",
                                            config::to_string(limit), fmt::join(failures, "; ")));
     if (waited > std::chrono::seconds(2) && !std::exchange(has_told, true))
-      logger().warn("{}; trying for {}", fmt::join(failures, "; "), config::to_string(limit));
+      logger().warn("{}; trying for {}, though the run may have ended", fmt::join(failures, "; "),
+                    config::to_string(limit));
     pause = std::min<duration>(pause * 3 / 2, std::chrono::seconds(2));
   }
 }
@@ -105,41 +106,71 @@ membership apply(const fs::path& folder, const wire::token& token, duration limi
                token.admitters, key, folder);
 }
 
+/// Locks the folders that no other process is using. The last is a new one.
+std::vector<identity_folder> free_folders(const fs::path& all, bool& is_any_busy) {
+  std::vector<identity_folder> found;
+  for (int number = 0; found.empty() || exists(found.back().path / "member.json"); ++number) {
+    const auto path = all / std::to_string(number);
+    if (file_lock lock(path / "lock"); lock.try_take(file_lock::access::exclusive))
+      found.push_back({path, std::move(lock)});
+    else
+      is_any_busy = true;
+  }
+  return found;
+}
+
+/// An earlier run may have had a node of the same name, whose files would pass for this one's.
+void set_aside(const fs::path& out, const std::string& node) {
+  if (const auto earlier = out / "nodes" / node; exists(earlier)) {
+    create_directories(out / "previous");
+    fs::rename(earlier, out / "previous" / fmt::format("{}-{}", node, wall_time()));
+  }
+}
+
 } // namespace
 
-identity_folder identity_folder::take_first_free(const fs::path& out) {
+identity_folder enrol(const fs::path& out, const std::optional<wire::token>& token,
+                      duration limit) {
   const auto all = absolute(out) / "identities";
   require_writable(all / "");
   if (create_directories(all))
     permissions(all, fs::perms::owner_all);
-  for (int number = 0;; ++number) {
-    const auto path = all / std::to_string(number);
-    if (file_lock lock(path / "lock"); lock.try_take(file_lock::access::exclusive))
-      return {path, std::move(lock)};
+  bool is_any_busy = false;
+  auto folders = free_folders(all, is_any_busy);
+  // A process that has just been killed, or another that is starting, may hold one for a moment.
+  for (int tries = 0; !token && is_any_busy && folders.size() == 1 && tries < 50; ++tries) {
+    folders.clear();
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    folders = free_folders(all, is_any_busy);
   }
-}
-
-membership enrol(const fs::path& folder, const std::optional<wire::token>& token, duration limit) {
-  const auto known = membership::read(folder);
-  if (!known && !token)
+  if (!token && folders.size() == 1)
     throw config::error(
-        "STARLING_INVITE is not set, and this machine has no identity that is free; set it to a "
-        "token from `starling invite`, or give the --out that it has joined with before");
-  std::string reasons;
-  try {
-    if (known)
-      return renew(folder, *known, token, limit);
-  } catch (const wire::refusal& reason) {
-    reasons = reason.what();
+        fmt::format("STARLING_INVITE is not set, and {}; set it to a token from `starling invite`",
+                    is_any_busy ? "other processes are using this machine's identities"
+                                : "this machine has not joined from this folder or --out before"));
+  std::vector<std::string> reasons;
+  const auto succeeds = [&](identity_folder& folder, const auto& attempt) {
+    try {
+      folder.member = attempt();
+      return true;
+    } catch (const wire::refusal& reason) {
+      if (std::ranges::count(reasons, reason.what()) == 0)
+        reasons.emplace_back(reason.what());
+      return false;
+    }
+  };
+  for (auto& folder : folders)
+    if (const auto known = membership::read(folder.path);
+        known && succeeds(folder, [&] { return renew(folder.path, *known, token, limit); }))
+      return std::move(folder);
+  folders.erase(folders.begin() + 1, folders.end());
+  if (auto& folder = folders.front();
+      token && succeeds(folder, [&] { return apply(folder.path, *token, limit); })) {
+    set_aside(out, folder.member.node);
+    return std::move(folder);
   }
-  try {
-    if (token)
-      return apply(folder, *token, limit);
-  } catch (const wire::refusal& reason) {
-    reasons += (reasons.empty() ? "" : "; ") + std::string(reason.what());
-  }
-  throw config::error(
-      fmt::format("cannot join: {}; get a new token with `starling invite`", reasons));
+  throw config::error(fmt::format("cannot join: {}; get a new token with `starling invite`",
+                                  fmt::join(reasons, "; ")));
 }
 
 } // namespace starling::cli

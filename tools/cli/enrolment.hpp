@@ -15,15 +15,13 @@ namespace starling::cli {
 struct identity_folder {
   std::filesystem::path path;
   file_lock lock;
-
-  /// The first that no other process is using, which may be a new and empty one.
-  static identity_folder take_first_free(const std::filesystem::path& out);
+  membership member;
 };
 
-/// Fills the folder with a key, a certificate and the run's settings. An identity that is there
-/// already is kept if the run still accepts it, and then no token is spent. Throws `config::error`
-/// for a refusal, and `std::runtime_error` if no node answers in time.
-membership enrol(const std::filesystem::path& folder, const std::optional<wire::token>& token,
-                 duration limit);
+/// Gives this process a key, a certificate and the run's settings, under `out`. An identity that is
+/// there, is free and is still accepted is used again, and then no token is spent. Throws
+/// `config::error` for a refusal, and `std::runtime_error` if no node answers in time.
+identity_folder enrol(const std::filesystem::path& out, const std::optional<wire::token>& token,
+                      duration limit);
 
 } // namespace starling::cli

@@ -100,8 +100,8 @@ int join_command(options given, const join_options& wanted) {
   if (wanted.address && !address)
     throw config::error(R"(--address: expected "host:port", such as 203.0.113.7:7400)");
   const std::filesystem::path out = given.source.out.value_or("runs/joined");
-  const auto folder = identity_folder::take_first_free(out);
-  auto own = enrol(folder.path, token, patience_of(given));
+  auto folder = enrol(out, token, patience_of(given));
+  auto& own = folder.member;
   own.out = absolute(out);
   own.assignments = std::exchange(given.source.assignments, {});
   own.is_quiet = given.quiet;

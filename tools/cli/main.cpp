@@ -99,9 +99,8 @@ CLI::App& add_join_command(CLI::App& app, options& given, join_options& wanted) 
   command.callback([&command] {
     if (!command.remaining().empty())
       throw CLI::ValidationError(
-          "join takes only options, and a command after --; put the token in STARLING_INVITE, "
-          "where "
-          "other users cannot see it");
+          "join takes only options: put -- before a command, and a token in STARLING_INVITE, "
+          "where other users cannot see it");
   });
   return command;
 }

@@ -161,17 +161,16 @@ bool watch(std::list<node_process>& owners, std::list<node_process>& workers, co
 
 int supervise(const plan& run, const std::filesystem::path& settings, const options& given) {
   const auto owner_specs = run.owner_nodes();
-  std::vector<file_descriptor> listeners;
+  std::map<std::string, file_descriptor> listeners;
   std::vector<uint16_t> ports;
-  while (ports.size() < owner_specs.size())
-    ports.push_back(wire::port_of(
-        listeners.emplace_back(std::move(wire::listen_on({.host = "127.0.0.1"}).front()))));
+  for (const auto& spec : run.listening_nodes(true))
+    ports.push_back(wire::port_of(listeners[spec.name] =
+                                      std::move(wire::listen_on({.host = "127.0.0.1"}).front())));
   std::list<node_process> owners;
   std::list<node_process> workers;
   for (const auto& spec : run.cluster.nodes) {
-    const bool is_owner = spec.owners().count > 0;
-    const auto listener = is_owner ? std::move(listeners.at(owners.size())) : file_descriptor();
-    (is_owner ? owners : workers)
+    const auto listener = std::move(listeners[spec.name]);
+    (spec.owners().count > 0 ? owners : workers)
         .emplace_back(spec, program_for(spec, run, settings, given, ports), listener.get());
   }
   const bool is_frozen = !watch(owners, workers, run);

@@ -18,7 +18,7 @@ tensor aggregate_encoder::encode(const decoded& aggregate, const compression& co
 }
 
 decoded decode_aggregate(const tensor& payload, const compression& codecs, size_t size) {
-  if (codecs.download)
+  if (codecs.download && (payload.type() != dtype::float32 || payload.size() != size))
     return codecs.download->decode(payload, {});
   if (payload.type() != dtype::float32)
     return decode_sparse(payload, size, size);

@@ -5,6 +5,17 @@
 
 namespace starling {
 
+namespace {
+
+float rescaling(const carry& before, const gradient_filter::input& given) {
+  return before.examples > 0 && given.examples > 0
+             ? static_cast<float>(static_cast<double>(before.examples) /
+                                  static_cast<double>(given.examples))
+             : 1.0F;
+}
+
+} // namespace
+
 gradient_filter::gradient_filter(config::worker_table keys, const compression::settings& settings,
                                  size_t parameters)
     : keys_(std::move(keys)),
@@ -12,7 +23,7 @@ gradient_filter::gradient_filter(config::worker_table keys, const compression::s
       decay_(settings.worker_decay),
       keeps_residual_(settings.keys.keeps_residual) {}
 
-tensor gradient_filter::direction(const carry& before, const input& given, float rescale) const {
+tensor gradient_filter::direction(const carry& before, const input& given) const {
   const auto& gradient = given.gradient;
   const bool clips = keys_.clip && !codecs_.sketch;
   const float clip = clips ? kernels::clip_factor(gradient, *keys_.clip) : 1.0F;
@@ -27,25 +38,31 @@ tensor gradient_filter::direction(const carry& before, const input& given, float
   else if (decay_ != 0)
     terms.push_back({.factor = decay_ * share, .values = given.parameters.to(gradient.where())});
   if (!before.momentum.empty())
-    terms.push_back({.factor = static_cast<float>(keys_.momentum) * rescale,
+    terms.push_back({.factor = static_cast<float>(keys_.momentum) * rescaling(before, given),
                      .values = before.momentum.to(gradient.where())});
   return kernels::weighted_sum(terms);
 }
 
+/// With error feedback, a new tensor.
+tensor gradient_filter::with_residual(const tensor& direction, const carry& before,
+                                      const input& given) const {
+  if (!keeps_residual_)
+    return direction;
+  std::vector<kernels::term> terms{{.factor = 1, .values = direction}};
+  if (!before.residual.empty())
+    terms.push_back({rescaling(before, given), before.residual.to(direction.where())});
+  return kernels::weighted_sum(terms);
+}
+
+tensor gradient_filter::payload_for(const carry& before, const input& given) const {
+  return codecs_.upload->encode(with_residual(direction(before, given), before, given));
+}
+
 gradient_filter::result gradient_filter::apply(const carry& before, const input& given) const {
   const auto where = given.gradient.where();
-  const float rescale = before.examples > 0 && given.examples > 0
-                            ? static_cast<float>(static_cast<double>(before.examples) /
-                                                 static_cast<double>(given.examples))
-                            : 1.0F;
-  auto wanted = direction(before, given, rescale);
+  auto wanted = direction(before, given);
   carry after{.momentum = keys_.momentum != 0 ? wanted : tensor(), .examples = given.examples};
-  if (keeps_residual_) {
-    std::vector<kernels::term> terms{{.factor = 1, .values = wanted}};
-    if (!before.residual.empty())
-      terms.push_back({.factor = rescale, .values = before.residual.to(where)});
-    wanted = kernels::weighted_sum(terms);
-  }
+  wanted = with_residual(wanted, before, given);
   auto payload = codecs_.upload->encode(wanted);
   if (keys_.clip && codecs_.sketch && !payload.empty())
     payload = kernels::scaled(codecs_.clip_factor(payload, *keys_.clip), payload);

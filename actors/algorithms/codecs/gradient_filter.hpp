@@ -40,11 +40,15 @@ public:
   /// it was. If a residual is what overflows, the carry is dropped.
   result apply(const carry& before, const input& given) const;
 
+  /// That of `apply`, for any codec but a sketch.
+  tensor payload_for(const carry& before, const input& given) const;
+
   /// Returns a payload that the server did not use to the residual.
   void take_back(carry& state, const tensor& payload) const;
 
 private:
-  tensor direction(const carry& before, const input& given, float rescale) const;
+  tensor direction(const carry& before, const input& given) const;
+  tensor with_residual(const tensor& direction, const carry& before, const input& given) const;
 
   config::worker_table keys_;
   compression codecs_;

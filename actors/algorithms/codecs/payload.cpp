@@ -130,6 +130,18 @@ decoded decode_dense(const tensor& bytes, size_t size, const kernels::packing& f
   return unpacked(in.subspan(header_bytes), size, form, where);
 }
 
+tensor dense_part(const tensor& bytes, size_t size, const kernels::packing& form, size_t first,
+                  size_t count) {
+  const size_t width = form.type == number_type::int8 ? 1 : form.bytes_for(1);
+  const auto scale_bytes = [&](size_t values) { return form.bytes_for(values) - values * width; };
+  auto part = tensor::uninitialized(dense_bytes(count, form), {}, dtype::uint8);
+  const auto* in = bytes.data<uint8_t>();
+  auto* out = std::copy_n(in, header_bytes, part.mutable_data<uint8_t>());
+  out = std::copy_n(in + header_bytes + scale_bytes(first), scale_bytes(count), out);
+  std::copy_n(in + header_bytes + scale_bytes(size) + first * width, count * width, out);
+  return part;
+}
+
 shared_sparse saved_sparse(const saved_state& in, const std::string& name, size_t size) {
   auto entries = decode_sparse(in.any(name), size, size).sparse;
   if (!entries)

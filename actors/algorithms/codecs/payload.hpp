@@ -36,6 +36,11 @@ decoded decode_sparse(const tensor& bytes, size_t size, size_t count_max,
                       size_t block_size = kernels::packing{}.block_size);
 decoded decode_dense(const tensor& bytes, size_t size, const kernels::packing& form, device where);
 
+/// What `encode_dense` would make of `count` of its `size` values, from the start of a block on.
+/// The form is not `sign`.
+tensor dense_part(const tensor& bytes, size_t size, const kernels::packing& form, size_t first,
+                  size_t count);
+
 /// One that was saved in the sparse form. Throws as `saved_state` does.
 shared_sparse saved_sparse(const saved_state& in, const std::string& name, size_t size);
 

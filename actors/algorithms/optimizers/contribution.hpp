@@ -38,6 +38,15 @@ struct contribution {
   duration took{}; ///< How long it took to compute.
   step_settings how;
   std::optional<loop_report> loop;
+  bool is_as_announced = true; ///< Its `early_bucket`s, if any, still hold.
+};
+
+/// A bucket of the gradient that a trainer is computing, which it does not expect to change.
+struct early_bucket {
+  uint64_t id = 0; ///< That of the assignment.
+  size_t index = 0;
+  tensor gradient; ///< All of it. Only that bucket may be read.
+  int64_t examples = 0;
 };
 
 } // namespace starling

@@ -34,6 +34,15 @@ bool waits_for_newcomers(const plan& run, const surroundings& around) {
   return run.cluster.network.waits_for_workers && !around.has_founders;
 }
 
+std::vector<int> fragment_owners_in(const plan& run, const surroundings& around) {
+  std::vector<int> ranks;
+  for (const auto& spec : run.cluster.nodes)
+    for (int rank = spec.workers.first; rank < spec.workers.end(); ++rank)
+      if (run.owns_fragments(spec, around.has_founders))
+        ranks.push_back(rank);
+  return ranks;
+}
+
 std::optional<application_run> application_of(const plan& run) {
   if (!run.external)
     return std::nullopt;
@@ -74,6 +83,7 @@ void local_actors::add_server(int rank, device where) {
                             .admission = admission,
                             .founders = founders_in(run, around),
                             .waits_for_workers = waits_for_newcomers(run, around),
+                            .fragment_owners = fragment_owners_in(run, around),
                             .may_recover = around.is_resuming});
       });
 }
@@ -116,6 +126,8 @@ local_actors::maker local_actors::worker_maker(device where) const {
                        .loop = around.loop,
                        .site = run.training.site,
                        .batches_in_step = run.training.batches_in_step};
+    if (run.training.exchange.has_fragments)
+      setup.with_fragments = run.training;
     // A replica's checkpoint is of an earlier round than any residual, so that starts afresh.
     if (run.cluster.workers_keep_state() && setup.site == update_site::server)
       setup.recall = std::bind_front(around.checkpoints.recall, own.self.rank);

@@ -1,3 +1,4 @@
+#include <atomic>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -96,6 +97,7 @@ public:
   waiting_room(const plan& run, const node_role& part, const std::shared_ptr<model_votes>& votes)
       : admin_(run, part.hosted, part.is_local_run, part.gate),
         gate_(part.gate),
+        name_(part.hosted.front().name),
         wire_(std::make_shared<wire::endpoint>(system_.get(), settings_of(run, part, votes))) {
     const auto timing = liveness_timing::of(run.cluster.network);
     const registrar_setup admission{std::make_shared<config::node_tables>(run.cluster),
@@ -128,6 +130,8 @@ public:
       caf::anon_send_exit(lobby, caf::exit_reason::user_shutdown);
   }
 
+  bool is_evicted() const { return is_evicted_ || gate_->is_evicted(name_); }
+
   /// Returns whether an operator has ordered a stop.
   bool review() {
     for (const auto who : servers_)
@@ -156,13 +160,18 @@ private:
     };
     settings.is_local = [local = local_](member who) { return local->holds(who); };
     settings.deliver = [local = local_](packet message) { local->carry(std::move(message)); };
-    settings.dial_outcome = [](const std::string& /*node*/, const wire::dial_status& /*status*/) {};
+    settings.dial_outcome = [this, &run](const std::string& node, const wire::dial_status& status) {
+      if (status.is_evicted && run.cluster.node_named(node).value().servers.count > 0)
+        is_evicted_ = true;
+    };
     settings.answer = std::bind_front(&admin_service::answer, &admin_);
     return settings;
   }
 
   admin_service admin_;
   std::shared_ptr<gatekeeper> gate_;
+  std::string name_;
+  std::atomic<bool> is_evicted_ = false;
   own_actor_system system_;
   std::shared_ptr<directory> local_ = std::make_shared<directory>();
   std::shared_ptr<wire::endpoint> wire_;
@@ -195,6 +204,8 @@ std::variant<model_description, ending> collect_votes(const plan& run, const nod
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
     if (room.review())
       return stop_request{}.end;
+    if (room.is_evicted())
+      return failed_to_discover(registrar::eviction_notice);
     require_descriptors(1, "for the workers' connections");
     if (auto request = given.stop_requested())
       return std::move(request->end);

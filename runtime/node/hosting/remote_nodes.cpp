@@ -14,6 +14,13 @@ namespace {
 /// Every peer keeps a connection to each.
 constexpr size_t relays_max = 3;
 
+/// Beside the weights, in a job: a worker's momentum, or the state of the server's optimizer.
+size_t models_of_state(const plan& run) {
+  if (run.training.exchange.has_fragments && run.training.site == update_site::server)
+    return 3;
+  return run.training.workers_have_momentum ? 1 : 0;
+}
+
 /// The most that the tensors of one message from `other` to `self` can hold.
 size_t tensor_bytes_max(const plan& run, const config::node& self, const config::node& other) {
   const auto sizes = sizes_of(run.tensors);
@@ -29,7 +36,7 @@ size_t tensor_bytes_max(const plan& run, const config::node& self, const config:
   const size_t mask = run.training.compressed.sends_masks ? 2 * sizes.parameters + 64 : 0;
   if (run.cluster.replication.kind != config::replication_kind::failover ||
       self.servers.count == 0 || other.servers.count == 0)
-    return model * (run.training.workers_have_momentum ? 2 : 1) + mask + loop;
+    return model * (1 + models_of_state(run)) + mask + loop;
   // A backup's copy has the model, the optimizer's and the rule's state, for each worker a momentum
   // or masks, a gradient that waits, and statistics, which grow with the spread of staleness.
   const auto workers = static_cast<size_t>(run.cluster.trainers_max());
@@ -59,21 +66,27 @@ public:
           relays_.insert(spec.name);
   }
 
+  bool is_relay() const { return relays_.contains(self_.name); }
+
   /// Nothing if the two have no business with each other.
   std::optional<wire::remote_node> describe(const config::node& other) const {
-    if (other.name == self_.name || self_.owners().count + other.owners().count == 0)
+    const bool are_workers = self_.owners().count + other.owners().count == 0;
+    const bool listens = addresses_.contains(other.name);
+    if (other.name == self_.name || (are_workers && !listens && !addresses_.contains(self_.name)))
       return std::nullopt;
-    // Workers dial servers, and a server those before it. A peer dials whom it has something for.
-    const bool is_before = other.owners().first < self_.owners().first;
-    const bool dials = has_peers_
-                           ? addresses_.contains(other.name)
-                           : other.servers.count > 0 && (self_.servers.count == 0 || is_before);
+    // Workers dial servers, and a server those before it. A peer dials whom it has something for,
+    // and so does a worker that has fragments for another.
+    const bool is_on_demand = has_peers_ || are_workers;
+    const bool is_before = are_workers ? other.workers.first < self_.workers.first
+                                       : other.owners().first < self_.owners().first;
+    const bool dials =
+        is_on_demand ? listens : other.servers.count > 0 && (self_.servers.count == 0 || is_before);
     return wire::remote_node{
         .name = other.name,
         .members = members_of(other),
         .dial_at = dials ? std::optional(addresses_.at(other.name)) : std::nullopt,
         .tensor_bytes_max = other.servers.count > 0 ? bytes_from_server_ : bytes_from_trainer_,
-        .is_on_demand = has_peers_,
+        .is_on_demand = is_on_demand,
         .yields = is_before,
         .group = other.shared_identity(),
         .is_relay = relays_.contains(other.name),
@@ -157,6 +170,7 @@ wire::endpoint_settings endpoint_settings_of(const plan& run, const node_role& p
     if (auto other = spec.is_open ? std::nullopt : others->describe(spec))
       settings.remotes.push_back(std::move(*other));
   settings.registry = others;
+  settings.is_relay = others->is_relay();
   if (part.addresses.contains(self.name))
     settings.own_address = part.addresses.at(self.name);
   if (part.gate && run.cluster.is_open() && !self.is_open)

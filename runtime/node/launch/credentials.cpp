@@ -48,9 +48,10 @@ std::shared_ptr<const wire::tls_context> credentials_of(const config::document& 
   try {
     for (const auto& needed : {authority, own.certificate, own.key})
       if (!exists(needed))
-        throw std::runtime_error(
-            fmt::format("{} is missing; make it with `starling certs`, and copy it to this machine",
-                        needed.string()));
+        throw std::runtime_error(fmt::format(
+            "{} is missing; copy it from where you ran `starling certs`, or run that if "
+            "you never have",
+            needed.string()));
     context = std::make_shared<wire::tls_context>(
         authority, own, cluster.is_open() && !spec.is_open && spec.owners().count > 0);
   } catch (const std::runtime_error& failure) {

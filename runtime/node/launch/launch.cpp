@@ -94,9 +94,14 @@ ending run_owner_node(plan& run, const config::node& self, const host_options& g
   else
     part.local_listener = wire::listen_locally(folder.own());
   // The other peers have gone, so this one could only replace their result with a worse one.
-  if (run.gossip && is_resuming(given.earlier) && !is_alone &&
-      has_finished(folder.summary(), run.training.steps)) {
-    logger().info("the run in {} has finished already", folder.root().string());
+  // And the next script to join a run without a length would take its end for its own.
+  const bool is_endless = run.training.steps == endless && !given.loop && !part.is_local_run;
+  if ((run.gossip || is_endless) && is_resuming(given.earlier) && !is_alone &&
+      has_finished(folder.summary(), is_endless ? 0 : run.training.steps)) {
+    logger().info("the run in {} has finished already{}", folder.root().string(),
+                  is_endless ? "; for a new one, give another --out, or --overwrite in place of "
+                               "--resume"
+                             : "");
     if (given.loop)
       given.loop->mailbox->assign({.values = load_safetensors(folder.model(), run.tensors),
                                    .step = run.training.steps,
@@ -123,8 +128,11 @@ ending run_owner_node(plan& run, const config::node& self, const host_options& g
 ending run_worker_node(const plan& run, const config::node& self, const host_options& given) {
   auto part = networked_role(run, self, given);
   auto folder = open_node_folder(run, self, given);
-  for (const auto& [name, where] : part.addresses)
-    logger().info("node {} dials {}, for up to {}", self.name, to_string(where),
+  if (part.addresses.contains(self.name))
+    part.listeners = given.deployed->listen(self);
+  for (const auto& server : run.owner_nodes())
+    logger().info("node {} dials {}, for up to {}", self.name,
+                  to_string(part.addresses.at(server.name)),
                   config::to_string(run.cluster.network.join_timeout));
   return run_in_real_time(run, std::move(part), folder, given);
 }

@@ -73,7 +73,7 @@ std::vector<config::node> nodes_for_launcher(const plan& run, bool is_loop) {
   std::vector<config::node> here;
   std::vector<config::node> anywhere;
   for (const auto& spec : run.cluster.nodes) {
-    if (spec.owners().count == 0)
+    if (spec.owners().count == 0 && !run.owns_fragments(spec, false))
       anywhere.push_back(spec);
     else if (!spec.reach_at || spec.listen_at) // Behind NAT, no machine shows that address.
       return {by_rank};

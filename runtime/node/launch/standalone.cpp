@@ -51,7 +51,7 @@ public:
                                                  return spec.reach_at.has_value();
                                                }));
     std::map<std::string, config::address> found;
-    for (const auto& spec : owners)
+    for (const auto& spec : run.listening_nodes(false))
       if (spec.reach_at || !has_relay)
         found.emplace(spec.name, address_of_owner(run, spec));
     if (const auto objection =

@@ -24,7 +24,7 @@ public:
   std::map<std::string, config::address> addresses(const plan& run,
                                                    const config::node& /*self*/) const override {
     std::map<std::string, config::address> found;
-    for (const auto& spec : run.owner_nodes())
+    for (const auto& spec : run.listening_nodes(true))
       found.emplace(spec.name, config::address{"127.0.0.1", ports_.at(found.size())});
     return found;
   }

@@ -78,6 +78,11 @@ public:
 
   // -- Examples -----------------------------------------------------------------------------------
 
+  /// Sends a bucket of the gradient ahead of `submit`.
+  void announce(const tensor& gradient, size_t bucket, int64_t examples) const {
+    host_.mailbox().send(early_bucket{assignment_id_.value(), bucket, gradient, examples});
+  }
+
   void wish(deal_wish wanted) const { host_.mailbox().send(wanted); }
   /// The answer to a wish. Nothing if it has not come and the call `may_wait` not, or if the run is
   /// ending.

@@ -36,6 +36,18 @@ int gradients_per_update(const plan& run) {
   return run.gossip ? trainers : run.training.make_rule()->gradients_per_update(trainers);
 }
 
+std::vector<size_t> bucket_ends_of(const plan& run) {
+  const auto& cluster = run.cluster;
+  const partition cuts(sizes_of(run.tensors).parameters,
+                       static_cast<size_t>(cluster.compression.block_size));
+  std::vector<size_t> ends;
+  // Clipping and a share of a global batch both need the whole gradient.
+  if (run.training.exchange.has_fragments && !cluster.worker.clip && !cluster.protocol.global_batch)
+    for (size_t index = 0; index < cuts.buckets(); ++index)
+      ends.push_back(cuts.bucket(index).first + cuts.bucket(index).size);
+  return ends;
+}
+
 loop_host::terms terms_of(const plan& run, bool is_supervised) {
   const auto& cluster = run.cluster;
   const bool sends_rounds = run.own_optimizer == optimizer_role::takes_steps && !run.gossip;
@@ -56,6 +68,7 @@ loop_host::terms terms_of(const plan& run, bool is_supervised) {
                         !run.training.aggregation.is_on(),
           .is_open = cluster.is_open(),
           .global_batch = cluster.protocol.global_batch,
+          .bucket_ends = bucket_ends_of(run),
           .eval_every = run.eval_every,
           .seed = cluster.run.seed,
           .state_bytes_max = run.external.value().state_bytes_max(),

@@ -45,6 +45,7 @@ public:
     bool deals_data = false; ///< Only one trusted server can, and only to trusted workers.
     bool is_open = false;    ///< If so, `trainers` and `gradients` are only what is planned for.
     std::optional<int64_t> global_batch;
+    std::vector<size_t> bucket_ends; ///< None if no part of a gradient can leave early.
     int64_t eval_every = 1;
     int64_t seed = 0;
     size_t state_bytes_max = 0;

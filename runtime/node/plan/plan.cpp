@@ -107,6 +107,7 @@ void plan::adopt(model_description described) {
     training.workers_have_momentum = false;
     training.compressed.sends_changes = training.compressed.sends_masks = false;
   }
+  training.exchange.settle(file, cluster, training, sizes.parameters);
   external = std::move(described);
 }
 
@@ -128,6 +129,22 @@ std::vector<config::node> plan::owner_nodes() const {
   std::vector<config::node> found;
   std::ranges::copy_if(cluster.nodes, std::back_inserter(found),
                        [](const auto& node) { return node.owners().count > 0; });
+  return found;
+}
+
+bool plan::owns_fragments(const config::node& spec, bool is_local_run) const {
+  const auto is_addressed = [](const config::node& other) {
+    return other.workers.count > 0 && other.owners().count == 0 && other.reach_at;
+  };
+  return training.exchange.is_partitioned && spec.workers.count > 0 &&
+         (spec.reach_at || (is_local_run && std::ranges::none_of(cluster.nodes, is_addressed)));
+}
+
+std::vector<config::node> plan::listening_nodes(bool is_local_run) const {
+  std::vector<config::node> found;
+  std::ranges::copy_if(cluster.nodes, std::back_inserter(found), [&](const auto& spec) {
+    return spec.owners().count > 0 || owns_fragments(spec, is_local_run);
+  });
   return found;
 }
 
@@ -190,6 +207,9 @@ std::vector<fact> plan::facts() const {
   for (const auto& setting : file.in_force())
     if (setting.shared)
       all.push_back({.name = setting.path, .value = setting.text});
+  all.push_back({.name = "the exchange, which follows the workers' addresses,",
+                 .value = training.exchange.is_partitioned ? "partitioned" : "a star",
+                 .may_change_on_resume = true});
   if (task.data)
     all.push_back({.name = "the training data",
                    .value = fmt::format("{} examples with checksum {:08x}", task.data->train.size(),
@@ -231,6 +251,7 @@ plan make_plan(config::document file, const training_backend& backend,
     tensors = tensors_of(file, task);
     check_compression_fits(file, cluster, sizes_of(tensors).parameters);
     complete(training, task, tensors);
+    training.exchange.settle(file, cluster, training, sizes_of(tensors).parameters);
   }
   const bool is_scripted = cluster.model.kind == config::model_kind::torchscript;
   auto script_digest = is_scripted ? short_digest(sha256_of_file(cluster.model.path)) : "";

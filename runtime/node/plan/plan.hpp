@@ -42,8 +42,15 @@ struct plan {
   /// What model.init holds. Throws `config::error`.
   weights read_init() const;
 
-  /// The nodes with servers or peers, which own a model. Only these can listen.
+  /// The nodes with servers or peers, which own a model.
   std::vector<config::node> owner_nodes() const;
+
+  /// Whether the node's workers sum fragments, for which the others must reach it. A run that one
+  /// command starts needs no addresses for that.
+  bool owns_fragments(const config::node& spec, bool is_local_run) const;
+
+  /// Those with servers or peers, and those that own fragments.
+  std::vector<config::node> listening_nodes(bool is_local_run) const;
 
   /// Whether the file lists all nodes, and they meet on a loopback address.
   bool is_on_one_machine() const;

@@ -9,7 +9,9 @@ std::optional<saved_state> checkpointing::resume(bool is_expected) {
     if (is_expected)
       logger().warn("there is no checkpoint in {}, so the run starts afresh{}",
                     folder_.own().string(),
-                    folder_.is_shared() ? ", unless another node has one" : "");
+                    folder_.is_shared() || plan_.training.site == update_site::replicas
+                        ? ", unless another node has its state"
+                        : "");
     return std::nullopt;
   }
   logger().info("resuming from step {}", resumed->number("step"));

@@ -38,7 +38,7 @@ void broker::greet(connection& conn) {
   const auto& other = remotes_.at(conn.remote.value()).node;
   admission decision;
   if (certified && other.open_group.empty())
-    decision.objection = objection_to_identity(*certified, other.name);
+    decision.objection = objection_to_identity(*certified, other.name, other.group);
   else if (certified)
     decision = settings_.registry->vet(other.name, *certified);
   if (const auto& objection = decision.objection; decision.is_postponed) {
@@ -104,6 +104,8 @@ void broker::check_answer(connection& conn, const hello& theirs) {
     give_up(conn, *difference);
   else if (theirs.node != remotes_.at(index).node.name)
     give_up(conn, fmt::format("that address is node {}'s; correct it", theirs.node));
+  else if (is_evicted(theirs.node))
+    shut_out(conn);
   else if (has_better_connection(remotes_.at(index), theirs, conn))
     cut(conn.id, "");
   else
@@ -143,6 +145,12 @@ void broker::check_caller(connection& conn, const hello& theirs) {
 
 bool broker::is_evicted(const std::string& node) const {
   return settings_.registry && settings_.registry->is_evicted(node);
+}
+
+void broker::shut_out(connection& conn) {
+  conn.frames.write(frame_kind::evicted, eviction_of(remotes_.at(conn.remote.value()).node.name));
+  conn.is_dismissed = true;
+  cut(conn.id, "");
 }
 
 bool broker::is_group_full(const remote_node& newcomer) const {

@@ -116,7 +116,10 @@ void broker::redial(size_t index, const std::string& failure) {
   const auto& node = other.node;
   const bool may_be_introduced = node.is_on_demand && !relays_.empty();
   if ((!node.dial_at && !may_be_introduced) || is_closing_ || other.established ||
-      other.is_dialling || other.ticks_until_dial > 0 || is_evicted(node.name))
+      other.is_dialling || other.ticks_until_dial > 0)
+    return;
+  // A listed server may dial nobody, and must be told before it acts as the primary again.
+  if (is_evicted(node.name) && !node.open_group.empty())
     return;
   if (!failure.empty() && node.dial_at)
     settings_.dial_outcome(node.name, {fmt::format("node {} at {}: {}", node.name,
@@ -233,8 +236,7 @@ void broker::tick() {
         complain(conn, "cut off", "it has not said who it is within network.timeout");
       cut(id, "it does not answer");
     } else if (conn.is_established && is_evicted(remotes_.at(conn.remote.value()).node.name)) {
-      conn.frames.write(frame_kind::evicted, eviction_of(remotes_.at(*conn.remote).node.name));
-      cut(id, "");
+      shut_out(conn);
     } else if (conn.is_established && !is_closing_) {
       auto& traffic = remotes_.at(conn.remote.value()).traffic;
       traffic.outgoing.add_ack(traffic.incoming.position());

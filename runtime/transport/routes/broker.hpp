@@ -99,6 +99,7 @@ private:
   void answer_request(connection& conn, std::string_view request);
   void give_up(connection& conn, const std::string& reason, frame_kind kind = frame_kind::refusal);
   bool is_evicted(const std::string& node) const;
+  void shut_out(connection& conn);
   bool is_group_full(const remote_node& newcomer) const;
   void refuse(connection& conn, const std::string& reason, frame_kind kind = frame_kind::refusal);
   void dismiss(connection& conn);

@@ -28,6 +28,7 @@ struct endpoint_settings {
   std::vector<remote_node> remotes;
   std::shared_ptr<const node_registry> registry;
   std::optional<config::address> own_address; ///< For nodes that are asked to dial this one.
+  bool is_relay = false;
   std::vector<file_descriptor> listeners;
   file_descriptor local_listener; ///< For an operator on this machine, if open.
   bool shares_listeners = false;  ///< They are duplicates, whose originals must go on listening.

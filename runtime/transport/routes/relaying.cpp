@@ -77,14 +77,17 @@ void broker::hear_introduction(connection& conn, introduction note) {
 }
 
 void broker::pass_on(connection& conn, introduction note) {
-  if (note.from != remotes_.at(conn.remote.value()).node.name)
-    throw protocol_error("it asked for an introduction in another node's name");
+  if (!settings_.is_relay || note.from != remotes_.at(conn.remote.value()).node.name ||
+      note.from == note.to)
+    throw protocol_error("it asked for an introduction that it has no right to");
   const auto known = by_name_.find(note.to);
   if (known == by_name_.end() || !remotes_.at(known->second).established)
     return;
+  auto& target = connections_.at(remotes_.at(known->second).established.value());
+  if (std::max(target.socket.unwritten_bytes(), conn.socket.unwritten_bytes()) > 4 * chunk_bytes)
+    return; // One of them does not read. The caller asks again.
   note.ticket = note.wants_splice ? splices_.issue_ticket().value_or("") : "";
-  connections_.at(remotes_.at(known->second).established.value())
-      .frames.write(frame_kind::introduction, note.encode());
+  target.frames.write(frame_kind::introduction, note.encode());
   if (!note.ticket.empty())
     conn.frames.write(frame_kind::introduction, note.encode());
 }

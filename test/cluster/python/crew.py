@@ -63,7 +63,9 @@ class Crew:
         self.lab = lab
         self.jobs = []
 
-    def file(self, steps, tables="", *, workers=2, servers=1, peers=0, hub=False, run=""):
+    def file(
+        self, steps, tables="", *, workers=2, servers=1, peers=0, hub=False, run="", listen=False
+    ):
         """Nodes n0, n1, … train. The first of them also serve, unless there is a `hub`."""
         text = f'[run]\nsteps = {steps}\nout = "out"\n{run}\n{tables}\n'
         if "[model]" not in text:
@@ -74,7 +76,7 @@ class Crew:
             serves = not hub and not peers and rank < servers
             text += f'[[node]]\nname = "n{rank}"\n{"peers" if peers else "workers"} = 1\n'
             text += "servers = 1\n" if serves else ""
-            text += f'address = "127.0.0.1:{free_port()}"\n' if serves or peers else ""
+            text += f'address = "127.0.0.1:{free_port()}"\n' if serves or peers or listen else ""
         return self.lab.file(text)
 
     def start(self, function, *arguments, **keywords):

@@ -112,6 +112,58 @@ def test_a_loop_that_cannot_share_a_batch_is_told_why(crew, lab, mistake, remedy
     assert remedy in crew.start(in_company, 0, mistake=mistake).ends(1).log
 
 
+def on_own_loader(rank, examples=5):
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), 1)
+    loader = DataLoader(torch.eye(examples)[:, -1:], 4)
+    with starling.attach("cluster.toml", model, node=f"spot-{rank}", optimizer=optimizer) as worker:
+        for x in worker.batches(loader):
+            model(x).mean().backward()
+            optimizer.step()
+    return model.weight.item()
+
+
+def test_a_short_batch_of_the_scripts_own_loader_weighs_by_its_length(crew, lab):
+    open_file(lab, "global_batch = 8\nmin_workers = 2", steps="steps = 1")
+    crew.hub()
+    assert crew.results(2, on_own_loader) == [pytest.approx(-1 / 5)] * 2
+
+
+def test_a_newcomer_with_a_dataset_of_another_length_is_refused(crew, lab):
+    open_file(lab, "global_batch = 8", steps="")
+    crew.hub()
+    crew.start(on_own_loader, 0)
+    lab.wait_for_progress()
+    assert "has 6 examples, and the run's 5" in crew.start(on_own_loader, 1, 6).ends(1).log
+
+
+def for_epochs(rank, epochs, dies_at=None):
+    own = parts()
+    with starling.attach("cluster.toml", own[0], node=f"spot-{rank}", optimizer=own[1]) as worker:
+        for x, y in worker.batches(DataLoader(DATA, 4, sampler=worker.sampler(DATA))):
+            if worker.steps == dies_at:
+                die()
+            if worker.epoch == epochs:
+                break
+            nn.functional.mse_loss(own[0](x), y).backward()
+            own[1].step()
+            own[1].zero_grad()
+
+
+def test_a_run_ends_with_a_loop_that_has_trained_even_if_the_last_worker_then_dies(crew, lab):
+    open_file(lab, "global_batch = 24", steps="")
+    hub = crew.hub()
+    crew.start(for_epochs, 2, 0).ends()
+    hub.says("waiting without limit for workers")
+    first, second = crew.start(for_epochs, 0, 2, dies_at=10), crew.start(for_epochs, 1, 2)
+    first.ends(-9)
+    second.ends()
+    hub.ends()
+    assert (lab.summary()["steps"], lab.summary()["examples"]) == (10, 220)
+    crew.hub("--resume").ends().says("has finished already")
+
+
 def under_trainer(rank):
     import transformers
 

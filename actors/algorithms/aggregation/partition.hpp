@@ -1,0 +1,52 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+
+namespace starling {
+
+/// Some neighbouring values of a flat vector.
+struct extent {
+  size_t first = 0;
+  size_t size = 0;
+
+  auto operator<=>(const extent&) const = default;
+};
+
+/// Cuts a gradient into buckets, which a backward pass fills one after the other, and each bucket
+/// into a fragment for each owner. All cuts are between a codec's blocks, so they change no bit.
+class partition {
+public:
+  static constexpr size_t buckets_max = 16;
+  /// With fewer, the messages would cost more than their overlap saves.
+  static constexpr size_t bucket_values_min = size_t{1} << 19U;
+
+  partition(size_t size, size_t block_size, size_t values_min = bucket_values_min)
+      : size_(size),
+        block_size_(block_size),
+        buckets_(std::clamp<size_t>(size / values_min, 1, buckets_max)) {}
+
+  size_t size() const { return size_; }
+  size_t buckets() const { return buckets_; }
+  extent bucket(size_t index) const { return share_of(size_, index, buckets_); }
+
+  /// Within that bucket. It may be empty.
+  extent fragment(size_t bucket_index, size_t owner, size_t owners) const {
+    return share_of(bucket(bucket_index).size, owner, owners);
+  }
+
+private:
+  extent share_of(size_t size, size_t index, size_t count) const {
+    const size_t blocks = (size + block_size_ - 1) / block_size_;
+    const auto start_of = [&](size_t share) {
+      return std::min(size, blocks * share / count * block_size_);
+    };
+    return {start_of(index), start_of(index + 1) - start_of(index)};
+  }
+
+  size_t size_;
+  size_t block_size_;
+  size_t buckets_;
+};
+
+} // namespace starling

@@ -1,0 +1,43 @@
+#include <starling/actors/algorithms/codecs/fragment_codec.hpp>
+#include <starling/kernels/vector_math.hpp>
+
+namespace starling {
+
+bool fragment_codec::exists_for(config::codec_kind kind) {
+  using enum config::codec_kind;
+  return kind == none || kind == bf16 || kind == fp16 || kind == int8;
+}
+
+fragment_codec::fragment_codec(config::codec_kind kind, size_t block_size)
+    : form_{.block_size = block_size} {
+  using enum kernels::number_type;
+  if (kind == config::codec_kind::int8)
+    form_.type = int8;
+  else if (kind != config::codec_kind::none)
+    form_.type = kind == config::codec_kind::bf16 ? bf16 : fp16;
+}
+
+tensor fragment_codec::encode(const tensor& values) const {
+  return is_exact() ? values : encode_dense(values, form_);
+}
+
+tensor fragment_codec::decode(const tensor& payload, size_t size) const {
+  if (is_exact())
+    return payload.size() == size && payload.type() == dtype::float32 ? payload.shared_on_host()
+                                                                      : tensor();
+  auto values = decode_dense(payload, size, form_, {});
+  return values.result == outcome::accepted ? std::move(values.dense) : tensor();
+}
+
+tensor fragment_codec::part_of(const tensor& payload, size_t size, extent part) const {
+  if (payload.empty() || part.size == size)
+    return payload;
+  return is_exact() ? payload.part(part.first, part.size)
+                    : dense_part(payload, size, form_, part.first, part.size);
+}
+
+bool fragment_codec::is_finite(const tensor& payload) const {
+  return !payload.empty() && (!is_exact() || kernels::all_finite(payload));
+}
+
+} // namespace starling

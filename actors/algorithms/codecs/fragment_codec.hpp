@@ -1,0 +1,33 @@
+#pragma once
+
+#include <starling/actors/algorithms/aggregation/partition.hpp>
+#include <starling/actors/algorithms/codecs/payload.hpp>
+#include <starling/config/compression.hpp>
+
+namespace starling {
+
+/// A codec whose payloads can be cut between blocks, and are then those of the parts.
+class fragment_codec {
+public:
+  static bool exists_for(config::codec_kind kind);
+
+  fragment_codec(config::codec_kind kind, size_t block_size);
+
+  bool is_exact() const { return form_.type == kernels::number_type::float32; }
+
+  /// Empty if the codec cannot hold the values.
+  tensor encode(const tensor& values) const;
+
+  /// In host memory. Empty unless the payload is of that size. An exact one may not be finite.
+  tensor decode(const tensor& payload, size_t size) const;
+
+  /// From the payload of `size` values. A payload that is empty has empty parts.
+  tensor part_of(const tensor& payload, size_t size, extent part) const;
+
+  bool is_finite(const tensor& payload) const;
+
+private:
+  kernels::packing form_;
+};
+
+} // namespace starling

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <starling/actors/algorithms/aggregation/partition.hpp>
+#include <starling/config/cluster.hpp>
+
+namespace starling {
+
+struct training_settings;
+
+/// How the gradients of a round come together.
+struct exchange_settings {
+  /// The workers' nodes, or else all servers, sum the fragments. If not, only the primary does.
+  bool is_partitioned = false;
+  bool is_demanded = false; ///< The file says which, and has not left it to `auto`.
+  /// If not, each gradient travels whole in its push. The model must be known to settle this.
+  bool has_fragments = false;
+  size_t bucket_values_min = partition::bucket_values_min;
+
+  /// Reads [exchange]. `others` has all else that the file says.
+  static exchange_settings read(config::document& file, const config::cluster& cluster,
+                                const training_settings& others);
+
+  /// For a model of so many values, whose update site is known. Throws `config::error`.
+  void settle(const config::document& file, const config::cluster& cluster,
+              const training_settings& others, size_t parameters);
+};
+
+} // namespace starling

@@ -1,0 +1,126 @@
+"""Gradients that travel in fragments, and leave during the backward pass."""
+
+import signal
+
+import pytest
+import test_attach as plain
+import torch
+from crew import assert_same, attach, batch
+from test_attach import BOTH, STEPS, with_ddp, with_starling
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+QUICK = BOTH + '[network]\ntimeout = "2s"\n'
+
+
+def wide():
+    """Large enough for two buckets."""
+    torch.manual_seed(0)
+    layers = [nn.Linear(8, 760), nn.Linear(760, 760), nn.Linear(760, 760), nn.Linear(760, 1)]
+    return nn.Sequential(*(part for layer in layers for part in (nn.Tanh(), layer)))
+
+
+class Wide(plain.Recipe):
+    """Accumulation, clipping, and gradients that are zeroed in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.model = wide()
+        self.nets = [self.model]
+        self.optimizers = [torch.optim.SGD(self.model.parameters(), 0.01, 0.5)]
+
+    def train(self, step, x, y, no_sync, pulse):
+        with no_sync():
+            plain.mse(self.nets[0](x[:4]), y[:4]).backward()
+        pulse()
+        plain.mse(self.nets[0](x[4:]), y[4:]).backward()
+        nn.utils.clip_grad_norm_(self.model.parameters(), 0.5)
+        self.optimizers[0].step()
+        self.model.zero_grad(set_to_none=step % 2 == 0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "listen"),
+    [(Wide, False), (Wide, True), *((own, True) for own in (plain.Gan, plain.Half, plain.Unused))],
+)
+def test_two_workers_match_ddp_even_if_one_is_replaced(crew, lab, kind, listen):
+    crew.file(STEPS, QUICK, listen=listen)
+    expected = crew.results(2, with_ddp, kind, lab.folder / "store")[0]
+    survivor = crew.start(with_starling, 0, kind)
+    crew.start(with_starling, 1, kind, dies_at=21).ends(-signal.SIGKILL)
+    replaced = crew.start(with_starling, 1, kind, out="empty").result()
+    assert_same(survivor.result(), replaced)
+    assert_same(replaced, expected, kind.tolerance)
+
+
+@pytest.mark.parametrize("dies_at", [9, 14])
+def test_unfreezing_and_new_groups(crew, dies_at):
+    crew.file(20, QUICK, listen=True)
+    expected, survivor = crew.start(plain.thaw, None), crew.start(plain.thaw, 0)
+    crew.start(plain.thaw, 1, dies_at).ends(-signal.SIGKILL)
+    assert_same(crew.start(plain.thaw, 1).result(), survivor.result())
+    assert_same(survivor.result(), expected.result(), 1e-5)
+
+
+def halve(parameter):
+    parameter.grad.data.mul_(0.5)
+
+
+def with_habit(rank, habit, ranks=(), out="out"):
+    """With no rank, one process takes the batches of the `ranks`."""
+    model = wide()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.5)
+    scaler = torch.amp.GradScaler("cpu", 2.0**10, enabled=habit == "scales")
+
+    def predict(x):
+        if habit != "reenters":
+            return model(x)
+        hidden = model[:4](x)
+        for _ in range(2):
+            hidden = checkpoint(model[4:6], hidden, use_reentrant=True)
+        return model[6:](hidden)
+
+    def train(ranks):
+        for own in model.parameters() if habit == "hooks" else ():
+            own.register_post_accumulate_grad_hook(halve)
+        for step in range(6):
+            pairs = [batch(own, step) for own in ranks]
+            scaler.scale(sum(plain.mse(predict(x), y) for x, y in pairs) / len(ranks)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+
+    if rank is None:
+        train(ranks)
+        return model.state_dict()
+    with attach(rank, model, optimizer=optimizer, out=out) as worker:
+        train([rank])
+        is_early = worker._loop._buckets is not None
+    return model.state_dict(), is_early
+
+
+@pytest.mark.parametrize("habit", ["hooks", "scales", "reenters"])
+def test_what_changes_a_gradient_late_is_not_lost(crew, habit):
+    crew.file(99, workers=3, listen=True)
+    expected = crew.start(with_habit, None, habit, range(3))
+    for weights, is_early in crew.results(3, with_habit, habit):
+        assert_same(weights, expected.result(), 1e-6)
+        assert is_early == (habit != "reenters")
+
+
+@pytest.mark.parametrize("codec", ["none", "bf16", "int8"])
+def test_fragments_give_the_bits_of_whole_gradients(crew, lab, codec):
+    codecs = "" if codec == "none" else f'[compression]\nkind = "{codec}"\ndownload = "{codec}"\n'
+    results = []
+    # A deadline that never comes keeps a star's gradients whole.
+    for name, more in {
+        "whole": '[aggregation]\ndeadline = "1h"',
+        "star": "",
+        "partitioned": "",
+    }.items():
+        crew.file(99, codecs + more, workers=3, listen=name == "partitioned")
+        weights, is_early = crew.results(3, with_habit, "plain", out=name)[0]
+        assert is_early == (name != "whole")
+        results.append(weights)
+    assert_same(results[1], results[0])
+    assert_same(results[2], results[0])

@@ -1,0 +1,123 @@
+#include <fmt/format.h>
+
+#include <starling/actors/algorithms/codecs/fragment_codec.hpp>
+#include <starling/test/support/simulated.hpp>
+
+namespace starling::test::exchange_tests {
+namespace {
+
+using strings = std::vector<std::string>;
+
+constexpr auto cluster_file = R"(
+  run.steps = 30
+  model.kind = "linear"
+  data = { kind = "regression", batch = 4, features = 2000 }
+  optimizer = { lr = 0.0002 }
+  network.timeout = "200ms"
+  exchange.kind = "partitioned"
+  node = [{ name = "hub", servers = 1 }, { name = "edge", count = 5, workers = 1 }]
+)";
+
+simulated_run simulate(strings assignments, const std::string& faults = "") {
+  return simulate_soundly(cluster_file, faults, std::move(assignments));
+}
+
+strings with(strings assignments, const std::string& more) {
+  assignments.push_back(more);
+  return assignments;
+}
+
+} // namespace
+
+TEST_CASE("fragments cover a gradient once, and their payloads are those of their values") {
+  using enum config::codec_kind;
+  random_stream draws(1, "fragments");
+  for (int trial = 0; trial < 200; ++trial) {
+    const size_t block = 1 + draws.below(40);
+    const size_t owners = 1 + draws.below(9);
+    floats values(1 + draws.below(900));
+    std::ranges::generate(values, [&] { return static_cast<float>(draws.uniform(-9, 9)); });
+    const auto whole = tensor_of(values);
+    const partition cuts(values.size(), block, 1 + draws.below(300));
+    const fragment_codec codec(std::array{none, bf16, fp16, int8}.at(draws.below(4)), block);
+    size_t covered = 0;
+    for (size_t index = 0; index < cuts.buckets(); ++index) {
+      const auto bucket = cuts.bucket(index);
+      const auto payload = codec.part_of(codec.encode(whole), values.size(), bucket);
+      for (size_t owner = 0; owner < owners; ++owner) {
+        const auto part = cuts.fragment(index, owner, owners);
+        REQUIRE(bucket.first + part.first == std::exchange(covered, covered + part.size));
+        if (part.size > 0)
+          REQUIRE(have_same_bits(codec.part_of(payload, bucket.size, part),
+                                 codec.encode(whole.part(covered - part.size, part.size))));
+      }
+    }
+    REQUIRE(covered == values.size());
+  }
+}
+
+TEST_CASE("partitioned and star runs give the same bits") {
+  const auto keys = GENERATE(
+      strings{}, strings{"optimizer.kind=adamw", "optimizer.clip=1", "optimizer.schedule=cosine"},
+      strings{"compression.kind=int8", "optimizer.momentum=0.5"}, strings{"compression.kind=bf16"},
+      strings{"worker.local_steps=3", "worker.optimizer.lr=0.0002", "optimizer.lr=0.7"},
+      strings{"protocol.global_batch=12"}, strings{"protocol.global_batch=28"},
+      strings{"node=[{name='hub',servers=1,count=3},{name='a',workers=4},"
+              "{name='b',workers=1,address='localhost:1'}]"},
+      strings{"model={kind='synthetic',parameters=1600000}", "data=", "run.steps=3",
+              "network.timeout=5s"});
+  CAPTURE(keys);
+  const auto run = simulate(keys);
+  CHECK(run.result.end.status == run_status::finished);
+  CHECK(run.theta() == simulate(with(keys, "exchange.kind=star")).theta());
+}
+
+TEST_CASE("a partitioned run that is interrupted in a round resumes to the same bits") {
+  const auto calm = simulate({"optimizer.momentum=0.5"});
+  for (int at = 50; at < 70; at += 2)
+    CHECK(simulated_run(cluster_file, {"optimizer.momentum=0.5"}, std::chrono::milliseconds(at))
+              .theta() == calm.theta());
+}
+
+TEST_CASE("a quorum leaves a slow owner's gradient out, and it still sums") {
+  const auto run =
+      simulate({"aggregation.quorum=4"}, "{ kind = 'slow', targets = ['worker-2'], factor = 10 }");
+  CHECK(run.result.steps == 30);
+  CHECK(run.result.records.at(2).applied == 0);
+  CHECK(run.theta() == simulate({"aggregation.quorum=4", "exchange.kind=star"},
+                                "{ kind = 'slow', targets = ['worker-2'], factor = 10 }")
+                           .theta());
+}
+
+TEST_CASE("no node sends much more than two models in a step") {
+  const int workers = GENERATE(2, 8, 64);
+  const auto sent_in = [&](int steps) {
+    const auto run =
+        simulate({"model={kind='synthetic',parameters=262144}", "data=", "network.timeout=5s",
+                  fmt::format("run.steps={}", steps), fmt::format("node.1.count={}", workers)});
+    return std::pair(static_cast<double>(run.result.bytes_up) / workers,
+                     static_cast<double>(run.result.bytes_down));
+  };
+  const auto [brief, long_run] = std::pair(sent_in(2), sent_in(4));
+  const double model = 4 * 262144;
+  CHECK((long_run.first - brief.first) / 2 / model == Approx(2 - 1.0 / workers).margin(0.05));
+  CHECK((long_run.second - brief.second) / 2 / model < 0.15);
+}
+
+TEST_CASE("auto is partitioned where the workers have addresses, and nothing stands in the way") {
+  const auto is_partitioned = [](const strings& keys) {
+    auto all = with(keys, "exchange=");
+    all.emplace_back("run.steps=1");
+    return simulate(all).run.training.exchange.has_fragments;
+  };
+  const strings addressed{"node.1.address=localhost:740{index}"};
+  CHECK(!is_partitioned({}));
+  CHECK(is_partitioned(addressed));
+  for (const auto* obstacle : {"protocol.kind=async", "aggregation.byzantine=1",
+                               "compression.kind=sign", "aggregation.sample=2"}) {
+    CHECK(!is_partitioned(with(addressed, obstacle)));
+    require_mention(message_of<config::error>([&] { simulate({obstacle}); }), R"(or use "star")");
+  }
+}
+
+} // namespace starling::test::exchange_tests
