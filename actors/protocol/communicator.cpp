@@ -102,6 +102,11 @@ communicator::disposition communicator::receive(const packet& message) {
   const auto from = head_of(message).from;
   if (const int64_t epoch = head_of(message).epoch; epoch < 0 || epoch > saved_state::count_max)
     return disposition::consumed;
+  if (std::holds_alternative<disconnection>(message)) {
+    if (detector_.note_disconnection(head_of(message)))
+      update_view(from, false);
+    return disposition::consumed;
+  }
   const auto sign = detector_.hear(head_of(message));
   if (sign == outdated)
     return disposition::consumed;
@@ -198,6 +203,8 @@ bool communicator::has_timed_out(member who) const {
 
 event communicator::loss_of(member who) const {
   const auto& timing = own_.timing;
+  if (detector_.is_disconnected(who))
+    return {event_kind::lost, who, "is lost: its connection has closed", true};
   return {.kind = event_kind::lost,
           .subject = who,
           .text = detector_.is_silent(who)

@@ -24,7 +24,15 @@ failure_detector::sign failure_detector::hear(const envelope& head) {
       result = sign::forgot_us;
   }
   known.silent_ticks = 0;
+  known.is_disconnected = false;
   return result;
+}
+
+bool failure_detector::note_disconnection(const envelope& last) {
+  if (incarnation_of(last.from) != last.incarnation)
+    return false;
+  records_[last.from].is_disconnected = true;
+  return true;
 }
 
 void failure_detector::forget(member who) {

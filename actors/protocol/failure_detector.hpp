@@ -25,6 +25,10 @@ public:
       : own_incarnation_(own_incarnation), timing_(timing) {}
 
   sign hear(const envelope& head);
+  /// Has that incarnation count as silent until it is heard. Returns whether it is the known one.
+  bool note_disconnection(const envelope& last);
+  bool is_disconnected(member who) const { return record_of(who).is_disconnected; }
+
   void tick();
 
   /// If the member comes back, it will see that it has been forgotten.
@@ -34,7 +38,9 @@ public:
   void expect(member who) { records_[who].silent_ticks = 0; }
 
   int64_t silent_ticks(member who) const { return record_of(who).silent_ticks; }
-  bool is_silent(member who) const { return timing_.outlasts(silent_ticks(who), timing_.timeout); }
+  bool is_silent(member who) const {
+    return is_disconnected(who) || timing_.outlasts(silent_ticks(who), timing_.timeout);
+  }
 
   /// 0 until the member is first heard.
   uint64_t incarnation_of(member who) const { return record_of(who).incarnation; }
@@ -47,6 +53,7 @@ private:
     int64_t receivers_met = 0; ///< As in this member's envelopes…
     int64_t their_count = 0;   ///< …and as in the other's.
     int64_t silent_ticks = 0;
+    bool is_disconnected = false;
   };
 
   record record_of(member who) const;

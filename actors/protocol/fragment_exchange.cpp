@@ -234,10 +234,8 @@ void fragment_exchange::gather(size_t bucket) {
     const auto place = fragment_of(bucket, owner);
     const auto mean = place.size > 0 ? download_.decode(next.payload, place.size) : tensor();
     done_.is_sound &= mean.size() == place.size;
-    if (done_.aggregate.empty())
-      done_.aggregate = tensor::uninitialized(cuts.size());
-    std::ranges::copy(mean.values(),
-                      done_.aggregate.mutable_data() + cuts.bucket(bucket).first + place.first);
+    fragment_codec(config::codec_kind::none, block_size_)
+        .put_part(done_.aggregate, cuts.size(), {cuts.bucket(bucket).first + place.first}, mean);
     if (done_.received.size() == cuts.buckets() * plan_.owners.size()) {
       staged_ = {plan_.attempt, plan_.round, std::exchange(done_.aggregate, {})};
       report(done_.is_sound ? exchange_report::state::complete : exchange_report::state::unsound);

@@ -221,13 +221,21 @@ struct progress {
   envelope head;
 };
 
+/// From the link, with the envelope of a worker's last message: its end has closed the connection,
+/// and has not dialled again. Its process has most likely died, so nobody need wait for it.
+struct disconnection {
+  static constexpr message_type type{"disconnection", delivery::urgent, true};
+
+  envelope head;
+};
+
 /// Any message. The position in this list is its type on the wire.
-using packet =
-    std::variant<model, push, verdict, pull, heartbeat, stop, leave, backup_copy, share,
-                 catch_up_request, transfer_probe, transfer_status, progress, beacon, peer_values,
-                 invitation, snapshot, peer_steps, peer_report, roll_call, state_request,
-                 state_reply, user_metrics, loop_state_request, loop_state_reply, deal_request,
-                 deal, admissions_copy, peer_list, exchange_plan, fragment, exchange_report>;
+using packet = std::variant<model, push, verdict, pull, heartbeat, stop, leave, backup_copy, share,
+                            catch_up_request, transfer_probe, transfer_status, progress, beacon,
+                            peer_values, invitation, snapshot, peer_steps, peer_report, roll_call,
+                            state_request, state_reply, user_metrics, loop_state_request,
+                            loop_state_reply, deal_request, deal, admissions_copy, peer_list,
+                            exchange_plan, fragment, exchange_report, disconnection>;
 
 const message_type& type_of(const packet& message);
 const envelope& head_of(const packet& message);

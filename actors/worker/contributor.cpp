@@ -34,6 +34,7 @@ void contributor::begin(job work, uint64_t bytes_sent) {
   if (setup_.filter.local_steps > 1 && !(setup_.loop && setup_.loop->takes_steps))
     steps_.emplace(setup_.filter, setup_.parts, version_, setup_.steps, work.values,
                    ledger_.settled().optimizer);
+  buckets_ = {};
   share_.reset();
   if (work.share)
     share_ = {.left = *work.share, .values = setup_.loop ? weights{} : work.values};
@@ -123,17 +124,11 @@ bool contributor::accumulate(contribution& result, uint64_t bytes_sent) {
   return true;
 }
 
-std::optional<tensor> contributor::take_early(const early_bucket& bucket, extent part) const {
+std::optional<tensor> contributor::take_early(const early_bucket& bucket, extent part) {
   if (bucket.id != assignment_id_ || bucket.gradient.size() != trained_size_ || share_ ||
       setup_.filter.clip)
     return std::nullopt;
-  const auto part_of = [&](const tensor& whole) {
-    return whole.empty() ? whole : whole.part(part.first, part.size);
-  };
-  const auto& [momentum, residual, examples] = ledger_.settled().filter;
-  return gradient_filter(setup_.filter, setup_.compressed, part.size)
-      .payload_for({part_of(momentum), part_of(residual), examples},
-                   {.gradient = part_of(bucket.gradient), .examples = bucket.examples});
+  return buckets_.add(setup_.filter, setup_.compressed, ledger_.settled().filter, bucket, part);
 }
 
 std::optional<push> contributor::take(contribution result, uint64_t bytes_sent) {
@@ -158,17 +153,21 @@ std::optional<push> contributor::take(contribution result, uint64_t bytes_sent) 
     after.optimizer = steps_->optimizer_state();
     steps_.reset();
   }
+  auto early = std::exchange(buckets_, {}).result_for(result);
   // The server will reject it, so nothing of it may stay behind.
-  if (std::isinf(result.loss) || !kernels::all_finite(result.buffers.reals))
+  if (std::isinf(result.loss) || !kernels::all_finite(result.buffers.reals)) {
     result.gradient = kernels::scaled(NAN, result.gradient);
+    early.reset();
+  }
   std::vector<kernels::segment> decay;
   if (!parameters_.empty() && !setup_.parts.tensors.empty())
     decay = result.how.segments(setup_.parts, parameters_.size(), setup_.compressed.worker_decay);
   auto [payload, carried] =
-      filter_.apply(ledger_.settled().filter, {.gradient = std::move(result.gradient),
-                                               .parameters = std::exchange(parameters_, {}),
-                                               .examples = result.examples,
-                                               .decay = decay});
+      early ? std::move(*early)
+            : filter_.apply(ledger_.settled().filter, {.gradient = std::move(result.gradient),
+                                                       .parameters = std::exchange(parameters_, {}),
+                                                       .examples = result.examples,
+                                                       .decay = decay});
   after.filter = std::move(carried);
   ledger_.record(std::move(after), payload);
   is_saved_ = false;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <starling/actors/algorithms/optimizers/local_steps.hpp>
+#include <starling/actors/worker/bucket_filter.hpp>
 #include <starling/actors/worker/ledger.hpp>
 #include <starling/actors/worker/server_session.hpp>
 #include <starling/actors/worker/share_sum.hpp>
@@ -21,7 +22,7 @@ public:
   std::optional<push> take(contribution result, uint64_t bytes_sent);
 
   /// The payload that `take` will have for this part of the gradient, if that can be known yet.
-  std::optional<tensor> take_early(const early_bucket& bucket, extent part) const;
+  std::optional<tensor> take_early(const early_bucket& bucket, extent part);
 
   /// Of a gradient.
   size_t trained_size() const { return trained_size_; }
@@ -54,6 +55,7 @@ private:
   const worker_setup& setup_;
   trainer& computer_;
   gradient_filter filter_;
+  bucket_filter buckets_;
   ledger ledger_;
   bool is_saved_ = true;
   bool is_busy_ = false;

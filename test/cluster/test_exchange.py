@@ -43,7 +43,7 @@ def test_an_owner_is_killed_and_comes_back(lab):
     hub, owner, *_ = [lab.node(file, name, *endless) for name in ("hub", "a", "b", "c")]
     lab.wait_for_progress()
     owner.kill()
-    hub.says("worker-0 is lost")
+    hub.says("worker-0 is lost: its connection has closed")
     lab.wait_for_progress()
     lab.node(file, "a", *endless).says("has answered")
     for _ in range(3):

@@ -88,7 +88,8 @@ inline std::vector<packet> one_of_each_message(double loss = 0.5) {
           peer_list{head, {1, 2}},
           exchange_plan{head, 1, 2, 3, 4, {head.from}, {head.to}, {head.from, head.to}},
           fragment{head, 1, 2, true, 3, awkward},
-          exchange_report{head, 1, exchange_report::state::cut_off, {head.to}}};
+          exchange_report{head, 1, exchange_report::state::cut_off, {head.to}},
+          disconnection{head}};
 }
 
 inline std::vector<char> encoded(const packet& message) {

@@ -65,7 +65,7 @@ def gigabit_links(bench: Bench) -> list[Row]:
         found = bench.race({name: partial(_pace, own, 10, hosts) for name, own in sides.items()})
     return [
         Row(
-            f"8 workers at 1 Gbit/s, sleeping compute, {'dense' if codec == 'none' else f'`{codec}`'}",
+            f"8 workers at 1 Gbit/s, sleeping compute, {codec.replace('none', 'dense')}",
             "steps/s",
             found[codec]["steps/s"],
             peer,

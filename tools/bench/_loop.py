@@ -57,10 +57,13 @@ def alone() -> None:
 
 
 def under_torchft() -> None:
-    manager, wrapped, stepper = _torchft.replica(model, optimizer, f"r{RANK}", JOB["lighthouse"])
+    manager, await_means, stepper = _torchft.replica(
+        model, optimizer, f"r{RANK}", JOB["lighthouse"]
+    )
     while (step := manager.current_step()) < JOB["steps"]:
         stepper.zero_grad()
-        backward(wrapped, step)
+        backward(model, step)
+        await_means()
         stepper.step()
         if manager.current_step() > step:
             note_step()

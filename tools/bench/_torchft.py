@@ -1,4 +1,4 @@
-"""torchft's fault-tolerant DDP, kept on loopback and with its telemetry off."""
+"""torchft's fault-tolerant all-reduce, kept on loopback and with its telemetry off."""
 
 import contextlib
 import os
@@ -12,7 +12,9 @@ LOOPBACK = "127.0.0.1"
 
 
 def _confine() -> None:
-    os.environ.update(TORCHFT_USE_OTEL="false", no_proxy=LOOPBACK, NO_PROXY=LOOPBACK)
+    os.environ.update(
+        TORCHFT_USE_OTEL="false", RUST_LOG="error", no_proxy=LOOPBACK, NO_PROXY=LOOPBACK
+    )
     socket.gethostname = lambda: LOOPBACK  # It tells its peers this name.
 
 
@@ -30,7 +32,7 @@ def lighthouse() -> Iterator[str]:
 
 
 def replica(model: Any, optimizer: Any, name: str, address: str) -> tuple[Any, Any, Any]:  # noqa: ANN401
-    """The manager, and the wrapped model and optimizer."""
+    """The manager, a function that waits for the gradients' means, and the wrapped optimizer."""
     _confine()
     import torch.distributed as dist
     import torchft
@@ -72,5 +74,15 @@ def replica(model: Any, optimizer: Any, name: str, address: str) -> tuple[Any, A
         timeout=limit,
     )
     manager.kept_store = store
-    wrapped = torchft.DistributedDataParallel(manager, model)
-    return manager, wrapped, torchft.Optimizer(manager, optimizer)
+    # Its DistributedDataParallel fails an assertion when a peer dies, so hooks do that one's work.
+    pending: list[Any] = []
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(
+            lambda own: pending.append(manager.allreduce(own.grad))
+        )
+
+    def await_means() -> None:
+        while pending:
+            pending.pop().wait()
+
+    return manager, await_means, torchft.Optimizer(manager, optimizer)

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include <starling/actors/algorithms/codecs/fragment_codec.hpp>
 #include <starling/kernels/vector_math.hpp>
 
@@ -34,6 +36,16 @@ tensor fragment_codec::part_of(const tensor& payload, size_t size, extent part) 
     return payload;
   return is_exact() ? payload.part(part.first, part.size)
                     : dense_part(payload, size, form_, part.first, part.size);
+}
+
+void fragment_codec::put_part(tensor& whole, size_t size, extent place, const tensor& part) const {
+  if (whole.empty())
+    whole = is_exact() ? tensor::uninitialized(size)
+                       : tensor::uninitialized(dense_bytes(size, form_), {}, dtype::uint8);
+  if (is_exact())
+    std::copy_n(part.data(), part.size(), whole.mutable_data() + place.first);
+  else
+    put_dense_part(whole, size, form_, place.first, part, place.size);
 }
 
 bool fragment_codec::is_finite(const tensor& payload) const {

@@ -24,6 +24,9 @@ public:
   /// From the payload of `size` values. A payload that is empty has empty parts.
   tensor part_of(const tensor& payload, size_t size, extent part) const;
 
+  /// The inverse, in host memory. It makes `whole` if that is empty.
+  void put_part(tensor& whole, size_t size, extent place, const tensor& part) const;
+
   bool is_finite(const tensor& payload) const;
 
 private:

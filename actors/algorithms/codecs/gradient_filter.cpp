@@ -54,10 +54,6 @@ tensor gradient_filter::with_residual(const tensor& direction, const carry& befo
   return kernels::weighted_sum(terms);
 }
 
-tensor gradient_filter::payload_for(const carry& before, const input& given) const {
-  return codecs_.upload->encode(with_residual(direction(before, given), before, given));
-}
-
 gradient_filter::result gradient_filter::apply(const carry& before, const input& given) const {
   const auto where = given.gradient.where();
   auto wanted = direction(before, given);

@@ -40,9 +40,6 @@ public:
   /// it was. If a residual is what overflows, the carry is dropped.
   result apply(const carry& before, const input& given) const;
 
-  /// That of `apply`, for any codec but a sketch.
-  tensor payload_for(const carry& before, const input& given) const;
-
   /// Returns a payload that the server did not use to the residual.
   void take_back(carry& state, const tensor& payload) const;
 

@@ -2,6 +2,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include <starling/actors/algorithms/codecs/payload.hpp>
 #include <starling/kernels/vector_math.hpp>
@@ -61,6 +62,17 @@ std::span<const uint8_t> bytes_in(const tensor& payload, uint8_t form) {
       *payload.data<uint8_t>() != form)
     return {};
   return {payload.data<uint8_t>(), payload.size()};
+}
+
+/// Where the header, the scales and the codes of some values lie in a dense payload, and how many
+/// bytes each has.
+std::array<std::array<size_t, 2>, 3> runs_of_part(size_t size, const kernels::packing& form,
+                                                  size_t first, size_t count) {
+  const size_t width = form.type == number_type::int8 ? 1 : form.bytes_for(1);
+  const auto scale_bytes = [&](size_t values) { return form.bytes_for(values) - values * width; };
+  return {{{0, header_bytes},
+           {header_bytes + scale_bytes(first), scale_bytes(count)},
+           {header_bytes + scale_bytes(size) + first * width, count * width}}};
 }
 
 decoded unpacked(std::span<const uint8_t> in, size_t size, const kernels::packing& form,
@@ -132,14 +144,18 @@ decoded decode_dense(const tensor& bytes, size_t size, const kernels::packing& f
 
 tensor dense_part(const tensor& bytes, size_t size, const kernels::packing& form, size_t first,
                   size_t count) {
-  const size_t width = form.type == number_type::int8 ? 1 : form.bytes_for(1);
-  const auto scale_bytes = [&](size_t values) { return form.bytes_for(values) - values * width; };
   auto part = tensor::uninitialized(dense_bytes(count, form), {}, dtype::uint8);
-  const auto* in = bytes.data<uint8_t>();
-  auto* out = std::copy_n(in, header_bytes, part.mutable_data<uint8_t>());
-  out = std::copy_n(in + header_bytes + scale_bytes(first), scale_bytes(count), out);
-  std::copy_n(in + header_bytes + scale_bytes(size) + first * width, count * width, out);
+  auto* out = part.mutable_data<uint8_t>();
+  for (const auto [offset, length] : runs_of_part(size, form, first, count))
+    out = std::copy_n(bytes.data<uint8_t>() + offset, length, out);
   return part;
+}
+
+void put_dense_part(tensor& bytes, size_t size, const kernels::packing& form, size_t first,
+                    const tensor& part, size_t count) {
+  const auto* in = part.data<uint8_t>();
+  for (const auto [offset, length] : runs_of_part(size, form, first, count))
+    std::copy_n(std::exchange(in, in + length), length, bytes.mutable_data<uint8_t>() + offset);
 }
 
 shared_sparse saved_sparse(const saved_state& in, const std::string& name, size_t size) {

@@ -41,6 +41,10 @@ decoded decode_dense(const tensor& bytes, size_t size, const kernels::packing& f
 tensor dense_part(const tensor& bytes, size_t size, const kernels::packing& form, size_t first,
                   size_t count);
 
+/// The inverse: writes that part into `bytes`.
+void put_dense_part(tensor& bytes, size_t size, const kernels::packing& form, size_t first,
+                    const tensor& part, size_t count);
+
 /// One that was saved in the sparse form. Throws as `saved_state` does.
 shared_sparse saved_sparse(const saved_state& in, const std::string& name, size_t size);
 

@@ -13,6 +13,9 @@
 namespace starling::wire {
 namespace {
 
+/// A live node dials again at once, so this is a few round trips.
+constexpr duration redial_grace = std::chrono::milliseconds(500);
+
 constexpr duration dial_limit = std::chrono::seconds(4);
 
 } // namespace
@@ -82,6 +85,10 @@ void broker::on(command order) {
     open();
   } else if (order == command::tick) {
     tick();
+  } else if (order == command::mourn) {
+    if (const auto other = remotes_.find(hung_up_.front()); other != remotes_.end())
+      std::ranges::for_each(other->second.traffic.disconnections(), settings_.deliver);
+    hung_up_.pop_front();
   } else if (order == command::close) {
     close();
   } else {
@@ -182,8 +189,14 @@ void broker::on(const caf::io::new_connection_msg& arrival) {
 void broker::on(const caf::io::connection_closed_msg& closed) {
   if (splices_.holds(closed.handle))
     splices_.on_closed(closed.handle);
-  else if (connections_.contains(closed.handle))
-    cut(closed.handle, "it hung up");
+  const auto found = connections_.find(closed.handle);
+  if (found == connections_.end())
+    return;
+  if (found->second.is_established && !is_closing_) {
+    hung_up_.push_back(found->second.remote.value());
+    remind_after(redial_grace, command::mourn);
+  }
+  cut(closed.handle, "it hung up");
 }
 
 void broker::cut(handle id, const std::string& why) {

@@ -31,7 +31,7 @@ struct dial_result {
   std::shared_ptr<dialer::result> outcome; ///< CAF wants to be able to copy a message.
 };
 
-enum class command : uint8_t { open, tick, close, quit };
+enum class command : uint8_t { open, tick, mourn, close, quit };
 
 /// The state behind an endpoint. It keeps a connection to each remote node, and moves bytes between
 /// that connection and the node's route. It runs on CAF's I/O thread, so it never waits.
@@ -124,6 +124,7 @@ private:
   std::vector<char> hello_;
   std::map<size_t, remote_state> remotes_; ///< By an index that is never used again.
   size_t remotes_added_ = 0;
+  std::deque<size_t> hung_up_; ///< Each has a `mourn` on its way.
   std::map<std::string, size_t> by_name_;
   std::map<member, size_t> homes_; ///< The remote node that hosts each actor.
   std::vector<size_t> relays_;

@@ -24,7 +24,8 @@ route::route(const remote_node& node, liveness_timing timing, uint64_t first_num
       tensor_bytes_max_(node.tensor_bytes_max) {}
 
 void route::connect(uint64_t instance) {
-  if (std::exchange(instance_, instance) != instance) {
+  has_reconnected_ = std::exchange(instance_, instance) == instance;
+  if (!has_reconnected_) {
     incoming = inbox(tensor_bytes_max_);
     outgoing.forget_transfers();
     noticed_ = {};
@@ -38,6 +39,15 @@ void route::disconnect() {
   incoming.suspend();
   outgoing.suspend();
   absent_ticks_ = 0;
+}
+
+std::vector<packet> route::disconnections() const {
+  std::vector<packet> due;
+  for (const auto& [ends, last] : last_messages_)
+    if (absent_ticks_ && !has_reconnected_ && ends.first.kind == role::worker &&
+        ends.second.kind == role::server)
+      due.emplace_back(disconnection{last.head});
+  return due;
 }
 
 void route::note_arrival(const packet& message, size_t bytes) {

@@ -21,6 +21,10 @@ public:
   /// same process as before.
   void connect(uint64_t instance);
   void disconnect();
+  /// The notices for the servers here, if the node has stayed away. None for a process that has
+  /// come back before, since its link breaks, and dropping it would undo its transfers each time.
+  std::vector<packet> disconnections() const;
+
   uint64_t instance() const { return instance_; }
 
   /// Notes a whole message from the node, which counts for so many bytes.
@@ -46,6 +50,7 @@ private:
     int64_t ticks = 0;
   };
   std::map<std::pair<member, member>, last_message> last_messages_;
+  bool has_reconnected_ = false;
   bool has_arrivals_ = false; ///< In this tick.
 };
 
