@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <set>
 
 #include <starling/actors/algorithms/codecs/fragment_codec.hpp>
 #include <starling/actors/algorithms/training_settings.hpp>
@@ -31,6 +32,18 @@ std::optional<std::string> obstacle_at_server(const config::cluster& cluster) {
   return std::nullopt;
 }
 
+/// Whether several nodes with workers have one. A worker's that repeats another's is a slip.
+bool have_own_addresses(const config::cluster& cluster) {
+  std::set<std::string> addresses;
+  int owners = 0;
+  for (const auto& spec : cluster.nodes) {
+    if (spec.reach_at && !addresses.insert(to_string(*spec.reach_at)).second)
+      return false;
+    owners += spec.reach_at && spec.workers.count > 0 ? 1 : 0;
+  }
+  return owners > 1;
+}
+
 /// A quorum's gradients can leave only once it is known whose they are, which costs a round trip.
 bool waits_for_all(const config::cluster& cluster, const training_settings& training) {
   const auto rule = training.make_rule();
@@ -53,10 +66,7 @@ exchange_settings exchange_settings::read(config::document& file, const config::
     obstacle = obstacle_at_server(cluster);
   if (kind == "partitioned" && obstacle)
     keys.refuse("kind", *obstacle + star_remedy);
-  const auto owners = std::ranges::count_if(cluster.nodes, [](const config::node& spec) {
-    return spec.workers.count > 0 && spec.reach_at;
-  });
-  const bool suits = !obstacle && owners > 1 && waits_for_all(cluster, others);
+  const bool suits = !obstacle && have_own_addresses(cluster) && waits_for_all(cluster, others);
   return {.is_partitioned = kind == "partitioned" || (kind == "auto" && suits),
           .is_demanded = kind != "auto"};
 }
@@ -68,7 +78,7 @@ void exchange_settings::settle(const config::document& file, const config::clust
   if (is_partitioned && is_demanded && obstacle)
     throw file.error_at("exchange.kind", *obstacle + star_remedy);
   // A star gains from fragments too, if they can leave while the backward pass goes on.
-  const bool overlaps = !is_at_server && parameters >= 2 * bucket_values_min &&
+  const bool overlaps = !is_demanded && !is_at_server && parameters >= 2 * bucket_values_min &&
                         !obstacle_to_fragments(cluster, others) && waits_for_all(cluster, others);
   has_fragments = is_partitioned ? !obstacle : overlaps;
 }

@@ -24,6 +24,8 @@ struct exchange_plan {
   int64_t size = 0; ///< Of a gradient.
   std::vector<member> senders;
   std::vector<member> owners;
+  std::vector<int64_t>
+      share_ends;                ///< Where each owner's share ends, up to `partition::share_scale`.
   std::vector<member> receivers; ///< Only this list may grow within an attempt.
 };
 
@@ -55,6 +57,8 @@ struct exchange_report {
   int64_t attempt = 0;
   state what = state::complete;
   std::vector<member> unreachable;
+  /// From an owner: for each owner, the microseconds from its first part to its last, or 0.
+  std::vector<int64_t> spans;
 
   int lane() const { return static_cast<int>(what); }
 };

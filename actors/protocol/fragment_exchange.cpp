@@ -7,10 +7,13 @@
 namespace starling {
 
 fragment_exchange::fragment_exchange(const config::compression_table& codecs,
-                                     const exchange_settings& settings, communicator& comm)
+                                     const exchange_settings& settings, communicator& comm,
+                                     const duration& now)
     : comm_(comm),
+      now_(now),
       block_size_(static_cast<size_t>(codecs.block_size)),
       bucket_values_min_(settings.bucket_values_min),
+      is_partitioned_(settings.is_partitioned),
       upload_(codecs.kind, block_size_),
       download_(codecs.download, block_size_) {}
 
@@ -20,7 +23,8 @@ bool fragment_exchange::is_among(const std::vector<member>& members) const {
 
 extent fragment_exchange::fragment_of(size_t bucket, member owner) const {
   const auto place = std::ranges::lower_bound(plan_.owners, owner) - plan_.owners.begin();
-  return planned().fragment(bucket, static_cast<size_t>(place), plan_.owners.size());
+  const auto& ends = plan_.share_ends;
+  return planned().fragment(bucket, place > 0 ? ends.at(place - 1) : 0, ends.at(place));
 }
 
 // -- Sending --------------------------------------------------------------------------------------
@@ -148,6 +152,10 @@ void fragment_exchange::take(member from, fragment next) {
   const bool is_mean = next.is_mean;
   if (bucket >= partition::buckets_max)
     return;
+  if (!is_mean && is_partitioned_ && from != comm_.self() && !next.payload.empty()) {
+    auto& times = arrivals_[from];
+    times = {next.attempt, times.attempt == next.attempt ? times.first : now_, now_};
+  }
   (is_mean ? means_ : parts_).at(bucket).insert_or_assign(from, std::move(next));
   if (plan_.attempt == 0 || bucket >= planned().buckets())
     return;
@@ -255,6 +263,12 @@ void fragment_exchange::report(exchange_report::state what, std::vector<member> 
                        .attempt = plan_.attempt,
                        .what = what,
                        .unreachable = std::move(unreachable)};
+  for (const auto owner : plan_.owners) {
+    const auto times = arrivals_.find(owner);
+    const bool is_known = times != arrivals_.end() && times->second.attempt == plan_.attempt;
+    next.spans.push_back(
+        is_known ? (times->second.last - times->second.first) / std::chrono::microseconds(1) : 0);
+  }
   if (const auto primary = comm_.members().primary(); primary == comm_.self())
     own_reports_.push_back(std::move(next));
   else

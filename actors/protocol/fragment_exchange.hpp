@@ -22,9 +22,9 @@ namespace starling {
 /// One member's parts in the exchange.
 class fragment_exchange {
 public:
-  /// The communicator must outlive it.
+  /// The references must outlive it.
   fragment_exchange(const config::compression_table& codecs, const exchange_settings& settings,
-                    communicator& comm);
+                    communicator& comm, const duration& now);
 
   partition partition_of(size_t size) const { return {size, block_size_, bucket_values_min_}; }
 
@@ -83,6 +83,13 @@ private:
     tensor aggregate;
   };
 
+  /// When a sender's parts of one attempt began and ceased to arrive.
+  struct arrivals {
+    int64_t attempt = 0;
+    duration first{};
+    duration last{};
+  };
+
   using residuals = std::map<extent, tensor>;
   using fragments = std::map<member, fragment>; ///< By who has sent them.
 
@@ -101,8 +108,10 @@ private:
   void abandon_fragments();
 
   communicator& comm_;
+  const duration& now_;
   size_t block_size_;
   size_t bucket_values_min_;
+  bool is_partitioned_;
   fragment_codec upload_;
   fragment_codec download_;
   gradient own_;
@@ -112,6 +121,7 @@ private:
   std::array<fragments, partition::buckets_max> parts_;
   std::array<fragments, partition::buckets_max> means_;
   staged staged_;
+  std::map<member, arrivals> arrivals_;
   /// What a lossy download has left out, as of the last step, and if this attempt becomes one.
   residuals residuals_;
   residuals next_residuals_;

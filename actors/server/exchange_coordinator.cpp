@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 #include <utility>
 
 #include <fmt/format.h>
@@ -63,6 +65,8 @@ void exchange_coordinator::hear(const exchange_report& report) {
     return;
   if (report.what == complete || report.what == unsound)
     complete_.insert(report.head.from);
+  if (report.what == complete && report.spans.size() == plan_.owners.size())
+    spans_[report.head.from] = report.spans;
   is_sound_ &= report.what != unsound;
   is_valid_ &= report.what != spoilt;
   if (report.what == cut_off)
@@ -150,6 +154,10 @@ void exchange_coordinator::propose(std::vector<member> senders, std::vector<memb
   if (!std::exchange(is_valid_, true)) {
     ++plan_.attempt;
     complete_.clear();
+    spans_.clear();
+    plan_.share_ends.clear();
+    for (double end = 0; const double share : balancer_.shares_of(owning, senders.size()))
+      plan_.share_ends.push_back(std::llround((end += share) * partition::share_scale));
     is_sound_ = true;
   }
   plan_.round = round_;
@@ -181,6 +189,26 @@ bool exchange_coordinator::is_of_accepted_gradients() const {
   return is_valid_ && std::ranges::all_of(pushes_, is_planned);
 }
 
+// An owner with a small share has its parts early, however slow their sender is.
+void exchange_coordinator::learn_bandwidths() {
+  std::vector<int64_t> shares(plan_.owners.size());
+  std::adjacent_difference(plan_.share_ends.begin(), plan_.share_ends.end(), shares.begin());
+  std::vector<const std::vector<int64_t>*> witnesses;
+  const int64_t largest = std::ranges::max(shares);
+  for (size_t index = 0; index < shares.size(); ++index)
+    if (spans_.contains(plan_.owners[index]) && 2 * shares[index] >= largest)
+      witnesses.push_back(&spans_.at(plan_.owners[index]));
+  std::vector<double> seconds;
+  for (size_t index = 0; index < shares.size(); ++index) {
+    std::vector<int64_t> spans;
+    for (const auto* reported : witnesses)
+      if ((*reported)[index] > 0)
+        spans.push_back((*reported)[index]);
+    seconds.push_back(spans.empty() ? 0 : 1e-6 * static_cast<double>(lower_median(spans)));
+  }
+  balancer_.note_round(seconds);
+}
+
 std::optional<exchange_coordinator::settlement> exchange_coordinator::settle(aggregate& merged) {
   const auto has_pushed = [&](member worker) { return pushes_.contains(worker); };
   if (!is_closed_ && is_valid_ && !std::ranges::all_of(plan_.senders, has_pushed))
@@ -206,10 +234,15 @@ std::optional<exchange_coordinator::settlement> exchange_coordinator::settle(agg
     merged = {};
     return settlement{};
   }
+  // An owner keeps what a lossy download has left out of its share, and a move would drop that.
+  if (!training_.codecs().download)
+    learn_bandwidths();
   settlement done{.attempt = plan_.committed = plan_.attempt, .holders = plan_.receivers};
   done.is_here = std::erase(done.holders, comm_.self()) > 0;
   if (done.is_here)
     merged.gradient = own_.take_aggregate(done.attempt).value();
+  if (training_.given().site == update_site::server)
+    merged.gradient = merged.gradient.to(training_.model().parameters.where());
   return done;
 }
 

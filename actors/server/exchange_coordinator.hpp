@@ -6,6 +6,7 @@
 #include <starling/actors/protocol/fragment_exchange.hpp>
 #include <starling/actors/protocol/observer.hpp>
 #include <starling/actors/server/pipeline.hpp>
+#include <starling/actors/server/share_balancer.hpp>
 
 namespace starling {
 
@@ -56,6 +57,7 @@ private:
   bool is_of_accepted_gradients() const;
   void propose(std::vector<member> senders, std::vector<member> receivers);
   void send_plan();
+  void learn_bandwidths();
   void note_cut(const exchange_report& report);
 
   pipeline& training_;
@@ -69,6 +71,8 @@ private:
   bool is_closed_ = false;
   bool is_wanted_here_ = false;
   std::set<member> complete_;
+  std::map<member, std::vector<int64_t>> spans_; ///< As each of those has reported them.
+  share_balancer balancer_;
   bool is_sound_ = true;
   int64_t round_ = 0; ///< The next four are of this one.
   std::vector<member> expected_;

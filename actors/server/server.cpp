@@ -36,7 +36,7 @@ public:
                  setup.training.is_open),
         admitted_(setup.admission, comm_, lying_servers_ > 0 ? 0 : setup.servers),
         replication_(make_replication(setup)),
-        fragments_(setup.training.compressed.keys, setup.training.exchange, comm_),
+        fragments_(setup.training.compressed.keys, setup.training.exchange, comm_, now()),
         coordinator_(training_, comm_, fragments_, *host_, setup.fragment_owners),
         dispatcher_(make_dispatcher(setup)),
         exchange_(training_, comm_, workers_,

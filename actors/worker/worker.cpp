@@ -22,7 +22,7 @@ public:
     else
       session_ = std::make_unique<primary_session>(setup_, comm_);
     if (const auto& run = setup_.with_fragments)
-      fragments_.emplace(run->compressed.keys, run->exchange, comm_);
+      fragments_.emplace(run->compressed.keys, run->exchange, comm_, now());
   }
 
 private:

@@ -9,6 +9,8 @@ import torch
 from starling import _flat
 from starling._core import Flat
 
+_CHECKED_PASSES = 3  # A write through `.grad.data` shows only in the values, which cost a pass.
+
 
 class Buckets:
     """Where each parameter lies among the buckets of a flat gradient."""
@@ -24,12 +26,14 @@ class Buckets:
             else range(0)
             for first, end in itertools.pairwise(firsts)
         ]
+        self.passes = 0
+        self.failures = 0  # In a row.
         self.counts = [sum(bucket in span for span in self.spans) for bucket in range(len(ends))]
 
 
 class EarlyGradient:
-    """That of one backward pass. Each part moves into the flat gradient, and `.grad` then is a view
-    of that, so the model has no second copy of its gradients."""
+    """That of one backward pass. A `.grad` that this pass has made moves into the flat gradient, so
+    that there is no second copy. Any other stays, since the script may hold on to it."""
 
     def __init__(
         self, buckets: Buckets, gpu: int | None, scale: float, send: Callable[[Flat, int], None]
@@ -41,6 +45,10 @@ class EarlyGradient:
         self._views = _flat.views_of(self._flat, buckets.parameters)
         self._missing = list(buckets.counts)
         self._taken: dict[int, tuple[torch.Tensor, int]] = {}  # Each `.grad`, and its version.
+        self._is_new = [own.grad is None for own in buckets.parameters]
+        self.moved: set[int] = set()
+        self._checksums: dict[int, list[int]] = {}
+        buckets.passes += 1
         self._newest: int | None = None
         self._is_sound = True
 
@@ -58,6 +66,10 @@ class EarlyGradient:
         is_unchanged = all(
             parameters[index].grad is gradient and gradient._version == version
             for index, (gradient, version) in self._taken.items()
+        )
+        is_unchanged = is_unchanged and all(
+            _flat.checksums([self._taken[index][0].to_dense()]) == sums
+            for index, sums in self._checksums.items()
         )
         if not (is_unchanged and self._is_sound and scale == self._scale):
             return None
@@ -79,11 +91,29 @@ class EarlyGradient:
             view.copy_(gradient.detach().to_dense())
             if self._scale != 1:
                 view.div_(self._scale)
-            elif _flat.may_stand_for(view, gradient):
+            elif self._is_new[index] and _may_stand_for(view, gradient):
+                self.moved.add(index)
                 gradient = parameter.grad = view.data  # It counts its versions by itself.
             self._taken[index] = gradient, gradient._version
+            if self._buckets.passes <= _CHECKED_PASSES:
+                self._checksums[index] = _flat.checksums([gradient.to_dense()])
         for bucket in reversed(self._buckets.spans[index]):
             self._missing[bucket] -= 1
             if not self._missing[bucket]:
                 _flat.hand_back()
                 self._send(self._flat, bucket)
+
+
+def _may_stand_for(view: torch.Tensor, gradient: torch.Tensor) -> bool:
+    """Starling frees a GPU's memory in its own stream's order, so a script keeps none of that. And
+    a gradient that is a view is somebody's, such as DDP's."""
+    is_alike = all(
+        getattr(gradient, own) == getattr(view, own) for own in ("layout", "dtype", "device")
+    )
+    is_plain = is_alike and gradient.is_contiguous() and gradient.grad_fn is None
+    return (
+        is_plain
+        and view.is_cpu
+        and gradient.untyped_storage().nbytes() == view.nbytes
+        and gradient._base is None
+    )

@@ -1,6 +1,6 @@
 """Copies between a model's tensors and Starling's flat ones."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -105,21 +105,15 @@ def flatten_gradients(
     return flatten(dense, gpu=gpu, scale=scale), unused
 
 
-def may_stand_for(view: torch.Tensor, like: torch.Tensor) -> bool:
-    """Starling frees a GPU's memory in its own stream's order, so a script keeps none of that."""
-    is_alike = like.layout == view.layout and (like.dtype, like.device) == (view.dtype, view.device)
-    return is_alike and view.is_cpu and like.is_contiguous() and like.grad_fn is None
-
-
 def load_gradients(
     parameters: Sequence[torch.Tensor],
     flat: Flat,
     unused: Sequence[int],
     scale: float,
     *,
-    may_keep: bool = False,
+    views: Container[int] = (),
 ) -> None:
-    """The inverse of `flatten_gradients`. If it `may_keep` the values, it need not copy them."""
+    """The inverse of `flatten_gradients`. Those at the indices `views` are not copied."""
     parts = read(flat, parameters, scale)
     targets, sources, skipped = [], [], set(unused)
     for index, (parameter, values) in enumerate(zip(parameters, parts, strict=True)):
@@ -128,7 +122,7 @@ def load_gradients(
             parameter.grad = None
         elif gradient is not None and gradient.is_sparse:
             parameter.grad = values.to(parameter).to_sparse(gradient.sparse_dim())
-        elif may_keep and may_stand_for(values, parameter if gradient is None else gradient):
+        elif index in views and values.device == parameter.device:
             parameter.grad = values.data
         else:
             if gradient is None:

@@ -83,6 +83,11 @@ class Hand:
             else:
                 self._has_void_batch = True
 
+    def peek_batch(self) -> int:
+        """What `count_batch` would say."""
+        drawn = 0 if self.is_counted else sum(position is not None for position in self._drawn)
+        return len(self.in_use) + drawn - self._counted
+
     def count_batch(self) -> int:
         """How many examples have reached the loop since the last call."""
         if not self.is_counted:

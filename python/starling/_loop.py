@@ -215,6 +215,12 @@ class Loop(abc.ABC):
             )
         return snapshot
 
+    def _peek_examples(self) -> int | None:
+        """What `_take_batch` would most likely say."""
+        if self.hand.is_padding:
+            return 0
+        return (self.hand.peek_batch() or None) if self.examples is None else self.examples
+
     def _take_batch(self) -> tuple[float, int | None]:
         """The loss and the size of the batch that has just been used, as far as they are known."""
         dealt = self.hand.count_batch() or None

@@ -71,8 +71,8 @@ class ReplicaLoop(AttachedLoop):
         self._undo_pass: Callable[[], None] | None = None
         ends = self.terms.bucket_ends
         self._buckets = Buckets(self._trained, ends) if len(ends) > 1 else None
-        self._early: EarlyGradient | None = None  # These two are of the present backward pass.
-        self._batch: tuple[float, int | None] | None = None
+        self._early: EarlyGradient | None = None  # Of the present backward pass.
+        self._moved: set[int] = set()  # The gradients that are views of the last one that was sent.
         self._first_objects = self._pack_objects()  # For a run that goes back to its start.
         self._healed_from: _packing.Packed | None = None  # Kept until the first pass.
 
@@ -162,10 +162,11 @@ class ReplicaLoop(AttachedLoop):
         return is_wanted and self.driver.is_training and not self._is_evaluating
 
     def _note_gradient(self, parameter: torch.Tensor) -> None:
-        if self._buckets and not self._batch and self._is_exchange_due():
-            self._batch = _, examples = self._take_batch()
-            is_usual = not (self._snapshot or self._rehearsal or self._added)
-            if is_usual and examples != 0 and not self.driver.brief.is_behind:
+        if not self._buckets or not self._is_exchange_due():
+            return
+        if not self._early and not (self._snapshot or self._rehearsal or self._added):
+            examples = self._peek_examples()
+            if examples != 0 and not self.driver.brief.is_behind:
                 self._early = EarlyGradient(
                     self._buckets,
                     self._gpu,
@@ -175,14 +176,24 @@ class ReplicaLoop(AttachedLoop):
         if self._early:
             self._early.note(parameter)
 
+    def _finish_early(self, scale: float) -> tuple[_core.Flat, list[int]] | None:
+        early, self._early = self._early, None
+        if not (early and self._buckets):
+            return None
+        announced = None if self._added else early.finish(scale)
+        self._moved = early.moved if announced else set()
+        self._buckets.failures = 0 if announced else self._buckets.failures + 1
+        if self._buckets.failures == 2:  # Each costs a second exchange.
+            self._buckets = None
+        return announced
+
     def _exchange(self) -> None:
-        early, batch, self._early, self._batch = self._early, self._batch, None, None
         if not self._is_exchange_due():
             return
         self._check_one_kind_of_gradient()
         self._add_unfrozen()
         scale = self._scale()
-        loss, examples = batch or self._take_batch()
+        loss, examples = self._take_batch()
         if self._snapshot or (self._rehearsal and self._rehearsal.exchanges_left):
             self._skip_exchange()
             return
@@ -194,11 +205,10 @@ class ReplicaLoop(AttachedLoop):
                 self.hand.put_back()
             self._end_rehearsal(rehearsal)
         self.driver.count_batch()
-        announced = early.finish(scale) if early and not self._added else None
-        if early and not announced:  # Each further try would cost a second exchange.
-            self._buckets = None
-        self._push(scale if is_wanted else None, loss, examples or 0, announced)
-        del early, announced
+        if is_wanted:
+            self._push(scale, loss, examples or 0, self._finish_early(scale))
+        else:
+            self._push(None, loss, examples or 0)
         self._await_answer(at_top=False)
         if self.is_accumulating:
             self._rehearsal = rehearsal
@@ -241,9 +251,10 @@ class ReplicaLoop(AttachedLoop):
 
     def _await_answer(self, *, at_top: bool) -> None:
         self._is_waiting, self._waits_at_top, self.is_accumulating = True, at_top, False
+        self._early = None
         self._departure.release()
         self.receive()
-        self._is_waiting = False
+        self._is_waiting, self._moved = False, set()
 
     def begin(self, values: Values) -> None:
         """Takes the aggregate."""
@@ -262,9 +273,8 @@ class ReplicaLoop(AttachedLoop):
             return
         self._was_lost = False
         brief = self.driver.brief
-        _flat.load_gradients(
-            self._trained, values[0], brief.unused, self._scale(), may_keep=brief.owns_aggregate
-        )
+        views = self._moved if brief.owns_aggregate else ()
+        _flat.load_gradients(self._trained, values[0], brief.unused, self._scale(), views=views)
         self._replica.buffers.load(values[1], values[2], keeps_graph=True)
 
     def _scale(self) -> float:
@@ -357,6 +367,7 @@ class ReplicaLoop(AttachedLoop):
         self._frozen.unpack(others)
         self._replica.zero_grad()
         self.hand.drop()
+        self._early = None
         self.heals += 1
         self._steps, self._exchanges, self._was_lost = step, 0, False
         self._stepped.clear()

@@ -40,7 +40,7 @@ def test_a_run_is_watched_and_steered_from_elsewhere(lab):
     actors = status(lab, file)["actors"]
     assert actors["worker-0"]["state"] == "live"
     assert all(actors["worker-0"][field] > 0 for field in ("steps", "rate", "bytes"))
-    assert actors["worker-1"]["last_contact"] >= 1
+    wait_until(lambda: status(lab, file)["actors"]["worker-1"]["last_contact"] >= 1, "its silence")
 
     lab.start("control", file, "--lr", "0.0005").ends()
     wait_until(lambda: any(line.get("lr") == 0.0005 for line in lab.metrics()), "the new rate")

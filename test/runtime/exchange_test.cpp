@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <starling/actors/algorithms/codecs/fragment_codec.hpp>
+#include <starling/actors/server/share_balancer.hpp>
 #include <starling/test/support/simulated.hpp>
 
 namespace starling::test::exchange_tests {
@@ -45,7 +46,8 @@ TEST_CASE("fragments cover a gradient once, and their payloads are those of thei
       const auto bucket = cuts.bucket(index);
       const auto payload = codec.part_of(codec.encode(whole), values.size(), bucket);
       for (size_t owner = 0; owner < owners; ++owner) {
-        const auto part = cuts.fragment(index, owner, owners);
+        const auto part = cuts.fragment(index, partition::share_scale * owner / owners,
+                                        partition::share_scale * (owner + 1) / owners);
         REQUIRE(bucket.first + part.first == std::exchange(covered, covered + part.size));
         if (part.size > 0)
           REQUIRE(have_same_bits(codec.part_of(payload, bucket.size, part),
@@ -102,6 +104,28 @@ TEST_CASE("no node sends much more than two models in a step") {
   const double model = 4 * 262144;
   CHECK((long_run.first - brief.first) / 2 / model == Approx(2 - 1.0 / workers).margin(0.05));
   CHECK((long_run.second - brief.second) / 2 / model < 0.15);
+}
+
+TEST_CASE("shares even out the owners' times, and the slowest may own nothing") {
+  const auto shares = balanced_shares(std::array{3.0, 2.0, 2.0, 0.5}, 4);
+  CHECK(shares[0] == Approx(4.0 / 7));
+  CHECK(shares[1] == Approx(3.0 / 14));
+  CHECK(shares[3] == 0);
+}
+
+TEST_CASE("an owner on a slow link is relieved of its share, and no bit changes") {
+  const strings keys{"model={kind='synthetic',parameters=2100000}", "data=", "network.timeout=20s",
+                     "run.steps=8",
+                     "node=[{name='hub',servers=1},{name='fast',count=5,workers=1},"
+                     "{name='slow',workers=1,simulation.bandwidth='100Mbit'}]"};
+  const auto sent_by_slow = [](const simulated_run& run, size_t step) {
+    const double seconds = run.step_seconds.at(step) - run.step_seconds.at(step - 1);
+    return seconds * 100e6 / 8 / (4 * 2'100'000); // In models.
+  };
+  const auto run = simulate(keys);
+  CHECK(sent_by_slow(run, 2) > 1.8);
+  CHECK(sent_by_slow(run, 7) < 1.4);
+  CHECK(run.theta() == simulate(with(keys, "exchange.kind=star")).theta());
 }
 
 TEST_CASE("auto is partitioned where the workers have addresses, and nothing stands in the way") {

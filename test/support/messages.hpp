@@ -86,9 +86,9 @@ inline std::vector<packet> one_of_each_message(double loss = 0.5) {
           deal{head, {1, 2, 3, integers}},
           admissions_copy{head, admitted},
           peer_list{head, {1, 2}},
-          exchange_plan{head, 1, 2, 3, 4, {head.from}, {head.to}, {head.from, head.to}},
+          exchange_plan{head, 1, 2, 3, 4, {head.from}, {head.to}, {5}, {head.from, head.to}},
           fragment{head, 1, 2, true, 3, awkward},
-          exchange_report{head, 1, exchange_report::state::cut_off, {head.to}},
+          exchange_report{head, 1, exchange_report::state::cut_off, {head.to}, {2}},
           disconnection{head}};
 }
 

@@ -150,7 +150,7 @@ public:
     given_.training.compressed.keys.block_size = 16;
     if (auto& exchange = given_.training.exchange; exchange.is_demanded) {
       exchange.bucket_values_min = positions / buckets;
-      exchange.settle(config::document("", ""), given_.cluster, given_.training, positions);
+      exchange.has_fragments = true;
     }
     workers.resize(static_cast<size_t>(count));
     backups.resize(static_cast<size_t>(given_.cluster.servers() - 1));

@@ -54,6 +54,7 @@ public:
   int64_t joins = 0;             ///< Of machines that have replaced others.
   size_t checkpoint_tensors = 0; ///< In the largest checkpoint of a server.
   std::vector<update_record> steps;
+  std::vector<double> step_seconds;
 
 private:
   class watcher : public observer {
@@ -90,6 +91,7 @@ private:
       owner_.seconds = seconds_in(clock->now());
       ++owner_.updates;
       owner_.steps.push_back(update);
+      owner_.step_seconds.push_back(owner_.seconds);
       if (owner_.run.cluster.replication.byzantine > 0)
         compare_servers(update, snapshot.parameters);
       return is_checkpoint_due(update.step);

@@ -189,6 +189,7 @@ def simulator_error(bench: Bench) -> list[Row]:
     with shaped_hosts(4) as hosts:
         cases = {
             "dense `sync`": (Job(steps=10), []),
+            "dense `sync`, partitioned": (Job(steps=30, is_partitioned=True), []),
             "dense `async`": (Job(steps=400), ["protocol.kind=async"]),
             "top-k": (Job(steps=200), ["compression={kind='local_topk', k=0.01, download='topk'}"]),
         }

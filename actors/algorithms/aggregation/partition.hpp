@@ -21,6 +21,8 @@ public:
   /// With fewer, the messages would cost more than their overlap saves.
   static constexpr size_t bucket_values_min = size_t{1} << 19U;
 
+  static constexpr size_t share_scale = size_t{1} << 20U;
+
   partition(size_t size, size_t block_size, size_t values_min = bucket_values_min)
       : size_(size),
         block_size_(block_size),
@@ -28,20 +30,20 @@ public:
 
   size_t size() const { return size_; }
   size_t buckets() const { return buckets_; }
-  extent bucket(size_t index) const { return share_of(size_, index, buckets_); }
+  extent bucket(size_t index) const { return between(size_, index, index + 1, buckets_); }
 
-  /// Within that bucket. It may be empty.
-  extent fragment(size_t bucket_index, size_t owner, size_t owners) const {
-    return share_of(bucket(bucket_index).size, owner, owners);
+  /// Within that bucket: the values between two marks on a scale of `share_scale`. It may be empty.
+  extent fragment(size_t bucket_index, size_t from, size_t to) const {
+    return between(bucket(bucket_index).size, from, to, share_scale);
   }
 
 private:
-  extent share_of(size_t size, size_t index, size_t count) const {
+  extent between(size_t size, size_t from, size_t to, size_t scale) const {
     const size_t blocks = (size + block_size_ - 1) / block_size_;
-    const auto start_of = [&](size_t share) {
-      return std::min(size, blocks * share / count * block_size_);
+    const auto start_of = [&](size_t mark) {
+      return std::min(size, blocks * mark / scale * block_size_);
     };
-    return {start_of(index), start_of(index + 1) - start_of(index)};
+    return {start_of(from), start_of(to) - start_of(from)};
   }
 
   size_t size_;

@@ -128,8 +128,12 @@ ending run_owner_node(plan& run, const config::node& self, const host_options& g
 ending run_worker_node(const plan& run, const config::node& self, const host_options& given) {
   auto part = networked_role(run, self, given);
   auto folder = open_node_folder(run, self, given);
-  if (part.addresses.contains(self.name))
-    part.listeners = given.deployed->listen(self);
+  try {
+    if (part.addresses.contains(self.name))
+      part.listeners = given.deployed->listen(self);
+  } catch (const std::runtime_error& failure) { // It can still dial the others.
+    logger().warn("{}; going on without a port", failure.what());
+  }
   for (const auto& server : run.owner_nodes())
     logger().info("node {} dials {}, for up to {}", self.name,
                   to_string(part.addresses.at(server.name)),

@@ -1,6 +1,8 @@
 """Gradients that travel in fragments, and leave during the backward pass."""
 
+import contextlib
 import signal
+from pathlib import Path
 
 import pytest
 import test_attach as plain
@@ -66,15 +68,30 @@ def halve(parameter):
     parameter.grad.data.mul_(0.5)
 
 
+def run_out(_):
+    raise MemoryError
+
+
 def with_habit(rank, habit, ranks=(), out="out"):
     """With no rank, one process takes the batches of the `ranks`."""
     model = wide()
     optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.5)
     scaler = torch.amp.GradScaler("cpu", 2.0**10, enabled=habit == "scales")
 
+    net = model
+    if habit == "wraps" and rank is not None:
+        torch.distributed.init_process_group(
+            "gloo", f"file://{Path.cwd()}/{rank}", rank=0, world_size=1
+        )
+        net = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+
+    def halve_at_end(_):
+        engine = torch.autograd.Variable._execution_engine
+        engine.queue_callback(lambda: [halve(own) for own in model.parameters()])
+
     def predict(x):
         if habit != "reenters":
-            return model(x)
+            return net(x)
         hidden = model[:4](x)
         for _ in range(2):
             hidden = checkpoint(model[4:6], hidden, use_reentrant=True)
@@ -83,12 +100,25 @@ def with_habit(rank, habit, ranks=(), out="out"):
     def train(ranks):
         for own in model.parameters() if habit == "hooks" else ():
             own.register_post_accumulate_grad_hook(halve)
+        for own in model.parameters() if habit == "keeps" else ():
+            own.grad = torch.zeros_like(own)
+        kept = [own.grad for own in model.parameters()]
         for step in range(6):
+            if habit == "retries" and step == 2:
+                with model[1].weight.register_hook(run_out), contextlib.suppress(MemoryError):
+                    plain.mse(model(batch(9, 0)[0]), batch(9, 0)[1]).backward()
+                optimizer.zero_grad()
             pairs = [batch(own, step) for own in ranks]
-            scaler.scale(sum(plain.mse(predict(x), y) for x, y in pairs) / len(ranks)).backward()
+            loss = sum(plain.mse(predict(x), y) for x, y in pairs) / len(ranks)
+            if habit == "calls back":
+                loss.register_hook(halve_at_end)
+            scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
-            optimizer.zero_grad()
+            if habit == "keeps":
+                torch._foreach_zero_(kept)
+            else:
+                optimizer.zero_grad()
 
     if rank is None:
         train(ranks)
@@ -99,22 +129,23 @@ def with_habit(rank, habit, ranks=(), out="out"):
     return model.state_dict(), is_early
 
 
-@pytest.mark.parametrize("habit", ["hooks", "scales", "reenters"])
+@pytest.mark.parametrize(
+    "habit", ["hooks", "scales", "keeps", "retries", "reenters", "calls back", "wraps"]
+)
 def test_what_changes_a_gradient_late_is_not_lost(crew, habit):
     crew.file(99, workers=3, listen=True)
     expected = crew.start(with_habit, None, habit, range(3))
     for weights, is_early in crew.results(3, with_habit, habit):
         assert_same(weights, expected.result(), 1e-6)
-        assert is_early == (habit != "reenters")
+        assert is_early == (habit not in ("reenters", "calls back")) or habit == "wraps"
 
 
 @pytest.mark.parametrize("codec", ["none", "bf16", "int8"])
 def test_fragments_give_the_bits_of_whole_gradients(crew, lab, codec):
     codecs = "" if codec == "none" else f'[compression]\nkind = "{codec}"\ndownload = "{codec}"\n'
     results = []
-    # A deadline that never comes keeps a star's gradients whole.
     for name, more in {
-        "whole": '[aggregation]\ndeadline = "1h"',
+        "whole": '[exchange]\nkind = "star"',
         "star": "",
         "partitioned": "",
     }.items():
