@@ -49,7 +49,7 @@ std::string fill_in_variables(std::string& text) {
     // Kubernetes and torchrun give an IPv6 address without the brackets that it needs here.
     if (first == 0 && text[last + 1] == ':' && std::ranges::count(filling, ':') > 1 &&
         !filling.starts_with('['))
-      filling = "[" + filling + "]";
+      filling.insert(0, 1, '[').push_back(']');
     text.replace(first, last + 1 - first, filling);
     first += filling.size();
   }

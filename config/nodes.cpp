@@ -71,6 +71,8 @@ node read_node(const section& keys) {
 }
 
 void check_open_table(const section& keys, const node& pattern) {
+  if (!pattern.is_open)
+    return;
   if (pattern.servers.count > 0 || pattern.trainers().count != 1)
     keys.refuse("open",
                 "each machine of an open group runs one worker or one peer; give it only "
@@ -90,6 +92,17 @@ void number(const section& keys, const node& last, node& next) {
     keys.refuse(key, fmt::format("makes over {} {}; use fewer", limit, key));
     (next.*ranks).count = 0;
   }
+}
+
+simulated_machine read_own_machine(document& file, const section& node_keys, bool is_open,
+                                   const simulated_machine& defaults) {
+  const auto keys = file.table(node_keys.path_of("simulation"))
+                        .per_node()
+                        .only_with(node_keys.has("simulation"), "its table");
+  auto machine = read_machine(keys, defaults);
+  machine.lifetime = keys.only_with(is_open, "an open group")
+                         .find("lifetime", time_span{.min = std::chrono::milliseconds(1)});
+  return machine;
 }
 
 /// The tables of open groups come last, so that their ranks can go on without end.
@@ -198,15 +211,9 @@ node_tables read_nodes(document& file, const simulated_machine& machine) {
   for (auto& [keys, pattern] : node_patterns(file)) {
     const address_key reach_at(keys, "address");
     const address_key listen_at(keys, "listen");
-    const auto own_machine = file.table(keys.path_of("simulation")).per_node();
-    const auto machine_keys = own_machine.only_with(keys.has("simulation"), "its table");
-    pattern.machine = read_machine(machine_keys, machine);
-    pattern.machine.lifetime =
-        machine_keys.only_with(pattern.is_open, "an open group")
-            .find("lifetime", time_span{.min = std::chrono::milliseconds(1)});
+    pattern.machine = read_own_machine(file, keys, pattern.is_open, machine);
     const auto count = keys.find("count", whole{.min = 1, .max = workers_max});
-    if (pattern.is_open)
-      check_open_table(keys, pattern);
+    check_open_table(keys, pattern);
     if (count > 1 && keys.has("address") && !reach_at.has_index())
       keys.refuse("address",
                   "cannot be shared by `count` nodes; remove it, as workers need none, or number "
@@ -214,8 +221,9 @@ node_tables read_nodes(document& file, const simulated_machine& machine) {
     for (int index = 0; index < count.value_or(1) && nodes.size() <= 2 * size_t{workers_max};
          ++index) {
       auto next = pattern;
-      next.reach_at = reach_at.at(count ? std::optional(index) : std::nullopt);
-      next.listen_at = listen_at.at(count ? std::optional(index) : std::nullopt);
+      const auto place = count ? std::optional(index) : std::nullopt;
+      next.reach_at = reach_at.at(place);
+      next.listen_at = listen_at.at(place);
       if (count || pattern.is_open) {
         next.group = pattern.name;
         next.name = fmt::format("{}-{}", pattern.name, index);

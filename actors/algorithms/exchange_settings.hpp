@@ -1,6 +1,6 @@
 #pragma once
 
-#include <starling/actors/algorithms/aggregation/partition.hpp>
+#include <starling/actors/algorithms/aggregation/fragment_layout.hpp>
 #include <starling/config/cluster.hpp>
 
 namespace starling {
@@ -14,7 +14,7 @@ struct exchange_settings {
   bool is_demanded = false; ///< The file says which, and has not left it to `auto`.
   /// If not, each gradient travels whole in its push. The model must be known to settle this.
   bool has_fragments = false;
-  size_t bucket_values_min = partition::bucket_values_min;
+  size_t bucket_values_min = fragment_layout::bucket_values_min;
 
   /// Reads [exchange]. `others` has all else that the file says.
   static exchange_settings read(config::document& file, const config::cluster& cluster,

@@ -522,11 +522,9 @@ private:
   const settings& keys_ = *setup_.gossip;
   peer_model own_ = first_model_of(setup_);
   neighbourhood neighbours_{keys_, comm_};
+  int listed_ = keys_.open ? keys_.open->listed : keys_.graph.size();
   // A peer that lies could evict anyone, so there an operator must reach each peer.
-  registrar admitted_{setup_.admission, comm_,
-                      keys_.distrusts() ? 0
-                      : keys_.open      ? keys_.open->listed
-                                        : keys_.graph.size()};
+  registrar admitted_{setup_.admission, comm_, keys_.distrusts() ? 0 : listed_};
   former_members former_;
   peer_trainer trainer_{setup_, own_, comm_, own_trainer()};
   catch_up copying_{keys_, own_, neighbours_, comm_, *host_};

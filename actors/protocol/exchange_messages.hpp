@@ -25,7 +25,7 @@ struct exchange_plan {
   std::vector<member> senders;
   std::vector<member> owners;
   std::vector<int64_t>
-      share_ends;                ///< Where each owner's share ends, up to `partition::share_scale`.
+      share_ends; ///< Where each owner's share ends, up to `fragment_layout::share_scale`.
   std::vector<member> receivers; ///< Only this list may grow within an attempt.
 };
 

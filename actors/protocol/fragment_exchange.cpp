@@ -59,7 +59,7 @@ bool fragment_exchange::finish(size_t size, const tensor& payload, int64_t examp
   own_.size = size;
   own_.examples = examples;
   own_.is_absent = size == 0;
-  const auto cuts = partition_of(size);
+  const auto cuts = layout_of(size);
   for (size_t bucket = 0; size > 0 && bucket < cuts.buckets(); ++bucket)
     if (!own_.buckets.contains(bucket))
       own_.is_finite &= upload_.is_finite(own_.buckets[bucket] =
@@ -150,7 +150,7 @@ void fragment_exchange::follow(const exchange_plan& next) {
 void fragment_exchange::take(member from, fragment next) {
   const size_t bucket = next.bucket;
   const bool is_mean = next.is_mean;
-  if (bucket >= partition::buckets_max)
+  if (bucket >= fragment_layout::buckets_max)
     return;
   if (!is_mean && is_partitioned_ && from != comm_.self() && !next.payload.empty()) {
     auto& times = arrivals_[from];

@@ -26,7 +26,7 @@ public:
   fragment_exchange(const config::compression_table& codecs, const exchange_settings& settings,
                     communicator& comm, const duration& now);
 
-  partition partition_of(size_t size) const { return {size, block_size_, bucket_values_min_}; }
+  fragment_layout layout_of(size_t size) const { return {size, block_size_, bucket_values_min_}; }
 
   // -- A sender's gradient ------------------------------------------------------------------------
 
@@ -95,7 +95,7 @@ private:
 
   bool is_among(const std::vector<member>& members) const;
   std::vector<member> counterparts() const;
-  partition planned() const { return partition_of(static_cast<size_t>(plan_.size)); }
+  fragment_layout planned() const { return layout_of(static_cast<size_t>(plan_.size)); }
   extent fragment_of(size_t bucket, member owner) const;
   void send_buckets();
   void send(member to, fragment next);
@@ -118,8 +118,8 @@ private:
   exchange_plan plan_;
   progress_made done_;
   /// By bucket. They may come before their plan.
-  std::array<fragments, partition::buckets_max> parts_;
-  std::array<fragments, partition::buckets_max> means_;
+  std::array<fragments, fragment_layout::buckets_max> parts_;
+  std::array<fragments, fragment_layout::buckets_max> means_;
   staged staged_;
   std::map<member, arrivals> arrivals_;
   /// What a lossy download has left out, as of the last step, and if this attempt becomes one.

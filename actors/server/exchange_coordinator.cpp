@@ -157,7 +157,7 @@ void exchange_coordinator::propose(std::vector<member> senders, std::vector<memb
     spans_.clear();
     plan_.share_ends.clear();
     for (double end = 0; const double share : balancer_.shares_of(owning, senders.size()))
-      plan_.share_ends.push_back(std::llround((end += share) * partition::share_scale));
+      plan_.share_ends.push_back(std::llround((end += share) * fragment_layout::share_scale));
     is_sound_ = true;
   }
   plan_.round = round_;

@@ -178,7 +178,7 @@ private:
     const bool is_worker = who.kind == role::worker;
     // A newcomer whose loop ends before it has begun is no sign that an open run is over.
     const bool has_quit = message.has_quit && is_worker &&
-                          !(waits_for_workers_ && training_.records().at(who.rank).applied == 0);
+                          (!waits_for_workers_ || training_.records().at(who.rank).applied > 0);
     // Other servers may have finished the run a little sooner.
     if (current() == phase::stopping ||
         (lying_servers_ > 0 && message.status == run_status::finished && !has_quit)) {
@@ -192,9 +192,8 @@ private:
     // In a run without a length, the end of the loops is the end that was planned.
     const bool is_done =
         has_quit && message.status == run_status::finished && training_.steps() == endless;
-    comm_.members().depart(who, is_lost   ? presence::lost
-                                : is_done ? presence::finished
-                                          : presence::left);
+    const auto gone = is_done ? presence::finished : presence::left;
+    comm_.members().depart(who, is_lost ? presence::lost : gone);
     const bool is_work_shared = training_.given().site == update_site::replicas ||
                                 dealer_.is_used() || training_.given().is_open;
     if (has_quit && message.status == run_status::finished && is_work_shared)

@@ -87,7 +87,7 @@ private:
     if (!fragments_ || current() != phase::training || !session_->is_computing())
       return;
     const size_t size = bucket.gradient.size();
-    const auto part = fragments_->partition_of(size).bucket(bucket.index);
+    const auto part = fragments_->layout_of(size).bucket(bucket.index);
     if (const auto payload = contributor_.take_early(bucket, part))
       fragments_->add_early(size, bucket.index, *payload, bucket.examples);
   }

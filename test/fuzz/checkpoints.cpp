@@ -91,7 +91,7 @@ void run_checkpoints(std::string_view input) {
   train(server, worker_count + 1);
   invariant(are_finite(server.model().parameters.values()), "the model is the last finite one");
   staleness_statistics all;
-  for (const auto& record : server.records())
+  for (const auto& [rank, record] : server.records())
     all.merge(record.staleness);
   (void)all.summarise(server.rule().bound());
   (void)server.save();

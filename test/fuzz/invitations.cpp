@@ -44,7 +44,7 @@ void read_admissions_text(std::string_view text) {
 
 void read_place(std::string_view bytes) {
   std::vector<int16_t> small(bytes.size() / sizeof(int16_t));
-  std::copy_n(bytes.data(), small.size() * sizeof(int16_t), reinterpret_cast<char*>(small.data()));
+  std::copy_n(bytes.begin(), small.size() * sizeof(int16_t), reinterpret_cast<char*>(small.data()));
   small.resize(std::min<size_t>(small.size(), 15));
   if (const auto place =
           data_cursor::mark::unpack(std::vector<int64_t>(small.begin(), small.end())))

@@ -39,15 +39,15 @@ TEST_CASE("fragments cover a gradient once, and their payloads are those of thei
     floats values(1 + draws.below(900));
     std::ranges::generate(values, [&] { return static_cast<float>(draws.uniform(-9, 9)); });
     const auto whole = tensor_of(values);
-    const partition cuts(values.size(), block, 1 + draws.below(300));
+    const fragment_layout cuts(values.size(), block, 1 + draws.below(300));
     const fragment_codec codec(std::array{none, bf16, fp16, int8}.at(draws.below(4)), block);
     size_t covered = 0;
     for (size_t index = 0; index < cuts.buckets(); ++index) {
       const auto bucket = cuts.bucket(index);
       const auto payload = codec.part_of(codec.encode(whole), values.size(), bucket);
       for (size_t owner = 0; owner < owners; ++owner) {
-        const auto part = cuts.fragment(index, partition::share_scale * owner / owners,
-                                        partition::share_scale * (owner + 1) / owners);
+        const auto part = cuts.fragment(index, fragment_layout::share_scale * owner / owners,
+                                        fragment_layout::share_scale * (owner + 1) / owners);
         REQUIRE(bucket.first + part.first == std::exchange(covered, covered + part.size));
         if (part.size > 0)
           REQUIRE(have_same_bits(codec.part_of(payload, bucket.size, part),
@@ -114,10 +114,10 @@ TEST_CASE("shares even out the owners' times, and the slowest may own nothing") 
 }
 
 TEST_CASE("an owner on a slow link is relieved of its share, and no bit changes") {
-  const strings keys{"model={kind='synthetic',parameters=2100000}", "data=", "network.timeout=20s",
-                     "run.steps=8",
-                     "node=[{name='hub',servers=1},{name='fast',count=5,workers=1},"
-                     "{name='slow',workers=1,simulation.bandwidth='100Mbit'}]"};
+  const auto keys = with({"model={kind='synthetic',parameters=2100000}",
+                          "data=", "network.timeout=20s", "run.steps=8"},
+                         "node=[{name='hub',servers=1},{name='fast',count=5,workers=1},"
+                         "{name='slow',workers=1,simulation.bandwidth='100Mbit'}]");
   const auto sent_by_slow = [](const simulated_run& run, size_t step) {
     const double seconds = run.step_seconds.at(step) - run.step_seconds.at(step - 1);
     return seconds * 100e6 / 8 / (4 * 2'100'000); // In models.

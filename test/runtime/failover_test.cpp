@@ -19,8 +19,9 @@ constexpr auto cluster_file = R"(
   node = [{ name = "hub", count = 3, servers = 1 }, { name = "edge", count = 4, workers = 1 }]
 )";
 
-const std::map<int, presence> all_finished{
-    {0, presence::finished}, {1, presence::finished}, {2, presence::finished}};
+std::map<int, presence> all_finished() {
+  return {{0, presence::finished}, {1, presence::finished}, {2, presence::finished}};
+}
 
 simulated_run simulate(const std::string& faults, strings assignments = {}) {
   return simulate_soundly(cluster_file, faults, std::move(assignments));
@@ -41,7 +42,7 @@ TEST_CASE("backups change nothing while the primary lives") {
   const auto run = simulate("");
   CHECK(run.theta() == simulate("", {"node.0.count=1"}).theta());
   CHECK(takeovers_in(run).empty());
-  CHECK(run.result.server_states == all_finished);
+  CHECK(run.result.server_states == all_finished());
 }
 
 TEST_CASE("losing the primary costs a timeout, a step or two, and no bit of the model") {
@@ -121,7 +122,7 @@ TEST_CASE("a backup that lacks the votes says whose, and what an operator can do
 TEST_CASE("a slow backup holds up no step, and has the last one before the workers go") {
   const auto run = simulate("{ kind = 'bandwidth', targets = ['server-1'], rate = '100kbit' }");
   CHECK(run.seconds < 1.05 * simulate("").seconds);
-  CHECK(run.result.server_states == all_finished);
+  CHECK(run.result.server_states == all_finished());
 }
 
 TEST_CASE("a backup that would be of no use is reported while the primary lives") {

@@ -30,7 +30,7 @@ constexpr auto peers_file = R"(
           { name = "spot", count = 7, peers = 1, open = true }]
 )";
 
-const std::string churning = "node.1.simulation.lifetime=1s";
+constexpr auto churning = "node.1.simulation.lifetime=1s";
 
 simulated_run simulate(strings assignments, const std::string& faults = "") {
   return simulate_soundly(cluster_file, faults, std::move(assignments));
@@ -98,7 +98,7 @@ TEST_CASE("an open run's epochs and schedule follow whoever is there") {
 }
 
 TEST_CASE("a robust rule holds in an open run") {
-  const auto attack = "{ kind = 'attack', attack = 'sign_flip', targets = ['spot-0'] }";
+  const std::string attack = "{ kind = 'attack', attack = 'sign_flip', targets = ['spot-0'] }";
   const auto run = simulate({"node.1.count=6", "aggregation.byzantine=1"}, attack);
   CHECK(run.result.end.status == run_status::finished);
   CHECK(run.steps.back().loss < run.steps.front().loss / 20);
@@ -123,6 +123,9 @@ TEST_CASE("10,000 joins around 256 live workers replay from a seed, and leave no
 
 TEST_CASE("whatever the partitions, primaries take turns, and no name is given twice") {
   const strings members{"hub-0", "hub-1", "edge-0", "edge-1", "edge-2"};
+  const std::string nodes =
+      "node=[{name='hub',servers=1,count=2},{name='edge',workers=1,count=3},"
+      "{name='spot',workers=1,count=2,open=true,simulation.lifetime='200ms'}]";
   int takeovers = 0;
   for (uint64_t seed = 0; seed < 300; ++seed) {
     random_stream draws(seed, "open partitions");
@@ -130,9 +133,7 @@ TEST_CASE("whatever the partitions, primaries take turns, and no name is given t
     CAPTURE(seed, faults);
     // The simulator would fail if a newcomer had the rank of a live one.
     const auto run =
-        simulate({"node=[{name='hub',servers=1,count=2},{name='edge',workers=1,count=3},"
-                  "{name='spot',workers=1,count=2,open=true,simulation.lifetime='200ms'}]",
-                  "model={kind='synthetic',parameters=8}", "data=", "run.steps=60",
+        simulate({nodes, "model={kind='synthetic',parameters=8}", "data=", "run.steps=60",
                   draws.below(2) == 0 ? "protocol.kind=sync" : "protocol.kind=async",
                   "simulation.step_time=50ms", fmt::format("run.seed={}", seed)},
                  faults);

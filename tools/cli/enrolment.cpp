@@ -87,6 +87,7 @@ membership renew(const fs::path& folder, const membership& known,
   if (token && token->fingerprint != wire::fingerprint_of(authority))
     throw wire::refusal("this machine's identity is from another run");
   std::vector<wire::contact> admitters;
+  admitters.reserve(known.admitters.size());
   for (const auto& name : known.admitters)
     admitters.push_back({name, known.addresses.at(name)});
   admitters = token ? token->admitters : admitters;

@@ -21,6 +21,7 @@ constexpr auto start_up_time = std::chrono::seconds(2);
 
 std::string group_to_invite_to(const config::cluster& cluster, const std::string& name) {
   std::vector<std::string> groups;
+  groups.reserve(cluster.open_groups.size());
   for (const auto& group : cluster.open_groups)
     groups.push_back(group.first.group);
   if (groups.empty())

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <starling/actors/algorithms/aggregation/partition.hpp>
+#include <starling/actors/algorithms/aggregation/fragment_layout.hpp>
 #include <starling/actors/algorithms/codecs/payload.hpp>
 #include <starling/config/compression.hpp>
 

@@ -113,9 +113,9 @@ public:
           fmt::format("the certificate is not one that the run has made for {}; use a token "
                       "with `starling join`",
                       node)};
-    const auto is_ours = known->admissions_id == own_admissions_id_ ? true
-                         : gate_ ? gate_->has_issued(known->admissions_id)
-                                 : std::nullopt;
+    if (known->admissions_id == own_admissions_id_)
+      return {};
+    const auto is_ours = gate_ ? gate_->has_issued(known->admissions_id) : std::nullopt;
     if (!is_ours && nodes_.owners() > 1) // Another node may yet tell this one of it.
       return {.is_postponed = true};
     if (is_ours != true)

@@ -38,8 +38,8 @@ int gradients_per_update(const plan& run) {
 
 std::vector<size_t> bucket_ends_of(const plan& run) {
   const auto& cluster = run.cluster;
-  const partition cuts(sizes_of(run.tensors).parameters,
-                       static_cast<size_t>(cluster.compression.block_size));
+  const fragment_layout cuts(sizes_of(run.tensors).parameters,
+                             static_cast<size_t>(cluster.compression.block_size));
   std::vector<size_t> ends;
   // Clipping and a share of a global batch both need the whole gradient.
   if (run.training.exchange.has_fragments && !cluster.worker.clip && !cluster.protocol.global_batch)

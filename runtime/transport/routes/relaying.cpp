@@ -113,11 +113,11 @@ void broker::open_spliced(const dial_result& result) {
 
 void broker::try_direct_way(size_t index) {
   auto& other = remotes_.at(index);
-  if (!other.established || !connections_.at(*other.established).is_relayed) {
-    other.relayed_ticks = 0;
-  } else if (++other.relayed_ticks >= first_upgrade_tick &&
-             std::has_single_bit(static_cast<uint64_t>(other.relayed_ticks)) &&
-             other.node.dial_at && !std::exchange(other.is_dialling, true)) {
+  const bool is_relayed = other.established && connections_.at(*other.established).is_relayed;
+  other.relayed_ticks = is_relayed ? other.relayed_ticks + 1 : 0;
+  if (other.relayed_ticks >= first_upgrade_tick &&
+      std::has_single_bit(static_cast<uint64_t>(other.relayed_ticks)) && other.node.dial_at &&
+      !std::exchange(other.is_dialling, true)) {
     dial(*other.node.dial_at, {}, {.remote = index});
   }
 }

@@ -15,7 +15,7 @@ struct extent {
 
 /// Cuts a gradient into buckets, which a backward pass fills one after the other, and each bucket
 /// into a fragment for each owner. All cuts are between a codec's blocks, so they change no bit.
-class partition {
+class fragment_layout {
 public:
   static constexpr size_t buckets_max = 16;
   /// With fewer, the messages would cost more than their overlap saves.
@@ -23,7 +23,7 @@ public:
 
   static constexpr size_t share_scale = size_t{1} << 20U;
 
-  partition(size_t size, size_t block_size, size_t values_min = bucket_values_min)
+  fragment_layout(size_t size, size_t block_size, size_t values_min = bucket_values_min)
       : size_(size),
         block_size_(block_size),
         buckets_(std::clamp<size_t>(size / values_min, 1, buckets_max)) {}
