@@ -506,8 +506,8 @@ private:
                                                         own->version >= training_.version() &&
                                                         !unfit_rescuers_.contains(worker))
         std::tie(furthest, rescuer_) = std::pair(own, worker);
-    if (rescuer_) {
-      claimed_step_ = std::max(claimed_step_, furthest.value().version);
+    if (rescuer_ && furthest) {
+      claimed_step_ = std::max(claimed_step_, furthest->version);
       comm_.send(*rescuer_, loop_state_request{});
     }
     return rescuer_.has_value();

@@ -174,7 +174,7 @@ TEST_CASE("workers that cannot reach each other leave the summing to the server"
 }
 
 TEST_CASE("through kills in every phase, replicas agree and use each example once", "[scenarios]") {
-  const std::string exchange = GENERATE("auto", "star", "partitioned");
+  const std::string exchange = GENERATE("partitioned", "star", "auto");
   std::set<activity> struck;
   for (uint64_t seed = 0;
        std::cmp_less(seed, exchange == "partitioned" ? seeds_wanted() : seeds_wanted() / 2);
