@@ -347,6 +347,14 @@ class ReplicaLoop(AttachedLoop):
     def load(self, snapshot: Snapshot) -> None:
         self._snapshot, self._rehearsal, self.is_accumulating = snapshot, None, False
 
+    def score(self, values: Values) -> list[tuple[str, float]]:
+        """The run may end within `backward()`, and the script still expects its gradients then."""
+        had_gradients = [own for own in self._trained if own.grad is not None]
+        scores = super().score(values)
+        for own in had_gradients:
+            own.grad = torch.zeros_like(own)
+        return scores
+
     def finish(self, values: Values) -> None:
         self._result = values
         if self._waits_at_top or not self._is_waiting:

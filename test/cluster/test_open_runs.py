@@ -169,13 +169,15 @@ def test_a_flood_of_wrong_tokens_spends_nothing_and_keeps_nobody_out(lab):
                 answers.append(call.recv(4096) + call.recv(4096))
 
     admissions = lab.out / "nodes/hub0/admissions.json"
-    written, logged = admissions.stat().st_mtime_ns, run.servers[0].stderr
+    written = admissions.stat().st_mtime_ns
     callers = [threading.Thread(target=flood) for _ in range(4)]
     for caller in callers:
         caller.start()
     try:
         wait_until(lambda: len(answers) > 300, "refusals")
-        assert (admissions.stat().st_mtime_ns, run.servers[0].stderr) == (written, logged)
+        assert admissions.stat().st_mtime_ns == written
+        for line in run.servers[0].stderr.splitlines():
+            assert "listens on" in line or "is waiting for workers to join" in line
         run.join("a", token)
         run.wait_for_work_of("spot-0")
     finally:
