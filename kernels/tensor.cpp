@@ -23,9 +23,11 @@ tensor tensor::uninitialized(size_t size, device where, dtype type) {
   result.type_ = type;
   if (where.is_cuda())
     result.host_copy_ = std::make_shared<host_copy>();
-  // A payload is seldom as long as the last, and the pool lends a block again only at its size.
+  // The pool lends a block again only at its size. A payload is seldom as long as the last, and the
+  // fragments of a gradient differ by a few values.
+  const size_t parts = type == dtype::uint8 ? 8 : 128;
   const size_t grain =
-      kernels::reuses_memory && type == dtype::uint8 ? std::bit_floor(size) / 8 + 1 : 1;
+      kernels::reuses_memory ? std::max<size_t>(std::bit_floor(result.size_bytes()) / parts, 1) : 1;
   if (size > 0)
     result.storage_ =
         kernels::borrow_memory((result.size_bytes() + grain - 1) / grain * grain, where);

@@ -32,7 +32,7 @@ void peer_state_exchange::hear(const state_request& request) {
   if (request.is_final && result_)
     comm_.send(request.head.from, *result_);
   else if (!request.is_final && setup_.loop && setup_.copies_first_values)
-    comm_.send(request.head.from, state_reply{.values = setup_.loop->first});
+    comm_.send(request.head.from, state_reply{.values = setup_.loop->first()});
 }
 
 void peer_state_exchange::hear(const state_reply& reply) {

@@ -242,8 +242,13 @@ void fragment_exchange::gather(size_t bucket) {
     const auto place = fragment_of(bucket, owner);
     const auto mean = place.size > 0 ? download_.decode(next.payload, place.size) : tensor();
     done_.is_sound &= mean.size() == place.size;
-    fragment_codec(config::codec_kind::none, block_size_)
-        .put_part(done_.aggregate, cuts.size(), {cuts.bucket(bucket).first + place.first}, mean);
+    done_.aggregate.size = cuts.size();
+    if (!mean.empty())
+      done_.aggregate.loose.emplace(cuts.bucket(bucket).first + place.first, mean);
+    // A plain gradient on the host is kept for another attempt. The aggregate waits for its memory.
+    if (!upload_.is_exact() || own_.buckets.empty() ||
+        own_.buckets.begin()->second.where().is_cuda())
+      done_.aggregate.assemble();
     if (done_.received.size() == cuts.buckets() * plan_.owners.size()) {
       staged_ = {plan_.attempt, plan_.round, std::exchange(done_.aggregate, {})};
       report(done_.is_sound ? exchange_report::state::complete : exchange_report::state::unsound);
@@ -255,7 +260,15 @@ void fragment_exchange::gather(size_t bucket) {
 std::optional<tensor> fragment_exchange::take_aggregate(int64_t attempt) {
   if (staged_.attempt != attempt)
     return std::nullopt;
-  return std::exchange(staged_, {}).aggregate;
+  return std::exchange(staged_, {}).aggregate.assemble();
+}
+
+const tensor& fragment_exchange::mosaic::assemble() {
+  if (whole.empty())
+    whole = tensor::uninitialized(size);
+  for (const auto& [first, mean] : std::exchange(loose, {}))
+    std::copy_n(mean.data(), mean.size(), whole.mutable_data() + first);
+  return whole;
 }
 
 void fragment_exchange::report(exchange_report::state what, std::vector<member> unreachable) {

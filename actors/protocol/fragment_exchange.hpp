@@ -48,7 +48,8 @@ public:
   void note(const view_change& change);
   void tick();
 
-  /// The aggregate of that attempt, if this member has all of it. It is given out once.
+  /// The aggregate of that attempt, if this member has all of it. It is given out once. After
+  /// `begin`, it can have the memory of the last gradient.
   std::optional<tensor> take_aggregate(int64_t attempt);
 
   /// Those of the primary itself, which do not travel.
@@ -65,12 +66,21 @@ private:
     bool is_void = false; ///< A bucket has come twice.
   };
 
+  /// An aggregate, of which some means have yet to be copied into place.
+  struct mosaic {
+    size_t size = 0;
+    tensor whole;
+    std::map<size_t, tensor> loose; ///< By the place of their first value.
+
+    const tensor& assemble();
+  };
+
   /// What has been done for the present plan.
   struct progress_made {
     std::set<size_t> sent;          ///< Buckets.
     bool is_spoilt = false;         ///< No more are sent.
     std::map<size_t, tensor> means; ///< Of this owner's fragments, by bucket.
-    tensor aggregate;
+    mosaic aggregate;
     std::set<std::pair<size_t, member>> received; ///< Buckets and owners.
     bool is_sound = true;
     int64_t cut_off_ticks = 0;
@@ -80,7 +90,7 @@ private:
   struct staged {
     int64_t attempt = 0;
     int64_t round = 0;
-    tensor aggregate;
+    mosaic aggregate;
   };
 
   /// When a sender's parts of one attempt began and ceased to arrive.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include <starling/actors/algorithms/optimizers/contribution.hpp>
 #include <starling/actors/protocol/loop_messages.hpp>
 
@@ -38,7 +40,8 @@ struct saved_loop {
 
 /// What a worker or peer knows of a trainer that is an application's own loop.
 struct loop_traits {
-  weights first; ///< The weights that its model had when it joined.
+  /// Fetches the weights that its model had when it joined, for a run that starts from them.
+  std::function<weights()> first = [] { return weights{}; };
   bool can_score = false;
   /// If so, the loop's own optimizer takes the local steps, and its gradient is the weights before
   /// them less the weights after.

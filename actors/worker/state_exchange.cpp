@@ -11,7 +11,7 @@ void worker_state_exchange::hear(const packet& message) {
   const auto from = head_of(message).from;
   if (const auto* request = std::get_if<state_request>(&message);
       request != nullptr && !request->is_final) {
-    comm_.send(from, state_reply{.values = setup_.loop->first});
+    comm_.send(from, state_reply{.values = setup_.loop->first()});
   } else if (const auto* order = std::get_if<stop>(&message)) {
     if (order->status == run_status::finished && asked_.insert(from).second && !has_handed_over_)
       comm_.send(from, state_request{.is_final = true});

@@ -117,9 +117,9 @@ private:
     const auto& run = setup_.with_fragments.value();
     auto& values = work.values.parameters;
     const auto& [staged, optimizer] = work.exchanged;
+    fragments_.value().begin(work.known.next_seq);
     if (staged)
       values = fragments_.value().take_aggregate(staged->attempt).value();
-    fragments_.value().begin(work.known.next_seq);
     if (run.site == update_site::server && staged)
       values = replica_.value().step(values, *staged);
     else if (run.site == update_site::server)

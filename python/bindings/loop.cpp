@@ -87,17 +87,18 @@ bool receive_weights(loop_driver& self, const nb::object& loop) {
        .save = [&] { return state_of(nb::cast<state_fields>(loop.attr("save")())); }});
 }
 
-void submit_update(loop_driver& self, const std::optional<tensor>& gradient,
-                   const buffer_triple& buffers, int64_t examples, double loss,
-                   const std::vector<group_numbers>& groups, std::vector<int64_t> unused,
-                   const std::vector<int64_t>& positions, int64_t settings_digest, int64_t step,
-                   int64_t weights_digest, double lr, std::vector<int64_t> added_sizes,
-                   bool is_scaled, int64_t next_epoch, bool is_partial, bool is_as_announced) {
-  contribution result{.gradient = gradient.value_or(tensor()),
+/// It empties `gradient`, whose memory is wanted again before Python may have let go of it.
+void submit_update(loop_driver& self, tensor* gradient, const buffer_triple& buffers,
+                   int64_t examples, double loss, const std::vector<group_numbers>& groups,
+                   std::vector<int64_t> unused, const std::vector<int64_t>& positions,
+                   int64_t settings_digest, int64_t step, int64_t weights_digest, double lr,
+                   std::vector<int64_t> added_sizes, bool is_scaled, int64_t next_epoch,
+                   bool is_partial, bool is_as_announced) {
+  contribution result{.gradient = gradient != nullptr ? std::exchange(*gradient, {}) : tensor(),
                       .examples = examples,
                       .loss = loss,
                       .how = {.unused = std::move(unused)},
-                      .loop = loop_report{.is_idle = !gradient,
+                      .loop = loop_report{.is_idle = gradient == nullptr,
                                           .positions = tensor::of(positions),
                                           .settings_digest = settings_digest,
                                           .step = step,
@@ -210,10 +211,11 @@ void bind_loop(nb::module_& module) {
       .def("count_batch", &loop_driver::count_batch)
       .def("await_start", &loop_driver::await_start)
       .def("note_step", &loop_driver::note_step)
-      .def("submit", submit_update, "gradient"_a, "buffers"_a, "examples"_a, "loss"_a, "groups"_a,
-           "unused"_a, "positions"_a, "settings_digest"_a, "step"_a = 0, "weights_digest"_a = 0,
-           "lr"_a = 0, "added_sizes"_a = std::vector<int64_t>(), "is_scaled"_a = false,
-           "next_epoch"_a = 0, "is_partial"_a = false, "is_as_announced"_a = false)
+      .def("submit", submit_update, "gradient"_a.none(), "buffers"_a, "examples"_a, "loss"_a,
+           "groups"_a, "unused"_a, "positions"_a, "settings_digest"_a, "step"_a = 0,
+           "weights_digest"_a = 0, "lr"_a = 0, "added_sizes"_a = std::vector<int64_t>(),
+           "is_scaled"_a = false, "next_epoch"_a = 0, "is_partial"_a = false,
+           "is_as_announced"_a = false)
       .def("announce", &loop_driver::announce)
       .def("log", &loop_driver::log, "metrics"_a, "is_score"_a = false)
       .def("wish", [](const loop_driver& self, int64_t serial, int64_t lease, int64_t examples,

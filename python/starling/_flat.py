@@ -137,8 +137,8 @@ def checksums(tensors: Sequence[torch.Tensor]) -> list[int]:
     words = {1: torch.int8, 2: torch.int16, 4: torch.int32}
     sums = [
         sum(
-            # In parts, since the sum first widens all that it is given.
-            (part.sum() for part in bits.split(1 << 22)),
+            # In parts, since the sum first widens all that it is given. A GPU prefers few calls.
+            (part.sum() for part in bits.split(1 << (16 if bits.is_cpu else 22))),
             bits.new_zeros((), dtype=torch.int64),
         )
         for tensor in tensors

@@ -230,6 +230,8 @@ class ReplicaLoop(AttachedLoop):
         if scale is not None:
             gradient, unused = announced or _flat.flatten_gradients(self._trained, self._gpu, scale)
         is_checked = self._exchanges == 0 and self._top.passes % _PASSES_BETWEEN_DIGESTS == 1
+        for index in self._moved:  # So that the aggregate can have their memory.
+            self._trained[index].grad = None
         self.driver.submit(
             gradient,
             (*self._replica.buffers.flatten(), {}),
@@ -252,9 +254,14 @@ class ReplicaLoop(AttachedLoop):
     def _await_answer(self, *, at_top: bool) -> None:
         self._is_waiting, self._waits_at_top, self.is_accumulating = True, at_top, False
         self._early = None
-        self._departure.release()
-        self.receive()
-        self._is_waiting, self._moved = False, set()
+        try:
+            self._departure.release()
+            self.receive()
+        finally:
+            for own in map(self._trained.__getitem__, self._moved):
+                own.grad = torch.zeros_like(own) if own.grad is None else own.grad
+            self._moved = set()
+        self._is_waiting = False
 
     def begin(self, values: Values) -> None:
         """Takes the aggregate."""
@@ -273,7 +280,7 @@ class ReplicaLoop(AttachedLoop):
             return
         self._was_lost = False
         brief = self.driver.brief
-        views = self._moved if brief.owns_aggregate else ()
+        views, self._moved = self._moved if brief.owns_aggregate else (), set()
         _flat.load_gradients(self._trained, values[0], brief.unused, self._scale(), views=views)
         self._replica.buffers.load(values[1], values[2], keeps_graph=True)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import _exchange
 import _kernels
+import _long_link
 import _report
 import _training
 import _wire
@@ -22,9 +23,10 @@ PARTS = {
     "kills": _training.kills,
     "simulator": _training.simulator_error,
     "wire": _wire.compare,
+    "far": _long_link.compare,
     "kernels": _kernels.compare,
 }
-NEED_ROOT = ("gigabit", "thin", "simulator")
+NEED_ROOT = ("gigabit", "thin", "simulator", "far")
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ weights first_model(const plan& run, const std::optional<loop_traits>& loop, boo
   if (!run.external)
     start = make_learner(run.task)->initial_weights();
   else if (run.gossip)
-    start = loop.value().first;
+    start = loop.value().first();
   else if (is_resumed || run.cluster.model.init.empty())
     start = zeros_like(sizes_of(run.tensors));
   else

@@ -6,6 +6,7 @@
 #include <starling/runtime/node/launch/threads.hpp>
 #include <starling/runtime/node/loop/loop_host.hpp>
 #include <starling/runtime/storage/folder/atomic_file.hpp>
+#include <starling/runtime/storage/folder/parked_weights.hpp>
 #include <starling/runtime/system/log.hpp>
 #include <starling/runtime/system/shortage.hpp>
 
@@ -96,8 +97,7 @@ struct loop_host::state {
       const std::scoped_lock lock(mutex);
       return stop;
     };
-    options.loop.emplace(mailbox, loop_traits{.first = std::move(given.first),
-                                              .can_score = given.can_score,
+    options.loop.emplace(mailbox, loop_traits{.can_score = given.can_score,
                                               .wants_state = given.wants_state,
                                               .has_frozen = given.has_frozen});
     auto run = load_plan(options);
@@ -121,9 +121,10 @@ struct loop_host::state {
     traits.takes_steps = run.own_optimizer == optimizer_role::takes_steps;
     const bool has_init = !run.cluster.model.init.empty();
     if (run.gossip && has_init)
-      traits.first = run.read_init();
+      given.first = run.read_init();
     if (run.gossip && (has_init || run.gossip->distrusts()))
-      run.first_values = digest_of(traits.first);
+      run.first_values = digest_of(given.first);
+    traits.first = park(std::move(given.first), run.cluster.run.out);
     const auto candidates = candidates_for(run, options);
     run.model_device = given.model_device;
     run.cluster.run.threads = threads_in_application(run, candidates.front());

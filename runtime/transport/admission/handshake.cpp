@@ -64,11 +64,19 @@ void broker::receive(connection& conn, const handshake_frame& frame) {
     hear_introduction(conn, wire::introduction::decode(frame.payload));
     return;
   }
+  if (conn.is_established && frame.kind == offer) {
+    hear_offer(conn, frame.payload);
+    return;
+  }
+  if (conn.is_established && frame.kind == moved) {
+    hear_of_move(conn);
+    return;
+  }
   if (conn.is_established && frame.kind == evicted) {
     give_up(conn, eviction_of(settings_.self.node), evicted);
     return;
   }
-  if (conn.is_established || frame.kind == answer || frame.kind == frame_kind::introduction ||
+  if (conn.is_established || frame.kind == answer || frame.kind > evicted ||
       (frame.kind == request && conn.is_dialled))
     throw protocol_error("it spoke out of turn");
   if (is_refusal && !conn.is_dialled)

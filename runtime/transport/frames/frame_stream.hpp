@@ -13,7 +13,7 @@ class frame_stream {
 public:
   frame_stream(byte_stream& socket, const tls_context* tls, bool is_caller) : socket_(socket) {
     if (tls != nullptr)
-      tls_.emplace(*tls, socket, is_caller);
+      source_ = sink_ = &tls_.emplace(*tls, socket, is_caller);
   }
 
   /// Goes on with TLS's handshake, if any. Nothing else may be done until this is true.
@@ -29,15 +29,13 @@ public:
       if (auto item = reader.read(unread_))
         return item;
       const auto room = reader.room().empty() ? std::span<char>(scratch_) : reader.room();
-      unread_ = room.first(bytes().read(room));
+      unread_ = room.first(source_->read(room));
       if (unread_.empty())
         return std::nullopt;
     }
   }
 
-  void write(frame_kind kind, std::span<const char> payload) {
-    write_frame(bytes(), kind, payload);
-  }
+  void write(frame_kind kind, std::span<const char> payload) { write_frame(*sink_, kind, payload); }
 
   /// Tells the caller, in the clear, if only one end uses TLS. TLS reports its other failures
   /// itself.
@@ -46,13 +44,22 @@ public:
       write_frame(socket_, frame_kind::refusal, tls_mismatch::reply);
   }
 
-  byte_stream& bytes() { return tls_ ? *tls_ : socket_; }
+  byte_stream& sink() { return *sink_; }
+
+  /// From the next frame on. The stream must outlive its use.
+  void write_to(byte_stream& other) { sink_ = &other; }
+  void read_from(byte_stream& other) {
+    source_ = &other;
+    unread_ = {};
+  }
 
   frame_reader reader;
 
 private:
   byte_stream& socket_;
   std::optional<tls_stream> tls_;
+  byte_stream* source_ = &socket_;
+  byte_stream* sink_ = &socket_;
   std::array<char, 4096> scratch_{};
   std::span<const char> unread_;
 };

@@ -26,6 +26,9 @@ enum class frame_kind : uint8_t {
   answer,  ///< The next part of the JSON that answers it. The last is empty.
   evicted, ///< A refusal that is for good.
   introduction, ///< Between two nodes that cannot connect, by way of a relay.
+  offer,        ///< A `bypass_offer` or, from the end that has dialled, the wish for one.
+  moved,        ///< The sender's next frames take the bypass.
+  stripe,       ///< A ticket from an offer. It is a stripe's first frame, before TLS.
   splice, ///< A ticket from an introduction. It is a relayed connection's first frame, before TLS.
 };
 

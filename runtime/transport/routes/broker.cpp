@@ -144,6 +144,10 @@ void broker::redial(size_t index, const std::string& failure) {
 }
 
 void broker::on(const dial_result& result) {
+  if (result.is_stripe) {
+    add_stripe(result.ticket, std::move(result.outcome->socket));
+    return;
+  }
   if (!result.ticket.empty() || !remotes_.contains(result.remote)) {
     open_spliced(result);
     return;
@@ -189,6 +193,10 @@ void broker::on(const caf::io::new_connection_msg& arrival) {
 void broker::on(const caf::io::connection_closed_msg& closed) {
   if (splices_.holds(closed.handle))
     splices_.on_closed(closed.handle);
+  if (const auto last = connections_.find(closed.handle); last != connections_.end() &&
+                                                          last->second.reads_other_way &&
+                                                          last->second.other_way->begin_turn())
+    read_from(closed.handle);
   const auto found = connections_.find(closed.handle);
   if (found == connections_.end())
     return;
@@ -253,6 +261,8 @@ void broker::tick() {
     } else if (conn.is_established && !is_closing_) {
       auto& traffic = remotes_.at(conn.remote.value()).traffic;
       traffic.outgoing.add_ack(traffic.incoming.position());
+      if (conn.writes_other_way) // A NAT forgets a connection that is idle.
+        conn.ring_doorbell();
       pump(conn);
     }
   }
@@ -309,12 +319,15 @@ void broker::on(const caf::io::data_transferred_msg& progress) {
 }
 
 void broker::pump(connection& conn) {
-  while (conn.is_established && conn.socket.unwritten_bytes() == 0 &&
-         remotes_.at(conn.remote.value()).traffic.outgoing.write_next(conn.frames.bytes())) {
+  while (conn.is_established && conn.has_room() &&
+         remotes_.at(conn.remote.value()).traffic.outgoing.write_next(conn.frames.sink())) {
   }
+  if (conn.is_established)
+    consider_bypass(conn);
   // Closing with unread input would reset the connection and could destroy the farewell. So we only
   // stop writing, and the other end closes once it has read everything.
-  if ((is_closing_ || conn.is_dismissed) && conn.socket.unwritten_bytes() == 0)
+  if ((is_closing_ || conn.is_dismissed) && conn.has_room() &&
+      (!conn.writes_other_way || (conn.other_way->finish() && conn.socket.unwritten_bytes() == 0)))
     conn.socket.stop_writing();
 }
 
@@ -327,8 +340,15 @@ void broker::on(const caf::io::new_data_msg& data) {
   if (found == connections_.end())
     return;
   auto& conn = found->second;
-  if (!std::exchange(conn.has_spoken, true) && !conn.is_dialled && !conn.objection &&
-      splices_.adopt(conn.socket, conn.id, data.buf)) {
+  if (conn.reads_other_way) {
+    on(bypass_news{conn.id});
+    return;
+  }
+  const bool may_have_ticket =
+      !std::exchange(conn.has_spoken, true) && !conn.is_dialled && !conn.objection;
+  if (may_have_ticket && is_stripe(conn, data.buf))
+    return;
+  if (may_have_ticket && splices_.adopt(conn.socket, conn.id, data.buf)) {
     pending_.remove(conn);
     connections_.erase(found);
     return;

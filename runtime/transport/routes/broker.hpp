@@ -26,9 +26,19 @@ struct outgoing {
 
 struct dial_result {
   size_t remote;
-  std::string ticket;    ///< If it was a relay that has been dialled, for that remote node.
-  bool is_caller = true; ///< Whether this end then speaks first.
+  std::string ticket;     ///< If it was a relay that has been dialled, for that remote node.
+  bool is_caller = true;  ///< Whether this end then speaks first.
+  bool is_stripe = false; ///< If so, the ticket is that of a bypass.
   std::shared_ptr<dialer::result> outcome; ///< CAF wants to be able to copy a message.
+};
+
+struct bypass_news {
+  caf::io::connection_handle id;
+};
+
+struct stripe_arrival {
+  caf::io::connection_handle id;
+  std::string ticket;
 };
 
 enum class command : uint8_t { open, tick, mourn, close, quit };
@@ -42,6 +52,8 @@ public:
   void on(command order);
   void on(outgoing& item);
   void on(const dial_result& result);
+  void on(const bypass_news& news);
+  void on(const stripe_arrival& arrival);
   void on(const caf::io::new_connection_msg& arrival);
   void on(const caf::io::new_data_msg& data);
   void on(const caf::io::data_transferred_msg& progress);
@@ -119,6 +131,17 @@ private:
   void open_spliced(const dial_result& result);
   void try_direct_way(size_t index);
 
+  // bypassing.cpp
+  void consider_bypass(connection& conn);
+  void offer_bypass(connection& conn);
+  void hear_offer(connection& conn, std::span<const char> bytes);
+  void move_if_ready(connection& conn);
+  void hear_of_move(connection& conn);
+  std::unique_ptr<bypass> make_stripes(const connection& conn, size_t count);
+  connection* awaiting_stripe(std::string_view ticket);
+  void add_stripe(std::string_view ticket, file_descriptor socket);
+  bool is_stripe(connection& caller, std::span<const char> first);
+
   caf::io::broker* self_;
   endpoint_settings settings_;
   std::vector<char> hello_;
@@ -145,3 +168,5 @@ private:
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::wire::outgoing)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::wire::dial_result)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::wire::command)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::wire::bypass_news)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(starling::wire::stripe_arrival)

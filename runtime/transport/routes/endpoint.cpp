@@ -17,6 +17,8 @@ endpoint::endpoint(caf::actor_system& system, endpoint_settings settings) {
         [state](command order) { state->on(order); },
         [state](outgoing& item) { state->on(item); },
         [state](const dial_result& result) { state->on(result); },
+        [state](const bypass_news& news) { state->on(news); },
+        [state](const stripe_arrival& arrival) { state->on(arrival); },
         [state](const io::new_data_msg& data) { state->on(data); },
         [state](const io::data_transferred_msg& progress) { state->on(progress); },
         [state](const io::new_connection_msg& arrival) { state->on(arrival); },

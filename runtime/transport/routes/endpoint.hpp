@@ -33,7 +33,8 @@ struct endpoint_settings {
   file_descriptor local_listener; ///< For an operator on this machine, if open.
   bool shares_listeners = false;  ///< They are duplicates, whose originals must go on listening.
   std::shared_ptr<const tls_context> tls;
-  bool is_insecure = false; ///< Whether other users of this machine get in without TLS.
+  bool is_insecure = false;  ///< Whether other users of this machine get in without TLS.
+  bool shares_memory = true; ///< If not, a node on this machine is offered stripes.
   liveness_timing timing;
   std::shared_ptr<run_identity> run; ///< Hears the claims of servers and peers, if given.
 

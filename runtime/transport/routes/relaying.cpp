@@ -84,7 +84,7 @@ void broker::pass_on(connection& conn, introduction note) {
   if (known == by_name_.end() || !remotes_.at(known->second).established)
     return;
   auto& target = connections_.at(remotes_.at(known->second).established.value());
-  if (std::max(target.socket.unwritten_bytes(), conn.socket.unwritten_bytes()) > 4 * chunk_bytes)
+  if (std::max(target.unwritten_bytes(), conn.unwritten_bytes()) > 4 * chunk_bytes)
     return; // One of them does not read. The caller asks again.
   note.ticket = note.wants_splice ? splices_.issue_ticket().value_or("") : "";
   target.frames.write(frame_kind::introduction, note.encode());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <starling/runtime/transport/bypass/bypass.hpp>
 #include <starling/runtime/transport/frames/frame_stream.hpp>
 #include <starling/runtime/transport/sockets/scribe_stream.hpp>
 
@@ -16,6 +17,17 @@ struct connection {
         remote(dialled),
         is_dialled(dialled.has_value()) {}
 
+  /// If not, whatever is written waits in memory.
+  bool has_room() const {
+    return writes_other_way ? other_way->has_room() : socket.unwritten_bytes() == 0;
+  }
+
+  size_t unwritten_bytes() const {
+    return writes_other_way ? other_way->unwritten_bytes() : socket.unwritten_bytes();
+  }
+
+  void ring_doorbell() { socket.write(std::array{'\0'}, {}); }
+
   caf::io::connection_handle id;
   scribe_stream socket;
   frame_stream frames;
@@ -29,6 +41,13 @@ struct connection {
   std::optional<std::string> objection; ///< To the caller's user, whatever the caller says.
   size_t ignored_bytes = 0;             ///< Read since it was dismissed.
   int64_t silent_ticks = 0;             ///< During the handshake, bytes do not reset it.
+  // The rest is for a bypass.
+  size_t judged_at = 0; ///< How much had been written when the need for one was last judged.
+  bool has_sought_bypass = false;
+  std::string ticket; ///< Of the offer.
+  std::unique_ptr<bypass> other_way;
+  bool writes_other_way = false;
+  bool reads_other_way = false;
 };
 
 } // namespace starling::wire

@@ -53,6 +53,7 @@ size_t scribe_stream::read(std::span<char> room) {
 }
 
 void scribe_stream::write(std::span<const char> head, std::span<const char> body) {
+  written_bytes_ += head.size() + body.size();
   if (unwritten_bytes_ == 0 && written_in_turn_ < turn_bytes) {
     std::array parts{part_of(head), part_of(body)};
     const msghdr both{.msg_iov = parts.data(), .msg_iovlen = parts.size()};

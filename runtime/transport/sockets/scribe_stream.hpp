@@ -27,6 +27,7 @@ public:
 
   /// Until this is 0 again, whatever is written waits in memory.
   size_t unwritten_bytes() const { return unwritten_bytes_; }
+  size_t written_bytes() const { return written_bytes_; }
 
   void stop_writing() const;
   /// CAF's own close would wait for a frozen peer to read what is unsent.
@@ -39,6 +40,7 @@ private:
   caf::io::connection_handle id_;
   std::span<const char> offered_;
   size_t read_allowance_ = 0;
+  size_t written_bytes_ = 0;
   size_t written_in_turn_ = 0;
   size_t unwritten_bytes_ = 0;
 };
