@@ -1,3 +1,4 @@
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -6,6 +7,7 @@
 #include <starling/kernels/cuda/packing.hpp>
 #include <starling/kernels/invariant.hpp>
 #include <starling/kernels/packing.hpp>
+#include <starling/kernels/vector_math.hpp>
 
 namespace starling::kernels {
 namespace {
@@ -85,6 +87,26 @@ bool pack(const tensor& values, const packing& form, std::span<uint8_t> out) {
   return values.where().is_cuda()
              ? cuda::pack(format, values.data(), size, out.data(), values.where())
              : cpu::pack(format, values.data(), size, out.data());
+}
+
+bool pack(const tensor& values, const packing& form, std::span<uint8_t> out, feedback& error) {
+  const size_t size = values.size();
+  const auto residual = error.residual.to(values.where());
+  if (error.left.empty() || values.where().is_cuda())
+    error.left = tensor::uninitialized(size, values.where());
+  invariant(out.size() == form.bytes_for(size) && error.left.size() == size &&
+                (residual.empty() || residual.size() == size) && form.type != number_type::sign,
+            "the values, their residuals and their bytes fit together");
+  if (!values.where().is_cuda())
+    return cpu::pack(format_of(form, size), values.data(), size, out.data(),
+                     {residual.data(), error.factor, error.left.mutable_data()});
+  const auto wanted =
+      residual.empty() ? values
+                       : weighted_sum(std::array<term, 2>{{{1, values}, {error.factor, residual}}});
+  if (!pack(wanted, form, out) || !unpack(out, form, error.left))
+    return false;
+  error.left = weighted_sum(std::array<term, 2>{{{1, wanted}, {-1, error.left}}});
+  return true;
 }
 
 bool unpack(std::span<const uint8_t> bytes, const packing& form, tensor& values) {

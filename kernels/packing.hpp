@@ -35,6 +35,16 @@ struct packing {
 /// finite or would not be once it is unpacked.
 bool pack(const tensor& values, const packing& form, std::span<uint8_t> out);
 
+/// Error feedback: `values` + `factor`·`residual` is packed, and `left` becomes what that has lost.
+struct feedback {
+  tensor residual; ///< Empty for zeros.
+  float factor = 1;
+  tensor left; ///< On the host, one that is given is written in place.
+};
+
+/// As `pack`. On the host it takes one pass over memory. The type is not `sign`.
+bool pack(const tensor& values, const packing& form, std::span<uint8_t> out, feedback& error);
+
 /// Fills `values`, on its device, from any `bytes_for` its size. Returns whether the bytes were
 /// sound: all values and scales finite, and no scale below zero.
 bool unpack(std::span<const uint8_t> bytes, const packing& form, tensor& values);

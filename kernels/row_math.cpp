@@ -30,8 +30,11 @@ std::vector<double> distances_of(const row_set& rows, const std::vector<row_pair
                                  precision sums) {
   if (pairs.empty() || rows.length() == 0)
     return std::vector<double>(pairs.size());
-  return rows.where().is_cuda() ? cuda::squared_distances(rows.operands(), pairs, rows.where())
-                                : cpu::squared_distances(rows.operands(), pairs, sums);
+  const auto compute = [&] {
+    return rows.where().is_cuda() ? cuda::squared_distances(rows.operands(), pairs, rows.where())
+                                  : cpu::squared_distances(rows.operands(), pairs, sums);
+  };
+  return rows.reducer() ? rows.reducer()(pairs.size(), compute) : compute();
 }
 
 std::vector<double> distances_to_last(const row_set& rows) {

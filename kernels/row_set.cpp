@@ -19,7 +19,8 @@ mix even_mix(std::span<const int> rows) {
   return mean;
 }
 
-row_set::row_set(std::span<const tensor> rows) : sources_(rows.begin(), rows.end()) {
+row_set::row_set(std::span<const tensor> rows, distance_reducer reducer)
+    : reducer_(std::move(reducer)), sources_(rows.begin(), rows.end()) {
   invariant(!rows.empty(), "a set has a row");
   for (const auto& row : rows) {
     expect_alike(row, rows.front());
@@ -30,6 +31,7 @@ row_set::row_set(std::span<const tensor> rows) : sources_(rows.begin(), rows.end
 row_set row_set::mixed(std::span<const mix> mixes) const {
   invariant(!mixes.empty(), "a set has a row");
   row_set result;
+  result.reducer_ = reducer_;
   result.sources_ = sources_;
   for (const auto& row : mixes)
     result.rows_.push_back(in_sources(row));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -11,6 +12,11 @@ namespace starling::kernels {
 /// The mean of these rows.
 mix even_mix(std::span<const int> rows);
 
+/// For rows that are slices of longer ones: gives the squared distances of the whole rows, with a
+/// function that computes those of the slices.
+using distance_reducer =
+    std::function<std::vector<double>(size_t count, const std::function<std::vector<double>()>&)>;
+
 /// The rows that the kernels of row_math.hpp work on: tensors, or linear mixes of them.
 ///
 /// Only the factors of a mix are kept. The kernels work its values out a few columns at a time, in
@@ -19,11 +25,12 @@ mix even_mix(std::span<const int> rows);
 class row_set {
 public:
   /// There is at least one, and all are float32 and alike in size and device.
-  explicit row_set(std::span<const tensor> rows);
+  explicit row_set(std::span<const tensor> rows, distance_reducer reducer = {});
 
   int count() const { return static_cast<int>(rows_.size()); }
   size_t length() const { return sources_.front().size(); }
   device where() const { return sources_.front().where(); }
+  const distance_reducer& reducer() const { return reducer_; }
 
   /// One row for each of these mixes of the present rows.
   row_set mixed(std::span<const mix> mixes) const;
@@ -41,6 +48,7 @@ private:
 
   mix in_sources(const mix& of_rows) const;
 
+  distance_reducer reducer_;
   std::vector<tensor> sources_;
   std::vector<mix> rows_; ///< Of the sources, in their order, without zero factors.
 };

@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <set>
 
+#include <fmt/format.h>
+
 #include <starling/actors/algorithms/codecs/fragment_codec.hpp>
 #include <starling/actors/algorithms/training_settings.hpp>
 
@@ -8,14 +10,21 @@ namespace starling {
 namespace {
 
 constexpr auto star_remedy = R"(, or use "star")";
+/// The distances between all pairs must fit in a message.
+constexpr int robust_workers_max = 256;
 
 /// What needs whole gradients in one place, and what to do about it.
 std::optional<std::string> obstacle_to_fragments(const config::cluster& cluster,
                                                  const training_settings& training) {
   if (cluster.protocol.kind != config::protocol_kind::sync)
     return R"(needs protocol.kind = "sync"; choose that)";
-  if (training.aggregation.is_on() || cluster.replication.byzantine > 0)
-    return "trusts every member, and robust rules need whole gradients; remove them";
+  if (cluster.replication.byzantine > 0)
+    return "trusts the servers; remove replication.byzantine";
+  if (const auto& rule = training.aggregation.rule(); !rule.works_on_slices())
+    return "cannot share out the rule " + rule.name() + "; choose another";
+  if (training.aggregation.is_on() && cluster.trainers_max() > robust_workers_max)
+    return fmt::format("shares out a robust rule for at most {} workers; have fewer",
+                       robust_workers_max);
   if (cluster.is_sampled())
     return "needs every worker in every round; remove aggregation.sample";
   if (!fragment_codec::exists_for(cluster.compression.kind) ||
@@ -45,10 +54,11 @@ bool have_own_addresses(const config::cluster& cluster) {
 }
 
 /// A quorum's gradients can leave only once it is known whose they are, which costs a round trip.
-bool waits_for_all(const config::cluster& cluster, const training_settings& training) {
+bool trusts_and_awaits_all(const config::cluster& cluster, const training_settings& training) {
   const auto rule = training.make_rule();
   const int workers = cluster.trainers_max();
-  return rule->gradients_per_update(workers) == workers && !rule->deadline();
+  return rule->gradients_per_update(workers) == workers && !rule->deadline() &&
+         !training.aggregation.is_on();
 }
 
 } // namespace
@@ -60,13 +70,21 @@ exchange_settings exchange_settings::read(config::document& file, const config::
   if (keys.has_refusal())
     return {};
   auto obstacle = obstacle_to_fragments(cluster, others);
-  if (!obstacle && cluster.is_open())
-    obstacle = "needs a fixed list of workers; remove `open`";
+  const auto is_listed_worker = [](const config::node& spec) {
+    return spec.owners().count == 0 && !spec.is_open;
+  };
+  if (!obstacle && cluster.is_open() && std::ranges::any_of(cluster.nodes, is_listed_worker))
+    obstacle =
+        "cannot tell a listed worker which machines have been admitted; let that worker join with "
+        "a token too";
   if (!obstacle && !cluster.model.is_external())
     obstacle = obstacle_at_server(cluster);
   if (kind == "partitioned" && obstacle)
     keys.refuse("kind", *obstacle + star_remedy);
-  const bool suits = !obstacle && have_own_addresses(cluster) && waits_for_all(cluster, others);
+  const bool suits =
+      !obstacle &&
+      (cluster.is_open() ? cluster.model.is_external() : have_own_addresses(cluster)) &&
+      trusts_and_awaits_all(cluster, others);
   return {.is_partitioned = kind == "partitioned" || (kind == "auto" && suits),
           .is_demanded = kind != "auto"};
 }
@@ -79,8 +97,10 @@ void exchange_settings::settle(const config::document& file, const config::clust
     throw file.error_at("exchange.kind", *obstacle + star_remedy);
   // A star gains from fragments too, if they can leave while the backward pass goes on.
   const bool overlaps = !is_demanded && !is_at_server && parameters >= 2 * bucket_values_min &&
-                        !obstacle_to_fragments(cluster, others) && waits_for_all(cluster, others);
-  has_fragments = is_partitioned ? !obstacle : overlaps;
+                        !obstacle_to_fragments(cluster, others) &&
+                        trusts_and_awaits_all(cluster, others);
+  // Nobody knows yet whether the workers of an open run will have addresses.
+  has_fragments = is_partitioned && (is_demanded || !cluster.is_open()) ? !obstacle : overlaps;
 }
 
 } // namespace starling

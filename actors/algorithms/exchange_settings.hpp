@@ -9,7 +9,8 @@ struct training_settings;
 
 /// How the gradients of a round come together.
 struct exchange_settings {
-  /// The workers' nodes, or else all servers, sum the fragments. If not, only the primary does.
+  /// The workers that can be reached and trusted sum the fragments or else, if that `is_demanded`,
+  /// all servers. If not, only the primary does.
   bool is_partitioned = false;
   bool is_demanded = false; ///< The file says which, and has not left it to `auto`.
   /// If not, each gradient travels whole in its push. The model must be known to settle this.

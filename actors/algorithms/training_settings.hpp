@@ -41,6 +41,8 @@ struct training_settings {
   exchange_settings exchange;
 
   /// All but what depends on the data and the model: `steps`, turns and the sizes of tensors.
+  bool lets_workers_own() const { return exchange.is_partitioned && !aggregation.is_on(); }
+
   static training_settings read(config::document& file, const config::cluster& cluster);
 };
 

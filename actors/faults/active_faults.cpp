@@ -61,8 +61,8 @@ int active_faults::draw_copies(const envelope& head) {
   return copies;
 }
 
-duration active_faults::at_most_until_end_of(fault_kind kind, duration pause, duration now) const {
-  const auto over_at = over_at_.find(kind);
+duration active_faults::while_slow(duration pause, duration now) const {
+  const auto over_at = over_at_.find(fault_kind::slow);
   return over_at == over_at_.end() ? duration{}
                                    : std::clamp(over_at->second - now, duration{}, pause);
 }

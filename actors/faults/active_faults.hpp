@@ -33,8 +33,8 @@ public:
   /// How many copies of a message arrive: 0, 1 or 2.
   int draw_copies(const envelope& head);
 
-  /// What a fault of this kind holds up goes on when the fault is over.
-  duration at_most_until_end_of(fault_kind kind, duration pause, duration now) const;
+  /// As much of the pause as passes before the member is no longer slow.
+  duration while_slow(duration pause, duration now) const;
 
 private:
   /// A fault touches all that its targets send, and what they receive from others. So a message

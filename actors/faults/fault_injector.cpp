@@ -242,21 +242,22 @@ private:
       return;
     }
     const auto extra = std::chrono::duration_cast<duration>((active_.slowdown() - 1) * result.took);
-    feed_after(active_.at_most_until_end_of(slow, extra, now_), std::move(result));
+    feed_after(active_.while_slow(extra, now_), std::move(result));
   }
 
   // -- Its messages -------------------------------------------------------------------------------
 
   throttle make_throttle(std::function<void(packet)> deliver) {
-    return {active_faults::unlimited, setup_.timing.tick,
-            [this](duration pause, std::function<void()> action) {
-              after(active_.at_most_until_end_of(bandwidth, pause, now_), std::move(action));
-            },
-            [this, deliver = std::move(deliver)](message_queue::item next, duration takes) {
-              takes = active_.at_most_until_end_of(bandwidth, takes, now_) +
-                      active_.delay_of(head_of(next.message));
-              after(takes, [deliver, message = std::move(next.message)] { deliver(message); });
-            }};
+    return {active_faults::unlimited,
+            {.tick = setup_.timing.tick,
+             .now = [this] { return now_; },
+             .after = std::bind_front(&fault_injector::after, this),
+             .begin = [](throttle::item& /*next*/) {},
+             .end =
+                 [this, deliver = std::move(deliver)](throttle::item next) {
+                   const auto pause = active_.delay_of(head_of(next.message));
+                   after(pause, [deliver, message = std::move(next.message)] { deliver(message); });
+                 }}};
   }
 
   void pass_through(throttle& line, const packet& message) {
@@ -270,7 +271,7 @@ private:
       send_on(message);
     else
       while (copies-- > 0)
-        line.add({message});
+        line.add(head.from == setup_.self ? head.to : head.from, {message});
   }
 
   void give_out(const packet& message) {

@@ -56,7 +56,9 @@ tensor forged_gradient(const fault& plan, const attack_surface& known, const pus
 
 liar::liar(std::shared_ptr<const fault> plan, attack_surface known,
            std::shared_ptr<accomplice> helper)
-    : plan_(std::move(plan)), known_(std::move(known)), accomplice_(std::move(helper)) {
+    : plan_(std::move(plan)),
+      known_(std::move(known)),
+      accomplice_(known_.has_fragments ? nullptr : std::move(helper)) {
   if (plan_->lie.needs_honest() && !accomplice_ && known_.sends_gradients)
     carries_.resize(std::max(known_.aggregation.faulty(), count_of(role::worker, plan_->targets)));
 }
@@ -71,8 +73,10 @@ assignment liar::corrupt(assignment work) {
 }
 
 std::optional<assignment> liar::study(contribution& result) {
-  if (!studied_ || result.id != studied_->id)
+  if (!studied_ || result.id != studied_->id) {
+    forge(result);
     return std::nullopt;
+  }
   if (estimates_.empty())
     own_ = result;
   auto& state = carries_.at(estimates_.size());
@@ -86,7 +90,20 @@ std::optional<assignment> liar::study(contribution& result) {
   }
   studied_.reset();
   result = std::exchange(own_, {});
+  forge(result);
   return std::nullopt;
+}
+
+void liar::forge(contribution& result) const {
+  if (!known_.has_fragments || result.gradient.empty() || plan_->lie.is_silent())
+    return;
+  const auto& codec = *known_.filter.codecs().upload;
+  const auto where = result.gradient.where();
+  const push own{.seq = static_cast<int64_t>(result.id), .gradient = codec.encode(result.gradient)};
+  const auto forged = codec.decode(forged_gradient(*plan_, known_, own, estimates_), where);
+  result.gradient = forged.result == outcome::accepted ? forged.to_dense(where)
+                                                       : kernels::scaled(NAN, result.gradient);
+  result.is_as_announced = false;
 }
 
 void liar::overhear(const packet& message) {
@@ -154,6 +171,8 @@ std::optional<packet> liar::distort(push message) {
   if (plan_->lie.is_silent())
     return std::nullopt;
   message.version = plan_->claimed_version.value_or(message.version);
+  if (known_.has_fragments)
+    return message;
   if (plan_->lie.needs_honest() && accomplice_) {
     accomplice_->conspire(std::move(message), plan_);
     return std::nullopt;

@@ -15,6 +15,7 @@ struct attack_surface {
   gradient_filter filter;
   /// Whether what the honest send is one gradient each, which an attacker can estimate by itself.
   bool sends_gradients = true;
+  bool has_fragments = false; ///< If so, a gradient is forged before its worker cuts it up.
 };
 
 /// The payload that a worker under `plan` sends in place of that of `own`: it forges from what the
@@ -52,6 +53,7 @@ public:
   std::optional<packet> distort(packet message, const tensor& first);
 
 private:
+  void forge(contribution& result) const;
   std::optional<packet> distort(push message);
   tensor forged_model(const tensor& own, const tensor& first, int64_t step, member receiver);
   void forge_for_peer(tensor& values, peer_values::content what, const envelope& head, int64_t step,

@@ -1,3 +1,4 @@
+#include <cmath>
 #include <utility>
 
 #include <starling/actors/faults/throttle.hpp>
@@ -5,45 +6,92 @@
 #include <starling/actors/protocol/serialization.hpp>
 
 namespace starling {
+namespace {
 
-void throttle::add(message_queue::item next) {
+duration time_for(double bytes, double bytes_per_second) {
+  return std::chrono::ceil<duration>(std::chrono::duration<double>(bytes / bytes_per_second));
+}
+
+} // namespace
+
+void throttle::set_rate(double bytes_per_second) {
+  catch_up();
+  if (std::exchange(bytes_per_second_, bytes_per_second) != bytes_per_second)
+    await_next_end();
+}
+
+void throttle::add(member connection, item next) {
   if (overtakes(next.message)) {
-    const auto takes = time_for(next.message);
-    begin_(std::move(next), takes);
-    return;
+    const auto bytes = static_cast<double>(encoded_size(next.message));
+    pass_at_once(std::move(next), time_for(bytes, bytes_per_second_));
+  } else if (const auto busy = flows_.find(connection); busy != flows_.end()) {
+    auto& queue = busy->second.queue;
+    waiting_ -= queue.size();
+    queue.add(std::move(next));
+    waiting_ += queue.size();
+  } else {
+    catch_up();
+    begin(connection, std::move(next));
+    await_next_end();
   }
-  queue_.add(std::move(next));
-  if (!passing_)
-    pass_next();
 }
 
-duration throttle::time_for(const packet& message) const {
-  const std::chrono::duration<double> exact(static_cast<double>(encoded_size(message)) /
-                                            bytes_per_second_);
-  return std::chrono::ceil<duration>(exact);
+void throttle::pass_at_once(item next, duration takes) {
+  around_.begin(next);
+  around_.after(takes, [this, next = std::move(next)] { around_.end(next); });
 }
 
-void throttle::pass_next() {
-  auto next = queue_.take();
-  passing_ = next ? std::optional(head_of(next->message)) : std::nullopt;
-  has_been_idle_ |= !next;
-  if (!next)
-    return;
-  is_passing_transfer_ = type_of(next->message).is_transfer();
-  const auto takes = time_for(next->message);
-  begin_(std::move(*next), takes);
-  after_(takes, [this] { pass_next(); });
-  if (takes > duration{})
+void throttle::catch_up() {
+  const std::chrono::duration<double> since =
+      around_.now() - std::exchange(served_at_, around_.now());
+  if (flows_.empty())
+    served_ = 0;
+  else if (since.count() > 0 && std::isfinite(bytes_per_second_))
+    served_ += since.count() * bytes_per_second_ / static_cast<double>(flows_.size());
+}
+
+void throttle::begin(member connection, item next) {
+  ends_.emplace(served_ + static_cast<double>(encoded_size(next.message)), connection);
+  around_.begin(flows_[connection].passing = std::move(next));
+  if (std::isfinite(bytes_per_second_))
     watch();
+}
+
+void throttle::await_next_end() {
+  ++timers_set_;
+  if (ends_.empty())
+    return;
+  const double bytes = std::max(0.0, ends_.begin()->first - served_);
+  around_.after(time_for(bytes * static_cast<double>(flows_.size()), bytes_per_second_),
+                [this, timer = timers_set_] {
+                  if (timer == timers_set_)
+                    end_next();
+                });
+}
+
+void throttle::end_next() {
+  catch_up();
+  const auto connection = ends_.extract(ends_.begin()).mapped();
+  auto& own = flows_.at(connection);
+  auto passed = std::move(own.passing);
+  if (auto next = own.queue.take()) {
+    --waiting_;
+    begin(connection, std::move(*next));
+  } else {
+    flows_.erase(connection);
+  }
+  has_been_idle_ |= flows_.empty();
+  await_next_end();
+  around_.end(std::move(passed));
 }
 
 void throttle::watch() {
   if (std::exchange(is_watching_, true))
     return;
   has_been_idle_ = false;
-  after_(tick_, [this] {
+  around_.after(around_.tick, [this] {
     is_watching_ = false;
-    if (!passing_)
+    if (flows_.empty())
       return;
     if (!has_been_idle_)
       tell_of_progress();
@@ -51,20 +99,23 @@ void throttle::watch() {
   });
 }
 
-// A real link's connections share its bandwidth, so the messages that wait here would be crossing.
 // Only transfers count, as on the wire. The small messages that are sent on every tick can fill a
 // very thin link for ever, and no time limit would then run out.
 void throttle::tell_of_progress() {
-  const auto is_transfer = [](const auto& next) { return type_of(next.message).is_transfer(); };
-  if (!is_passing_transfer_ && std::ranges::none_of(queue_.items(), is_transfer))
-    return;
   std::map<std::pair<member, member>, envelope> pairs;
-  const auto note = [&](const envelope& head) { pairs[{head.from, head.to}] = head; };
-  note(passing_.value());
-  for (const auto& next : queue_.items())
-    note(head_of(next.message));
-  for (const auto& [ends, head] : pairs)
-    begin_({progress{head}}, {});
+  bool has_transfer = false;
+  const auto note = [&](const item& next) {
+    const auto& head = head_of(next.message);
+    pairs[{head.from, head.to}] = head;
+    has_transfer |= type_of(next.message).is_transfer();
+  };
+  for (const auto& [connection, own] : flows_) {
+    note(own.passing);
+    std::ranges::for_each(own.queue.items(), note);
+  }
+  if (has_transfer)
+    for (const auto& [ends, head] : pairs)
+      pass_at_once({progress{head}}, {});
 }
 
 } // namespace starling

@@ -63,6 +63,31 @@ struct exchange_report {
   int lane() const { return static_cast<int>(what); }
 };
 
+/// Under a robust rule, from the primary to the owners: the rows that count in an attempt.
+struct slice_order {
+  static constexpr message_type type{"slice_order", delivery::newest};
+
+  envelope head;
+  int64_t attempt = 0;
+  int64_t round = 0;
+  std::vector<member> rows;
+  int faulty = 0;
+  std::vector<double> known; ///< As for `robust_aggregation::combine_slices`.
+};
+
+/// From one of those owners: all that it has to say about its slices of that attempt's gradients.
+struct slice_report {
+  static constexpr message_type type{"slice_report", delivery::newest};
+
+  envelope head;
+  int64_t attempt = 0;
+  std::vector<member> finite; ///< The senders whose whole slice has come, and is so…
+  std::vector<member> spoilt; ///< …or is not.
+  int64_t known = -1;         ///< How many distances it had when it last ran the rule.
+  bool is_done = false;
+  std::vector<double> squares; ///< As in a `slice_result`.
+};
+
 /// In a job, in place of the values: the last round's aggregate is the one that the worker has.
 struct staged_step {
   int64_t attempt = 0;

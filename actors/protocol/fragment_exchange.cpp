@@ -6,16 +6,20 @@
 
 namespace starling {
 
-fragment_exchange::fragment_exchange(const config::compression_table& codecs,
-                                     const exchange_settings& settings, communicator& comm,
-                                     const duration& now)
-    : comm_(comm),
+fragment_exchange::fragment_exchange(const training_settings& run, size_t parameters,
+                                     communicator& comm, const duration& now)
+    : run_(run),
+      // No codec takes twice what the values do.
+      fragment_bytes_max_(
+          2 * sizeof(float) *
+              std::max((parameters + run.frozen_values) / fragment_layout::buckets_max,
+                       2 * run.exchange.bucket_values_min) +
+          2 * sizeof(float) * run.compressed.keys.block_size),
+      comm_(comm),
       now_(now),
-      block_size_(static_cast<size_t>(codecs.block_size)),
-      bucket_values_min_(settings.bucket_values_min),
-      is_partitioned_(settings.is_partitioned),
-      upload_(codecs.kind, block_size_),
-      download_(codecs.download, block_size_) {}
+      block_size_(static_cast<size_t>(run.compressed.keys.block_size)),
+      upload_(run.compressed.keys.kind, block_size_),
+      download_(run.compressed.keys.download, block_size_) {}
 
 bool fragment_exchange::is_among(const std::vector<member>& members) const {
   return std::ranges::binary_search(members, comm_.self());
@@ -95,6 +99,8 @@ void fragment_exchange::send(member to, fragment next) {
     take(to, std::move(next));
   } else {
     addressees_.insert(to);
+    if (to.kind == role::worker)
+      last_dealings_[to] = comm_.age();
     comm_.send(to, std::move(next));
   }
 }
@@ -109,12 +115,17 @@ void fragment_exchange::abandon_fragments() {
 
 void fragment_exchange::hear(const packet& message) {
   const auto& head = head_of(message);
+  if (head.from.kind == role::worker)
+    last_dealings_[head.from] = comm_.age();
   if (const auto* next = std::get_if<fragment>(&message))
     take(head.from, *next);
-  else if (const auto* plan = std::get_if<exchange_plan>(&message);
-           plan != nullptr && head.from == comm_.members().primary() &&
-           head.epoch == comm_.members().epoch() && !plan->owners.empty())
+  if (head.from != comm_.members().primary() || head.epoch != comm_.members().epoch())
+    return;
+  if (const auto* plan = std::get_if<exchange_plan>(&message);
+      plan != nullptr && !plan->owners.empty())
     follow(*plan);
+  else if (const auto* order = std::get_if<slice_order>(&message))
+    follow(*order);
 }
 
 void fragment_exchange::follow(const exchange_plan& next) {
@@ -139,8 +150,12 @@ void fragment_exchange::follow(const exchange_plan& next) {
     abandon_fragments();
     for (const auto other : counterparts())
       comm_.expect(other);
+    if (run_.aggregation.is_on() && is_among(plan_.owners))
+      done_.judge.emplace(run_.aggregation, plan_.attempt);
     send_buckets();
   }
+  for (const auto sender : plan_.senders)
+    judge_slice_of(sender);
   for (size_t bucket = 0; bucket < planned().buckets(); ++bucket) {
     average(bucket);
     gather(bucket);
@@ -150,9 +165,10 @@ void fragment_exchange::follow(const exchange_plan& next) {
 void fragment_exchange::take(member from, fragment next) {
   const size_t bucket = next.bucket;
   const bool is_mean = next.is_mean;
-  if (bucket >= fragment_layout::buckets_max)
+  if (bucket >= fragment_layout::buckets_max || next.payload.size_bytes() > fragment_bytes_max_ ||
+      (is_mean && from.kind == role::worker && !run_.lets_workers_own()))
     return;
-  if (!is_mean && is_partitioned_ && from != comm_.self() && !next.payload.empty()) {
+  if (!is_mean && run_.lets_workers_own() && from != comm_.self() && !next.payload.empty()) {
     auto& times = arrivals_[from];
     times = {next.attempt, times.attempt == next.attempt ? times.first : now_, now_};
   }
@@ -161,6 +177,8 @@ void fragment_exchange::take(member from, fragment next) {
     return;
   if (is_mean)
     gather(bucket);
+  else if (done_.judge)
+    judge_slice_of(from);
   else
     average(bucket);
 }
@@ -185,10 +203,10 @@ void fragment_exchange::average(size_t bucket) {
     const auto found = parts.find(sender);
     return found != parts.end() && found->second.attempt == plan_.attempt;
   };
-  if (parts.size() < plan_.senders.size() || !is_among(plan_.owners) ||
+  if (parts.size() < plan_.senders.size() || !is_among(plan_.owners) || done_.judge ||
       done_.means.contains(bucket) || !std::ranges::all_of(plan_.senders, has_come))
     return;
-  auto place = fragment_of(bucket, comm_.self());
+  const auto place = fragment_of(bucket, comm_.self());
   std::vector<admitted_row> rows;
   bool is_sound = true;
   for (const auto sender : plan_.senders) {
@@ -199,8 +217,48 @@ void fragment_exchange::average(size_t bucket) {
         {.gradient = upload_.decode(part.payload, place.size), .examples = part.examples});
     is_sound &= rows.back().is_finite();
   }
+  publish(bucket, is_sound ? mean_of(rows).gradient : tensor());
+}
+
+// Only a sender's first slice counts, so it cannot change one that has been vouched for.
+void fragment_exchange::judge_slice_of(member sender) {
+  const size_t buckets = planned().buckets();
+  const auto has_come = [&](const fragments& parts) {
+    return parts.contains(sender) && parts.at(sender).attempt == plan_.attempt;
+  };
+  if (!done_.judge || done_.judge->has_slice_of(sender) ||
+      !std::ranges::all_of(std::span(parts_).first(buckets), has_come))
+    return;
+  size_t size = 0;
+  for (size_t bucket = 0; bucket < buckets; ++bucket)
+    size += fragment_of(bucket, comm_.self()).size;
+  const auto slice = tensor::uninitialized(size);
+  bool is_sound = true;
+  for (size_t bucket = 0, first = 0; bucket < buckets; ++bucket) {
+    const auto part = slice.part(first, fragment_of(bucket, comm_.self()).size);
+    is_sound &= upload_.decode_into(parts_.at(bucket).extract(sender).mapped().payload, part);
+    first += part.size();
+  }
+  done_.judge->take(sender, is_sound ? screened(slice) : tensor());
+  tell_primary(done_.judge->take_news().value());
+}
+
+void fragment_exchange::follow(const slice_order& order) {
+  if (!done_.judge)
+    return;
+  const auto result = done_.judge->follow(order);
+  if (auto news = done_.judge->take_news())
+    tell_primary(std::move(*news));
+  for (size_t bucket = 0, first = 0; first < result.size(); ++bucket) {
+    const auto part = result.part(first, fragment_of(bucket, comm_.self()).size);
+    publish(bucket, part);
+    first += part.size();
+  }
+}
+
+void fragment_exchange::publish(size_t bucket, const tensor& mean) {
+  auto place = fragment_of(bucket, comm_.self());
   place.first += planned().bucket(bucket).first;
-  const auto mean = is_sound ? mean_of(rows).gradient : tensor();
   const auto& payload = done_.means[bucket] = mean.empty() ? mean : encode_mean(mean, place);
   auto receivers = plan_.receivers;
   std::ranges::rotate(receivers, std::ranges::upper_bound(receivers, comm_.self()));
@@ -212,12 +270,10 @@ tensor fragment_exchange::encode_mean(const tensor& mean, extent place) {
   if (download_.is_exact())
     return mean;
   const auto left = residuals_.find(place);
-  const auto wanted =
-      left == residuals_.end() ? mean : decoded{.dense = mean}.added_to(left->second);
-  auto payload = download_.encode(wanted);
+  kernels::feedback error{.residual = left == residuals_.end() ? tensor() : left->second};
+  auto payload = download_.encode(mean, &error);
   if (!payload.empty())
-    next_residuals_[place] =
-        decoded{.dense = download_.decode(payload, place.size)}.added_to(wanted, -1);
+    next_residuals_[place] = std::move(error.left);
   return payload;
 }
 
@@ -233,22 +289,26 @@ void fragment_exchange::gather(size_t bucket) {
   if (!is_among(plan_.receivers))
     return;
   const auto cuts = planned();
+  // A plain gradient on the host is kept for another attempt, and the aggregate can have its
+  // memory.
+  const bool waits_for_memory = upload_.is_exact() && !own_.buckets.empty() &&
+                                !own_.buckets.begin()->second.where().is_cuda();
   std::erase_if(means_.at(bucket), [&](const auto& item) {
     const auto& [owner, next] = item;
     if (next.attempt != plan_.attempt || !std::ranges::binary_search(plan_.owners, owner))
       return false;
     if (!done_.received.emplace(bucket, owner).second)
       return true;
-    const auto place = fragment_of(bucket, owner);
-    const auto mean = place.size > 0 ? download_.decode(next.payload, place.size) : tensor();
-    done_.is_sound &= mean.size() == place.size;
-    done_.aggregate.size = cuts.size();
-    if (!mean.empty())
-      done_.aggregate.loose.emplace(cuts.bucket(bucket).first + place.first, mean);
-    // A plain gradient on the host is kept for another attempt. The aggregate waits for its memory.
-    if (!upload_.is_exact() || own_.buckets.empty() ||
-        own_.buckets.begin()->second.where().is_cuda())
-      done_.aggregate.assemble();
+    const auto [offset, size] = fragment_of(bucket, owner);
+    const size_t first = cuts.bucket(bucket).first + offset;
+    auto& aggregate = done_.aggregate;
+    aggregate.size = cuts.size();
+    if (size > 0 && waits_for_memory) {
+      const auto& mean = aggregate.loose[first] = download_.decode(next.payload, size);
+      done_.is_sound &= !mean.empty();
+    } else if (size > 0) {
+      done_.is_sound &= download_.decode_into(next.payload, aggregate.assemble().part(first, size));
+    }
     if (done_.received.size() == cuts.buckets() * plan_.owners.size()) {
       staged_ = {plan_.attempt, plan_.round, std::exchange(done_.aggregate, {})};
       report(done_.is_sound ? exchange_report::state::complete : exchange_report::state::unsound);
@@ -263,7 +323,7 @@ std::optional<tensor> fragment_exchange::take_aggregate(int64_t attempt) {
   return std::exchange(staged_, {}).aggregate.assemble();
 }
 
-const tensor& fragment_exchange::mosaic::assemble() {
+tensor& fragment_exchange::mosaic::assemble() {
   if (whole.empty())
     whole = tensor::uninitialized(size);
   for (const auto& [first, mean] : std::exchange(loose, {}))
@@ -272,20 +332,23 @@ const tensor& fragment_exchange::mosaic::assemble() {
 }
 
 void fragment_exchange::report(exchange_report::state what, std::vector<member> unreachable) {
-  exchange_report next{.head = {.from = comm_.self()},
-                       .attempt = plan_.attempt,
-                       .what = what,
-                       .unreachable = std::move(unreachable)};
+  exchange_report next{
+      .attempt = plan_.attempt, .what = what, .unreachable = std::move(unreachable)};
   for (const auto owner : plan_.owners) {
     const auto times = arrivals_.find(owner);
     const bool is_known = times != arrivals_.end() && times->second.attempt == plan_.attempt;
     next.spans.push_back(
         is_known ? (times->second.last - times->second.first) / std::chrono::microseconds(1) : 0);
   }
+  tell_primary(std::move(next));
+}
+
+void fragment_exchange::tell_primary(packet message) {
+  head_of(message).from = comm_.self();
   if (const auto primary = comm_.members().primary(); primary == comm_.self())
-    own_reports_.push_back(std::move(next));
+    own_reports_.push_back(std::move(message));
   else
-    comm_.send(primary, std::move(next));
+    comm_.send(primary, std::move(message));
 }
 
 // -- Staying in touch -----------------------------------------------------------------------------
@@ -310,15 +373,37 @@ std::vector<member> fragment_exchange::counterparts() const {
 // The primary drops a member that is dead after one timeout, so a second shows that it is not.
 void fragment_exchange::tick() {
   auto others = counterparts();
-  for (const auto other : others)
-    if (other.kind == role::worker) // Servers hear from everyone anyway.
-      comm_.send(other, heartbeat{});
+  for (const auto other : others) {
+    if (other.kind == role::server) // Those hear from everyone anyway.
+      continue;
+    comm_.send(other, heartbeat{});
+    last_dealings_[other] = comm_.age();
+  }
+  if (run_.is_open)
+    forget_former_workers();
   std::erase_if(others, [&](member other) { return !comm_.has_timed_out(other); });
   done_.cut_off_ticks = others.empty() ? 0 : done_.cut_off_ticks + 1;
   if (comm_.timing().outlasts(done_.cut_off_ticks, comm_.timing().timeout)) {
     done_.cut_off_ticks = 0;
     report(exchange_report::state::cut_off, std::move(others));
   }
+}
+
+void fragment_exchange::forget_former_workers() {
+  std::erase_if(last_dealings_, [&](const auto& item) {
+    const auto& [worker, age] = item;
+    if (comm_.members().is_live(worker) ||
+        !comm_.timing().outlasts(comm_.age() - age, 2 * comm_.timing().timeout))
+      return false;
+    if (comm_.self().kind == role::worker) // A server has its own rule for that.
+      comm_.forget(worker);
+    for (auto* kept : {&parts_, &means_})
+      for (auto& bucket : *kept)
+        bucket.erase(worker);
+    arrivals_.erase(worker);
+    addressees_.erase(worker);
+    return true;
+  });
 }
 
 } // namespace starling

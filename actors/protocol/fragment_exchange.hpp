@@ -3,6 +3,7 @@
 // The primary's `exchange_plan` gives a member up to three parts. A sender cuts its gradient up
 // among the owners. An owner takes the mean of each of its fragments, by rank as a server would,
 // and sends that to the receivers. A receiver puts the means together, and reports that it has.
+// Under a robust rule, a `slice_judge` gives the owner what it sends in place of the means.
 //
 // The aggregate counts only once the primary names its attempt in the next job. Until then the
 // primary may give out another plan, and all begin again from the gradients that the senders keep.
@@ -14,8 +15,9 @@
 #include <set>
 
 #include <starling/actors/algorithms/codecs/fragment_codec.hpp>
-#include <starling/actors/algorithms/exchange_settings.hpp>
+#include <starling/actors/algorithms/training_settings.hpp>
 #include <starling/actors/protocol/communicator.hpp>
+#include <starling/actors/protocol/slice_judge.hpp>
 
 namespace starling {
 
@@ -23,10 +25,12 @@ namespace starling {
 class fragment_exchange {
 public:
   /// The references must outlive it.
-  fragment_exchange(const config::compression_table& codecs, const exchange_settings& settings,
-                    communicator& comm, const duration& now);
+  fragment_exchange(const training_settings& run, size_t parameters, communicator& comm,
+                    const duration& now);
 
-  fragment_layout layout_of(size_t size) const { return {size, block_size_, bucket_values_min_}; }
+  fragment_layout layout_of(size_t size) const {
+    return {size, block_size_, run_.exchange.bucket_values_min};
+  }
 
   // -- A sender's gradient ------------------------------------------------------------------------
 
@@ -45,6 +49,7 @@ public:
   /// Takes any message. A plan counts only if it is the primary's.
   void hear(const packet& message);
   void follow(const exchange_plan& next);
+  void follow(const slice_order& order);
   void note(const view_change& change);
   void tick();
 
@@ -53,7 +58,7 @@ public:
   std::optional<tensor> take_aggregate(int64_t attempt);
 
   /// Those of the primary itself, which do not travel.
-  std::vector<exchange_report> take_own_reports() { return std::exchange(own_reports_, {}); }
+  std::vector<packet> take_own_reports() { return std::exchange(own_reports_, {}); }
 
 private:
   struct gradient {
@@ -72,14 +77,15 @@ private:
     tensor whole;
     std::map<size_t, tensor> loose; ///< By the place of their first value.
 
-    const tensor& assemble();
+    tensor& assemble();
   };
 
   /// What has been done for the present plan.
   struct progress_made {
-    std::set<size_t> sent;          ///< Buckets.
-    bool is_spoilt = false;         ///< No more are sent.
-    std::map<size_t, tensor> means; ///< Of this owner's fragments, by bucket.
+    std::set<size_t> sent;            ///< Buckets.
+    bool is_spoilt = false;           ///< No more are sent.
+    std::map<size_t, tensor> means;   ///< Of this owner's fragments, by bucket.
+    std::optional<slice_judge> judge; ///< For an owner under a robust rule.
     mosaic aggregate;
     std::set<std::pair<size_t, member>> received; ///< Buckets and owners.
     bool is_sound = true;
@@ -111,17 +117,21 @@ private:
   void send(member to, fragment next);
   void take(member from, fragment next);
   void average(size_t bucket);
+  void judge_slice_of(member sender);
+  void publish(size_t bucket, const tensor& mean);
   tensor encode_mean(const tensor& mean, extent place);
   void send_means(member to);
   void gather(size_t bucket);
   void report(exchange_report::state what, std::vector<member> unreachable = {});
+  void tell_primary(packet message);
   void abandon_fragments();
+  void forget_former_workers();
 
+  const training_settings& run_;
+  size_t fragment_bytes_max_;
   communicator& comm_;
   const duration& now_;
   size_t block_size_;
-  size_t bucket_values_min_;
-  bool is_partitioned_;
   fragment_codec upload_;
   fragment_codec download_;
   gradient own_;
@@ -135,8 +145,9 @@ private:
   /// What a lossy download has left out, as of the last step, and if this attempt becomes one.
   residuals residuals_;
   residuals next_residuals_;
-  std::set<member> addressees_; ///< Of fragments that may still be under way.
-  std::vector<exchange_report> own_reports_;
+  std::set<member> addressees_;             ///< Of fragments that may still be under way.
+  std::map<member, int64_t> last_dealings_; ///< With each worker, by this member's age.
+  std::vector<packet> own_reports_;
 };
 
 } // namespace starling

@@ -2,6 +2,7 @@
 
 #include <list>
 #include <map>
+#include <memory>
 #include <optional>
 #include <tuple>
 
@@ -17,7 +18,7 @@ class message_queue {
 public:
   struct item {
     packet message;
-    duration not_before{}; ///< On a simulated link: when its last byte will have arrived.
+    std::shared_ptr<void> journey; ///< On a simulated link: what the network knows of it.
   };
 
   void add(item next);

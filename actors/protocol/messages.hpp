@@ -116,6 +116,7 @@ struct heartbeat {
   int64_t checkpoint = 0;
   bool can_score = false;   ///< From a worker: its application can evaluate a model.
   bool wants_state = false; ///< From a worker: if it joins late, its loop wants another's state.
+  bool may_own = false;     ///< From a worker: the others can send it fragments.
   std::optional<replica_place> replica;
   // The rest is for servers that fail over.
   int64_t term = 0; ///< From a server: that of the primary which made its model.
@@ -230,12 +231,13 @@ struct disconnection {
 };
 
 /// Any message. The position in this list is its type on the wire.
-using packet = std::variant<model, push, verdict, pull, heartbeat, stop, leave, backup_copy, share,
-                            catch_up_request, transfer_probe, transfer_status, progress, beacon,
-                            peer_values, invitation, snapshot, peer_steps, peer_report, roll_call,
-                            state_request, state_reply, user_metrics, loop_state_request,
-                            loop_state_reply, deal_request, deal, admissions_copy, peer_list,
-                            exchange_plan, fragment, exchange_report, disconnection>;
+using packet =
+    std::variant<model, push, verdict, pull, heartbeat, stop, leave, backup_copy, share,
+                 catch_up_request, transfer_probe, transfer_status, progress, beacon, peer_values,
+                 invitation, snapshot, peer_steps, peer_report, roll_call, state_request,
+                 state_reply, user_metrics, loop_state_request, loop_state_reply, deal_request,
+                 deal, admissions_copy, peer_list, exchange_plan, fragment, exchange_report,
+                 disconnection, slice_order, slice_report>;
 
 const message_type& type_of(const packet& message);
 const envelope& head_of(const packet& message);

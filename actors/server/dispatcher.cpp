@@ -56,8 +56,8 @@ std::optional<aggregate> dispatcher::gather(attendance present) {
   if (has_global_batch() && !has_all_shares())
     return std::nullopt;
   auto merged = training_.gather(has_global_batch() || is_round_closed() ? attendance{1} : present);
-  if (!merged && is_round_closed()) // All that it had chosen have restarted.
-    return aggregate{};
+  if (!merged && is_round_closed()) // Those that it had chosen have restarted.
+    merged.emplace();
   if (!merged || exchange_ == nullptr)
     return merged;
   auto done = exchange_->settle(*merged);

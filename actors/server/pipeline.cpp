@@ -234,14 +234,14 @@ std::optional<aggregate> pipeline::gather(attendance present) {
   // The mean staleness, whatever the workers' speeds. Unlike a version, no liar can claim it.
   if (settings_.compensates_momentum)
     result.lag = (present.live_workers - 1.0) / static_cast<double>(rows.size());
-  if (aggregation_.is_on())
-    suspect(rows, result.gradient,
-            rows_.size() < rule_->gradients_per_update(present.live_workers));
+  is_short_of_quorum_ = rows_.size() < rule_->gradients_per_update(present.live_workers);
+  if (aggregation_.is_on() && (!settings_.exchange.has_fragments || result.is_lost()))
+    suspect(rows, oddness_of(rows, result.gradient), is_short_of_quorum_);
   return result;
 }
 
-void pipeline::suspect(std::span<const admitted_row> rows, const tensor& result, bool is_overdue) {
-  const auto oddness = oddness_of(rows, result);
+void pipeline::suspect(std::span<const admitted_row> rows, std::span<const double> oddness,
+                       bool is_overdue) {
   for (size_t index = 0; index < rows.size(); ++index)
     records_.at(rows[index].worker).suspected.add(oddness[index]);
   // If more have missed the deadline than may lie, it is the deadline that is wrong.

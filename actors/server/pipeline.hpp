@@ -64,6 +64,13 @@ public:
   /// kept waiting, so only a new push can bring that about. `apply` must come before the next push.
   std::optional<aggregate> gather(attendance present);
 
+  // These three are for a rule that runs elsewhere.
+  std::vector<admitted_row> rows_by_rank() const;
+  /// Whether the last `gather` has gone on with fewer gradients.
+  bool is_short_of_quorum() const { return is_short_of_quorum_; }
+  void suspect(std::span<const admitted_row> rows, std::span<const double> oddness,
+               bool is_overdue);
+
   /// Ends the round: with a step, unless the aggregate is empty or the step overflows.
   std::optional<update_record> apply(const aggregate& result);
 
@@ -162,8 +169,6 @@ private:
   void seat(admitted_row row);
   void note_non_finite(int worker);
   bool is_ready(attendance present);
-  std::vector<admitted_row> rows_by_rank() const;
-  void suspect(std::span<const admitted_row> rows, const tensor& result, bool is_overdue);
   std::optional<update_record> step(const aggregate& result);
   void credit(const admitted_row& row);
   std::string why_round_is_lost() const;
@@ -194,6 +199,7 @@ private:
   std::set<int> seated_gradients_;
   std::set<int> non_finite_; ///< Without seats: workers whose gradient this round was not finite.
   bool has_new_row_ = false;
+  bool is_short_of_quorum_ = false;
   int lost_rounds_ = 0;
   std::optional<std::string> divergence_;
 };

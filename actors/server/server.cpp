@@ -36,8 +36,8 @@ public:
                  setup.training.is_open),
         admitted_(setup.admission, comm_, lying_servers_ > 0 ? 0 : setup.servers),
         replication_(make_replication(setup)),
-        fragments_(setup.training.compressed.keys, setup.training.exchange, comm_, now()),
-        coordinator_(training_, comm_, fragments_, *host_, setup.fragment_owners),
+        fragments_(training_.given(), training_.model().parameters.size(), comm_, now()),
+        coordinator_(make_coordinator()),
         dispatcher_(make_dispatcher(setup)),
         exchange_(training_, comm_, workers_,
                   setup.application && !setup.application->has_first_values),
@@ -62,13 +62,20 @@ private:
     return std::make_unique<replication>(training_, comm_);
   }
 
+  std::unique_ptr<exchange_coordinator> make_coordinator() {
+    const bool is_robust =
+        training_.given().exchange.has_fragments && training_.aggregation().is_on();
+    return (is_robust ? make_robust_coordinator
+                      : make_mean_coordinator)({training_, comm_, workers_, fragments_, *host_});
+  }
+
   std::unique_ptr<dispatcher> make_dispatcher(const server_setup& setup) {
     const dispatcher::references parts{
         training_,    *replication_,
         comm_,        workers_,
         checkpoints_, dealer_,
         states_,      *host_,
-        now(),        setup.training.exchange.has_fragments ? &coordinator_ : nullptr};
+        now(),        setup.training.exchange.has_fragments ? coordinator_.get() : nullptr};
     if (setup.training.site == update_site::replicas)
       return make_aggregate_dispatcher(setup.may_recover || setup.resume_from, parts);
     const auto& loops = setup.application;
@@ -113,7 +120,7 @@ private:
       return;
     }
     announce({event_kind::joined, who, "joined"});
-    coordinator_.meet(change);
+    coordinator_->meet(change);
     fragments_.note(change);
     if (who.kind == role::server) {
       replication_->meet(change);
@@ -149,6 +156,7 @@ private:
     states_.forget(worker);
     checkpoints_.forget(worker);
     replication_->forget(worker);
+    coordinator_->forget(worker);
     dispatcher_->forget(worker);
     exchange_.forget(worker);
   }
@@ -239,9 +247,11 @@ private:
       on(*farewell);
     } else if (const auto* copy = std::get_if<admissions_copy>(&message)) {
       admitted_.hear(*copy);
-    } else if (const auto* report = std::get_if<exchange_report>(&message)) {
-      coordinator_.hear(*report);
+    } else if (std::holds_alternative<exchange_report>(message) ||
+               std::holds_alternative<slice_report>(message)) {
+      coordinator_->hear(message);
     } else if (std::holds_alternative<fragment>(message) ||
+               std::holds_alternative<slice_order>(message) ||
                std::holds_alternative<exchange_plan>(message)) {
       if (from.kind == role::server)
         replication_->hear(message); // It may be of a new epoch.
@@ -265,6 +275,11 @@ private:
   }
 
   void from_worker(const push& message) {
+    if (!leader_epoch_ || !coordinator_->holds_back(message))
+      pass_on(message);
+  }
+
+  void pass_on(const push& message) {
     if (current() == phase::training)
       dispatcher_->take(message);
     else if (current() == phase::paused || current() == phase::waiting)
@@ -473,7 +488,7 @@ private:
         announce({event_kind::stood_down, comm_.self(), "is a backup from now on"});
       leader_epoch_ = epoch;
       enter(epoch ? phase::waiting : phase::backup);
-      coordinator_.start_over();
+      coordinator_->start_over();
       dispatcher_->start_over();
     }
   }
@@ -516,6 +531,10 @@ private:
     if (round_.is_overdue(training_.round(), now()))
       dispatcher_->pass_deadline();
     dispatcher_->advance(); // One worker fewer can complete a round.
+    while (const auto message = coordinator_->take_released()) {
+      dispatcher_->take(*message);
+      dispatcher_->advance();
+    }
     if (const auto due = round_.watch(training_.round(), now()))
       wake_at(*due);
     if (const auto& reason = training_.divergence())
@@ -664,7 +683,7 @@ private:
   checkpointer checkpoints_{training_, dealer_, states_, comm_, *host_};
   std::unique_ptr<replication> replication_;
   fragment_exchange fragments_;
-  exchange_coordinator coordinator_;
+  std::unique_ptr<exchange_coordinator> coordinator_;
   std::unique_ptr<dispatcher> dispatcher_;
   server_state_exchange exchange_;
   metrics_relay metrics_{training_, *host_};

@@ -28,10 +28,9 @@ struct server_setup {
   std::optional<application_run> application;
   checkpoint_reader newer_checkpoint; ///< For a backup that takes over.
   registrar_setup admission;
-  int founders = 0;                 ///< Workers of open groups that are started with the run.
-  bool waits_for_workers = false;   ///< Without limit.
-  std::vector<int> fragment_owners; ///< The workers that the others can reach, in order.
-  bool may_recover = false; ///< Its workers may have the run's state from an earlier server.
+  int founders = 0;               ///< Workers of open groups that are started with the run.
+  bool waits_for_workers = false; ///< Without limit.
+  bool may_recover = false;       ///< Its workers may have the run's state from an earlier server.
 };
 
 /// A server waits for its workers, trains, stops them, and then gives its `run_result`.

@@ -21,6 +21,8 @@ public:
   /// Takes how long each owner of the last `shares_of` took to send its own gradient, or 0.
   void note_round(std::span<const double> seconds);
 
+  void forget(member owner) { bandwidths_.erase(owner); }
+
 private:
   double load_of(double share) const { return 1 + (static_cast<double>(senders_) - 2) * share; }
   void balance();

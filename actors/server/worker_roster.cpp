@@ -37,6 +37,10 @@ void worker_roster::hear(const heartbeat& message) {
   replicas_[message.head.from] = message.replica;
   if (message.wants_state)
     state_takers_.insert(message.head.from);
+  if (message.may_own)
+    owners_.insert(message.head.from);
+  else
+    owners_.erase(message.head.from);
   if (message.can_score)
     scorers_.insert(message.head.from);
   else
@@ -49,7 +53,7 @@ std::optional<replica_place> worker_roster::replica_of(member worker) const {
 }
 
 void worker_roster::forget(member worker) {
-  for (auto* workers : {&ruled_out_, &quitters_, &scorers_, &state_takers_})
+  for (auto* workers : {&ruled_out_, &quitters_, &scorers_, &owners_, &state_takers_})
     workers->erase(worker);
   replicas_.erase(worker);
 }

@@ -56,6 +56,7 @@ public:
   void hear(const heartbeat& message);
   bool has_heard(member worker) const { return replicas_.contains(worker); }
   bool can_score(member worker) const { return scorers_.contains(worker); }
+  bool may_own(member worker) const { return owners_.contains(worker); }
   bool wants_state(member worker) const { return state_takers_.contains(worker); }
   std::optional<replica_place> replica_of(member worker) const;
 
@@ -73,6 +74,7 @@ private:
   std::set<member> ruled_out_;
   std::set<member> quitters_;
   std::set<member> scorers_;
+  std::set<member> owners_;
   std::set<member> state_takers_;
   std::optional<ending> early_end_;
 };

@@ -16,11 +16,16 @@ public:
     const auto part_of = [&](const tensor& whole) {
       return whole.empty() ? whole : whole.part(place.first, place.size);
     };
-    auto [payload, after] =
-        gradient_filter(keys, compressed, place.size)
-            .apply({part_of(before.momentum), part_of(before.residual), before.examples},
-                   {.gradient = part_of(bucket.gradient), .examples = bucket.examples});
     const size_t size = bucket.gradient.size();
+    const gradient_filter filter(keys, compressed, place.size);
+    if (filter.packs_in_one_pass() && whole_.after.residual.empty() &&
+        !bucket.gradient.where().is_cuda())
+      whole_.after.residual = tensor::uninitialized(size);
+    auto [payload, after] =
+        filter.apply({part_of(before.momentum), part_of(before.residual), before.examples},
+                     {.gradient = part_of(bucket.gradient),
+                      .examples = bucket.examples,
+                      .room = part_of(whole_.after.residual)});
     const fragment_codec codec(compressed.keys.kind, compressed.keys.block_size);
     // A GPU's passes are cheap, and the plain codec has none.
     if (bucket.gradient.where().is_cuda() || codec.is_exact() || payload.empty())
@@ -29,8 +34,6 @@ public:
     codec.put_part(whole_.payload, size, place, payload);
     if (!after.momentum.empty())
       plain.put_part(whole_.after.momentum, size, place, after.momentum);
-    if (!after.residual.empty())
-      plain.put_part(whole_.after.residual, size, place, after.residual);
     whole_.after.examples = after.examples;
     examples_ = bucket.examples;
     covered_ += place.size;

@@ -166,6 +166,7 @@ heartbeat primary_session::own_heartbeat() const {
   return {.is_served = is_served_ && !is_quiet,
           .can_score = can_score(),
           .wants_state = setup_.loop && setup_.loop->wants_state,
+          .may_own = setup_.may_own,
           .replica = replica_,
           .votes = setup_.servers > 1 ? std::optional(voter_.current()) : std::nullopt};
 }

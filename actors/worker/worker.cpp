@@ -22,14 +22,14 @@ public:
     else
       session_ = std::make_unique<primary_session>(setup_, comm_);
     if (const auto& run = setup_.with_fragments)
-      fragments_.emplace(run->compressed.keys, run->exchange, comm_, now());
+      fragments_.emplace(*run, setup_.sizes.parameters, comm_, now());
   }
 
 private:
   bool admit(const packet& message) override {
     const auto from = head_of(message).from;
     return is_from_view(message) ||
-           (fragments_ && setup_.with_fragments.value().exchange.is_partitioned &&
+           (fragments_ && setup_.with_fragments.value().lets_workers_own() &&
             from.kind == role::worker && current() != phase::ended);
   }
 

@@ -25,6 +25,7 @@ struct worker_setup {
   std::optional<loop_traits> loop; ///< If the trainer is an application's.
   update_site site = update_site::server;
   int64_t batches_in_step = 0;                     ///< As in `training_settings`.
+  bool may_own = false;                            ///< As in a heartbeat.
   std::optional<training_settings> with_fragments; ///< The run's, if its exchange has them.
 };
 

@@ -99,6 +99,30 @@ HWY_NOINLINE bool decode_int8(const uint8_t* codes, size_t size, float scale, fl
   return largest < infinite_magnitude;
 }
 
+/// So many floats stay in the first cache from one loop over them to the next.
+constexpr size_t cached_values = 1024;
+
+HWY_NOINLINE void add_scaled(const float* values, float factor, const float* more, size_t size,
+                             float* out) {
+  for (size_t i = 0; i < size; ++i)
+    out[i] = values[i] + factor * more[i];
+}
+
+template <class Format>
+HWY_NOINLINE void keep_rounding_errors(const float* values, size_t first, size_t last,
+                                       float* left) {
+#pragma omp simd // `left` may be `values`, which the compiler's own check would not allow.
+  for (size_t i = first; i < last; ++i)
+    left[i] = values[i] - Format::decode(Format::encode(values[i]));
+}
+
+HWY_NOINLINE void keep_int8_errors(const float* values, const uint8_t* codes, size_t size,
+                                   float scale, float* left) {
+#pragma omp simd
+  for (size_t i = 0; i < size; ++i)
+    left[i] = values[i] - int8_format::decode(codes[i], scale);
+}
+
 struct is_negative {
   const float* values;
 
@@ -150,11 +174,29 @@ struct packer {
   const float* values;
   size_t size;
   uint8_t* out;
+  feedback error;
+
+  /// What is to be packed, of which first..last-1 is ready.
+  const float* wanted(size_t first, size_t last) const {
+    if (error.residual == nullptr)
+      return values;
+    add_scaled(values + first, error.factor, error.residual + first, last - first,
+               error.left + first);
+    return error.left;
+  }
 
   template <class Format>
   bool operator()(Format /*format*/) const {
     return all_blocks(size, [&](size_t first, size_t last) {
-      return encode_floats<Format>(values, first, last, out);
+      bool usable = true;
+      for (size_t end = 0; first < last; first = end) {
+        end = std::min(last, first + cached_values);
+        const float* from = wanted(first, end);
+        usable = encode_floats<Format>(from, first, end, out) && usable;
+        if (error.left != nullptr)
+          keep_rounding_errors<Format>(from, first, end, error.left);
+      }
+      return usable;
     });
   }
 
@@ -166,7 +208,10 @@ struct packer {
            block < end; ++block) {
         const size_t start = block * format.block_size;
         const size_t count = std::min(format.block_size, size - start);
-        const float scale = encode_int8(values + start, count, codes + start);
+        const float* from = wanted(start, start + count) + start;
+        const float scale = encode_int8(from, count, codes + start);
+        if (error.left != nullptr)
+          keep_int8_errors(from, codes + start, count, scale, error.left + start);
         store(out, block, scale);
         usable = usable && int8_format::is_usable(scale);
       }
@@ -234,8 +279,9 @@ struct unpacker {
 };
 
 // NOLINTBEGIN(readability-non-const-parameter): the visitors write to `out`.
-bool pack_all(const number_format& format, const float* values, size_t size, uint8_t* out) {
-  return std::visit(packer{.values = values, .size = size, .out = out}, format);
+bool pack_all(const number_format& format, const float* values, size_t size, uint8_t* out,
+              feedback error) {
+  return std::visit(packer{.values = values, .size = size, .out = out, .error = error}, format);
 }
 
 bool unpack_all(const number_format& format, const uint8_t* bytes, float* out, size_t size) {
@@ -256,8 +302,9 @@ HWY_EXPORT(unpack_all);
 
 } // namespace
 
-bool pack(const number_format& format, const float* values, size_t size, uint8_t* out) {
-  return HWY_DYNAMIC_DISPATCH(pack_all)(format, values, size, out);
+bool pack(const number_format& format, const float* values, size_t size, uint8_t* out,
+          feedback error) {
+  return HWY_DYNAMIC_DISPATCH(pack_all)(format, values, size, out, error);
 }
 
 bool unpack(const number_format& format, const uint8_t* bytes, float* out, size_t size) {

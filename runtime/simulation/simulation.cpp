@@ -13,11 +13,12 @@ namespace {
 class simulated_trainer : public trainer {
 public:
   simulated_trainer(virtual_system& clock, std::shared_ptr<learner> model, int rank,
-                    config::simulated_machine machine, uint64_t seed)
+                    config::simulated_machine machine, duration own_work, uint64_t seed)
       : clock_(clock),
         learner_(std::move(model)),
         rank_(rank),
         machine_(machine),
+        own_work_(own_work),
         draws_(seed, "step times", static_cast<uint64_t>(rank)) {}
 
   void serve(const caf::actor& worker) { worker_ = worker.address(); }
@@ -27,7 +28,7 @@ public:
     result.id = work.id;
     result.took = std::chrono::ceil<duration>(machine_.step_time *
                                               (1 + machine_.jitter * draws_.uniform(-1, 1)));
-    const auto pause = result.took;
+    const auto pause = result.took + own_work_;
     clock_.after(pause, [worker = worker_, result = std::move(result)] {
       caf::anon_send(caf::actor_cast<caf::actor>(worker), result);
     });
@@ -38,6 +39,7 @@ private:
   std::shared_ptr<learner> learner_;
   int rank_;
   config::simulated_machine machine_;
+  duration own_work_;
   random_stream draws_;
   caf::actor_addr worker_;
 };
@@ -55,7 +57,7 @@ simulation::simulation(virtual_system& clock, const plan& run, std::shared_ptr<o
     : clock_(clock),
       interceptor_(std::move(interceptor)),
       adversary_(std::make_shared<adversary>(run, std::bind_front(&simulation::deliver, this))),
-      network_(std::make_shared<simulated_network>(clock, run.cluster, adversary_->rushing(),
+      network_(std::make_shared<simulated_network>(clock, run, adversary_->rushing(),
                                                    std::bind_front(&simulation::deliver, this))),
       actors_(clock.get(), run,
               {.out = network_,
@@ -90,8 +92,8 @@ simulation::simulation(virtual_system& clock, const plan& run, std::shared_ptr<o
 }
 
 caf::actor simulation::add_trainer(member who, const config::simulated_machine& machine) {
-  const auto computer =
-      std::make_shared<simulated_trainer>(clock_, model_, who.rank, machine, seed_);
+  const auto computer = std::make_shared<simulated_trainer>(clock_, model_, who.rank, machine,
+                                                            network_->costs().of_batch(), seed_);
   auto actor = actors_.add_trainer(who, where_.kernels, computer);
   computer->serve(actor);
   return actor;

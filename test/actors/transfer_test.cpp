@@ -119,17 +119,39 @@ TEST_CASE("a slow transfer is sent once, and counts as progress at both ends") {
   CHECK(std::ranges::count_if(crossing, std::not_fn(is_small)) == 1);
 }
 
+throttle throttle_on(virtual_system& clock, double rate, std::function<void(throttle::item)> end) {
+  return {rate,
+          {1s, std::bind_front(&virtual_system::now, &clock),
+           std::bind_front(&virtual_system::after, &clock), [](auto& /*next*/) {}, std::move(end)}};
+}
+
+TEST_CASE("connections share a link equally, and each sends its own messages in turn") {
+  virtual_system clock;
+  std::map<int64_t, double> ends;
+  auto line = throttle_on(clock, 4e6, [&](const throttle::item& next) {
+    if (const auto* part = std::get_if<fragment>(&next.message))
+      ends[part->bucket] = std::chrono::duration<double>(clock.now()).count();
+  });
+  line.add(sending, {fragment{.bucket = 0, .payload = tensor::zeros(1'000'000)}});
+  line.add(sending, {fragment{.bucket = 1, .payload = tensor::zeros(2'000'000)}});
+  line.add(receiving, {fragment{.bucket = 2, .payload = tensor::zeros(2'000'000)}});
+  clock.pass(10s);
+  CHECK(ends[0] == Approx(2).margin(1e-3));
+  CHECK(ends[2] == Approx(4).margin(1e-3));
+  CHECK(ends[1] == Approx(5).margin(1e-3));
+}
+
 TEST_CASE("a thin link that is full of small messages tells of no progress") {
   const bool has_transfer = GENERATE(false, true);
   virtual_system clock;
   int notices = 0;
-  throttle thin(1, 1s, std::bind_front(&virtual_system::after, &clock),
-                [&](const message_queue::item& next, duration /*takes*/) {
-                  notices += std::holds_alternative<progress>(next.message) ? 1 : 0;
-                });
+  auto thin = throttle_on(clock, 1, [&](const throttle::item& next) {
+    notices += std::holds_alternative<progress>(next.message) ? 1 : 0;
+  });
   const envelope head{.from = sending, .to = receiving};
-  thin.add({transfer_probe{.head = head}});
-  thin.add({has_transfer ? packet(snapshot{.head = head}) : packet(peer_steps{.head = head})});
+  thin.add(receiving, {transfer_probe{.head = head}});
+  thin.add(receiving,
+           {has_transfer ? packet(snapshot{.head = head}) : packet(peer_steps{.head = head})});
   clock.pass(10s);
   CHECK(notices == (has_transfer ? 10 : 0));
 }

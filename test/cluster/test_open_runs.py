@@ -312,3 +312,26 @@ def test_two_peers_that_only_dial_train_through_a_relay(lab, hosts, address):
 def test_a_file_with_only_dialling_peers_is_refused(lab):
     file = lab.file(BUILT_IN + 'node = [{ name = "p", peers = 1, count = 2 }]')
     lab.node(file, "p-0", "--quiet").fails(2, "node.0.address")
+
+
+def test_workers_that_join_with_an_address_sum_for_all(lab):
+    tables = BUILT_IN.replace("batch = 8", "batch = 8, features = 4000")
+    run = OpenRun(lab, tables + 'exchange.kind = "partitioned"', timeout="3s")
+    token = run.invite("--uses", 3)
+    owners = [run.join(name, token, "--address", f"127.0.0.1:{free_port()}") for name in "ab"]
+    run.wait_for_work_of("spot-0", "spot-1")
+    run.join("c", token)
+    run.wait_for_work_of("spot-0", "spot-1", "spot-2")
+
+    def jobs_bytes():
+        lines = [line for line in lab.metrics() if "bytes_down" in line]
+        return lines[-1]["step"], lines[-1]["bytes_down"]
+
+    step, sent = jobs_bytes()
+    wait_until(lambda: jobs_bytes()[0] >= step + 200, "200 steps")
+    later_step, later_sent = jobs_bytes()
+    assert (later_sent - sent) / (later_step - step) < 4 * 4000
+    assert "cannot reach" not in run.servers[0].stderr
+    for owner in owners:
+        owner.kill()
+        run.wait_for_work_of("spot-2")

@@ -128,6 +128,88 @@ TEST_CASE("an owner on a slow link is relieved of its share, and no bit changes"
   CHECK(run.theta() == simulate(with(keys, "exchange.kind=star")).theta());
 }
 
+const strings three_servers{"node=[{name='hub',servers=1,count=3},{name='edge',count=9,workers=1}]",
+                            "compression.block_size=16", "compression.kind=int8",
+                            "aggregation.byzantine=1", "aggregation.quorum=9"};
+
+TEST_CASE("a robust rule on slices gives what it does on whole gradients") {
+  const std::string rule =
+      GENERATE("median", "trimmed_mean", "meamed", "krum", "multi_krum", "bulyan", "mda", "aksel",
+               "monna", "smea", "geometric_median", "caf");
+  const std::string pre = GENERATE("[]", "['nnm']", "['arc']");
+  auto keys = with(with(three_servers, "aggregation.rule=" + rule), "aggregation.pre=" + pre);
+  keys.emplace_back("run.steps=4");
+  CAPTURE(keys);
+  const auto run = simulate(keys);
+  const auto star = simulate(with(keys, "exchange.kind=star"));
+  REQUIRE(run.result.steps == 4);
+  // Distances are summed in another order, which matters only where they become weights.
+  const double margin = rule == "geometric_median" || rule == "caf" || pre == "['arc']" ? 1e-5 : 0;
+  const auto [ours, theirs] = std::pair(run.theta(), star.theta());
+  for (size_t index = 0; index < ours.size(); ++index)
+    REQUIRE(std::abs(ours[index] - theirs[index]) <= margin);
+}
+
+TEST_CASE("servers that share a robust rule outvote a liar") {
+  const std::string attack = GENERATE("reverse", "nan", "silent", "random");
+  const auto keys = with(three_servers, "aggregation.quorum=8");
+  const auto run = simulate(
+      keys, fmt::format("{{ kind = 'attack', attack = '{}', targets = ['worker-2'] }}", attack));
+  REQUIRE(run.result.steps == 30);
+  const auto calm = simulate(keys).theta();
+  const auto struck = run.theta();
+  const auto start = simulate(with(keys, "optimizer.lr=1e-12")).theta();
+  double off = 0;
+  double way = 0;
+  for (size_t index = 0; index < calm.size(); ++index) {
+    off += std::pow(struck[index] - calm[index], 2);
+    way += std::pow(start[index] - calm[index], 2);
+  }
+  CHECK(off < way / 4);
+  if (attack == "nan")
+    CHECK(run.result.records.at(2).applied == 0);
+}
+
+TEST_CASE(
+    "with a robust rule on three servers, the primary sends a third of what it does in a star") {
+  auto keys = with(three_servers, "model={kind='synthetic',parameters=262144}");
+  keys.insert(keys.end(), {"data=", "network.timeout=5s", "compression="});
+  const auto per_step = [&](const std::string& kind) {
+    const auto seconds =
+        simulate(with(with(keys, "run.steps=6"), "exchange.kind=" + kind)).step_seconds;
+    return seconds.at(5) - seconds.at(4);
+  };
+  CHECK(per_step("partitioned") < 0.5 * per_step("star"));
+}
+
+TEST_CASE("a robust rule on slices outlives any server or worker") {
+  random_stream draws(2, "slices");
+  for (int trial = 0; trial < 40; ++trial) {
+    const auto fault = fmt::format(
+        "{{ kind = '{}', targets = ['{}-{}'], at = '{}us', duration = '{}ms' }}",
+        draws.below(2) == 0 ? "crash" : "freeze", draws.below(3) == 0 ? "worker" : "server",
+        draws.below(3), draws.below(100'000), 1 + draws.below(900));
+    CAPTURE(fault);
+    const auto run = simulate(with(three_servers, "aggregation.quorum=8"), fault);
+    REQUIRE(run.result.end.reason.empty());
+    REQUIRE(run.result.steps == 30);
+  }
+}
+
+TEST_CASE("an open run is partitioned among machines that come and go") {
+  const strings keys{
+      "node=[{name='hub',servers=1},{name='spot',open=true,count=6,workers=1,"
+      "simulation.lifetime='300ms'}]",
+      "protocol.global_batch=24", "run.steps=200"};
+  const auto run = simulate(keys);
+  REQUIRE(run.result.steps == 200);
+  CHECK(run.result.records.size() > 20);
+  const auto [ours, theirs] =
+      std::pair(run.theta(), simulate(with(keys, "exchange.kind=star")).theta());
+  for (size_t index = 0; index < ours.size(); ++index)
+    REQUIRE(ours[index] == Approx(theirs[index]).margin(1e-5));
+}
+
 TEST_CASE("auto is partitioned where the workers have addresses, and nothing stands in the way") {
   const auto is_partitioned = [](const strings& keys) {
     auto all = with(keys, "exchange=");
@@ -137,7 +219,8 @@ TEST_CASE("auto is partitioned where the workers have addresses, and nothing sta
   const strings addressed{"node.1.address=localhost:740{index}"};
   CHECK(!is_partitioned({}));
   CHECK(is_partitioned(addressed));
-  for (const auto* obstacle : {"protocol.kind=async", "aggregation.byzantine=1",
+  CHECK(!is_partitioned(with(addressed, "aggregation.byzantine=1")));
+  for (const auto* obstacle : {"protocol.kind=async", "aggregation.rule=centered_clipping",
                                "compression.kind=sign", "aggregation.sample=2"}) {
     CHECK(!is_partitioned(with(addressed, obstacle)));
     require_mention(message_of<config::error>([&] { simulate({obstacle}); }), R"(or use "star")");

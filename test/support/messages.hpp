@@ -49,7 +49,7 @@ inline std::vector<packet> one_of_each_message(double loss = 0.5) {
           push{head, 3, 4, awkward, buffers, 64, loss, 5, integers, report, {6, 7}},
           verdict{head, 3, outcome::non_finite, 6},
           pull{head, 4, true},
-          heartbeat{head, 8, true, 9, true, true, replica_place{1, 2, 3}, 4,
+          heartbeat{head, 8, true, 9, true, true, true, replica_place{1, 2, 3}, 4,
                     candidacy{true, 1, 2, {3, 4}, {{{0, 1}, {2}}}}, vote{1, 2, 3, {4, 5}}},
           stop{head, run_status::failed, std::string("a\0\xff", 3)},
           leave{head, run_status::failed, "why", true},
@@ -89,7 +89,9 @@ inline std::vector<packet> one_of_each_message(double loss = 0.5) {
           exchange_plan{head, 1, 2, 3, 4, {head.from}, {head.to}, {5}, {head.from, head.to}},
           fragment{head, 1, 2, true, 3, awkward},
           exchange_report{head, 1, exchange_report::state::cut_off, {head.to}, {2}},
-          disconnection{head}};
+          disconnection{head},
+          slice_order{head, 1, 2, {head.from}, 3, {loss}},
+          slice_report{head, 1, {head.from}, {head.to}, 2, true, {loss}}};
 }
 
 inline std::vector<char> encoded(const packet& message) {

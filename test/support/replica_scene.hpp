@@ -163,8 +163,6 @@ public:
   /// From the last checkpoint.
   void start_server(int rank = 0) {
     auto& place = rank == 0 ? server : backups.at(rank - 1);
-    std::vector<int> owners(workers.size());
-    std::iota(owners.begin(), owners.end(), 0);
     const auto own = replace(place, member::server(rank));
     place->actor = system.start(own,
                                 make_server({.own = own,
@@ -175,8 +173,7 @@ public:
                                              .resume_from = checkpoint,
                                              .servers = given_.cluster.servers(),
                                              .replication = given_.cluster.replication,
-                                             .application = application_run{true},
-                                             .fragment_owners = owners}),
+                                             .application = application_run{true}}),
                                 place);
   }
 
@@ -192,6 +189,7 @@ public:
                                   .compressed = given_.training.compressed,
                                   .loop = loop_traits{},
                                   .site = update_site::replicas,
+                                  .may_own = given_.training.lets_workers_own(),
                                   .with_fragments = has_fragments() ? std::optional(given_.training)
                                                                     : std::nullopt}),
                      worker);

@@ -42,6 +42,7 @@ class Job:
     sleep: float = 0
     lighthouse: str = ""
     is_partitioned: bool = False
+    gossip: str = ""  # An algorithm.
     tables: str = ""  # For the cluster file.
 
 
@@ -78,14 +79,13 @@ class Run:
         for rank, host in enumerate(self.hosts):
             with socket.create_server(("127.0.0.1", 0)) as probe:
                 address = f", address = '{host.address}:{probe.getsockname()[1]}'"
-            nodes.append(
-                f"{{name = 'n{rank}', workers = 1, servers = {int(rank == 0)}"
-                f"{address if rank == 0 or job.is_partitioned else ''}}}"
-            )
+            actors = "peers = 1" if job.gossip else f"workers = 1, servers = {int(rank == 0)}"
+            listens = rank == 0 or job.is_partitioned or job.gossip
+            nodes.append(f"{{name = 'n{rank}', {actors}{address if listens else ''}}}")
         every = job.score_every if job.target else job.steps
         text = f"""
             run = {{steps = {job.steps}, seed = {job.seed}, threads = 1, eval_every = {every}}}
-            protocol.kind = "sync"
+            protocol.kind = "{"gossip" if job.gossip else "sync"}"
             network.insecure = true
             node = [{", ".join(nodes)}]
             {job.tables}
@@ -95,6 +95,8 @@ class Run:
         else:
             text += f"model.hidden = {list(job.hidden)}\ndata.batch = {BATCH}\n"
             text += f"optimizer = {{lr = {job.lr}, momentum = {job.momentum}}}\n"
+        if job.gossip:
+            text += f'gossip.algorithm = "{job.gossip}"\n'
         if job.slow > 1:
             last = f"worker-{job.workers - 1}"
             text += f'fault = [{{kind = "slow", factor = {job.slow}, targets = ["{last}"]}}]'

@@ -37,7 +37,7 @@ def _reflect() -> None:
     device = os.open("/dev/net/tun", os.O_RDWR)
     fcntl.ioctl(device, _SET_INTERFACE, struct.pack("16sH", b"far", _TUN_WITH_OFFLOAD_HEADER))
     fcntl.ioctl(device, _SET_OFFLOAD, _CHECKSUM_AND_SEGMENTATION)
-    for words in (f"address add {NEAR}/24 dev far", "link set far up txqueuelen 100000"):
+    for words in (f"address add {NEAR}/24 dev far", "link set far up txqueuelen 10000"):
         subprocess.run(["ip", *words.split()], check=True)
     print("ready", flush=True)
     swapped = socket.inet_aton(FAR) + socket.inet_aton(NEAR)

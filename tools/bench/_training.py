@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -158,53 +157,3 @@ def kills(bench: Bench) -> list[Row]:
         Row(work, "examples/s", ours["struck"], "torchrun, elastic", theirs["struck"]),
         Row("no kills, `async`", "examples/s", ours["calm"], "torchrun", theirs["calm"]),
     ]
-
-
-def _simulated(bench: Bench, job: Job, *settings: str) -> Figures:
-    """It is told only the links' rate, and how long a step takes for one worker alone."""
-
-    def seconds(command: str, *own: str) -> float:
-        with running(job) as run:
-            words = node_command(bench.starling, run, own)
-            subprocess.run(
-                [str(bench.starling), command, "--quiet", *map(str, words[2:])], check=True
-            )
-            return float(run.lines()[-1]["seconds"])
-
-    alone = (
-        seconds(
-            "run",
-            "node=[{name='all', servers=1, workers=1}]",
-            "run.steps=200",
-            "run.eval_every=200",
-        )
-        / 200
-    )
-    link = f"simulation={{step_time='{1e6 * alone:.0f}us', latency='50us', bandwidth='100Mbit'}}"
-    return {"s": seconds("simulate", link, *settings)}
-
-
-def simulator_error(bench: Bench) -> list[Row]:
-    rows = []
-    with shaped_hosts(4) as hosts:
-        cases = {
-            "dense `sync`": (Job(steps=10), []),
-            "dense `sync`, partitioned": (Job(steps=30, is_partitioned=True), []),
-            "dense `async`": (Job(steps=400), ["protocol.kind=async"]),
-            "top-k": (Job(steps=200), ["compression={kind='local_topk', k=0.01, download='topk'}"]),
-        }
-        for name, (job, settings) in cases.items():
-            real = partial(built_in, bench.starling, job, *settings, hosts=hosts)
-            found = bench.race(
-                {"simulated": partial(_simulated, bench, job, *settings), "real": real}
-            )
-            rows.append(
-                Row(
-                    f"simulated {name}",
-                    "s",
-                    found["simulated"]["s"],
-                    "a real run",
-                    found["real"]["s"],
-                )
-            )
-    return rows

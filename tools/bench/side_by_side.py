@@ -8,6 +8,7 @@ import _exchange
 import _kernels
 import _long_link
 import _report
+import _simulator
 import _training
 import _wire
 from _race import Bench
@@ -21,7 +22,7 @@ PARTS = {
     "straggler": _training.straggler,
     "thin": _training.thin_links,
     "kills": _training.kills,
-    "simulator": _training.simulator_error,
+    "simulator": _simulator.error,
     "wire": _wire.compare,
     "far": _long_link.compare,
     "kernels": _kernels.compare,

@@ -171,8 +171,10 @@ void print_protocol(const plan& run) {
                                   (aggregation.is_on() ? ", " + quorum_text : ""));
   if (aggregation.is_on())
     print_row("rule", aggregation.rule().name());
-  if (run.training.exchange.is_partitioned)
-    print_row("exchange", "partitioned");
+  if (const auto& exchange = run.training.exchange; exchange.is_partitioned)
+    print_row("exchange", run.cluster.is_open() && !run.training.aggregation.is_on()
+                              ? "partitioned among the workers that join with --address"
+                              : "partitioned");
   auto length =
       run.training.steps == endless ? "until your loop ends" : grouped(run.training.steps);
   if (run.training.gradients)

@@ -46,7 +46,7 @@ duration patience_of(const options& given) {
                                   config::network_table{}.join_timeout);
 }
 
-void check_command_suits(const options& given, bool has_address) {
+void check_command_suits(const options& given) {
   const auto file = load_file(given.source);
   const bool is_external = file.says("model.kind", "external");
   if (is_external && given.command.empty())
@@ -54,8 +54,6 @@ void check_command_suits(const options& given, bool has_address) {
         "the run's model is in a script; name yours, as in `starling join -- python train.py`");
   if (!is_external && !given.command.empty())
     throw config::error("the run's model is built in; leave out the command after --");
-  if (has_address && !file.says("protocol.kind", "gossip"))
-    throw config::error("--address: a worker only dials, and needs none; leave it out");
 }
 
 /// This process stays, to hold the identity's lock, but is as thin as it can be: it passes on
@@ -110,7 +108,7 @@ int join_command(options given, const join_options& wanted) {
   own.write(folder.path);
   logger().info("this is node {}; its identity is in {}", own.node, folder.path.string());
   act_as_member(given, folder.path);
-  check_command_suits(given, address.has_value());
+  check_command_suits(given);
   if (given.command.empty())
     return node_command(std::move(given));
   setenv(membership_variable, folder.path.c_str(), 1);

@@ -107,7 +107,7 @@ std::optional<tensor> aggregator::operator()(const input& given, random_draws& d
                               .trusted_row = left.trusted_row.value_or(0),
                               .previous = previous_,
                               .draws = &draws};
-  kernels::row_set rows(left.rows);
+  kernels::row_set rows(left.rows, given.reducer);
   if (!left.weights.empty())
     rows = rows.scaled(left.weights);
   for (const auto& step : pre_)

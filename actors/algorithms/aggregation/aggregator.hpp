@@ -24,6 +24,7 @@ public:
     int faulty = 0;
     int trusted_row = 0; ///< For a rule with a `pivot`; indexed before the screen.
     uint64_t seed = 0;   ///< For bucketing's shuffle and condense's draws; differs each round.
+    kernels::distance_reducer reducer; ///< If the rows are slices.
   };
 
   using defaults = robust::default_stages;
@@ -42,6 +43,7 @@ public:
   bool is_robust() const { return rule_.name != "mean"; }
   bool is_built_in() const { return std::ranges::count(robust::rule_names(), rule_.name) > 0; }
   bool is_coordinate_wise() const { return rule_->is_coordinate_wise(); }
+  bool works_on_slices() const { return is_built_in() && rule_->works_on_slices(); }
 
   /// The sender whose row the rule trusts, if it does. The caller turns it into `trusted_row`.
   std::optional<int> pivot() const { return rule_->pivot(); }

@@ -68,6 +68,7 @@ public:
 
   int rows_needed(int faulty) const override { return 2 * faulty + 2; }
   std::optional<int> pivot() const override { return pivot_; }
+  bool works_on_slices() const override { return false; } // Each would get the same draws.
 
 private:
   double p_;

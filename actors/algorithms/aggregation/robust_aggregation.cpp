@@ -1,3 +1,5 @@
+#include <utility>
+
 #include <fmt/format.h>
 
 #include <starling/actors/algorithms/aggregation/robust_aggregation.hpp>
@@ -63,6 +65,31 @@ robust_aggregation robust_aggregation::read(const config::section& keys,
 aggregate robust_aggregation::combine(std::span<const admitted_row> rows, int64_t round) {
   if (!is_on())
     return mean_of(rows);
+  auto gradient = apply(rows, faulty_, round);
+  return gradient ? with_medians_of(rows, std::move(*gradient)) : aggregate{};
+}
+
+// The rule is run again for each answer. Where it lacks one it goes on with this slice's share, and
+// its result is thrown away.
+robust_aggregation::slice_result robust_aggregation::combine_slices(
+    std::span<const admitted_row> rows, int faulty, int64_t round, std::span<const double> known) {
+  slice_result made;
+  auto gradient = apply(rows, faulty, round, [&](size_t count, const auto& compute) {
+    if (known.size() >= count) {
+      const auto next = std::exchange(known, known.subspan(count)).first(count);
+      return std::vector(next.begin(), next.end());
+    }
+    return made.squares.empty() ? made.squares = compute() : compute();
+  });
+  if (!made.squares.empty())
+    return made;
+  std::vector<tensor> slices(rows.size());
+  std::ranges::transform(rows, slices.begin(), &admitted_row::gradient);
+  return {gradient.value(), kernels::squared_distances_to(slices, gradient.value())};
+}
+
+std::optional<tensor> robust_aggregation::apply(std::span<const admitted_row> rows, int faulty,
+                                                int64_t round, kernels::distance_reducer reducer) {
   // Each weight scales only its own row, so that a false version buys a liar nothing that it could
   // not do by scaling the row itself.
   std::vector<tensor> gradients;
@@ -74,13 +101,12 @@ aggregate robust_aggregation::combine(std::span<const admitted_row> rows, int64_
   if (std::ranges::count(factors, 1.0) == std::ssize(factors))
     factors.clear();
   const auto trusted = std::ranges::find(rows, rule_.pivot().value_or(0), &admitted_row::worker);
-  auto gradient =
-      rule_({.rows = gradients,
-             .weights = factors,
-             .faulty = faulty_,
-             .trusted_row = static_cast<int>(trusted - rows.begin()),
-             .seed = random_stream(seed_, "round", static_cast<uint64_t>(round)).bits()});
-  return gradient ? with_medians_of(rows, std::move(*gradient)) : aggregate{};
+  return rule_({.rows = gradients,
+                .weights = factors,
+                .faulty = faulty,
+                .trusted_row = static_cast<int>(trusted - rows.begin()),
+                .seed = random_stream(seed_, "round", static_cast<uint64_t>(round)).bits(),
+                .reducer = std::move(reducer)});
 }
 
 std::vector<double> oddness_of(std::span<const admitted_row> rows, const tensor& result) {
@@ -88,8 +114,12 @@ std::vector<double> oddness_of(std::span<const admitted_row> rows, const tensor&
   for (const auto& row : rows)
     if (!row.gradient.empty())
       finite.push_back(row.gradient);
-  const auto squares = result.empty() ? std::vector<double>(finite.size())
-                                      : kernels::squared_distances_to(finite, result);
+  return oddness_of(rows, result.empty() ? std::vector<double>(finite.size())
+                                         : kernels::squared_distances_to(finite, result));
+}
+
+std::vector<double> oddness_of(std::span<const admitted_row> rows,
+                               const std::vector<double>& squares) {
   const double usual = squares.empty() ? 0 : lower_median(squares);
   std::vector<double> scores;
   for (auto square = squares.begin(); const auto& row : rows) {

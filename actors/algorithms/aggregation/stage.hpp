@@ -46,6 +46,9 @@ public:
 
   virtual bool remembers() const { return false; }
 
+  /// Whether it needs only a slice of each row for that slice of its result, and their distances.
+  virtual bool works_on_slices() const { return !remembers(); }
+
   /// Whether it outvotes values coordinate by coordinate, and so any that few rows have.
   virtual bool is_coordinate_wise() const { return false; }
 };

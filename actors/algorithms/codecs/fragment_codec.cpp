@@ -19,8 +19,16 @@ fragment_codec::fragment_codec(config::codec_kind kind, size_t block_size)
     form_.type = kind == config::codec_kind::bf16 ? bf16 : fp16;
 }
 
-tensor fragment_codec::encode(const tensor& values) const {
-  return is_exact() ? values : encode_dense(values, form_);
+tensor fragment_codec::encode(const tensor& values, kernels::feedback* error) const {
+  return is_exact() ? values : encode_dense(values, form_, error);
+}
+
+bool fragment_codec::decode_into(const tensor& payload, tensor part) const {
+  if (!is_exact())
+    return decode_dense_into(payload, form_, std::move(part));
+  const auto values = decode(payload, part.size());
+  std::copy_n(values.data(), values.size(), part.mutable_data());
+  return !values.empty();
 }
 
 tensor fragment_codec::decode(const tensor& payload, size_t size) const {

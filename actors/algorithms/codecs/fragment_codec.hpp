@@ -15,11 +15,14 @@ public:
 
   bool is_exact() const { return form_.type == kernels::number_type::float32; }
 
-  /// Empty if the codec cannot hold the values.
-  tensor encode(const tensor& values) const;
+  /// Empty if the codec cannot hold the values. Only a lossy one takes feedback.
+  tensor encode(const tensor& values, kernels::feedback* error = nullptr) const;
 
   /// In host memory. Empty unless the payload is of that size. An exact one may not be finite.
   tensor decode(const tensor& payload, size_t size) const;
+
+  /// The same into a part of a tensor on the host. Returns whether the payload fits it.
+  bool decode_into(const tensor& payload, tensor part) const;
 
   /// From the payload of `size` values. A payload that is empty has empty parts.
   tensor part_of(const tensor& payload, size_t size, extent part) const;

@@ -21,7 +21,11 @@ gradient_filter::gradient_filter(config::worker_table keys, const compression::s
     : keys_(std::move(keys)),
       codecs_(settings, parameters),
       decay_(settings.worker_decay),
-      keeps_residual_(settings.keys.keeps_residual) {}
+      keeps_residual_(settings.keys.keeps_residual) {
+  if (const auto kind = settings.keys.kind;
+      keeps_residual_ && kind != config::codec_kind::none && fragment_codec::exists_for(kind))
+    packer_.emplace(kind, static_cast<size_t>(settings.keys.block_size));
+}
 
 tensor gradient_filter::direction(const carry& before, const input& given) const {
   const auto& gradient = given.gradient;
@@ -58,6 +62,14 @@ gradient_filter::result gradient_filter::apply(const carry& before, const input&
   const auto where = given.gradient.where();
   auto wanted = direction(before, given);
   carry after{.momentum = keys_.momentum != 0 ? wanted : tensor(), .examples = given.examples};
+  if (packer_) {
+    kernels::feedback error{before.residual, rescaling(before, given), given.room};
+    auto payload = packer_->encode(wanted, &error);
+    after.residual = std::move(error.left);
+    if (payload.empty())
+      after = kernels::all_finite(given.gradient) ? carry{} : before;
+    return {.payload = std::move(payload), .after = std::move(after)};
+  }
   wanted = with_residual(wanted, before, given);
   auto payload = codecs_.upload->encode(wanted);
   if (keys_.clip && codecs_.sketch && !payload.empty())

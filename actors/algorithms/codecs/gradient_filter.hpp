@@ -1,6 +1,7 @@
 #pragma once
 
 #include <starling/actors/algorithms/codecs/compression.hpp>
+#include <starling/actors/algorithms/codecs/fragment_codec.hpp>
 #include <starling/actors/algorithms/optimizers/step_settings.hpp>
 
 namespace starling {
@@ -23,6 +24,7 @@ public:
     tensor parameters; ///< Only if the filter `needs_parameters`.
     int64_t examples = 0;
     std::span<const kernels::segment> decay; ///< If any, in place of one rate for all.
+    tensor room; ///< For the new residual, if the filter `packs_in_one_pass`.
   };
 
   struct result {
@@ -34,6 +36,7 @@ public:
                   size_t parameters);
 
   bool needs_parameters() const { return decay_ != 0; }
+  bool packs_in_one_pass() const { return packer_.has_value(); }
   const compression& codecs() const { return codecs_; }
 
   /// A non-finite gradient gives a payload for the server to count as that, and leaves the carry as
@@ -51,6 +54,7 @@ private:
   compression codecs_;
   float decay_;
   bool keeps_residual_;
+  std::optional<fragment_codec> packer_; ///< The upload's codec, if it has error feedback built in.
 };
 
 } // namespace starling

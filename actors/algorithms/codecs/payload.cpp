@@ -48,12 +48,15 @@ std::optional<uint64_t> take_varint(std::span<const uint8_t>& in) {
 }
 
 tensor packed_after(std::span<const uint8_t> head, const tensor& values,
-                    const kernels::packing& form) {
+                    const kernels::packing& form, kernels::feedback* error = nullptr) {
   const size_t body_bytes = form.bytes_for(values.size());
   auto bytes = tensor::uninitialized(head.size() + body_bytes, {}, dtype::uint8);
   auto* out = bytes.mutable_data<uint8_t>();
   std::memcpy(out, head.data(), head.size());
-  return kernels::pack(values, form, {out + head.size(), body_bytes}) ? bytes : tensor();
+  const std::span body(out + head.size(), body_bytes);
+  const bool is_usable = error != nullptr ? kernels::pack(values, form, body, *error)
+                                          : kernels::pack(values, form, body);
+  return is_usable ? bytes : tensor();
 }
 
 /// None unless the tensor is bytes, with a whole header of that form.
@@ -107,8 +110,8 @@ tensor encode_sparse(const sparse_vector& entries, const kernels::packing& value
   return packed_after(head, tensor::of(entries.values), values);
 }
 
-tensor encode_dense(const tensor& values, const kernels::packing& form) {
-  return packed_after(std::array{dense_form, byte_of(form.type)}, values, form);
+tensor encode_dense(const tensor& values, const kernels::packing& form, kernels::feedback* error) {
+  return packed_after(std::array{dense_form, byte_of(form.type)}, values, form, error);
 }
 
 decoded decode_sparse(const tensor& bytes, size_t size, size_t count_max, size_t block_size) {
@@ -140,6 +143,12 @@ decoded decode_dense(const tensor& bytes, size_t size, const kernels::packing& f
   if (in.empty() || in[1] != byte_of(form.type))
     return {.result = outcome::malformed};
   return unpacked(in.subspan(header_bytes), size, form, where);
+}
+
+bool decode_dense_into(const tensor& bytes, const kernels::packing& form, tensor values) {
+  const auto in = bytes_in(bytes, dense_form);
+  return in.size() == dense_bytes(values.size(), form) && in[1] == byte_of(form.type) &&
+         kernels::unpack(in.subspan(header_bytes), form, values);
 }
 
 tensor dense_part(const tensor& bytes, size_t size, const kernels::packing& form, size_t first,

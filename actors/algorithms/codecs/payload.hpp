@@ -29,12 +29,16 @@ struct decoded {
 
 /// Both encoders return an empty tensor if a value is not finite, or would not be in that type.
 tensor encode_sparse(const sparse_vector& entries, const kernels::packing& values);
-tensor encode_dense(const tensor& values, const kernels::packing& form);
+tensor encode_dense(const tensor& values, const kernels::packing& form,
+                    kernels::feedback* error = nullptr);
 
 /// Both decoders take any tensor, and allocate nothing that `size` and `count_max` do not bound.
 decoded decode_sparse(const tensor& bytes, size_t size, size_t count_max,
                       size_t block_size = kernels::packing{}.block_size);
 decoded decode_dense(const tensor& bytes, size_t size, const kernels::packing& form, device where);
+
+/// Into `values`, which has the size. Returns whether the payload was sound.
+bool decode_dense_into(const tensor& bytes, const kernels::packing& form, tensor values);
 
 /// What `encode_dense` would make of `count` of its `size` values, from the start of a block on.
 /// The form is not `sign`.

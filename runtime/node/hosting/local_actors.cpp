@@ -34,13 +34,11 @@ bool waits_for_newcomers(const plan& run, const surroundings& around) {
   return run.cluster.network.waits_for_workers && !around.has_founders;
 }
 
-std::vector<int> fragment_owners_in(const plan& run, const surroundings& around) {
-  std::vector<int> ranks;
-  for (const auto& spec : run.cluster.nodes)
-    for (int rank = spec.workers.first; rank < spec.workers.end(); ++rank)
-      if (run.owns_fragments(spec, around.has_founders))
-        ranks.push_back(rank);
-  return ranks;
+bool may_own_fragments(member worker, const plan& run, const surroundings& around) {
+  return run.training.lets_workers_own() &&
+         (around.listens_in_open_group ||
+          run.owns_fragments(run.cluster.node_of_trainer(worker.rank).value(),
+                             around.has_founders));
 }
 
 std::optional<application_run> application_of(const plan& run) {
@@ -83,7 +81,6 @@ void local_actors::add_server(int rank, device where) {
                             .admission = admission,
                             .founders = founders_in(run, around),
                             .waits_for_workers = waits_for_newcomers(run, around),
-                            .fragment_owners = fragment_owners_in(run, around),
                             .may_recover = around.is_resuming});
       });
 }
@@ -125,7 +122,8 @@ local_actors::maker local_actors::worker_maker(device where) const {
                        .parts = run.training.parts,
                        .loop = around.loop,
                        .site = run.training.site,
-                       .batches_in_step = run.training.batches_in_step};
+                       .batches_in_step = run.training.batches_in_step,
+                       .may_own = may_own_fragments(own.self, run, around)};
     if (run.training.exchange.has_fragments)
       setup.with_fragments = run.training;
     // A replica's checkpoint is of an earlier round than any residual, so that starts afresh.

@@ -82,7 +82,9 @@ running_node::running_node(caf::actor_system& system, const plan& run, node_role
                    .loop = part.loop ? std::optional(part.loop->traits) : std::nullopt,
                    .desk = part.gate ? part.gate->desk() : std::make_shared<admission_desk>(),
                    .has_founders = part.is_local_run,
-                   .is_resuming = part.is_resuming},
+                   .is_resuming = part.is_resuming,
+                   .listens_in_open_group = part.hosted.front().is_open &&
+                                            part.addresses.contains(part.hosted.front().name)},
       local_);
   try {
     for (const auto& spec : part.hosted)

@@ -11,7 +11,7 @@
 namespace starling {
 namespace {
 
-/// Every peer keeps a connection to each.
+/// Every peer keeps a connection to each. The workers of an open run find each other through them.
 constexpr size_t relays_max = 3;
 
 /// Beside the weights, in a job: a worker's momentum, or the state of the server's optimizer.
@@ -59,8 +59,9 @@ public:
             part.tls ? wire::sponsored_identity::parse(part.tls->identity()) : std::nullopt)
       own_admissions_id_ = own->admissions_id;
     const auto listens = [&](const config::node& spec) { return addresses_.contains(spec.name); };
-    if (has_peers_ &&
-        ((nodes_.is_open() && !is_local_run_) || !std::ranges::all_of(nodes_.nodes, listens)))
+    const bool has_strangers = nodes_.is_open() && !is_local_run_;
+    if (has_peers_ ? has_strangers || !std::ranges::all_of(nodes_.nodes, listens)
+                   : has_strangers && run.training.lets_workers_own())
       for (const auto& spec : nodes_.nodes)
         if (listens(spec) && !spec.is_open && relays_.size() < relays_max)
           relays_.insert(spec.name);
@@ -72,7 +73,8 @@ public:
   std::optional<wire::remote_node> describe(const config::node& other) const {
     const bool are_workers = self_.owners().count + other.owners().count == 0;
     const bool listens = addresses_.contains(other.name);
-    if (other.name == self_.name || (are_workers && !listens && !addresses_.contains(self_.name)))
+    if (other.name == self_.name ||
+        (are_workers && !listens && !addresses_.contains(self_.name) && relays_.empty()))
       return std::nullopt;
     // Workers dial servers, and a server those before it. A peer dials whom it has something for,
     // and so does a worker that has fragments for another.
@@ -171,6 +173,7 @@ wire::endpoint_settings endpoint_settings_of(const plan& run, const node_role& p
       settings.remotes.push_back(std::move(*other));
   settings.registry = others;
   settings.is_relay = others->is_relay();
+  settings.splices = run.gossip != nullptr;
   if (part.addresses.contains(self.name))
     settings.own_address = part.addresses.at(self.name);
   if (part.gate && run.cluster.is_open() && !self.is_open)

@@ -42,8 +42,10 @@ std::vector<size_t> bucket_ends_of(const plan& run) {
   const fragment_layout cuts(sizes_of(run.tensors).parameters,
                              static_cast<size_t>(cluster.compression.block_size));
   std::vector<size_t> ends;
-  // Clipping and a share of a global batch both need the whole gradient.
-  if (run.training.exchange.has_fragments && !cluster.worker.clip && !cluster.protocol.global_batch)
+  // Clipping and a share of a global batch need the whole gradient. And a worker that may lie gets
+  // no second try for a bucket that has changed.
+  if (run.training.exchange.has_fragments && !run.training.aggregation.is_on() &&
+      !cluster.worker.clip && !cluster.protocol.global_batch)
     for (size_t index = 0; index < cuts.buckets(); ++index)
       ends.push_back(cuts.bucket(index).first + cuts.bucket(index).size);
   return ends;

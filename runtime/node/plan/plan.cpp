@@ -136,8 +136,9 @@ bool plan::owns_fragments(const config::node& spec, bool is_local_run) const {
   const auto is_addressed = [](const config::node& other) {
     return other.workers.count > 0 && other.owners().count == 0 && other.reach_at;
   };
-  return training.exchange.is_partitioned && spec.workers.count > 0 &&
-         (spec.reach_at || (is_local_run && std::ranges::none_of(cluster.nodes, is_addressed)));
+  return training.lets_workers_own() && spec.workers.count > 0 &&
+         (spec.reach_at || (is_local_run && training.exchange.is_demanded &&
+                            std::ranges::none_of(cluster.nodes, is_addressed)));
 }
 
 std::vector<config::node> plan::listening_nodes(bool is_local_run) const {

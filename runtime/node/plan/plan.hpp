@@ -71,7 +71,8 @@ struct plan {
     return {.seed = task.seed,
             .aggregation = training.aggregation,
             .filter = {cluster.worker, training.compressed, sizes_of(tensors).parameters},
-            .sends_gradients = cluster.worker.local_steps == 1 && !gossip && !external};
+            .sends_gradients = cluster.worker.local_steps == 1 && !gossip && !external,
+            .has_fragments = training.exchange.has_fragments};
   }
 };
 

@@ -128,6 +128,12 @@ void outbox::forget_transfers() {
   suspend();
 }
 
+void outbox::forget_waiting_values() {
+  for (auto waiting = std::exchange(ordered_, {}); auto next = waiting.take();)
+    if (tensor_bytes(next->message) == 0)
+      ordered_.add(std::move(*next));
+}
+
 void outbox::keep_only_urgent() {
   ordered_ = {};
   ack_.reset();

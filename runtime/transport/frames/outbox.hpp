@@ -43,6 +43,9 @@ public:
   /// Gives up the transfers that are not acknowledged.
   void forget_transfers();
 
+  /// The same for those that have not begun. Each could keep a whole gradient's memory.
+  void forget_waiting_values();
+
   /// Forgets all but the messages that overtake, which say goodbye.
   void keep_only_urgent();
 

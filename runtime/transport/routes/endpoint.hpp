@@ -29,6 +29,7 @@ struct endpoint_settings {
   std::shared_ptr<const node_registry> registry;
   std::optional<config::address> own_address; ///< For nodes that are asked to dial this one.
   bool is_relay = false;
+  bool splices = true; ///< If not, a relay only introduces nodes to each other.
   std::vector<file_descriptor> listeners;
   file_descriptor local_listener; ///< For an operator on this machine, if open.
   bool shares_listeners = false;  ///< They are duplicates, whose originals must go on listening.

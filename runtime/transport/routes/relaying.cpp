@@ -81,7 +81,8 @@ void broker::pass_on(connection& conn, introduction note) {
       note.from == note.to)
     throw protocol_error("it asked for an introduction that it has no right to");
   const auto known = by_name_.find(note.to);
-  if (known == by_name_.end() || !remotes_.at(known->second).established)
+  if (known == by_name_.end() || !remotes_.at(known->second).established ||
+      (note.wants_splice && !settings_.splices))
     return;
   auto& target = connections_.at(remotes_.at(known->second).established.value());
   if (std::max(target.unwritten_bytes(), conn.unwritten_bytes()) > 4 * chunk_bytes)

@@ -78,6 +78,7 @@ std::vector<packet> route::tick() {
     incoming.drop_partial();
     noticed_ = incoming.position();
     outgoing.forget_transfers();
+    outgoing.forget_waiting_values();
   }
   return due;
 }
