@@ -37,7 +37,7 @@ std::optional<std::string> obstacle_at_server(const config::cluster& cluster) {
   if (cluster.compression.download != config::codec_kind::none)
     return "has no compression.download where the server takes the step; remove that key";
   if (cluster.server_keeps_momentum())
-    return "leaves the server no gradient to keep as a worker's momentum; remove worker.momentum";
+    return "leaves the server no gradient to keep as a worker's momentum; set worker.momentum = 0";
   return std::nullopt;
 }
 

@@ -83,14 +83,17 @@ void fragment_exchange::send_buckets() {
   for (size_t bucket = cuts.buckets(); bucket-- > 0;) {
     if ((!own_.is_absent && !own_.buckets.contains(bucket)) || !done_.sent.insert(bucket).second)
       continue;
-    const auto payload = own_.is_absent ? tensor() : own_.buckets.at(bucket);
-    for (const auto owner : owners) {
-      const auto part = fragment_of(bucket, owner);
-      send(owner, {.bucket = static_cast<uint8_t>(bucket),
-                   .examples = own_.examples,
-                   .payload = upload_.part_of(payload, cuts.bucket(bucket).size, part)});
-    }
+    for (const auto owner : owners)
+      send_part(bucket, owner);
   }
+}
+
+void fragment_exchange::send_part(size_t bucket, member owner) {
+  const auto payload = own_.is_absent ? tensor() : own_.buckets.at(bucket);
+  send(owner, {.bucket = static_cast<uint8_t>(bucket),
+               .examples = own_.examples,
+               .payload = upload_.part_of(payload, planned().bucket(bucket).size,
+                                          fragment_of(bucket, owner))});
 }
 
 void fragment_exchange::send(member to, fragment next) {
@@ -188,11 +191,10 @@ void fragment_exchange::note(const view_change& change) {
   if (!change.has_restarted || !addressees_.contains(change.who))
     return;
   send_means(change.who);
-  if (change.who != comm_.members().primary() &&
-      std::ranges::binary_search(plan_.owners, change.who)) {
-    done_.is_spoilt = true;
-    report(exchange_report::state::spoilt);
-  }
+  if (own_.round == plan_.round && !done_.is_spoilt &&
+      std::ranges::binary_search(plan_.owners, change.who))
+    for (const size_t bucket : done_.sent)
+      send_part(bucket, change.who);
 }
 
 // -- Owning ---------------------------------------------------------------------------------------

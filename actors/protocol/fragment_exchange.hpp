@@ -114,6 +114,7 @@ private:
   fragment_layout planned() const { return layout_of(static_cast<size_t>(plan_.size)); }
   extent fragment_of(size_t bucket, member owner) const;
   void send_buckets();
+  void send_part(size_t bucket, member owner);
   void send(member to, fragment next);
   void take(member from, fragment next);
   void average(size_t bucket);

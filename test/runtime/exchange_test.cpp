@@ -170,10 +170,9 @@ TEST_CASE("servers that share a robust rule outvote a liar") {
     CHECK(run.result.records.at(2).applied == 0);
 }
 
-TEST_CASE(
-    "with a robust rule on three servers, the primary sends a third of what it does in a star") {
+TEST_CASE("three servers that share a robust rule take a step in under half the time of one") {
   auto keys = with(three_servers, "model={kind='synthetic',parameters=262144}");
-  keys.insert(keys.end(), {"data=", "network.timeout=5s", "compression="});
+  keys.insert(keys.end(), {"data=", "network.timeout=5s", "compression=", "worker.momentum=0"});
   const auto per_step = [&](const std::string& kind) {
     const auto seconds =
         simulate(with(with(keys, "run.steps=6"), "exchange.kind=" + kind)).step_seconds;
@@ -184,7 +183,8 @@ TEST_CASE(
 
 TEST_CASE("a robust rule on slices outlives any server or worker") {
   random_stream draws(2, "slices");
-  for (int trial = 0; trial < 40; ++trial) {
+  const int seeds = seeds_wanted() / 4;
+  for (int trial = 0; trial < seeds; ++trial) {
     const auto fault = fmt::format(
         "{{ kind = '{}', targets = ['{}-{}'], at = '{}us', duration = '{}ms' }}",
         draws.below(2) == 0 ? "crash" : "freeze", draws.below(3) == 0 ? "worker" : "server",

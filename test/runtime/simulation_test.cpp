@@ -40,11 +40,11 @@ TEST_CASE("virtual time follows the machines and their links") {
   CHECK(takes({}, 1));
   CHECK(takes({"simulation.latency=5ms"}, 2));
   CHECK(takes({"node.1.simulation.step_time=30ms"}, 3));
-  // A message takes 10 ms. The server sends four in turn; the last worker then computes and
-  // answers.
-  CHECK(takes({"simulation.bandwidth=3.25Mbit"}, 6));
+  // A message takes 10 ms, with TCP's headers. The server's four models share its link, and so do
+  // the four answers.
+  CHECK(takes({"simulation.bandwidth=3.4Mbit"}, 9));
   // With a fast server the workers' links work side by side.
-  CHECK(takes({"node.1.simulation.bandwidth=3.25Mbit"}, 3));
+  CHECK(takes({"node.1.simulation.bandwidth=3.4Mbit"}, 3));
 }
 
 TEST_CASE("each fault costs the time that it should") {

@@ -104,6 +104,10 @@ private:
     void stamp(int server, saved_state& state) override {
       state.put("history", {std::ssize(saved_histories_)});
       saved_histories_.push_back(histories_[server]);
+      // Fragments are not saved, so the open round's gradients are asked for again.
+      if (owner_.run.training.exchange.has_fragments)
+        std::erase_if(saved_histories_.back().accepted,
+                      [&](const auto& push) { return push.second >= state.number("round"); });
       // A step is reported once its models are merged, but is saved from when it is applied.
       if (owner_.run.cluster.replication.byzantine > 0)
         saved_histories_.back().step = state.number("step");
