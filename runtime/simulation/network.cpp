@@ -123,7 +123,8 @@ void simulated_network::arrive(adapter& at, packet message) {
     enqueue(at.up, *to, {std::move(message)});
     return;
   }
-  at.busy_until = std::max(at.busy_until, clock_.now()) + costs_.of(message);
+  at.busy_until = std::max(at.busy_until, clock_.now()) +
+                  costs_.of(message, home_of(head_of(message).from) != &at);
   deliver_after(at.busy_until - clock_.now(), std::move(message));
 }
 

@@ -48,9 +48,9 @@ work_costs::work_costs(const plan& run) {
                               : 1.0 / sizeof(float);
 }
 
-duration work_costs::of(const packet& message) const {
+duration work_costs::of(const packet& message, bool has_travelled) const {
   const auto bytes = static_cast<double>(tensor_bytes(message));
-  const auto receiving = nanoseconds(bytes * to_receive);
+  const auto receiving = nanoseconds(has_travelled ? bytes * to_receive : 0);
   if (std::holds_alternative<push>(message))
     return receiving + push_;
   if (const auto* job = std::get_if<model>(&message))

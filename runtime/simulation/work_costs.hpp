@@ -13,7 +13,7 @@ public:
   duration of_batch() const { return batch_; }
 
   /// What a node spends on a message, before anything comes of it.
-  duration of(const packet& message) const;
+  duration of(const packet& message, bool has_travelled) const;
 
 private:
   duration batch_;

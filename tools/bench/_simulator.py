@@ -1,14 +1,14 @@
 """The simulator's times beside those of real runs on shaped links. It takes root."""
 
+import json
 import subprocess
-from dataclasses import replace
 from functools import partial
 
-from _launch import Job, built_in, node_command, running
+from _launch import Job, Line, built_in, node_command, running
 from _links import shaped_hosts
 from _race import Bench, Figures, Row
 
-INT8 = "compression = {kind = 'int8', download = 'none'}"
+INT8 = "compression = {kind = 'int8'}"
 TOP_K = "compression = {kind = 'local_topk', k = 0.01, download = 'topk'}"
 CASES = {
     "`sync`": (Job(steps=10), []),
@@ -21,18 +21,19 @@ CASES = {
 }
 
 
-def _seconds(bench: Bench, command: str, job: Job, *settings: str) -> float:
+def _summary(bench: Bench, command: str, job: Job, *settings: str) -> Line:
     with running(job) as run:
         words = node_command(bench.starling, run, settings)
         subprocess.run([str(bench.starling), command, "--quiet", *map(str, words[2:])], check=True)
-        return float([line for line in run.lines() if "event" not in line][-1]["seconds"])
+        last = [line for line in run.lines() if "event" not in line][-1]
+        return {**json.loads((run.folder / "summary.json").read_text()), "s": last["seconds"]}
 
 
 def _simulated(bench: Bench, job: Job, *settings: str) -> Figures:
-    """It is told only the links' rate, and how long a step takes for one worker alone."""
-    alone = _seconds(bench, "run", replace(Job(), workers=1, steps=200)) / 200
-    link = f"simulation={{step_time='{1e6 * alone:.0f}us', latency='50us', bandwidth='100Mbit'}}"
-    return {"s": _seconds(bench, "simulate", job, link, *settings)}
+    """It is told only the links' rate, and how long one worker alone computes for a step."""
+    alone = _summary(bench, "run", Job(1, steps=200))["actors"]["worker-0"]["seconds_computing"]
+    link = f"{{step_time='{1e6 * alone / 200:.0f}us', latency='50us', bandwidth='100Mbit'}}"
+    return {"s": _summary(bench, "simulate", job, f"simulation={link}", *settings)["s"]}
 
 
 def error(bench: Bench) -> list[Row]:
