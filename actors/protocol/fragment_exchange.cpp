@@ -194,7 +194,8 @@ void fragment_exchange::note(const view_change& change) {
   if (own_.round == plan_.round && !done_.is_spoilt &&
       std::ranges::binary_search(plan_.owners, change.who))
     for (const size_t bucket : done_.sent)
-      send_part(bucket, change.who);
+      if (own_.is_absent || own_.buckets.contains(bucket)) // A new primary may repeat a round.
+        send_part(bucket, change.who);
 }
 
 // -- Owning ---------------------------------------------------------------------------------------

@@ -239,13 +239,14 @@ private:
     const auto& record = training_.records().at(worker.rank);
     const bool was_asked_for = is_ours(message) && message.seq <= training_.seq_due(worker.rank);
     auto result = is_ours(message) ? outcome::future : outcome::stale;
-    // A round that is given up keeps its version, but not its shares.
-    const bool is_of_old_share =
-        was_asked_for && has_global_batch() && !shares_.of(worker, message.seq);
-    if (was_asked_for && !is_of_old_share)
+    // A round that is given up keeps its version, but not its shares or its fragments.
+    const bool is_of_old_round =
+        was_asked_for && ((has_global_batch() && !shares_.of(worker, message.seq)) ||
+                          (exchange_ != nullptr && message.seq < training_.round()));
+    if (was_asked_for && !is_of_old_round)
       result = admit(message);
     else
-      training_.count_rejection(worker.rank, result = is_of_old_share ? outcome::stale : result);
+      training_.count_rejection(worker.rank, result = is_of_old_round ? outcome::stale : result);
     if (is_taken(result) && training_.given().deals_batches)
       dealer_.use_batch(worker);
     if (is_taken(result) && message.loop && exchange_ == nullptr)
@@ -269,7 +270,7 @@ private:
       hand_out(worker);
     if (settings_.servers_may_lie) // The worker goes by the median of the models instead.
       return;
-    const bool is_recorded = was_asked_for && !is_of_old_share && result != outcome::malformed;
+    const bool is_recorded = was_asked_for && !is_of_old_round && result != outcome::malformed;
     comm_.send(worker, verdict{.seq = is_recorded ? record.last_seq : message.seq,
                                .result = is_recorded ? record.last_outcome : result,
                                .kept_seq = record.kept_seq});

@@ -32,11 +32,7 @@ public:
     }
   }
 
-  void forget(member worker) override {
-    held_.erase(worker);
-    for (auto& [owner, workers] : witnesses_)
-      workers.erase(worker);
-  }
+  void forget(member worker) override { held_.erase(worker); }
 
   void hear(const packet& message) override {
     const auto from = head_of(message).from;
@@ -61,7 +57,11 @@ public:
     hear_own_reports();
     for (auto& [worker, message] : held_) {
       const auto is_finite = vouching_for(worker);
-      const bool needs_none = message.seq != round_ || (message.loop && message.loop->is_idle) ||
+      // The plan can follow a gradient that has more tensors only once its push has been judged.
+      const auto& loop = message.loop;
+      const bool is_reshaped = loop && training_.given().site == update_site::replicas &&
+                               loop->added_sizes != training_.added_sizes();
+      const bool needs_none = message.seq != round_ || (loop && loop->is_idle) || is_reshaped ||
                               (has_plan_ && !is_valid_);
       if (!is_finite && !needs_none)
         continue;
@@ -141,11 +141,19 @@ private:
     if (report.what != cut_off || from.kind != role::worker)
       return;
     for (const auto owner : plan_.owners)
-      if (owner != comm_.self() && std::ranges::count(report.unreachable, owner) > 0 &&
-          witnesses_[owner].insert(from).second && std::ssize(witnesses_[owner]) > faulty()) {
-        witnesses_.erase(owner);
-        give_up_on(owner, from);
-      }
+      if (owner != comm_.self() && std::ranges::count(report.unreachable, owner) > 0)
+        note_cut(owner, from);
+  }
+
+  // A worker repeats its complaint after each timeout.
+  void note_cut(member owner, member witness) {
+    auto& ages = witnesses_[owner];
+    ages[witness] = comm_.age();
+    std::erase_if(ages, [&](const auto& item) {
+      return comm_.timing().outlasts(comm_.age() - item.second, 2 * comm_.timing().timeout);
+    });
+    if (std::ssize(ages) > faulty())
+      give_up_on(owner, witness);
   }
 
   int faulty() const { return training_.aggregation().faulty(); }
@@ -227,8 +235,9 @@ private:
   }
 
   std::map<member, push> held_;
-  std::map<member, std::set<member>> witnesses_; ///< The workers that cannot reach each owner.
-  bool has_plan_ = false;                        ///< From here on, all is of the open round.
+  /// For each owner, the workers that cannot reach it, and when they said so.
+  std::map<member, std::map<member, int64_t>> witnesses_;
+  bool has_plan_ = false; ///< From here on, all is of the open round.
   std::map<member, slice_report> reports_;
   aggregate chosen_; ///< As the pipeline has made it of `rows_`.
   std::vector<admitted_row> rows_;

@@ -16,14 +16,15 @@ nb::dlpack::dtype type_to_lend(dtype type) {
   return type == dtype::int64 ? nb::dtype<int64_t>() : nb::dtype<uint8_t>();
 }
 
-/// The array owns the tensor, and so keeps its memory out of the pool while PyTorch has a view.
-nb::ndarray<> lend(nb::pointer_and_handle<tensor> values) {
-  const auto where = values.p->where();
-  return {values.p->mutable_data<void>(),
-          {values.p->size()},
-          values.h,
+/// The array shares the tensor, and so keeps its memory out of the pool while PyTorch has a view.
+nb::ndarray<> lend(const tensor& values) {
+  auto* shared = new tensor(values);
+  const auto where = values.where();
+  return {shared->mutable_data<void>(),
+          {values.size()},
+          nb::capsule(shared, [](void* own) noexcept { delete static_cast<tensor*>(own); }),
           {},
-          type_to_lend(values.p->type()),
+          type_to_lend(values.type()),
           where.is_cuda() ? nb::device::cuda::value : nb::device::cpu::value,
           std::max(0, where.gpu)};
 }

@@ -46,8 +46,9 @@ struct busy_pair {
       : hub(role::server, free_address(), "1", 1, settings_of("hub", shares_memory, has_tls)),
         edge(role::worker, hub.address, "1", 1, settings_of("edge", shares_memory, has_tls)) {
     const auto is_set_up = [&] {
-      return shares_memory ? shared_mappings() == 2
-                           : sockets_at(hub.address.port).size() == 2 + 2 * wire::stripes::count_max;
+      return shares_memory
+                 ? shared_mappings() == 2
+                 : sockets_at(hub.address.port).size() == 2 + 2 * wire::stripes::count_max;
     };
     for (int count = 0; !is_set_up(); ++count) {
       REQUIRE(count < 1000);
@@ -177,6 +178,25 @@ TEST_CASE("a stripe with another node's certificate is refused") {
   calls.take();
   CHECK(caller.is_ready() == (name == "edge"));
   CHECK(caller.has_ended() == (name != "edge"));
+}
+
+TEST_CASE("stripes that nobody reads take only so much") {
+  inbox<int> calls;
+  wire::stripes reader({.count = 1, .wake = [&] { calls.put(0); }});
+  wire::stripes writer({.count = 1, .has_dialled = true, .wake = [] {}});
+  std::array<int, 2> ends{};
+  REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0);
+  reader.add(file_descriptor(ends[0]));
+  writer.add(file_descriptor(ends[1]));
+  writer.write(std::string_view("a"), {});
+  calls.take();
+  CHECK(reader.begin_turn());
+  writer.write(std::string_view("b"), {});
+  calls.take();
+  CHECK_FALSE(reader.begin_turn());
+  std::array<char, 2> room{};
+  CHECK(reader.read(room) == 1);
+  CHECK(reader.begin_turn());
 }
 
 TEST_CASE("stripes are for long links that are fast, and for TLS that fills a core") {

@@ -196,6 +196,15 @@ TEST_CASE("a robust rule on slices outlives any server or worker") {
   }
 }
 
+TEST_CASE("under a robust rule, a slow worker's push for a lost round spoils no other") {
+  const auto run =
+      simulate(with(three_servers, "aggregation.quorum=8"),
+               "{ kind = 'slow', targets = ['worker-0'], factor = 30 },"
+               "{ kind = 'crash', targets = ['server-2'], at = '1ms', duration = '9s' }");
+  CHECK(run.result.steps == 30);
+  CHECK(run.result.records.at(0).applied == 0);
+}
+
 TEST_CASE("an open run is partitioned among machines that come and go") {
   const strings keys{
       "node=[{name='hub',servers=1},{name='spot',open=true,count=6,workers=1,"

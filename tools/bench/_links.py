@@ -29,13 +29,13 @@ class Host:
         _limit(switch, f"port{index}", megabits)
 
 
-def _run(words: str) -> None:
+def run_words(words: str) -> None:
     subprocess.run(words.split(), check=True)
 
 
 def _limit(space: str, interface: str, megabits: int) -> None:
     bucket = f"tbf rate {megabits}mbit burst {16 if megabits <= 100 else 256}kb latency 200ms"
-    _run(f"ip netns exec {space} tc qdisc add dev {interface} root {bucket}")
+    run_words(f"ip netns exec {space} tc qdisc add dev {interface} root {bucket}")
 
 
 @contextlib.contextmanager
@@ -44,16 +44,16 @@ def switched_hosts(count: int) -> Iterator[list[Host]]:
     hosts = [Host(f"10.78.0.{index + 1}", "eth0", f"{switch}-{index}") for index in range(count)]
     with contextlib.ExitStack() as undo:
         for space in [switch, *(host.space for host in hosts)]:
-            _run(f"ip netns add {space}")
-            undo.callback(_run, f"ip netns delete {space}")
-        _run(f"ip -n {switch} link add switch type bridge")
-        _run(f"ip -n {switch} link set switch up")
+            run_words(f"ip netns add {space}")
+            undo.callback(run_words, f"ip netns delete {space}")
+        run_words(f"ip -n {switch} link add switch type bridge")
+        run_words(f"ip -n {switch} link set switch up")
         for index, host in enumerate(hosts):
-            _run(f"ip -n {switch} link add port{index} type veth peer eth0 netns {host.space}")
-            _run(f"ip -n {switch} link set port{index} master switch up")
-            _run(f"ip -n {host.space} address add {host.address}/24 dev eth0")
-            _run(f"ip -n {host.space} link set eth0 up")
-            _run(f"ip -n {host.space} link set lo up")
+            run_words(f"ip -n {switch} link add port{index} type veth peer eth0 netns {host.space}")
+            run_words(f"ip -n {switch} link set port{index} master switch up")
+            run_words(f"ip -n {host.space} address add {host.address}/24 dev eth0")
+            run_words(f"ip -n {host.space} link set eth0 up")
+            run_words(f"ip -n {host.space} link set lo up")
         yield hosts
 
 
@@ -74,6 +74,6 @@ def partition(island: list[Host], mainland: list[Host]) -> Iterator[None]:
         for near, far in ((island, mainland), (mainland, island)):
             for sender, receiver in itertools.product(near, far):
                 entry = f"{receiver.address} dev {sender.interface}"
-                _run(f"ip -n {sender.space} neighbour replace {entry} lladdr {NOBODYS_CARD}")
-                undo.callback(_run, f"ip -n {sender.space} neighbour delete {entry}")
+                run_words(f"ip -n {sender.space} neighbour replace {entry} lladdr {NOBODYS_CARD}")
+                undo.callback(run_words, f"ip -n {sender.space} neighbour delete {entry}")
         yield

@@ -180,6 +180,8 @@ bool stripes::begin_turn() {
     return !own.arrived.empty() && own.arrived.front().number == pieces_read_ + 1;
   };
   const uint64_t before = pieces_read_;
+  if (!readable_.empty()) // The other end has not said that it has moved, and gets no more room.
+    return false;
   for (auto found = stripes_.begin();
        (found = std::ranges::find_if(stripes_, has_next)) != stripes_.end(); ++pieces_read_) {
     if (found->arrived.size() == waiting_pieces_max)

@@ -111,8 +111,9 @@ void broker::hear_of_move(connection& conn) {
   conn.reads_other_way = true;
   conn.socket.offer({});
   conn.frames.read_from(*conn.other_way);
-  move_if_ready(conn);
   conn.other_way->begin_turn();
+  move_if_ready(conn);
+  caf::anon_send(caf::actor_cast<caf::actor>(self_), bypass_news{conn.id});
 }
 
 void broker::on(const bypass_news& news) {
