@@ -5,6 +5,11 @@
 #include <starling/actors/protocol/fragment_exchange.hpp>
 
 namespace starling {
+namespace {
+
+constexpr size_t large_values_min = size_t{1} << 24U;
+
+} // namespace
 
 fragment_exchange::fragment_exchange(const training_settings& run, size_t parameters,
                                      communicator& comm, const duration& now)
@@ -292,9 +297,10 @@ void fragment_exchange::gather(size_t bucket) {
   if (!is_among(plan_.receivers))
     return;
   const auto cuts = planned();
-  // A plain gradient on the host is kept for another attempt, and the aggregate can have its
-  // memory.
-  const bool waits_for_memory = upload_.is_exact() && !own_.buckets.empty() &&
+  // A plain gradient on the host is kept for another attempt, and the aggregate can have its memory
+  // afterwards. The copy then holds up the step, so a small model does not wait for that.
+  const bool waits_for_memory = upload_.is_exact() && cuts.size() >= large_values_min &&
+                                !own_.buckets.empty() &&
                                 !own_.buckets.begin()->second.where().is_cuda();
   std::erase_if(means_.at(bucket), [&](const auto& item) {
     const auto& [owner, next] = item;

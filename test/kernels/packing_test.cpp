@@ -277,6 +277,33 @@ TEST_CASE("unpacking reports bad scales and values") {
   check_unsound_bytes({});
 }
 
+void check_feedback(device where) {
+  for (const auto type : {number_type::bf16, number_type::fp16, number_type::int8}) {
+    for (const size_t size : odd_sizes) {
+      const packing form{.type = type, .block_size = 100};
+      const auto values = random_values(size, 1);
+      const auto residual = size % 2 == 1 ? random_values(size, 2) : floats();
+      auto left = values;
+      for (size_t i = 0; i < residual.size(); ++i)
+        left[i] += 0.3F * residual[i];
+      const auto wire = packed(left, form, {}).value();
+      std::ranges::transform(left, unpacked(wire, form, size, {}).value(), left.begin(),
+                             std::minus{});
+      for_each_variant(where, [&] {
+        bytes out(wire.size());
+        feedback error{on(where, residual), 0.3F};
+        REQUIRE(pack(on(where, values), form, out, error));
+        REQUIRE((out == wire));
+        REQUIRE((fetched(error.left) == left));
+      });
+    }
+  }
+}
+
+TEST_CASE("packing with feedback sends the sum, and keeps just what is lost of it") {
+  check_feedback({});
+}
+
 TEST_CASE("packing on CUDA matches the definitions", "[cuda]") {
   if (!has_gpu())
     return;
@@ -286,6 +313,7 @@ TEST_CASE("packing on CUDA matches the definitions", "[cuda]") {
   check_signs(gpu);
   check_every_type(gpu);
   check_unsound_bytes(gpu);
+  check_feedback(gpu);
 }
 
 } // namespace starling::test::packing_tests

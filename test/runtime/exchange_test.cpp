@@ -74,6 +74,13 @@ TEST_CASE("partitioned and star runs give the same bits") {
   CHECK(run.theta() == simulate(with(keys, "exchange.kind=star")).theta());
 }
 
+TEST_CASE("a large aggregate that waits for its gradient's memory has the same bits") {
+  const strings keys{"model={kind='synthetic',parameters=17000000}", "data=", "run.steps=2",
+                     "network.timeout=30s", "node.1.count=2"};
+  CHECK(have_same_bits(simulate(keys).result.final_model.parameters,
+                       simulate(with(keys, "exchange.kind=star")).result.final_model.parameters));
+}
+
 TEST_CASE("a partitioned run that is interrupted in a round resumes to the same bits") {
   const auto calm = simulate({"optimizer.momentum=0.5"});
   for (int at = 50; at < 70; at += 2)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import test_attach as plain
 import torch
-from crew import assert_same, attach, batch
+from crew import assert_same, attach, batch, mlp
 from test_attach import BOTH, STEPS, with_ddp, with_starling
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -155,3 +155,37 @@ def test_fragments_give_the_bits_of_whole_gradients(crew, lab, codec):
         results.append(weights)
     assert_same(results[1], results[0])
     assert_same(results[2], results[0])
+
+
+def keeps_a_gradient(rank):
+    """Returns the last layer's own gradient as a hook has seen it, and as it is two steps later."""
+    model, kept = wide(), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    last = model[-1].weight
+    model[1].weight.register_hook(lambda _: kept.append((last.grad, last.grad.clone())))
+    with attach(rank, model, optimizer=optimizer):
+        for step in range(3):
+            x, y = batch(rank, step)
+            plain.mse(model(x), y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return kept[0][0].clone(), kept[0][1]
+
+
+def test_a_gradient_that_a_hook_keeps_stays_as_it_was(crew):
+    crew.file(99, listen=True)
+    for later, at_first in crew.results(2, keeps_a_gradient):
+        assert torch.equal(later, at_first)
+
+
+def test_servers_share_a_robust_rule_and_follow_unfreezing(crew):
+    robust = '[aggregation]\nrule = "median"\nbyzantine = 1\nquorum = 3\n[worker]\nmomentum = 0\n'
+    results = {}
+    for kind in ("star", "partitioned"):
+        crew.file(99, robust + f'[exchange]\nkind = "{kind}"', workers=3, servers=2)
+        results[kind] = crew.results(3, with_habit, "plain", out=kind)[0][0]
+    assert_same(results["partitioned"], results["star"])
+    crew.file(20, robust + '[exchange]\nkind = "partitioned"', workers=3, servers=2)
+    first, *others = crew.results(3, plain.thaw)
+    assert_same(others[0], first)
+    assert not torch.equal(first["0.0.weight"], mlp()[0].weight)
