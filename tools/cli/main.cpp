@@ -87,7 +87,7 @@ CLI::App& add_join_command(CLI::App& app, options& given, join_options& wanted) 
                   "Give a key that each node has for itself, such as data.path; repeatable")
       ->type_name("KEY=VALUE")
       ->allow_extra_args(false);
-  command.add_option("--address", wanted.address, "Where other peers can dial this one")
+  command.add_option("--address", wanted.address, "Where the other machines can dial this one")
       ->type_name("HOST:PORT");
   command.add_flag("--quiet", given.quiet, "Print only warnings and errors");
   command.footer(
