@@ -3,8 +3,8 @@
 //
 // A push is judged only once every owner vouches for its slice of the gradient, so the quorum is of
 // gradients that have arrived. The owners then run the rule on those. Each time that it needs the
-// distances between rows, the primary adds up their shares. A round has one attempt: if an owner
-// dies, the round is lost, since a liar need not send its gradient again.
+// distances between rows, the primary adds up their shares. If an owner dies,
+// the round is lost, since a liar need not send its gradient again.
 
 #include <cmath>
 #include <utility>
@@ -75,17 +75,19 @@ public:
 
   void review(std::vector<member> expected, bool /*is_wanted_here*/) override {
     open_round();
-    if (!std::exchange(has_plan_, true)) {
+    const bool has_grown = std::cmp_not_equal(plan_.size, training_.gradient_sizes().parameters);
+    if (!std::exchange(has_plan_, true) || (has_grown && !is_closed_)) {
+      reports_.clear();
+      planned_at_ = comm_.age();
       plan_.owners = owners();
       plan_.senders.clear();
       plan_.receivers = {comm_.self()};
       begin_attempt(std::vector(plan_.owners.size(), 1 / static_cast<double>(plan_.owners.size())));
     }
-    is_valid_ &= std::cmp_equal(plan_.size, training_.gradient_sizes().parameters) &&
-                 std::ranges::all_of(plan_.owners, [&](member owner) {
-                   return owner == comm_.self() ||
-                          (comm_.members().is_live(owner) && !unreachable_.contains(owner));
-                 });
+    is_valid_ &= std::ranges::all_of(plan_.owners, [&](member owner) {
+      return owner == comm_.self() ||
+             (comm_.members().is_live(owner) && !unreachable_.contains(owner));
+    });
     if (is_closed_ || std::ranges::includes(plan_.senders, expected))
       return;
     std::set<member> all(expected.begin(), expected.end());
@@ -95,9 +97,13 @@ public:
   }
 
   std::optional<settlement> settle(aggregate& merged) override {
-    if (!is_closed_ && !merged.is_lost() && is_valid_)
-      close(merged);
     hear_own_reports();
+    if (!is_closed_ && !merged.is_lost() && is_valid_) {
+      if (awaits_grown_slices())
+        return std::nullopt;
+      close(merged);
+      hear_own_reports();
+    }
     if (!is_closed_ || !is_valid_ || !is_sound_) {
       merged = {};
       return settlement{};
@@ -172,6 +178,16 @@ private:
     return is_finite;
   }
 
+  /// The pushes that have made the gradients grow were judged before their slices could come.
+  bool awaits_grown_slices() {
+    planned_at_ = comm_.is_progressing(role::worker) ? comm_.age() : planned_at_;
+    const auto is_missing = [&](const admitted_row& row) {
+      return row.is_finite() && !vouching_for(member::worker(row.worker));
+    };
+    return !comm_.timing().outlasts(comm_.age() - planned_at_, comm_.timing().timeout) &&
+           std::ranges::any_of(training_.rows_by_rank(), is_missing);
+  }
+
   void close(const aggregate& merged) {
     is_closed_ = true;
     chosen_ = merged;
@@ -244,7 +260,8 @@ private:
   bool is_overdue_ = false;
   slice_order order_;
   std::optional<std::vector<double>> last_squares_;
-  std::optional<int64_t> ready_at_; ///< These two are ages of this server.
+  int64_t planned_at_ = 0; ///< These three are ages of this server.
+  std::optional<int64_t> ready_at_;
   std::optional<int64_t> mostly_sent_at_;
 };
 

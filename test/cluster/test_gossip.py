@@ -58,7 +58,7 @@ run.steps = 300
 model.hidden = [32]
 data = { batch = 32, split = "dirichlet", alpha = 0.05 }
 optimizer.lr = 0.05
-simulation = { step_time = "1s", bandwidth = "58kbit" }
+simulation = { step_time = "1s", bandwidth = "60.6kbit" }
 node = [{ name = "p", count = 4, peers = 1 }]
 """
 

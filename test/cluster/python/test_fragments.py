@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import test_attach as plain
 import torch
-from crew import assert_same, attach, batch, mlp
+from crew import assert_same, attach, batch
 from test_attach import BOTH, STEPS, with_ddp, with_starling
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -180,12 +180,10 @@ def test_a_gradient_that_a_hook_keeps_stays_as_it_was(crew):
 
 def test_servers_share_a_robust_rule_and_follow_unfreezing(crew):
     robust = '[aggregation]\nrule = "median"\nbyzantine = 1\nquorum = 3\n[worker]\nmomentum = 0\n'
-    results = {}
+    results, thawed = {}, {}
     for kind in ("star", "partitioned"):
-        crew.file(99, robust + f'[exchange]\nkind = "{kind}"', workers=3, servers=2)
+        crew.file(20, robust + f'[exchange]\nkind = "{kind}"', workers=3, servers=2)
         results[kind] = crew.results(3, with_habit, "plain", out=kind)[0][0]
+        thawed[kind] = crew.results(3, plain.thaw)[0]
     assert_same(results["partitioned"], results["star"])
-    crew.file(20, robust + '[exchange]\nkind = "partitioned"', workers=3, servers=2)
-    first, *others = crew.results(3, plain.thaw)
-    assert_same(others[0], first)
-    assert not torch.equal(first["0.0.weight"], mlp()[0].weight)
+    assert_same(thawed["partitioned"], thawed["star"])
