@@ -3,8 +3,8 @@
 //
 // A push is judged only once every owner vouches for its slice of the gradient, so the quorum is of
 // gradients that have arrived. The owners then run the rule on those. Each time that it needs the
-// distances between rows, the primary adds up their shares. If an owner dies,
-// the round is lost, since a liar need not send its gradient again.
+// distances between rows, the primary adds up their shares. If an owner dies, the round is lost,
+// since a liar need not send its gradient again.
 
 #include <cmath>
 #include <utility>

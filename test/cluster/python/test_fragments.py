@@ -1,6 +1,7 @@
 """Gradients that travel in fragments, and leave during the backward pass."""
 
 import contextlib
+import shutil
 import signal
 from pathlib import Path
 
@@ -178,12 +179,13 @@ def test_a_gradient_that_a_hook_keeps_stays_as_it_was(crew):
         assert torch.equal(later, at_first)
 
 
-def test_servers_share_a_robust_rule_and_follow_unfreezing(crew):
+def test_servers_share_a_robust_rule_and_follow_unfreezing(crew, lab):
     robust = '[aggregation]\nrule = "median"\nbyzantine = 1\nquorum = 3\n[worker]\nmomentum = 0\n'
     results, thawed = {}, {}
     for kind in ("star", "partitioned"):
         crew.file(20, robust + f'[exchange]\nkind = "{kind}"', workers=3, servers=2)
         results[kind] = crew.results(3, with_habit, "plain", out=kind)[0][0]
         thawed[kind] = crew.results(3, plain.thaw)[0]
+        shutil.rmtree(lab.out)
     assert_same(results["partitioned"], results["star"])
     assert_same(thawed["partitioned"], thawed["star"])
