@@ -52,6 +52,9 @@ void read_feedback(const section& keys, compression_table& table) {
   if (!is_on && table.kind == sign)
     keys.refuse("error_feedback",
                 R"(signs alone need not converge; remove this key, or use kind = "int8")");
+  if (!is_on && table.kind == int4)
+    keys.refuse("error_feedback",
+                R"(int4 would drop every small value for good; remove this key, or use "int8")");
   table.keeps_residual = is_on && table.kind != none && !table.selects_at_server();
   table.max_error_age = keys.only_with(table.keeps_residual, "error feedback at the workers")
                             .find("max_error_age", whole{.min = 1});
@@ -75,7 +78,8 @@ std::vector<choice<codec_kind>> built_in_codecs() {
                      {"local_topk", local_topk},
                      {"true_topk", true_topk},
                      {"sketch", sketch, {"rows", "columns"}},
-                     {"sign", sign}});
+                     {"sign", sign},
+                     {"int4", int4}});
 }
 
 compression_table read_compression(const section& keys) {
@@ -84,14 +88,18 @@ compression_table read_compression(const section& keys) {
   table.kind = upload.meaning;
   if (table.kind == custom)
     table.custom = registered<custom_codec>::read(keys, upload.name);
-  table.download = keys.choose("download", or_rounded({{"exact", none}, {"topk", local_topk}}));
+  table.download =
+      keys.choose("download", or_rounded({{"exact", none}, {"topk", local_topk}, {"int4", int4}}));
   read_portions(keys, table);
   table.values = keys.only_with(table.kind == local_topk || table.download == local_topk,
                                 R"(kind = "local_topk" or download = "topk")")
                      .choose("values", or_rounded({{"float32", none}}));
-  table.block_size =
-      keys.only_with(table.kind == int8 || table.download == int8 || table.values == int8, "int8")
-          .get("block_size", whole{.min = 1}, table.block_size);
+  const bool has_int4 = table.kind == int4 || table.download == int4;
+  const bool has_int8 = table.kind == int8 || table.download == int8 || table.values == int8;
+  table.block_size = keys.only_with(has_int8 || has_int4, "int8 or int4")
+                         .get("block_size", whole{.min = 1}, table.block_size);
+  if (has_int4 && table.block_size % 2 != 0)
+    keys.refuse("block_size", "two int4 values share a byte; use an even number");
   if (table.kind == sketch)
     read_sketch(keys, table);
   read_feedback(keys, table);

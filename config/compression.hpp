@@ -13,6 +13,7 @@ enum class codec_kind : uint8_t {
   sketch,
   sign,
   int8,
+  int4,
   bf16,
   fp16,
   custom

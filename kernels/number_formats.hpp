@@ -61,8 +61,17 @@ struct fp16_format {
   }
 };
 
-struct int8_format {
-  size_t block_size;
+/// Whole numbers of so many bits, in two's complement, times a scale for each block.
+template <unsigned Bits>
+struct scaled_format {
+  static constexpr size_t values_per_byte = 8 / Bits;
+  static constexpr float steps_max = (1U << (Bits - 1)) - 1;
+
+  size_t block_size; ///< A multiple of `values_per_byte`.
+
+  STARLING_HOST_DEVICE static size_t bytes_for(size_t size) {
+    return (size + values_per_byte - 1) / values_per_byte;
+  }
 
   /// How many blocks start before that index.
   STARLING_HOST_DEVICE size_t blocks_before(size_t index) const {
@@ -70,27 +79,37 @@ struct int8_format {
   }
 
   STARLING_HOST_DEVICE static float scale_for(uint32_t largest_magnitude) {
-    return float_of(largest_magnitude) / 127;
+    return float_of(largest_magnitude) / steps_max;
   }
 
   /// Whether all values of the block are finite, and will be when they are decoded.
   STARLING_HOST_DEVICE static bool is_usable(float scale) {
-    return magnitude_of(scale * 127) < infinite_magnitude;
+    return magnitude_of(scale * steps_max) < infinite_magnitude;
   }
 
-  STARLING_HOST_DEVICE static uint8_t encode(float value, float scale) {
-    // Not by the reciprocal, which rounds otherwise, and overflows for a tiny scale.
-    float steps = value / (scale == 0 ? 1 : scale);
-    steps = steps < 127 ? steps : 127;
-    steps = steps > -127 ? steps : -127;
-    // Floats of this size are whole numbers: the sum is rounded, and ends in two's complement.
-    return static_cast<uint8_t>(bits_of(steps + 0x1.8p23F));
+  /// The byte for `count` values, the first in its lowest bits.
+  STARLING_HOST_DEVICE static uint8_t encode(const float* values, size_t count, float scale) {
+    uint32_t byte = 0;
+    for (size_t place = 0; place < count; ++place) {
+      // Not by the reciprocal, which rounds otherwise, and overflows for a tiny scale.
+      float steps = values[place] / (scale == 0 ? 1 : scale);
+      steps = steps < steps_max ? steps : steps_max;
+      steps = steps > -steps_max ? steps : -steps_max;
+      // Floats of this size are whole numbers: the sum is rounded, and ends in two's complement.
+      byte |= (bits_of(steps + 0x1.8p23F) & ((1U << Bits) - 1)) << (Bits * place);
+    }
+    return static_cast<uint8_t>(byte);
   }
 
-  STARLING_HOST_DEVICE static float decode(uint8_t code, float scale) {
-    return scale * static_cast<float>(static_cast<int8_t>(code));
+  STARLING_HOST_DEVICE static float decode(uint8_t byte, size_t place, float scale) {
+    constexpr uint32_t sign = 1U << (Bits - 1);
+    const uint32_t code = (uint32_t{byte} >> (Bits * place)) & (2 * sign - 1);
+    return scale * static_cast<float>(static_cast<int>(code ^ sign) - static_cast<int>(sign));
   }
 };
+
+using int8_format = scaled_format<8>;
+using int4_format = scaled_format<4>;
 
 struct sign_format {
   std::vector<size_t> starts; ///< Part p has the values starts[p]..starts[p+1]-1.
@@ -108,6 +127,6 @@ struct sign_format {
 };
 
 using number_format =
-    std::variant<float32_format, bf16_format, fp16_format, int8_format, sign_format>;
+    std::variant<float32_format, bf16_format, fp16_format, int8_format, int4_format, sign_format>;
 
 } // namespace starling::kernels

@@ -32,6 +32,9 @@ number_format format_of(const packing& form, size_t size) {
       return fp16_format{};
     case number_type::int8:
       return int8_format{form.block_size};
+    case number_type::int4:
+      invariant(form.block_size % 2 == 0, "a block of int4 ends with a byte");
+      return int4_format{form.block_size};
     case number_type::sign:
       return sign_format_of(form.parts, size);
     case number_type::float32:
@@ -43,7 +46,7 @@ number_format format_of(const packing& form, size_t size) {
 size_t scale_count(const packing& form, size_t size) {
   if (form.type == number_type::sign)
     return form.parts.empty() ? 1 : form.parts.size();
-  if (form.type != number_type::int8)
+  if (form.type != number_type::int8 && form.type != number_type::int4)
     return 0;
   invariant(form.block_size > 0, "a block has a value");
   return int8_format{form.block_size}.blocks_before(size);
@@ -56,6 +59,8 @@ size_t bits_per_value(number_type type) {
       return 16;
     case number_type::int8:
       return 8;
+    case number_type::int4:
+      return 4;
     case number_type::sign:
       return 1;
     case number_type::float32:
@@ -74,10 +79,32 @@ bool has_sound_scales(std::span<const uint8_t> bytes, size_t count) {
   return true;
 }
 
+bool has_sound_int4(std::span<const uint8_t> codes, size_t size) {
+  // Sixteen codes at a time: with each 8 made a 0, subtracting 1 borrows only where one was.
+  constexpr uint64_t ones = 0x1111111111111111;
+  uint64_t eights = 0;
+  const auto look_at = [&](size_t first, size_t count) {
+    uint64_t word = 0;
+    std::memcpy(&word, &codes[first], count);
+    word ^= 8 * ones;
+    eights |= (word - ones) & ~word & (8 * ones);
+  };
+  size_t first = 0;
+  for (; first + sizeof(uint64_t) <= codes.size(); first += sizeof(uint64_t))
+    look_at(first, sizeof(uint64_t));
+  if (first < codes.size())
+    look_at(first, codes.size() - first);
+  return eights == 0 && (size % 2 == 0 || codes.back() < 16);
+}
+
 } // namespace
 
+size_t packing::scale_bytes_for(size_t size) const {
+  return scale_count(*this, size) * sizeof(float);
+}
+
 size_t packing::bytes_for(size_t size) const {
-  return scale_count(*this, size) * sizeof(float) + (size * bits_per_value(type) + 7) / 8;
+  return scale_bytes_for(size) + (size * bits_per_value(type) + 7) / 8;
 }
 
 bool pack(const tensor& values, const packing& form, std::span<uint8_t> out) {
@@ -117,7 +144,9 @@ bool unpack(std::span<const uint8_t> bytes, const packing& form, tensor& values)
       values.where().is_cuda()
           ? cuda::unpack(format, bytes.data(), values.mutable_data(), size, values.where())
           : cpu::unpack(format, bytes.data(), values.mutable_data(), size);
-  return finite && has_sound_scales(bytes, scale_count(form, size));
+  return finite && has_sound_scales(bytes, scale_count(form, size)) &&
+         (form.type != number_type::int4 ||
+          has_sound_int4(bytes.subspan(form.scale_bytes_for(size)), size));
 }
 
 } // namespace starling::kernels

@@ -29,7 +29,7 @@ std::optional<std::string> obstacle_to_fragments(const config::cluster& cluster,
     return "needs every worker in every round; remove aggregation.sample";
   if (!fragment_codec::exists_for(cluster.compression.kind) ||
       !fragment_codec::exists_for(cluster.compression.download))
-    return R"(works with the codecs "bf16", "fp16" and "int8"; choose one of those)";
+    return R"(works with the codecs "bf16", "fp16", "int8" and "int4"; choose one of those)";
   return std::nullopt;
 }
 
@@ -41,16 +41,21 @@ std::optional<std::string> obstacle_at_server(const config::cluster& cluster) {
   return std::nullopt;
 }
 
-/// Whether several nodes with workers have one. A worker's that repeats another's is a slip.
-bool have_own_addresses(const config::cluster& cluster) {
+/// A node that has another's address, which is a slip.
+const config::node* repeater_in(const config::cluster& cluster) {
   std::set<std::string> addresses;
-  int owners = 0;
-  for (const auto& spec : cluster.nodes) {
+  for (const auto& spec : cluster.nodes)
     if (spec.reach_at && !addresses.insert(to_string(*spec.reach_at)).second)
-      return false;
-    owners += spec.reach_at && spec.workers.count > 0 ? 1 : 0;
-  }
-  return owners > 1;
+      return &spec;
+  return nullptr;
+}
+
+bool may_have_owners(const config::cluster& cluster) {
+  const auto is_owner = [](const config::node& spec) {
+    return spec.reach_at && spec.workers.count > 0;
+  };
+  return cluster.is_open() ? cluster.model.is_external()
+                           : std::ranges::count_if(cluster.nodes, is_owner) > 1;
 }
 
 /// A quorum's gradients can leave only once it is known whose they are, which costs a round trip.
@@ -79,14 +84,20 @@ exchange_settings exchange_settings::read(config::document& file, const config::
         "a token too";
   if (!obstacle && !cluster.model.is_external())
     obstacle = obstacle_at_server(cluster);
+  if (const auto* repeater = repeater_in(cluster); !obstacle && repeater != nullptr)
+    obstacle = fmt::format("needs an address for each node, and {} has another's; give it its own",
+                           repeater->name);
   if (kind == "partitioned" && obstacle)
     keys.refuse("kind", *obstacle + star_remedy);
-  const bool suits =
-      !obstacle &&
-      (cluster.is_open() ? cluster.model.is_external() : have_own_addresses(cluster)) &&
-      trusts_and_awaits_all(cluster, others);
-  return {.is_partitioned = kind == "partitioned" || (kind == "auto" && suits),
-          .is_demanded = kind != "auto"};
+  if (kind != "auto")
+    return {.is_partitioned = kind == "partitioned", .is_demanded = true};
+  if (!may_have_owners(cluster))
+    return {};
+  if (obstacle)
+    return {.why_star = "a partitioned one " + *obstacle};
+  if (!trusts_and_awaits_all(cluster, others))
+    return {.why_star = R"(a step does not trust and await all workers; set kind = "partitioned")"};
+  return {.is_partitioned = true};
 }
 
 void exchange_settings::settle(const config::document& file, const config::cluster& cluster,

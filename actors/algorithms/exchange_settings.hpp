@@ -16,6 +16,7 @@ struct exchange_settings {
   /// If not, each gradient travels whole in its push. The model must be known to settle this.
   bool has_fragments = false;
   size_t bucket_values_min = fragment_layout::bucket_values_min;
+  std::string why_star; ///< If the workers' addresses would have given `auto` a partitioned one.
 
   /// Reads [exchange]. `others` has all else that the file says.
   static exchange_settings read(config::document& file, const config::cluster& cluster,

@@ -12,7 +12,7 @@ std::string name_of(fault_kind kind) {
 std::string name_of(const event& news) {
   constexpr std::array names{"waiting",     "started",    "paused",     "resumed",    "ended_early",
                              "joined",      "found",      "lost",       "left",       "evicted",
-                             "unreachable", "lags",       "took_over",  "stood_down", "unprotected",
+                             "summing", "unreachable", "lags",       "took_over",  "stood_down", "unprotected",
                              "copied",      "healed",     "drifted",    "went_back",  "own_start",
                              "afresh",      "incomplete", "non_finite", "ordered",    "refused",
                              "fault",       "recovered"};

@@ -52,6 +52,13 @@ void exchange_coordinator::begin_attempt(std::span<const double> shares) {
 }
 
 void exchange_coordinator::send_plan() {
+  const auto& owners = plan_.owners;
+  const auto sharers = owners.size() > 1 ? std::optional(owners.front().kind) : std::nullopt;
+  if (std::exchange(sharers_, sharers) != sharers)
+    host_.happened({event_kind::summing, comm_.self(),
+                    !sharers ? "has a star from now on: too few others can sum the gradients"
+                             : fmt::format("has partitioned the exchange among {} {}", owners.size(),
+                                           sharers == role::worker ? "workers" : "servers")});
   std::set<member> all(plan_.senders.begin(), plan_.senders.end());
   all.insert(plan_.owners.begin(), plan_.owners.end());
   all.insert(plan_.receivers.begin(), plan_.receivers.end());
@@ -71,8 +78,8 @@ void exchange_coordinator::hear_own_reports() {
 void exchange_coordinator::give_up_on(member owner, member witness) {
   if (unreachable_.insert(owner).second)
     host_.happened({event_kind::unreachable, owner,
-                    fmt::format("and {} cannot reach each other, so it sums no more gradients; "
-                                "check its address and its firewall",
+                    fmt::format("sums no more gradients, since {} cannot reach it; check the address "
+                                "that it has given, and its firewall",
                                 to_string(witness)),
                     true});
 }

@@ -79,24 +79,44 @@ HWY_NOINLINE bool decode_floats(const uint8_t* codes, size_t first, size_t last,
   return largest < infinite_magnitude;
 }
 
-/// Returns the scale.
-HWY_NOINLINE float encode_int8(const float* values, size_t size, uint8_t* codes) {
+/// Calls `work(byte, first, count)` for the values that share each byte. The whole bytes have a
+/// constant count, so that their loop vectorises.
+template <class Format, class Work>
+HWY_INLINE void for_each_byte(size_t size, Work work) {
+  constexpr size_t each = Format::values_per_byte;
+#pragma omp simd // The work may be in place, which the compiler's own check would not allow.
+  for (size_t byte = 0; byte < size / each; ++byte)
+    work(byte, byte * each, each);
+  if (size % each != 0)
+    work(size / each, size - size % each, size % each);
+}
+
+HWY_INLINE uint32_t largest_magnitude(const float* values, size_t size) {
   uint32_t largest = 0;
   for (size_t i = 0; i < size; ++i)
     largest = std::max(largest, magnitude_of(values[i]));
-  const float scale = int8_format::scale_for(largest);
-  for (size_t i = 0; i < size; ++i)
-    codes[i] = int8_format::encode(values[i], scale);
+  return largest;
+}
+
+/// Returns the scale.
+template <class Format>
+HWY_NOINLINE float encode_block(const float* values, size_t size, uint8_t* codes) {
+  const float scale = Format::scale_for(largest_magnitude(values, size));
+  for_each_byte<Format>(size, [=](size_t byte, size_t first, size_t count) {
+    codes[byte] = Format::encode(values + first, count, scale);
+  });
   return scale;
 }
 
-HWY_NOINLINE bool decode_int8(const uint8_t* codes, size_t size, float scale, float* out) {
-  uint32_t largest = 0;
-  for (size_t i = 0; i < size; ++i) {
-    out[i] = int8_format::decode(codes[i], scale);
-    largest = std::max(largest, magnitude_of(out[i]));
-  }
-  return largest < infinite_magnitude;
+template <class Format>
+HWY_NOINLINE bool decode_block(const uint8_t* codes, size_t size, float scale, float* out) {
+  for_each_byte<Format>(size, [=](size_t byte, size_t first, size_t count) {
+    const uint8_t code = codes[byte];
+    for (size_t place = 0; place < count; ++place)
+      out[first + place] = Format::decode(code, place, scale);
+  });
+  // No code is over twice the largest that a packer makes.
+  return Format::is_usable(2 * scale) || largest_magnitude(out, size) < infinite_magnitude;
 }
 
 /// So many floats stay in the first cache from one loop over them to the next.
@@ -116,11 +136,14 @@ HWY_NOINLINE void keep_rounding_errors(const float* values, size_t first, size_t
     left[i] = values[i] - Format::decode(Format::encode(values[i]));
 }
 
-HWY_NOINLINE void keep_int8_errors(const float* values, const uint8_t* codes, size_t size,
-                                   float scale, float* left) {
-#pragma omp simd
-  for (size_t i = 0; i < size; ++i)
-    left[i] = values[i] - int8_format::decode(codes[i], scale);
+template <class Format>
+HWY_NOINLINE void keep_block_errors(const float* values, const uint8_t* codes, size_t size,
+                                    float scale, float* left) {
+  for_each_byte<Format>(size, [=](size_t byte, size_t first, size_t count) {
+    const uint8_t code = codes[byte];
+    for (size_t place = 0; place < count; ++place)
+      left[first + place] = values[first + place] - Format::decode(code, place, scale);
+  });
 }
 
 struct is_negative {
@@ -200,7 +223,9 @@ struct packer {
     });
   }
 
-  bool operator()(int8_format format) const {
+  template <unsigned Bits>
+  bool operator()(scaled_format<Bits> format) const {
+    using Format = scaled_format<Bits>;
     uint8_t* codes = out + format.blocks_before(size) * sizeof(float);
     return all_blocks(size, [&](size_t first, size_t last) {
       bool usable = true;
@@ -209,11 +234,12 @@ struct packer {
         const size_t start = block * format.block_size;
         const size_t count = std::min(format.block_size, size - start);
         const float* from = wanted(start, start + count) + start;
-        const float scale = encode_int8(from, count, codes + start);
+        uint8_t* own = codes + Format::bytes_for(start);
+        const float scale = encode_block<Format>(from, count, own);
         if (error.left != nullptr)
-          keep_int8_errors(from, codes + start, count, scale, error.left + start);
+          keep_block_errors<Format>(from, own, count, scale, error.left + start);
         store(out, block, scale);
-        usable = usable && int8_format::is_usable(scale);
+        usable = usable && Format::is_usable(scale);
       }
       return usable;
     });
@@ -252,7 +278,9 @@ struct unpacker {
     });
   }
 
-  bool operator()(int8_format format) const {
+  template <unsigned Bits>
+  bool operator()(scaled_format<Bits> format) const {
+    using Format = scaled_format<Bits>;
     const uint8_t* codes = bytes + format.blocks_before(size) * sizeof(float);
     return all_blocks(size, [&](size_t first, size_t last) {
       bool finite = true;
@@ -260,7 +288,8 @@ struct unpacker {
            block < end; ++block) {
         const size_t start = block * format.block_size;
         const size_t count = std::min(format.block_size, size - start);
-        if (!decode_int8(codes + start, count, load<float>(bytes, block), out + start))
+        if (!decode_block<Format>(codes + Format::bytes_for(start), count,
+                                  load<float>(bytes, block), out + start))
           finite = false;
       }
       return finite;

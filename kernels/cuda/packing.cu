@@ -40,8 +40,9 @@ __global__ void decode_floats(const typename Format::code* codes, float* out, si
 }
 
 /// A warp takes on all the values that share a scale.
-__global__ void encode_int8(const int8_format format, const float* values, size_t size,
-                            float* scales, uint8_t* codes, int* failed) {
+template <class Format>
+__global__ void encode_blocks(const Format format, const float* values, size_t size, float* scales,
+                              uint8_t* codes, int* failed) {
   const unsigned lane = threadIdx.x % warp_threads;
   for (size_t block = thread_index() / warp_threads; block < format.blocks_before(size);
        block += thread_count() / warp_threads) {
@@ -52,20 +53,23 @@ __global__ void encode_int8(const int8_format format, const float* values, size_
       largest = umax(largest, magnitude_of(values[i]));
     for (int gap = warp_threads / 2; gap > 0; gap /= 2)
       largest = umax(largest, __shfl_xor_sync(whole_warp, largest, gap));
-    const float scale = int8_format::scale_for(largest);
-    for (size_t i = start + lane; i < end; i += warp_threads)
-      codes[i] = int8_format::encode(values[i], scale);
+    const float scale = Format::scale_for(largest);
+    constexpr size_t each = Format::values_per_byte;
+    for (size_t i = start + lane * each; i < end; i += warp_threads * each)
+      codes[i / each] = Format::encode(values + i, end - i < each ? end - i : each, scale);
     if (lane == 0)
       scales[block] = scale;
-    if (!int8_format::is_usable(scale))
+    if (!Format::is_usable(scale))
       atomicOr(failed, 1);
   }
 }
 
-__global__ void decode_int8(const int8_format format, const float* scales, const uint8_t* codes,
-                            float* out, size_t size, int* failed) {
+template <class Format>
+__global__ void decode_blocks(const Format format, const float* scales, const uint8_t* codes,
+                              float* out, size_t size, int* failed) {
   for (size_t i = thread_index(); i < size; i += thread_count()) {
-    out[i] = int8_format::decode(codes[i], scales[i / format.block_size]);
+    out[i] = Format::decode(codes[i / Format::values_per_byte], i % Format::values_per_byte,
+                            scales[i / format.block_size]);
     if (!isfinite(out[i]))
       atomicOr(failed, 1);
   }
@@ -126,27 +130,30 @@ bool unpack_as(const gpu_scope& gpu, Format /*format*/, const uint8_t* bytes, fl
   });
 }
 
-bool pack_as(const gpu_scope& gpu, int8_format format, const float* values, size_t size,
+template <unsigned Bits>
+bool pack_as(const gpu_scope& gpu, scaled_format<Bits> format, const float* values, size_t size,
              uint8_t* out) {
   const size_t blocks = format.blocks_before(size);
   const device_array<float> scales(gpu, blocks);
-  const device_array<uint8_t> codes(gpu, size);
+  const device_array<uint8_t> codes(gpu, format.bytes_for(size));
   return without_failure(gpu, [&](int* failed, readback& results) {
-    launch(gpu, encode_int8, blocks_for(blocks * warp_threads), format, values, size, scales.get(),
-           codes.get(), failed);
+    launch(gpu, encode_blocks<scaled_format<Bits>>, blocks_for(blocks * warp_threads), format,
+           values, size, scales.get(), codes.get(), failed);
     scales.add_to(results, out);
     codes.add_to(results, out + blocks * sizeof(float));
   });
 }
 
-bool unpack_as(const gpu_scope& gpu, int8_format format, const uint8_t* bytes, float* out,
+template <unsigned Bits>
+bool unpack_as(const gpu_scope& gpu, scaled_format<Bits> format, const uint8_t* bytes, float* out,
                size_t size) {
   const size_t blocks = format.blocks_before(size);
   const auto scales = device_array<float>::copy_of(gpu, bytes, blocks);
-  const auto codes = device_array<uint8_t>::copy_of(gpu, bytes + blocks * sizeof(float), size);
+  const auto codes =
+      device_array<uint8_t>::copy_of(gpu, bytes + blocks * sizeof(float), format.bytes_for(size));
   return without_failure(gpu, [&](int* failed, readback&) {
-    launch(gpu, decode_int8, blocks_for(size), format, scales.get(), codes.get(), out, size,
-           failed);
+    launch(gpu, decode_blocks<scaled_format<Bits>>, blocks_for(size), format, scales.get(),
+           codes.get(), out, size, failed);
   });
 }
 

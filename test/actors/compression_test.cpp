@@ -31,6 +31,7 @@ std::vector<std::string> every_codec() {
           "kind='sketch', k=7, columns=20",
           "kind='sign'",
           "kind='int8'",
+          "kind='int4', block_size=6",
           "kind='bf16'",
           "kind='fp16'"};
 }

@@ -320,7 +320,7 @@ def test_workers_that_join_with_an_address_sum_for_all(lab):
     token = run.invite("--uses", 3)
     owners = [run.join(name, token, "--address", f"127.0.0.1:{free_port()}") for name in "ab"]
     run.wait_for_work_of("spot-0", "spot-1")
-    run.join("c", token)
+    run.join("c", token, "--address", f"127.0.0.1:{run.ports[0]}").says("without a port")
     run.wait_for_work_of("spot-0", "spot-1", "spot-2")
 
     def jobs_bytes():
@@ -332,6 +332,8 @@ def test_workers_that_join_with_an_address_sum_for_all(lab):
     later_step, later_sent = jobs_bytes()
     assert (later_sent - sent) / (later_step - step) < 4 * 4000
     assert "cannot reach" not in run.servers[0].stderr
+    assert "has partitioned the exchange among 2 workers" in run.servers[0].stderr
     for owner in owners:
         owner.kill()
         run.wait_for_work_of("spot-2")
+    run.servers[0].says("has a star from now on")

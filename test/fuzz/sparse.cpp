@@ -26,6 +26,7 @@ std::vector<codec_case> make_codec_cases() {
     all.push_back({make_rounding_codec(77, {.type = type, .block_size = 33}), 77});
     all.push_back({make_top_k_codec(300, 40, {.type = type, .block_size = 7}), 300, 300, 40});
   }
+  all.push_back({make_rounding_codec(77, {.type = int4, .block_size = 34}), 77});
   all.push_back({make_top_k_codec(20'000, 2, {}), 20'000, 20'000, 2});
   return all;
 }

@@ -118,18 +118,22 @@ void check_half_types(device where) {
   }
 }
 
-round_trip plain_int8(const floats& values, size_t block_size) {
+round_trip plain_integers(const floats& values, size_t block_size, long most) {
   round_trip result;
   bytes codes;
   for (std::span<const float> rest = values; !rest.empty();) {
     const auto block = rest.first(std::min(block_size, rest.size()));
     rest = rest.subspan(block.size());
-    const float scale =
-        std::abs(std::ranges::max(block, {}, [](float x) { return std::abs(x); })) / 127;
+    const float scale = std::abs(std::ranges::max(block, {}, [](float x) { return std::abs(x); })) /
+                        static_cast<float>(most);
     append(result.wire, scale);
     for (const float value : block) {
-      const auto code = scale == 0 ? 0 : std::clamp(std::lrint(value / scale), -127L, 127L);
-      codes.push_back(static_cast<uint8_t>(code));
+      const auto code = scale == 0 ? 0 : std::clamp(std::lrint(value / scale), -most, most);
+      const auto bits = static_cast<uint8_t>(code);
+      if (most == 7 && result.values.size() % 2 == 1)
+        codes.back() |= static_cast<uint8_t>(unsigned{bits} << 4U);
+      else
+        codes.push_back(most == 7 ? bits & 15U : bits);
       result.values.push_back(scale * static_cast<float>(code));
     }
   }
@@ -137,27 +141,28 @@ round_trip plain_int8(const floats& values, size_t block_size) {
   return result;
 }
 
-void check_int8(const floats& values, size_t block_size, device where) {
-  check_against(plain_int8(values, block_size), values,
-                {.type = number_type::int8, .block_size = block_size}, where);
-}
-
-void check_int8(device where) {
+void check_integers(number_type type, device where) {
+  const int most = type == number_type::int8 ? 127 : 7;
+  const auto check = [&](const floats& values, size_t block_size) {
+    block_size += type == number_type::int4 ? block_size % 2 : 0;
+    check_against(plain_integers(values, block_size, most), values,
+                  {.type = type, .block_size = block_size}, where);
+  };
   for (const size_t size : odd_sizes)
-    check_int8(random_values(size, 0), 256, where);
-  for (const size_t block_size : {size_t{1}, size_t{7}, size_t{100'000}, SIZE_MAX})
-    check_int8(random_values(150'001, 1), block_size, where);
+    check(random_values(size, 0), 256);
+  for (const size_t block_size : {size_t{1}, size_t{7}, size_t{100'000}, SIZE_MAX - 1})
+    check(random_values(150'001, 1), block_size);
   // Scales that are zero, that round down by far, that have no reciprocal, and that are huge.
   for (const float largest : {0.0F, 60 * FLT_TRUE_MIN, 180 * FLT_TRUE_MIN, FLT_MIN, 3.4e38F}) {
     auto values = random_values(301, 2);
     for (float& value : values)
       value *= largest;
-    check_int8(values, 256, where);
+    check(values, 256);
   }
   floats ties;
-  for (int halves = -254; halves <= 254; ++halves)
+  for (int halves = -2 * most; halves <= 2 * most; ++halves)
     ties.push_back(24.5F * static_cast<float>(halves));
-  check_int8(ties, ties.size(), where);
+  check(ties, ties.size());
   // Its scale rounds up, so it would come back infinite.
   CHECK(!packed({FLT_MAX}, {.type = number_type::int8}, where));
 }
@@ -202,7 +207,7 @@ void check_signs(device where) {
 
 void check_every_type(device where) {
   for (const auto type : {number_type::float32, number_type::bf16, number_type::fp16,
-                          number_type::int8, number_type::sign}) {
+                          number_type::int8, number_type::int4, number_type::sign}) {
     const packing form{.type = type};
     check_against({.wire = bytes(type == number_type::sign ? 4 : 0)}, {}, form, where);
     for (const size_t size : {size_t{1}, size_t{67}, odd_sizes.back()}) {
@@ -231,6 +236,15 @@ void check_unsound_bytes(device where) {
     CHECK(!is_sound(number_type::sign, bad, {0}));
     CHECK(is_sound(number_type::float32, bad, {}) == std::isfinite(bad));
   }
+  CHECK(is_sound(number_type::int4, 1, {9}));
+  CHECK(!is_sound(number_type::int4, 1, {8}));
+  CHECK(!is_sound(number_type::int4, 1, {16}));
+  for (size_t place = 0; place < 40; ++place) {
+    auto wire = packed(random_values(40, 0), {.type = number_type::int4}, {}).value();
+    wire[4 + place / 2] = place % 2 == 0 ? 0x98 : 0x89;
+    CHECK(!unpacked(wire, {.type = number_type::int4}, 40, where));
+  }
+  CHECK(!is_sound(number_type::int4, -1, {0}));
   CHECK(is_sound(number_type::int8, FLT_MAX, {1}));
   CHECK(!is_sound(number_type::int8, FLT_MAX, {2}));
 }
@@ -249,8 +263,8 @@ TEST_CASE("bf16 and fp16 round to nearest even, and every finite code comes back
   check_half_types({});
 }
 
-TEST_CASE("int8 matches its definition at any scale") {
-  check_int8({});
+TEST_CASE("int8 and int4 match their definitions at any scale") {
+  check_integers(GENERATE(number_type::int8, number_type::int4), {});
 }
 
 TEST_CASE("int8 is off by at most half a step") {
@@ -278,7 +292,8 @@ TEST_CASE("unpacking reports bad scales and values") {
 }
 
 void check_feedback(device where) {
-  for (const auto type : {number_type::bf16, number_type::fp16, number_type::int8}) {
+  for (const auto type :
+       {number_type::bf16, number_type::fp16, number_type::int8, number_type::int4}) {
     for (const size_t size : odd_sizes) {
       const packing form{.type = type, .block_size = 100};
       const auto values = random_values(size, 1);
@@ -309,7 +324,8 @@ TEST_CASE("packing on CUDA matches the definitions", "[cuda]") {
     return;
   const device gpu{.gpu = 0};
   check_half_types(gpu);
-  check_int8(gpu);
+  check_integers(number_type::int8, gpu);
+  check_integers(number_type::int4, gpu);
   check_signs(gpu);
   check_every_type(gpu);
   check_unsound_bytes(gpu);

@@ -34,13 +34,14 @@ TEST_CASE("fragments cover a gradient once, and their payloads are those of thei
   using enum config::codec_kind;
   random_stream draws(1, "fragments");
   for (int trial = 0; trial < 200; ++trial) {
-    const size_t block = 1 + draws.below(40);
+    const auto kind = std::array{none, bf16, fp16, int8, int4}.at(draws.below(5));
+    const size_t block = (1 + draws.below(40)) * (kind == int4 ? 2 : 1);
     const size_t owners = 1 + draws.below(9);
     floats values(1 + draws.below(900));
     std::ranges::generate(values, [&] { return static_cast<float>(draws.uniform(-9, 9)); });
     const auto whole = tensor_of(values);
     const fragment_layout cuts(values.size(), block, 1 + draws.below(300));
-    const fragment_codec codec(std::array{none, bf16, fp16, int8}.at(draws.below(4)), block);
+    const fragment_codec codec(kind, block);
     size_t covered = 0;
     for (size_t index = 0; index < cuts.buckets(); ++index) {
       const auto bucket = cuts.bucket(index);
@@ -236,6 +237,9 @@ TEST_CASE("auto is partitioned where the workers have addresses, and nothing sta
   CHECK(!is_partitioned({}));
   CHECK(is_partitioned(addressed));
   CHECK(!is_partitioned(with(addressed, "aggregation.byzantine=1")));
+  const auto repeated = with(addressed, "node.0.address=localhost:7400");
+  CHECK(!is_partitioned(repeated));
+  require_mention(message_of<config::error>([&] { simulate(repeated); }), "has another's");
   for (const auto* obstacle : {"protocol.kind=async", "aggregation.rule=centered_clipping",
                                "compression.kind=sign", "aggregation.sample=2"}) {
     CHECK(!is_partitioned(with(addressed, obstacle)));

@@ -107,9 +107,11 @@ void print_partitioned_traffic(const plan& run) {
   const auto down = static_cast<double>(
       (codecs.download ? codecs.download : make_plain_codec(codecs.gradient_size))->usual_bytes());
   const double sent = (are_workers ? up * (owners - 1) : 0) + down * run.cluster.workers();
-  print_row("per step",
-            fmt::format("at most {} sent by each of the {} {} that sum", in_bytes(sent / owners),
-                        owners, are_workers ? "workers" : "servers"));
+  const auto who = owners == 1 ? "the server"
+                               : fmt::format("each of the {} {} that sum", owners,
+                                             are_workers ? "workers" : "servers");
+  print_row("per step", fmt::format("at most {} sent by {}{}", in_bytes(sent / owners), who,
+                                    run.cluster.servers() > 1 ? ", beside copies for backups" : ""));
 }
 
 void print_traffic(const plan& run, const admission_rule& rule) {
@@ -175,6 +177,8 @@ void print_protocol(const plan& run) {
     print_row("exchange", run.cluster.is_open() && !run.training.aggregation.is_on()
                               ? "partitioned among the workers that join with --address"
                               : "partitioned");
+  else if (!exchange.why_star.empty())
+    print_row("exchange", "a star, since " + exchange.why_star);
   auto length =
       run.training.steps == endless ? "until your loop ends" : grouped(run.training.steps);
   if (run.training.gradients)

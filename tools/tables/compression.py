@@ -15,6 +15,7 @@ BY_EXAMPLE = {
         "dense": codec(""),
         "`bf16` both ways": codec("kind='bf16', download='bf16'"),
         "`int8` both ways": codec("kind='int8', download='int8'"),
+        "`int4` both ways": codec("kind='int4', download='int4'"),
         "`sign`, `int8` down": codec("kind='sign', download='int8'"),
         "`true_topk`, 1%": codec("kind='true_topk', k=500"),
         "`sketch`, 5 x 1,000, 1%": codec("kind='sketch', k=500, columns=1000"),
@@ -29,6 +30,7 @@ BY_EXAMPLE = {
         "the same, outer Nesterov": LOCAL_SGD,
         "DiLoCo, 20 steps": [],
         "the same, `int8` both ways": codec("kind='int8', download='int8'"),
+        "the same, `int4` both ways": codec("kind='int4', download='int4'"),
     },
     "federated.toml": {
         "10 of 100 one-class clients": [],

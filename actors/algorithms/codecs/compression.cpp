@@ -1,4 +1,5 @@
 #include <starling/actors/algorithms/codecs/compression.hpp>
+#include <starling/actors/algorithms/codecs/fragment_codec.hpp>
 #include <starling/actors/algorithms/extensions/adapters.hpp>
 #include <starling/kernels/vector_math.hpp>
 
@@ -14,11 +15,7 @@ kernels::packing packing_for(codec_kind kind, const compression::settings& given
     std::ranges::transform(given.slices, sizes.begin(), &slice::size);
     return {.type = sign, .parts = std::move(sizes)};
   }
-  if (kind == codec_kind::int8)
-    return {.type = int8, .block_size = static_cast<size_t>(given.keys.block_size)};
-  if (kind == codec_kind::bf16 || kind == codec_kind::fp16)
-    return {.type = kind == codec_kind::bf16 ? bf16 : fp16};
-  return {};
+  return fragment_codec(kind, static_cast<size_t>(given.keys.block_size)).form();
 }
 
 shared_codec codec_for(codec_kind kind, config::portion k, const compression::settings& given,

@@ -7,14 +7,14 @@ namespace starling {
 
 bool fragment_codec::exists_for(config::codec_kind kind) {
   using enum config::codec_kind;
-  return kind == none || kind == bf16 || kind == fp16 || kind == int8;
+  return kind == none || kind == bf16 || kind == fp16 || kind == int8 || kind == int4;
 }
 
 fragment_codec::fragment_codec(config::codec_kind kind, size_t block_size)
     : form_{.block_size = block_size} {
   using enum kernels::number_type;
-  if (kind == config::codec_kind::int8)
-    form_.type = int8;
+  if (kind == config::codec_kind::int8 || kind == config::codec_kind::int4)
+    form_.type = kind == config::codec_kind::int8 ? int8 : int4;
   else if (kind != config::codec_kind::none)
     form_.type = kind == config::codec_kind::bf16 ? bf16 : fp16;
 }

@@ -13,6 +13,7 @@ public:
 
   fragment_codec(config::codec_kind kind, size_t block_size);
 
+  const kernels::packing& form() const { return form_; }
   bool is_exact() const { return form_.type == kernels::number_type::float32; }
 
   /// Empty if the codec cannot hold the values. Only a lossy one takes feedback.

@@ -18,9 +18,9 @@ constexpr size_t header_bytes = 2;
 constexpr size_t varint_bytes_max = 5;
 
 /// A type's byte is its position here.
-constexpr std::array<std::optional<number_type>, 6> types{number_type::float32, number_type::bf16,
-                                                          number_type::fp16,    std::nullopt,
-                                                          number_type::int8,    number_type::sign};
+constexpr std::array<std::optional<number_type>, 7> types{
+    number_type::float32, number_type::bf16, number_type::fp16, std::nullopt,
+    number_type::int8,    number_type::sign, number_type::int4};
 
 uint8_t byte_of(number_type type) {
   return static_cast<uint8_t>(std::ranges::find(types, type) - types.begin());
@@ -71,11 +71,12 @@ std::span<const uint8_t> bytes_in(const tensor& payload, uint8_t form) {
 /// bytes each has.
 std::array<std::array<size_t, 2>, 3> runs_of_part(size_t size, const kernels::packing& form,
                                                   size_t first, size_t count) {
-  const size_t width = form.type == number_type::int8 ? 1 : form.bytes_for(1);
-  const auto scale_bytes = [&](size_t values) { return form.bytes_for(values) - values * width; };
+  const auto code_bytes = [&](size_t values) {
+    return form.bytes_for(values) - form.scale_bytes_for(values);
+  };
   return {{{0, header_bytes},
-           {header_bytes + scale_bytes(first), scale_bytes(count)},
-           {header_bytes + scale_bytes(size) + first * width, count * width}}};
+           {header_bytes + form.scale_bytes_for(first), form.scale_bytes_for(count)},
+           {header_bytes + form.scale_bytes_for(size) + code_bytes(first), code_bytes(count)}}};
 }
 
 decoded unpacked(std::span<const uint8_t> in, size_t size, const kernels::packing& form,
@@ -117,7 +118,7 @@ tensor encode_dense(const tensor& values, const kernels::packing& form, kernels:
 decoded decode_sparse(const tensor& bytes, size_t size, size_t count_max, size_t block_size) {
   auto in = bytes_in(bytes, sparse_form);
   const auto type = in.empty() || in[1] >= types.size() ? std::nullopt : types.at(in[1]);
-  if (!type)
+  if (!type || type == number_type::int4)
     return {.result = outcome::malformed};
   in = in.subspan(header_bytes);
   const auto count = take_varint(in) == size ? take_varint(in) : std::nullopt;

@@ -50,7 +50,7 @@ void refuse_other_tables(config::document& file, const config::cluster& cluster)
                        R"(gossip.algorithm = "choco", which compresses their changes)");
   if (cluster.protocol.algorithm == choco && (!is_compressed || keys.selects_at_server()))
     compression.refuse("kind", R"(choco needs a codec for each peer; use "local_topk", "sign", )"
-                               R"("int8", "bf16" or "fp16")");
+                               R"("int4", "int8", "bf16" or "fp16")");
   const auto is_given = [&](const char* key) { return compression.has(key); };
   for (const auto* key : {"error_feedback", "max_error_age"})
     if (is_given(key) && (!keys.keeps_residual || keys.max_error_age))

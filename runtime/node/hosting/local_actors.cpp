@@ -35,10 +35,9 @@ bool waits_for_newcomers(const plan& run, const surroundings& around) {
 }
 
 bool may_own_fragments(member worker, const plan& run, const surroundings& around) {
-  return run.training.lets_workers_own() &&
-         (around.listens_in_open_group ||
-          run.owns_fragments(run.cluster.node_of_trainer(worker.rank).value(),
-                             around.has_founders));
+  return around.has_founders
+             ? run.owns_fragments(run.cluster.node_of_trainer(worker.rank).value(), true)
+             : run.training.lets_workers_own() && around.has_port;
 }
 
 std::optional<application_run> application_of(const plan& run) {

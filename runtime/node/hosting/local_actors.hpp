@@ -31,7 +31,7 @@ struct surroundings {
   std::shared_ptr<admission_desk> desk = std::make_shared<admission_desk>();
   bool has_founders = true; ///< The first nodes of open groups are started with the run.
   bool is_resuming = false;
-  bool listens_in_open_group = false;
+  bool has_port = false; ///< Without founders: whether this node listens.
 };
 
 /// The servers, workers and peers of this process, each inside a fault injector if the plan has

@@ -71,6 +71,7 @@ running_node::running_node(caf::actor_system& system, const plan& run, node_role
       loop_(part.loop ? part.loop->mailbox : nullptr) {
   for (const auto& spec : part.hosted)
     dials_->devices[spec.name] = announce(spec, run.place(spec));
+  const bool has_port = !part.listeners.empty();
   if (part.hosted.size() < run.cluster.nodes.size() || part.local_listener.is_open())
     connect(system, run, part);
   actors_ = std::make_unique<local_actors>(
@@ -83,8 +84,7 @@ running_node::running_node(caf::actor_system& system, const plan& run, node_role
                    .desk = part.gate ? part.gate->desk() : std::make_shared<admission_desk>(),
                    .has_founders = part.is_local_run,
                    .is_resuming = part.is_resuming,
-                   .listens_in_open_group = part.hosted.front().is_open &&
-                                            part.addresses.contains(part.hosted.front().name)},
+                   .has_port = has_port},
       local_);
   try {
     for (const auto& spec : part.hosted)

@@ -133,6 +133,7 @@ ending run_worker_node(const plan& run, const config::node& self, const host_opt
       part.listeners = given.deployed->listen(self);
   } catch (const std::runtime_error& failure) { // It can still dial the others.
     logger().warn("{}; going on without a port", failure.what());
+    part.addresses.erase(self.name);
   }
   for (const auto& server : run.owner_nodes())
     logger().info("node {} dials {}, for up to {}", self.name,

@@ -141,7 +141,7 @@ def test_what_changes_a_gradient_late_is_not_lost(crew, habit):
         assert is_early == (habit not in ("reenters", "calls back")) or habit == "wraps"
 
 
-@pytest.mark.parametrize("codec", ["none", "bf16", "int8"])
+@pytest.mark.parametrize("codec", ["none", "bf16", "int8", "int4"])
 def test_fragments_give_the_bits_of_whole_gradients(crew, lab, codec):
     codecs = "" if codec == "none" else f'[compression]\nkind = "{codec}"\ndownload = "{codec}"\n'
     results = []
@@ -189,3 +189,38 @@ def test_servers_share_a_robust_rule_and_follow_unfreezing(crew, lab):
         shutil.rmtree(lab.out)
     assert_same(results["partitioned"], results["star"])
     assert_same(thawed["partitioned"], thawed["star"])
+
+
+def int4_of(values, residual):
+    """In plain PyTorch: what arrives, and the next residual."""
+    wanted = values + residual
+    blocks = nn.functional.pad(wanted, (0, -len(wanted) % 256)).view(-1, 256)
+    scales = blocks.abs().amax(1, keepdim=True) / 7
+    sent = ((blocks / scales).nan_to_num().round() * scales).flatten()[: len(wanted)]
+    return sent, wanted - sent
+
+
+def with_int4():
+    model = wide()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.5)
+    sizes = [own.numel() for own in model.parameters()]
+    residuals = [0, 0, 0]
+    for step in range(6):
+        mean = 0
+        for rank in range(2):
+            x, y = batch(rank, step)
+            gradients = torch.autograd.grad(plain.mse(model(x), y), list(model.parameters()))
+            flat = nn.utils.parameters_to_vector(gradients)
+            sent, residuals[rank] = int4_of(flat, residuals[rank])
+            mean = mean + sent / 2
+        mean, residuals[2] = int4_of(mean, residuals[2])
+        for own, gradient in zip(model.parameters(), mean.split(sizes), strict=True):
+            own.grad = gradient.view_as(own)
+        optimizer.step()
+    return model.state_dict()
+
+
+def test_int4_both_ways_is_its_plain_pytorch_version(crew):
+    crew.file(99, '[compression]\nkind = "int4"\ndownload = "int4"', listen=True)
+    expected = crew.start(with_int4)
+    assert_same(crew.results(2, with_habit, "plain")[0][0], expected.result())

@@ -3,6 +3,7 @@
 #include <ATen/ops/randn.h>
 
 #include <starling/actors/algorithms/codecs/codec.hpp>
+#include <starling/kernels/vector_math.hpp>
 #include <starling/runtime/training/models/module_binding.hpp>
 #include <starling/tools/bench/bench.hpp>
 
@@ -59,8 +60,9 @@ std::vector<timing> time_codecs(const tensor& values, size_t k) {
       .size = size, .rows = 5, .columns = static_cast<uint32_t>(2 * k)};
   const std::vector<std::pair<std::string, shared_codec>> codecs{
       {"bf16", make_rounding_codec(size, {bf16})}, {"fp16", make_rounding_codec(size, {fp16})},
-      {"int8", make_rounding_codec(size, {int8})}, {"sign", make_rounding_codec(size, {sign})},
-      {"top-k", make_top_k_codec(size, k, {})},    {"sketch", make_sketch_codec(shape)}};
+      {"int8", make_rounding_codec(size, {int8})}, {"int4", make_rounding_codec(size, {int4})},
+      {"sign", make_rounding_codec(size, {sign})}, {"top-k", make_top_k_codec(size, k, {})},
+      {"sketch", make_sketch_codec(shape)}};
   std::vector<contender> contenders;
   contenders.reserve(codecs.size());
   for (const auto& [name, coder] : codecs)
@@ -69,6 +71,8 @@ std::vector<timing> time_codecs(const tensor& values, size_t k) {
                             if (!back.sparse && back.dense.size() != size)
                               kernels::estimates(back.dense, shape);
                           }});
+  contenders.push_back({"int4, one way", [&] { encode_dense(values, {int4}); }});
+  contenders.push_back({"reading the values", [&] { kernels::all_finite(values); }});
   return race(contenders, few_rounds);
 }
 
