@@ -185,7 +185,7 @@ private:
     if (interrupt_at)
       clock.after(*interrupt_at,
                   [&] { cluster.actors().halt_owners({{run_status::interrupted}}); });
-    while (!seen->results.is_complete() && clock.step(std::chrono::hours(1)))
+    while (!seen->results.is_complete() && clock.step(std::chrono::hours(4)))
       if (seen->results.has_finished())
         cluster.actors().halt_owners({{run_status::interrupted}, true});
     if (seen->results.is_complete())
