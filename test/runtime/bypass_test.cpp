@@ -61,7 +61,7 @@ struct busy_pair {
   std::function<void(wire::endpoint_settings&)> settings_of(const std::string& name,
                                                             bool shares_memory, bool has_tls) {
     return [=, this](wire::endpoint_settings& settings) {
-      settings.shares_memory = shares_memory;
+      settings.near = shares_memory ? wire::local_way::memory : wire::local_way::stripes;
       if (has_tls)
         certified(keys.path, name)(settings);
     };

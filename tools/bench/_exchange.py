@@ -41,7 +41,7 @@ def transformer(bench: Bench) -> list[Row]:
         ours = replace(job, hook="attach")
         sides = {"DDP": job, "star": ours, "partitioned": replace(ours, is_partitioned=True)}
         found = bench.race(
-            {name: partial(_pace, own, 24 // workers) for name, own in sides.items()}
+            {name: partial(_pace, own, 56 // workers) for name, own in sides.items()}
         )
         work, ddp = f"transformer, {workers} processes", found["DDP"]
         for name, aim in (("partitioned", 1.05), ("star", None)):

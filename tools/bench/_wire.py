@@ -63,8 +63,8 @@ def _between_two(end: Callable[[int, str], float]) -> Figures:
 def compare(bench: Bench) -> list[Row]:
     def starling() -> Figures:
         command = [str(bench.starling), "bench", "wire", "--json", f"--parameters={VALUES}"]
-        plain, secured = json.loads(subprocess.check_output(command, timeout=300))
-        return {"GB/s": plain["GB/s"], "TLS": secured["GB/s"]}
+        plain, secured, shared = json.loads(subprocess.check_output(command, timeout=300))
+        return {"GB/s": plain["GB/s"], "TLS": secured["GB/s"], "memory": shared["GB/s"]}
 
     peers = {"Gloo": (_gloo_end, 0.6), "torch RPC": (_rpc_end, 2)}
     sides = {name: functools.partial(_between_two, end) for name, (end, _) in peers.items()}
@@ -76,4 +76,5 @@ def compare(bench: Bench) -> list[Row]:
             for name, (_, aim) in peers.items()
         ),
         Row(f"{work}, under TLS", "GB/s", ours["TLS"], "without TLS", ours["GB/s"], 0.4),
+        Row(f"{work}, in shared memory", "GB/s", ours["memory"], "TCP", ours["GB/s"]),
     ]

@@ -32,8 +32,10 @@ std::array<shared_tls, 2> throwaway_credentials() {
 /// Two endpoints, of which the far one sends back what it gets.
 class echo {
 public:
-  echo(tensor payload, const std::array<shared_tls, 2>& tls) : payload_(std::move(payload)) {
+  echo(tensor payload, const std::array<shared_tls, 2>& tls, wire::local_way way)
+      : payload_(std::move(payload)) {
     auto far = settings_for(far_end, near_end, tls[1]);
+    far.near = way;
     far.listeners = wire::listen_on({.host = "127.0.0.1"});
     far.deliver = [this](const packet& message) {
       if (const auto* arrived = std::get_if<push>(&message))
@@ -80,10 +82,12 @@ private:
 
 std::vector<timing> time_wire(const options& given) {
   const auto payload = tensor::zeros(static_cast<size_t>(given.parameters));
-  echo plain(payload, {});
-  echo secured(payload, throwaway_credentials());
+  echo plain(payload, {}, wire::local_way::none);
+  echo secured(payload, throwaway_credentials(), wire::local_way::none);
+  echo sharing(payload, {}, wire::local_way::memory);
   return race({{.name = "the wire, there and back", .work = [&] { plain.round_trip(); }},
-               {.name = "the same under TLS", .work = [&] { secured.round_trip(); }}});
+               {.name = "the same under TLS", .work = [&] { secured.round_trip(); }},
+               {.name = "the same in shared memory", .work = [&] { sharing.round_trip(); }}});
 }
 
 } // namespace starling::bench

@@ -58,11 +58,12 @@ void broker::offer_bypass(connection& conn) {
   bypass_offer offer{.caller_port = way.other_port};
   conn.ticket = random_bytes(offer.ticket.size());
   std::ranges::copy(conn.ticket, offer.ticket.begin());
-  if (!way.is_local || !settings_.shares_memory) {
+  if (!way.is_local || settings_.near == local_way::stripes) {
     offer.stripes = std::min(stripes::count_max, stripes_of_node / connections_.size());
     if (offer.stripes > (settings_.tls ? 0 : 1))
       conn.other_way = make_stripes(conn, offer.stripes);
-  } else if (connections_.size() <= connections_with_rings_max) {
+  } else if (settings_.near == local_way::memory &&
+             connections_.size() <= connections_with_rings_max) {
     conn.other_way = shared_rings::make(offer, doorbell_of(conn));
   }
   std::vector<char> bytes;

@@ -23,6 +23,9 @@ struct dial_status {
   bool is_evicted = false;    ///< Nothing will help.
 };
 
+/// What a busy connection within this machine moves to. The others are for tests and benchmarks.
+enum class local_way : uint8_t { memory, stripes, none };
+
 struct endpoint_settings {
   hello self;
   std::vector<remote_node> remotes;
@@ -34,8 +37,8 @@ struct endpoint_settings {
   file_descriptor local_listener; ///< For an operator on this machine, if open.
   bool shares_listeners = false;  ///< They are duplicates, whose originals must go on listening.
   std::shared_ptr<const tls_context> tls;
-  bool is_insecure = false;  ///< Whether other users of this machine get in without TLS.
-  bool shares_memory = true; ///< If not, a node on this machine is offered stripes.
+  bool is_insecure = false; ///< Whether other users of this machine get in without TLS.
+  local_way near = local_way::memory;
   liveness_timing timing;
   std::shared_ptr<run_identity> run; ///< Hears the claims of servers and peers, if given.
 
