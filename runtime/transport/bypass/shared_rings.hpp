@@ -10,8 +10,8 @@
 
 namespace starling::wire {
 
-/// A ring buffer for each direction, in memory that two processes of one user share. It takes a
-/// third of the processor time that TCP does on loopback. `read` throws `protocol_error`.
+/// A ring buffer for each direction, in memory that two processes of one user share. It spares
+/// the kernel's work for TCP on loopback. `read` throws `protocol_error`.
 class shared_rings : public bypass {
 public:
   static constexpr size_t ring_bytes = size_t{2} << 20U;
