@@ -19,7 +19,7 @@ enum class event_kind : uint8_t {
   lost,
   left,
   evicted,
-  summing, ///< Who sums the fragments has changed: workers, servers, or the primary alone.
+  summing,     ///< Who sums the fragments has changed: workers, servers, or the primary alone.
   unreachable, ///< An owner of fragments, by the other members.
   lags,
   took_over,

@@ -56,9 +56,10 @@ void exchange_coordinator::send_plan() {
   const auto sharers = owners.size() > 1 ? std::optional(owners.front().kind) : std::nullopt;
   if (std::exchange(sharers_, sharers) != sharers)
     host_.happened({event_kind::summing, comm_.self(),
-                    !sharers ? "has a star from now on: too few others can sum the gradients"
-                             : fmt::format("has partitioned the exchange among {} {}", owners.size(),
-                                           sharers == role::worker ? "workers" : "servers")});
+                    !sharers
+                        ? "has a star from now on: too few others can sum the gradients"
+                        : fmt::format("has partitioned the exchange among {} {}", owners.size(),
+                                      sharers == role::worker ? "workers" : "servers")});
   std::set<member> all(plan_.senders.begin(), plan_.senders.end());
   all.insert(plan_.owners.begin(), plan_.owners.end());
   all.insert(plan_.receivers.begin(), plan_.receivers.end());
@@ -77,11 +78,12 @@ void exchange_coordinator::hear_own_reports() {
 
 void exchange_coordinator::give_up_on(member owner, member witness) {
   if (unreachable_.insert(owner).second)
-    host_.happened({event_kind::unreachable, owner,
-                    fmt::format("sums no more gradients, since {} cannot reach it; check the address "
-                                "that it has given, and its firewall",
-                                to_string(witness)),
-                    true});
+    host_.happened(
+        {event_kind::unreachable, owner,
+         fmt::format("sums no more gradients, since {} cannot reach it; check the address "
+                     "that it has given, and its firewall",
+                     to_string(witness)),
+         true});
 }
 
 exchange_coordinator::settlement exchange_coordinator::commit(std::vector<member> holders,

@@ -88,7 +88,7 @@ protected:
   std::set<member> unreachable_; ///< They own nothing until they join again.
   exchange_plan plan_;
   std::optional<role> sharers_; ///< As last announced: of the owners, if there are several.
-  bool is_valid_ = false; ///< The plan may yet succeed.
+  bool is_valid_ = false;       ///< The plan may yet succeed.
   bool is_closed_ = false;
   std::set<member> complete_;
   bool is_sound_ = true;

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 SIZES = [16, 64, 256, 1024]
-STEPS = 20
+STEPS = 100  # A run ends on a tick, so a short one would be mistimed.
 PLOT = Path(__file__).parents[2] / "docs/gossip_scaling.svg"
 # A model of 100 kB on links of 1 Gbit/s. The heartbeats come twice in ten steps.
 COMMON = """

@@ -110,8 +110,9 @@ void print_partitioned_traffic(const plan& run) {
   const auto who = owners == 1 ? "the server"
                                : fmt::format("each of the {} {} that sum", owners,
                                              are_workers ? "workers" : "servers");
-  print_row("per step", fmt::format("at most {} sent by {}{}", in_bytes(sent / owners), who,
-                                    run.cluster.servers() > 1 ? ", beside copies for backups" : ""));
+  print_row("per step",
+            fmt::format("at most {} sent by {}{}", in_bytes(sent / owners), who,
+                        run.cluster.servers() > 1 ? ", beside copies for backups" : ""));
 }
 
 void print_traffic(const plan& run, const admission_rule& rule) {
