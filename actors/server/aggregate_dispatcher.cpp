@@ -502,7 +502,7 @@ private:
       return true;
     std::optional<replica_place> furthest;
     for (const auto worker : live)
-      if (const auto own = workers_.replica_of(worker); own > furthest &&
+      if (const auto own = workers_.replica_of(worker); own && own > furthest &&
                                                         own->version >= training_.version() &&
                                                         !unfit_rescuers_.contains(worker))
         std::tie(furthest, rescuer_) = std::pair(own, worker);

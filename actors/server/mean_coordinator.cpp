@@ -116,12 +116,13 @@ public:
     return commit(plan_.receivers, merged);
   }
 
-private:
+protected:
   void begin_round() override {
     restarted_.clear();
     withdrawn_.clear();
   }
 
+private:
   void note_cut(const exchange_report& report) {
     auto others = report.unreachable;
     std::erase_if(others, [&](member other) { return !comm_.members().is_live(other); });

@@ -232,6 +232,12 @@ private:
     }
   }
 
+  // A round that is given up keeps its version, but not its shares or its fragments.
+  bool has_been_given_up(const push& message) const {
+    return (has_global_batch() && !shares_.of(message.head.from, message.seq)) ||
+           (exchange_ != nullptr && message.seq < training_.round());
+  }
+
   void judge(const push& message) {
     if (is_over())
       return;
@@ -239,10 +245,7 @@ private:
     const auto& record = training_.records().at(worker.rank);
     const bool was_asked_for = is_ours(message) && message.seq <= training_.seq_due(worker.rank);
     auto result = is_ours(message) ? outcome::future : outcome::stale;
-    // A round that is given up keeps its version, but not its shares or its fragments.
-    const bool is_of_old_round =
-        was_asked_for && ((has_global_batch() && !shares_.of(worker, message.seq)) ||
-                          (exchange_ != nullptr && message.seq < training_.round()));
+    const bool is_of_old_round = was_asked_for && has_been_given_up(message);
     if (was_asked_for && !is_of_old_round)
       result = admit(message);
     else

@@ -108,25 +108,26 @@ public:
       merged = {};
       return settlement{};
     }
-    if (!complete_.contains(comm_.self()) || !last_squares_ || awaits_workers())
+    if (!complete_.contains(comm_.self()) || last_squares_.empty() || awaits_workers())
       return std::nullopt;
     merged = chosen_;
-    training_.suspect(rows_, oddness_of(rows_, *last_squares_), is_overdue_);
+    training_.suspect(rows_, oddness_of(rows_, last_squares_), is_overdue_);
     std::vector<member> holders;
     std::ranges::copy_if(plan_.receivers, std::back_inserter(holders),
                          [&](member one) { return complete_.contains(one); });
     return commit(std::move(holders), merged);
   }
 
-private:
+protected:
   void begin_round() override {
     has_plan_ = false;
     reports_.clear();
-    last_squares_.reset();
+    last_squares_.clear();
     ready_at_.reset();
     mostly_sent_at_.reset();
   }
 
+private:
   /// Each must get a block of every bucket.
   std::vector<member> owners() const {
     const auto cuts = own_.layout_of(training_.gradient_sizes().parameters);
@@ -259,8 +260,8 @@ private:
   std::vector<admitted_row> rows_;
   bool is_overdue_ = false;
   slice_order order_;
-  std::optional<std::vector<double>> last_squares_;
-  int64_t planned_at_ = 0; ///< These three are ages of this server.
+  std::vector<double> last_squares_; ///< Of the rows from the result, once that is known.
+  int64_t planned_at_ = 0;           ///< These three are ages of this server.
   std::optional<int64_t> ready_at_;
   std::optional<int64_t> mostly_sent_at_;
 };

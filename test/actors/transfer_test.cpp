@@ -60,6 +60,12 @@ bool is_small(const packet& message) {
   return !type_of(message).is_transfer();
 }
 
+throttle throttle_on(virtual_system& clock, double rate, std::function<void(throttle::item)> end) {
+  return {rate,
+          {1s, std::bind_front(&virtual_system::now, &clock),
+           std::bind_front(&virtual_system::after, &clock), [](auto& /*next*/) {}, std::move(end)}};
+}
+
 } // namespace
 
 TEST_CASE("transfers arrive once and in order, or newest last, whatever the link does") {
@@ -117,12 +123,6 @@ TEST_CASE("a slow transfer is sent once, and counts as progress at both ends") {
   CHECK(!both.receiver.is_progressing());
   CHECK(both.sender.members().is_live(receiving));
   CHECK(std::ranges::count_if(crossing, std::not_fn(is_small)) == 1);
-}
-
-throttle throttle_on(virtual_system& clock, double rate, std::function<void(throttle::item)> end) {
-  return {rate,
-          {1s, std::bind_front(&virtual_system::now, &clock),
-           std::bind_front(&virtual_system::after, &clock), [](auto& /*next*/) {}, std::move(end)}};
 }
 
 TEST_CASE("connections share a link equally, and each sends its own messages in turn") {

@@ -249,6 +249,30 @@ void check_unsound_bytes(device where) {
   CHECK(!is_sound(number_type::int8, FLT_MAX, {2}));
 }
 
+void check_feedback(device where) {
+  for (const auto type :
+       {number_type::bf16, number_type::fp16, number_type::int8, number_type::int4}) {
+    for (const size_t size : odd_sizes) {
+      const packing form{.type = type, .block_size = 100};
+      const auto values = random_values(size, 1);
+      const auto residual = size % 2 == 1 ? random_values(size, 2) : floats();
+      auto left = values;
+      for (size_t i = 0; i < residual.size(); ++i)
+        left[i] += 0.3F * residual[i];
+      const auto wire = packed(left, form, {}).value();
+      std::ranges::transform(left, unpacked(wire, form, size, {}).value(), left.begin(),
+                             std::minus{});
+      for_each_variant(where, [&] {
+        bytes out(wire.size());
+        feedback error{on(where, residual), 0.3F};
+        REQUIRE(pack(on(where, values), form, out, error));
+        REQUIRE((out == wire));
+        REQUIRE((fetched(error.left) == left));
+      });
+    }
+  }
+}
+
 } // namespace
 
 TEST_CASE("float32 is packed as it is") {
@@ -289,30 +313,6 @@ TEST_CASE("packing gives the same bits everywhere, and refuses what is not finit
 
 TEST_CASE("unpacking reports bad scales and values") {
   check_unsound_bytes({});
-}
-
-void check_feedback(device where) {
-  for (const auto type :
-       {number_type::bf16, number_type::fp16, number_type::int8, number_type::int4}) {
-    for (const size_t size : odd_sizes) {
-      const packing form{.type = type, .block_size = 100};
-      const auto values = random_values(size, 1);
-      const auto residual = size % 2 == 1 ? random_values(size, 2) : floats();
-      auto left = values;
-      for (size_t i = 0; i < residual.size(); ++i)
-        left[i] += 0.3F * residual[i];
-      const auto wire = packed(left, form, {}).value();
-      std::ranges::transform(left, unpacked(wire, form, size, {}).value(), left.begin(),
-                             std::minus{});
-      for_each_variant(where, [&] {
-        bytes out(wire.size());
-        feedback error{on(where, residual), 0.3F};
-        REQUIRE(pack(on(where, values), form, out, error));
-        REQUIRE((out == wire));
-        REQUIRE((fetched(error.left) == left));
-      });
-    }
-  }
 }
 
 TEST_CASE("packing with feedback sends the sum, and keeps just what is lost of it") {

@@ -28,6 +28,12 @@ strings with(strings assignments, const std::string& more) {
   return assignments;
 }
 
+strings three_servers() {
+  return {"node=[{name='hub',servers=1,count=3},{name='edge',count=9,workers=1}]",
+          "compression.block_size=16", "compression.kind=int8", "aggregation.byzantine=1",
+          "aggregation.quorum=9"};
+}
+
 } // namespace
 
 TEST_CASE("fragments cover a gradient once, and their payloads are those of their values") {
@@ -136,16 +142,12 @@ TEST_CASE("an owner on a slow link is relieved of its share, and no bit changes"
   CHECK(run.theta() == simulate(with(keys, "exchange.kind=star")).theta());
 }
 
-const strings three_servers{"node=[{name='hub',servers=1,count=3},{name='edge',count=9,workers=1}]",
-                            "compression.block_size=16", "compression.kind=int8",
-                            "aggregation.byzantine=1", "aggregation.quorum=9"};
-
 TEST_CASE("a robust rule on slices gives what it does on whole gradients") {
   const std::string rule =
       GENERATE("median", "trimmed_mean", "meamed", "krum", "multi_krum", "bulyan", "mda", "aksel",
                "monna", "smea", "geometric_median", "caf");
   const std::string pre = GENERATE("[]", "['nnm']", "['arc']");
-  auto keys = with(with(three_servers, "aggregation.rule=" + rule), "aggregation.pre=" + pre);
+  auto keys = with(with(three_servers(), "aggregation.rule=" + rule), "aggregation.pre=" + pre);
   keys.emplace_back("run.steps=4");
   CAPTURE(keys);
   const auto run = simulate(keys);
@@ -160,7 +162,7 @@ TEST_CASE("a robust rule on slices gives what it does on whole gradients") {
 
 TEST_CASE("servers that share a robust rule outvote a liar") {
   const std::string attack = GENERATE("reverse", "nan", "silent", "random");
-  const auto keys = with(three_servers, "aggregation.quorum=8");
+  const auto keys = with(three_servers(), "aggregation.quorum=8");
   const auto run = simulate(
       keys, fmt::format("{{ kind = 'attack', attack = '{}', targets = ['worker-2'] }}", attack));
   REQUIRE(run.result.steps == 30);
@@ -179,7 +181,7 @@ TEST_CASE("servers that share a robust rule outvote a liar") {
 }
 
 TEST_CASE("three servers that share a robust rule take a step in under half the time of one") {
-  auto keys = with(three_servers, "model={kind='synthetic',parameters=262144}");
+  auto keys = with(three_servers(), "model={kind='synthetic',parameters=262144}");
   keys.insert(keys.end(), {"data=", "network.timeout=5s", "compression=", "worker.momentum=0"});
   const auto per_step = [&](const std::string& kind) {
     const auto seconds =
@@ -198,7 +200,7 @@ TEST_CASE("a robust rule on slices outlives any server or worker") {
         draws.below(2) == 0 ? "crash" : "freeze", draws.below(3) == 0 ? "worker" : "server",
         draws.below(3), draws.below(100'000), 1 + draws.below(900));
     CAPTURE(fault);
-    const auto run = simulate(with(three_servers, "aggregation.quorum=8"), fault);
+    const auto run = simulate(with(three_servers(), "aggregation.quorum=8"), fault);
     REQUIRE(run.result.end.reason.empty());
     REQUIRE(run.result.steps == 30);
   }
@@ -206,7 +208,7 @@ TEST_CASE("a robust rule on slices outlives any server or worker") {
 
 TEST_CASE("under a robust rule, a slow worker's push for a lost round spoils no other") {
   const auto run =
-      simulate(with(three_servers, "aggregation.quorum=8"),
+      simulate(with(three_servers(), "aggregation.quorum=8"),
                "{ kind = 'slow', targets = ['worker-0'], factor = 30 },"
                "{ kind = 'crash', targets = ['server-2'], at = '1ms', duration = '9s' }");
   CHECK(run.result.steps == 30);

@@ -2,7 +2,7 @@
 
 import json
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -49,7 +49,7 @@ def _rows(
 ) -> list[Row]:
     rows = []
     for name, (job, settings) in cases.items():
-        sides = {
+        sides: dict[str, Callable[[], Figures]] = {
             "simulated": partial(_simulated, bench, latency, job, *settings),
             "real": partial(built_in, bench.starling, job, *settings, hosts=hosts),
         }

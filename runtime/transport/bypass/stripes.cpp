@@ -1,6 +1,7 @@
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/eventfd.h>
+
+#include <linux/tcp.h>
 
 #include <starling/runtime/system/log.hpp>
 #include <starling/runtime/system/shortage.hpp>
@@ -72,8 +73,10 @@ public:
     if (wants_bytes && socket_.has_ended())
       throw protocol_error("it hung up");
     std::array awaited{socket_.awaited(), pollfd{.fd = alarm.get(), .events = POLLIN}};
-    if (!wants_bytes && (awaited[0].events -= POLLIN) == 0)
+    if (!wants_bytes && awaited[0].events == POLLIN)
       awaited[0].fd = -1;
+    else if (!wants_bytes)
+      awaited[0].events = POLLOUT;
     poll(awaited.data(), awaited.size(), -1);
     if (!wants_bytes && awaited[0].revents > POLLOUT)
       throw protocol_error("it hung up");
@@ -135,14 +138,12 @@ void stripes::run(stripe& own, file_descriptor socket) try {
     std::unique_lock lock(mutex_);
     if (is_stopping_)
       return;
-    if (arrival &&
-        (arrival->number == 0 ? ++greeted_ == terms_.count : arrival->number == pieces_read_ + 1))
-      wake_owner();
-    if (arrival && arrival->number > 0)
-      own.arrived.push_back(std::move(*arrival));
+    const bool has_arrival = arrival.has_value();
+    if (arrival)
+      keep(own, std::move(*arrival));
     // TLS may hold bytes that the socket no longer announces.
     const bool was_paused = !std::exchange(wants_bytes, own.arrived.size() < waiting_pieces_max);
-    is_busy = arrival || (was_paused && wants_bytes);
+    is_busy = has_arrival || (was_paused && wants_bytes);
     own.is_idle = has_room && unsent_.empty();
     if (!has_room || unsent_.empty())
       continue;
@@ -159,6 +160,13 @@ void stripes::run(stripe& own, file_descriptor socket) try {
   const std::scoped_lock lock(mutex_);
   is_broken_ = true;
   wake_owner();
+}
+
+void stripes::keep(stripe& own, piece arrival) {
+  if (arrival.number == 0 ? ++greeted_ == terms_.count : arrival.number == pieces_read_ + 1)
+    wake_owner();
+  if (arrival.number > 0)
+    own.arrived.push_back(std::move(arrival));
 }
 
 void stripes::wake_owner() {

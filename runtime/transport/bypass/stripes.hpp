@@ -68,6 +68,8 @@ private:
 
   void run(stripe& own, file_descriptor socket);
   void queue(std::vector<char> bytes);
+  // These two need the lock.
+  void keep(stripe& own, piece arrival);
   void wake_owner();
 
   terms terms_;

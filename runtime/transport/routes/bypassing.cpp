@@ -83,13 +83,14 @@ void broker::hear_offer(connection& conn, std::span<const char> bytes) {
   conn.has_sought_bypass = true;
   conn.ticket.assign(offer.ticket.begin(), offer.ticket.end());
   const auto& where = remotes_.at(conn.remote.value()).node.dial_at;
-  if (!where || conn.is_relayed || !has_free_descriptors(2 * offer.stripes + descriptors_reserved))
+  if (!where || conn.is_relayed ||
+      !has_free_descriptors(size_t{2} * offer.stripes + descriptors_reserved))
     return;
   if (offer.stripes > 0)
     conn.other_way = make_stripes(conn, offer.stripes);
   else if (offer.caller_port == path::of(socket_of(conn.id)).own_port)
     conn.other_way = shared_rings::open(offer, doorbell_of(conn));
-  for (int count = 0; count < offer.stripes; ++count)
+  for (size_t count = 0; count < offer.stripes; ++count)
     dial(*where, {}, {.ticket = conn.ticket, .is_stripe = true});
   move_if_ready(conn);
 }

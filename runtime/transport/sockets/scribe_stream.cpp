@@ -1,8 +1,9 @@
 #include <array>
 
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/socket.h>
+
+#include <linux/tcp.h>
 
 #include <starling/runtime/system/fork_guard.hpp>
 #include <starling/runtime/transport/frames/frames.hpp>
