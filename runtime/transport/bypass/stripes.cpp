@@ -1,7 +1,6 @@
 #include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/eventfd.h>
-
-#include <linux/tcp.h>
 
 #include <starling/runtime/system/log.hpp>
 #include <starling/runtime/system/shortage.hpp>

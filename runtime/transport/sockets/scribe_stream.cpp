@@ -1,9 +1,8 @@
 #include <array>
 
 #include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/socket.h>
-
-#include <linux/tcp.h>
 
 #include <starling/runtime/system/fork_guard.hpp>
 #include <starling/runtime/transport/frames/frames.hpp>

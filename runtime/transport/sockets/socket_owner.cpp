@@ -4,6 +4,7 @@
 #include <sstream>
 
 #include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <poll.h>
 #include <sys/socket.h>
 
@@ -95,8 +96,7 @@ std::optional<uid_t> owner_of_other_end(int socket) {
   if (!found) // gVisor has no sock_diag, and Linux may be built without it.
     return listed_owner_of_other_end(socket);
   // For a connection that is gone, Linux answers with whoever listens on that port.
-  constexpr int listening = 10; // TCP_LISTEN. Its header clashes with the kernel's linux/tcp.h.
-  const bool is_held = found->idiag_inode != 0 && found->idiag_state != listening;
+  const bool is_held = found->idiag_inode != 0 && found->idiag_state != TCP_LISTEN;
   return is_held ? std::optional(found->idiag_uid) : std::nullopt;
 }
 
