@@ -28,9 +28,11 @@ void exchange_coordinator::start_over() {
 
 void exchange_coordinator::note(const push& message, outcome result) {
   open_round();
-  if (message.seq == round_ && training_.is_seated(message.head.from.rank) &&
-      result != outcome::duplicate)
-    pushes_.insert_or_assign(message.head.from, message);
+  const auto worker = message.head.from;
+  if (message.seq != round_ || !training_.is_seated(worker.rank) || result == outcome::duplicate)
+    return;
+  pushes_.insert_or_assign(worker, message);
+  note_seated(worker);
 }
 
 std::vector<member> exchange_coordinator::reachable_servers() const {

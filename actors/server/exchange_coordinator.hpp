@@ -44,7 +44,7 @@ public:
   virtual bool holds_back(const push& /*message*/) { return false; }
   virtual std::optional<push> take_released() { return std::nullopt; }
   /// A push has been judged.
-  virtual void note(const push& message, outcome result);
+  void note(const push& message, outcome result);
 
   /// Takes the gradients of workers that can no longer send them out of the round, and returns
   /// their pushes.
@@ -72,6 +72,8 @@ protected:
   void open_round();
   /// Forgets what is of the last.
   virtual void begin_round() = 0;
+  /// That worker's push has just taken its seat in the open round.
+  virtual void note_seated(member /*worker*/) {}
 
   std::vector<member> reachable_servers() const;
   void begin_attempt(std::span<const double> shares);

@@ -33,15 +33,6 @@ public:
     balancer_.forget(worker);
   }
 
-  void note(const push& message, outcome result) override {
-    exchange_coordinator::note(message, result);
-    const auto worker = message.head.from;
-    if (message.seq != round_ || !training_.is_seated(worker.rank) || result == outcome::duplicate)
-      return;
-    restarted_.erase(worker);
-    withdrawn_.erase(worker);
-  }
-
   void hear(const packet& message) override {
     using enum exchange_report::state;
     const auto* report = std::get_if<exchange_report>(&message);
@@ -120,6 +111,11 @@ protected:
   void begin_round() override {
     restarted_.clear();
     withdrawn_.clear();
+  }
+
+  void note_seated(member worker) override {
+    restarted_.erase(worker);
+    withdrawn_.erase(worker);
   }
 
 private:
