@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <starling/config/cluster.hpp>
+#include <starling/config/streaming.hpp>
 #include <starling/config/text.hpp>
 
 namespace starling::config {
@@ -182,8 +183,11 @@ optimizer_table read_optimizer(const section& table, const model_table& model,
 
 worker_table read_worker(document& file, const model_table& model) {
   const auto keys = file.table("worker");
-  worker_table worker{.clip = keys.find("clip", positive),
-                      .local_steps = keys.get("local_steps", whole{.min = 1, .max = 1'000'000}, 1)};
+  constexpr int64_t usual_steps = 32;
+  const auto clip = keys.find("clip", positive);
+  const auto steps = keys.get("local_steps", whole_or_auto{{.min = 1, .max = 1'000'000}}, 1);
+  worker_table worker{
+      .clip = clip, .local_steps = steps.value_or(usual_steps), .has_auto_steps = !steps};
   worker.optimizer =
       read_optimizer(file.table("worker.optimizer")
                          .only_with(worker.local_steps > 1, "worker.local_steps above 1"),
@@ -422,6 +426,14 @@ void check_one_loop_each(document& file, const std::vector<node>& nodes) {
                   "a process has one training loop; make this 1, and add nodes with `count`");
 }
 
+/// After local steps, the plain thing to do with the workers' change is to take it whole.
+/// docs/compression.md has the trials behind these.
+optimizer_table usual_optimizer(const cluster& shape) {
+  if (shape.worker.local_steps == 1)
+    return {};
+  return {.lr = shape.compression.kind == codec_kind::sparseloco ? 0.7 : 1};
+}
+
 /// `--set run.steps=10` shortens a run whose file gives epochs, and the other way round.
 void let_command_line_choose_length(document& file) {
   const auto run = file.table("run");
@@ -458,11 +470,8 @@ cluster read_cluster(document& file) {
   result.data = read_data(file.table("data").only_with(
       has_data, is_external ? "a model that is not external" : "a model that is not synthetic"));
   result.worker = read_worker(file, result.model);
-  // After local steps, the plain thing to do with the workers' change is to take it whole.
-  result.optimizer =
-      read_optimizer(file.table("optimizer"), result.model,
-                     result.worker.local_steps > 1 ? optimizer_table{.lr = 1} : optimizer_table{});
   result.compression = read_compression(file.table("compression"));
+  result.optimizer = read_optimizer(file.table("optimizer"), result.model, usual_optimizer(result));
   result.metrics_at = address_key(file.table("metrics"), "listen").at();
   result.log = read_log(file);
   const auto simulation = file.table("simulation").per_node();
@@ -478,6 +487,7 @@ cluster read_cluster(document& file) {
   result.aggregation = read_aggregation(file, result);
   read_momentum(file, result);
   result.replication = read_replication(file.table("replication"), result);
+  result.streaming = read_streaming(file, result);
   check_length(file, result);
   if (result.is_open())
     refuse_what_needs_a_list(file, result);

@@ -94,8 +94,17 @@ struct worker_table {
   std::optional<double> clip;
   double momentum = 0;
   double dampening = 0;
-  int64_t local_steps = 1;
+  int64_t local_steps = 1; ///< If they are `auto`, a usual number.
+  bool has_auto_steps = false;
   optimizer_table optimizer; ///< For those, if there is more than one.
+};
+
+struct streaming_table {
+  static constexpr int64_t fragments_max = 32;
+
+  std::optional<int64_t> fragments;
+  double mix = 0.5;
+  std::optional<int64_t> delay; ///< None if it is `auto`.
 };
 
 enum class protocol_kind : uint8_t { async, sync, gossip };
@@ -149,6 +158,7 @@ struct cluster : node_tables {
   data_table data;
   optimizer_table optimizer;
   worker_table worker;
+  std::optional<streaming_table> streaming;
   protocol_table protocol;
   aggregation_table aggregation;
   replication_table replication;
@@ -188,7 +198,7 @@ struct cluster : node_tables {
   /// Whether workers have state that they must save themselves.
   bool workers_keep_state() const {
     return (worker.momentum != 0 && !server_keeps_momentum()) || compression.keeps_residual ||
-           worker.optimizer.has_state();
+           worker.optimizer.has_state() || streaming;
   }
 };
 

@@ -24,11 +24,20 @@ struct portion_form {
 };
 
 void read_portions(const section& keys, compression_table& table) {
-  const auto download_k = keys.only_with(table.download == local_topk, R"(download = "topk")")
-                              .find("download_k", portion_form{});
+  const auto download_k =
+      keys.only_with(table.has_sparse_download(), R"(download = "topk" or "sparseloco")")
+          .find("download_k", portion_form{});
   const auto users = keys.only_with(
-      table.is_sparse() || (table.download == local_topk && !download_k),
-      R"(kind = "local_topk", "true_topk" or "sketch", or download = "topk" without download_k)");
+      table.is_sparse() || (table.has_sparse_download() && !download_k),
+      R"(kind = "local_topk", "true_topk", "sketch" or "sparseloco", or download = "topk" without )"
+      "download_k");
+  if (table.kind == sparseloco) {
+    table.k = users.get("k", portion_form{}, {1.0 / 32});
+    // A step has the choices of several workers.
+    const double wider = table.k.amount < 1 ? std::min(4 * table.k.amount, 0.999) : table.k.amount;
+    table.download_k = download_k.value_or(portion{wider});
+    return;
+  }
   table.k = users.find("k", portion_form{}).value_or(table.k);
   table.download_k = download_k.value_or(table.k);
   if (!users.has("k"))
@@ -52,9 +61,9 @@ void read_feedback(const section& keys, compression_table& table) {
   if (!is_on && table.kind == sign)
     keys.refuse("error_feedback",
                 R"(signs alone need not converge; remove this key, or use kind = "int8")");
-  if (!is_on && table.kind == int4)
+  if (!is_on && (table.kind == int4 || table.kind == sparseloco))
     keys.refuse("error_feedback",
-                R"(int4 would drop every small value for good; remove this key, or use "int8")");
+                R"(every small value would be dropped for good; remove this key, or use "int8")");
   table.keeps_residual = is_on && table.kind != none && !table.selects_at_server();
   table.max_error_age = keys.only_with(table.keeps_residual, "error feedback at the workers")
                             .find("max_error_age", whole{.min = 1});
@@ -79,6 +88,7 @@ std::vector<choice<codec_kind>> built_in_codecs() {
                      {"true_topk", true_topk},
                      {"sketch", sketch, {"rows", "columns"}},
                      {"sign", sign},
+                     {"sparseloco", sparseloco},
                      {"int4", int4}});
 }
 
@@ -88,8 +98,11 @@ compression_table read_compression(const section& keys) {
   table.kind = upload.meaning;
   if (table.kind == custom)
     table.custom = registered<custom_codec>::read(keys, upload.name);
-  table.download =
-      keys.choose("download", or_rounded({{"exact", none}, {"topk", local_topk}, {"int4", int4}}));
+  table.download = keys.choose(
+      "download",
+      or_rounded(
+          {{"exact", none}, {"topk", local_topk}, {"sparseloco", sparseloco}, {"int4", int4}}),
+      table.kind == sparseloco ? "sparseloco" : "exact");
   read_portions(keys, table);
   table.values = keys.only_with(table.kind == local_topk || table.download == local_topk,
                                 R"(kind = "local_topk" or download = "topk")")

@@ -12,6 +12,7 @@ enum class codec_kind : uint8_t {
   true_topk,
   sketch,
   sign,
+  sparseloco,
   int8,
   int4,
   bf16,
@@ -43,8 +44,16 @@ struct compression_table {
     return kind == codec_kind::true_topk || kind == codec_kind::sketch;
   }
 
+  bool selects_at_workers() const {
+    return kind == codec_kind::local_topk || kind == codec_kind::sparseloco;
+  }
+
   /// Whether a step changes few weights.
-  bool is_sparse() const { return kind == codec_kind::local_topk || selects_at_server(); }
+  bool is_sparse() const { return selects_at_workers() || selects_at_server(); }
+
+  bool has_sparse_download() const {
+    return download == codec_kind::local_topk || download == codec_kind::sparseloco;
+  }
 };
 
 /// Without those that are registered.

@@ -51,6 +51,14 @@ document document::read(const std::filesystem::path& file) {
   return {text, file};
 }
 
+document document::reread(const document& other) {
+  auto fresh = other;
+  fresh.used_.clear();
+  fresh.conditions_.clear();
+  fresh.in_force_.clear();
+  return fresh;
+}
+
 void document::set(std::string_view assignment) {
   const auto source = "--set " + printable(assignment, 80);
   const size_t equals = assignment.find('=');

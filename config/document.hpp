@@ -22,6 +22,9 @@ public:
   document(std::string_view text, std::filesystem::path file);
   static document read(const std::filesystem::path& file);
 
+  /// A copy that nobody has read yet.
+  static document reread(const document& other);
+
   /// Applies `--set path=value`. An empty value removes the key or table.
   void set(std::string_view assignment);
 

@@ -68,6 +68,11 @@ std::string whole::expected() const {
              : fmt::format("a whole number from {} to {}", min, max);
 }
 
+std::optional<whole_or_auto::type> whole_or_auto::parse(const value& given) const {
+  const auto number = fixed.parse(given);
+  return number || one_of{{"auto"}}.parse(given) ? std::make_optional(number) : std::nullopt;
+}
+
 std::optional<double> real::parse(const value& given) const {
   std::optional<double> number;
   if (const auto* exact = given.as<int64_t>())

@@ -32,6 +32,17 @@ struct whole {
   static value show(type number) { return number; }
 };
 
+struct whole_or_auto {
+  using type = std::optional<int64_t>; ///< None for "auto".
+  whole fixed;
+
+  std::optional<type> parse(const value& given) const;
+  std::string expected() const { return fixed.expected() + R"(, or "auto")"; }
+  static value show(const type& number) {
+    return number ? value(*number) : value(std::string("auto"));
+  }
+};
+
 struct real {
   using type = double;
   double min = 0;

@@ -72,6 +72,7 @@ struct slice {
   size_t size = 0;
   size_t group = 0; ///< Of an application's optimizer.
   size_t first_byte = 0;
+  size_t row_size = 1; ///< The product of all its dimensions but the first.
 };
 
 /// The slice of each tensor or, with a `home`, of each that lies there.
@@ -82,7 +83,8 @@ inline std::vector<slice> slices_of(const layout& tensors, std::optional<storage
     auto& offset = size_in(filled, item.home);
     const size_t value_bytes = item.type->is_real ? sizeof(float) : sizeof(int64_t);
     if (home.value_or(item.home) == item.home)
-      slices.push_back({item.size(), item.group, offset * value_bytes});
+      slices.push_back({item.size(), item.group, offset * value_bytes,
+                        item.size() > 1 ? item.size() / item.shape.front() : 1});
     offset += item.size();
   }
   return slices;

@@ -28,6 +28,20 @@ public:
     share(prefix + "integer_buffers", model.buffers.integers);
   }
 
+  void share(const std::string& prefix, const saved_state& inner) {
+    for (const auto& [name, values] : inner.tensors_)
+      share(prefix + name, values);
+  }
+
+  /// The inverse: all whose names begin with `prefix`, without that.
+  saved_state under(const std::string& prefix) const {
+    saved_state inner;
+    for (const auto& [name, values] : tensors_)
+      if (name.starts_with(prefix))
+        inner.share(name.substr(prefix.size()), values);
+    return inner;
+  }
+
   /// For state that its owner goes on updating in place.
   void copy(const std::string& name, const tensor& values) {
     share(name, kernels::scaled(1, values));

@@ -96,6 +96,21 @@ std::optional<sparse_vector> top_k(const tensor& values, size_t k) {
   return top;
 }
 
+chunk_tops top_k_of_chunks(const tensor& values, std::span<const chunk> chunks) {
+  if (chunks.empty())
+    return {};
+  const auto& last = chunks.back();
+  invariant(last.index_of(last.size() - 1) < values.size(), "the chunks lie within the tensor");
+  const size_t count = last.first_result + last.k;
+  chunk_tops tops{std::vector<uint16_t>(count), std::vector<float>(count)};
+  if (values.where().is_cuda())
+    cuda::top_k_of_chunks(values.data(), {chunks.begin(), chunks.end()}, tops.places.data(),
+                          tops.values.data(), values.where());
+  else
+    cpu::top_k_of_chunks(values.values(), chunks, tops);
+  return tops;
+}
+
 std::optional<sparse_vector> changes(const tensor& before, const tensor& after, size_t count_max) {
   check_indexable(after);
   invariant(before.size() == after.size() && before.where() == after.where(),

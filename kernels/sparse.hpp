@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include <starling/kernels/chunk.hpp>
 #include <starling/kernels/tensor.hpp>
 
 // Vectors that are mostly zero, and the way to them from dense ones. A function runs on the device
@@ -28,6 +29,15 @@ namespace starling::kernels {
 /// The k values of the largest magnitude, less any that are zero. A tie goes to the lower index.
 /// Nothing if any value is not finite. The time depends little on the values or their order.
 std::optional<sparse_vector> top_k(const tensor& values, size_t k);
+
+/// For each chunk, its k values of the largest magnitude, in the order of their places.
+struct chunk_tops {
+  std::vector<uint16_t> places;
+  std::vector<float> values;
+};
+
+/// A tie goes to the lower place. What is not finite counts as largest.
+chunk_tops top_k_of_chunks(const tensor& values, std::span<const chunk> chunks);
 
 /// The values of `after` whose bits differ from those of `before`. Nothing if over `count_max` do.
 std::optional<sparse_vector> changes(const tensor& before, const tensor& after, size_t count_max);

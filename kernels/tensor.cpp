@@ -55,6 +55,24 @@ tensor tensor::of(std::span<const int64_t> numbers) {
   return result;
 }
 
+tensor tensor::joined(std::span<const tensor> parts) {
+  if (parts.size() == 1)
+    return parts.front();
+  size_t size = 0;
+  for (const auto& next : parts)
+    size += next.size_;
+  auto result = uninitialized(size, parts.front().where_);
+  for (float* out = result.mutable_data(); const auto& next : parts) {
+    const auto own = next.to(result.where_);
+    if (own.where_.is_cuda())
+      kernels::cuda::copy(out, own.where_, own.data(), own.where_, own.size_bytes());
+    else
+      std::ranges::copy(own.values(), out);
+    out += own.size_;
+  }
+  return result;
+}
+
 std::span<const float> tensor::values() const {
   invariant(empty() || (!where_.is_cuda() && type_ == dtype::float32),
             "the tensor is float32, on the host");

@@ -28,6 +28,8 @@ public:
   static tensor zeros(size_t size, device where = {});
   static tensor of(std::span<const float> values);
   static tensor of(std::span<const int64_t> numbers);
+  /// Float32 parts one after the other, on the device of the first.
+  static tensor joined(std::span<const tensor> parts);
 
   size_t size() const { return size_; }
   size_t size_bytes() const { return size_ * size_of(type_); }

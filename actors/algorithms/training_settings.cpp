@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include <fmt/format.h>
 
 #include <starling/actors/algorithms/codecs/soundness.hpp>
@@ -5,6 +7,21 @@
 #include <starling/actors/algorithms/training_settings.hpp>
 
 namespace starling {
+
+training_settings training_settings::of_fragment(size_t index) const {
+  const auto& all = streaming.value().fragments;
+  const auto& own = all.at(index);
+  auto narrowed = *this;
+  narrowed.streaming.reset();
+  narrowed.compressed.slices = own.slices;
+  if (!parts.tensors.empty())
+    narrowed.parts.tensors = own.slices;
+  const auto size = static_cast<double>(all.back().place.first + all.back().place.size);
+  for (auto* k : {&narrowed.compressed.keys.k, &narrowed.compressed.keys.download_k})
+    if (k->amount >= 1) // A count is for the whole model.
+      k->amount = std::ceil(k->amount * static_cast<double>(own.place.size) / size);
+  return narrowed;
+}
 
 training_settings training_settings::read(config::document& file, const config::cluster& cluster) {
   const auto aggregation = robust_aggregation::read(config::rule_keys(file, cluster), cluster);
@@ -38,6 +55,10 @@ training_settings training_settings::read(config::document& file, const config::
     result.sample = {.size = cluster.workers_asked(),
                      .seed = static_cast<uint64_t>(cluster.run.seed),
                      .turns = std::vector<int64_t>(static_cast<size_t>(cluster.workers()), 1)};
+  if (const auto& worker = cluster.worker; cluster.streaming)
+    result.streaming = {
+        .keys = *cluster.streaming,
+        .local_steps = worker.has_auto_steps ? std::nullopt : std::optional(worker.local_steps)};
   result.exchange = exchange_settings::read(file, cluster, result);
   return result;
 }

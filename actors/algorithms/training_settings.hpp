@@ -5,6 +5,7 @@
 #include <starling/actors/algorithms/exchange_settings.hpp>
 #include <starling/actors/algorithms/staleness/rule.hpp>
 #include <starling/actors/algorithms/staleness/sampler.hpp>
+#include <starling/actors/algorithms/stream_settings.hpp>
 
 namespace starling {
 
@@ -39,10 +40,14 @@ struct training_settings {
   /// If set, the run ends after so many gradients, and `steps` is only the most that it can take.
   std::optional<int64_t> gradients;
   exchange_settings exchange;
+  std::optional<stream_settings> streaming;
 
-  /// All but what depends on the data and the model: `steps`, turns and the sizes of tensors.
   bool lets_workers_own() const { return exchange.is_partitioned && !aggregation.is_on(); }
 
+  /// Under streaming: the settings for one fragment, as if that were the whole model.
+  training_settings of_fragment(size_t index) const;
+
+  /// All but what depends on the data and the model: `steps`, turns and the sizes of tensors.
   static training_settings read(config::document& file, const config::cluster& cluster);
 };
 

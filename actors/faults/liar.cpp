@@ -50,7 +50,7 @@ tensor forged_payload(const fault& plan, const attack_surface& known, const comp
 tensor forged_gradient(const fault& plan, const attack_surface& known, const push& own,
                        std::span<const tensor> honest) {
   return forged_payload(
-      plan, known, known.filter.codecs(),
+      plan, known, own.stream ? known.streamed.at(own.stream->fragment) : known.filter.codecs(),
       {.own = own.gradient, .honest = honest, .seed = seed_for(known, own.head.from, own.seq)});
 }
 
@@ -97,9 +97,15 @@ std::optional<assignment> liar::study(contribution& result) {
 void liar::forge(contribution& result) const {
   if (!known_.has_fragments || result.gradient.empty() || plan_->lie.is_silent())
     return;
-  const auto& codec = *known_.filter.codecs().upload;
+  push own{.seq = static_cast<int64_t>(result.id)};
+  // A streaming loop hands in the change of one fragment.
+  const auto found =
+      std::ranges::find(known_.streamed, result.gradient.size(), &compression::gradient_size);
+  if (found != known_.streamed.end())
+    own.stream = {.fragment = static_cast<uint8_t>(found - known_.streamed.begin())};
+  const auto& codec = *(own.stream ? *found : known_.filter.codecs()).upload;
   const auto where = result.gradient.where();
-  const push own{.seq = static_cast<int64_t>(result.id), .gradient = codec.encode(result.gradient)};
+  own.gradient = codec.encode(result.gradient);
   const auto forged = codec.decode(forged_gradient(*plan_, known_, own, estimates_), where);
   result.gradient = forged.result == outcome::accepted ? forged.to_dense(where)
                                                        : kernels::scaled(NAN, result.gradient);
@@ -171,7 +177,7 @@ std::optional<packet> liar::distort(push message) {
   if (plan_->lie.is_silent())
     return std::nullopt;
   message.version = plan_->claimed_version.value_or(message.version);
-  if (known_.has_fragments)
+  if (known_.has_fragments || (message.stream && message.stream->steps == 0))
     return message;
   if (plan_->lie.needs_honest() && accomplice_) {
     accomplice_->conspire(std::move(message), plan_);

@@ -15,7 +15,8 @@ struct attack_surface {
   gradient_filter filter;
   /// Whether what the honest send is one gradient each, which an attacker can estimate by itself.
   bool sends_gradients = true;
-  bool has_fragments = false; ///< If so, a gradient is forged before its worker cuts it up.
+  bool has_fragments = false;        ///< If so, a gradient is forged before its worker cuts it up.
+  std::vector<compression> streamed; ///< Under streaming, the codecs of each fragment.
 };
 
 /// The payload that a worker under `plan` sends in place of that of `own`: it forges from what the

@@ -49,8 +49,8 @@ public:
 
   // These three are as in `channel`.
   template <class Message>
-  void abandon(member with) {
-    open_channel(with).abandon<Message>();
+  void abandon(member with, auto... lane) {
+    open_channel(with).abandon<Message>(lane...);
   }
   void acknowledge(member with) { open_channel(with).acknowledge(); }
   void set_backlog(member with, int64_t count);

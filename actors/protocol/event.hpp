@@ -21,6 +21,7 @@ enum class event_kind : uint8_t {
   evicted,
   summing,     ///< Who sums the fragments has changed: workers, servers, or the primary alone.
   unreachable, ///< An owner of fragments, by the other members.
+  tuned,       ///< Streaming has settled on another length of round, or another delay.
   lags,
   took_over,
   stood_down,

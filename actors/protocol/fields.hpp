@@ -31,7 +31,7 @@ constexpr size_t field_count() {
 template <class Struct, class Visitor>
 void for_each_field(Struct& whole, Visitor& visit) {
   constexpr size_t count = field_count<std::remove_const_t<Struct>>();
-  static_assert(count >= 1 && count <= 16, "put some of the fields in a struct of their own");
+  static_assert(count >= 1 && count <= 17, "put some of the fields in a struct of their own");
   const auto visit_all = [&](auto&... fields) { (visit(fields), ...); };
   STARLING_VISIT_FIELDS(1, a)
   STARLING_VISIT_FIELDS(2, a, b)
@@ -49,6 +49,7 @@ void for_each_field(Struct& whole, Visitor& visit) {
   STARLING_VISIT_FIELDS(14, a, b, c, d, e, f, g, h, i, j, k, l, m, n)
   STARLING_VISIT_FIELDS(15, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o)
   STARLING_VISIT_FIELDS(16, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p)
+  STARLING_VISIT_FIELDS(17, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q)
 }
 
 #undef STARLING_VISIT_FIELDS

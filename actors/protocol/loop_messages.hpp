@@ -52,6 +52,8 @@ struct loop_brief {
   /// Where the run was in its data before this round, in case a server must go on from this loop.
   tensor place;
   bool owns_aggregate = false; ///< Nobody else has it, so the loop may keep it and write to it.
+
+  bool is_lease_old = false; ///< The loop may have been given a newer one.
 };
 
 /// Server to worker: send your loop's state, once you have pushed for this round or a later one.

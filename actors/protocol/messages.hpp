@@ -9,6 +9,7 @@
 #include <starling/actors/protocol/exchange_messages.hpp>
 #include <starling/actors/protocol/gossip_messages.hpp>
 #include <starling/actors/protocol/loop_messages.hpp>
+#include <starling/actors/protocol/stream_messages.hpp>
 #include <starling/actors/protocol/votes.hpp>
 #include <starling/kernels/saved_state.hpp>
 
@@ -48,6 +49,9 @@ struct model {
   std::optional<loop_brief> loop;
   std::optional<batch_share> share;
   after_exchange exchanged;
+  std::optional<stream_job> stream;
+
+  int lane() const { return stream ? stream->fragment : 0; }
 };
 
 /// How a worker has spent its time since its last push, in microseconds.
@@ -73,6 +77,9 @@ struct push {
   tensor settings;  ///< The encoded `step_settings` of an application's loop.
   std::optional<loop_report> loop;
   time_spent time;
+  std::optional<stream_effort> stream;
+
+  int lane() const { return stream ? stream->fragment : 0; }
 };
 
 /// Server to worker: what became of push `seq`.
@@ -92,6 +99,9 @@ struct pull {
   envelope head;
   int64_t held = 0;         ///< As in a push.
   bool lacks_model = false; ///< The last change did not fit it, so the worker needs another.
+  uint8_t fragment = 0;     ///< Under streaming.
+
+  int lane() const { return fragment; }
 };
 
 // -- Coming and going -----------------------------------------------------------------------------
@@ -237,7 +247,7 @@ using packet =
                  invitation, snapshot, peer_steps, peer_report, roll_call, state_request,
                  state_reply, user_metrics, loop_state_request, loop_state_reply, deal_request,
                  deal, admissions_copy, peer_list, exchange_plan, fragment, exchange_report,
-                 disconnection, slice_order, slice_report>;
+                 disconnection, slice_order, slice_report, fragment_call>;
 
 const message_type& type_of(const packet& message);
 const envelope& head_of(const packet& message);

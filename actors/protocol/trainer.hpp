@@ -2,10 +2,30 @@
 
 #include <functional>
 
+#include <starling/actors/algorithms/aggregation/fragment_layout.hpp>
 #include <starling/actors/algorithms/optimizers/contribution.hpp>
 #include <starling/actors/protocol/loop_messages.hpp>
 
 namespace starling {
+
+/// A fragment that has come back. The trainer's own values there become `keep` times themselves,
+/// plus these. Only the last fragment has buffers, which replace the trainer's.
+struct fragment_merge {
+  extent place;
+  float keep = 0;
+  weights values;
+};
+
+/// Under streaming, for a loop that takes its own steps: what to do between two of them. It answers
+/// a step with a `contribution` that has no gradient.
+struct stream_order {
+  std::vector<fragment_merge> merges;
+  /// In place of a step: answer with `base` less the model's values at this place.
+  std::optional<extent> wanted;
+  tensor base;
+  bool wants_model = false; ///< In place of a step: answer with a parting `saved_loop`.
+  int64_t position = 0;     ///< In the schedule of local steps.
+};
 
 /// What a worker or peer gives its trainer to do.
 struct assignment {
@@ -30,12 +50,17 @@ struct assignment {
   std::optional<loop_brief> brief;
   dealt_examples examples;
   std::optional<batch_share> share; ///< What is left of it.
+  /// With this there are `values` only at the start, and then the `examples` that have been used
+  /// and that the server may not know of.
+  std::optional<stream_order> stream;
 };
 
 /// A loop's state, as it was while the loop had the assignment to train with this `id`.
 struct saved_loop {
   uint64_t id = 0;
   loop_state state;
+  /// Under streaming: the loop stops here. It has only weights, if any, which stay with its worker.
+  bool is_parting = false;
 };
 
 /// What a worker or peer knows of a trainer that is an application's own loop.

@@ -45,6 +45,13 @@ public:
       outgoing_.backlog = 0;
   }
 
+  template <class Message>
+  void abandon(int lane) {
+    std::erase_if(outgoing_.open, [&](const open_transfer& next) {
+      return holds<Message>(next) && lane_of(next.message) == lane;
+    });
+  }
+
   /// How many `in_order` transfers the receiver has yet to use. A sender that keeps this low bounds
   /// the memory at both ends, and how far it can run ahead.
   int64_t unused() const;

@@ -164,6 +164,18 @@ public:
     return false;
   }
 
+  // The final weights would replace an aggregate that a loop has yet to read, and its last backward
+  // pass would end without gradients. A run that does not wait for all workers accepts that.
+  bool is_settled() const override {
+    const auto lacks_last_step = [&](const auto& item) {
+      const auto& [worker, own] = item;
+      return comm_.members().is_live(worker) && !own.needs_state && own.is_awaited &&
+             own.sent == training_.round() && own.pushed < own.sent;
+    };
+    return !training_.asks_all_each_round() || training_.rule().deadline() ||
+           training_.aggregation().is_on() || std::ranges::none_of(replicas_, lacks_last_step);
+  }
+
   loop_brief last_brief_for(member worker) override {
     auto brief = brief_for(worker);
     if (const auto& own = replicas_[worker]; own.needs_state || own.pushed < states_.kept().round) {

@@ -70,6 +70,8 @@ public:
   virtual void checkpoint() { checkpoints_.checkpoint(); }
   /// The run is to stop. Returns whether a checkpoint would now hold all its work.
   virtual bool wind_down() { return true; }
+  /// Whether the workers have all that they need of the last step, so that the run may end.
+  virtual bool is_settled() const { return true; }
   /// What goes with the final weights.
   virtual loop_brief last_brief_for(member worker) { return brief_for(worker); }
 
@@ -149,6 +151,10 @@ struct model_dispatch {
 /// For steps at the server: models go out.
 std::unique_ptr<dispatcher> make_model_dispatcher(model_dispatch settings,
                                                   const dispatcher::references& to);
+
+/// The same under streaming: fragments go out in turn.
+std::unique_ptr<dispatcher> make_stream_dispatcher(std::optional<int64_t> score_every,
+                                                   const dispatcher::references& to);
 
 /// For steps at the replicas: aggregates go out. Unless it `may_recover`, the first primary starts
 /// afresh, whatever state its workers have.

@@ -1,15 +1,15 @@
 #include <utility>
 
 #include <starling/actors/protocol/model_delta.hpp>
-#include <starling/actors/server/dispatcher.hpp>
+#include <starling/actors/server/stepping_dispatcher.hpp>
 
 namespace starling {
 namespace {
 
-class model_dispatcher : public dispatcher {
+class model_dispatcher : public stepping_dispatcher {
 public:
   model_dispatcher(model_dispatch settings, const references& to)
-      : dispatcher(to),
+      : stepping_dispatcher(settings.score_every, to),
         settings_(settings),
         changes_(training_.codecs().download),
         sample_(training_.given().sample) {}
@@ -18,8 +18,7 @@ public:
 
   void meet(const view_change& change) override {
     offers_.erase(change.who);
-    settings_check_.note_arrival(change.who);
-    states_.give_up_on(change.who);
+    note_arrival(change.who);
     if (change.has_restarted)
       held_.forget(change.who.rank);
   }
@@ -31,10 +30,9 @@ public:
   }
 
   void forget(member worker) override {
-    dispatcher::forget(worker);
+    stepping_dispatcher::forget(worker);
     offers_.erase(worker);
     held_.forget(worker.rank);
-    newcomers_.erase(worker);
   }
 
   void start_over() override {
@@ -43,7 +41,7 @@ public:
       comm_.abandon<model>(worker);
     offers_.clear();
     held_ = {};
-    open_round_ = staged_round_ = 0;
+    open_round_ = 0;
     if (exchange_ != nullptr)
       training_.recall_round();
   }
@@ -77,11 +75,11 @@ public:
         (seq > record.last_seq && !training_.is_seated(worker.rank)) || settings_.servers_may_lie;
     const auto turn = turn_of(worker);
     if (is_over() || !comm_.members().is_live(worker) || seq <= sent.seq || !is_needed || !turn ||
-        sent.copy.is_waiting() || must_wait_for_state(worker))
+        sent.copy.is_waiting() ||
+        (sent.seq == 0 && !settings_.servers_may_lie && must_wait_for_state(worker)))
       return;
     sent.first_seq = std::min(sent.first_seq, seq);
-    const bool is_staged = std::exchange(sent.seq, seq) == seq - 1 && staged_round_ == seq - 1 &&
-                           seq > 1 && std::ranges::binary_search(exchanged_.holders, worker);
+    const bool has_last = std::exchange(sent.seq, seq) == seq - 1;
     model next{.seq = seq,
                .version = training_.version(),
                .values = training_.model(),
@@ -90,17 +88,9 @@ public:
                .kept_seq = record.kept_seq,
                .checkpoint = checkpoints_.last_step(),
                .wants_score = claims_score(worker),
+               .loop = take_brief(worker),
                .share = shares_.of(worker, seq)};
-    if (settings_.score_every) {
-      next.loop = brief_for(worker);
-      next.loop->state = std::exchange(sent.state, std::nullopt);
-    }
-    if (is_staged) {
-      next.values.parameters = {};
-      next.exchanged.staged = staged_;
-    } else if (exchange_ != nullptr) {
-      next.exchanged.optimizer = training_.save_optimizer();
-    }
+    stage(next, worker, seq - 1, has_last);
     record.masks.attach_to(next);
     if (training_.given().compressed.sends_changes)
       sent.copy.offer(changes_.shrink(next, sent.copy.acknowledged()));
@@ -114,15 +104,6 @@ public:
       sent = {.copy = std::move(sent.copy)};
       sent.copy.stop_waiting();
     }
-  }
-
-  void take(const loop_state_reply& message) override {
-    if (training_.aggregation().is_on()) // One worker's word is not enough.
-      return;
-    states_.keep(message.state);
-    for (const auto worker : std::exchange(newcomers_, {}))
-      offers_[worker].state = message.state;
-    has_new_state_ = true;
   }
 
   // -- Pushes -------------------------------------------------------------------------------------
@@ -145,8 +126,7 @@ public:
   void advance() override {
     update();
     take_held();
-    // A newcomer's donor may have gone.
-    if (std::exchange(has_new_state_, false) || !std::exchange(newcomers_, {}).empty())
+    if (take_news_for_newcomers())
       hand_out_to_all();
   }
 
@@ -157,7 +137,6 @@ private:
     int64_t seq = 0;
     bool lacks_momentum = true; ///< Until a push shows that a model has reached it.
     copy_tracker copy;
-    std::optional<loop_state> state; ///< Another loop's, to go with its first model.
   };
 
   std::optional<int64_t> turn_of(member worker) const {
@@ -170,37 +149,9 @@ private:
     return training_.divergence() || (training_.is_complete() && !replication_.is_busy());
   }
 
-  bool is_in_step(member worker) const override { return !newcomers_.contains(worker); }
-
-  // A loop that joins a run under way gets its schedulers from one that is in it. After a restart
-  // of the whole run each has its own saved ones, which may differ by a few steps. That matters
-  // only where the workers' settings are compared in each round.
-  bool must_wait_for_state(member worker) {
-    if (const auto& sent = offers_[worker];
-        sent.seq > 0 || sent.state || !workers_.wants_state(worker) || training_.version() == 0 ||
-        training_.aggregation().is_on() || settings_.servers_may_lie)
-      return false;
-    auto holders = donors();
-    std::erase_if(holders, [&](member other) {
-      const auto& sent = offers_[other];
-      return sent.seq == 0 || (sent.lacks_momentum && training_.given().parts.groups == 0);
-    });
-    if (holders.empty())
-      return false;
-    newcomers_.insert(worker);
-    states_.fetch(offers_[holders.front()].seq, holders);
-    return true;
-  }
-
-  // When an evaluation is due, it goes to the first worker that can run it. The final model is
-  // evaluated when it is fetched.
-  bool claims_score(member worker) {
-    const auto every = settings_.score_every;
-    if (!every || !workers_.can_score(worker) ||
-        training_.version() / *every <= scored_version_ / *every)
-      return false;
-    scored_version_ = training_.version();
-    return true;
+  int64_t round_of_donor(member worker) override {
+    const auto& sent = offers_[worker];
+    return sent.lacks_momentum && training_.given().parts.groups == 0 ? 0 : sent.seq;
   }
 
   void hand_out_to_all() {
@@ -302,12 +253,8 @@ private:
     const auto done = step({.live_workers = attending(), .is_overdue = is_overdue()});
     if (has_global_batch() && training_.round() != round)
       dealer_.use_global_batch();
-    if (done) {
-      dealer_.note_step();
-      if (report(*done) && !training_.is_complete())
-        checkpoints_.checkpoint();
-      replication_.stepped();
-    }
+    if (done)
+      announce(*done);
     if (replication_.is_busy())
       return;
     if (has_global_batch())
@@ -336,11 +283,7 @@ private:
     for (const auto& [worker, message] : exchange_->pushes())
       if (message.loop && is_taken(training_.records().at(worker.rank).last_outcome))
         dealer_.use(worker, message.loop->positions);
-    const int64_t round = training_.round();
-    const auto done = training_.apply(*merged);
-    staged_round_ = done ? round : 0;
-    staged_ = {exchanged_.attempt, done ? done->lr.value() : 0, merged->how.encode()};
-    return done;
+    return apply_exchanged(*merged);
   }
 
   bool fill_sample() {
@@ -354,13 +297,8 @@ private:
   change_maker changes_;
   std::optional<sampler> sample_;
   quorum_collector<push> held_;
-  int64_t open_round_ = 0;   ///< The last round that its workers have been told of.
-  int64_t staged_round_ = 0; ///< The last that the holders of its aggregate can step from.
-  staged_step staged_;
+  int64_t open_round_ = 0; ///< The last round that its workers have been told of.
   bool may_take_held_ = false;
-  int64_t scored_version_ = 0;
-  std::set<member> newcomers_; ///< They wait for another loop's state.
-  bool has_new_state_ = false;
 };
 
 } // namespace

@@ -27,25 +27,46 @@ step_settings common_settings(std::span<const admitted_row> rows, int faulty) {
 pipeline::pipeline(training_settings given, weights start)
     : settings_(std::move(given)),
       rule_(settings_.make_rule()),
-      aggregation_(settings_.aggregation),
-      codecs_(settings_.compressed, start.parameters.size()),
-      model_(std::move(start)) {
+      trained_size_(start.parameters.size()) {
   for (int worker = 0; worker < settings_.workers; ++worker)
     enrol(worker);
-  make_stages(settings_.compressed, model_.parameters.size());
+  if (const auto& stream = settings_.streaming)
+    for (const auto& next : stream->fragments)
+      stages_.push_back(make_stages(settings_.of_fragment(stages_.size()), next.place.size));
+  else
+    stages_.push_back(make_stages(settings_, trained_size_));
+  set_model(std::move(start));
 }
 
-void pipeline::make_stages(const compression::settings& compressed, size_t size) {
-  trained_size_ = size;
-  parts_ = settings_.parts;
-  for (const int64_t added : added_sizes_)
-    parts_.tensors.push_back({.size = static_cast<size_t>(added)});
-  aggregation_ = settings_.aggregation;
-  codecs_ = {compressed, size};
-  encoder_ = {};
-  optimizer_ = rule_->make_optimizer(settings_.optimizer);
-  if (compressed.keys.selects_at_server())
-    optimizer_ = make_selecting_optimizer(std::move(optimizer_), codecs_);
+pipeline::stages pipeline::make_stages(training_settings own, size_t size) const {
+  compression codecs(own.compressed, size);
+  auto stepper = rule_->make_optimizer(own.optimizer);
+  if (own.compressed.keys.selects_at_server())
+    stepper = make_selecting_optimizer(std::move(stepper), codecs);
+  return {std::move(own), settings_.aggregation, std::move(codecs), std::move(stepper)};
+}
+
+void pipeline::set_model(weights whole) {
+  if (stages_.size() == 1) {
+    open().model = std::move(whole);
+    return;
+  }
+  for (auto own = stages_.begin(); const auto& next : settings_.streaming.value().fragments)
+    own++->model = {whole.parameters.part(next.place.first, next.place.size)};
+  stages_.back().model.buffers = whole.buffers;
+  joined_ = std::move(whole);
+}
+
+weights pipeline::join_fragments() const {
+  std::vector<tensor> parts(stages_.size());
+  std::ranges::transform(stages_, parts.begin(),
+                         [](const stages& own) { return own.model.parameters; });
+  return {tensor::joined(parts), stages_.back().model.buffers};
+}
+
+void pipeline::end_here() {
+  set_model(join_fragments());
+  settings_.steps = version_;
 }
 
 void pipeline::forget(int worker) {
@@ -55,8 +76,8 @@ void pipeline::forget(int worker) {
 }
 
 flat_sizes pipeline::gradient_sizes() const {
-  auto sizes = flat_sizes::of(model_);
-  sizes.parameters = codecs_.gradient_size;
+  auto sizes = flat_sizes::of(open().model);
+  sizes.parameters = codecs().gradient_size;
   return sizes;
 }
 
@@ -65,12 +86,14 @@ outcome pipeline::judge(const push& message, int live_workers, bool is_void) {
   auto& record = records_.at(worker);
   const bool is_idle = is_void || (message.loop && message.loop->is_idle);
   static const auto stand_in = make_plain_codec(1);
-  const auto& codec = settings_.exchange.has_fragments ? stand_in : codecs_.upload;
-  auto values = is_idle ? decoded{} : codec->decode(message.gradient, model_.parameters.where());
-  auto how = is_idle ? step_settings{} : step_settings::decode(message.settings, parts_);
+  const auto& codec = settings_.exchange.has_fragments ? stand_in : codecs().upload;
+  auto values =
+      is_idle ? decoded{} : codec->decode(message.gradient, open().model.parameters.where());
+  auto how =
+      is_idle ? step_settings{} : step_settings::decode(message.settings, open().settings.parts);
   outcome result = outcome::duplicate;
   if (values.result == outcome::malformed || !how ||
-      !(is_idle || flat_sizes::of(model_).fit(message.buffers)) ||
+      !(is_idle || flat_sizes::of(open().model).fit(message.buffers)) ||
       message.seq > saved_state::count_max || message.version < 0 || message.examples < 0 ||
       message.examples > examples_max) {
     result = outcome::malformed;
@@ -103,9 +126,11 @@ void pipeline::note_time(const push& message) {
   record.step_time += (took - record.step_time) / std::min<int64_t>(record.applied + 1, 4);
 }
 
-// Replicas push only for the open round, which the dispatcher sees to.
+// With replicas or fragments, the dispatcher passes on only the pushes for the open round.
 int64_t pipeline::staleness_of(const push& message) const {
-  return settings_.site == update_site::replicas ? 0 : version_ - message.version;
+  return settings_.site == update_site::replicas || settings_.streaming
+             ? 0
+             : version_ - message.version;
 }
 
 outcome pipeline::seat_idle(const push& message, bool is_void) {
@@ -120,7 +145,7 @@ outcome pipeline::seat_idle(const push& message, bool is_void) {
 // A stale push must not undo what others have written since.
 void pipeline::assign_integers(const tensor& triples) {
   const auto numbers = numbers_in(triples);
-  auto& integers = model_.buffers.integers;
+  auto& integers = open().model.buffers.integers;
   integers = numbers.empty() ? integers : tensor::of(numbers_in(integers));
   for (size_t next = 0; next + 2 < numbers.size(); next += 3)
     if (const auto index = static_cast<size_t>(numbers[next]);
@@ -148,20 +173,24 @@ outcome pipeline::examine(const push& message, decoded values, step_settings how
   records_.at(worker).staleness.record(staleness, weight.has_value());
   if (!weight)
     return outcome::stale;
-  if (aggregation_.is_on()) // Robust rules compare whole vectors.
-    values = {.dense = values.to_dense(model_.parameters.where())};
+  if (aggregation().is_on()) // Robust rules compare whole vectors.
+    values = {.dense = values.to_dense(open().model.parameters.where())};
   records_.at(worker).kept_seq = message.seq;
-  if (message.loop && !aggregation_.is_on())
+  if (message.loop && !aggregation().is_on())
     assign_integers(message.loop->assigned_integers);
+  are_examples_steps_ = message.stream && message.examples == 0;
   seat({.worker = worker,
         .weight = *weight,
         .gradient = std::move(values.dense),
         .buffers = message.buffers,
-        .examples = message.examples,
+        .examples = message.stream && are_examples_steps_
+                        ? std::clamp<int64_t>(message.stream->steps, 0, examples_max)
+                        : message.examples,
         .loss = message.loss,
         .sparse = std::move(values.sparse),
         .how = std::move(how)});
-  if (!aggregation_.is_on()) // A rule can lose a round in spite of some finite gradients.
+  // A rule can lose a round in spite of some finite gradients.
+  if (!aggregation().is_on() && is_last_of_step())
     lost_rounds_ = 0;
   return outcome::accepted;
 }
@@ -200,16 +229,16 @@ void pipeline::note_non_finite(int worker) {
 void pipeline::count_rejection(int worker, outcome reason) {
   auto& record = records_.at(worker);
   ++record.rejected[reason];
-  if (reason == outcome::malformed && aggregation_.is_on())
+  if (reason == outcome::malformed && aggregation().is_on())
     record.suspected.add(1);
 }
 
 bool pipeline::is_ready(attendance present) {
-  const int needed = present.is_overdue ? aggregation_.rows_needed()
+  const int needed = present.is_overdue ? aggregation().rows_needed()
                                         : rule_->gradients_per_update(present.live_workers);
   if (!rule_->seats_each_once())
     return std::exchange(has_new_row_, false) && rows_.size() >= needed;
-  const auto pivot = aggregation_.rule().pivot();
+  const auto pivot = aggregation().rule().pivot();
   return rows_.size() >= needed && (!pivot || is_seated(*pivot));
 }
 
@@ -229,13 +258,13 @@ std::optional<aggregate> pipeline::gather(attendance present) {
     return is_lost ? std::optional(aggregate{}) : std::nullopt;
   }
   const auto rows = rows_by_rank();
-  auto result = aggregation_.combine(rows, round_);
-  result.how = common_settings(rows, aggregation_.faulty());
+  auto result = open().aggregation.combine(rows, round_);
+  result.how = common_settings(rows, aggregation().faulty());
   // The mean staleness, whatever the workers' speeds. Unlike a version, no liar can claim it.
   if (settings_.compensates_momentum)
     result.lag = (present.live_workers - 1.0) / static_cast<double>(rows.size());
   is_short_of_quorum_ = rows_.size() < rule_->gradients_per_update(present.live_workers);
-  if (aggregation_.is_on() && (!settings_.exchange.has_fragments || result.is_lost()))
+  if (aggregation().is_on() && (!settings_.exchange.has_fragments || result.is_lost()))
     suspect(rows, oddness_of(rows, result.gradient), is_short_of_quorum_);
   return result;
 }
@@ -246,7 +275,7 @@ void pipeline::suspect(std::span<const admitted_row> rows, std::span<const doubl
     records_.at(rows[index].worker).suspected.add(oddness[index]);
   // If more have missed the deadline than may lie, it is the deadline that is wrong.
   const bool are_few = !settings_.sample && !settings_.is_open &&
-                       settings_.workers - rows_.size() <= aggregation_.faulty();
+                       settings_.workers - rows_.size() <= aggregation().faulty();
   for (int worker = 0; is_overdue && are_few && worker < settings_.workers; ++worker)
     if (!is_seated(worker))
       records_.at(worker).suspected.add(1);
@@ -278,86 +307,118 @@ std::string pipeline::why_round_is_lost() const {
   for (const auto& row : rows_by_rank())
     if (!row.is_finite())
       senders.push_back(to_string(member::worker(row.worker)));
-  if (!aggregation_.is_on() || senders.empty() || std::ssize(senders) == rows_.size())
+  if (!aggregation().is_on() || senders.empty() || std::ssize(senders) == rows_.size())
     return fmt::format("had only non-finite gradients or losses; {}", divergence_advice);
   return fmt::format(
       "were lost to non-finite gradients, last from {}; remove those workers, {}, or {}",
       config::listed(senders, "and"),
-      std::ssize(senders) > aggregation_.faulty() ? "raise aggregation.byzantine"
-                                                  : "change aggregation.pivot",
+      std::ssize(senders) > aggregation().faulty() ? "raise aggregation.byzantine"
+                                                   : "change aggregation.pivot",
       divergence_advice);
 }
 
-void pipeline::credit(const admitted_row& row) {
+void pipeline::credit(const admitted_row& row, bool ends_step) {
   auto& record = records_.at(row.worker);
-  ++record.applied;
-  ++gradients_;
+  record.applied += ends_step ? 1 : 0;
+  gradients_ += ends_step ? 1 : 0;
   record.applied_seq = record.kept_seq;
   if (settings_.workers_have_momentum)
     record.momentum = row.gradient;
   if (settings_.compressed.sends_masks)
-    record.masks.add(version_ + 1, optimizer_->chosen());
+    record.masks.add(version_ + 1, open().stepper->chosen());
 }
 
 double pipeline::scheduled_lr() const {
   std::optional<double> share_done;
   if (const auto& all = settings_.gradients)
     share_done = static_cast<double>(gradients_) / static_cast<double>(*all);
+  if (const auto& stream = settings_.streaming; stream && stream->local_steps_in_all)
+    share_done = std::min(1.0, static_cast<double>(open().clock) /
+                                   static_cast<double>(*stream->local_steps_in_all + 1));
   return fixed_lr_.value_or(
       learning_rate(settings_.optimizer, version_, settings_.steps, share_done));
+}
+
+double pipeline::lr_for(const aggregate& result) const {
+  return result.how.groups.empty() ? scheduled_lr() : result.how.groups.front().lr;
 }
 
 void pipeline::estimate_steps(int64_t gradients_in_step) {
   if (const auto& all = settings_.gradients)
     settings_.steps = version_ + std::max<int64_t>(0, *all - gradients_ + gradients_in_step - 1) /
                                      gradients_in_step;
+  if (has_taken_all_local_steps())
+    settings_.steps = version_;
+}
+
+std::optional<int64_t> pipeline::likely_last_step() const {
+  if (const auto& stream = settings_.streaming;
+      stream && stream->local_steps_in_all && !is_complete())
+    return std::max(version_ + 1,
+                    version_ * *stream->local_steps_in_all / std::max<int64_t>(1, clock()));
+  return settings_.gradients || has_taken_all_local_steps() ? std::optional(settings_.steps)
+                                                            : std::nullopt;
+}
+
+bool pipeline::has_taken_all_local_steps() const {
+  const auto& stream = settings_.streaming;
+  return stream && stream->local_steps_in_all &&
+         std::ranges::all_of(
+             stages_, [&](const stages& own) { return own.clock >= stream->local_steps_in_all; });
+}
+
+bool pipeline::is_last_of_step() const {
+  return open_index() + 1 == stages_.size() || has_taken_all_local_steps();
 }
 
 std::optional<update_record> pipeline::step(const aggregate& result) {
-  const auto& groups = result.how.groups;
-  const double lr = groups.empty() ? scheduled_lr() : groups.front().lr;
-  auto next = server_step(*optimizer_, settings_, codecs_, model_.parameters, result, lr);
-  auto buffers = updated(model_.buffers, result.buffers, buffer_momentum(settings_.local_steps));
+  auto& own = open();
+  const double lr = lr_for(result);
+  auto next = server_step(*own.stepper, own.settings, own.codecs, own.model.parameters, result, lr);
+  auto buffers = updated(own.model.buffers, result.buffers, buffer_momentum(settings_.local_steps));
   if (!next || !kernels::all_finite(buffers.reals)) {
     divergence_ =
         fmt::format("training diverged at step {}: the update made the model non-finite; {}",
                     version_ + 1, divergence_advice);
     return std::nullopt;
   }
-  model_ = {.parameters = std::move(*next), .buffers = std::move(buffers)};
+  own.model = {.parameters = std::move(*next), .buffers = std::move(buffers)};
+  const bool ends_step = is_last_of_step();
   const int64_t gradients_before = gradients_;
   for (const auto& row : rows_.all())
     if (row.is_finite())
-      credit(row);
+      credit(row, ends_step);
   begin_round(round_ + 1);
-  examples_ += result.examples;
+  if (!ends_step)
+    return std::nullopt;
+  set_model(join_fragments());
+  examples_ += are_examples_steps_ ? 0 : result.examples;
   lost_rounds_ = 0;
   ++version_;
   estimate_steps(gradients_ - gradients_before);
-  return update_record{
-      .step = version_,
-      .examples = examples_,
-      .loss = result.loss,
-      .lr = lr,
-      .last_step = settings_.gradients ? std::optional(settings_.steps) : std::nullopt};
+  return update_record{.step = version_,
+                       .examples = examples_,
+                       .loss = result.loss,
+                       .lr = lr,
+                       .last_step = likely_last_step()};
 }
 
 // -- Steps at the replicas ------------------------------------------------------------------------
 
 decoded pipeline::direction_of(const aggregate& result) {
-  const auto where = model_.parameters.where();
+  const auto where = open().model.parameters.where();
   const decoded plain{.dense = result.gradient, .sparse = result.sparse};
   const auto& clip = settings_.optimizer.clip;
-  const float factor = clip ? codecs_.clip_factor(plain.to_dense(where), *clip) : 1;
+  const float factor = clip ? codecs().clip_factor(plain.to_dense(where), *clip) : 1;
   if (!settings_.compressed.keys.selects_at_server())
     return factor == 1 ? plain : decoded{.dense = kernels::scaled(factor, plain.to_dense(where))};
   const kernels::segment whole{.size = trained_size_};
-  const auto stepped = optimizer_->step({.theta = tensor::zeros(trained_size_, where),
-                                         .gradient = result.gradient,
-                                         .segments = {&whole, 1},
-                                         .lr = 1,
-                                         .gradient_factor = factor});
-  return stepped ? decoded{.sparse = optimizer_->chosen()} : decoded{outcome::non_finite};
+  const auto stepped = open().stepper->step({.theta = tensor::zeros(trained_size_, where),
+                                             .gradient = result.gradient,
+                                             .segments = {&whole, 1},
+                                             .lr = 1,
+                                             .gradient_factor = factor});
+  return stepped ? decoded{.sparse = open().stepper->chosen()} : decoded{outcome::non_finite};
 }
 
 weights pipeline::commit(const aggregate& result) {
@@ -367,13 +428,13 @@ weights pipeline::commit(const aggregate& result) {
   else if (const auto direction =
                result.is_lost() ? decoded{outcome::non_finite} : direction_of(result);
            direction.result == outcome::accepted)
-    encoded.parameters = encoder_.encode(direction, codecs_, model_.parameters.where());
+    encoded.parameters = encoder_.encode(direction, codecs(), open().model.parameters.where());
   if (encoded.parameters.empty()) {
     apply({});
     return {};
   }
   // As under DDP, all take the buffers of the lowest rank.
-  for (bool is_first = !aggregation_.is_on(); const auto& row : rows_by_rank()) {
+  for (bool is_first = !aggregation().is_on(); const auto& row : rows_by_rank()) {
     if (!row.is_finite())
       continue;
     credit(row);
@@ -386,8 +447,8 @@ weights pipeline::commit(const aggregate& result) {
 }
 
 void pipeline::keep(weights values, int64_t step, int64_t examples) {
-  values.parameters = values.parameters.to(model_.parameters.where());
-  model_ = std::move(values);
+  values.parameters = values.parameters.to(open().model.parameters.where());
+  set_model(std::move(values));
   version_ = step;
   examples_ = examples;
 }
@@ -406,7 +467,15 @@ bool pipeline::reshape(const std::vector<int64_t>& added_sizes) {
     added += static_cast<size_t>(size);
   }
   added_sizes_ = added_sizes;
-  make_stages(settings_.compressed.with(added_sizes), model_.parameters.size() + added);
+  trained_size_ = model().parameters.size() + added;
+  auto grown = settings_;
+  grown.compressed = settings_.compressed.with(added_sizes);
+  for (const int64_t size : added_sizes)
+    grown.parts.tensors.push_back({.size = static_cast<size_t>(size)});
+  const auto kept = model();
+  open() = make_stages(std::move(grown), trained_size_);
+  set_model(kept);
+  encoder_ = {};
   for (const auto& row : rows_.all()) {
     unseat(row.worker);
     seat({.worker = row.worker});
@@ -429,7 +498,7 @@ void pipeline::begin_round(int64_t round) {
 }
 
 void pipeline::adopt(weights agreed, int64_t version, int64_t examples) {
-  model_ = std::move(agreed);
+  set_model(std::move(agreed));
   version_ = version;
   examples_ = examples;
   begin_round(version + 1);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ranges>
 #include <set>
 #include <vector>
 
@@ -19,6 +20,9 @@ struct attendance {
 /// A server's model and all that changes it: decode, admit, aggregate, optimize. It has no clock
 /// and sends nothing. A push that is not accepted leaves the model, the rule and the optimizer as
 /// they were.
+///
+/// Under streaming, each round is for one fragment of the model, which has stages of its own. The
+/// round of the last one makes a step.
 class pipeline {
 public:
   /// So many rounds in a row that are lost to non-finite gradients mean that the run has diverged.
@@ -54,6 +58,9 @@ public:
   /// Keeps only its counts, among those of the `forgotten`.
   void forget(int worker);
 
+  /// Adds the times that a push reports to its worker's record.
+  void note_time(const push& message);
+
   /// Counts a push that was refused before it got here.
   void count_rejection(int worker, outcome reason);
 
@@ -70,6 +77,9 @@ public:
   bool is_short_of_quorum() const { return is_short_of_quorum_; }
   void suspect(std::span<const admitted_row> rows, std::span<const double> oddness,
                bool is_overdue);
+
+  /// The rate that `apply` would use.
+  double lr_for(const aggregate& result) const;
 
   /// Ends the round: with a step, unless the aggregate is empty or the step overflows.
   std::optional<update_record> apply(const aggregate& result);
@@ -89,13 +99,26 @@ public:
   void fix_learning_rate(double lr) { fixed_lr_ = lr; }
 
   /// Makes the last step so far the last of the run.
-  void end_here() { settings_.steps = version_; }
+  void end_here();
 
   /// The `seq` that this worker's next push must have, unless it has pushed that one already.
   int64_t seq_due(int worker) const;
 
   /// Makes whatever a lost worker was computing count as stale, should it come back.
   void write_off(int worker);
+
+  // -- For streaming ------------------------------------------------------------------------------
+
+  /// What that fragment is now. Only the last has buffers.
+  const weights& fragment(size_t index) const { return stages_.at(index).model; }
+  const compression& codecs(size_t index) const { return stages_.at(index).codecs; }
+
+  /// The most local steps that a worker had taken at any merge.
+  int64_t clock() const {
+    return std::ranges::max(stages_ | std::views::transform(&stages::clock));
+  }
+  /// For the open round.
+  void note_clock(int64_t local_steps) { open().clock = std::max(open().clock, local_steps); }
 
   // -- For steps at the replicas. The model and the version are those of the last state kept. -----
 
@@ -131,14 +154,15 @@ public:
   // -- State --------------------------------------------------------------------------------------
 
   saved_state save() const;
-  saved_state save_optimizer() const;
+  saved_state save_optimizer(size_t fragment = 0) const;
   /// Replaces all state. Throws `std::runtime_error` if the new one is not of this model.
   void restore(const saved_state& in);
 
   /// Why training cannot go on, if so. The model is then the last finite one.
   const std::optional<std::string>& divergence() const { return divergence_; }
 
-  const weights& model() const { return model_; }
+  /// Under streaming, as of the last step.
+  const weights& model() const { return stages_.size() == 1 ? open().model : joined_; }
   int64_t version() const { return version_; }
   int64_t round() const { return round_; }
   int64_t examples() const { return examples_; }
@@ -151,16 +175,34 @@ public:
   }
   const admission_rule& rule() const { return *rule_; }
   const training_settings& given() const { return settings_; }
-  const compression& codecs() const { return codecs_; }
+  const compression& codecs() const { return open().codecs; }
   /// Those of an aggregate.
   flat_sizes gradient_sizes() const;
-  const robust_aggregation& aggregation() const { return aggregation_; }
+  const robust_aggregation& aggregation() const { return open().aggregation; }
   const std::map<int, worker_record>& records() const { return records_; }
 
   const worker_record& forgotten() const { return forgotten_; }
 
 private:
-  void make_stages(const compression::settings& compressed, size_t size);
+  /// What there is once for the model or, under streaming, for each fragment.
+  struct stages {
+    training_settings settings; ///< With any tensors that have been added.
+    robust_aggregation aggregation;
+    compression codecs;
+    std::unique_ptr<optimizer> stepper;
+    weights model;
+    int64_t clock = 0;
+  };
+
+  size_t open_index() const { return static_cast<size_t>(round_ - 1) % stages_.size(); }
+  stages& open() { return stages_[open_index()]; }
+  const stages& open() const { return stages_[open_index()]; }
+  stages make_stages(training_settings own, size_t size) const;
+  void set_model(weights whole);
+  weights join_fragments() const;
+  bool has_taken_all_local_steps() const;
+  bool is_last_of_step() const;
+  std::string prefix_of(size_t fragment) const;
   int64_t staleness_of(const push& message) const;
   outcome seat_idle(const push& message, bool is_void);
   void assign_integers(const tensor& triples);
@@ -170,20 +212,17 @@ private:
   void note_non_finite(int worker);
   bool is_ready(attendance present);
   std::optional<update_record> step(const aggregate& result);
-  void credit(const admitted_row& row);
+  void credit(const admitted_row& row, bool ends_step = true);
   std::string why_round_is_lost() const;
-  void note_time(const push& message);
   double scheduled_lr() const;
+  std::optional<int64_t> likely_last_step() const;
   void estimate_steps(int64_t gradients_in_step);
   void begin_round(int64_t round);
 
   training_settings settings_;
   std::unique_ptr<admission_rule> rule_;
-  robust_aggregation aggregation_;
-  compression codecs_;
-  std::unique_ptr<optimizer> optimizer_;
-  weights model_;
-  trained_tensors parts_; ///< With those that have been added.
+  std::vector<stages> stages_;
+  weights joined_; ///< If there are several.
   std::vector<int64_t> added_sizes_;
   size_t trained_size_ = 0;
   aggregate_encoder encoder_;
@@ -199,6 +238,7 @@ private:
   std::set<int> seated_gradients_;
   std::set<int> non_finite_; ///< Without seats: workers whose gradient this round was not finite.
   bool has_new_row_ = false;
+  bool are_examples_steps_ = false; ///< The rows weigh by local steps, for want of examples.
   bool is_short_of_quorum_ = false;
   int lost_rounds_ = 0;
   std::optional<std::string> divergence_;

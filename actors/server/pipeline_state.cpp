@@ -55,7 +55,7 @@ worker_record load_record(const saved_state& in, const std::string& prefix, cons
 
 saved_state pipeline::save() const {
   saved_state out;
-  out.share("model.", model_);
+  out.share("model.", open_index() == 0 ? model() : join_fragments());
   out.put("step", {version_});
   out.put("round", {round_});
   out.put("examples", {examples_});
@@ -76,9 +76,14 @@ saved_state pipeline::save() const {
   }
   if (settings_.site == update_site::replicas) // The rest belongs to a later step than the model.
     return out;
-  optimizer_->save(out);
   rule_->save(out);
-  aggregation_.save(out);
+  for (size_t index = 0; index < stages_.size(); ++index) {
+    auto own = save_optimizer(index);
+    stages_[index].aggregation.save(own);
+    if (settings_.streaming)
+      own.put("clock", {stages_[index].clock});
+    out.share(prefix_of(index), own);
+  }
   std::vector<int64_t> fields;
   std::vector<int64_t> non_finite(non_finite_.begin(), non_finite_.end());
   for (const auto& row : has_rows ? rows_.all() : std::vector<admitted_row>()) {
@@ -99,32 +104,42 @@ saved_state pipeline::save() const {
   return out;
 }
 
-saved_state pipeline::save_optimizer() const {
+std::string pipeline::prefix_of(size_t fragment) const {
+  return settings_.streaming ? fmt::format("fragment.{}.", fragment) : "";
+}
+
+saved_state pipeline::save_optimizer(size_t fragment) const {
   saved_state out;
-  optimizer_->save(out);
+  stages_.at(fragment).stepper->save(out);
   return out;
 }
 
 void pipeline::restore(const saved_state& in) {
-  *this = pipeline(settings_, in.like("model.", model_));
+  *this = pipeline(settings_, in.like("model.", model()));
   version_ = in.count("step");
   round_ = in.count("round");
   examples_ = in.count("examples", INT64_MAX / 2);
   lost_rounds_ = static_cast<int>(std::min<int64_t>(in.count("lost_rounds"), lost_rounds_max));
   if (const auto lr = in.numbers("fixed_lr"); !lr.empty())
     fixed_lr_ = std::bit_cast<double>(lr.front());
-  optimizer_->restore(in, model_.parameters);
   rule_->restore(in);
-  const weights row_like{tensor::uninitialized(codecs_.gradient_size, model_.parameters.where()),
-                         model_.buffers};
-  aggregation_.restore(in, row_like.parameters);
+  const auto gradient_like = [](const stages& own) {
+    return tensor::uninitialized(own.codecs.gradient_size, own.model.parameters.where());
+  };
+  for (size_t index = 0; auto& own : stages_) {
+    const auto saved = in.under(prefix_of(index++));
+    own.stepper->restore(saved, own.model.parameters);
+    own.aggregation.restore(saved, gradient_like(own));
+    own.clock = saved.count("clock");
+  }
+  const weights row_like{gradient_like(open()), open().model.buffers};
   for (const int64_t rank : in.counts("workers", 1, config::ranks_max))
     if (settings_.is_open)
       enrol(static_cast<int>(rank));
-  forgotten_ = load_record(in, "worker.forgotten.", model_.parameters);
+  forgotten_ = load_record(in, "worker.forgotten.", model().parameters);
   gradients_ = forgotten_.applied;
   for (auto& [rank, record] : records_) {
-    record = load_record(in, fmt::format("worker.{}.", rank), model_.parameters);
+    record = load_record(in, fmt::format("worker.{}.", rank), model().parameters);
     gradients_ += record.applied;
   }
   estimate_steps(1);
@@ -142,20 +157,20 @@ void pipeline::restore(const saved_state& in) {
     const auto prefix = fmt::format("row.{}.", first / row_fields);
     const bool is_sparse = !in.any(prefix + "sparse").empty();
     auto values = in.like(prefix, row_like, !is_sparse);
-    auto how = step_settings::decode(in.any(prefix + "recipe"), settings_.parts);
+    auto how = step_settings::decode(in.any(prefix + "recipe"), open().settings.parts);
     if (!how)
       saved_state::refuse(prefix + "recipe");
     if (fields[first + 1] < 0 || fields[first + 1] > examples_max)
       saved_state::refuse("rows");
-    seat(
-        {.worker = static_cast<int>(fields[first]),
-         .weight = std::bit_cast<double>(fields[first + 2]),
-         .gradient = std::move(values.parameters),
-         .buffers = std::move(values.buffers),
-         .examples = fields[first + 1],
-         .loss = std::bit_cast<double>(fields[first + 3]),
-         .sparse = is_sparse ? saved_sparse(in, prefix + "sparse", codecs_.gradient_size) : nullptr,
-         .how = std::move(*how)});
+    seat({.worker = static_cast<int>(fields[first]),
+          .weight = std::bit_cast<double>(fields[first + 2]),
+          .gradient = std::move(values.parameters),
+          .buffers = std::move(values.buffers),
+          .examples = fields[first + 1],
+          .loss = std::bit_cast<double>(fields[first + 3]),
+          .sparse =
+              is_sparse ? saved_sparse(in, prefix + "sparse", codecs().gradient_size) : nullptr,
+          .how = std::move(*how)});
   }
   has_new_row_ = false;
   if (settings_.exchange.has_fragments)

@@ -62,10 +62,11 @@ std::unique_ptr<dispatcher> server::make_dispatcher(const server_setup& setup) {
   if (setup.training.site == update_site::replicas)
     return make_aggregate_dispatcher(setup.may_recover || setup.resume_from, parts);
   const auto& loops = setup.application;
-  return make_model_dispatcher(
-      {.servers_may_lie = lying_servers_ > 0,
-       .score_every = loops ? std::optional(loops->score_every) : std::nullopt},
-      parts);
+  const auto score_every = loops ? std::optional(loops->score_every) : std::nullopt;
+  if (setup.training.streaming)
+    return make_stream_dispatcher(score_every, parts);
+  return make_model_dispatcher({.servers_may_lie = lying_servers_ > 0, .score_every = score_every},
+                               parts);
 }
 
 // -- Inputs ---------------------------------------------------------------------------------------
@@ -367,7 +368,7 @@ void server::review_training() {
     stop_run({.status = run_status::failed, .reason = *reason, .has_diverged = true});
   else if (const auto& obstacle = dispatcher_->obstacle())
     fail(*obstacle);
-  else if (training_.is_complete() && replication_->is_settled())
+  else if (training_.is_complete() && replication_->is_settled() && dispatcher_->is_settled())
     stop_run({});
 }
 

@@ -11,9 +11,7 @@ void save_state(saved_state& out, const std::string& prefix, const worker_state&
   out.put(prefix + "counts", {state.kept_seq, state.version, state.filter.examples});
   out.share(prefix + "momentum", state.filter.momentum);
   out.share(prefix + "residual", state.filter.residual);
-  const auto inner = prefix + "optimizer.";
-  for (const auto& [name, values] : state.optimizer.tensors())
-    out.share(inner + name, values);
+  out.share(prefix + "optimizer.", state.optimizer);
 }
 
 std::optional<worker_state> load_state(const saved_state& in, const std::string& prefix,
@@ -21,16 +19,12 @@ std::optional<worker_state> load_state(const saved_state& in, const std::string&
   const auto counts = in.numbers(prefix + "counts", 3);
   if (counts.empty())
     return std::nullopt;
-  worker_state state{.filter = {.momentum = in.like(prefix + "momentum", parameters),
-                                .residual = in.like(prefix + "residual", parameters),
-                                .examples = counts[2]},
-                     .kept_seq = counts[0],
-                     .version = counts[1]};
-  const auto inner = prefix + "optimizer.";
-  for (const auto& [name, values] : in.tensors())
-    if (name.starts_with(inner))
-      state.optimizer.share(name.substr(inner.size()), values);
-  return state;
+  return worker_state{.filter = {.momentum = in.like(prefix + "momentum", parameters),
+                                 .residual = in.like(prefix + "residual", parameters),
+                                 .examples = counts[2]},
+                      .optimizer = in.under(prefix + "optimizer."),
+                      .kept_seq = counts[0],
+                      .version = counts[1]};
 }
 
 } // namespace
@@ -80,7 +74,8 @@ ledger ledger::load(const saved_state& in, const tensor& parameters) {
 }
 
 bool ledger::saved_matches(const saved_state& in, int64_t kept_seq) {
-  return in.number("settled.counts") == kept_seq || in.number("step") == kept_seq;
+  return !in.any("stream.clock").empty() || in.number("settled.counts") == kept_seq ||
+         in.number("step") == kept_seq;
 }
 
 } // namespace starling

@@ -41,7 +41,7 @@ public:
   saved_state save() const;
   /// Throws `std::runtime_error` unless it is of a model like `parameters`.
   static ledger load(const saved_state& in, const tensor& parameters);
-  /// `matches`, for one that is saved.
+  /// `matches`, for one that is saved. A streaming worker can use its state with any server.
   static bool saved_matches(const saved_state& in, int64_t kept_seq);
 
 private:

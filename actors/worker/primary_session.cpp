@@ -1,65 +1,8 @@
 #include <utility>
 
-#include <fmt/format.h>
-
 #include <starling/actors/worker/primary_session.hpp>
 
 namespace starling {
-
-void primary_session::note(const view_change& change) {
-  if (change.who != primary())
-    return;
-  if (change.has_restarted)
-    begin_term();
-  if (change.now != presence::lost || !std::exchange(is_served_, false))
-    return;
-  auto news = comm_.loss_of(primary());
-  news.text += fmt::format("; waiting {} for it{}", config::to_string(comm_.timing().join_timeout),
-                           setup_.servers > 1 ? " or a backup" : "");
-  news.witness = comm_.self();
-  setup_.host->happened(std::move(news));
-  unserved_ticks_ = 0;
-}
-
-void primary_session::begin_term() {
-  term_ = {};
-  checkpoint_step_ = 0;
-}
-
-void primary_session::hear_as_voter(const packet& message) {
-  const auto& head = head_of(message);
-  if (std::holds_alternative<leave>(message))
-    voter_.note_farewell(head);
-  else if (const auto* alive = std::get_if<heartbeat>(&message);
-           alive != nullptr && alive->stands && voter_.hear(head, *alive->stands))
-    comm_.send(head.from, own_heartbeat());
-}
-
-void primary_session::hear(packet& message) {
-  hear_as_voter(message);
-  auto& members = comm_.members();
-  const auto head = head_of(message);
-  if (head.epoch < members.epoch() || head.from != members.primary_of(head.epoch))
-    return;
-  if (head.epoch > members.epoch()) {
-    comm_.abandon<push>(primary());
-    members.enter_epoch(head.epoch);
-    begin_term();
-    is_served_ = false;
-  }
-  if (members.is_live(primary()) && !std::exchange(is_served_, true))
-    setup_.host->happened(
-        {event_kind::found, primary(), "has answered " + to_string(comm_.self())});
-
-  if (auto* offer = std::get_if<model>(&message))
-    take(std::move(*offer));
-  else if (const auto* answer = std::get_if<verdict>(&message))
-    take(*answer);
-  else if (const auto* alive = std::get_if<heartbeat>(&message))
-    note_checkpoint(alive->checkpoint);
-  else if (const auto* order = std::get_if<stop>(&message))
-    decision_ = ending_of(*order);
-}
 
 bool primary_session::unpack(model& message) {
   const auto& [values, buffers] = message.values;
@@ -87,7 +30,7 @@ void primary_session::take(model message) {
     return;
   }
   if (!unpack(message)) {
-    fail(to_string(primary()) + " sent a model of another shape; give all nodes the same file");
+    fail_for_shape();
     return;
   }
   if (message.loop && message.loop->state) // The others wait for this worker from now on.
@@ -115,8 +58,7 @@ void primary_session::take(const verdict& message) {
   term_.known.is_rejected =
       message.seq == term_.awaited_seq && message.result == outcome::non_finite;
   if (message.result == outcome::malformed || message.result == outcome::future)
-    fail(fmt::format("{} refused a gradient as {}; run the same build of Starling on all nodes",
-                     to_string(primary()), name_of(message.result)));
+    fail_for(message.result);
   else
     term_.awaited_seq.reset();
 }
@@ -157,30 +99,6 @@ void primary_session::submit(push result) {
   result.version = numbers.version;
   result.held = term_.held.serial;
   comm_.send(primary(), std::move(result));
-}
-
-heartbeat primary_session::own_heartbeat() const {
-  const auto& timing = comm_.timing();
-  const bool is_quiet =
-      timing.outlasts(comm_.detector().silent_ticks(primary()) - 1, timing.timeout / 2);
-  return {.is_served = is_served_ && !is_quiet,
-          .can_score = can_score(),
-          .wants_state = setup_.loop && setup_.loop->wants_state,
-          .may_own = setup_.may_own,
-          .replica = replica_,
-          .votes = setup_.servers > 1 ? std::optional(voter_.current()) : std::nullopt};
-}
-
-void primary_session::tick() {
-  const auto& timing = comm_.timing();
-  voter_.tick();
-  comm_.send_to_all(role::server, own_heartbeat());
-  unserved_ticks_ = is_served_ || comm_.is_progressing() ? 0 : unserved_ticks_ + 1;
-  if (timing.outlasts(unserved_ticks_, timing.join_timeout))
-    fail(fmt::format(
-        "waited {} for {}{}; start its node, check its address, or raise network.join_timeout",
-        config::to_string(timing.join_timeout), to_string(primary()),
-        setup_.servers > 1 ? " or a backup" : ""));
 }
 
 } // namespace starling

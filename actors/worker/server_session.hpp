@@ -20,6 +20,7 @@ struct job {
   std::optional<loop_brief> brief;
   std::optional<batch_share> share;
   after_exchange exchanged;
+  stream_job stream;
 };
 
 /// A worker's dealings with the servers: where its models come from, and where its gradients go.

@@ -27,6 +27,7 @@ struct worker_setup {
   int64_t batches_in_step = 0;                     ///< As in `training_settings`.
   bool may_own = false;                            ///< As in a heartbeat.
   std::optional<training_settings> with_fragments; ///< The run's, if its exchange has them.
+  std::optional<training_settings> streamed;       ///< The run's, if it streams.
 };
 
 /// A worker passes the server's models to its trainer and the trainer's gradients to the server,

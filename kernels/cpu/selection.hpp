@@ -19,6 +19,9 @@ struct cutoff {
 
 size_t count_above(std::span<const float> values, uint32_t magnitude);
 sparse_vector entries_within(std::span<const float> values, cutoff limit);
+/// `tops` has room for all results.
+void top_k_of_chunks(std::span<const float> values, std::span<const chunk> chunks,
+                     chunk_tops& tops);
 std::optional<sparse_vector> changes(std::span<const float> before, std::span<const float> after,
                                      size_t count_max);
 

@@ -83,6 +83,10 @@ std::optional<selection> changes(const float*, const float*, size_t, size_t, dev
   refuse();
 }
 
+void top_k_of_chunks(const float*, const std::vector<chunk>&, uint16_t*, float*, device) {
+  refuse();
+}
+
 void assign(float*, const std::vector<uint32_t>&, const std::vector<float>&, device) {
   refuse();
 }

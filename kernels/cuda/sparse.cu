@@ -85,6 +85,50 @@ __global__ void choose_digit(uint32_t k, unsigned shift, rank_search* search) {
   }
 }
 
+constexpr unsigned places_per_thread = chunk::size_max / block_threads;
+using block_counter = cub::BlockScan<uint32_t, block_threads>;
+
+/// How many of the block's ranks reach `least`: in all, and in the threads before this one.
+__device__ uint2 count_reaching(const uint64_t* ranks, uint64_t least,
+                                block_counter::TempStorage& scratch) {
+  uint32_t own = 0;
+  for (unsigned i = 0; i < places_per_thread; ++i)
+    own += ranks[i] >= least ? 1 : 0;
+  uint2 counts{};
+  block_counter(scratch).ExclusiveSum(own, counts.y, counts.x);
+  __syncthreads(); // The next count uses the same scratch memory.
+  return counts;
+}
+
+/// A block takes a chunk at a time, holds it in registers, and bisects for a rank that k reach.
+__global__ void select_in_chunks(const float* values, const chunk* chunks, size_t count,
+                                 uint16_t* places, float* top) {
+  constexpr unsigned place_bits = 13;
+  __shared__ block_counter::TempStorage scratch;
+  for (size_t next = blockIdx.x; next < count; next += gridDim.x) {
+    const chunk own = chunks[next];
+    const uint32_t first = threadIdx.x * places_per_thread;
+    uint64_t ranks[places_per_thread] = {}; // NOLINT(modernize-avoid-c-arrays)
+    for (uint32_t i = 0; i < places_per_thread; ++i)
+      if (first + i < own.size())
+        ranks[i] = uint64_t{magnitude_of(values[own.index_of(first + i)])} << place_bits |
+                   (chunk::size_max - first - i);
+    uint64_t limit = 0;
+    uint2 reaching{};
+    for (uint64_t bit = uint64_t{1} << (30 + place_bits); reaching.x != own.k; bit >>= 1U) {
+      reaching = count_reaching(ranks, limit | bit, scratch);
+      limit |= reaching.x >= own.k ? bit : 0;
+    }
+    size_t result = own.first_result + reaching.y;
+    for (uint32_t i = 0; i < places_per_thread; ++i) {
+      if (ranks[i] >= limit) {
+        places[result] = static_cast<uint16_t>(first + i);
+        top[result++] = values[own.index_of(first + i)];
+      }
+    }
+  }
+}
+
 __global__ void count_changes(const is_changed test, size_t size, unsigned* total) {
   using block_reduce = cub::BlockReduce<unsigned, block_threads>;
   __shared__ block_reduce::TempStorage scratch;
@@ -164,6 +208,21 @@ selection top_k(const float* values, size_t size, size_t k, device where) {
     launch(gpu, choose_digit, 1, static_cast<uint32_t>(k), shift, search.get());
   }
   return selected(gpu, is_in_top{values, search.get()}, k, values, size);
+}
+
+void top_k_of_chunks(const float* values, const std::vector<chunk>& chunks, uint16_t* places,
+                     float* top, device where) {
+  const gpu_scope gpu(where);
+  const size_t count = chunks.back().first_result + chunks.back().k;
+  const device_array<chunk> shapes(gpu, chunks);
+  const device_array<uint16_t> found_places(gpu, count);
+  const device_array<float> found_values(gpu, count);
+  launch(gpu, select_in_chunks, blocks_for(chunks.size() * block_threads), values, shapes.get(),
+         chunks.size(), found_places.get(), found_values.get());
+  readback results(gpu);
+  found_places.add_to(results, places);
+  found_values.add_to(results, top);
+  results.wait();
 }
 
 std::optional<selection> changes(const float* before, const float* after, size_t size,

@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include <starling/kernels/chunk.hpp>
 #include <starling/kernels/device.hpp>
 
 // The CUDA back end's sparse operations, under the terms of backend.hpp, with the CPU's bits.
@@ -19,6 +20,9 @@ struct selection {
 
 /// What is not finite just counts as largest. k is in 1..size.
 selection top_k(const float* values, size_t size, size_t k, device where);
+/// `places` and `top` are in host memory.
+void top_k_of_chunks(const float* values, const std::vector<chunk>& chunks, uint16_t* places,
+                     float* top, device where);
 std::optional<selection> changes(const float* before, const float* after, size_t size,
                                  size_t count_max, device where);
 

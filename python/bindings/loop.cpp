@@ -84,7 +84,14 @@ bool receive_weights(loop_driver& self, const nb::object& loop) {
              loop.attr("load")(state_fields(state.step, triple_of(state.values),
                                             state.other_tensors, state.objects));
            },
-       .save = [&] { return state_of(nb::cast<state_fields>(loop.attr("save")())); }});
+       .save = [&] { return state_of(nb::cast<state_fields>(loop.attr("save")())); },
+       .merge =
+           [&](const fragment_merge& next) {
+             loop.attr("merge")(next.place.first, next.keep, triple_of(next.values));
+           },
+       .give = [&](extent place,
+                   const tensor& base) { loop.attr("give")(place.first, tensor(base)); },
+       .part = [&] { loop.attr("part")(); }});
 }
 
 /// It empties `gradient`, whose memory is wanted again before Python may have let go of it.
@@ -114,6 +121,14 @@ void submit_update(loop_driver& self, tensor* gradient, const buffer_triple& buf
   self.submit(std::move(result), buffer_state_of(buffers));
 }
 
+void report_steps(loop_driver& self, int64_t steps, int64_t examples, double loss,
+                  const std::vector<int64_t>& positions) {
+  self.report({.examples = examples,
+               .loss = loss,
+               .loop = loop_report{.positions = tensor::of(positions), .step = steps},
+               .is_last = steps == 0});
+}
+
 std::vector<int64_t> list_of(const tensor& numbers) {
   return {numbers_in(numbers).begin(), numbers_in(numbers).end()};
 }
@@ -122,6 +137,7 @@ void bind_loop_news(nb::module_& module) {
   nb::class_<loop_brief>(module, "Brief")
       .def_ro("is_main", &loop_brief::is_main)
       .def_ro("lease", &loop_brief::lease)
+      .def_ro("is_lease_old", &loop_brief::is_lease_old)
       .def_ro("gradients", &loop_brief::gradients)
       .def_ro("is_behind", &loop_brief::is_behind)
       .def_ro("data_epoch", &loop_brief::data_epoch)
@@ -145,6 +161,8 @@ void bind_loop_state(nb::module_& module) {
       .def_ro("is_open", &terms::is_open)
       .def_ro("global_batch", &terms::global_batch)
       .def_ro("local_steps", &terms::local_steps)
+      .def_ro("has_auto_steps", &terms::has_auto_steps)
+      .def_ro("streams", &terms::streams)
       .def_ro("trainers", &terms::trainers)
       .def_ro("gradients", &terms::gradients)
       .def_ro("may_be_stale", &terms::may_be_stale)
@@ -168,6 +186,7 @@ void bind_loop_state(nb::module_& module) {
   nb::class_<progress>(module, "Progress")
       .def_ro("step", &progress::step)
       .def_ro("batches", &progress::batches)
+      .def_ro("position", &progress::position)
       .def_ro("staleness", &progress::staleness)
       .def_ro("checkpoints", &progress::checkpoints)
       .def_ro("bytes_sent", &progress::bytes_sent)
@@ -216,6 +235,11 @@ void bind_loop(nb::module_& module) {
            "weights_digest"_a = 0, "lr"_a = 0, "added_sizes"_a = std::vector<int64_t>(),
            "is_scaled"_a = false, "next_epoch"_a = 0, "is_partial"_a = false,
            "is_as_announced"_a = false)
+      .def("report_steps", report_steps)
+      .def("part",
+           [](loop_driver& self, const flat_triple& values) { self.part(weights_of(values)); })
+      .def_prop_ro("spent_positions",
+                   [](const loop_driver& self) { return list_of(self.spent_positions()); })
       .def("announce", &loop_driver::announce)
       .def("log", &loop_driver::log, "metrics"_a, "is_score"_a = false)
       .def("wish", [](const loop_driver& self, int64_t serial, int64_t lease, int64_t examples,

@@ -32,6 +32,8 @@ class Terms:
     is_open: bool
     global_batch: int | None
     local_steps: int
+    has_auto_steps: bool
+    streams: bool
     trainers: int
     gradients: int
     optimizer_takes_steps: bool
@@ -50,6 +52,7 @@ class Terms:
 class Progress:
     step: int
     batches: int
+    position: int
     staleness: int
     checkpoints: int
     bytes_sent: int
@@ -59,6 +62,7 @@ class Progress:
 class Brief:
     is_main: bool
     lease: int
+    is_lease_old: bool
     gradients: int
     is_behind: bool
     is_scorer: bool
@@ -80,6 +84,7 @@ class _Loop(Protocol):
     def finish(self, values: _Values, /) -> None: ...
     def load(self, snapshot: _Snapshot, /) -> None: ...
     def save(self) -> _Snapshot: ...
+    # A loop that streams also has `merge`, `give` and `part`.
 
 class Outline:
     trainers: int
@@ -105,6 +110,7 @@ class LoopDriver:
     terms: Terms
     rank: int
     gpu: int | None
+    spent_positions: list[int]
     def __init__(
         self,
         *,
@@ -147,6 +153,11 @@ class LoopDriver:
         is_partial: bool = False,
         is_as_announced: bool = False,
     ) -> None: ...
+    def report_steps(
+        self, steps: int, examples: int, loss: float, positions: Sequence[int], /
+    ) -> None:
+        """Under streaming. With no steps, it says that the loop has ended."""
+    def part(self, values: _Values, /) -> None: ...
     def announce(self, gradient: Flat, bucket: int, examples: int, /) -> None: ...
     def log(self, metrics: _Metrics, is_score: bool = False) -> None: ...
     def wish(self, serial: int, lease: int, examples: int, count: int, /) -> None: ...

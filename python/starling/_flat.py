@@ -132,6 +132,19 @@ def load_gradients(
     copy(targets, sources)
 
 
+def changes(
+    start: Flat, tensors: Sequence[torch.Tensor], gpu: int | None
+) -> tuple[Flat, list[bool]]:
+    """`start` less `tensors`, and whether each has moved at all."""
+    flat = flatten(tensors, gpu=gpu)
+    parts = views_of(flat, tensors)
+    # From the start as the model has loaded it, since rounding to its type is no change.
+    for change, first, own in zip(parts, views_of(start, tensors), tensors, strict=True):
+        torch.sub(first.to(change.device, own.dtype).float(), change, out=change)
+    hand_back()
+    return flat, numbers_in([change.any() for change in parts])
+
+
 def checksums(tensors: Sequence[torch.Tensor]) -> list[int]:
     """Sums of the bits, which are made where the tensors are."""
     words = {1: torch.int8, 2: torch.int16, 4: torch.int32}

@@ -78,7 +78,7 @@ class Progress:
     def warn_if_cut_short(self, worker: Worker, planned_steps: float) -> None:
         terms = worker._loop.terms
         steps = self.first_step + terms.steps * terms.local_steps
-        if worker.is_main and steps < planned_steps < float("inf"):
+        if worker.is_main and not terms.has_auto_steps and steps < planned_steps < float("inf"):
             log.warning(
                 "the run ends after %d of the script's %d steps; for all of them, remove run.steps",
                 *(steps, planned_steps),

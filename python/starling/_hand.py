@@ -32,6 +32,7 @@ class Hand:
         self.batch_min = 1  # The fewest examples that the loader makes a batch of.
         self.is_padding = False  # Whether the loop has a batch that is not to count.
         self.is_partial = False  # Whether more of its share of a global batch is to come.
+        self.spent: set[int] = set()  # Used before a restart, of which the server may not know.
         self._driver = driver
         self._dealt: list[int] = []
         self._dropped: list[int] = []  # The server is told that these have been used.
@@ -128,7 +129,8 @@ class Hand:
         self.rounds += 1
         if self.run_epoch is not None:
             self.run_epoch = max(self.run_epoch, self._driver.brief.data_epoch)
-        if self._lease not in (0, self._driver.brief.lease):
+        brief = self._driver.brief
+        if self._lease not in (0, brief.lease) and not brief.is_lease_old:
             self.drop()
         elif self.in_use:
             self.put_back()
@@ -177,7 +179,7 @@ class Hand:
             self._void()
         self._lease, self._is_asking = deal.lease, False
         # After a restart, the server deals again what the resumed round has used already.
-        self._take_in(list(set(deal.positions).difference(self.in_use)))
+        self._take_in(list(set(deal.positions).difference(self.in_use, self.spent)))
 
 
 class FixedHand(Hand):

@@ -20,6 +20,7 @@ from starling._schedules import Follower
 from starling._server_loop import AttachedServerLoop, JoinedLoop
 from starling._shared import Shared
 from starling._state import Stateful
+from starling._stream_loop import AttachedStreamLoop, JoinedStreamLoop
 from starling._worker import Worker
 
 
@@ -76,9 +77,7 @@ def attach(
         wants_state=True,
         place=(cluster, node, out, resume, overwrite, settings, quiet),
     )
-    worker = _begin(
-        driver, script, lambda: ReplicaLoop if driver.terms.is_replica else AttachedServerLoop
-    )
+    worker = _begin(driver, script, _attached_loop_for)
     if given[0] is not optimizers[0]:
         _accelerate.adapt(worker._loop, given[0])
     return worker
@@ -142,7 +141,7 @@ def join(
         wants_state=bool(stepped or replica.frozen),
         place=(cluster, node, out, resume, overwrite, settings, quiet),
     )
-    return _begin(driver, script, lambda: JoinedLoop)
+    return _begin(driver, script, _joined_loop_for)
 
 
 def _start_node(
@@ -173,12 +172,24 @@ def _start_node(
     )
 
 
-def _begin(driver: _core.LoopDriver, script: Script, choose: Callable[[], type[Loop]]) -> Worker:
+def _attached_loop_for(terms: _core.Terms) -> type[Loop]:
+    if terms.is_replica:
+        return ReplicaLoop
+    return AttachedStreamLoop if terms.streams else AttachedServerLoop
+
+
+def _joined_loop_for(terms: _core.Terms) -> type[Loop]:
+    return JoinedStreamLoop if terms.streams and terms.optimizer_takes_steps else JoinedLoop
+
+
+def _begin(
+    driver: _core.LoopDriver, script: Script, choose: Callable[[_core.Terms], type[Loop]]
+) -> Worker:
     """Only once the run has answered are its terms known, by which to `choose` the loop."""
     departure = Departure(driver)
     try:
         driver.await_start()
-        loop = choose()(driver, script, departure)
+        loop = choose(driver.terms)(driver, script, departure)
     except BaseException as error:
         departure.announce(error)
         departure.complete()

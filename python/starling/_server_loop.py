@@ -47,7 +47,7 @@ class ServerLoop(Loop):
         if self.has_left:
             return
         self._updater.begin(values[0])
-        if self.driver.progress.batches % self.terms.local_steps == 0:
+        if self.terms.streams or self.driver.progress.batches % self.terms.local_steps == 0:
             self.hand.begin_round()
         is_first = self._own_state is None
         has_own_moments = not is_first or self._restore()
@@ -108,7 +108,8 @@ class ServerLoop(Loop):
         if values is None and not self.terms.takes_idle:
             values = _flat.flatten([torch.zeros_like(own) for own in self._replica.parameters])
         # Where the node takes the local steps, only the last gradient of a round has its report.
-        is_last = self.terms.optimizer_takes_steps or not self.batches % self.terms.local_steps
+        terms = self.terms
+        is_last = terms.optimizer_takes_steps or terms.streams or not self.batches % terms.local_steps
         self.driver.submit(
             values,
             self._replica.buffers.state(self.terms.may_be_stale),

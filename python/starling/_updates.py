@@ -110,45 +110,44 @@ class Gradients(Updater):
                 )
 
 
-class _Round(Updater):
-    """Local steps, whose change of the `_masters` is sent."""
+class Round(Updater):
+    """Local steps, whose change of the `masters` is sent."""
 
     def __init__(self, replica: Replica, count: int, gpu: int | None) -> None:
         super().__init__(replica, gpu)
         self._count = count
-        self._masters = self._parameters
+        self.masters = self._parameters
         self._losses: list[float] = []  # Of the steps that have moved the model.
         self._examples = 0
+        self.has_overflowed = False
 
     def begin(self, parameters: _core.Flat) -> None:
+        self.forget()
         super().begin(parameters)
-        self._losses, self._examples = [], 0
+
+    def forget(self) -> None:
+        """The start and the steps since, for a loop that streams and so has no rounds."""
+        self._start = _core.Flat(0, False, None)
+        self.taken, self._losses, self._examples, self.has_overflowed = 0, [], 0, False
 
     def save_round(self) -> dict[str, Any]:
-        masters = [own.detach() for own in self._masters]
+        masters = [own.detach() for own in self.masters]
         counts = (self.taken, self._losses, self._examples)
         return {"masters": masters, "counts": counts}
 
     def load_round(self, saved: dict[str, Any]) -> None:
-        _flat.copy(self._masters, saved["masters"])
+        _flat.copy(self.masters, saved["masters"])
         _flat.copy(self._parameters, saved["masters"])
         self.taken, self._losses, self._examples = saved["counts"]
 
     def _change(self) -> Update:
-        flat = _flat.flatten(self._masters, gpu=self._gpu)
-        changes = _flat.views_of(flat, self._masters)
-        starts = _flat.views_of(self._start, self._masters)
-        # From the start as the model has loaded it, since rounding to its type is no change.
-        for change, start, own in zip(changes, starts, self._masters, strict=True):
-            torch.sub(start.to(change.device, own.dtype).float(), change, out=change)
-        _flat.hand_back()
-        has_moved = _flat.numbers_in([change.any() for change in changes])
+        flat, has_moved = _flat.changes(self._start, self.masters, self._gpu)
         unused = {index for index, moved in enumerate(has_moved) if not moved}
         loss = sum(self._losses) / len(self._losses) if self._losses else math.nan
         return Update(flat, [], unused, self._examples, loss)
 
 
-class OwnSteps(_Round):
+class OwnSteps(Round):
     """For a loop that steps its optimizers itself. It ends each round with `cut_short`."""
 
     def take(self, loss: float, examples: int | None) -> None:
@@ -160,28 +159,26 @@ class OwnSteps(_Round):
         return self._change() if self.taken else None
 
 
-class LocalSteps(_Round):
+class LocalSteps(Round):
     """Has the optimizer take `count` steps, on float32 copies of any narrower parameters."""
 
     def __init__(self, replica: Replica, count: int, gpu: int | None) -> None:
         super().__init__(replica, count, gpu)
         assert replica.optimizer is not None  # Or the file's optimizer would take the steps.
         self._optimizer = replica.optimizer
-        self._masters = [
+        self.masters = [
             own if own.dtype == torch.float32 else own.detach().float().requires_grad_()
             for own in self._parameters
         ]
-        pairs = zip(self._parameters, self._masters, strict=True)
+        pairs = zip(self._parameters, self.masters, strict=True)
         self._master_of = {own: master for own, master in pairs if own is not master}
-        self._has_overflowed = False
         with self.on_masters():
             self._cast_moments()
 
     def begin(self, parameters: _core.Flat) -> None:
         super().begin(parameters)
-        self._has_overflowed = False
         if self._master_of:
-            _flat.copy(self._masters, _flat.views_of(parameters, self._masters))
+            _flat.copy(self.masters, _flat.views_of(parameters, self.masters))
 
     def take(self, loss: float, examples: int | None) -> Update | None:
         self._take_writes()
@@ -191,7 +188,7 @@ class LocalSteps(_Round):
         if self.taken < self._count:
             return None
         update = self._change()
-        if not self._losses and not self._has_overflowed:
+        if not self._losses and not self.has_overflowed:
             update.values = None
         elif not self._losses and update.values is not None:
             # The run counts non-finite updates, and fails if they go on.
@@ -202,7 +199,7 @@ class LocalSteps(_Round):
     def _step(self, loss: float, examples: int) -> None:
         for own, master in self._master_of.items():
             master.grad = None if own.grad is None else own.grad.float()
-        gradients = [master.grad for master in self._masters if master.grad is not None]
+        gradients = [master.grad for master in self.masters if master.grad is not None]
         # As a GradScaler does, so that one bad batch cannot ruin the optimizer's moments.
         values = [own._values() if own.is_sparse else own for own in gradients]
         if torch.nn.utils.get_total_norm(values).isfinite():
@@ -212,8 +209,8 @@ class LocalSteps(_Round):
             self._losses.append(loss)
             self._examples += examples
         else:
-            self._has_overflowed = True
-        for master in self._masters:
+            self.has_overflowed = True
+        for master in self.masters:
             master.grad = None
 
     def _take_writes(self) -> None:

@@ -227,11 +227,13 @@ class _Link(transformers.TrainerCallback):  # type: ignore[misc]
         is_plateau = isinstance(trainer.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
         skipped = self._progress.skipped
         self._progress.hasten(self.worker, [] if is_plateau else [trainer.lr_scheduler], left)
-        for passed in range(before, before + self._progress.skipped - skipped):
+        last = before + self._progress.skipped - skipped
+        self._follow(self.worker, state, control)
+        # A slow worker that streams leaves out steps, but not what was due at them.
+        for passed in range(before, state.global_step if self.worker._loop.terms.streams else last):
             control.should_log |= _is_due(args.logging_strategy, state.logging_steps, passed)
             control.should_evaluate |= _is_due(args.eval_strategy, state.eval_steps, passed)
             control.should_save |= _is_due(args.save_strategy, state.save_steps, passed)
-        self._follow(self.worker, state, control)
         control.should_epoch_stop |= self._step_in_epoch() == 0
 
     def _follow(self, worker: Worker, state: Any, control: Any) -> None:  # noqa: ANN401

@@ -30,13 +30,13 @@ void adversary::overhear(const packet& message) {
   const auto* row = std::get_if<push>(&message);
   if (!needs_honest_ || row == nullptr || attackers_.contains(row->head.from))
     return;
-  auto& scene = scenes_[row->head.to];
+  auto& scene = scenes_[{row->head.to, row->lane()}];
   scene.honest.insert_or_assign(row->head.from.rank, *row);
   strike_if_informed(scene);
 }
 
 void adversary::conspire(push own, std::shared_ptr<const fault> plan) {
-  auto& scene = scenes_[own.head.to];
+  auto& scene = scenes_[{own.head.to, own.lane()}];
   const int attacker = own.head.from.rank;
   plot attempt{.own = std::move(own), .plan = std::move(plan)};
   // If the worker has sent this push again, then it has waited long, and no more honest ones are

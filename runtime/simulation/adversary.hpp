@@ -44,7 +44,7 @@ private:
   bool needs_honest_ = false;
   bool runs_in_rounds_;
   int rows_awaited_ = 1;
-  std::map<member, ambush> scenes_;
+  std::map<std::pair<member, int>, ambush> scenes_; ///< By server and fragment.
 };
 
 } // namespace starling

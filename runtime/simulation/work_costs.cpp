@@ -39,9 +39,11 @@ work_costs::work_costs(const plan& run) {
   batch_ = nanoseconds(
       values * (to_encode(keys.kind) + (run.training.exchange.has_fragments ? to_step : 0)) /
       static_cast<double>(cluster.worker.local_steps));
-  push_ =
-      nanoseconds(values * ((run.training.exchange.has_fragments ? 0 : to_add) + step / gradients));
-  change_ = nanoseconds(values * to_add);
+  const double in_message =
+      values / static_cast<double>(run.training.streaming ? run.training.streaming->count() : 1);
+  push_ = nanoseconds(in_message *
+                      ((run.training.exchange.has_fragments ? 0 : to_add) + step / gradients));
+  change_ = nanoseconds(in_message * to_add);
   values_per_byte_up_ = values / static_cast<double>(codecs.upload->usual_bytes());
   values_per_byte_down_ = codecs.download
                               ? values / static_cast<double>(codecs.download->usual_bytes())

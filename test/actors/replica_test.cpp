@@ -71,6 +71,16 @@ TEST_CASE("with nobody missing, each step has the next examples") {
   CHECK(count_of(scene, event_kind::healed) == 0);
 }
 
+TEST_CASE("the run ends only once every replica has taken the last step") {
+  for (uint64_t seed = 0; seed < 20; ++seed) {
+    replica_scene scene(3, {"run.steps=3", "network.timeout=10s"}, seed);
+    scene.trouble = 0.1;
+    REQUIRE(scene.finish());
+    for (const auto& worker : scene.workers)
+      REQUIRE(worker->step == 3);
+  }
+}
+
 TEST_CASE("a newcomer is healed while the others go on") {
   replica_scene scene(3, {"protocol.min_workers=1"});
   replica_scene::kill(scene.workers[2]);

@@ -72,7 +72,7 @@ TEST_CASE("every message keeps every bit") {
 }
 
 TEST_CASE("every field and every tensor of a message is found") {
-  STATIC_REQUIRE(field_count<model>() == 16);
+  STATIC_REQUIRE(field_count<model>() == 17);
   STATIC_REQUIRE(field_count<stop>() == 3);
   STATIC_REQUIRE(field_count<transfer_status>() == 11);
   const auto messages = one_of_each_message();

@@ -1,6 +1,7 @@
 // The tensors of a push: a gradient under each codec, or a recipe.
 
 #include <starling/actors/algorithms/codecs/codec.hpp>
+#include <starling/actors/algorithms/codecs/sparseloco.hpp>
 #include <starling/actors/algorithms/optimizers/step_settings.hpp>
 #include <starling/test/fuzz/inputs.hpp>
 
@@ -28,6 +29,8 @@ std::vector<codec_case> make_codec_cases() {
   }
   all.push_back({make_rounding_codec(77, {.type = int4, .block_size = 34}), 77});
   all.push_back({make_top_k_codec(20'000, 2, {}), 20'000, 20'000, 2});
+  const std::array<slice, 2> tensors{{{.size = 66 * size_t{70}, .row_size = 70}, {.size = 5}}};
+  all.push_back({make_sparseloco_codec(tensors, 0.01), 4625, 4625, 48});
   return all;
 }
 

@@ -4,6 +4,7 @@
 #include <map>
 #include <numeric>
 
+#include <starling/kernels/float_bits.hpp>
 #include <starling/kernels/sparse.hpp>
 #include <starling/kernels/vector_math.hpp>
 #include <starling/test/kernels/support.hpp>
@@ -144,7 +145,44 @@ void check_writes(device where) {
   CHECK(!add(target, FLT_MAX / 2.5F, entries));
 }
 
+void check_chunks(device where) {
+  constexpr size_t row_size = 150;
+  std::vector<chunk> chunks{{0, row_size, 64, 64, 128},       {64, row_size, 64, 64, 1},
+                            {128, row_size, 64, 22, 44},      {64 * row_size, row_size, 3, 64, 192},
+                            {67 * row_size, 1, 4096, 1, 512}, {67 * row_size + 4096, 1, 1, 1, 1}};
+  for (size_t results = 0; auto& own : chunks)
+    own.first_result = std::exchange(results, results + own.k);
+  auto inputs = hard_inputs(67 * row_size + 4097);
+  inputs["random"][70] = not_a_number;
+  for (const auto& [name, values] : inputs) {
+    chunk_tops expected;
+    for (const auto& own : chunks) {
+      std::vector<uint16_t> places(own.size());
+      std::iota(places.begin(), places.end(), 0);
+      std::ranges::stable_sort(places, std::greater{}, [&, &all = values](uint16_t place) {
+        return magnitude_of(all[own.index_of(place)]);
+      });
+      places.resize(own.k);
+      std::ranges::sort(places);
+      for (const uint16_t place : places) {
+        expected.places.push_back(place);
+        expected.values.push_back(values[own.index_of(place)]);
+      }
+    }
+    CAPTURE(name);
+    for_each_variant(where, [&, dense = on(where, values)] {
+      const auto tops = top_k_of_chunks(dense, chunks);
+      REQUIRE(tops.places == expected.places);
+      REQUIRE(bit_patterns(tops.values) == bit_patterns(expected.values));
+    });
+  }
+}
+
 } // namespace
+
+TEST_CASE("the top k of each chunk match their definition") {
+  check_chunks({});
+}
 
 TEST_CASE("top-k matches its definition on any input") {
   check_top_k({});
@@ -207,6 +245,7 @@ TEST_CASE("the sparse CUDA kernels match the definitions", "[cuda]") {
   check_non_finite_values(gpu);
   check_changes(gpu);
   check_writes(gpu);
+  check_chunks(gpu);
 }
 
 } // namespace starling::test::sparse_tests

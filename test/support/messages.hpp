@@ -26,7 +26,7 @@ inline std::vector<packet> one_of_each_message(double loss = 0.5) {
   state.share("reals", awkward);
   state.share("integers", integers);
   const loop_state loop{1, 2, {awkward, buffers}, bytes, bytes, integers};
-  const loop_brief brief{true, 1, 2, loop, integers, true, true, 3, 4, true, integers, true};
+  const loop_brief brief{true, 1, 2, loop, integers, true, true, 3, 4, true, integers, true, true};
   const loop_report report{true, integers, 1, integers, 2, 3, loss, {4, 5}, true, 6, true};
   const admissions admitted{
       {7}, 1, {{"digest", "spot", 2, 3, 4, 5, 6, true}}, {{"spot", 7}}, {"a"}};
@@ -45,10 +45,22 @@ inline std::vector<packet> one_of_each_message(double loss = 0.5) {
                 true,
                 std::nullopt,
                 batch_share{1, 2, 3},
-                {staged_step{1, loss, integers}, state}},
-          push{head, 3, 4, awkward, buffers, 64, loss, 5, integers, report, {6, 7}},
+                {staged_step{1, loss, integers}, state},
+                stream_job{1, 2, 3}},
+          push{head,
+               3,
+               4,
+               awkward,
+               buffers,
+               64,
+               loss,
+               5,
+               integers,
+               report,
+               {6, 7},
+               stream_effort{1, 2, 3, 4, 5}},
           verdict{head, 3, outcome::non_finite, 6},
-          pull{head, 4, true},
+          pull{head, 4, true, 5},
           heartbeat{head, 8, true, 9, true, true, true, replica_place{1, 2, 3}, 4,
                     candidacy{true, 1, 2, {3, 4}, {{{0, 1}, {2}}}}, vote{1, 2, 3, {4, 5}}},
           stop{head, run_status::failed, std::string("a\0\xff", 3)},
@@ -91,7 +103,8 @@ inline std::vector<packet> one_of_each_message(double loss = 0.5) {
           exchange_report{head, 1, exchange_report::state::cut_off, {head.to}, {2}},
           disconnection{head},
           slice_order{head, 1, 2, {head.from}, 3, {loss}},
-          slice_report{head, 1, {head.from}, {head.to}, 2, true, {loss}}};
+          slice_report{head, 1, {head.from}, {head.to}, 2, true, {loss}},
+          fragment_call{head, 1, 2, 3}};
 }
 
 inline std::vector<char> encoded(const packet& message) {

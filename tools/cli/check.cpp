@@ -7,6 +7,7 @@
 #include <starling/runtime/node/launch/ports.hpp>
 #include <starling/runtime/node/output/console.hpp>
 #include <starling/runtime/system/log.hpp>
+#include <starling/tools/cli/advice.hpp>
 #include <starling/tools/cli/commands.hpp>
 
 namespace starling::cli {
@@ -78,24 +79,6 @@ int workers_planned(const plan& run) {
   return std::min(run.cluster.workers_asked(), run.cluster.workers());
 }
 
-/// What the parameters in a model message come to, and whether that is only a bound.
-std::pair<size_t, bool> download_bytes(const plan& run, int gradients) {
-  const auto& settings = run.training.compressed;
-  const auto codecs = run.codecs();
-  const size_t size = sizes_of(run.tensors).parameters;
-  if (codecs.download)
-    return {codecs.download->usual_bytes(), false};
-  const auto& keys = settings.keys;
-  const auto stepper = run.training.make_rule()->make_optimizer(run.cluster.optimizer);
-  if (!settings.sends_changes || !(keys.selects_at_server() || stepper->keeps_steps_sparse()))
-    return {size * sizeof(float), settings.sends_changes};
-  // Between two models for a worker, every worker has its turn.
-  const int workers = run.cluster.workers();
-  const int choices = keys.selects_at_server() ? (workers + gradients - 1) / gradients : workers;
-  const size_t changed = std::min(size, codecs.k * static_cast<size_t>(choices));
-  return {std::min(size * sizeof(float), usual_sparse_bytes(size, changed, {})), choices > 1};
-}
-
 void print_partitioned_traffic(const plan& run) {
   int owners = 0;
   for (const auto& spec : run.cluster.nodes)
@@ -127,7 +110,7 @@ void print_traffic(const plan& run, const admission_rule& rule) {
   }
   const int servers = run.cluster.replication.byzantine > 0 ? run.cluster.servers() : 1;
   const int pushes = servers * (rule.runs_in_rounds() ? workers_planned(run) : gradients);
-  const auto [model_bytes, is_bound] = download_bytes(run, gradients);
+  const auto [model_bytes, is_bound] = download_bytes(run);
   const size_t mask =
       run.training.compressed.sends_masks
           ? usual_sparse_bytes(sizes.parameters, codecs.k, {.type = kernels::number_type::sign})
@@ -146,7 +129,7 @@ void print_traffic(const plan& run, const admission_rule& rule) {
     print_row("", in_bytes(static_cast<double>(encoded_size(share{}) + sizes.bytes()) * servers *
                            (servers - 1)) +
                       " between the servers, for each exchange");
-  if (run.cluster.is_open())
+  if (run.cluster.is_open() || (run.cluster.worker.has_auto_steps && run.cluster.run.epochs))
     return;
   // The first model of each worker that is ever asked is whole.
   const double workers = run.cluster.workers();
@@ -182,7 +165,10 @@ void print_protocol(const plan& run) {
     print_row("exchange", "a star, since " + exchange.why_star);
   auto length =
       run.training.steps == endless ? "until your loop ends" : grouped(run.training.steps);
-  if (run.training.gradients)
+  if (const auto& stream = run.training.streaming; stream && stream->local_steps_in_all)
+    length = fmt::format("until a worker has taken {} local steps",
+                         grouped(*stream->local_steps_in_all));
+  else if (run.training.gradients)
     length += " gradients in all";
   else if (const auto examples = run.cluster.protocol.global_batch)
     length += fmt::format(", each from {} examples", *examples);
@@ -259,8 +245,13 @@ void print_model(const plan& run) {
   print_row("optimizer", describe("optimizer", cluster.optimizer,
                                   steps > 1 ? "SGD at 1, which takes the change whole" : own));
   if (steps > 1)
-    print_row("local", fmt::format("{} steps of {}", steps,
-                                   describe("worker.optimizer", cluster.worker.optimizer, own)));
+    print_row("local",
+              fmt::format("{} steps of {}", cluster.worker.has_auto_steps ? "auto" : grouped(steps),
+                          describe("worker.optimizer", cluster.worker.optimizer, own)));
+  if (const auto& stream = run.training.streaming)
+    print_row("streaming",
+              keys_under(run, "streaming") +
+                  (run.lacks_model() ? "" : fmt::format("; in {} fragments", stream->count())));
 }
 
 void print_gossip(const plan& run) {
@@ -298,8 +289,9 @@ void print_gossip(const plan& run) {
 
 } // namespace
 
-int check_command(const options& given) {
+int check_command(const options& given, const check_options& machines) {
   const auto run = load_plan(given);
+  const auto advice = machines.link ? advice_on_link(run, machines) : std::vector<std::string>();
   print_model(run);
   if (run.gossip) {
     print_gossip(run);
@@ -312,6 +304,8 @@ int check_command(const options& given) {
     print_row("TLS", "with the certificates in " + folder->string());
   print_row("kernels", fmt::format("{} on this CPU", kernels::cpu::instruction_set()));
   print_row("results", run.cluster.run.out.string());
+  for (const auto& row : advice)
+    print_row(&row == advice.data() ? "link" : "", row);
   const int spare = run.cluster.replication.byzantine > 0 ? run.cluster.replication.byzantine
                                                           : run.cluster.servers() - 1;
   for (const auto& spec : run.owner_nodes())

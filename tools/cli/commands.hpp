@@ -26,7 +26,13 @@ struct options : host_options {
   std::vector<std::string> command;            ///< The user's, for each node that trains.
 };
 
-int check_command(const options& given);
+struct check_options {
+  std::optional<std::string> link;
+  std::string step_time;
+  std::optional<int64_t> parameters;
+};
+
+int check_command(const options& given, const check_options& machines);
 /// `starling run` and `starling simulate`.
 int run_command(options given);
 int node_command(options given);

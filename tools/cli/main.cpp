@@ -177,6 +177,24 @@ CLI::App& add_sweep_command(CLI::App& app, options& given, sweep::options& wante
   return command;
 }
 
+CLI::App& add_check_command(CLI::App& app, options& given, check_options& machines) {
+  auto& command =
+      add_file_command(app, "check", "Validate a cluster file and print its plan", given);
+  auto* link = command
+                   .add_option("--link", machines.link,
+                               "Predict the time spent computing on such links, as in 50Mbit,80ms")
+                   ->type_name("RATE,ROUND_TRIP");
+  auto* step = command.add_option("--step-time", machines.step_time, "What a step takes, as in 1s")
+                   ->type_name("TIME")
+                   ->needs(link);
+  link->needs(step);
+  command.add_option("--parameters", machines.parameters, "How many of your script's model train")
+      ->type_name("N")
+      ->check(CLI::Range(int64_t{1}, int64_t{1} << 40U))
+      ->needs(link);
+  return command;
+}
+
 /// A server has a socket for each node, and the usual soft limit is 1,024.
 void allow_many_descriptors() {
   rlimit files{};
@@ -206,7 +224,8 @@ int dispatch(int argc, char** argv) {
   node.add_option("--supervised", given.supervisor_ports)->group("");
   auto& simulate =
       add_training_command(app, "simulate", "Run the whole cluster in virtual time", given);
-  auto& check = add_file_command(app, "check", "Validate a cluster file and print its plan", given);
+  check_options machines;
+  auto& check = add_check_command(app, given, machines);
   sweep::options swept;
   auto& sweep = add_sweep_command(app, given, swept);
   status_options watched;
@@ -253,7 +272,7 @@ int dispatch(int argc, char** argv) {
   if (node.parsed())
     return node_command(given);
   if (check.parsed())
-    return check_command(given);
+    return check_command(given, machines);
   if (sweep.parsed())
     return sweep::run(given, swept);
   if (status.parsed())

@@ -12,7 +12,7 @@ aggregator::defaults usual_stages(const config::cluster& cluster) {
   if (!cluster.aggregation.has_default_defence)
     return {};
   // A rule that goes coordinate by coordinate would zero nearly all that top-k has chosen.
-  const bool is_sparse = cluster.compression.kind == config::codec_kind::local_topk;
+  const bool is_sparse = cluster.compression.selects_at_workers();
   return {.rule = is_sparse ? "geometric_median" : "trimmed_mean", .pre = {"nnm"}};
 }
 
@@ -53,6 +53,7 @@ robust_aggregation robust_aggregation::read(const config::section& keys,
   robust_aggregation result;
   result.rule_ = aggregator::read_over(usual_stages(cluster), keys);
   result.seed_ = static_cast<uint64_t>(cluster.run.seed);
+  result.is_over_senders_ = cluster.compression.kind == config::codec_kind::sparseloco;
   if (const auto& given = cluster.aggregation.byzantine) {
     result.faulty_ = static_cast<int>(*given);
   } else {
@@ -64,7 +65,7 @@ robust_aggregation robust_aggregation::read(const config::section& keys,
 
 aggregate robust_aggregation::combine(std::span<const admitted_row> rows, int64_t round) {
   if (!is_on())
-    return mean_of(rows);
+    return mean_of(rows, is_over_senders_);
   auto gradient = apply(rows, faulty_, round);
   return gradient ? with_medians_of(rows, std::move(*gradient)) : aggregate{};
 }

@@ -51,6 +51,7 @@ private:
   aggregator rule_;
   int faulty_ = 0;
   uint64_t seed_ = 0;
+  bool is_over_senders_ = false; ///< As for `mean_of`.
 };
 
 /// How odd each row is, from 0 to 1: by what share its distance from the aggregate exceeds the

@@ -29,8 +29,23 @@ buffer_set median_of(const std::vector<buffer_set>& sets) {
   return {.reals = median_of(reals), .integers = integers};
 }
 
+sparse_vector mean_over_senders(std::span<const kernels::sparse_term> terms) {
+  auto mean = kernels::weighted_sum(terms);
+  std::vector<float> shares(mean.indices.size());
+  for (const auto& [share, entries] : terms) {
+    for (size_t at = 0; const uint32_t index : entries->indices) {
+      while (mean.indices[at] != index)
+        ++at;
+      shares[at] += share;
+    }
+  }
+  std::ranges::transform(mean.values, shares, mean.values.begin(),
+                         [](float sum, float share) { return share > 0 ? sum / share : 0; });
+  return mean;
+}
+
 void sum_gradients(std::span<const admitted_row> rows, std::span<const float> shares,
-                   aggregate& sum) {
+                   bool is_over_senders, aggregate& sum) {
   std::vector<kernels::term> dense;
   std::vector<kernels::sparse_term> sparse;
   for (auto share = shares.begin(); const auto& row : rows) {
@@ -42,7 +57,8 @@ void sum_gradients(std::span<const admitted_row> rows, std::span<const float> sh
   if (sparse.empty())
     sum.gradient = kernels::weighted_sum(dense);
   else
-    sum.sparse = std::make_shared<sparse_vector>(kernels::weighted_sum(sparse));
+    sum.sparse = std::make_shared<sparse_vector>(is_over_senders ? mean_over_senders(sparse)
+                                                                 : kernels::weighted_sum(sparse));
 }
 
 } // namespace
@@ -67,7 +83,7 @@ buffer_set updated(const buffer_set& running, const buffer_set& batch, float mom
   return next;
 }
 
-aggregate mean_of(std::span<const admitted_row> rows) {
+aggregate mean_of(std::span<const admitted_row> rows, bool is_over_senders) {
   std::vector<admitted_row> finite;
   std::ranges::copy_if(rows, std::back_inserter(finite), &admitted_row::is_finite);
   if (finite.empty())
@@ -98,7 +114,7 @@ aggregate mean_of(std::span<const admitted_row> rows) {
     mean.loss += row.loss * plain_share;
   }
   if (finite.size() > 1) {
-    sum_gradients(finite, shares, mean);
+    sum_gradients(finite, shares, is_over_senders, mean);
     mean.buffers.reals = kernels::blend_of(reals, plain_shares);
   }
   return mean;

@@ -51,7 +51,8 @@ buffer_set updated(const buffer_set& running, const buffer_set& batch, float mom
 
 /// The mean by weight and by examples, summed in the order given, with the mean weight of an
 /// example as its scale. Real buffers are averaged; integer ones are those of the first row.
-aggregate mean_of(std::span<const admitted_row> rows);
+/// If it `is_over_senders`, each value of sparse rows is the mean of only the rows that have it.
+aggregate mean_of(std::span<const admitted_row> rows, bool is_over_senders = false);
 
 /// Around a robust `gradient`, the median of all else that the finite rows report.
 aggregate with_medians_of(std::span<const admitted_row> rows, tensor gradient);

@@ -1,5 +1,6 @@
 #include <starling/actors/algorithms/codecs/compression.hpp>
 #include <starling/actors/algorithms/codecs/fragment_codec.hpp>
+#include <starling/actors/algorithms/codecs/sparseloco.hpp>
 #include <starling/actors/algorithms/extensions/adapters.hpp>
 #include <starling/kernels/vector_math.hpp>
 
@@ -24,6 +25,10 @@ shared_codec codec_for(codec_kind kind, config::portion k, const compression::se
     return make_plain_codec(size);
   if (kind == codec_kind::local_topk)
     return make_top_k_codec(size, k.of(size), packing_for(given.keys.values, given));
+  if (kind == codec_kind::sparseloco)
+    return make_sparseloco_codec(
+        given.slices.empty() ? std::vector{slice{.size = size}} : given.slices,
+        k.amount < 1 ? k.amount : k.amount / static_cast<double>(size));
   if (kind == codec_kind::custom)
     return adapted(given.keys.custom, size);
   return make_rounding_codec(size, packing_for(kind, given));

@@ -19,7 +19,7 @@ struct compression {
     bool sends_changes = false;
     /// Whether workers must be told which weights the server chose, to drop their momentum there.
     bool sends_masks = false;
-    std::vector<slice> slices;                     ///< For `sign`. None stands for one tensor.
+    std::vector<slice> slices;                     ///< Of the tensors. None stands for one tensor.
     std::vector<kernels::sketch_cell> given_cells; ///< See `sketch_shape`.
 
     static settings of(const config::cluster& cluster);

@@ -21,10 +21,16 @@ gradient_filter::gradient_filter(config::worker_table keys, const compression::s
     : keys_(std::move(keys)),
       codecs_(settings, parameters),
       decay_(settings.worker_decay),
-      keeps_residual_(settings.keys.keeps_residual) {
+      keeps_residual_(settings.keys.keeps_residual),
+      is_residual_fading_(settings.keys.kind == config::codec_kind::sparseloco) {
   if (const auto kind = settings.keys.kind;
       keeps_residual_ && kind != config::codec_kind::none && fragment_codec::exists_for(kind))
     packer_.emplace(kind, static_cast<size_t>(settings.keys.block_size));
+}
+
+// SparseLoCo's residual stands in for an outer momentum, and fades as that would.
+float gradient_filter::residual_factor(const carry& before, const input& given) const {
+  return is_residual_fading_ ? 0.95F : rescaling(before, given);
 }
 
 tensor gradient_filter::direction(const carry& before, const input& given) const {
@@ -54,7 +60,7 @@ tensor gradient_filter::with_residual(const tensor& direction, const carry& befo
     return direction;
   std::vector<kernels::term> terms{{.factor = 1, .values = direction}};
   if (!before.residual.empty())
-    terms.push_back({rescaling(before, given), before.residual.to(direction.where())});
+    terms.push_back({residual_factor(before, given), before.residual.to(direction.where())});
   return kernels::weighted_sum(terms);
 }
 

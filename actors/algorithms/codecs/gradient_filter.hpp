@@ -47,6 +47,7 @@ public:
   void take_back(carry& state, const tensor& payload) const;
 
 private:
+  float residual_factor(const carry& before, const input& given) const;
   tensor direction(const carry& before, const input& given) const;
   tensor with_residual(const tensor& direction, const carry& before, const input& given) const;
 
@@ -54,6 +55,7 @@ private:
   compression codecs_;
   float decay_;
   bool keeps_residual_;
+  bool is_residual_fading_;
   std::optional<fragment_codec> packer_; ///< The upload's codec, if it has error feedback built in.
 };
 

@@ -21,7 +21,7 @@ void add_codec_cautions(std::vector<caution>& all, const config::cluster& cluste
                    fmt::format("rows x columns is no less than the model's {} parameters, so "
                                "nothing is saved; lower it",
                                parameters)});
-  if (is_robust && (keys.kind == local_topk || keys.kind == sign))
+  if (is_robust && (keys.selects_at_workers() || keys.kind == sign))
     all.push_back({"compression.kind",
                    "honest updates then lie far apart, which leaves a liar room, and no rule can "
                    R"(check a residual; "true_topk" and "int8" keep the guarantee)"});
@@ -40,7 +40,7 @@ bool starves_local_steps(const config::cluster& cluster, size_t parameters) {
   const auto& keys = cluster.compression;
   const size_t fewest =
       std::min(keys.is_sparse() ? keys.k.of(parameters) : parameters,
-               keys.download == local_topk ? keys.download_k.of(parameters) : parameters);
+               keys.has_sparse_download() ? keys.download_k.of(parameters) : parameters);
   return cluster.worker.local_steps > 1 && !cluster.is_gossip() && 5 * fewest < parameters;
 }
 
@@ -62,7 +62,7 @@ void add_size_cautions(std::vector<caution>& all, const config::cluster& cluster
         {"compression.download",
          "the server's optimizer soon moves most weights in each step, and models then go "
          R"(down whole; add download = "topk", or use worker.momentum in its place)"});
-  if (starves_local_steps(cluster, parameters))
+  if (keys.kind != sparseloco && starves_local_steps(cluster, parameters))
     all.push_back({"compression.k",
                    "most of a change then waits for many rounds of local steps, which costs "
                    R"(accuracy; raise it to 0.25, or use "int8")"});
@@ -103,11 +103,17 @@ std::string_view reason_for_state(const config::cluster& cluster) {
 void refuse_unsound(config::document& file, const config::cluster& cluster,
                     const robust_aggregation& aggregation) {
   const auto& keys = cluster.compression;
-  if (keys.kind == local_topk && aggregation.rule().is_coordinate_wise())
+  if (keys.selects_at_workers() && aggregation.rule().is_coordinate_wise())
     file.refuse("compression.kind",
                 fmt::format("{} zeroes every coordinate that few workers chose, which is nearly "
                             R"(all; use "true_topk" or "int8", or a rule such as "multi_krum")",
                             aggregation.rule().name()));
+  if (keys.kind == sparseloco && cluster.is_gossip())
+    file.refuse("compression.kind", R"(needs a server; use "local_topk")");
+  if (keys.kind == sparseloco && cluster.worker.local_steps == 1)
+    file.refuse("compression.kind",
+                R"(is for the changes of local steps; add local_steps = "auto" under [worker], or )"
+                R"(use "local_topk")");
   if (keys.kind == sketch && cluster.worker.momentum != 0)
     file.refuse("worker.momentum",
                 "under a sketch, a worker cannot tell which of its values were recovered; use "
@@ -154,7 +160,7 @@ void check_compression_fits(const config::document& file, const config::cluster&
                         "most of a change then waits for many rounds of local steps, and an outer "
                         R"(momentum makes that diverge; raise it to 0.25, use "int8", or remove )"
                         "optimizer.momentum");
-  if ((keys.is_sparse() || keys.download == local_topk) && parameters > UINT32_MAX)
+  if ((keys.is_sparse() || keys.has_sparse_download()) && parameters > UINT32_MAX)
     throw file.error_at(keys.is_sparse() ? "compression.kind" : "compression.download",
                         fmt::format(R"(takes at most {} parameters; use "int8")", UINT32_MAX));
 }

@@ -19,7 +19,9 @@ struct loop_report {
   tensor assigned_integers;
 
   // The rest is for a replica that takes its own steps.
-  int64_t step = 0;           ///< How many it had taken when this pass through the loop began.
+  /// How many it had taken when this pass through the loop began. Under streaming, how many local
+  /// steps the report is of.
+  int64_t step = 0;
   int64_t weights_digest = 0; ///< 0 in most rounds.
   double lr = 0;
   std::vector<int64_t> added_sizes; ///< Of the tensors that have come to train since the start.
@@ -39,6 +41,7 @@ struct contribution {
   step_settings how;
   std::optional<loop_report> loop;
   bool is_as_announced = true; ///< Its `early_bucket`s, if any, still hold.
+  bool is_last = false;        ///< Under streaming: the loop has ended, and this was no step.
 };
 
 /// A bucket of the gradient that a trainer is computing, which it does not expect to change.

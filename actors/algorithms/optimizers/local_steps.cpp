@@ -20,39 +20,40 @@ local_steps::local_steps(config::worker_table keys, const trained_tensors& parts
 std::optional<contribution> local_steps::take(const contribution& computed) {
   const auto& inner = keys_.optimizer;
   const auto& gradient = computed.gradient;
-  if (taken_ == 0) { // Only now is the trainer's device known.
+  if (taken() == 0) { // Only now is the trainer's device known.
     start_ = current_.parameters = current_.parameters.to(gradient.where());
     optimizer_->restore(state_, start_);
   }
   const double lr =
-      learning_rate(inner, round_ * keys_.local_steps + taken_, rounds_ * keys_.local_steps);
+      learning_rate(inner, round_ * keys_.local_steps + taken(), rounds_ * keys_.local_steps);
   auto next = own_step(*optimizer_, inner, parts_, computed.how,
                        {.theta = current_.parameters, .gradient = gradient, .lr = lr});
-  add_to_total(computed);
+  tally_.add(computed);
   if (!next || std::isinf(computed.loss)) {
-    total_.gradient = kernels::scaled(std::numeric_limits<float>::quiet_NaN(), start_);
-    return total_;
+    tally_.total.gradient = kernels::scaled(std::numeric_limits<float>::quiet_NaN(), start_);
+    return tally_.total;
   }
   current_.parameters = std::move(*next);
-  if (taken_ < keys_.local_steps)
+  if (taken() < keys_.local_steps)
     return std::nullopt;
-  total_.gradient =
+  tally_.total.gradient =
       kernels::weighted_sum(std::array<kernels::term, 2>{{{1, start_}, {-1, current_.parameters}}});
   optimizer_->save(state_ = {});
-  return total_;
+  return tally_.total;
 }
 
 // The buffers are averaged so that the server, blending them in once, gets what it would have from
 // each batch in turn.
-void local_steps::add_to_total(const contribution& computed) {
-  ++taken_;
-  total_.buffers = taken_ == 1 ? computed.buffers
-                               : updated(total_.buffers, computed.buffers,
-                                         buffer_momentum(1) / buffer_momentum(taken_));
-  total_.how =
-      taken_ == 1 ? computed.how : step_settings::common(std::array{total_.how, computed.how});
-  total_.examples += computed.examples;
-  total_.loss += (computed.loss - total_.loss) / static_cast<double>(taken_);
+void step_tally::add(const contribution& computed) {
+  ++steps;
+  total.buffers = steps == 1 ? computed.buffers
+                             : updated(total.buffers, computed.buffers,
+                                       buffer_momentum(1) / buffer_momentum(steps));
+  total.how =
+      steps == 1 ? computed.how : step_settings::common(std::array{total.how, computed.how});
+  total.examples += computed.examples;
+  total.loss += (computed.loss - total.loss) / static_cast<double>(steps);
+  total.took += computed.took;
 }
 
 } // namespace starling

@@ -5,6 +5,14 @@
 
 namespace starling {
 
+/// What some local steps come to, beside their change.
+struct step_tally {
+  int64_t steps = 0;
+  contribution total{.loss = 0}; ///< Without a gradient.
+
+  void add(const contribution& computed);
+};
+
 /// A worker's own steps from one model of the server's. Their change is sent in place of a
 /// gradient, and the server's optimizer is then the outer one: that is FedAvg (McMahan et al.,
 /// AISTATS 2017), local SGD, and DiLoCo (Douillard et al., arXiv:2311.08105).
@@ -17,7 +25,7 @@ public:
 
   /// Where the next gradient is to be computed.
   const weights& current() const { return current_; }
-  int64_t taken() const { return taken_; }
+  int64_t taken() const { return tally_.steps; }
 
   /// Takes a step. After the last, returns the start less the end, with the buffers, examples and
   /// loss of all. A step that is not finite ends them at once, with a change that is not.
@@ -27,8 +35,6 @@ public:
   const saved_state& optimizer_state() const { return state_; }
 
 private:
-  void add_to_total(const contribution& computed);
-
   config::worker_table keys_;
   const trained_tensors& parts_;
   int64_t round_;
@@ -37,8 +43,7 @@ private:
   weights current_;
   saved_state state_;
   std::unique_ptr<optimizer> optimizer_;
-  contribution total_{.loss = 0};
-  int64_t taken_ = 0;
+  step_tally tally_;
 };
 
 } // namespace starling

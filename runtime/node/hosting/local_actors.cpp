@@ -125,6 +125,8 @@ local_actors::maker local_actors::worker_maker(device where) const {
                        .may_own = may_own_fragments(own.self, run, around)};
     if (run.training.exchange.has_fragments)
       setup.with_fragments = run.training;
+    if (run.training.streaming)
+      setup.streamed = run.training;
     // A replica's checkpoint is of an earlier round than any residual, so that starts afresh.
     if (run.cluster.workers_keep_state() && setup.site == update_site::server)
       setup.recall = std::bind_front(around.checkpoints.recall, own.self.rank);

@@ -96,16 +96,45 @@ void loop_driver::follow(assignment work, const callbacks& model) {
     model.finish(work.values);
     return;
   }
-  last_id_ = work.id;
   share_ = work.share;
   counters_.batches = work.batch;
   counters_.checkpoints = work.checkpoints;
   if (!has_retired_)
     assignment_id_ = work.id;
+  if (work.stream) {
+    loaded_at_ = clock::now();
+    follow_stream(work, model);
+    return;
+  }
+  last_id_ = work.id;
   loaded_buffers_ = work.values.buffers;
   if (!state || !is_replica())
     model.begin(work.values);
   loaded_at_ = clock::now();
+}
+
+void loop_driver::follow_stream(const assignment& work, const callbacks& model) {
+  const auto& order = work.stream.value();
+  if (has_retired_)
+    return;
+  counters_.position = order.position;
+  if (!work.values.parameters.empty()) {
+    owes_parting_ = true;
+    spent_positions_ = work.examples.positions;
+    loaded_buffers_ = work.values.buffers;
+    model.begin(work.values);
+  }
+  for (const auto& next : order.merges) {
+    if (next.place.first + next.place.size == sizes_of(terms().tensors).parameters)
+      loaded_buffers_ = next.values.buffers;
+    model.merge(next);
+  }
+  last_id_ =
+      work.id; // If a signal has come sooner, the worker merges them into the parting weights.
+  if (order.wanted)
+    model.give(*order.wanted, order.base);
+  else if (order.wants_model)
+    model.part();
 }
 
 void loop_driver::score(assignment work, const callbacks& model) {
@@ -155,9 +184,13 @@ void loop_driver::submit(contribution result, const buffer_state& buffers) {
       result.loop->assigned_integers = counters_found_.take_assignments(
           run.tensors, buffers.values.integers, result.buffers.integers, run.local_steps);
   }
-  result.id = std::exchange(assignment_id_, std::nullopt).value();
-  result.took = clock::now() - loaded_at_;
-  host_.mailbox().send(std::move(result));
+  report(std::move(result));
+}
+
+void loop_driver::report(contribution steps) {
+  steps.id = std::exchange(assignment_id_, std::nullopt).value();
+  steps.took = clock::now() - loaded_at_;
+  host_.mailbox().send(std::move(steps));
 }
 
 void loop_driver::log(const named_numbers& metrics, bool is_score) const {
@@ -184,19 +217,26 @@ void loop_driver::send_state(loop_state state) const {
   host_.mailbox().send(saved_loop{.id = last_id_, .state = std::move(state)});
 }
 
+void loop_driver::part(weights values) {
+  assignment_id_.reset();
+  if (std::exchange(owes_parting_, false))
+    host_.mailbox().send(
+        saved_loop{.id = last_id_, .state = {.values = std::move(values)}, .is_parting = true});
+}
+
 void loop_driver::retire() {
   has_retired_ = true;
-  assignment_id_.reset();
+  part({});
   host_.retire();
 }
 
 void loop_driver::interrupt(bool may_be_back) {
-  assignment_id_.reset();
+  part({});
   host_.stop({.may_be_back = may_be_back}, is_replica());
 }
 
 void loop_driver::fail(std::string reason, bool may_be_back) {
-  assignment_id_.reset();
+  part({});
   host_.stop({.end = {run_status::failed, std::move(reason), true}, .may_be_back = may_be_back});
 }
 

@@ -34,6 +34,12 @@ public:
     /// own steps, in place of `begin`.
     std::function<void(const loop_state&)> load;
     std::function<loop_state()> save; ///< The driver fills in the `round`.
+
+    // The rest is for a streaming loop that takes its own steps.
+    std::function<void(const fragment_merge&)> merge;
+    /// `submit` the `base` less the model's values at that place.
+    std::function<void(extent place, const tensor& base)> give;
+    std::function<void()> part; ///< Call `part`.
   };
 
   /// Calls `wait`, which blocks for at most 0.1 s. Python releases its lock meanwhile, and throws
@@ -43,6 +49,7 @@ public:
   struct counters {
     int64_t step = 0;
     int64_t batches = 0;     ///< The position in this worker's data.
+    int64_t position = 0;    ///< As in a `stream_order`.
     int64_t staleness = 0;   ///< The steps of others between the last two sets of weights.
     int64_t checkpoints = 0; ///< Rises when the run has taken a checkpoint.
     uint64_t bytes_sent = 0;
@@ -73,6 +80,9 @@ public:
   /// contribution's `buffers`, `id` and `took`.
   void submit(contribution result, const buffer_state& buffers);
 
+  /// Under streaming: answers for the steps that the loop has taken, or says that it has ended.
+  void report(contribution steps);
+
   /// Adds a line to metrics.jsonl. Throws `config::error` for too many metrics or a bad name.
   void log(const named_numbers& metrics, bool is_score = false) const;
 
@@ -83,6 +93,9 @@ public:
     host_.mailbox().send(early_bucket{assignment_id_.value(), bucket, gradient, examples});
   }
 
+  /// The positions that a streaming loop had used before it was stopped, and may be dealt again.
+  const tensor& spent_positions() const { return spent_positions_; }
+
   void wish(deal_wish wanted) const { host_.mailbox().send(wanted); }
   /// The answer to a wish. Nothing if it has not come and the call `may_wait` not, or if the run is
   /// ending.
@@ -92,6 +105,10 @@ public:
 
   /// Sends the loop's state to the server. A departure that follows waits until it has arrived.
   void send_state(loop_state state) const;
+
+  /// Leaves a streaming loop's weights with its worker, which saves them. Only the first call
+  /// counts.
+  void part(weights values);
 
   /// The loop has ended. A server or peer of this node stays, and `receive` then waits for the end
   /// of the run.
@@ -128,6 +145,7 @@ private:
 
   std::optional<assignment> next_assignment() const;
   void follow(assignment work, const callbacks& model);
+  void follow_stream(const assignment& work, const callbacks& model);
   void score(assignment work, const callbacks& model);
   bool is_replica() const;
   void keep_used_tensors(contribution& result);
@@ -148,6 +166,8 @@ private:
   std::optional<int64_t> scored_step_;
   bool has_trained_ = false;
   bool has_retired_ = false;
+  bool owes_parting_ = false;
+  tensor spent_positions_;
   clock::time_point started_at_;
   clock::time_point loaded_at_;
 };

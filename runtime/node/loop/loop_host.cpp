@@ -56,6 +56,8 @@ loop_host::terms terms_of(const plan& run, bool is_supervised) {
   const bool sends_rounds = run.own_optimizer == optimizer_role::takes_steps && !run.gossip;
   return {.steps = run.training.steps,
           .local_steps = cluster.worker.local_steps,
+          .has_auto_steps = cluster.worker.has_auto_steps,
+          .streams = cluster.streaming.has_value(),
           .trainers = cluster.trainers(),
           .gradients = gradients_per_update(run),
           .tensors = run.tensors,

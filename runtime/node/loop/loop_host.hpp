@@ -30,7 +30,9 @@ public:
   /// What a loop must know of the run.
   struct terms {
     int64_t steps = 0;
-    int64_t local_steps = 1;
+    int64_t local_steps = 1; ///< As in `config::worker_table`, as is the next.
+    bool has_auto_steps = false;
+    bool streams = false;
     int trainers = 1;
     int gradients = 1; ///< In an update, with nobody missing.
     layout tensors;

@@ -28,15 +28,21 @@ int64_t count_steps(const config::cluster& cluster, const workload& task,
   return std::max<int64_t>(1, gradients / (per_step * cluster.worker.local_steps));
 }
 
-/// An open run's epochs take fewer steps when more workers are there.
+/// An open run's epochs take fewer steps when more workers are there, and so do those of a run
+/// whose rounds are longer.
 void let_length_follow_workers(training_settings& training, const config::cluster& cluster,
                                const workload& task) {
-  if (!cluster.run.epochs || !training.deals_batches || cluster.is_gossip())
+  if (!cluster.run.epochs || !task.dealer || cluster.is_gossip())
     return;
   const auto batches =
-      *cluster.run.epochs * static_cast<double>(task.dealer.value().batches_in_all());
-  training.steps = std::max<int64_t>(1, std::llround(batches) / training.local_steps);
-  training.gradients = training.steps;
+      std::llround(*cluster.run.epochs * static_cast<double>(task.dealer->batches_in_all()));
+  if (training.streaming && cluster.worker.has_auto_steps) {
+    training.streaming->local_steps_in_all = std::max<int64_t>(1, batches / cluster.trainers());
+    training.steps = *training.streaming->local_steps_in_all + 2;
+  } else if (training.deals_batches) {
+    training.steps = std::max<int64_t>(1, batches / training.local_steps);
+    training.gradients = training.steps;
+  }
 }
 
 void check_steps_are_reached(const config::document& file, const config::cluster& cluster,
@@ -58,7 +64,8 @@ void check_steps_are_reached(const config::document& file, const config::cluster
       check(table + ".milestones", milestone, end, std::to_string(milestone));
   };
   check_schedule("optimizer", cluster.optimizer, steps);
-  check_schedule("worker.optimizer", cluster.worker.optimizer, steps * cluster.worker.local_steps);
+  check_schedule("worker.optimizer", cluster.worker.optimizer,
+                 cluster.worker.has_auto_steps ? endless : steps * cluster.worker.local_steps);
   for (const auto& next : faults)
     check(next.table + ".at_step", next.at_step.value_or(0), steps, "the fault");
 }
@@ -66,6 +73,8 @@ void check_steps_are_reached(const config::document& file, const config::cluster
 /// Tells the pipeline's settings what they need to know of the data and the model.
 void complete(training_settings& training, const workload& task, const layout& tensors) {
   training.compressed.slices = slices_of(tensors, storage::parameters);
+  if (training.streaming)
+    training.streaming->settle(training.compressed.slices);
   if (task.model.is_users())
     training.parts.tensors = training.compressed.slices;
   for (int rank = 0; training.sample && task.dealer && rank < training.workers; ++rank)
@@ -109,6 +118,16 @@ void plan::adopt(model_description described) {
   }
   training.exchange.settle(file, cluster, training, sizes.parameters);
   external = std::move(described);
+}
+
+void plan::adopt_stand_in(int64_t parameters) {
+  tensors = {{.name = "weight", .shape = {parameters}}};
+  check_compression_fits(file, cluster, static_cast<size_t>(parameters));
+  complete(training, task, tensors);
+  if (cluster.worker.local_steps == 1 && !cluster.is_sampled() &&
+      cluster.replication.byzantine == 0)
+    training.site = update_site::replicas;
+  training.exchange.settle(file, cluster, training, static_cast<size_t>(parameters));
 }
 
 void plan::with_init(const std::function<void(const safetensors_shards&)>& action) const {
@@ -198,6 +217,20 @@ placement plan::place(const config::node& node) const {
   } catch (const std::runtime_error& failure) {
     throw file.error_at(node.table + ".device", failure.what());
   }
+}
+
+attack_surface plan::surface() const {
+  attack_surface known{
+      .seed = task.seed,
+      .aggregation = training.aggregation,
+      .filter = {cluster.worker, training.compressed, sizes_of(tensors).parameters},
+      .sends_gradients = cluster.worker.local_steps == 1 && !gossip && !external,
+      .has_fragments = training.exchange.has_fragments};
+  if (training.streaming)
+    for (const auto& next : training.streaming->fragments)
+      known.streamed.emplace_back(training.of_fragment(known.streamed.size()).compressed,
+                                  next.place.size);
+  return known;
 }
 
 std::vector<fact> plan::facts() const {

@@ -37,6 +37,9 @@ struct plan {
   /// Completes a plan that lacks its model. Throws `config::error`.
   void adopt(model_description described);
 
+  /// The same for a forecast: with one tensor of that size, under `attach`.
+  void adopt_stand_in(int64_t parameters);
+
   /// Opens model.init. A failure, also of `action`, is a `config::error` about that key.
   void with_init(const std::function<void(const safetensors_shards&)>& action) const;
   /// What model.init holds. Throws `config::error`.
@@ -67,13 +70,7 @@ struct plan {
 
   compression codecs() const { return {training.compressed, sizes_of(tensors).parameters}; }
 
-  attack_surface surface() const {
-    return {.seed = task.seed,
-            .aggregation = training.aggregation,
-            .filter = {cluster.worker, training.compressed, sizes_of(tensors).parameters},
-            .sends_gradients = cluster.worker.local_steps == 1 && !gossip && !external,
-            .has_fragments = training.exchange.has_fragments};
-  }
+  attack_surface surface() const;
 };
 
 /// Loads the data too. Throws `config::error`.

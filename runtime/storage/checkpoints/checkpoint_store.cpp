@@ -9,13 +9,15 @@ namespace fs = std::filesystem;
 
 /// A resumed run may be longer, and have other machines.
 bool may_change(const fact& item) {
-  constexpr std::array<std::string_view, 17> key_prefixes{"run.steps",
+  constexpr std::array<std::string_view, 19> key_prefixes{"run.steps",
                                                           "run.epochs",
                                                           "node.",
                                                           "network.",
                                                           "fault.",
                                                           "replication.",
                                                           "exchange.",
+                                                          "streaming.delay",
+                                                          "streaming.mix",
                                                           "protocol.min_workers",
                                                           "aggregation.byzantine",
                                                           "aggregation.quorum",

@@ -326,6 +326,15 @@ def test_local_steps(crew, lab, script):
     assert (lab.summary()["status"], lab.summary()["steps"]) == ("finished", 10)
 
 
+@pytest.mark.parametrize("script", [fine_tune, fit])
+@pytest.mark.parametrize("steps", ["5\n[streaming]", '"auto"'])
+def test_streaming_goes_on_to_the_scripts_last_step(crew, lab, script, steps):
+    crew.file(10**6, f"[worker]\nlocal_steps = {steps}")
+    crew.results(2, script)
+    assert lab.summary()["status"] == "finished"
+    assert all(worker["applied"] > 0 for worker in lab.summary()["workers"])
+
+
 SUPERVISED = """
 import accelerate, starling, torch
 accelerator = accelerate.Accelerator(cpu=True)

@@ -3,6 +3,7 @@
 #include <ATen/ops/randn.h>
 
 #include <starling/actors/algorithms/codecs/codec.hpp>
+#include <starling/actors/algorithms/codecs/sparseloco.hpp>
 #include <starling/kernels/vector_math.hpp>
 #include <starling/runtime/training/models/module_binding.hpp>
 #include <starling/tools/bench/bench.hpp>
@@ -58,11 +59,16 @@ std::vector<timing> time_codecs(const tensor& values, size_t k) {
   const size_t size = values.size();
   const kernels::sketch_shape shape{
       .size = size, .rows = 5, .columns = static_cast<uint32_t>(2 * k)};
+  constexpr size_t row_size = 1024;
+  const auto sparseloco = make_sparseloco_codec(
+      std::array<slice, 2>{
+          {{.size = size - size % row_size, .row_size = row_size}, {.size = size % row_size}}},
+      1.0 / 32);
   const std::vector<std::pair<std::string, shared_codec>> codecs{
       {"bf16", make_rounding_codec(size, {bf16})}, {"fp16", make_rounding_codec(size, {fp16})},
       {"int8", make_rounding_codec(size, {int8})}, {"int4", make_rounding_codec(size, {int4})},
       {"sign", make_rounding_codec(size, {sign})}, {"top-k", make_top_k_codec(size, k, {})},
-      {"sketch", make_sketch_codec(shape)}};
+      {"sketch", make_sketch_codec(shape)},        {"sparseloco", sparseloco}};
   std::vector<contender> contenders;
   contenders.reserve(codecs.size());
   for (const auto& [name, coder] : codecs)
@@ -72,6 +78,7 @@ std::vector<timing> time_codecs(const tensor& values, size_t k) {
                               kernels::estimates(back.dense, shape);
                           }});
   contenders.push_back({"int4, one way", [&] { encode_dense(values, {int4}); }});
+  contenders.push_back({"sparseloco, one way", [&] { sparseloco->encode(values); }});
   contenders.push_back({"reading the values", [&] { kernels::all_finite(values); }});
   return race(contenders, few_rounds);
 }

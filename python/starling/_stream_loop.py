@@ -1,0 +1,130 @@
+"""Loops that stream: between two local steps, they hand in a fragment or merge one.
+
+actors/worker/streamer.cpp says when.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from starling import _core, _flat, _updates
+from starling._departure import Departure
+from starling._loop import Script
+from starling._replica import Values
+from starling._server_loop import AttachedServerLoop, JoinedLoop, ServerLoop
+
+
+def _rows_within(tensors: Sequence[torch.Tensor], first: int, size: int) -> dict[int, torch.Tensor]:
+    """Views of a fragment, by the index of their tensor. Its cuts lie between rows."""
+    found, offset = {}, 0
+    for index, own in enumerate(tensors):
+        start, end = max(first - offset, 0), min(first + size - offset, own.numel())
+        if start < end:
+            rows = own.detach().view(1) if own.ndim == 0 else own.detach()
+            row_size = rows.numel() // len(rows)
+            found[index] = rows[start // row_size : end // row_size]
+        offset += own.numel()
+    return found
+
+
+class _StreamLoop(ServerLoop):
+    _updater: _updates.Round
+
+    def __init__(self, driver: _core.LoopDriver, script: Script, departure: Departure) -> None:
+        super().__init__(driver, script, departure)
+        self._unreported: list[tuple[float, int]] = []  # The loss and the examples of each step.
+        self._overflows = 0  # In a row.
+
+    @property
+    def position(self) -> int:
+        return self.driver.progress.position + len(self._unreported)
+
+    # -- For the driver ----------------------------------------------------------------------------
+
+    def begin(self, values: Values) -> None:
+        self.hand.spent = set(self.driver.spent_positions)
+        super().begin(values)
+        self._updater.forget()
+
+    def merge(self, first: int, keep: float, values: Values) -> None:
+        masters = list(_rows_within(self._updater.masters, first, len(values[0])).values())
+        fresh = _flat.read(values[0], masters)
+        if keep:
+            for own, more in zip(masters, fresh, strict=True):
+                torch.add(more.to(own.device), own, alpha=keep, out=own)
+            _flat.hand_back()
+        else:
+            _flat.copy(masters, fresh)
+        if self._updater.masters is not self._replica.parameters:
+            narrow = _rows_within(self._replica.parameters, first, len(values[0]))
+            _flat.copy(list(narrow.values()), masters)
+        if len(values[1]) or len(values[2]):
+            self._replica.buffers.load(values[1], values[2])
+
+    def give(self, first: int, base: _core.Flat) -> None:
+        rows = _rows_within(self._updater.masters, first, len(base))
+        change, has_moved = _flat.changes(base, list(rows.values()), self.driver.gpu)
+        moved = {index for index, has in zip(rows, has_moved, strict=True) if has}
+        unused = [index for index in range(len(self._updater.masters)) if index not in moved]
+        buffers = self._replica.buffers.state(self.terms.may_be_stale)
+        self.driver.submit(change, buffers, 0, math.nan, [], unused, [], self._settings_digest)
+
+    def part(self) -> None:
+        self.driver.part((_flat.flatten(self._updater.masters), *self._replica.buffers.flatten()))
+
+    def score(self, values: Values) -> list[tuple[str, float]]:
+        own = self._replica.flatten()
+        scores = super().score(values)
+        self._replica.load(own)
+        return scores
+
+    def _gather(self) -> dict[str, object]:
+        """An optimizer's moments would take as long to send as many rounds."""
+        return self._shared.gather(with_moments=False)
+
+    # -- Training ----------------------------------------------------------------------------------
+
+    def _count_batch(self) -> None:
+        loss, examples = self._take_batch()
+        self._updater.take(loss, examples)
+        self._overflows = self._overflows + 1 if self._updater.has_overflowed else 0
+        self._updater.forget()
+        self._check_frozen()
+        self.driver.count_batch()
+        # The run counts non-finite pushes, and fails if they go on.
+        is_hopeless = self._overflows >= self.terms.local_steps
+        self._unreported.append((math.inf if is_hopeless else loss, examples or 0))
+
+    def _report(self) -> None:
+        steps, self._unreported = self._unreported, []
+        if steps and self.driver.is_training:
+            losses, examples = zip(*steps, strict=True)
+            mean = sum(losses) / len(steps)
+            self.driver.report_steps(len(steps), sum(examples), mean, self.hand.report())
+
+    def _exchange(self, updates: list[_updates.Update | None]) -> None:
+        has_stepped = bool(self._unreported)
+        self._report()
+        super()._exchange(updates)
+        if has_stepped:
+            self.hand.begin_round()
+
+    def _hand_in(self, *, is_plain_end: bool) -> None:
+        if is_plain_end and self.driver.is_training:
+            self._exchange([None])
+        if is_plain_end and self.driver.is_training:
+            self.driver.report_steps(0, 0, math.nan, [])
+            self._exchange([None])
+        super()._hand_in(is_plain_end=False)
+        if not self._departure.is_holding and not self._result:
+            self._report()
+            self.part()
+
+
+class AttachedStreamLoop(_StreamLoop, AttachedServerLoop):
+    """`starling.attach` under streaming."""
+
+
+class JoinedStreamLoop(_StreamLoop, JoinedLoop):
+    """`starling.join` under streaming, with an optimizer of its own."""
