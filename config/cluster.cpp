@@ -426,14 +426,6 @@ void check_one_loop_each(document& file, const std::vector<node>& nodes) {
                   "a process has one training loop; make this 1, and add nodes with `count`");
 }
 
-/// After local steps, the plain thing to do with the workers' change is to take it whole.
-/// docs/compression.md has the trials behind these.
-optimizer_table usual_optimizer(const cluster& shape) {
-  if (shape.worker.local_steps == 1)
-    return {};
-  return {.lr = shape.compression.kind == codec_kind::sparseloco ? 0.7 : 1};
-}
-
 /// `--set run.steps=10` shortens a run whose file gives epochs, and the other way round.
 void let_command_line_choose_length(document& file) {
   const auto run = file.table("run");
@@ -470,8 +462,12 @@ cluster read_cluster(document& file) {
   result.data = read_data(file.table("data").only_with(
       has_data, is_external ? "a model that is not external" : "a model that is not synthetic"));
   result.worker = read_worker(file, result.model);
+  // After local steps, the plain thing to do with the workers' change is to take it whole. No outer
+  // momentum has done better in the trials of docs/compression.md.
+  result.optimizer =
+      read_optimizer(file.table("optimizer"), result.model,
+                     result.worker.local_steps > 1 ? optimizer_table{.lr = 1} : optimizer_table{});
   result.compression = read_compression(file.table("compression"));
-  result.optimizer = read_optimizer(file.table("optimizer"), result.model, usual_optimizer(result));
   result.metrics_at = address_key(file.table("metrics"), "listen").at();
   result.log = read_log(file);
   const auto simulation = file.table("simulation").per_node();

@@ -109,7 +109,9 @@ class ServerLoop(Loop):
             values = _flat.flatten([torch.zeros_like(own) for own in self._replica.parameters])
         # Where the node takes the local steps, only the last gradient of a round has its report.
         terms = self.terms
-        is_last = terms.optimizer_takes_steps or terms.streams or not self.batches % terms.local_steps
+        is_last = (
+            terms.optimizer_takes_steps or terms.streams or not self.batches % terms.local_steps
+        )
         self.driver.submit(
             values,
             self._replica.buffers.state(self.terms.may_be_stale),

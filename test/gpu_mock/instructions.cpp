@@ -37,7 +37,9 @@ shuffle_result shuffled(const thread& self, shuffle mode, uint32_t distance, uin
   const int64_t limit = (lane & segments) | (clamp % warp_size & ~segments);
   const uint32_t gap = distance % warp_size;
   int64_t source = lane ^ gap;
-  if (mode != shuffle::bfly)
+  if (mode == shuffle::idx)
+    source = (lane & segments) | (gap & ~segments);
+  else if (mode != shuffle::bfly)
     source = mode == shuffle::up ? int64_t{lane} - gap : int64_t{lane} + gap;
   const bool is_in_range = mode == shuffle::up ? source >= limit : source <= limit;
   return {.value = self.home->offers[is_in_range ? source : lane], .is_in_range = is_in_range};

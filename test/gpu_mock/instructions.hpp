@@ -108,7 +108,7 @@ int64_t nearest_integer(double value);
 
 // Shuffles and votes, once all lanes of the mask have made their offers.
 
-enum class shuffle : uint8_t { up, down, bfly };
+enum class shuffle : uint8_t { up, down, bfly, idx };
 
 struct shuffle_result {
   uint32_t value;

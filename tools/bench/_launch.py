@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,8 @@ class Job:
     is_partitioned: bool = False
     gossip: str = ""  # An algorithm.
     tables: str = ""  # For the cluster file.
+    script: str = "_loop.py"
+    more: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # For _local_loop.py.
 
 
 class Run:
@@ -70,7 +72,7 @@ class Run:
 
     def loop_command(self) -> list[str]:
         job = dataclasses.asdict(self.job) | {"folder": str(self.folder)}
-        return [str(HERE / "_loop.py"), json.dumps(job)]
+        return [str(HERE / self.job.script), json.dumps(job)]
 
     def write_cluster_file(self) -> Path:
         """The first worker's process has the server too."""

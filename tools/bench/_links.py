@@ -21,10 +21,10 @@ class Host:
         """For a command that is to run there."""
         return ["ip", "netns", "exec", self.space] if self.space else []
 
-    def limit_upload(self, megabits: int) -> None:
+    def limit_upload(self, megabits: float) -> None:
         _limit(str(self.space), self.interface, megabits)
 
-    def limit_download(self, megabits: int) -> None:
+    def limit_download(self, megabits: float) -> None:
         switch, _, index = str(self.space).rpartition("-")
         _limit(switch, f"port{index}", megabits)
 
@@ -33,9 +33,9 @@ def run_words(words: str) -> None:
     subprocess.run(words.split(), check=True)
 
 
-def _limit(space: str, interface: str, megabits: int) -> None:
+def _limit(space: str, interface: str, megabits: float) -> None:
     bucket = f"tbf rate {megabits}mbit burst {16 if megabits <= 100 else 256}kb latency 200ms"
-    run_words(f"ip netns exec {space} tc qdisc add dev {interface} root {bucket}")
+    run_words(f"ip netns exec {space} tc qdisc replace dev {interface} root {bucket}")
 
 
 @contextlib.contextmanager
@@ -65,6 +65,18 @@ def shaped_hosts(count: int, megabits: int = 100) -> Iterator[list[Host]]:
             host.limit_upload(megabits)
             host.limit_download(megabits)
         yield hosts
+
+
+@contextlib.contextmanager
+def own_loopback() -> Iterator[Host]:
+    """A namespace with no other link. Its `limit_upload` is shared by all that is sent in it."""
+    host = Host(space=f"starling-{os.getpid()}-alone")
+    run_words(f"ip netns add {host.space}")
+    try:
+        run_words(f"ip -n {host.space} link set lo up mtu 1500")
+        yield host
+    finally:
+        run_words(f"ip netns delete {host.space}")
 
 
 @contextlib.contextmanager

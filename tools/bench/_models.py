@@ -59,8 +59,8 @@ class _Sleeper(nn.Module):  # type: ignore[misc]
         return _Sleep.apply(value, self.weight, self)
 
 
-def sleeper(rank: int, seconds: float) -> tuple[nn.Module, Loss]:
-    """8.4 million parameters in 16 layers, which sleep as a host does while its GPU computes."""
-    noise = torch.randn(1 << 19, generator=torch.Generator().manual_seed(rank))
+def sleeper(rank: int, seconds: float, parameters: int = 1 << 23) -> tuple[nn.Module, Loss]:
+    """16 layers, which sleep as a host does while its GPU computes."""
+    noise = torch.randn(parameters // 16, generator=torch.Generator().manual_seed(rank))
     layers = [_Sleeper(noise, seconds / 16) for _ in range(16)]
     return nn.Sequential(*layers), lambda module, _: module(torch.zeros(()))

@@ -16,6 +16,7 @@ class Bench:
     starling: Path
     turns: int
     cuda: bool
+    out: Path = Path("runs/bench")
 
     def race(self, sides: Mapping[str, Callable[[], Figures]]) -> dict[str, dict[str, list[float]]]:
         """Each side's figures, by name and turn."""
@@ -42,7 +43,8 @@ class Row:
     def ratios(self) -> list[float]:
         """Turn by turn. Above 1, Starling is the better."""
         pairs = zip(self.ours, self.theirs, strict=True)
-        return [b / a if self.unit in ("s", "ms", "models") else a / b for a, b in pairs]
+        is_cost = self.unit in ("s", "ms", "models", "loss", "MB")
+        return [b / a if is_cost else a / b for a, b in pairs]
 
     @property
     def is_short(self) -> bool:

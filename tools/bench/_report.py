@@ -59,6 +59,51 @@ def plot(rows: list[Row]) -> str:
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {head}>', *parts, "</svg>\n"])
 
 
+def loss_curves(curves: dict[str, list[dict[str, float]]]) -> str:
+    """Against time and against bytes, on logarithmic axes."""
+    colours = ("#269", "#c33", "#383", "#a70")
+    losses = [line["loss"] for curve in curves.values() for line in curve]
+    low, high = math.floor(min(losses) * 5) / 5, math.ceil(max(losses) * 5) / 5
+    parts = ['<rect width="900" height="340" fill="white"/>']
+
+    def y(loss: float) -> float:
+        return round(290 - 250 * (loss - low) / (high - low), 1)
+
+    def text(x: float, y: float, words: str, more: str = "") -> None:
+        parts.append(
+            f'<text x="{x}" y="{y}" text-anchor="middle" {more}>{html.escape(words)}</text>'
+        )
+
+    def panel(left: int, key: str, unit: float, title: str) -> None:
+        powers = [
+            math.log10(line[key] / unit) for own in curves.values() for line in own if line[key]
+        ]
+        first, last = math.floor(min(powers)), math.ceil(max(powers))
+
+        def x(value: float) -> float:
+            return round(left + 370 * (math.log10(value) - first) / (last - first), 1)
+
+        for power in range(first, last + 1):
+            parts.append(f'<path d="M{x(10**power)} 40V290" stroke="#ddd"/>')
+            text(x(10**power), 306, f"{10**power:,}")
+        for tick in range(round(low * 5), round(high * 5) + 1):
+            parts.append(f'<path d="M{left} {y(tick / 5)}h370" stroke="#ddd"/>')
+            text(left - 18, y(tick / 5) + 4, f"{tick / 5:.1f}")
+        for colour, own in zip(colours, curves.values(), strict=True):
+            points = " ".join(f"{x(at[key] / unit)},{y(at['loss'])}" for at in own if at[key])
+            parts.append(
+                f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>'
+            )
+        text(left + 185, 328, title)
+
+    panel(50, "seconds", 1, "held-out loss against seconds")
+    panel(500, "bytes", 1e6, "held-out loss against MB sent by a worker")
+    for index, (colour, name) in enumerate(zip(colours, curves, strict=True)):
+        text(150 + 200 * index, 20, name, f'fill="{colour}"')
+    head = 'viewBox="0 0 900 340" font-family="sans-serif" font-size="12"'
+    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {head}>', *parts, "</svg>\n"])
+
+
 def write(folder: Path, parts: dict[str, list[Row]]) -> None:
     """The files keep the parts of earlier calls that this one has not measured again."""
     folder.mkdir(parents=True, exist_ok=True)

@@ -19,20 +19,21 @@ def _confine() -> None:
 
 
 @contextlib.contextmanager
-def lighthouse() -> Iterator[str]:
-    """Yields its address. It goes on with whoever is there, as Starling does."""
+def lighthouse(replicas_min: int = 1) -> Iterator[str]:
+    """Yields its address. By default it goes on with whoever is there, as Starling does."""
     _confine()
     from torchft._torchft import LighthouseServer
 
-    server = LighthouseServer(bind=f"{LOOPBACK}:0", min_replicas=1, join_timeout_ms=1000)
+    server = LighthouseServer(bind=f"{LOOPBACK}:0", min_replicas=replicas_min, join_timeout_ms=1000)
     try:
         yield f"http://{LOOPBACK}:{server.address().rpartition(':')[2]}"
     finally:
         server.shutdown()
 
 
-def replica(model: Any, optimizer: Any, name: str, address: str) -> tuple[Any, Any, Any]:  # noqa: ANN401
-    """The manager, a function that waits for the gradients' means, and the wrapped optimizer."""
+def _manager(
+    model: Any, optimizer: Any, name: str, address: str, seconds: int, **more: bool
+) -> Any:  # noqa: ANN401
     _confine()
     import torch.distributed as dist
     import torchft
@@ -58,7 +59,7 @@ def replica(model: Any, optimizer: Any, name: str, address: str) -> tuple[Any, A
         for key, part in parts.items():
             part.load_state_dict(states[key])
 
-    limit = timedelta(seconds=10)  # Starling's default timeout.
+    limit = timedelta(seconds=seconds)
     manager = torchft.Manager(
         pg=torchft.ProcessGroupGloo(timeout=limit),
         state_dict=lambda: {key: part.state_dict() for key, part in parts.items()},
@@ -72,8 +73,35 @@ def replica(model: Any, optimizer: Any, name: str, address: str) -> tuple[Any, A
         lighthouse_addr=address,
         hostname=LOOPBACK,
         timeout=limit,
+        **more,
     )
     manager.kept_store = store
+    return manager
+
+
+def streaming_diloco(model: Any, optimizer: Any, name: str, address: str, local_steps: int) -> Any:  # noqa: ANN401
+    """A context for the loop: four fragments, the longest delay that it allows, and a plain mean."""
+    manager = _manager(
+        model, optimizer, name, address, 120, use_async_quorum=False, init_sync=False
+    )
+    import torch
+    from torchft.local_sgd import DiLoCo
+
+    fragments = [torch.nn.ParameterList() for _ in range(4)]
+    size, before = sum(own.numel() for own in model.parameters()), 0
+    for own in model.parameters():
+        fragments[4 * before // size].append(own)
+        before += own.numel()
+    outer = [torch.optim.SGD(own.parameters(), 1) for own in fragments]
+    overlap = {"fragment_sync_delay": local_steps // 4 - 1, "fragment_update_alpha": 0.5}
+    return DiLoCo(manager, fragments, optimizer, outer, local_steps, pin_memory=False, **overlap)
+
+
+def replica(model: Any, optimizer: Any, name: str, address: str) -> tuple[Any, Any, Any]:  # noqa: ANN401
+    """The manager, a function that waits for the gradients' means, and the wrapped optimizer."""
+    manager = _manager(model, optimizer, name, address, 10)  # Starling's default timeout.
+    import torchft
+
     # Its DistributedDataParallel fails an assertion when a peer dies, so hooks do that one's work.
     pending: list[Any] = []
     for parameter in model.parameters():

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import _exchange
 import _kernels
+import _language_race
 import _long_link
 import _report
 import _simulator
+import _streaming
 import _training
 import _wire
 from _race import Bench
@@ -21,13 +23,17 @@ PARTS = {
     "replacements": _exchange.replacements,
     "straggler": _training.straggler,
     "thin": _training.thin_links,
+    "streaming": _streaming.fixed_rounds,
+    "auto": _streaming.auto_rounds,
+    "language": _language_race.race,
+    "outer": _language_race.outer_settings,
     "kills": _training.kills,
     "simulator": _simulator.error,
     "wire": _wire.compare,
     "far": _long_link.compare,
     "kernels": _kernels.compare,
 }
-NEED_ROOT = ("gigabit", "thin", "simulator", "far")
+NEED_ROOT = ("gigabit", "thin", "streaming", "auto", "language", "simulator", "far")
 
 
 def main() -> None:
@@ -38,7 +44,7 @@ def main() -> None:
     parser.add_argument("--cuda", action="store_true", help="measure the kernels on the first GPU")
     parser.add_argument("--out", type=Path, default=Path("runs/bench"))
     given = parser.parse_args()
-    bench = Bench(given.starling.absolute(), given.turns, given.cuda)
+    bench = Bench(given.starling.absolute(), given.turns, given.cuda, given.out)
     for name in ["kernels"] if given.cuda else given.only or PARTS:
         if name in NEED_ROOT and os.geteuid() != 0:
             print(f"skipped {name}: making network namespaces takes root")

@@ -28,9 +28,10 @@ gradient_filter::gradient_filter(config::worker_table keys, const compression::s
     packer_.emplace(kind, static_cast<size_t>(settings.keys.block_size));
 }
 
-// SparseLoCo's residual stands in for an outer momentum, and fades as that would.
+// SparseLoCo's residual stands in for an outer momentum, and fades as that would. The paper's 0.95
+// overshoots on small models, as a momentum of 0.9 does.
 float gradient_filter::residual_factor(const carry& before, const input& given) const {
-  return is_residual_fading_ ? 0.95F : rescaling(before, given);
+  return is_residual_fading_ ? 0.8F : rescaling(before, given);
 }
 
 tensor gradient_filter::direction(const carry& before, const input& given) const {

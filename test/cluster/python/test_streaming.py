@@ -85,8 +85,9 @@ def test_streaming_with_muon_is_its_plain_pytorch_version(crew, lab, listen):
 def test_ctrl_c_with_fragments_under_way_loses_and_repeats_nothing(crew, stops_at):
     crew.file(ROUNDS, FIXED)
     expected = crew.start(plain_streaming)
-    for job in [crew.start(streams, rank, stops_at) for rank in range(2)]:
-        assert "Interrupt" in job.ends(1).log
+    first, second = (crew.start(streams, rank, stops_at) for rank in range(2))
+    assert "KeyboardInterrupt" in first.ends(1).log
+    second.ends(130)
     assert_same(crew.results(2, streams, resume=True)[0], expected.result())
 
 
@@ -210,7 +211,7 @@ def plain_sparseloco():
                 take_step(model, [torch.optim.SGD(model.parameters(), 0.01)], rank, index)
             sent.append({})
             for name, own in model.state_dict().items():
-                wanted = (shared.state_dict()[name] - own) + 0.95 * left.get(name, 0)
+                wanted = (shared.state_dict()[name] - own) + 0.8 * left.get(name, 0)
                 sent[rank][name] = sparseloco_of(wanted, 1 / 32)
                 left[name] = wanted - sent[rank][name]
         for name, own in shared.state_dict().items():
@@ -230,6 +231,6 @@ def with_sparseloco(rank):
 
 def test_sparseloco_is_its_plain_pytorch_version(crew):
     codec = '[compression]\nkind = "sparseloco"\ndownload = "exact"'
-    crew.file(4, f"[optimizer]\nlr = 1\n[worker]\nlocal_steps = 2\n{codec}")
+    crew.file(4, f"[worker]\nlocal_steps = 2\n{codec}")
     expected = crew.start(plain_sparseloco)
     assert_same(crew.results(2, with_sparseloco)[0], expected.result())
