@@ -127,10 +127,13 @@ HWY_INLINE int32_t cheap_limit(const float* tile, uint32_t size, uint32_t k) {
   return reached_by(maxima.data(), groups, k, 1U << 19U);
 }
 
-/// Copies a chunk's rows together. Hardware would not fetch ahead along so many short ones.
+constexpr size_t usual_columns = 64;
+
 HWY_INLINE void gather_chunk(const float* values, const chunk& own, float* tile) {
-  constexpr size_t usual_columns = 64;
-  constexpr size_t line = 16;
+  if (own.columns == own.row_size) {
+    std::copy_n(values + own.first, own.size(), tile);
+    return;
+  }
   for (uint32_t row = 0; row < own.rows; ++row, tile += own.columns) {
     const float* from = values + own.first + row * own.row_size;
     if (own.columns == usual_columns) // A fixed size needs no call.
@@ -138,9 +141,13 @@ HWY_INLINE void gather_chunk(const float* values, const chunk& own, float* tile)
     else
       std::copy_n(from, own.columns, tile);
   }
-  for (uint32_t row = 0; own.columns == usual_columns && row < own.rows; ++row)
-    for (size_t ahead = usual_columns; ahead < 2 * usual_columns; ahead += line)
-      __builtin_prefetch(values + own.first + row * own.row_size + ahead, 0, 2);
+}
+
+/// A row of the next chunk to the right. Hardware would not fetch ahead along so many short rows.
+HWY_INLINE void prefetch_row(const float* values, const chunk& own, size_t row) {
+  constexpr size_t line = 16;
+  for (size_t ahead = usual_columns; ahead < 2 * usual_columns; ahead += line)
+    __builtin_prefetch(values + own.first + row * own.row_size + ahead, 0, 2);
 }
 
 void top_k_of_chunk(const float* values, const chunk& own, uint16_t* places, float* top) {
@@ -152,6 +159,7 @@ void top_k_of_chunk(const float* values, const chunk& own, uint16_t* places, flo
   std::array<uint16_t, chunk::size_max> candidates;
   std::array<int32_t, chunk::size_max + word_bits> magnitudes;
   for (size_t word = 0, next = 0; next < count; ++word) {
+    prefetch_row(values, own, word); // Here, it overlaps with work that needs no memory.
     for (uint64_t bits = marks[word]; bits != 0; bits &= bits - 1, ++next) {
       const size_t place = word * word_bits + hwy::Num0BitsBelowLS1Bit_Nonzero64(bits);
       candidates[next] = static_cast<uint16_t>(place);

@@ -59,19 +59,22 @@ struct levels {
     double sum = 0;
     for (const float value : values) {
       sum += std::abs(value);
-      count += value != 0 ? 1 : 0;
+      count += static_cast<uint32_t>(kernels::magnitude_of(value) != 0);
     }
     middle = static_cast<float>(sum / std::max(count, 1U));
     double large_sum = 0;
     uint32_t large_count = 0;
     for (const float value : values) {
-      // Without a branch, which would be mispredicted half of the time.
-      const auto is_large = static_cast<uint32_t>(std::abs(value) > middle);
-      large_sum += kernels::float_of(kernels::magnitude_of(value) * is_large);
-      large_count += is_large;
+      large_sum += kernels::float_of(kernels::magnitude_of(value) & (0 - largeness_of(value)));
+      large_count += largeness_of(value);
     }
     means = {static_cast<float>((sum - large_sum) / std::max(count - large_count, 1U)),
              static_cast<float>(large_sum / std::max(large_count, 1U))};
+  }
+
+  /// 1 above the middle, else 0. A branch would be mispredicted half of the time.
+  uint32_t largeness_of(float value) const {
+    return (kernels::bits_of(middle) - kernels::magnitude_of(value)) >> 31U;
   }
 
   bool fit() const {
@@ -154,12 +157,11 @@ private:
     const unsigned plain = plain_bits_of(own);
     for (uint32_t next = 0; const float value : values) {
       const uint32_t place = *places++;
-      if (value == 0)
+      if (kernels::magnitude_of(value) == 0)
         continue;
       const uint32_t gap = place - next;
       next = place + 1;
-      const uint32_t code = static_cast<uint32_t>(std::abs(value) > scale.middle) |
-                            (kernels::bits_of(value) >> 31U) << 1U;
+      const uint32_t code = scale.largeness_of(value) | (kernels::bits_of(value) >> 31U) << 1U;
       out.put_after_unary(gap >> plain, (gap & ((1U << plain) - 1)) | code << plain,
                           plain + code_bits);
     }
