@@ -21,6 +21,7 @@ struct stream_effort {
   int64_t clock = 0;        ///< Where its worker is in the run.
   int64_t delay = 0;        ///< For how many the last one was under way.
   int64_t microseconds = 0; ///< Of computing.
+  bool ends_run = false;    ///< It is the last of a loop that has come to its end.
 };
 
 /// Server to worker: another has pushed for this round, and would soon have to wait for you. Send

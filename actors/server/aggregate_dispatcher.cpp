@@ -166,14 +166,16 @@ public:
 
   // The final weights would replace an aggregate that a loop has yet to read, and its last backward
   // pass would end without gradients. A run that does not wait for all workers accepts that.
-  bool is_settled() const override {
+  bool is_settled() override {
+    completed_at_ = completed_at_.value_or(now_);
     const auto lacks_last_step = [&](const auto& item) {
       const auto& [worker, own] = item;
       return comm_.members().is_live(worker) && !own.needs_state && own.is_awaited &&
              own.sent == training_.round() && own.pushed < own.sent;
     };
     return !training_.asks_all_each_round() || training_.rule().deadline() ||
-           training_.aggregation().is_on() || std::ranges::none_of(replicas_, lacks_last_step);
+           training_.aggregation().is_on() || now_ >= *completed_at_ + comm_.timing().timeout ||
+           std::ranges::none_of(replicas_, lacks_last_step);
   }
 
   loop_brief last_brief_for(member worker) override {
@@ -589,6 +591,7 @@ private:
   bool is_checkpoint_due_ = false;
   bool is_winding_down_ = false;
   std::optional<duration> asked_at_;
+  std::optional<duration> completed_at_;
   int64_t examples_ = 0; ///< These three are as of the last commit.
   double loss_ = NAN;
   double lr_ = 0;

@@ -71,7 +71,7 @@ public:
   /// The run is to stop. Returns whether a checkpoint would now hold all its work.
   virtual bool wind_down() { return true; }
   /// Whether the workers have all that they need of the last step, so that the run may end.
-  virtual bool is_settled() const { return true; }
+  virtual bool is_settled() { return true; }
   /// What goes with the final weights.
   virtual loop_brief last_brief_for(member worker) { return brief_for(worker); }
 

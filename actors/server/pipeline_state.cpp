@@ -117,7 +117,7 @@ saved_state pipeline::save_optimizer(size_t fragment) const {
 void pipeline::restore(const saved_state& in) {
   *this = pipeline(settings_, in.like("model.", model()));
   version_ = in.count("step");
-  round_ = in.count("round");
+  round_ = std::max<int64_t>(1, in.count("round"));
   examples_ = in.count("examples", INT64_MAX / 2);
   lost_rounds_ = static_cast<int>(std::min<int64_t>(in.count("lost_rounds"), lost_rounds_max));
   if (const auto lr = in.numbers("fixed_lr"); !lr.empty())

@@ -238,8 +238,8 @@ private:
 
   /// A quarter of the time that a round's steps take this worker.
   int64_t patience_for(const stream_effort& effort) const {
-    return effort.microseconds / std::max<int64_t>(1, effort.steps) * stream_.local_steps.value() /
-           4;
+    return std::clamp<int64_t>(effort.microseconds, 0, INT64_MAX >> 20U) /
+           std::max<int64_t>(1, effort.steps) * stream_.local_steps.value() / 4;
   }
 
   // -- A round ------------------------------------------------------------------------------------
@@ -258,6 +258,9 @@ private:
                             : std::nullopt;
     if (!merged)
       return false;
+    const bool ends_run =
+        training_.steps() == endless && !training_.aggregation().is_on() &&
+        std::ranges::any_of(efforts_, [](const auto& item) { return item.second.ends_run; });
     note_efforts();
     const auto done = exchange_ != nullptr ? apply_exchanged(*merged) : training_.apply(*merged);
     for (auto& [worker, own] : learners_)
@@ -269,6 +272,8 @@ private:
       announce(*done);
       log_tuning();
     }
+    if (ends_run && training_.version() > 0)
+      training_.end_here();
     return true;
   }
 

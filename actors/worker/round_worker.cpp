@@ -79,6 +79,8 @@ private:
 
   void work() override {
     auto next = session_->next_job();
+    if (session_->take_checkpoint_notice()) // Before the job leaves the state of that time behind.
+      checkpoint();
     if (!next)
       return;
     enter(phase::training);

@@ -62,6 +62,8 @@ stream_lane stream_lane::load(const saved_state& in, const weights& model, uint8
                   .seq = in.count("round"),
                   .version = in.count("step"),
                   .residual = load_carry(in, "", model.parameters)};
+  if (own.seq < 1)
+    saved_state::refuse("round");
   own.tally.steps = load_work(in, "unsent.", model.buffers, own.tally.total);
   own.tally.total.how.unused = in.counts("unsent.unused");
   const auto flags = in.counts("pushed.flags", 3);

@@ -15,15 +15,21 @@ struct stream_lane {
     bool is_void = false;
   };
 
+  /// The server's last call for this fragment.
+  struct summons {
+    int64_t round = 0;
+    duration due{};
+  };
+
   weights base;    ///< The shared values that the next change is from.
   int64_t seq = 0; ///< These two came with them.
   int64_t version = 0;
   carry residual;
   step_tally tally; ///< Of the steps since the last push.
   std::optional<flight> under_way;
-  std::optional<job> arrived;        ///< Until it is merged.
-  std::pair<int64_t, duration> call; ///< A round, and by when the server wants it.
-  int64_t delay = 0;                 ///< Of the last push.
+  std::optional<job> arrived; ///< Until it is merged.
+  summons call;
+  int64_t delay = 0; ///< Of the last push.
 
   int64_t sent_at() const { return under_way.value().sent.stream.value().clock; }
 

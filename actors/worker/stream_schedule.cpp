@@ -1,3 +1,5 @@
+#include <utility>
+
 #include <starling/actors/algorithms/optimizers/schedule.hpp>
 #include <starling/actors/worker/stream_schedule.hpp>
 
@@ -42,12 +44,15 @@ double stream_schedule::learning_rate(const config::optimizer_table& inner) cons
 
 void stream_schedule::note_step(duration took) {
   ++clock_;
-  computing_ = computing_.value_or(duration{}) + took;
+  ++steps_;
+  computing_ += took;
+  has_stepped_ = true;
 }
 
 // The cost rises only slowly, since a busy machine can make any one handover take long.
 void stream_schedule::note_send(duration took) {
-  computing_.reset();
+  steps_ = 0;
+  computing_ = {};
   send_cost_ = send_cost_ ? std::min(took, *send_cost_ * 5 / 4 + duration(1000)) : took;
 }
 
@@ -55,10 +60,24 @@ void stream_schedule::catch_up(int64_t server_clock) {
   clock_ = std::max(clock_, stream_.local_steps ? usual_due(next_round() - 1) : server_clock);
 }
 
+// In a run without a length, the first loop to end has brought every schedule to its end. A slower
+// one that went on would train beyond that.
+void stream_schedule::drain() {
+  is_draining_ = true;
+  owes_last_word_ = has_stepped_ && run_.steps == endless && !stream_.keys.delay;
+}
+
+bool stream_schedule::take_last_word() {
+  return !has_unsent_steps() && std::exchange(owes_last_word_, false);
+}
+
+bool stream_schedule::has_unsent_steps() const {
+  return std::ranges::any_of(lanes_, [](const stream_lane& own) { return own.tally.steps > 0; });
+}
+
 bool stream_schedule::is_drained() const {
-  return is_draining_ && std::ranges::none_of(lanes_, [](const stream_lane& own) {
-           return own.under_way || own.tally.steps > 0;
-         });
+  return is_draining_ && !owes_last_word_ && !has_unsent_steps() &&
+         std::ranges::none_of(lanes_, [](const auto& own) { return own.under_way.has_value(); });
 }
 
 bool stream_schedule::is_closing() const {
@@ -67,15 +86,21 @@ bool stream_schedule::is_closing() const {
 }
 
 bool stream_schedule::has_room() const {
-  // Merging and encoding cost about twice as much again, so all three stay near 3% of the time.
+  // Merging and encoding cost about twice as much again, so all three stay near 3% of the time. On
+  // a GPU a handover also waits for the last step, so that measure alone could ask for far too
+  // many.
   constexpr int computing_per_handover = 100;
+  constexpr int steps_per_handover_max = 8;
+  const bool is_worth_it =
+      next_lane().tally.steps >= stream_settings::auto_steps_max ||
+      steps_ >= steps_per_handover_max ||
+      (steps_ > 0 && computing_ >= computing_per_handover * send_cost_.value_or(duration{}));
   // After the run has gone back, a later round may be under way, and must wait for this one.
   const auto under_way = std::ranges::count_if(
       lanes_,
       [next = next_round()](const stream_lane& own) { return own.under_way && own.seq < next; });
   // Owners sum one fragment at a time, and use their links both ways as they do.
-  return under_way < (run_.exchange.has_fragments ? 1 : stream_.window()) && computing_ &&
-         *computing_ >= computing_per_handover * send_cost_.value_or(duration{});
+  return is_worth_it && under_way < (run_.exchange.has_fragments ? 1 : stream_.window());
 }
 
 bool stream_schedule::may_merge(const stream_lane& own) const {
@@ -92,10 +117,10 @@ std::optional<size_t> stream_schedule::due_fragment(duration now) const {
     return std::nullopt;
   bool is_due = false;
   if (is_draining_)
-    is_due = std::ranges::any_of(lanes_, [](const auto& any) { return any.tally.steps > 0; });
+    is_due = has_unsent_steps() || owes_last_word_;
   else if (stream_.local_steps)
     is_due = clock_ >= due(round) || std::ranges::any_of(lanes_, [&](const auto& any) {
-               return any.call.first >= round && now >= any.call.second;
+               return any.call.round >= round && now >= any.call.due;
              });
   else
     is_due = own.tally.steps > 0 && (is_closing() || has_room());

@@ -30,9 +30,10 @@ public:
   void catch_up(int64_t server_clock);
 
   /// The loop has ended, so all that is left is due.
-  void drain() { is_draining_ = true; }
-  bool is_draining() const { return is_draining_; }
+  void drain();
   bool is_drained() const;
+  /// For a push that has just been made: whether it is the last of a loop that ends the run.
+  bool take_last_word();
 
   bool may_merge(const stream_lane& own) const;
   std::optional<size_t> due_fragment(duration now) const;
@@ -47,13 +48,17 @@ private:
   int64_t due(int64_t round) const;
   bool is_closing() const;
   bool has_room() const;
+  bool has_unsent_steps() const;
 
   const training_settings& run_;
   const stream_settings& stream_;
   const std::vector<stream_lane>& lanes_;
   int64_t clock_ = 0;
   bool is_draining_ = false;
-  std::optional<duration> computing_; ///< Since the last push, if there has been a step.
+  bool has_stepped_ = false;
+  bool owes_last_word_ = false;
+  duration computing_{}; ///< These two are since the last push.
+  int64_t steps_ = 0;
   std::optional<duration> send_cost_;
 };
 

@@ -41,6 +41,8 @@ private:
       else
         jobs_->ask_again(next->stream.fragment);
     }
+    if (session_->take_checkpoint_notice())
+      checkpoint();
     streamer_.advance();
     if (streamer_.has_started() && current() == phase::waiting)
       enter(phase::training);

@@ -91,22 +91,28 @@ void streamer::merge(size_t index) {
   if (gap < 0) { // The run has gone back, and will take those steps again.
     drop_own_values();
     schedule_.set_clock(0);
-  } else if (gap == 0 && !(own.under_way &&
-                           own.under_way->is_void)) { // A new server is where the last one was.
+  }
+  // A new server is where the last one was.
+  if (gap == 0 && !(own.under_way && own.under_way->is_void)) {
     if (own.under_way)
       pushes_.push_back(own.under_way->sent);
     return;
   }
   const bool is_used = work.known.kept_seq >= own.seq;
-  // If a push is used that this worker has not made, its former self has sent these very steps.
+  // Its former self has then sent these very steps, and this residual.
+  const bool has_been_overtaken =
+      work.known.kept_seq >= own.seq + (own.under_way ? stream_.count() : 0);
   const bool is_outdated =
-      gap != stream_.count() || (own.under_way ? own.under_way->is_void : is_used);
+      gap != stream_.count() || has_been_overtaken || (own.under_way && own.under_way->is_void);
   if (own.under_way)
     own.delay = schedule_.clock() - own.sent_at();
   if (own.under_way && is_used)
     own.residual = std::move(own.under_way->after);
+  if (own.under_way && !is_used && own.under_way->sent.loop) // It may never have left.
+    std::ranges::copy(numbers_in(own.under_way->sent.loop->positions),
+                      std::back_inserter(positions_));
   if (const auto& age_max = run_.compressed.keys.max_error_age;
-      gap < 0 || (age_max && gap / stream_.count() - 1 > *age_max))
+      gap < 0 || has_been_overtaken || (age_max && gap / stream_.count() - 1 > *age_max))
     own.residual = {};
   own.base = std::move(work.values);
   own.seq = work.known.next_seq;
@@ -238,15 +244,16 @@ void streamer::send(size_t index, contribution change, duration took) {
   const auto [steps, total] = std::exchange(own.tally, {});
   const auto& source = is_loops() ? change : total;
   const auto how = narrowed(source.how, index);
-  push next{.seq = own.seq,
-            .version = own.version,
-            .buffers = index + 1 == lanes_.size() ? source.buffers : buffer_set{},
-            .examples = total.examples,
-            .loss = total.loss,
-            .settings = how.encode(),
-            .time = std::exchange(time_, {}),
-            .stream = stream_effort{static_cast<uint8_t>(index), steps, schedule_.clock(),
-                                    own.delay, microseconds_in(total.took)}};
+  push next{
+      .seq = own.seq,
+      .version = own.version,
+      .buffers = index + 1 == lanes_.size() ? source.buffers : buffer_set{},
+      .examples = total.examples,
+      .loss = total.loss,
+      .settings = how.encode(),
+      .time = std::exchange(time_, {}),
+      .stream = stream_effort{static_cast<uint8_t>(index), steps, schedule_.clock(), own.delay,
+                              microseconds_in(total.took), schedule_.take_last_word()}};
   if (setup_.loop || steps == 0)
     next.loop = {.is_idle = steps == 0, .positions = tensor::of(std::exchange(positions_, {}))};
   const bool is_finite = !std::exchange(has_overflowed_, false) && !std::isinf(total.loss) &&

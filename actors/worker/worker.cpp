@@ -73,9 +73,6 @@ void worker::review() {
   }
   if (may_donate())
     exchange_.answer_request(session_->round());
-  // This comes before a new job, which leaves the state of that time behind.
-  if (session_->take_checkpoint_notice())
-    checkpoint();
   if (const auto& decision = session_->decision(); decision && current() != phase::stopping) {
     end_ = *decision;
     enter(phase::stopping);

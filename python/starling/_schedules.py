@@ -1,6 +1,7 @@
 """Keeps a learning-rate scheduler in step with the run."""
 
 import copy
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -103,7 +104,9 @@ class _Pace(_Mover):
 
     def move_to(self, position: int) -> None:
         if self.lead is not None:
-            self.move(self.scheduler.last_epoch, position + self.lead)
+            # OneCycleLR refuses a step past its last, and the loop may yet take one.
+            last = getattr(self.scheduler, "total_steps", math.inf) - 1
+            self.move(self.scheduler.last_epoch, int(min(position + self.lead, last)))
 
 
 class Paces:

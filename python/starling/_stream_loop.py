@@ -75,12 +75,13 @@ class _StreamLoop(ServerLoop):
 
     def score(self, values: Values) -> list[tuple[str, float]]:
         own = self._replica.flatten()
-        scores = super().score(values)
-        self._replica.load(own)
-        return scores
+        try:
+            return super().score(values)
+        finally:
+            self._replica.load(own)
 
     def _gather(self) -> dict[str, object]:
-        """An optimizer's moments would take as long to send as many rounds."""
+        """Under `attach` too without the moments, which would take as long as many rounds."""
         return self._shared.gather(with_moments=False)
 
     # -- Training ----------------------------------------------------------------------------------

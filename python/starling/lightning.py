@@ -208,10 +208,22 @@ class Strategy(ParallelStrategy):  # type: ignore[misc]
         self._loaders_since_batch, self._batch_index = 0, batch_idx
         self._follow_run(batches_begun=1)
 
+    def _step_within_epoch(self, wanted: int) -> int:
+        """A slow worker that streams leaves out steps, but never the last of an epoch or of the
+        run, at which Lightning has work to do."""
+        trainer = self._trainer
+        last = trainer.max_steps // len(self.optimizers) - 1 if trainer.max_steps > 0 else math.inf
+        if trainer.num_training_batches != math.inf:
+            per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+            last = min(last, (trainer.current_epoch + 1) * per_epoch - 1)
+        return int(min(wanted, last))
+
     def _follow_run(self, batches_begun: int) -> None:
         """Moves Lightning's counts of epochs, batches and steps to where the run is."""
         assert self.worker is not None
         trainer, step = self._trainer, self._progress.take_jump(self.worker)
+        if batches_begun and self._unsettled_step is None and self.worker._loop.terms.streams:
+            step = self._step_within_epoch(self._progress.first_step + self.worker._loop.position)
         if step is not None and step * len(self.optimizers) == trainer.global_step:
             step = None
         step = self._unsettled_step if step is None else step

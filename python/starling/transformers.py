@@ -234,11 +234,14 @@ class _Link(transformers.TrainerCallback):  # type: ignore[misc]
             control.should_log |= _is_due(args.logging_strategy, state.logging_steps, passed)
             control.should_evaluate |= _is_due(args.eval_strategy, state.eval_steps, passed)
             control.should_save |= _is_due(args.save_strategy, state.save_steps, passed)
+        per_epoch = self._steps_per_epoch()
         control.should_epoch_stop |= self._step_in_epoch() == 0
+        control.should_epoch_stop |= before <= state.global_step // per_epoch * per_epoch
 
     def _follow(self, worker: Worker, state: Any, control: Any) -> None:  # noqa: ANN401
         control.should_training_stop |= not worker.running
         if (step := self._progress.take_jump(worker)) is not None:
+            step = min(step, state.max_steps)
             self._trainer._globalstep_last_logged += step - state.global_step
             state.global_step = step
         state.epoch = state.global_step / self._steps_per_epoch()

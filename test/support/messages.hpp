@@ -58,7 +58,7 @@ inline std::vector<packet> one_of_each_message(double loss = 0.5) {
                integers,
                report,
                {6, 7},
-               stream_effort{1, 2, 3, 4, 5}},
+               stream_effort{1, 2, 3, 4, 5, true}},
           verdict{head, 3, outcome::non_finite, 6},
           pull{head, 4, true, 5},
           heartbeat{head, 8, true, 9, true, true, true, replica_place{1, 2, 3}, 4,

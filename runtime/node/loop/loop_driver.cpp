@@ -129,8 +129,8 @@ void loop_driver::follow_stream(const assignment& work, const callbacks& model) 
       loaded_buffers_ = next.values.buffers;
     model.merge(next);
   }
-  last_id_ =
-      work.id; // If a signal has come sooner, the worker merges them into the parting weights.
+  // If a signal comes sooner, the worker merges these into the parting weights itself.
+  last_id_ = work.id;
   if (order.wanted)
     model.give(*order.wanted, order.base);
   else if (order.wants_model)

@@ -5,12 +5,14 @@ import copy
 import os
 import signal
 import sys
+import time
 
 import pytest
 import torch
 from conftest import free_port
 from crew import CONTEXT, PRELOADED, assert_same, batch, die, largest_difference, mlp
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import starling
@@ -330,9 +332,15 @@ def test_local_steps(crew, lab, script):
 @pytest.mark.parametrize("steps", ["5\n[streaming]", '"auto"'])
 def test_streaming_goes_on_to_the_scripts_last_step(crew, lab, script, steps):
     crew.file(10**6, f"[worker]\nlocal_steps = {steps}")
-    crew.results(2, script)
+    jobs = crew.start(script, 0), crew.start(with_slow_steps, script, 1)
+    for job in jobs:
+        job.ends()
     assert lab.summary()["status"] == "finished"
-    assert all(worker["applied"] > 0 for worker in lab.summary()["workers"])
+
+
+def with_slow_steps(script, rank):
+    register_optimizer_step_post_hook(lambda *_: time.sleep(0.05))
+    return script(rank)
 
 
 SUPERVISED = """

@@ -175,6 +175,47 @@ def test_a_loop_that_ends_within_a_round_hands_in_all_its_steps(crew):
     assert crew.results(2, ends_by_itself)[0].unique().tolist() == [9]
 
 
+def counts_its_own_steps(rank):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.03)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.03, total_steps=200)
+    with attach(rank, model, optimizer=optimizer, scheduler=scheduler) as worker:
+        for step in range(200):
+            if not worker.running:
+                break
+            time.sleep(0.03 if rank else 0.002)
+            take_step(model, [optimizer, scheduler], rank, step)
+    return model.state_dict(), step
+
+
+@pytest.mark.parametrize("tables", [AUTO, "[worker]\nlocal_steps = 30\n[streaming]"])
+def test_the_first_loop_to_end_ends_a_run_without_a_length(crew, lab, tables):
+    file = crew.file(1, f'{tables}\n[compression]\nkind = "sparseloco"')
+    file.write_text(file.read_text().replace("steps = 1\n", "", 1))
+    (fast, _), (slow, step) = crew.results(2, counts_its_own_steps)
+    assert_same(fast, slow)
+    assert step < 199
+    assert lab.summary()["status"] == "finished"
+
+
+def stalls(rank, path):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.001)
+    with attach(rank, model, optimizer=optimizer) as worker:
+        while worker.running:
+            take_step(model, [optimizer], rank, index := worker.stats["batches"])
+            if rank == 0 and index == 999:
+                path.touch()
+            while rank == 1 and not path.exists():
+                time.sleep(0.01)
+    return model.state_dict()
+
+
+def test_a_run_goes_on_after_a_stall_of_the_longest_round(crew, lab):
+    crew.file(5, AUTO)
+    assert_same(*crew.results(2, stalls, lab.folder / "far ahead"))
+
+
 def sparseloco_of(values, density):
     """What arrives of one tensor."""
     sent = torch.zeros_like(values)
