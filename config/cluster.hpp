@@ -103,7 +103,7 @@ struct streaming_table {
   static constexpr int64_t fragments_max = 32;
 
   std::optional<int64_t> fragments;
-  double mix = 0.5;
+  std::optional<double> mix;
   std::optional<int64_t> delay; ///< None if it is `auto`.
 };
 

@@ -27,7 +27,7 @@ std::optional<streaming_table> read_streaming(document& file, const cluster& sha
   const auto keys = file.table("streaming").only_with(is_on, "its table");
   streaming_table table{
       .fragments = keys.find("fragments", whole{.min = 1, .max = streaming_table::fragments_max})};
-  table.mix = keys.get("mix", below_one, table.mix);
+  table.mix = keys.find("mix", below_one);
   table.delay = keys.get("delay", whole_or_auto{}, std::nullopt);
   if (!is_on)
     return std::nullopt;

@@ -57,6 +57,14 @@ std::vector<stream_fragment> cut_into_fragments(std::span<const slice> tensors, 
   return fragments;
 }
 
+float stream_settings::compensation(int64_t steps, int64_t delay) const {
+  constexpr float dropped_max = 0.2F; // More would overshoot where a round goes all the way.
+  if (keys.mix || steps == 0)
+    return 1;
+  const float dropped = (1 - mix()) * static_cast<float>(delay) / static_cast<float>(steps);
+  return 1 / (1 - std::clamp(dropped, 0.0F, dropped_max));
+}
+
 void stream_settings::settle(std::span<const slice> tensors) {
   constexpr int64_t usual = 8;
   const int64_t wanted = keys.fragments.value_or(std::min(usual, local_steps.value_or(usual)));

@@ -34,6 +34,12 @@ struct stream_settings {
   /// The fragment whose turn that round is.
   size_t index_of(int64_t round) const { return static_cast<size_t>((round - 1) % count()); }
 
+  /// The share of its own values that a worker keeps when a fragment comes back.
+  float mix() const { return static_cast<float>(keys.mix.value_or(0.5)); }
+  /// Mixing drops part of the steps that were taken during a `delay`. Unless the file gives `mix`,
+  /// the next change is multiplied by this, which makes up for about half of them.
+  float compensation(int64_t steps, int64_t delay) const;
+
   /// Under `auto` local steps: how many fragments a worker has under way. With three of eight, one
   /// goes up while another comes down, and a third covers the round trip.
   int64_t window() const { return (3 * count() + 7) / 8; }

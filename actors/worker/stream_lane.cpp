@@ -41,6 +41,7 @@ saved_state stream_lane::save() const {
   out.share("base.", base);
   out.put("round", {seq});
   out.put("step", {version});
+  out.put("delay", {delay});
   save_carry(out, "", residual);
   save_work(out, "unsent.", tally.steps, tally.total);
   out.put("unsent.unused", tally.total.how.unused);
@@ -61,7 +62,8 @@ stream_lane stream_lane::load(const saved_state& in, const weights& model, uint8
   stream_lane own{.base = in.like("base.", model),
                   .seq = in.count("round"),
                   .version = in.count("step"),
-                  .residual = load_carry(in, "", model.parameters)};
+                  .residual = load_carry(in, "", model.parameters),
+                  .delay = in.count("delay")};
   if (own.seq < 1)
     saved_state::refuse("round");
   own.tally.steps = load_work(in, "unsent.", model.buffers, own.tally.total);

@@ -29,7 +29,7 @@ struct stream_lane {
   std::optional<flight> under_way;
   std::optional<job> arrived; ///< Until it is merged.
   summons call;
-  int64_t delay = 0; ///< Of the last push.
+  int64_t delay = 0; ///< The steps that were taken while the last push was under way.
 
   int64_t sent_at() const { return under_way.value().sent.stream.value().clock; }
 

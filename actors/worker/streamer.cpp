@@ -104,8 +104,7 @@ void streamer::merge(size_t index) {
       work.known.kept_seq >= own.seq + (own.under_way ? stream_.count() : 0);
   const bool is_outdated =
       gap != stream_.count() || has_been_overtaken || (own.under_way && own.under_way->is_void);
-  if (own.under_way)
-    own.delay = schedule_.clock() - own.sent_at();
+  own.delay = own.under_way && !is_outdated ? own.tally.steps : 0;
   if (own.under_way && is_used)
     own.residual = std::move(own.under_way->after);
   if (own.under_way && !is_used && own.under_way->sent.loop) // It may never have left.
@@ -117,7 +116,7 @@ void streamer::merge(size_t index) {
   own.base = std::move(work.values);
   own.seq = work.known.next_seq;
   own.version = work.version;
-  blend(index, is_outdated || own.tally.steps == 0 ? 0 : static_cast<float>(stream_.keys.mix));
+  blend(index, is_outdated || own.tally.steps == 0 ? 0 : stream_.mix());
   if (is_outdated || !own.under_way)
     own.tally = {};
   own.under_way.reset();
@@ -260,9 +259,10 @@ void streamer::send(size_t index, contribution change, duration took) {
                          kernels::all_finite(change.gradient) &&
                          kernels::all_finite(next.buffers.reals);
   gradient_filter::result filtered{.after = own.residual};
+  if (const float factor = is_finite ? stream_.compensation(steps, own.delay) : NAN; factor != 1)
+    change.gradient = kernels::scaled(factor, change.gradient);
   if (steps > 0)
-    filtered = filter(index, is_finite ? change.gradient : kernels::scaled(NAN, change.gradient),
-                      how, total.examples);
+    filtered = filter(index, std::move(change.gradient), how, total.examples);
   next.gradient = std::move(filtered.payload);
   own.under_way = {pushes_.emplace_back(std::move(next)), std::move(filtered.after)};
   schedule_.note_send(took);

@@ -54,6 +54,12 @@ double least_share_computing(const simulated_run& run) {
                           std::views::transform(share_computing));
 }
 
+/// How many steps' worth the model of `thin_link` has moved. Each takes 0.1% off it.
+double steps_behind(const simulated_run& run) {
+  const double start = kernels::norm(make_learner(run.run.task)->initial_weights().parameters);
+  return std::log(kernels::norm(run.result.final_model.parameters) / start) / std::log(0.999);
+}
+
 double round_seconds(const simulated_run& run, size_t from, size_t to) {
   return (run.step_seconds.at(to) - run.step_seconds.at(from)) / static_cast<double>(to - from);
 }
@@ -154,16 +160,23 @@ TEST_CASE("no worker waits for a slow one, and the fast ones count for more") {
 }
 
 TEST_CASE("a fragment is weighted by the steps behind it") {
-  // Each step takes 0.1% off θ. Two workers take about 30 a round, and two others about 3.
+  // Two workers take about 30 a round, and two others about 3.
   const auto run =
       finished(thin_link, {"node=[{name='hub',servers=1},{name='a',count=2,workers=1},"
                            "{name='b',count=2,workers=1,simulation.step_time='500ms'}]",
                            "streaming.fragments=2", "worker.local_steps=30",
                            "model.parameters=1000", "simulation.latency=1ms"});
-  const double start = kernels::norm(make_learner(run.run.task)->initial_weights().parameters);
-  const double steps =
-      std::log(kernels::norm(run.result.final_model.parameters) / start) / std::log(0.999);
-  CHECK(steps > 0.7 * 600); // Unweighted, it would be 0.55 at most.
+  CHECK(steps_behind(run) > 0.7 * 600); // Unweighted, it would be 0.55 at most.
+}
+
+TEST_CASE("by default, a change makes up for half of the steps that mixing has dropped") {
+  const auto steps_in_result = [](const strings& keys) {
+    return steps_behind(finished(
+        thin_link,
+        with({"worker.local_steps=16", "streaming.delay=6", "model.parameters=1000"}, keys)));
+  };
+  CHECK(steps_in_result({}) == Approx(320 - 20 * 1.5).epsilon(0.03));
+  CHECK(steps_in_result({"streaming.mix=0.5"}) == Approx(320 - 20 * 3).epsilon(0.03));
 }
 
 TEST_CASE("auto local steps end with the epochs") {
