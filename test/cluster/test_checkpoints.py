@@ -107,6 +107,23 @@ def test_checkpoints_are_not_lost_to_a_slip(lab):
     assert lab.step() == lab.summary()["steps"]
 
 
+def test_stored_fragments_under_way_resume(lab):
+    stored = FIXTURE.with_name("streaming_format_1")
+    shutil.copytree(stored / "out", lab.out)
+    assert "resuming from" in lab.launch("run", stored / "cluster.toml", "--resume").ends().stderr
+    resumed = load_file(lab.out / "model.safetensors")
+    lab.train(stored / "cluster.toml")
+    for name, values in load_file(lab.out / "model.safetensors").items():
+        assert resumed[name] == pytest.approx(values, abs=1e-6)
+
+
+def test_streaming_cannot_be_turned_off_on_resuming(lab):
+    stored = FIXTURE.with_name("streaming_format_1")
+    shutil.copytree(stored / "out", lab.out)
+    run = lab.launch("run", stored / "cluster.toml", "--resume", "--set", "streaming=")
+    run.fails(2, "[streaming]")
+
+
 def test_a_checkpoint_of_format_1_resumes(lab):
     (stored,) = FIXTURE.glob("*.safetensors")
     assert load_file(stored)["step"] == [10]

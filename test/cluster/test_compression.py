@@ -166,3 +166,29 @@ def test_the_summary_agrees_with_the_network_interface(lab, hosts):
     counters = json.loads(shown)[0]["stats64"]
     assert counters["tx"]["bytes"] == pytest.approx(lab.summary()["bytes_up"], rel=0.1)
     assert counters["rx"]["bytes"] == pytest.approx(lab.summary()["bytes_down"], rel=0.1)
+
+
+STREAMING = ROOT / "examples/streaming.toml"
+
+
+def test_the_streaming_example_keeps_every_site_at_work(lab):
+    summary = lab.train(STREAMING, command="simulate")
+    assert summary["test_accuracy"] > 0.83
+    for name, own in summary["actors"].items():
+        if name.startswith("worker"):
+            assert own["seconds_computing"] > 9 * own["seconds_waiting"]
+    assert "tuned" in [line.get("event") for line in lab.metrics()]
+
+
+def test_the_lines_that_check_advises_give_what_it_has_predicted(lab):
+    nodes = 'node = [{name = "hub", servers = 1}, {name = "gpu", count = 4, workers = 1}]\n'
+    text = f'model.kind = "external"\n{nodes}'
+    link = "--link", "50Mbit, 80ms", "--step-time", "1s", "--parameters", 125_000_000
+    before = lab.start("check", lab.file(text), *link).ends().stdout.split("\nlink")[1]
+    first, advice, *lines = map(str.strip, before.splitlines())
+    assert first == "0% of the time computing"
+    assert advice.startswith("100% of the time computing")
+    after = lab.start("check", lab.file("\n".join([*lines, text])), *link).ends().stdout
+    assert after.split("\nlink")[1].strip() == advice.removesuffix(", with")
+    lab.start("check", lab.file(text), *link[:4]).fails(2, "--parameters")
+    lab.start("check", lab.file(text), "--link", "fast", *link[2:]).fails(2, "--link", "100Mbit")

@@ -63,6 +63,7 @@ TEST_CASE("the manual has every key of the cluster file, and no other") {
   read_page("compression.md", "compression", manual);
   read_page("faults.md", "simulation", manual);
   read_page("gossip.md", "gossip", manual);
+  read_page("streaming.md", "streaming", manual);
   read_page("exchange.md", "exchange", manual);
   // These take the keys of another table, or have theirs on that one's page.
   const std::map<std::string, std::string> also_under{{"worker.optimizer", "optimizer"},

@@ -244,6 +244,10 @@ std::vector<fact> plan::facts() const {
   all.push_back({.name = "the exchange, which follows the workers' addresses,",
                  .value = training.exchange.is_partitioned ? "partitioned" : "a star",
                  .may_change_on_resume = true});
+  if (training.streaming && !lacks_model())
+    all.push_back({.name = "the number of fragments under [streaming]",
+                   .value = std::to_string(training.streaming->count()),
+                   .topic = fact_topic::model});
   if (task.data)
     all.push_back({.name = "the training data",
                    .value = fmt::format("{} examples with checksum {:08x}", task.data->train.size(),

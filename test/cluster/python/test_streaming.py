@@ -13,7 +13,9 @@ from torch.nn.utils import parameters_to_vector
 from torch.utils.data import DataLoader
 
 ROUNDS, LOCAL_STEPS, DELAY = 6, 6, 4
-FIXED = f"[worker]\nlocal_steps = {LOCAL_STEPS}\n[streaming]\nfragments = 3\ndelay = {DELAY}\nmix = 0.5"
+FIXED = (
+    f"[worker]\nlocal_steps = {LOCAL_STEPS}\n[streaming]\nfragments = 3\ndelay = {DELAY}\nmix = 0.5"
+)
 AUTO = '[worker]\nlocal_steps = "auto"'
 
 
