@@ -52,6 +52,7 @@ std::vector<stream_fragment> cut_into_fragments(std::span<const slice> tensors, 
     ends.insert(cut_near(tensors, size * index / count));
   ends.erase(0);
   std::vector<stream_fragment> fragments;
+  fragments.reserve(ends.size());
   for (size_t first = 0; const size_t end : ends)
     fragments.push_back(fragment_between(tensors, std::exchange(first, end), end));
   return fragments;

@@ -14,6 +14,8 @@ public:
         changes_(training_.codecs().download),
         sample_(training_.given().sample) {}
 
+  using stepping_dispatcher::take;
+
   // -- Workers ------------------------------------------------------------------------------------
 
   void meet(const view_change& change) override {

@@ -16,9 +16,6 @@ public:
   using dispatcher::take;
 
 protected:
-  /// The round that a worker's loop is in, if it has a state to give. Else 0.
-  virtual int64_t round_of_donor(member worker) = 0;
-
   /// For a worker that has joined, or has restarted.
   void note_arrival(member worker);
 
@@ -41,6 +38,9 @@ protected:
   void announce(const update_record& done);
 
 private:
+  /// The round that a worker's loop is in, if it has a state to give. Else 0.
+  virtual int64_t round_of_donor(member worker) = 0;
+
   bool is_in_step(member worker) const override { return !newcomers_.contains(worker); }
 
   std::optional<int64_t> score_every_;

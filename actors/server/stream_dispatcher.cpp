@@ -19,6 +19,8 @@ public:
       changes_.emplace_back(training_.codecs(index).download);
   }
 
+  using stepping_dispatcher::take;
+
   // -- Workers ------------------------------------------------------------------------------------
 
   // One that was only lost still has its jobs, or they are still on their way.
@@ -73,7 +75,7 @@ public:
     for (int64_t seq = open; seq < open + stream_.count(); ++seq)
       if (const auto& own = lanes[stream_.index_of(seq)];
           seq > own.seq && !own.copy.is_waiting() &&
-          !(seq == open && training_.is_seated(worker.rank)))
+          (seq > open || !training_.is_seated(worker.rank)))
         send_job(worker, seq);
   }
 

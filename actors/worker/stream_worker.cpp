@@ -18,13 +18,7 @@ public:
   }
 
 private:
-  void on_message(packet& message) override {
-    worker::on_message(message);
-    if (const auto* call = std::get_if<fragment_call>(&message);
-        call != nullptr && call->head.from == comm_.members().primary())
-      streamer_.take(*call);
-  }
-
+  void take(const fragment_call& call) override { streamer_.take(call); }
   void take(contribution result) override { streamer_.take(std::move(result)); }
 
   void take(saved_loop saved) override {

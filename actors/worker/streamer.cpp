@@ -44,13 +44,14 @@ streamer::streamer(const worker_setup& setup, trainer& computer, const communica
 void streamer::take(job work) {
   auto& own = lanes_.at(work.stream.fragment);
   if (work.brief) {
-    auto state = std::exchange(work.brief->state, std::nullopt);
-    brief_ = std::exchange(work.brief, std::nullopt);
-    brief_->state = has_started_ ? std::nullopt : std::move(state);
+    auto& brief = brief_.emplace(std::move(*work.brief));
+    if (has_started_)
+      brief.state.reset();
     // Only the answer to a push is sure to be newer than the last deal.
-    brief_->is_lease_old = !own.under_way || work.known.kept_seq < own.seq;
+    brief.is_lease_old = !own.under_way || work.known.kept_seq < own.seq;
   }
   server_clock_ = work.stream.clock;
+  work.brief.reset();
   own.arrived = std::move(work);
   if (own.arrived->wants_score && has_started_ && setup_.loop)
     computer_.assign({.values = newest_in(lanes_),

@@ -27,6 +27,8 @@ void worker::on_message(packet& message) {
   if (head_of(message).from.kind == role::server) {
     exchange_.hear(message);
     session_->hear(message);
+    if (const auto* call = std::get_if<fragment_call>(&message))
+      take(*call);
   }
   if (!fragments_)
     return;
@@ -68,7 +70,7 @@ void worker::send_in_fragments(push& whole, size_t size, bool is_as_announced) {
 void worker::review() {
   if (departure_) { // The state that the loop has left behind may be the only one of its step.
     if (may_leave() && (session_->decision() || !exchange_.is_sending_state()))
-      depart(*departure_);
+      depart(departure_.value());
     return;
   }
   if (may_donate())
@@ -86,9 +88,8 @@ void worker::review() {
 }
 
 bool worker::may_leave() {
-  winding_down_since_ = winding_down_since_.value_or(comm_.age());
-  return wind_down() ||
-         comm_.timing().outlasts(comm_.age() - *winding_down_since_, comm_.timing().timeout);
+  const int64_t since = winding_down_since_.emplace(winding_down_since_.value_or(comm_.age()));
+  return wind_down() || comm_.timing().outlasts(comm_.age() - since, comm_.timing().timeout);
 }
 
 void worker::on_failure(const std::string& reason) {

@@ -13,7 +13,6 @@ class worker : public lifecycle {
 protected:
   explicit worker(worker_setup setup);
 
-  void on_message(packet& message) override;
   /// Hands a push's `size` values to their owners, and leaves only whether they were finite.
   void send_in_fragments(push& whole, size_t size, bool is_as_announced);
 
@@ -25,6 +24,7 @@ protected:
 private:
   virtual void take(contribution result) = 0;
   virtual void take(const early_bucket& /*bucket*/) {}
+  virtual void take(const fragment_call& /*call*/) {}
   virtual void take(saved_loop saved) = 0;
   /// Whether a loop may now be asked for its state.
   virtual bool may_donate() const { return true; }
@@ -37,6 +37,7 @@ private:
 
   bool admit(const packet& message) override;
   void on_change(const view_change& change) override;
+  void on_message(packet& message) override;
   void on_tick() override;
   void on_local(input& next) override;
   void review() override;

@@ -161,11 +161,9 @@ TEST_CASE("no worker waits for a slow one, and the fast ones count for more") {
 
 TEST_CASE("a fragment is weighted by the steps behind it") {
   // Two workers take about 30 a round, and two others about 3.
-  const auto run =
-      finished(thin_link, {"node=[{name='hub',servers=1},{name='a',count=2,workers=1},"
-                           "{name='b',count=2,workers=1,simulation.step_time='500ms'}]",
-                           "streaming.fragments=2", "worker.local_steps=30",
-                           "model.parameters=1000", "simulation.latency=1ms"});
+  const auto run = finished(
+      thin_link, {unlike_machines, "node.2.simulation.step_time=500ms", "streaming.fragments=2",
+                  "worker.local_steps=30", "model.parameters=1000", "simulation.latency=1ms"});
   CHECK(steps_behind(run) > 0.7 * 600); // Unweighted, it would be 0.55 at most.
 }
 

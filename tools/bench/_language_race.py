@@ -90,7 +90,7 @@ def race(bench: Bench) -> list[Row]:
     )
     best = {}
     for side, curves in tried.items():
-        setting = min(curves, key=lambda own: _seconds_to(target, curves[own]))  # noqa: B023
+        setting = min(curves, key=lambda own: _seconds_to(target, curves[own]))
         best[f"{side}, {setting}"] = curves[setting]
     (bench.out / "language.svg").write_text(_report.loss_curves(best))
     (_, ours), *peers = ((name, [_seconds_to(target, curve)]) for name, curve in best.items())

@@ -31,9 +31,7 @@ def lighthouse(replicas_min: int = 1) -> Iterator[str]:
         server.shutdown()
 
 
-def _manager(
-    model: Any, optimizer: Any, name: str, address: str, seconds: int, **more: bool
-) -> Any:  # noqa: ANN401
+def _manager(parts: dict[str, Any], name: str, address: str, seconds: int, **more: bool) -> Any:  # noqa: ANN401
     _confine()
     import torch.distributed as dist
     import torchft
@@ -53,7 +51,6 @@ def _manager(
         master_listen_fd=listener.detach(),
         use_libuv=False,
     )
-    parts = {"model": model, "optimizer": optimizer}
 
     def load(states: dict[str, Any]) -> None:
         for key, part in parts.items():
@@ -80,10 +77,9 @@ def _manager(
 
 
 def streaming_diloco(model: Any, optimizer: Any, name: str, address: str, local_steps: int) -> Any:  # noqa: ANN401
-    """A context for the loop: four fragments, the longest delay that it allows, and a plain mean."""
-    manager = _manager(
-        model, optimizer, name, address, 120, use_async_quorum=False, init_sync=False
-    )
+    """A context for the loop: four fragments, the longest delay there is, and a plain mean."""
+    parts = {"model": model, "optimizer": optimizer}
+    manager = _manager(parts, name, address, 120, use_async_quorum=False, init_sync=False)
     import torch
     from torchft.local_sgd import DiLoCo
 
@@ -99,7 +95,8 @@ def streaming_diloco(model: Any, optimizer: Any, name: str, address: str, local_
 
 def replica(model: Any, optimizer: Any, name: str, address: str) -> tuple[Any, Any, Any]:  # noqa: ANN401
     """The manager, a function that waits for the gradients' means, and the wrapped optimizer."""
-    manager = _manager(model, optimizer, name, address, 10)  # Starling's default timeout.
+    seconds = 10  # Starling's default timeout.
+    manager = _manager({"model": model, "optimizer": optimizer}, name, address, seconds)
     import torchft
 
     # Its DistributedDataParallel fails an assertion when a peer dies, so hooks do that one's work.
