@@ -91,6 +91,8 @@ class _Sharing:
             is_due = scheduler.step_with_optimizer and self._accumulation.sync_gradients
             terms = self._loop.terms
             count = self._loop.count_merged() if terms.is_open else terms.gradients
+            if self._is_sharing and self._loop.follows_data:
+                self._loop.schedules_all_batches, count = True, 1
             for _ in range(count if is_due and self._is_sharing else 1):
                 step_once(*arguments, **keywords)
 

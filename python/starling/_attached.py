@@ -90,7 +90,8 @@ class AttachedLoop(Loop):
             self._count_step()
             return
         self._steps_after_end += 1
-        if self._steps_after_end == 2:
+        # Without a length, a faster worker's loop has ended the run, and this one is about to end.
+        if self._steps_after_end == 2 and (self.terms.has_length or not self.terms.streams):
             log.warning(
                 "the run is over, so these steps do nothing; "
                 "raise run.steps, or stop when not worker.running"

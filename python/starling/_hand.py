@@ -129,11 +129,14 @@ class Hand:
         self.rounds += 1
         if self.run_epoch is not None:
             self.run_epoch = max(self.run_epoch, self._driver.brief.data_epoch)
+        self.check_lease()
+        if self.in_use:
+            self.put_back()
+
+    def check_lease(self) -> None:
         brief = self._driver.brief
         if self._lease not in (0, brief.lease) and not brief.is_lease_old:
             self.drop()
-        elif self.in_use:
-            self.put_back()
 
     def put_back(self) -> None:
         self._take_in(self._take_out())

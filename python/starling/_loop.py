@@ -82,6 +82,7 @@ class Loop(abc.ABC):
         self.is_syncing = True
         self.is_accumulating = False  # Whether the last backward pass has left the step unfinished.
         self.is_fed = False  # Whether it takes its data through `Worker.batches`.
+        self.schedules_all_batches = False  # Whether its schedule is as long as one process's.
         self.loss = math.nan  # These two go with the next gradient.
         self.examples: int | None = None
         self.has_left = False
@@ -126,6 +127,11 @@ class Loop(abc.ABC):
     @property
     def has_company(self) -> bool:
         return self.terms.trainers > 1 or self.terms.is_open
+
+    @property
+    def follows_data(self) -> bool:
+        """Whether the schedulers go by the run's place in the data, and not by anyone's steps."""
+        return False
 
     def count_merged(self) -> int:
         """How many gradients the last step had or, where a server steps, the next will have."""

@@ -10,6 +10,8 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from starling._errors import SetupError
 
+_Mark = tuple[dict[str, Any], list[dict[str, Any]]]  # A scheduler's state, and its optimizer's.
+
 
 def settings_of(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
     return [
@@ -29,20 +31,25 @@ class _Mover:
     def __init__(self, scheduler: LRScheduler) -> None:
         self.scheduler = scheduler
         self.first_position = self.count() or 0
-        self._first_state = copy.deepcopy(scheduler.state_dict(), self._keeping_optimizer())
-        self._first_settings = settings_of(scheduler.optimizer)
+        self._first = self._mark()
 
     def count(self) -> int | None:
         return getattr(self.scheduler, "last_epoch", None)
 
     def move(self, position: int, target: int) -> None:
         if target < position:
-            first = copy.deepcopy(self._first_state, self._keeping_optimizer())
-            self.scheduler.load_state_dict(first)
-            apply_settings(self.scheduler.optimizer, self._first_settings)
+            self._go_back_to(self._first)
             position = self.first_position
         for _ in range(target - position):
             self.scheduler.step()
+
+    def _mark(self) -> _Mark:
+        state = copy.deepcopy(self.scheduler.state_dict(), self._keeping_optimizer())
+        return state, settings_of(self.scheduler.optimizer)
+
+    def _go_back_to(self, mark: _Mark) -> None:
+        self.scheduler.load_state_dict(copy.deepcopy(mark[0], self._keeping_optimizer()))
+        apply_settings(self.scheduler.optimizer, mark[1])
 
     def _keeping_optimizer(self) -> dict[int, Any]:
         return {id(self.scheduler.optimizer): self.scheduler.optimizer}
@@ -86,11 +93,12 @@ class _Pace(_Mover):
         self.lead: int | None = None  # Its count less the loop's position, if it keeps pace.
         self._last_count: int | None = None
         self._next_lead = self._streak = 0
+        self._before_step: tuple[int, _Mark] | None = None
 
     def restart(self, lead: int | None) -> None:
         self.lead, self._last_count, self._streak = lead, None, 0
 
-    def observe(self, position: int) -> None:
+    def observe(self, position: int, *, may_stand_still: bool) -> None:
         count = self.scheduler.last_epoch
         self._streak = self._streak + 1 if count - 1 == self._last_count else 0
         if count == self._last_count:
@@ -99,8 +107,12 @@ class _Pace(_Mover):
             self._next_lead = count if count <= 1 and position > 0 else count - position
         if self._streak >= 2 and self.lead is None:
             self.lead = self._next_lead
+        before = self._before_step
+        if before and before[0] == position and self.lead is not None:
+            self._go_back_to(before[1])
         self.move_to(position)
         self._last_count = self.scheduler.last_epoch
+        self._before_step = (position, self._mark()) if may_stand_still else None
 
     def move_to(self, position: int) -> None:
         if self.lead is not None:
@@ -122,10 +134,11 @@ class Paces:
         }
         self._told: dict[str, int] = {}
 
-    def observe(self, position: int) -> None:
-        """The loop is about to take the step at this position."""
+    def observe(self, position: int, *, may_stand_still: bool = False) -> None:
+        """The loop is about to take the step at this position. If that `may_stand_still`, it can be
+        the same for the next step, which must then undo a scheduler's step cheaply."""
         for pace in self._paces.values():
-            pace.observe(position)
+            pace.observe(position, may_stand_still=may_stand_still)
 
     def move_to(self, position: int) -> None:
         for pace in self._paces.values():

@@ -237,7 +237,7 @@ class JoinedLoop(ServerLoop):
         if self.examples != 0:
             self._replica.check_gradients()
         self._departure.hold()
-        self._paces.observe(self._pace())
+        self._paces.observe(self._pace(), may_stand_still=self.follows_data)
         self._is_stepping = True
         updates = [self._count_batch()]
         self._is_stepping = False
@@ -292,7 +292,7 @@ class AttachedServerLoop(AttachedLoop, ServerLoop):
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         if not self.driver.is_training:
             return None
-        self._paces.observe(self._pace())
+        self._paces.observe(self._pace(), may_stand_still=self.follows_data)
         if self.terms.optimizer_takes_steps:
             self._departure.hold()
             return None

@@ -3,6 +3,7 @@
 actors/worker/streamer.cpp says when.
 """
 
+import collections
 import math
 from collections.abc import Sequence
 
@@ -34,11 +35,31 @@ class _StreamLoop(ServerLoop):
     def __init__(self, driver: _core.LoopDriver, script: Script, departure: Departure) -> None:
         super().__init__(driver, script, departure)
         self._unreported: list[tuple[float, int]] = []  # The loss and the examples of each step.
+        self._positions: list[int] = []  # Of their examples.
         self._overflows = 0  # In a row.
+        self._sizes: collections.deque[int] = collections.deque(maxlen=4)  # Of the last steps.
+        self._data_pace: int | None = None
 
     @property
     def position(self) -> int:
         return self.driver.progress.position + len(self._unreported)
+
+    @property
+    def follows_data(self) -> bool:
+        """In a loop over epochs, a fast worker takes more steps than its schedule has."""
+        is_dealt = self.terms.deals_data and self.hand.examples > 0
+        return is_dealt and not self.is_fed and not self.terms.has_length
+
+    def _pace(self) -> int:
+        return self.position if self._data_pace is None else self._data_pace
+
+    def _note_place_in_data(self, positions: Sequence[int]) -> None:
+        """As many steps as DDP would have taken by these examples."""
+        self._sizes.append(len(positions))
+        size = max(self._sizes) * (1 if self.schedules_all_batches else self.terms.trainers)
+        epoch, place = divmod(min(positions), self.hand.examples)
+        steps = epoch * math.ceil(self.hand.examples / size) + place // size + 1
+        self._data_pace = max(self._data_pace or 0, steps)
 
     # -- For the driver ----------------------------------------------------------------------------
 
@@ -88,6 +109,9 @@ class _StreamLoop(ServerLoop):
 
     def _count_batch(self) -> None:
         loss, examples = self._take_batch()
+        if self.follows_data and self.hand.in_use:
+            self._note_place_in_data(self.hand.in_use)
+        self._positions += self.hand.report()  # At the top of the loop, it may hold the next batch.
         self._updater.take(loss, examples)
         self._overflows = self._overflows + 1 if self._updater.has_overflowed else 0
         self._updater.forget()
@@ -102,14 +126,13 @@ class _StreamLoop(ServerLoop):
         if steps and self.driver.is_training:
             losses, examples = zip(*steps, strict=True)
             mean = sum(losses) / len(steps)
-            self.driver.report_steps(len(steps), sum(examples), mean, self.hand.report())
+            self.driver.report_steps(len(steps), sum(examples), mean, self._positions)
+            self._positions = []
 
     def _exchange(self, updates: list[_updates.Update | None]) -> None:
-        has_stepped = bool(self._unreported)
         self._report()
         super()._exchange(updates)
-        if has_stepped:
-            self.hand.begin_round()
+        self.hand.check_lease()
 
     def _hand_in(self, *, is_plain_end: bool) -> None:
         if is_plain_end and self.driver.is_training:

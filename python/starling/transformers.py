@@ -243,6 +243,7 @@ class _Link(transformers.TrainerCallback):  # type: ignore[misc]
         if (step := self._progress.take_jump(worker)) is not None:
             step = min(step, state.max_steps)
             self._trainer._globalstep_last_logged += step - state.global_step
+            self._trainer._initial_global_step += step - state.global_step  # For `train_loss`.
             state.global_step = step
         state.epoch = state.global_step / self._steps_per_epoch()
 

@@ -183,12 +183,14 @@ def test_the_streaming_example_keeps_every_site_at_work(lab):
 def test_the_lines_that_check_advises_give_what_it_has_predicted(lab):
     nodes = 'node = [{name = "hub", servers = 1}, {name = "gpu", count = 4, workers = 1}]\n'
     text = f'model.kind = "external"\n{nodes}'
-    link = "--link", "50Mbit, 80ms", "--step-time", "1s", "--parameters", 125_000_000
+    link = "--link", "50Mbit, 80ms", "--step-time", "1s", "--parameters", "125M"
     before = lab.start("check", lab.file(text), *link).ends().stdout.split("\nlink")[1]
     first, advice, *lines = map(str.strip, before.splitlines())
     assert first == "0% of the time computing"
     assert advice.startswith("100% of the time computing")
     after = lab.start("check", lab.file("\n".join([*lines, text])), *link).ends().stdout
-    assert after.split("\nlink")[1].strip() == advice.removesuffix(", with")
+    assert after.split("\nlink")[1].strip() == advice.partition(", with")[0]
+    fixed = lab.start("check", lab.file(f"protocol.global_batch = 8\n{text}"), *link).ends()
+    assert "is refused" in fixed.stdout.split("\nlink")[1]
     lab.start("check", lab.file(text), *link[:4]).fails(2, "--parameters")
     lab.start("check", lab.file(text), "--link", "fast", *link[2:]).fails(2, "--link", "100Mbit")

@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include <fmt/format.h>
 
 #include <starling/config/text.hpp>
@@ -49,7 +51,7 @@ plan changed(const plan& run, const check_options& given,
     file.set(next);
   auto result = make_plan(std::move(file), *run.task.backend);
   if (result.lacks_model())
-    result.adopt_stand_in(given.parameters.value());
+    result.adopt_stand_in(std::llround(given.parameters.value()));
   return result;
 }
 
@@ -65,11 +67,18 @@ std::vector<std::string> assignments_for(const remedy& next, const plan& run) {
   return lines;
 }
 
+bool is_better(const forecast& seen, const forecast& best) {
+  return seen.share_computing > best.share_computing + 0.05 ||
+         (seen.share_computing >= best.share_computing &&
+          4 * seen.local_steps <= 3 * best.local_steps);
+}
+
 std::string described(const forecast& seen) {
   auto text = fmt::format("{:.0f}% of the time computing", 100 * seen.share_computing);
   if (seen.local_steps > 1)
-    text += fmt::format(", in rounds of {} steps and {:.3g} s", grouped(seen.local_steps),
-                        seconds_in(seen.round_time));
+    text += fmt::format(", in rounds of {} steps and {:.{}f} s", grouped(seen.local_steps),
+                        seconds_in(seen.round_time),
+                        seen.round_time < std::chrono::seconds(10) ? 2 : 0);
   return text;
 }
 
@@ -84,6 +93,7 @@ std::vector<std::string> advice_on_link(const plan& run, const check_options& ma
     throw config::error("--link must know the size of your script's model; add --parameters N");
   auto best = forecast_of(changed(run, machines, {}), speeds);
   std::vector<std::string> rows{described(best)};
+  std::optional<std::string> obstacle;
   for (const auto& next : remedies) {
     const bool is_round_short = best.local_steps <= local_steps_wanted_max;
     if (best.share_computing >= share_wanted && is_round_short)
@@ -92,18 +102,21 @@ std::vector<std::string> advice_on_link(const plan& run, const check_options& ma
     forecast seen;
     try {
       seen = forecast_of(changed(run, machines, lines), speeds);
-    } catch (const config::error&) { // It does not go with the rest of the file.
+    } catch (const config::error& refusal) { // It does not go with the rest of the file.
+      obstacle = refusal.what();
       continue;
     }
-    if (seen.share_computing < best.share_computing + 0.05 &&
-        (seen.share_computing < best.share_computing ||
-         4 * seen.local_steps > 3 * best.local_steps))
+    if (!is_better(seen, best))
       continue;
+    obstacle.reset();
     best = seen;
-    rows.push_back(described(seen) + ", with");
+    rows.push_back(described(seen) + ", with this at the top of the file:");
     for (const auto& line : lines)
       rows.push_back("  " + line);
   }
+  if (best.share_computing < share_wanted)
+    rows.push_back(obstacle ? "what would do better is refused: " + *obstacle
+                            : "no setting would do much better");
   return rows;
 }
 

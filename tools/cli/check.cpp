@@ -246,7 +246,8 @@ void print_model(const plan& run) {
                                   steps > 1 ? "SGD at 1, which takes the change whole" : own));
   if (steps > 1)
     print_row("local",
-              fmt::format("{} steps of {}", cluster.worker.has_auto_steps ? "auto" : grouped(steps),
+              fmt::format("{} steps of {}",
+                          cluster.worker.has_auto_steps ? "as the link needs," : grouped(steps),
                           describe("worker.optimizer", cluster.worker.optimizer, own)));
   if (const auto& stream = run.training.streaming)
     print_row("streaming",

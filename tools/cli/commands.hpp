@@ -29,7 +29,7 @@ struct options : host_options {
 struct check_options {
   std::optional<std::string> link;
   std::string step_time;
-  std::optional<int64_t> parameters;
+  std::optional<double> parameters;
 };
 
 int check_command(const options& given, const check_options& machines);

@@ -188,9 +188,13 @@ CLI::App& add_check_command(CLI::App& app, options& given, check_options& machin
                    ->type_name("TIME")
                    ->needs(link);
   link->needs(step);
-  command.add_option("--parameters", machines.parameters, "How many of your script's model train")
+  command
+      .add_option("--parameters", machines.parameters,
+                  "How many of your script's model train, as in 125M or 7B")
       ->type_name("N")
-      ->check(CLI::Range(int64_t{1}, int64_t{1} << 40U))
+      ->transform(CLI::AsNumberWithUnit(std::map<std::string, double>{{"m", 1e6}, {"b", 1e9}})
+                      .description(""))
+      ->check(CLI::Range(1.0, 1e12).description(""))
       ->needs(link);
   return command;
 }

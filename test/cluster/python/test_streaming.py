@@ -140,7 +140,7 @@ def deals(rank, pause, steps=10**9, dies_at=None):
 @pytest.mark.parametrize("tables", [AUTO, "[worker]\nlocal_steps = 40\n[streaming]"])
 def test_a_slow_worker_takes_fewer_steps_on_the_same_schedule(crew, tables):
     crew.file(8, tables)
-    jobs = [crew.start(deals, 0, 0.002), crew.start(deals, 1, 0.03)]
+    jobs = [crew.start(deals, 0, 0.002), crew.start(deals, 1, 0.06)]
     (fast, _, loss), (slow, rates, _) = (job.result() for job in jobs)
     assert len(fast) > 1.5 * len(slow)
     assert len(set(fast + slow)) == len(fast + slow)
@@ -185,7 +185,7 @@ def counts_its_own_steps(rank):
         for step in range(200):
             if not worker.running:
                 break
-            time.sleep(0.03 if rank else 0.002)
+            time.sleep(0.06 if rank else 0.002)
             take_step(model, [optimizer, scheduler], rank, step)
     return model.state_dict(), step
 
@@ -198,6 +198,42 @@ def test_the_first_loop_to_end_ends_a_run_without_a_length(crew, lab, tables):
     assert_same(fast, slow)
     assert step < 199
     assert lab.summary()["status"] == "finished"
+
+
+def goes_through_epochs(rank, is_prepared):
+    """Returns the scheduler's share of its length at each step."""
+    model, (x, y), shares = mlp(), batch(0, 0, 400), []
+    length = 600 if is_prepared else 300
+    optimizer = torch.optim.SGD(model.parameters(), 0.03)
+    scheduler = schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.03, total_steps=length)
+    loader = DataLoader(range(len(x)), 4)
+    if is_prepared:
+        import accelerate
+
+        accelerator = accelerate.Accelerator(cpu=True)
+        optimizer, loader, scheduler = accelerator.prepare(optimizer, loader, scheduler)
+    with attach(rank, model, optimizer=optimizer, scheduler=scheduler) as worker:
+        loader = loader if is_prepared else DataLoader(range(len(x)), 4, sampler=worker.sampler(x))
+        for _ in range(6):
+            for rows in loader:
+                time.sleep(0.05 if rank else 0.002)
+                nn.functional.mse_loss(model(x[rows]), y[rows]).backward()
+                optimizer.step()
+                shares.append(schedule.last_epoch / length)
+                scheduler.step()
+                optimizer.zero_grad()
+    return shares
+
+
+@pytest.mark.parametrize("is_prepared", [False, True])
+def test_in_a_loop_over_epochs_the_schedule_follows_the_data(crew, is_prepared):
+    file = crew.file(1, AUTO)
+    file.write_text(file.read_text().replace("steps = 1\n", "", 1))
+    fast, slow = crew.results(2, goes_through_epochs, is_prepared)
+    assert len(fast) > len(slow)
+    assert fast[len(fast) // 2] == pytest.approx(0.5, abs=0.15)
+    assert fast[-1] == pytest.approx(1, abs=0.02)
+    assert slow[-1] > 0.8
 
 
 def stalls(rank, path):
