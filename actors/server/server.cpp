@@ -69,6 +69,13 @@ std::unique_ptr<dispatcher> server::make_dispatcher(const server_setup& setup) {
                                parts);
 }
 
+/// Whether the same workers take as many steps each, and so can take turns in the data.
+bool server::do_workers_keep_step() const {
+  const auto& run = training_.given();
+  return training_.rule().runs_in_rounds() && !run.sample && !run.is_open &&
+         (!run.streaming || run.streaming->keys.delay);
+}
+
 // -- Inputs ---------------------------------------------------------------------------------------
 
 void server::on_message(packet& message) {

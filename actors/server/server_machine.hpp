@@ -20,6 +20,7 @@ private:
   std::unique_ptr<replication> make_replication(const server_setup& setup);
   std::unique_ptr<exchange_coordinator> make_coordinator();
   std::unique_ptr<dispatcher> make_dispatcher(const server_setup& setup);
+  bool do_workers_keep_step() const;
   void on_message(packet& message) override;
   void from_worker(const auto& /*message*/) {}
   void from_worker(const heartbeat& message);
@@ -79,9 +80,7 @@ private:
   worker_roster workers_;
   registrar admitted_;
   former_members former_;
-  data_dealer dealer_{
-      comm_, training_.given().workers,
-      training_.rule().runs_in_rounds() && !training_.given().sample && !training_.given().is_open};
+  data_dealer dealer_{comm_, training_.given().workers, do_workers_keep_step()};
   state_keeper states_{comm_, training_.aggregation().faulty() + 1};
   checkpointer checkpoints_{training_, dealer_, states_, comm_, *host_};
   std::unique_ptr<replication> replication_;

@@ -201,7 +201,7 @@ def test_the_first_loop_to_end_ends_a_run_without_a_length(crew, lab, tables):
 
 
 def goes_through_epochs(rank, is_prepared):
-    """Returns the scheduler's share of its length at each step."""
+    """Returns each step's epoch, and the share of its length that the scheduler is at."""
     model, (x, y), shares = mlp(), batch(0, 0, 400), []
     length = 600 if is_prepared else 300
     optimizer = torch.optim.SGD(model.parameters(), 0.03)
@@ -214,12 +214,12 @@ def goes_through_epochs(rank, is_prepared):
         optimizer, loader, scheduler = accelerator.prepare(optimizer, loader, scheduler)
     with attach(rank, model, optimizer=optimizer, scheduler=scheduler) as worker:
         loader = loader if is_prepared else DataLoader(range(len(x)), 4, sampler=worker.sampler(x))
-        for _ in range(6):
+        for epoch in range(6):
             for rows in loader:
                 time.sleep(0.05 if rank else 0.002)
                 nn.functional.mse_loss(model(x[rows]), y[rows]).backward()
                 optimizer.step()
-                shares.append(schedule.last_epoch / length)
+                shares.append((epoch, schedule.last_epoch / length))
                 scheduler.step()
                 optimizer.zero_grad()
     return shares
@@ -230,10 +230,10 @@ def test_in_a_loop_over_epochs_the_schedule_follows_the_data(crew, is_prepared):
     file = crew.file(1, AUTO)
     file.write_text(file.read_text().replace("steps = 1\n", "", 1))
     fast, slow = crew.results(2, goes_through_epochs, is_prepared)
-    assert len(fast) > len(slow)
-    assert fast[len(fast) // 2] == pytest.approx(0.5, abs=0.15)
-    assert fast[-1] == pytest.approx(1, abs=0.02)
-    assert slow[-1] > 0.8
+    assert len(fast) > 300  # The length of its schedule, were the two alike.
+    for epoch, share in fast:
+        assert epoch / 6 - 0.05 < share < (epoch + 1) / 6 + 0.05
+    assert slow[-1][1] > len(slow) / 300
 
 
 def stalls(rank, path):
