@@ -199,6 +199,8 @@ private:
 
   void conclude(const push& message, outcome result) {
     report(message, result);
+    if (message.stream && message.stream->ends_run)
+      ended_loops_.insert(message.head.from);
     if (result == outcome::malformed)
       comm_.send(message.head.from, verdict{.seq = message.seq, .result = result});
   }
@@ -260,9 +262,6 @@ private:
                             : std::nullopt;
     if (!merged)
       return false;
-    const bool ends_run =
-        training_.steps() == endless && !training_.aggregation().is_on() &&
-        std::ranges::any_of(efforts_, [](const auto& item) { return item.second.ends_run; });
     note_efforts();
     const auto done = exchange_ != nullptr ? apply_exchanged(*merged) : training_.apply(*merged);
     for (auto& [worker, own] : learners_)
@@ -274,7 +273,8 @@ private:
       announce(*done);
       log_tuning();
     }
-    if (ends_run && training_.version() > 0)
+    if (training_.steps() == endless && training_.version() > 0 &&
+        std::ssize(ended_loops_) > training_.aggregation().faulty())
       training_.end_here();
     return true;
   }
@@ -322,6 +322,7 @@ private:
   std::vector<change_maker> changes_;         ///< For each fragment.
   std::map<int64_t, std::vector<push>> held_; ///< By round, in the order of their arrival.
   std::map<member, stream_effort> efforts_;   ///< Of the open round.
+  std::set<member> ended_loops_;              ///< It takes more than may lie to end the run.
   stream_log log_;
 };
 

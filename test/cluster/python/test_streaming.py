@@ -177,7 +177,7 @@ def test_a_loop_that_ends_within_a_round_hands_in_all_its_steps(crew):
     assert crew.results(2, ends_by_itself)[0].unique().tolist() == [9]
 
 
-def counts_its_own_steps(rank):
+def counts_its_own_steps(rank, fast=1):
     model = mlp()
     optimizer = torch.optim.SGD(model.parameters(), 0.03)
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.03, total_steps=200)
@@ -185,7 +185,7 @@ def counts_its_own_steps(rank):
         for step in range(200):
             if not worker.running:
                 break
-            time.sleep(0.06 if rank else 0.002)
+            time.sleep(0.06 if rank >= fast else 0.002)
             take_step(model, [optimizer, scheduler], rank, step)
     return model.state_dict(), step
 
@@ -197,6 +197,14 @@ def test_the_first_loop_to_end_ends_a_run_without_a_length(crew, lab, tables):
     (fast, _), (slow, step) = crew.results(2, counts_its_own_steps)
     assert_same(fast, slow)
     assert step < 199
+    assert lab.summary()["status"] == "finished"
+
+
+def test_more_loops_than_may_lie_end_a_run_without_a_length(crew, lab):
+    file = crew.file(1, f"{AUTO}\n[aggregation]\nbyzantine = 1", workers=5)
+    file.write_text(file.read_text().replace("steps = 1\n", "", 1))
+    steps = [step for _, step in crew.results(5, counts_its_own_steps, 2)]
+    assert max(steps[2:]) < 199
     assert lab.summary()["status"] == "finished"
 
 
