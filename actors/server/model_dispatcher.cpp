@@ -156,11 +156,6 @@ private:
     return sent.lacks_momentum && training_.given().parts.groups == 0 ? 0 : sent.seq;
   }
 
-  void hand_out_to_all() {
-    for (const auto worker : comm_.members().live_others(role::worker))
-      hand_out(worker);
-  }
-
   // Once a new primary's version has caught up, work from an earlier epoch would look fresh.
   bool is_ours(const push& message) const {
     return settings_.servers_may_lie || message.head.epoch == comm_.members().epoch();

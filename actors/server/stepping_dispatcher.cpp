@@ -10,6 +10,11 @@ void stepping_dispatcher::note_arrival(member worker) {
   states_.give_up_on(worker);
 }
 
+void stepping_dispatcher::hand_out_to_all() {
+  for (const auto worker : comm_.members().live_others(role::worker))
+    hand_out(worker);
+}
+
 void stepping_dispatcher::forget(member worker) {
   dispatcher::forget(worker);
   newcomers_.erase(worker);

@@ -18,6 +18,7 @@ public:
 protected:
   /// For a worker that has joined, or has restarted.
   void note_arrival(member worker);
+  void hand_out_to_all();
 
   /// Whether a worker that has had no job must wait for another loop's state, which this asks for.
   bool must_wait_for_state(member worker);

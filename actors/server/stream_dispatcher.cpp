@@ -162,11 +162,6 @@ private:
 
   int64_t round_of_donor(member worker) override { return learner_of(worker).has_pushed ? 1 : 0; }
 
-  void hand_out_to_all() {
-    for (const auto worker : comm_.members().live_others(role::worker))
-      hand_out(worker);
-  }
-
   void send_job(member worker, int64_t seq) {
     const size_t index = stream_.index_of(seq);
     auto& own = learner_of(worker).lanes[index];

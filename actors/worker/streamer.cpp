@@ -18,6 +18,11 @@ std::string prefix_of(size_t fragment) {
   return fmt::format("stream.fragment.{}.", fragment);
 }
 
+void append_positions(std::vector<int64_t>& all, const std::optional<loop_report>& report) {
+  if (report)
+    std::ranges::copy(numbers_in(report->positions), std::back_inserter(all));
+}
+
 /// The shared model, as far as the worker has heard of it.
 weights newest_in(const std::vector<stream_lane>& lanes) {
   const auto newest = [](const stream_lane& own) {
@@ -108,9 +113,8 @@ void streamer::merge(size_t index) {
   own.delay = own.under_way && !is_outdated ? own.tally.steps : 0;
   if (own.under_way && is_used)
     own.residual = std::move(own.under_way->after);
-  if (own.under_way && !is_used && own.under_way->sent.loop) // It may never have left.
-    std::ranges::copy(numbers_in(own.under_way->sent.loop->positions),
-                      std::back_inserter(positions_));
+  if (own.under_way && !is_used) // It may never have left.
+    append_positions(positions_, own.under_way->sent.loop);
   if (const auto& age_max = run_.compressed.keys.max_error_age;
       gap < 0 || has_been_overtaken || (age_max && gap / stream_.count() - 1 > *age_max))
     own.residual = {};
@@ -184,8 +188,8 @@ void streamer::assign(std::optional<stream_order> order) {
 tensor streamer::unconfirmed_positions() const {
   auto all = positions_;
   for (const auto& own : lanes_)
-    if (own.under_way && own.under_way->sent.loop)
-      std::ranges::copy(numbers_in(own.under_way->sent.loop->positions), std::back_inserter(all));
+    if (own.under_way)
+      append_positions(all, own.under_way->sent.loop);
   return tensor::of(all);
 }
 
@@ -209,18 +213,16 @@ void streamer::take(contribution result) {
 }
 
 void streamer::take_step(contribution& result) {
-  if (result.loop)
-    std::ranges::copy(numbers_in(result.loop->positions), std::back_inserter(positions_));
+  append_positions(positions_, result.loop);
   if (!is_loops())
     has_overflowed_ |=
         !model_.value().step(result, schedule_.learning_rate(setup_.filter.optimizer));
   // A loop may have taken several since it was last at its top.
   for (int64_t left = is_loops() ? result.loop.value().step : 1; left > 0; --left) {
-    for (auto& own : lanes_) {
-      auto counted = result;
-      counted.buffers = &own == &lanes_.back() ? result.buffers : buffer_set{};
-      own.tally.add(counted);
-    }
+    auto without_buffers = result;
+    without_buffers.buffers = {};
+    for (auto& own : lanes_)
+      own.tally.add(&own == &lanes_.back() ? result : without_buffers);
     schedule_.note_step(result.took);
     result.examples = 0;
     result.took = {};
